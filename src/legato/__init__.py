@@ -1,0 +1,1 @@
+"""Legato: LLM inference whose whole decode loop is one persistent GPU kernel."""

@@ -1,0 +1,1 @@
+"""Runners of a Program: the CUDA kernel, its CPU emulation, and torch."""

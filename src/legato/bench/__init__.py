@@ -1,0 +1,1 @@
+"""Timing beside the read ceiling and other engines."""

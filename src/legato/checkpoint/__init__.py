@@ -1,0 +1,1 @@
+"""A folder or hub id becomes a frozen ModelSpec and named tensors."""

@@ -1,0 +1,96 @@
+"""What a model computes, with no trace of the family that it came from."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class RopeSpec:
+    """Dimension i turns with dimension i + len(inv_freq), by position * inv_freq[i]."""
+
+    inv_freq: tuple[float, ...]
+    scale: float = 1.0  # multiplies both cosine and sine
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float  # multiplies q . k
+    rope: RopeSpec
+    window: int | None = None  # a key is seen if key > query - window
+    qkv_bias: bool = False
+    out_bias: bool = False
+    qk_norm: bool = False  # RMS norm of each query and key head, before RoPE
+
+    @property
+    def group(self) -> int:
+        """The query heads that share one KV head."""
+        return self.heads // self.kv_heads
+
+    @property
+    def q_width(self) -> int:
+        return self.heads * self.head_dim
+
+    @property
+    def kv_width(self) -> int:
+        return self.kv_heads * self.head_dim
+
+
+@dataclass(frozen=True)
+class MlpSpec:
+    """down(activation(gate(x)) * up(x))."""
+
+    width: int
+    bias: bool = False
+    activation: Literal["silu"] = "silu"
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    """x += mixer(norm(x)), then x += mlp(norm(x))."""
+
+    mixer: AttentionSpec
+    mlp: MlpSpec
+
+    def tensor_shapes(self, hidden: int) -> dict[str, tuple[int, ...]]:
+        mixer, mlp = self.mixer, self.mlp
+        shapes: dict[str, tuple[int, ...]] = {
+            "mixer_norm": (hidden,),
+            "q": (mixer.q_width, hidden),
+            "k": (mixer.kv_width, hidden),
+            "v": (mixer.kv_width, hidden),
+            "out": (hidden, mixer.q_width),
+            "mlp_norm": (hidden,),
+            "gate": (mlp.width, hidden),
+            "up": (mlp.width, hidden),
+            "down": (hidden, mlp.width),
+        }
+        biased = (
+            ["q", "k", "v"] * mixer.qkv_bias + ["out"] * mixer.out_bias + ["gate", "up", "down"] * mlp.bias
+        )
+        shapes |= {f"{name}_bias": shapes[name][:1] for name in biased}
+        if mixer.qk_norm:
+            shapes |= {"q_norm": (mixer.head_dim,), "k_norm": (mixer.head_dim,)}
+        return shapes
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    hidden: int
+    vocab: int
+    layers: tuple[LayerSpec, ...]
+    norm_eps: float
+    max_positions: int
+    tied_head: bool = False
+
+    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Every tensor of the model, under the names that the rest of Legato uses."""
+        shapes: dict[str, tuple[int, ...]] = {"embedding": (self.vocab, self.hidden)}
+        for index, layer in enumerate(self.layers):
+            shapes |= {f"layers.{index}.{name}": s for name, s in layer.tensor_shapes(self.hidden).items()}
+        shapes["final_norm"] = (self.hidden,)
+        if not self.tied_head:
+            shapes["head"] = (self.vocab, self.hidden)
+        return shapes

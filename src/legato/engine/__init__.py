@@ -1,0 +1,1 @@
+"""Requests, KV pages, and text in and out."""

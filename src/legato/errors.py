@@ -1,0 +1,21 @@
+"""The failures that Legato explains. Each message names its cause and stands without a traceback."""
+
+
+class LegatoError(Exception):
+    """Base of every error that Legato raises on purpose."""
+
+
+class InputError(LegatoError, ValueError):
+    """A prompt, parameter or argument is wrong."""
+
+
+class CheckpointError(LegatoError, ValueError):
+    """A model cannot be found, read or supported."""
+
+
+class DeviceError(LegatoError, RuntimeError):
+    """The device is missing, too small, or lacks a tool that the backend needs."""
+
+
+class KernelError(LegatoError, RuntimeError):
+    """A program is unsafe, or its kernel failed to compile, stalled or made non-finite logits."""

@@ -1,0 +1,1 @@
+"""NVRTC, the cubin cache and the launch."""

@@ -1,0 +1,1 @@
+"""Layer arithmetic on torch tensors, shared by prefill and the torch backend."""

@@ -1,0 +1,1 @@
+"""The reference comparison, the stress run and the trace."""

@@ -1,0 +1,1 @@
+"""A ModelSpec and a machine become a Program. Pure Python, no torch."""

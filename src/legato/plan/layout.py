@@ -1,0 +1,100 @@
+"""Where each tensor lies once it is fused, padded and packed. It depends on the model alone."""
+
+from dataclasses import dataclass
+
+from legato.checkpoint.spec import ModelSpec
+from legato.plan.abi import BLOCK_ROWS, FRAGMENT_BYTES, FRAGMENT_COLUMNS
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+def padded(width: int) -> int:
+    """The length of an activation in its mailbox: whole fragments, the tail being zeros."""
+    return round_up(width, FRAGMENT_COLUMNS)
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Checkpoint tensors joined by rows and padded with zeros at the end of both axes.
+
+    Packed, it is [row block][fragment][BLOCK_ROWS][FRAGMENT_COLUMNS] in bf16.
+    """
+
+    parts: tuple[str, ...]
+    interleaved: bool  # the parts' rows alternate, instead of following one another
+    rows: int
+    columns: int
+    offset: int  # in fragments
+
+    @property
+    def blocks(self) -> int:
+        return self.rows // BLOCK_ROWS
+
+    @property
+    def fragments(self) -> int:
+        return self.blocks * (self.columns // FRAGMENT_COLUMNS)
+
+
+@dataclass(frozen=True)
+class Vector:
+    """Gains or biases, joined and padded like the rows of a Matrix."""
+
+    parts: tuple[str, ...]
+    interleaved: bool
+    length: int
+    offset: int  # in bf16 elements
+
+
+class WeightLayout:
+    """Matrices: embedding, head, and layers.N.{qkv, out, gate_up, down}; a tied head is the embedding.
+
+    Vectors: final_norm, layers.N.{mixer_norm, mlp_norm}, and where the model has them,
+    layers.N.qk_norm and a matrix's name followed by _bias.
+    """
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self.matrices: dict[str, Matrix] = {}
+        self.vectors: dict[str, Vector] = {}
+        self.fragments = 0
+        self.vector_elements = 0
+        self._shapes = spec.tensor_shapes()
+        hidden = padded(spec.hidden)
+        for index, layer in enumerate(spec.layers):
+            at = f"layers.{index}."
+            qkv_width = layer.mixer.q_width + 2 * layer.mixer.kv_width
+            self._add_vector(at + "mixer_norm", hidden)
+            self._add_matrix(at + "qkv", round_up(qkv_width, BLOCK_ROWS), (at + "q", at + "k", at + "v"))
+            if layer.mixer.qk_norm:
+                self._add_vector(at + "qk_norm", 2 * layer.mixer.head_dim, (at + "q_norm", at + "k_norm"))
+            self._add_matrix(at + "out", hidden)
+            self._add_vector(at + "mlp_norm", hidden)
+            self._add_matrix(at + "gate_up", 2 * padded(layer.mlp.width), (at + "gate", at + "up"), True)
+            self._add_matrix(at + "down", hidden)
+        self._add_vector("final_norm", hidden)
+        self._add_matrix("embedding", round_up(spec.vocab, BLOCK_ROWS))
+        if spec.tied_head:
+            self.matrices["head"] = self.matrices["embedding"]
+        else:
+            self._add_matrix("head", round_up(spec.vocab, BLOCK_ROWS))
+
+    @property
+    def nbytes(self) -> int:
+        return self.fragments * FRAGMENT_BYTES + 2 * self.vector_elements
+
+    def _add_matrix(
+        self, name: str, rows: int, parts: tuple[str, ...] = (), interleaved: bool = False
+    ) -> None:
+        parts = parts or (name,)
+        matrix = Matrix(parts, interleaved, rows, padded(self._shapes[parts[0]][1]), self.fragments)
+        self.matrices[name] = matrix
+        self.fragments += matrix.fragments
+        if f"{parts[0]}_bias" in self._shapes:
+            self._add_vector(f"{name}_bias", rows, tuple(f"{part}_bias" for part in parts), interleaved)
+
+    def _add_vector(
+        self, name: str, length: int, parts: tuple[str, ...] = (), interleaved: bool = False
+    ) -> None:
+        self.vectors[name] = Vector(parts or (name,), interleaved, length, self.vector_elements)
+        self.vector_elements += padded(length)

@@ -1,0 +1,61 @@
+"""A Program: each worker's ordered tasks for one decode step, and the memory that they use."""
+
+from array import array
+from dataclasses import dataclass
+from itertools import accumulate, groupby
+
+from legato.checkpoint.spec import ModelSpec
+from legato.plan.abi import MAX_TAG, TASK_WORDS, Task
+from legato.plan.layout import WeightLayout
+from legato.plan.shared_memory import SharedMemory
+
+HOPPER_SHARED_BYTES = 227 * 1024
+
+
+@dataclass(frozen=True)
+class Machine:
+    workers: int  # thread blocks, one to an SM
+    shared_bytes: int = HOPPER_SHARED_BYTES
+    tiles_in_flight: int = 4  # hand-offs queue behind copies, so few are outstanding at once
+
+
+@dataclass(frozen=True)
+class Mailbox:
+    offset: int  # in 32-bit words
+    words: int
+
+
+@dataclass(frozen=True)
+class Program:
+    spec: ModelSpec
+    machine: Machine
+    layout: WeightLayout
+    queues: tuple[tuple[Task, ...], ...]  # one for each worker
+    mailboxes: dict[str, Mailbox]
+    splits: int  # the ways that attention divides the positions of one KV head
+    tags_per_step: int
+    shared: SharedMemory
+
+    @property
+    def mail_words(self) -> int:
+        return max(box.offset + box.words for box in self.mailboxes.values())
+
+    @property
+    def max_steps(self) -> int:
+        """The longest launch. Each starts from zeroed mailboxes and ends before a tag could repeat."""
+        return MAX_TAG // self.tags_per_step
+
+    def table(self) -> "array[int]":
+        """The queues as the kernel reads them: TASK_WORDS integers a task, worker after worker."""
+        padding = (0,) * (TASK_WORDS - len(Task._fields))
+        return array("i", [word for queue in self.queues for task in queue for word in task + padding])
+
+    def queue_starts(self) -> list[int]:
+        return [0, *accumulate(map(len, self.queues))]
+
+    def stages(self) -> list[list[Task]]:
+        """The tasks of each op of each layer, in an order that satisfies every wait."""
+        tasks = sorted(
+            (task for queue in self.queues for task in queue), key=lambda t: (t.layer, t.op, t.first)
+        )
+        return [list(stage) for _, stage in groupby(tasks, key=lambda t: (t.layer, t.op))]

@@ -1,0 +1,1 @@
+"""Named tensors become packed tiles, and back."""
