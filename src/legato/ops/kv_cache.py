@@ -1,0 +1,99 @@
+"""The pool of KV pages, in the kernel's layout or a plain one.
+
+Unwritten KV may hold anything, NaN included, so reads name exact slots and never whole pages.
+"""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from legato.checkpoint.spec import ModelSpec
+from legato.errors import CheckpointError
+from legato.plan.abi import PAGE_POSITIONS, STRIP_POSITIONS
+
+_PIECE_ELEMENTS = 8  # 16 bytes
+_SWIZZLE_PERIOD = 8  # pieces that span every bank of shared memory
+
+
+def page_slots(pages: Sequence[int], positions: int) -> Tensor:
+    """Where a sequence's first `positions` lie in the pool: page * PAGE_POSITIONS + offset, on the CPU."""
+    needed = -(-positions // PAGE_POSITIONS)
+    if len(pages) < needed:
+        raise ValueError(f"{positions} positions need {needed} pages, and the row has {len(pages)}")
+    firsts = torch.tensor(pages[:needed], dtype=torch.int64) * PAGE_POSITIONS
+    return (firsts[:, None] + torch.arange(PAGE_POSITIONS)).flatten()[:positions]
+
+
+class KvStore(Protocol):
+    """Keys, after QK norm and RoPE, and values are both bf16 [slots, kv_heads, head_dim]."""
+
+    def write(self, layer: int, slots: Tensor, keys: Tensor, values: Tensor) -> None: ...
+
+    def read(self, layer: int, slots: Tensor) -> tuple[Tensor, Tensor]: ...
+
+
+class KvCache:
+    """`data` is [layer][page][kv head][strip][key, value][position][head_dim], as the kernel copies it.
+
+    Within a position's row, 16-byte piece c lies at c ^ (position % 8), which spreads the rows of a
+    strip over the banks of shared memory.
+    """
+
+    def __init__(self, spec: ModelSpec, pool_pages: int, device: torch.device | str) -> None:
+        shapes = {(layer.mixer.kv_heads, layer.mixer.head_dim) for layer in spec.layers}
+        if len(shapes) > 1:
+            raise CheckpointError("the kernel needs the same KV heads and head_dim in every layer")
+        kv_heads, head_dim = shapes.pop()
+        if head_dim not in (64, 128):
+            raise CheckpointError(f"the kernel needs a head_dim of 64 or 128, not {head_dim}")
+        strips = PAGE_POSITIONS // STRIP_POSITIONS
+        shape = (len(spec.layers), pool_pages, kv_heads, strips, 2, STRIP_POSITIONS, head_dim)
+        self.data = torch.empty(shape, dtype=torch.bfloat16, device=device)
+
+    @staticmethod
+    def page_bytes(spec: ModelSpec) -> int:
+        """The keys and values of one page, over all layers."""
+        return sum(2 * PAGE_POSITIONS * layer.mixer.kv_width * 2 for layer in spec.layers)
+
+    def write(self, layer: int, slots: Tensor, keys: Tensor, values: Tensor) -> None:
+        index = self._index(slots)
+        for pieces, heads in zip(self._pieces(layer), (keys, values), strict=True):
+            pieces[index] = torch.unflatten(heads, -1, (-1, _PIECE_ELEMENTS)).transpose(1, 2)
+
+    def read(self, layer: int, slots: Tensor) -> tuple[Tensor, Tensor]:
+        index = self._index(slots)
+        keys, values = (pieces[index].transpose(1, 2).flatten(2) for pieces in self._pieces(layer))
+        return keys, values
+
+    def _pieces(self, layer: int) -> Tensor:
+        """A view: [key, value][page][strip][position][piece][kv head][element]."""
+        return torch.unflatten(self.data[layer], -1, (-1, _PIECE_ELEMENTS)).permute(3, 0, 2, 4, 5, 1, 6)
+
+    def _index(self, slots: Tensor) -> tuple[Tensor, ...]:
+        """The page, strip, position and stored piece of each [slot, piece]."""
+        slots = slots[:, None]
+        pieces = torch.arange(self.data.shape[-1] // _PIECE_ELEMENTS, device=slots.device)
+        return (
+            slots // PAGE_POSITIONS,
+            slots % PAGE_POSITIONS // STRIP_POSITIONS,
+            slots % STRIP_POSITIONS,
+            pieces ^ (slots % _SWIZZLE_PERIOD),
+        )
+
+
+class PlainKvCache:
+    """`data[layer]` is [key, value][slot][kv head][head_dim], for heads of any shape."""
+
+    def __init__(self, spec: ModelSpec, pool_pages: int, device: torch.device | str) -> None:
+        slots = pool_pages * PAGE_POSITIONS
+        shapes = [(2, slots, layer.mixer.kv_heads, layer.mixer.head_dim) for layer in spec.layers]
+        self.data = [torch.empty(shape, dtype=torch.bfloat16, device=device) for shape in shapes]
+
+    def write(self, layer: int, slots: Tensor, keys: Tensor, values: Tensor) -> None:
+        self.data[layer].index_copy_(1, slots, torch.stack((keys, values)))
+
+    def read(self, layer: int, slots: Tensor) -> tuple[Tensor, Tensor]:
+        keys, values = (half.index_select(0, slots) for half in self.data[layer].unbind())
+        return keys, values
