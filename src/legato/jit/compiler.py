@@ -1,0 +1,98 @@
+"""CUDA source becomes a Hopper cubin. It takes neither a GPU nor a CUDA toolkit."""
+
+import json
+import re
+import time
+from dataclasses import dataclass, field
+from itertools import chain
+from pathlib import Path
+
+from rich.console import Console
+
+from legato.errors import InputError, KernelError
+from legato.jit.bindings import call, nvrtc, nvrtc_version
+from legato.jit.cache import cached_file
+from legato.jit.sources import GENERATED, read_sources
+
+_FLAGS = (
+    "--gpu-architecture=sm_90a",
+    "--std=c++20",
+    "--generate-line-info",  # profilers and compute-sanitizer can name lines; the code is unchanged
+    "--ptxas-options=--verbose",
+    "--no-cache",  # a hit in NVRTC's own cache skips ptxas, and with it the resource report
+    "--no-source-include",  # includes come from the sources given, never from the working directory
+)
+
+
+@dataclass(frozen=True)
+class Cubin:
+    """Machine code, with the resources of its most demanding kernel."""
+
+    image: bytes = field(repr=False)
+    log: str = field(repr=False)
+    seconds: float  # that `compile_kernel` took
+    compile_seconds: float  # that NVRTC took, now or when it filled the cache
+    cached: bool
+
+    @property
+    def registers(self) -> int:
+        return self._most(r"Used (\d+) registers")
+
+    @property
+    def spill_bytes(self) -> int:
+        return self._most(r"(\d+) bytes spill")
+
+    @property
+    def stack_bytes(self) -> int:
+        return self._most(r"(\d+) bytes (?:stack frame|cumulative stack size)")
+
+    def _most(self, pattern: str) -> int:
+        figures = re.findall(pattern, self.log)
+        if not figures:
+            raise KernelError(f"ptxas reported no kernel's resources:\n{self.log}")
+        return max(map(int, figures))
+
+
+def compile_kernel(entry: str, generated: str, kernels: Path | None = None) -> Cubin:
+    """Compile the source at the path `entry`, with `generated` as the text of generated.cuh."""
+    start = time.perf_counter()
+    sources = read_sources(kernels) | {GENERATED: generated}
+    if entry not in sources:
+        raise InputError(f"{kernels or 'the packaged kernels folder'} has no {entry}")
+    cached = True
+
+    def build() -> bytes:
+        """A line of JSON about the compile, then the image."""
+        nonlocal cached
+        cached = False
+        with Console(stderr=True).status("Compiling the kernel (once for each model shape)"):
+            image, log = _run_nvrtc(entry, sources)
+        report = {"log": log, "compile_seconds": time.perf_counter() - start}
+        return json.dumps(report).encode() + b"\n" + image
+
+    key = [f"NVRTC {nvrtc_version()}", *_FLAGS, entry, *chain.from_iterable(sources.items())]
+    report, _, image = cached_file(key, ".kernel", build).read_bytes().partition(b"\n")
+    return Cubin(image, seconds=time.perf_counter() - start, cached=cached, **json.loads(report))
+
+
+def _run_nvrtc(entry: str, sources: dict[str, str]) -> tuple[bytes, str]:
+    compiler = nvrtc()
+    headers = {name.encode(): text.encode() for name, text in sources.items()}
+    source = headers.pop(entry.encode())
+    program = call(
+        compiler.nvrtcCreateProgram, source, entry.encode(), len(headers), [*headers.values()], [*headers]
+    )
+
+    def fetch(product: str) -> bytes:
+        buffer = bytearray(call(getattr(compiler, f"nvrtcGet{product}Size"), program))
+        call(getattr(compiler, f"nvrtcGet{product}"), program, buffer)
+        return bytes(buffer)
+
+    try:
+        (status,) = compiler.nvrtcCompileProgram(program, len(_FLAGS), [flag.encode() for flag in _FLAGS])
+        log = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace").strip()
+        if status != compiler.nvrtcResult.NVRTC_SUCCESS:
+            raise KernelError(f"{entry} did not compile ({status.name}):\n{log}")
+        return fetch("CUBIN"), log
+    finally:
+        call(compiler.nvrtcDestroyProgram, program)

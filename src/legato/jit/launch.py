@@ -1,0 +1,102 @@
+"""Runs a compiled kernel in torch's context, on torch's streams."""
+
+import ctypes
+import functools
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+import torch
+
+from legato.errors import DeviceError
+from legato.jit.bindings import call, device_attribute, driver
+from legato.jit.compiler import Cubin
+
+Value: TypeAlias = "ctypes._SimpleCData[Any] | ctypes.Structure"
+Argument: TypeAlias = "Value | torch.Tensor | None"
+
+
+class Kernel:
+    """The `extern "C"` kernel `name` of a cubin, loaded on the current device. Any thread may launch it."""
+
+    def __init__(self, cubin: Cubin, name: str, shared_bytes: int = 0) -> None:
+        self.name = name
+        self.shared_bytes = shared_bytes
+        self._device = torch.cuda.current_device()
+        self._function = _load(cubin.image, name, shared_bytes, self._device)
+
+    def launch(
+        self, grid: int | tuple[int, ...], threads: int, *args: Argument, cooperative: bool = False
+    ) -> None:
+        """Queue it on the current stream. A tensor passes its address, and None a null pointer.
+
+        A cooperative launch guarantees that all blocks run at once, so they may wait for one another.
+        """
+        cuda = driver()
+        blocks = (grid, 1, 1) if isinstance(grid, int) else (*grid, 1, 1)[:3]
+        values = [_as_value(arg) for arg in args]  # alive until the driver has copied them
+        addresses = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+        stream = torch.cuda.current_stream(self._device).cuda_stream
+        launch = (self._function, *blocks, threads, 1, 1, self.shared_bytes, stream)
+        with _entered(self._device):
+            if cooperative:
+                self._require_resident(math.prod(blocks), threads)
+                call(cuda.cuLaunchCooperativeKernel, *launch, ctypes.addressof(addresses))
+            else:
+                call(cuda.cuLaunchKernel, *launch, ctypes.addressof(addresses), 0)
+
+    def _require_resident(self, blocks: int, threads: int) -> None:
+        most = _resident_blocks(int(self._function), threads, self.shared_bytes, self._device)
+        if blocks > most:
+            raise DeviceError(
+                f"{self.name} needs {blocks} blocks of {threads} threads to run at once, "
+                f"but this GPU holds {most}"
+            )
+
+
+def _as_value(argument: Argument) -> Value:
+    if argument is None:
+        return ctypes.c_void_p()
+    if isinstance(argument, torch.Tensor):
+        return ctypes.c_void_p(argument.data_ptr())
+    return argument
+
+
+@functools.cache
+def _primary_context(device: int) -> Any:
+    cuda = driver()
+    call(cuda.cuInit, 0)
+    return call(cuda.cuDevicePrimaryCtxRetain, call(cuda.cuDeviceGet, device))
+
+
+@contextmanager
+def _entered(device: int) -> Iterator[None]:
+    """A new thread has no context until torch needs one there, and another may be on a different GPU."""
+    cuda = driver()
+    call(cuda.cuCtxPushCurrent, _primary_context(device))
+    try:
+        yield
+    finally:
+        call(cuda.cuCtxPopCurrent)
+
+
+@functools.cache
+def _load(image: bytes, name: str, shared_bytes: int, device: int) -> Any:
+    """Modules stay loaded: a queued launch or a captured graph may outlive its Kernel."""
+    cuda = driver()
+    with _entered(device):
+        most = device_attribute(device, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        if shared_bytes > most:
+            raise DeviceError(f"{name} needs {shared_bytes} bytes of shared memory, but an SM has {most}")
+        function = call(cuda.cuModuleGetFunction, call(cuda.cuModuleLoadData, image), name.encode())
+        if shared_bytes:
+            limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            call(cuda.cuFuncSetAttribute, function, limit, shared_bytes)
+    return function
+
+
+@functools.cache
+def _resident_blocks(function: int, threads: int, shared_bytes: int, device: int) -> int:
+    per_sm = call(driver().cuOccupancyMaxActiveBlocksPerMultiprocessor, function, threads, shared_bytes)
+    return int(per_sm) * device_attribute(device, "MULTIPROCESSOR_COUNT")

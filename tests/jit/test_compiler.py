@@ -1,0 +1,79 @@
+import sys
+
+import pytest
+
+from legato.errors import DeviceError, InputError, KernelError
+from legato.jit import bindings
+from legato.jit.compiler import compile_kernel
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is installed on Linux only")
+
+ENTRY = "decode/fill.cu"
+GENERATED = "constexpr int VALUE = 3;"
+SOURCES = {
+    ENTRY: '#include "ptx/value.cuh"\nextern "C" __global__ void fill(int* out) { *out = value(); }',
+    "ptx/value.cuh": '#include "generated.cuh"\n__device__ consteval int value() { return VALUE; }',
+}
+SPILLING = """
+extern "C" __global__ void light(int* out) { *out = 1; }
+
+extern "C" __global__ void __launch_bounds__(1024, 2) heavy(volatile int* data) {
+  int held[64];
+#pragma unroll
+  for (int i = 0; i < 64; ++i) held[i] = data[i];
+#pragma unroll
+  for (int i = 0; i < 64; ++i) data[i] = held[63 - i];
+}
+"""
+
+
+def test_the_second_compile_comes_from_the_cache(kernels, capsys):
+    first, second = (compile_kernel(ENTRY, GENERATED, kernels(SOURCES)) for _ in range(2))
+    assert first.image.startswith(b"\x7fELF")
+    assert "sm_90a" in first.log
+    assert (first.cached, second.cached) == (False, True)
+    assert (second.image, second.log) == (first.image, first.log)
+    assert second.compile_seconds == first.compile_seconds <= first.seconds
+    assert (second.spill_bytes, second.stack_bytes) == (0, 0)
+    assert capsys.readouterr() == ("", "")
+
+
+def test_a_changed_header_compiles_again(kernels):
+    first = compile_kernel(ENTRY, GENERATED, kernels(SOURCES))
+    regenerated = compile_kernel(ENTRY, GENERATED.replace("3", "4"), kernels(SOURCES))
+    edited = compile_kernel(ENTRY, GENERATED, kernels({"ptx/value.cuh": "#define value() 5"}))
+    assert len({first.image, regenerated.image, edited.image}) == 3
+
+
+def test_resources_are_those_of_the_worst_kernel(kernels):
+    cubin = compile_kernel(ENTRY, "", kernels({ENTRY: SPILLING}))
+    assert cubin.registers == 32
+    assert cubin.spill_bytes > 0
+    assert cubin.stack_bytes > 0
+
+
+def test_a_compile_error_names_its_line(kernels):
+    with pytest.raises(KernelError, match=r"ptx/value\.cuh\(2\).*VALUE"):
+        compile_kernel(ENTRY, "", kernels(SOURCES))
+
+
+def test_a_missing_entry_is_named(kernels):
+    with pytest.raises(InputError, match=r"has no decode/fill\.cu"):
+        compile_kernel(ENTRY, "", kernels({}))
+
+
+def test_a_terminal_sees_progress(kernels, capsys, monkeypatch):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    compile_kernel(ENTRY, GENERATED, kernels(SOURCES))
+    assert "Compiling" in capsys.readouterr().err
+
+
+def test_a_missing_nvrtc_says_what_to_install(kernels, monkeypatch):
+    def fail_to_load():
+        raise RuntimeError("Failure finding libnvrtc.so")
+
+    monkeypatch.setattr(bindings.nvrtc(), "nvrtcVersion", fail_to_load)
+    bindings.nvrtc.cache_clear()
+    with pytest.raises(DeviceError, match="pip install 'nvidia-cuda-nvrtc"):
+        compile_kernel(ENTRY, GENERATED, kernels(SOURCES))
