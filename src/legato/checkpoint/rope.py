@@ -1,0 +1,59 @@
+"""A config's rotary embedding: its frequencies, and the context that they serve."""
+
+import logging
+
+import torch
+from transformers import PreTrainedConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from legato.checkpoint.spec import RopeSpec
+from legato.checkpoint.values import require_count, require_positive
+from legato.errors import CheckpointError
+
+_KINDS = ("default", "linear", "llama3", "yarn", "dynamic")
+_POSITIVE_KEYS = ("factor", "attention_factor", "low_freq_factor", "high_freq_factor")
+
+_log = logging.getLogger("legato")
+
+
+def describe_rope(config: PreTrainedConfig, head_dim: int) -> RopeSpec:
+    parameters = config.rope_parameters
+    kind = parameters["rope_type"]
+    if kind not in _KINDS:
+        raise CheckpointError(f"RoPE of type {kind!r} is not supported, only {', '.join(_KINDS)}")
+    if parameters.get("partial_rotary_factor") not in (None, 1):
+        raise CheckpointError("partial rotary embeddings (partial_rotary_factor) are not supported")
+    if head_dim % 2:
+        raise CheckpointError(f"RoPE needs an even head dimension, not {head_dim}")
+    require_positive("rope_theta", parameters["rope_theta"])
+    for key in _POSITIVE_KEYS:
+        if parameters.get(key) is not None:
+            require_positive(f"RoPE's {key}", parameters[key])
+    if "original_max_position_embeddings" in parameters:
+        require_count("original_max_position_embeddings", parameters["original_max_position_embeddings"])
+
+    # Dynamic scaling sets in only beyond the context that `context_length` allows.
+    if kind in ("default", "dynamic"):
+        exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
+        inv_freq, scale = 1.0 / parameters["rope_theta"] ** exponents, 1.0
+    else:
+        try:
+            inv_freq, scale = ROPE_INIT_FUNCTIONS[kind](config)
+        except (ArithmeticError, TypeError, ValueError) as error:
+            raise CheckpointError(f"the RoPE parameters {parameters} are invalid: {error}") from error
+    if not inv_freq.isfinite().all():
+        raise CheckpointError(f"the RoPE parameters {parameters} give frequencies that are not finite")
+    return RopeSpec(tuple(inv_freq.tolist()), float(scale))
+
+
+def context_length(config: PreTrainedConfig) -> int:
+    parameters = config.rope_parameters
+    positions: int = config.max_position_embeddings
+    if parameters["rope_type"] == "dynamic":
+        _log.warning(
+            "The context is capped at %d tokens, where this model's dynamic RoPE sets in.", positions
+        )
+    if parameters["rope_type"] == "yarn" and parameters["factor"] is not None:
+        # Model cards say to add a yarn block, and leave max_position_embeddings as it was.
+        return max(positions, int(parameters["original_max_position_embeddings"] * parameters["factor"]))
+    return positions

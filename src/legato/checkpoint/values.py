@@ -1,0 +1,23 @@
+"""Checks of the numbers in a config. JSON's true is no number, and neither is NaN."""
+
+import math
+
+from legato.errors import CheckpointError
+
+
+def is_integer(value: object) -> bool:
+    return type(value) is int
+
+
+def is_number(value: object) -> bool:
+    return is_integer(value) or (isinstance(value, float) and math.isfinite(value))
+
+
+def require_count(key: str, value: object, most: int = 2**31 - 1) -> None:
+    if type(value) is not int or not 1 <= value <= most:
+        raise CheckpointError(f"{key} must be a whole number from 1 to {most:,}, not {value!r}")
+
+
+def require_positive(key: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise CheckpointError(f"{key} must be a positive number, not {value!r}")

@@ -1,0 +1,50 @@
+"""Fixtures and settings that all tests share."""
+
+import os
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+# The same examples on every run, and no deadline for a busy machine to miss.
+settings.register_profile("legato", derandomize=True, deadline=None)
+settings.load_profile("legato")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not _has_hopper():
+        pytest.skip("needs a Hopper GPU")
+
+
+@cache
+def _has_hopper():
+    return torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    """Keep compiled kernels out of the user's own cache, unless LEGATO_CACHE_DIR asks for one."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not os.environ.get("LEGATO_CACHE_DIR"):
+            patch.setenv("LEGATO_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """`tiny_model(name)` is the folder of one of `tiny_models.TINY`. It is shared: edit only a copy."""
+    from tiny_models import save_tiny  # importing transformers takes seconds, and many tests need none of it
+
+    return cache(lambda name: save_tiny(name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    """The folder of a small trained chat model. Without a network, name one in LEGATO_TEST_SMOLLM2."""
+    from legato.checkpoint.checkpoint import open_checkpoint
+
+    if folder := os.environ.get("LEGATO_TEST_SMOLLM2"):
+        return Path(folder)
+    return open_checkpoint("HuggingFaceTB/SmolLM2-135M-Instruct").folder
