@@ -1,0 +1,28 @@
+"""transformers' own model of a checkpoint: the independent reference, and a peer to time."""
+
+import copy
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from legato.checkpoint.checkpoint import Checkpoint
+
+
+def transformers_model(
+    checkpoint: Checkpoint, device: torch.device | str, dtype: torch.dtype = torch.bfloat16
+) -> Any:
+    """A `...ForCausalLM` that holds the very weights that Legato loads, dummy ones included."""
+    device = torch.device(device)
+    with torch.device("meta"):  # nothing is allocated or initialised only to be overwritten
+        model = AutoModelForCausalLM.from_config(copy.deepcopy(checkpoint.config), dtype=dtype)  # type: ignore[no-untyped-call]
+    weights = {
+        checkpoint.stored_name(name): checkpoint.tensor(name, device).to(dtype)
+        for name in checkpoint.spec.tensor_shapes()
+    }
+    if checkpoint.spec.tied_head:
+        weights[checkpoint.stored_name("head")] = weights[checkpoint.stored_name("embedding")]
+    model.load_state_dict(weights, assign=True)
+    # RoPE's frequencies are computed and not loaded, so they are still on the meta device.
+    model.model.rotary_emb = type(model.model.rotary_emb)(model.config).to(device)
+    return model.eval().requires_grad_(False)
