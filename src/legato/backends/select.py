@@ -1,0 +1,80 @@
+"""Chooses the backend for a device, and says why."""
+
+import logging
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from legato.backends.kernel_options import KernelOptions
+from legato.backends.protocol import Backend
+from legato.checkpoint.checkpoint import Checkpoint
+from legato.checkpoint.spec import ModelSpec
+from legato.errors import CheckpointError, DeviceError, InputError
+from legato.jit.probe import probe_gpu
+from legato.plan.limits import kernel_refusal
+
+_log = logging.getLogger("legato")
+
+
+@dataclass(frozen=True)
+class BackendChoice:
+    name: Literal["cuda", "torch", "emulator"]
+    device: str  # as torch spells it
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.name} backend on {self.device}"
+
+    def for_model(self, spec: ModelSpec) -> "BackendChoice":
+        """This choice, or torch on the same GPU if the kernel cannot run the model's shape."""
+        if self.name == "torch" or (refusal := kernel_refusal(spec)) is None:
+            return self
+        if self.name == "emulator":
+            raise CheckpointError(f"the emulator cannot run this model: {refusal}")
+        return BackendChoice("torch", self.device, refusal)
+
+
+def choose_backend(device: str) -> BackendChoice:
+    """The best backend that this machine has for `device`. Only "auto" may settle for the CPU."""
+    if device == "cpu":
+        return BackendChoice("torch", "cpu", "the CPU was asked for")
+    if device == "emulator":
+        return BackendChoice("emulator", "cpu", "the emulator was asked for")
+    named = re.fullmatch(r"auto|cuda(?::([0-9]+))?", device)
+    if named is None:
+        raise InputError(f"device must be auto, cuda, cuda:N, cpu or emulator, not {device!r}")
+    index = int(named[1]) if named[1] else None
+    gpu = probe_gpu(index)
+    if gpu.torch_refusal:
+        if device == "auto":
+            return BackendChoice("torch", "cpu", gpu.torch_refusal)
+        raise DeviceError(f"cannot use {device}: {gpu.torch_refusal}")
+    if index is None:
+        index = torch.cuda.current_device()
+    if gpu.kernel_refusal:
+        return BackendChoice("torch", f"cuda:{index}", gpu.kernel_refusal)
+    return BackendChoice("cuda", f"cuda:{index}", f"{gpu.card} can run the persistent kernel")
+
+
+def open_backend(
+    choice: BackendChoice, checkpoint: Checkpoint, pool_pages: int, max_positions: int, options: KernelOptions
+) -> Backend:
+    """Load the model. A backend is imported only when chosen, as not every machine can import them all."""
+    device = torch.device(choice.device)
+    match choice.name:
+        case "cuda":
+            from legato.backends.cuda import CudaBackend
+
+            return CudaBackend(checkpoint, device, pool_pages, max_positions, options)
+        case "emulator":
+            from legato.backends.emulator.backend import EmulatorBackend
+
+            return EmulatorBackend(checkpoint, pool_pages, max_positions, options)
+        case "torch":
+            from legato.backends.torch_backend import TorchBackend
+
+            unused = "" if options.num_sms is None else " (so num_sms has no effect)"
+            _log.warning(f"using the {choice}, not the persistent kernel{unused}: {choice.reason}")
+            return TorchBackend(checkpoint, device, pool_pages, max_positions)

@@ -1,0 +1,79 @@
+"""legato chat."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Annotated
+
+from typer import Option
+
+from legato.cli import options
+from legato.cli.streaming import note, read_reply
+from legato.engine.params import SamplingParams
+from legato.errors import InputError
+
+_HELP = "/clear forgets the conversation, Ctrl-C interrupts a reply, and /exit or Ctrl-D leaves."
+
+
+def chat(
+    model: options.Model,
+    system: Annotated[str | None, Option(help="A system message to begin with.")] = None,
+    max_tokens: options.MaxTokens = None,
+    temperature: options.Temperature = None,
+    top_p: options.TopP = None,
+    top_k: options.TopK = None,
+    min_p: options.MinP = None,
+    seed: options.Seed = None,
+    device: options.Device = "auto",
+    max_model_len: options.MaxModelLen = None,
+    load_format: options.LoadFormat = "auto",
+    num_sms: options.NumSms = None,
+) -> None:
+    """Talk with a model, one line a turn."""
+    params = SamplingParams(
+        temperature=temperature, top_p=top_p, top_k=top_k, min_p=min_p, seed=seed, max_tokens=max_tokens
+    )
+
+    from legato import LLM
+
+    llm = LLM(model, device=device, max_model_len=max_model_len, load_format=load_format, num_sms=num_sms)
+    tokenizer = llm.get_tokenizer()
+    if tokenizer is None or not tokenizer.chat_template:
+        raise InputError(f"{model} has no chat template, so use `legato generate`")
+    note(f"{model}, {llm.backend}. {_HELP}")
+
+    opening = [] if system is None else [{"role": "system", "content": system}]
+    history = opening
+    for line in _read_lines():
+        if line == "/clear":
+            history = opening
+            continue
+        asked = [*history, {"role": "user", "content": line}]
+        try:
+            reply = read_reply(llm.stream(asked, params), show=str)
+        except KeyboardInterrupt:
+            note("Interrupted; that turn is forgotten.")
+        except InputError as error:
+            if not sys.stdin.isatty():  # a script cannot react, so its later lines would make no sense
+                raise
+            note(f"That turn was refused: {error}. /clear starts afresh.")
+        else:
+            history = [*asked, {"role": "assistant", "content": reply.output.text}]
+            note(str(reply))
+
+
+def _read_lines() -> Iterator[str]:
+    """The user's non-blank lines, until /exit or the end of input."""
+    on_screen = sys.stdin.isatty() and sys.stdout.isatty()
+    if on_screen:
+        with suppress(ImportError):
+            import readline  # noqa: F401 (importing it gives input() editing and history)
+    try:
+        while (line := input("> " if on_screen else "").strip()) != "/exit":
+            if line:
+                yield line
+    except EOFError:
+        if on_screen:
+            print()
+    except UnicodeDecodeError as error:
+        raise InputError(f"the input is not valid {error.encoding} text") from None

@@ -1,0 +1,84 @@
+"""legato generate."""
+
+import json
+from dataclasses import asdict
+from typing import Annotated
+
+from typer import Argument, Option
+
+from legato.cli import options
+from legato.cli.streaming import note, read_reply
+from legato.engine import checks
+from legato.engine.outputs import TextPiece
+from legato.engine.params import SamplingParams
+from legato.errors import InputError
+
+
+def generate(
+    model: options.Model,
+    prompt: Annotated[str, Argument(metavar="PROMPT", help="What to answer, or with --raw to continue.")],
+    raw: Annotated[bool, Option("--raw", help="Do not apply the chat template.")] = False,
+    token_ids: Annotated[
+        bool, Option("--token-ids", help='Read PROMPT as ids, such as "1 2 3", and print ids.')
+    ] = False,
+    as_json: options.Json = False,
+    max_tokens: options.MaxTokens = None,
+    temperature: options.Temperature = None,
+    top_p: options.TopP = None,
+    top_k: options.TopK = None,
+    min_p: options.MinP = None,
+    seed: options.Seed = None,
+    stop: Annotated[list[str] | None, Option(help="End the reply before this text. May repeat.")] = None,
+    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past the model's end tokens.")] = False,
+    device: options.Device = "auto",
+    max_model_len: options.MaxModelLen = None,
+    load_format: options.LoadFormat = "auto",
+    num_sms: options.NumSms = None,
+) -> None:
+    """Stream a reply to one prompt.
+
+    The speed and the backend go to stderr.
+    """
+    params = SamplingParams(
+        temperature=temperature,
+        top_p=top_p,
+        top_k=top_k,
+        min_p=min_p,
+        seed=seed,
+        max_tokens=max_tokens,
+        stop=stop,
+        ignore_eos=ignore_eos,
+    )
+    if not prompt:
+        raise InputError("the prompt is empty")
+    ids = _parse_ids(prompt) if token_ids else None
+
+    from legato import LLM
+
+    llm = LLM(model, device=device, max_model_len=max_model_len, load_format=load_format, num_sms=num_sms)
+    tokenizer = llm.get_tokenizer()
+    if ids is not None:
+        stream = llm.stream({"prompt_token_ids": ids}, params)
+    elif tokenizer is None:
+        raise InputError(f'{model} has no tokenizer, so give the prompt as ids: --token-ids "1 2 3"')
+    elif raw or not tokenizer.chat_template:
+        stream = llm.stream(prompt, params)
+    else:
+        stream = llm.stream([{"role": "user", "content": prompt}], params)
+
+    reply = read_reply(stream, show=None if as_json else _show_ids if token_ids else str)
+    if as_json:
+        result = asdict(reply)
+        print(json.dumps({**result.pop("output"), **result, "backend": asdict(llm.backend)}), flush=True)
+    note(f"{reply}; {llm.backend}")
+
+
+def _parse_ids(text: str) -> list[int]:
+    try:
+        return [int(word) for word in text.strip("[] \n").replace(",", " ").split()]
+    except ValueError:
+        raise checks.must_be("with --token-ids, the prompt", 'integers such as "1 2 3"', text) from None
+
+
+def _show_ids(piece: TextPiece) -> str:
+    return " ".join(map(str, piece.token_ids)) + ("" if piece.finish_reason else " ")

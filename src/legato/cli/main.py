@@ -1,0 +1,65 @@
+"""The legato command. A subcommand imports torch only once it runs, so that --help is quick."""
+
+import io
+import logging
+import sys
+from importlib.metadata import version
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperGroup
+
+from legato.cli.chat import chat
+from legato.cli.doctor import doctor
+from legato.cli.generate import generate
+from legato.errors import LegatoError
+
+
+class _Commands(TyperGroup):
+    """Puts Legato's notices and errors on stderr, as plain lines. Typer handles Ctrl-C and broken pipes."""
+
+    def invoke(self, ctx: Any) -> Any:
+        notices = logging.StreamHandler()
+        notices.setFormatter(logging.Formatter("legato: %(message)s"))
+        logging.getLogger("legato").addHandler(notices)
+        try:
+            return super().invoke(ctx)
+        except LegatoError as error:
+            print(f"legato: error: {error}", file=sys.stderr)
+            raise typer.Exit(1) from None
+        finally:
+            logging.getLogger("legato").removeHandler(notices)
+
+
+app = typer.Typer(
+    cls=_Commands,
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(generate)
+app.command()(chat)
+app.command()(doctor)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"legato {version('legato')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _legato(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """LLM inference whose whole decode loop is one persistent GPU kernel."""
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a model may write what the terminal cannot encode
+    app(prog_name="legato")

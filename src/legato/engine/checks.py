@@ -1,0 +1,50 @@
+"""Checks of a caller's values. Each returns the value in its plain form, or raises InputError."""
+
+import math
+import operator
+import reprlib
+from collections.abc import Mapping
+from numbers import Integral, Real
+from typing import Any
+
+from legato.errors import InputError
+
+
+def must_be(name: str, expected: str, value: object) -> InputError:
+    return InputError(f"{name} must be {expected}, not {reprlib.repr(value)}")
+
+
+def integer(name: str, value: object, minimum: int | None = None) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise must_be(name, "an integer", value)
+    if minimum is not None and int(value) < minimum:
+        raise must_be(name, f"at least {minimum}", value)
+    return int(value)
+
+
+def number(name: str, value: object, minimum: float, maximum: float = math.inf) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not -math.inf < float(value) < math.inf:
+        raise must_be(name, "a finite number", value)
+    if not minimum <= float(value) <= maximum:
+        span = f"at least {minimum}" if maximum == math.inf else f"from {minimum} to {maximum}"
+        raise must_be(name, span, value)
+    return float(value)
+
+
+def integers(name: str, values: Any) -> list[int]:
+    if hasattr(values, "tolist"):  # an array or a tensor
+        values = values.tolist()
+    if isinstance(values, str | bytes | Mapping):
+        raise must_be(name, "a list of integers", values)
+    try:
+        return list(map(operator.index, values))
+    except TypeError:
+        raise must_be(name, "a list of integers", values) from None
+
+
+def token_ids(name: str, values: object, vocab: int) -> list[int]:
+    ids = integers(name, values)
+    if ids and (min(ids) < 0 or max(ids) >= vocab):
+        stray = next(token for token in ids if not 0 <= token < vocab)
+        raise InputError(f"token id {stray} in {name} is outside the vocabulary, 0 to {vocab - 1}")
+    return ids
