@@ -7,7 +7,7 @@ from typing import NamedTuple
 NONE = -1  # an offset that a task does not use
 
 CONSUMER_WARPS = 8
-THREADS = 32 * (CONSUMER_WARPS + 1)  # the last warp produces
+THREADS = 32 * (CONSUMER_WARPS + 4)  # the producer needs a whole warpgroup to give its registers away
 
 # A matrix is stored in fragments: what one warp loads with 16 bytes a lane. A tile is a run of
 # fragments of one block of rows, and fills one slot of the ring.
@@ -16,7 +16,7 @@ FRAGMENT_COLUMNS = 32
 FRAGMENT_BYTES = BLOCK_ROWS * FRAGMENT_COLUMNS * 2
 TILE_COLUMNS = 1024
 SLOT_BYTES = BLOCK_ROWS * TILE_COLUMNS * 2
-GROUP_BLOCKS = 8  # row blocks that accumulate in registers together
+GROUP_BLOCKS = 8  # row blocks that share each load of the input, and one barrier
 
 # KV is stored in strips, dealt to warps. Spans of absolute positions are dealt to splits.
 STRIP_POSITIONS = 16
@@ -26,6 +26,9 @@ MAX_SPLITS = 32  # the merge gives each split a lane
 
 MAX_TAG = 0xFFFF  # an activation's word holds bf16 above and the tag below
 VOTE_WORDS = 4
+
+TICK_CYCLES = 1 << 20  # the unit of a wait's deadline
+PLACE_BITS = 16  # a stall's place is its step above these bits, and the task's index in its queue below
 
 # What the kernel writes to `tokens_out` in place of a token.
 TOKEN_PENDING = -1
@@ -88,7 +91,7 @@ ARGUMENTS = (
     ("rope", "const float*", "[position][cosine, sine][HEAD_DIM / 2]"),
     ("kv", "u8*", "[layer][page][kv head][strip][key, value][position][HEAD_DIM], swizzled"),
     ("mail", "u32*", "the mailboxes, zeroed before each launch"),
-    ("stalls", "u32*", "[0]: set once any wait expires; [1 + worker]: the complement of where it gave up"),
+    ("stalls", "u32*", "[worker]: 0, or the complement of the earliest place where it gave up"),
     ("pages", "const int*", "the row's page table"),
     ("tokens_in", "const int*", "the input of each of the first `forced` steps"),
     ("stop_tokens", "const int*", "sampling one of these ends the launch"),
@@ -107,7 +110,7 @@ ARGUMENTS = (
     ("vocab_limit", "int", "ids from here on are never sampled"),
     ("logits_stride", "int", "0 keeps only the last step"),
     ("pool_pages", "int", "pages in each layer of `kv`"),
-    ("patience", "int", "ticks of 2^20 cycles after which a wait gives up"),
+    ("patience", "int", "the ticks after which a wait gives up"),
 )
 
 _SCALARS = {"u64": ctypes.c_uint64, "u32": ctypes.c_uint32, "int": ctypes.c_int32, "float": ctypes.c_float}

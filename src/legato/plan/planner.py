@@ -13,11 +13,10 @@ from legato.plan.abi import (
 )
 from legato.plan.layout import WeightLayout, padded, round_up
 from legato.plan.program import Machine, Mailbox, Program
-from legato.plan.shared_memory import budget
+from legato.plan.shared_memory import MIN_SLOTS, budget
 
 _ATTENTION_UNITS = 128  # not the worker count, which must never change the order of a sum
 _LINE_WORDS = 32  # no two mailboxes share a cache line
-_MIN_SLOTS = 2
 
 Share = tuple[int, int, int]  # worker, first, count
 
@@ -63,7 +62,7 @@ class _Planner:
         shared = budget(
             self.spec, (task for queue in self.queues for task in queue), self.machine.shared_bytes
         )
-        if shared.slots < _MIN_SLOTS:
+        if shared.slots < MIN_SLOTS:
             raise DeviceError(
                 f"this model's widest layer leaves no room for weight tiles in {self.machine.shared_bytes} "
                 "bytes of shared memory"

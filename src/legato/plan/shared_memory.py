@@ -16,6 +16,7 @@ from legato.plan.abi import (
 )
 from legato.plan.layout import round_up
 
+MIN_SLOTS = 2
 MAX_SLOTS = 16
 HEAD_PADDING = 8  # elements after each head in shared memory, which keep heads in different banks
 _SMALL_FIELDS_BYTES = 1024  # barriers, flags, softmax statistics; the kernel asserts that they fit

@@ -1,0 +1,16 @@
+"""The choices behind one build of the decode kernel."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class KernelOptions:
+    num_sms: int | None = None  # None: every SM of the card, or the emulator's default
+    schedule_seed: int = 0  # seeds the emulator's scheduler, and injected delays
+    kernels: Path | None = None  # a changed copy of the kernels folder
+    trace: bool = False
+    jitter: bool = False  # inject delays
+    keep_activations: bool = False  # each layer has its own mailboxes, to read after a step
+    deadline_seconds: float = 5.0  # roughly how long any one wait in the kernel may last
+    max_launch_steps: int | None = None  # None: as many as the tags allow

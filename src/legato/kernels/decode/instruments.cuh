@@ -1,0 +1,73 @@
+// The oracle's compile-time variants. With TRACE and JITTER off, nothing here leaves an instruction.
+#pragma once
+#include "decode/noise.cuh"
+#include "decode/shared.cuh"
+#include "ptx/memory.cuh"
+
+// Times each task in each consumer warp. Every step overwrites the one before it.
+struct Tracer {
+  u32 start = 0;
+  u32 inputs_ready = 0;
+  u32 tile_wait = 0;
+
+  DEVICE void begin_task() {
+    if constexpr (TRACE) {
+      start = ptx::cycles();
+      inputs_ready = start;
+      tile_wait = 0;
+    }
+  }
+
+  DEVICE void got_inputs() {
+    if constexpr (TRACE) {
+      inputs_ready = ptx::cycles();
+    }
+  }
+
+  template <class Wait>
+  DEVICE void time_tile_wait(Wait wait) {
+    if constexpr (TRACE) {
+      tile_wait -= ptx::cycles();
+    }
+    wait();
+    if constexpr (TRACE) {
+      tile_wait += ptx::cycles();
+    }
+  }
+
+  DEVICE void end_task(const Arguments& args, int record) {
+    if constexpr (TRACE) {
+      uint4 times = {start, inputs_ready, tile_wait, ptx::cycles()};
+      if (threadIdx.x % LANES == 0) {
+        ptx::write(reinterpret_cast<uint4*>(args.trace) + record * CONSUMER_WARPS + threadIdx.x / LANES, times);
+      }
+    }
+  }
+
+  // Pairs this SM's clock with the common one, at the launch's start (0) or end (1).
+  DEVICE static void align_clocks(const Arguments& args, int which) {
+    if constexpr (TRACE) {
+      if (threadIdx.x == 0) {
+        ulonglong2 clocks = {ptx::nanoseconds(), ptx::long_cycles()};
+        ptx::write(reinterpret_cast<ulonglong2*>(args.trace_clocks) + 2 * blockIdx.x + which, clocks);
+      }
+    }
+  }
+};
+
+// Delays warps at random, to bring out orders that an undisturbed GPU almost never takes.
+struct Jitter {
+  static constexpr u32 ONE_IN = 32;
+  static constexpr u32 LONGEST_NANOSECONDS = 1 << 15;
+  u32 calls = 0;
+
+  DEVICE void maybe_pause(const Arguments& args) {
+    if constexpr (JITTER) {
+      u64 warp = blockIdx.x * THREADS + threadIdx.x / LANES;
+      u64 bits = noise(noise(args.jitter_seed, warp), calls++);
+      if (bits % ONE_IN == 0) {
+        ptx::sleep((bits >> 32) % LONGEST_NANOSECONDS);
+      }
+    }
+  }
+};

@@ -1,0 +1,102 @@
+// The decode loop. Each block is a worker that runs its queue of tasks once for every token:
+// eight consumer warps compute, and one thread of a ninth streams weights and KV to them.
+#include "decode/attend.cuh"
+#include "decode/embed.cuh"
+#include "decode/merge.cuh"
+#include "decode/producer.cuh"
+#include "decode/project.cuh"
+#include "decode/sample.cuh"
+
+// Each of the three warpgroups starts with 168 a thread.
+constexpr int CONSUMER_REGISTERS = 224;
+constexpr int PRODUCER_REGISTERS = 56;
+
+// Calls run(task, step, record) on this worker's tasks, step after step, until it returns true.
+template <class Run>
+DEVICE void walk_queue(const Arguments& args, Watchdog& watchdog, Run run) {
+  int begin = ptx::read(args.queue_starts + blockIdx.x);
+  int end = ptx::read(args.queue_starts + blockIdx.x + 1);
+  Task next = ptx::read(args.tasks + begin);
+#pragma unroll 1
+  for (int step = 0; step < args.steps; ++step) {
+#pragma unroll 1
+    for (int record = begin; record < end; ++record) {
+      // Fetched a task early, so that the load is never on the path between two hand-offs.
+      Task task = next;
+      next = ptx::read(args.tasks + (record + 1 < end ? record + 1 : begin));
+      watchdog.enter(step, begin, record);
+      if (run(task, step, record)) {
+        watchdog.report();
+        return;
+      }
+    }
+  }
+}
+
+DEVICE void produce(const Arguments& args, Shared& shared) {
+  Producer me{args, shared};
+  walk_queue(args, me.watchdog, [&](const Task& task, int step, int) {
+    if (is_projection(task.op)) {
+      me.copy_weights(task);
+    } else if (task.op == Op::ATTEND) {
+      me.copy_kv(task, step);
+    }
+    return me.stopped();
+  });
+  me.drain();
+}
+
+DEVICE void consume(const Arguments& args, Shared& shared) {
+  Consumer me{args, shared};
+  me.token = ptx::read(args.tokens_in);
+  Tracer::align_clocks(args, 0);
+  walk_queue(args, me.watchdog, [&](const Task& task, int step, int record) {
+    bool leave = false;
+    me.step = step;
+    me.jitter.maybe_pause(args);
+    me.tracer.begin_task();
+    if (is_projection(task.op)) {
+      project(me, task);
+    } else if (task.op == Op::ATTEND) {
+      attend(me, task);
+    } else if (task.op == Op::MERGE) {
+      merge(me, task);
+    } else if (task.op == Op::EMBED) {
+      embed(me, task);
+    } else if (task.op == Op::LISTEN) {
+      listen(me);
+    } else {
+      leave = sample(me, task);
+    }
+    me.tracer.end_task(args, record);
+    return leave;
+  });
+  Tracer::align_clocks(args, 1);
+  if (threadIdx.x == 0) {
+    ptx::store_release(shared.leaving, 1);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1) decode(const __grid_constant__ Arguments args) {
+  Shared& shared = *reinterpret_cast<Shared*>(ptx::shared_memory());
+  if (threadIdx.x == 0) {
+    for (int slot = 0; slot < SLOTS; ++slot) {
+      ptx::init(shared.full[slot], 1);
+      ptx::init(shared.empty[slot], CONSUMER_WARPS);
+    }
+    shared.sealed_steps = 0;
+    shared.leaving = 0;
+    ptx::fence_shared_for_copies();
+  }
+  // The barriers and flags exist before any thread or copy uses them.
+  ptx::sync_block();
+  if (threadIdx.x < CONSUMERS) {
+    ptx::grow_registers<CONSUMER_REGISTERS>();
+    consume(args, shared);
+  } else {
+    ptx::shrink_registers<PRODUCER_REGISTERS>();
+    if (threadIdx.x == CONSUMERS) {
+      produce(args, shared);
+    }
+  }
+}

@@ -1,0 +1,36 @@
+// The words in which SMs hand values to one another. Each carries a tag that says which layer of
+// which step wrote it, so a reader needs no flag and no fence: it polls until the tag is right.
+#pragma once
+#include "generated.cuh"
+#include "ptx/memory.cuh"
+
+// An activation: bf16 above, the tag below.
+DEVICE u32 activation_word(float value, u32 tag) { return ptx::pack_bf16(0.0f, value) | tag; }
+
+DEVICE uint4 activation_words(float4 values, u32 tag) {
+  return {activation_word(values.x, tag), activation_word(values.y, tag), activation_word(values.z, tag),
+          activation_word(values.w, tag)};
+}
+
+DEVICE float4 activations(uint4 words) {
+  return {ptx::high_bf16(words.x), ptx::high_bf16(words.y), ptx::high_bf16(words.z), ptx::high_bf16(words.w)};
+}
+
+DEVICE bool is_fresh(uint4 words, u32 tag) {
+  return (((words.x ^ tag) | (words.y ^ tag) | (words.z ^ tag) | (words.w ^ tag)) & MAX_TAG) == 0;
+}
+
+// Two partial sums, or a vote: 32 bits above, the tag below, twice.
+DEVICE ulonglong2 wide_words(u32 first, u32 second, u32 tag) {
+  return {u64(first) << 32 | tag, u64(second) << 32 | tag};
+}
+
+DEVICE ulonglong2 partial_words(float first, float second, u32 tag) {
+  return wide_words(__float_as_uint(first), __float_as_uint(second), tag);
+}
+
+DEVICE float2 partials(ulonglong2 words) {
+  return {__uint_as_float(words.x >> 32), __uint_as_float(words.y >> 32)};
+}
+
+DEVICE bool is_fresh(ulonglong2 words, u32 tag) { return u32(words.x) == tag && u32(words.y) == tag; }

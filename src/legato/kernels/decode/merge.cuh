@@ -1,0 +1,43 @@
+// MERGE: joins the splits of a head's attention. Lane s holds split s, and each warp some dimensions.
+#pragma once
+#include "decode/attend.cuh"
+
+constexpr int MERGE_PAIRS = HEAD_DIM / CONSUMER_WARPS / 2;  // for each warp
+
+static_assert(SPLITS <= LANES);
+
+DEVICE void merge_head(Consumer& me, const Task& task, int head, bool active) {
+  const ulonglong2* partial = partial_address(me, task.source, head, me.lane);
+  ulonglong2 outputs[MERGE_PAIRS] = {};
+  ulonglong2 statistics[1] = {};
+  u32 source_tag = me.tag(task.source_tag);
+  me.receive(statistics, partial + HEAD_DIM / 2, 1, active ? 1 : 0, source_tag);
+  me.receive(outputs, partial + me.warp * MERGE_PAIRS, 1, active ? MERGE_PAIRS : 0, source_tag);
+  me.tracer.got_inputs();
+
+  float2 softmax = active ? partials(statistics[0]) : float2{negative_infinity(), 0.0f};
+  float weight = ptx::exp2(softmax.x - max_lanes<LANES>(softmax.x));
+  weight *= ptx::reciprocal(sum_lanes<LANES>(weight * softmax.y));
+  uint4* target = me.mailbox<uint4>(task.target + head * HEAD_DIM + me.warp * 2 * MERGE_PAIRS);
+#pragma unroll
+  for (int i = 0; i < MERGE_PAIRS / 2; ++i) {
+    float2 low = partials(outputs[2 * i]);
+    float2 high = partials(outputs[2 * i + 1]);
+    float4 y = {sum_lanes<LANES>(weight * low.x), sum_lanes<LANES>(weight * low.y),
+                sum_lanes<LANES>(weight * high.x), sum_lanes<LANES>(weight * high.y)};
+    if (me.lane == 0) {
+      ptx::post(target + i, activation_words(y, me.tag(task.target_tag)));
+    }
+  }
+}
+
+DEVICE void merge(Consumer& me, const Task& task) {
+  Context context(task, me.position());
+  if (!context.is_split()) {
+    return;
+  }
+#pragma unroll 1
+  for (int head = task.first; head < task.first + task.count; ++head) {
+    merge_head(me, task, head, me.lane < SPLITS && context.is_active(me.lane));
+  }
+}

@@ -1,0 +1,103 @@
+// The one thread of each worker that keeps the ring full.
+//
+// Weights and old KV depend on no activation, so it runs ahead of the consumers across ops, layers and
+// tokens. That is what keeps memory busy while they wait for one another.
+#pragma once
+#include "decode/context.cuh"
+#include "decode/instruments.cuh"
+#include "decode/shared.cuh"
+#include "decode/watchdog.cuh"
+#include "ptx/copy.cuh"
+
+static_assert(TILES_IN_FLIGHT <= SLOTS);
+
+struct Producer {
+  const Arguments& args;
+  Shared& shared;
+  Watchdog watchdog{args};
+  Jitter jitter{};
+  Cursor next{};
+  // TILES_IN_FLIGHT behind `next`. It starts in the lap before the first, which counts as finished.
+  Cursor oldest{SLOTS - TILES_IN_FLIGHT, 1};
+  bool dismissed = false;
+  const u64 policy = ptx::evict_first_policy();
+
+  DEVICE bool stopped() const { return dismissed || watchdog.gave_up(); }
+
+  // Waits for something that the consumers do, unless they have left.
+  template <class Ready>
+  DEVICE void wait_for_consumers(Ready ready) {
+    watchdog.wait([&] {
+      if (ready()) {
+        return true;
+      }
+      dismissed = ptx::load_acquire(shared.leaving);
+      return dismissed;
+    });
+  }
+
+  DEVICE void wait_for_oldest() {
+    watchdog.wait([&] { return ptx::try_wait(shared.full[oldest.slot], oldest.lap_parity); });
+  }
+
+  DEVICE void copy_tile(const u8* source, u32 bytes) {
+    if (stopped()) {
+      return;
+    }
+    jitter.maybe_pause(args);
+    // Every warp has released the slot's last tile.
+    wait_for_consumers([&] { return ptx::try_wait(shared.empty[next.slot], next.lap_parity ^ 1); });
+    // Few copies are in flight, so hand-offs do not queue behind them.
+    wait_for_oldest();
+    if (stopped()) {
+      return;
+    }
+    ptx::arrive_expecting(shared.full[next.slot], bytes);
+    ptx::bulk_copy(shared.ring[next.slot], source, bytes, shared.full[next.slot], policy);
+    next.advance();
+    oldest.advance();
+  }
+
+  // In the order of `multiply`: by group of row blocks, then by chunk of columns, then by block.
+  DEVICE void copy_weights(const Task& task) {
+    constexpr int COLUMN_BYTES = FRAGMENT_BYTES / FRAGMENT_COLUMNS;
+    u32 block_bytes = task.columns * COLUMN_BYTES;
+    const u8* group = args.tiles + u64(task.weights) * FRAGMENT_BYTES + u64(task.first) * block_bytes;
+#pragma unroll 1
+    for (int left = task.count; left > 0; left -= GROUP_BLOCKS) {
+#pragma unroll 1
+      for (u32 chunk = 0; chunk < block_bytes; chunk += SLOT_BYTES) {
+#pragma unroll 1
+        for (int block = 0; block < min(left, GROUP_BLOCKS); ++block) {
+          copy_tile(group + block * block_bytes + chunk, min(u32(SLOT_BYTES), block_bytes - chunk));
+        }
+      }
+      group += GROUP_BLOCKS * block_bytes;
+    }
+  }
+
+  DEVICE void copy_kv(const Task& task, int step) {
+    Context context(task, args.position + step);
+#pragma unroll 1
+    for (u32 unit = task.first; unit < task.first + task.count; ++unit) {
+      if (!context.is_active(unit / KV_HEADS) || stopped()) {
+        continue;
+      }
+      // The keys and values of all earlier steps are written. Only this worker wrote this unit's.
+      wait_for_consumers([&] { return ptx::load_acquire(shared.sealed_steps) >= step; });
+      context.for_each_tile(unit / KV_HEADS, [&](u32 start) {
+        copy_tile(strip_address(args, task.layer, unit % KV_HEADS, start), context.tile_bytes(start));
+      });
+    }
+  }
+
+  // No copy may land in shared memory that the block has given back.
+  DEVICE void drain() {
+    watchdog.patience = args.patience;
+#pragma unroll 1
+    for (int i = 0; i < TILES_IN_FLIGHT; ++i) {
+      wait_for_oldest();
+      oldest.advance();
+    }
+  }
+};

@@ -1,0 +1,53 @@
+// Bounds every wait.
+//
+// A thread that gives up runs on through the step, skipping its waits, so that it still meets every
+// barrier. The step's vote then discards the result and makes everyone leave.
+#pragma once
+#include "generated.cuh"
+#include "ptx/memory.cuh"
+#include "ptx/sync.cuh"
+
+struct Watchdog {
+  const Arguments& args;
+  int patience = args.patience;  // 0 once this thread has given up
+  u32 place = 0;                 // the step above, the task's index in this worker's queue below
+
+  DEVICE bool gave_up() const { return patience == 0; }
+
+  DEVICE void enter(int step, int queue_start, int record) {
+    place = gave_up() ? place : step << PLACE_BITS | (record - queue_start);
+    ptx::enter_task(step, record);
+  }
+
+  // Calls `ready` until it returns true.
+  template <class Ready>
+  DEVICE void wait(Ready ready) {
+    if (!ready()) {
+      keep_waiting(ready);
+    }
+  }
+
+  // The same, for a caller whose own first try failed.
+  template <class Ready>
+  DEVICE void keep_waiting(Ready ready) {
+    u32 last = ptx::cycles();
+    for (int ticks = 0; ticks < patience;) {
+      ptx::poll_failed();
+      if (ready()) {
+        return;
+      }
+      // However long another process held the GPU, that counts as one tick.
+      u32 now = ptx::cycles();
+      ticks += (now ^ last) >= TICK_CYCLES;
+      last = now;
+    }
+    patience = 0;
+  }
+
+  // Tells the host where this thread gave up, if it did. The complement keeps the earliest place.
+  DEVICE void report() const {
+    if (gave_up()) {
+      ptx::post_max(args.stalls + blockIdx.x, ~place);
+    }
+  }
+};

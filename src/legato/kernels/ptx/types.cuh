@@ -1,0 +1,51 @@
+// Scalar types and conversions. NVRTC has no standard headers, so the kernels include none.
+#pragma once
+
+#define DEVICE __device__ __forceinline__
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned;
+using u64 = unsigned long long;
+using bf16 = u16;  // only ever moved; arithmetic is float32 or in the tensor cores
+
+namespace ptx {
+
+// Rounds both to the nearest bf16. `low` takes the lower address.
+DEVICE u32 pack_bf16(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+DEVICE float low_bf16(u32 pair) { return __uint_as_float(pair << 16); }
+
+DEVICE float high_bf16(u32 pair) { return __uint_as_float(pair & 0xffff0000u); }
+
+DEVICE float exp2(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+DEVICE float reciprocal(float x) {
+  float y;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+DEVICE float rsqrt(float x) {
+  float y;
+  asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// The block's dynamic shared memory.
+DEVICE u8* shared_memory() {
+  extern __shared__ __align__(128) u8 memory[];
+  return memory;
+}
+
+}  // namespace ptx
