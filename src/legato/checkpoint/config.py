@@ -18,7 +18,12 @@ _REQUIRED_SIZES = (
     "num_attention_heads",
     "vocab_size",
 )
-_OPTIONAL_SIZES = ("num_key_value_heads", "head_dim", "max_position_embeddings")
+_OPTIONAL_SIZES = (
+    "num_key_value_heads",
+    "head_dim",
+    "max_position_embeddings",
+    "original_max_position_embeddings",
+)
 # Far beyond any real model. They keep a mistyped size from stalling the load.
 _MOST_LAYERS = 4096
 _MOST_HEAD_DIM = 65536
@@ -28,6 +33,9 @@ def normalise(settings: dict[str, Any]) -> PreTrainedConfig:
     """The transformers config for the contents of a config.json. No code of the checkpoint's is run."""
     _refuse_unsupported(settings)
     _check_sizes(settings)
+    for key in ("rope_scaling", "rope_parameters"):
+        if not isinstance(settings.get(key), dict | None):
+            raise CheckpointError(f"{key} must be a JSON object or null, not {settings[key]!r}")
     settings = copy.deepcopy(settings)  # transformers edits the RoPE block in place
     if settings.get("head_dim") is None:
         settings.pop("head_dim", None)  # null means the family's default, as absence does

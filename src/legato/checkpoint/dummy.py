@@ -10,7 +10,7 @@ from legato.checkpoint.spec import ModelSpec
 _EMBEDDING_STD = 0.05  # also the residual stream's scale: small enough for the norms' epsilon to count
 _LOGIT_STD = 2.0
 _QUERY_KEY_STD = 1.5  # scores spread by its square, so a few keys stand out even among thousands
-_BRANCH_SUM_STD = 1.5  # of all layers' branches of one kind, relative to the embedding; more is chaotic
+_BRANCH_SUM_STD = 1.0  # of all attentions or all MLPs, relative to the embedding; more amplifies rounding
 _BIAS_SHARE = 0.25  # of the projection's output
 _GAIN_SPREAD = 0.2
 _CHUNK_ELEMENTS = 1 << 24  # drawn in float32 at a time
@@ -27,7 +27,7 @@ class DummyWeights:
         generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
         tensor = torch.empty(shape, dtype=torch.bfloat16, device=device)
         # Drawing straight into bf16 would use only a few hundred distinct random values on a CPU.
-        for chunk in tensor.view(-1).split(_CHUNK_ELEMENTS):
+        for chunk in torch.split(tensor.view(-1), _CHUNK_ELEMENTS):
             chunk.copy_(torch.empty_like(chunk, dtype=torch.float32).normal_(mean, std, generator=generator))
         if name == "final_norm":
             # The input's embedding is still in the stream. With gains of one sign, a tied head would

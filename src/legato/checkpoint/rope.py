@@ -18,6 +18,8 @@ _log = logging.getLogger("legato")
 
 def describe_rope(config: PreTrainedConfig, head_dim: int) -> RopeSpec:
     parameters = config.rope_parameters
+    if any(key in parameters for key in ("full_attention", "sliding_attention")):
+        raise CheckpointError("RoPE parameters for each layer type are not supported")
     kind = parameters["rope_type"]
     if kind not in _KINDS:
         raise CheckpointError(f"RoPE of type {kind!r} is not supported, only {', '.join(_KINDS)}")

@@ -3,9 +3,10 @@
 import logging
 import os
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import Literal
 
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
@@ -28,6 +29,7 @@ _IMPOSTORS = {
     "*.crdownload": _UNFINISHED,
     "*.gguf": _GGUF,
     "model-*-of-*.safetensors": _UNFINISHED,
+    "consolidated*": "is in its publisher's own format; use its release for transformers",
     "pytorch_model*.bin": _PICKLE,
     "*.pth": _PICKLE,
     "snapshots": "is a Hub cache entry; give the model's id, or a folder inside its snapshots/",
@@ -41,11 +43,11 @@ class Source:
     name: str
     folder: Path
     files: Collection[str]  # those that are in the folder, or can be fetched into it
-    remote: bool = False
+    origin: Literal["folder", "hub", "cache"] = "folder"
 
     def fetch(self, files: Iterable[str]) -> None:
         """Bring those of `files` that the source has into its folder."""
-        if self.remote:
+        if self.origin == "hub":
             for file in files:
                 if file in self.files:
                     # A snapshot's folder is named after its commit, so all files are of one version.
@@ -90,19 +92,19 @@ def _in_folder(name: str, folder: Path) -> Source:
 
 def _on_hub(name: str) -> Source:
     try:
-        listing = hub.model_info(name, timeout=_LISTING_TIMEOUT_SECONDS).siblings or []
+        listing = hub.HfApi().model_info(name, timeout=_LISTING_TIMEOUT_SECONDS).siblings or []
     except Exception as error:  # network errors are those of an HTTP library that changes between versions
         cached = hub.try_to_load_from_cache(name, CONFIG)
         if not isinstance(cached, str):
             raise _explain_hub_failure(name, error) from error
         if not isinstance(error, hub_errors.OfflineModeIsEnabled):
             _log.warning("The Hugging Face Hub did not list %s, so its cached copy is used.", name)
-        return _in_folder(name, Path(cached).parent)
+        return replace(_in_folder(name, Path(cached).parent), origin="cache")
     files = frozenset(file.rfilename for file in listing)
     if CONFIG not in files:
         raise explain_absence(name, files, CONFIG)
     # Asking for the branch, not a commit, records in the cache which snapshot to use offline.
-    return Source(name, _download(name, CONFIG, revision="main").parent, files, remote=True)
+    return Source(name, _download(name, CONFIG, revision="main").parent, files, origin="hub")
 
 
 def _download(name: str, file: str, revision: str) -> Path:

@@ -43,7 +43,7 @@ class _Entry:
 
 class StoredWeights:
     def __init__(self, source: Source, spec: ModelSpec) -> None:
-        """`self.spec` is `spec`, untied if the files hold a head of its own."""
+        """Fetch and check the files. `self.spec` is `spec`, untied if they hold a distinct head."""
         entries = _read_headers(_fetch_shards(source))
         _check_dtypes(source.name, entries.values())
         self.spec = _settle_tie(spec, entries)
@@ -77,11 +77,20 @@ def _fetch_shards(source: Source) -> list[Path]:
     elif _INDEX in source.files:
         source.fetch([_INDEX])
         shards = _read_index(source.folder / _INDEX)
+    elif source.origin == "cache":
+        raise CheckpointError(
+            f"the weights of {source.name} are not in the cache, and the Hub is out of reach"
+        )
     else:
         raise explain_absence(source.name, source.files, f"{_SINGLE_FILE} or {_INDEX}")
     if absent := [shard for shard in shards if shard not in source.files]:
         raise CheckpointError(
             f"{source.name} lacks {_some(absent)}, which its index lists; the download may be unfinished"
+        )
+    # aria2 gives a file its full length at once, so only its control file shows that data is lacking.
+    if partial := [shard for shard in shards if f"{shard}.aria2" in source.files]:
+        raise CheckpointError(
+            f"{source.name} is an unfinished download: aria2 has not completed {_some(partial)}"
         )
     source.fetch(shards)
     return [source.folder / shard for shard in shards]

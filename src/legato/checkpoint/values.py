@@ -4,6 +4,8 @@ import math
 
 from legato.errors import CheckpointError
 
+_ABSURD = 1e18  # no model comes near it, and torch overflows soon after
+
 
 def is_integer(value: object) -> bool:
     return type(value) is int
@@ -19,5 +21,5 @@ def require_count(key: str, value: object, most: int = 2**31 - 1) -> None:
 
 
 def require_positive(key: str, value: object) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
-        raise CheckpointError(f"{key} must be a positive number, not {value!r}")
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < _ABSURD:
+        raise CheckpointError(f"{key} must be a positive number below {_ABSURD:g}, not {value!r}")

@@ -1,0 +1,71 @@
+"""Random weights must repeat, and must make a model in which the tolerance catches a mistake."""
+
+import pytest
+import torch
+from reference import assert_within_tolerance, reference_logits, relative_errors
+from tiny_models import TINY, save_model, write_config
+from transformers import AutoModelForCausalLM
+
+from legato.checkpoint.checkpoint import open_checkpoint
+
+TOKENS = torch.randint(256, (96,), generator=torch.Generator().manual_seed(0)).tolist()
+
+
+@torch.no_grad()
+def logits_of(model, **inputs):
+    return model(torch.tensor([TOKENS]), **inputs).logits[0]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_tensors_depend_on_their_name_alone(tmp_path, device):
+    device = torch.device(device)
+    checkpoint = open_checkpoint(write_config(TINY["llama-biases"], tmp_path), "dummy")
+    shapes = checkpoint.spec.tensor_shapes()
+    global_state = torch.get_rng_state()
+    tensors = {name: checkpoint.tensor(name, device) for name in shapes}
+    for name, tensor in reversed(tensors.items()):
+        assert (tensor.shape, tensor.dtype, tensor.device.type) == (shapes[name], torch.bfloat16, device.type)
+        assert torch.equal(tensor, checkpoint.tensor(name, device))
+    assert not torch.equal(tensors["layers.0.gate"], tensors["layers.1.gate"])
+    assert torch.equal(global_state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize("name", ["llama-biases", "qwen3"])
+def test_a_wrong_gain_or_a_lost_bias_fails_the_tolerance(tiny_model, name):
+    folder = tiny_model(name)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    assert_within_tolerance(logits_of(model), folder, TOKENS)
+    for key, vector in model.model.layers[0].named_parameters():
+        if vector.ndim == 1:
+            right = vector.data
+            vector.data = torch.full_like(right, 0 if key.endswith("bias") else right.mean().item())
+            with pytest.raises(AssertionError, match="error"):
+                assert_within_tolerance(logits_of(model), folder, TOKENS)
+            vector.data = right
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_rope_moves_the_logits_far_beyond_rounding(tiny_model, name):
+    model = AutoModelForCausalLM.from_pretrained(tiny_model(name), dtype=torch.float32)
+    exact = logits_of(model)
+    model.model.rotary_emb.inv_freq *= 1.2
+    assert relative_errors(logits_of(model), exact).median() > 0.1
+
+
+def test_a_deep_tied_model_is_neither_chaotic_nor_an_echo(tmp_path):
+    folder = save_model(TINY["llama"] | {"num_hidden_layers": 36, "intermediate_size": 192}, tmp_path)
+    exact = reference_logits(folder, TOKENS, torch.float32)
+    # Rounding the residual stream 72 times costs 0.015 by itself.
+    assert relative_errors(reference_logits(folder, TOKENS, torch.bfloat16), exact).median() < 0.025
+    assert (exact.argmax(-1) == torch.tensor(TOKENS)).float().mean() < 0.1
+    assert len(exact.argmax(-1).unique()) > len(TOKENS) / 2
+
+
+@pytest.mark.parametrize("fault", [0.0, torch.nan])
+def test_one_bad_position_fails_the_tolerance(tiny_model, fault):
+    folder = tiny_model("llama")
+    logits = reference_logits(folder, TOKENS, torch.bfloat16)[10:]
+    assert_within_tolerance(logits, folder, TOKENS, start=10)
+    logits[5] = fault
+    with pytest.raises(AssertionError, match="position 15"):
+        assert_within_tolerance(logits, folder, TOKENS, start=10)

@@ -1,0 +1,184 @@
+"""Finding a model: in a folder, on a Hub served from this process, or in the Hub cache."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+import torch
+from huggingface_hub import constants
+from tiny_models import TINY, write_config
+
+from legato.checkpoint.checkpoint import open_checkpoint
+from legato.errors import CheckpointError, InputError
+
+MODEL = "someone/tiny"
+COMMIT = "a" * 40
+
+
+class HubHandler(BaseHTTPRequestHandler):
+    """The two calls of the Hub that a download needs: a model's listing, and a file."""
+
+    def do_GET(self):
+        hub, path = self.server, self.path.partition("?")[0]
+        if hub.down:
+            self.reply(503)
+        elif path == f"/api/models/{MODEL}":
+            listing = {"id": MODEL, "sha": COMMIT, "siblings": [{"rfilename": file} for file in hub.files]}
+            self.reply(200, json.dumps(listing).encode())
+        elif not path.startswith(f"/{MODEL}/resolve/"):
+            self.reply(404, error="RepoNotFound")
+        elif hub.gated:
+            self.reply(403, error="GatedRepo")
+        else:
+            file = path.rpartition("/")[2]
+            if self.command == "GET":
+                hub.downloads.append(file)
+            self.reply(200, hub.files[file])
+
+    def do_HEAD(self):
+        self.do_GET()
+
+    def reply(self, status, body=b"", error=""):
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(body)))
+        self.send_header("ETag", hashlib.sha256(body).hexdigest())
+        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("X-Error-Code", error)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+
+@pytest.fixture(autouse=True)
+def hub(tiny_model, tmp_path, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), HubHandler) as server:
+        server.files = {path.name: path.read_bytes() for path in tiny_model("llama").iterdir()}
+        server.downloads, server.down, server.gated = [], False, False
+        url = f"http://127.0.0.1:{server.server_port}"
+        for key, value in {
+            "ENDPOINT": url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path / "hub"),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        }.items():
+            monkeypatch.setattr(constants, key, value)
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()
+
+
+def test_only_the_needed_files_are_downloaded_and_only_once(hub):
+    hub.files |= {"tokenizer.json": b"[1]", "chat_template.jinja": b"hello"}
+    needed = sorted(hub.files)
+    hub.files |= dict.fromkeys(["pytorch_model.bin", "consolidated.safetensors", "merges.txt", "x.py"], b"no")
+    open_checkpoint(MODEL)
+    checkpoint = open_checkpoint(MODEL)
+    assert checkpoint.name == MODEL
+    assert sorted(hub.downloads) == sorted(path.name for path in checkpoint.folder.iterdir()) == needed
+
+
+def test_shards_are_downloaded_by_the_index(hub):
+    hub.files["shard.safetensors"] = hub.files.pop("model.safetensors")
+    hub.files["model.safetensors.index.json"] = b'{"weight_map": {"model.norm.weight": "shard.safetensors"}}'
+    assert open_checkpoint(MODEL).tensor("final_norm", torch.device("cpu")).shape == (192,)
+
+
+def test_dummy_downloads_no_weights(hub):
+    hub.files["tokenizer.model"] = b"pieces"
+    assert open_checkpoint(MODEL, "dummy").dummy
+    assert sorted(hub.downloads) == ["config.json", "generation_config.json", "tokenizer.model"]
+
+
+def test_an_unsupported_model_is_refused_before_its_weights_download(hub):
+    hub.files["config.json"] = b'{"model_type": "bert"}'
+    with pytest.raises(CheckpointError, match="'bert' are not supported"):
+        open_checkpoint(MODEL)
+    assert hub.downloads == ["config.json"]
+
+
+def test_the_cache_serves_when_the_hub_is_down(hub, caplog):
+    folder = open_checkpoint(MODEL).folder
+    hub.down = True
+    assert open_checkpoint(MODEL).folder == folder
+    assert "cached copy" in caplog.text
+
+
+def test_offline_mode_has_what_was_downloaded(monkeypatch):
+    folder = open_checkpoint(MODEL, "dummy").folder
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert open_checkpoint(MODEL, "dummy").folder == folder
+    with pytest.raises(CheckpointError, match=r"weights .* are not in the cache"):
+        open_checkpoint(MODEL)
+    with pytest.raises(CheckpointError, match="HF_HUB_OFFLINE is set"):
+        open_checkpoint("someone/other")
+
+
+@pytest.mark.parametrize(("state", "cause"), [("gated", "is gated.*hf auth login"), ("down", "failed.*503")])
+def test_a_hub_that_withholds_the_model_is_explained(hub, state, cause):
+    setattr(hub, state, True)
+    with pytest.raises(CheckpointError, match=cause):
+        open_checkpoint(MODEL)
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("someone/typo", "neither a folder nor a model on the Hugging Face Hub"),
+        ("./absent", "no folder ./absent"),
+        ("/absent/folder", "no folder /absent/folder"),
+        ("x" * 5000, "no folder"),
+        ("", "name is empty"),
+    ],
+    ids=["id", "relative", "absolute", "long", "empty"],
+)
+def test_a_wrong_name_is_explained(name, cause):
+    with pytest.raises(CheckpointError, match=cause):
+        open_checkpoint(name)
+
+
+@pytest.mark.parametrize("place", ["folder", "hub"])
+@pytest.mark.parametrize(
+    ("files", "cause"),
+    [
+        (["README.md"], "has no config.json"),
+        (["config.json"], "has no model.safetensors"),
+        (["adapter_config.json", "adapter_model.safetensors"], "LoRA adapter.*merge"),
+        (["model-Q4_K_M.gguf"], "GGUF"),
+        (["config.json", "model-Q4_K_M.gguf"], "GGUF"),
+        (["config.json", "pytorch_model.bin"], "pickled.*convert"),
+        (["params.json", "consolidated.00.pth"], "publisher's own format"),
+        (["config.json", "model.safetensors.part"], "unfinished download"),
+        (["config.json", "model-00001-of-00002.safetensors"], "unfinished download"),
+    ],
+)
+def test_what_is_not_a_checkpoint_is_named(hub, tmp_path, place, files, cause):
+    hub.files = dict.fromkeys(files, hub.files["config.json"])
+    for file, content in hub.files.items():
+        (tmp_path / file).write_bytes(content)
+    with pytest.raises(CheckpointError, match=cause):
+        open_checkpoint(tmp_path if place == "folder" else MODEL)
+
+
+@pytest.mark.parametrize(("file", "cause"), [("model.gguf", "GGUF"), ("config.json", "give the folder")])
+def test_a_file_is_not_a_model(tmp_path, file, cause):
+    (tmp_path / file).touch()
+    with pytest.raises(CheckpointError, match=cause):
+        open_checkpoint(tmp_path / file)
+
+
+@pytest.mark.parametrize("name", [MODEL, f"~/{MODEL}"])
+def test_a_folder_wins_over_the_hub(tmp_path, monkeypatch, name):
+    folder = write_config(TINY["qwen2"], tmp_path / MODEL)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    checkpoint = open_checkpoint(name, "dummy")
+    assert (checkpoint.name, checkpoint.folder) == (name, folder)
+
+
+@pytest.mark.parametrize(("arguments", "cause"), [((MODEL, "gguf"), "load_format"), ((None,), "not None")])
+def test_a_wrong_argument_is_refused(arguments, cause):
+    with pytest.raises(InputError, match=cause):
+        open_checkpoint(*arguments)

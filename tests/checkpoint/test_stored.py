@@ -1,0 +1,194 @@
+"""Weights on disk are loaded as transformers loads them, or refused when the checkpoint is opened."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from tiny_models import TINY
+from transformers import AutoModelForCausalLM
+
+from legato.checkpoint.checkpoint import open_checkpoint
+from legato.errors import CheckpointError
+
+CPU = torch.device("cpu")
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+QUERY = "model.layers.0.self_attn.q_proj"
+INDEX = "model.safetensors.index.json"
+
+
+@pytest.fixture
+def folder(tiny_model, tmp_path):
+    """A tied model that a test may edit."""
+    return shutil.copytree(tiny_model("llama"), tmp_path / "model")
+
+
+@pytest.fixture
+def shards(tiny_model, tmp_path):
+    AutoModelForCausalLM.from_pretrained(tiny_model("llama")).save_pretrained(
+        tmp_path, max_shard_size="700KB"
+    )
+    return sorted(tmp_path.glob("*.safetensors"))
+
+
+def read(folder):
+    return {key: tensor.clone() for key, tensor in load_file(folder / "model.safetensors").items()}
+
+
+def rewrite(folder, changes):
+    """Set some stored tensors; None removes one."""
+    tensors = {key: tensor for key, tensor in (read(folder) | changes).items() if tensor is not None}
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+
+
+def assert_loads_as_transformers(folder):
+    checkpoint = open_checkpoint(folder)
+    theirs = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).state_dict()
+    for name in checkpoint.spec.tensor_shapes():
+        torch.testing.assert_close(
+            checkpoint.tensor(name, CPU), theirs[checkpoint.stored_name(name)], rtol=0, atol=0
+        )
+    assert torch.equal(
+        checkpoint.tensor("embedding" if checkpoint.spec.tied_head else "head", CPU), theirs[HEAD]
+    )
+    return checkpoint
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_every_family_loads_without_a_notice(tiny_model, name, caplog):
+    assert not assert_loads_as_transformers(tiny_model(name)).dummy
+    assert not [record for record in caplog.records if record.name == "legato"]
+
+
+@pytest.mark.slow
+def test_a_trained_model_loads(smollm2):
+    assert assert_loads_as_transformers(smollm2).end_tokens == {2}
+
+
+def test_the_index_is_followed_past_stray_files(shards):
+    assert len(shards) > 1
+    (shards[0].parent / "consolidated.safetensors").write_text("not weights")
+    assert_loads_as_transformers(shards[0].parent)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_other_floats_are_rounded_with_a_notice_whatever_the_config_says(folder, dtype, caplog):
+    rewrite(folder, {key: tensor.to(getattr(torch, dtype)) * 1.001 for key, tensor in read(folder).items()})
+    assert_loads_as_transformers(folder)
+    assert f"Rounding the {dtype} weights" in caplog.text
+
+
+def test_a_tensor_outlives_its_file(folder):
+    expected = read(folder)[EMBEDDING]
+    tensor = open_checkpoint(folder).tensor("embedding", CPU)
+    file = folder / "model.safetensors"
+    file.write_bytes(bytes(file.stat().st_size))
+    assert torch.equal(tensor, expected)
+
+
+def test_stored_rope_frequencies_are_ignored(folder, caplog):
+    rewrite(folder, {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(32)})
+    assert_loads_as_transformers(folder)
+    assert "Rounding" not in caplog.text
+
+
+def test_a_tied_head_stored_twice_is_held_once(folder):
+    rewrite(folder, {HEAD: read(folder)[EMBEDDING]})
+    assert assert_loads_as_transformers(folder).spec.tied_head
+
+
+def test_a_tied_pair_may_be_stored_as_the_head(folder):
+    rewrite(folder, {HEAD: read(folder)[EMBEDDING], EMBEDDING: None})
+    assert assert_loads_as_transformers(folder).spec.tied_head
+
+
+def test_a_stored_head_that_differs_overrules_the_tie(folder, caplog):
+    head = read(folder)[EMBEDDING]
+    head[-1, -1] += 1
+    rewrite(folder, {HEAD: head})
+    checkpoint = assert_loads_as_transformers(folder)
+    assert not checkpoint.spec.tied_head
+    assert not checkpoint.config.tie_word_embeddings
+    assert "stored head differs" in caplog.text
+
+
+def test_an_untied_model_needs_a_head(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model("mistral"), tmp_path / "model")
+    rewrite(folder, {HEAD: None})
+    with pytest.raises(CheckpointError, match=f"lacks tensors.*{HEAD}"):
+        open_checkpoint(folder)
+
+
+def test_an_adapter_beside_whole_weights_gets_a_notice(folder, caplog):
+    (folder / "adapter_config.json").write_text("{}")
+    open_checkpoint(folder)
+    assert "LoRA adapter" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({f"{QUERY}.weight": None}, f"lacks tensors.*{QUERY}.weight"),
+        ({f"{QUERY}.bias": torch.ones(192)}, f"does not explain: {QUERY}.bias"),
+        ({f"{QUERY}.weight": torch.ones(192, 8)}, r"shape \(192, 8\).*calls for \(192, 192\)"),
+        ({f"{QUERY}.weight": torch.ones(192, 192).to(torch.float8_e4m3fn)}, "F8_E4M3.*quantised"),
+        (
+            {f"{QUERY}.weight": None, f"{QUERY}.qweight": torch.ones(24, 192).int()},
+            "qweight as I32.*quantised",
+        ),
+    ],
+)
+def test_tensors_that_do_not_fit_the_config_are_refused(folder, changes, cause):
+    rewrite(folder, changes)
+    with pytest.raises(CheckpointError, match=cause):
+        open_checkpoint(folder)
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda data: data[:-1], "is truncated"),
+        (lambda data: data[:20], "is truncated"),
+        (lambda data: b"", "is empty"),
+        (lambda data: b"<html>Sign in</html>", "is truncated or damaged"),
+        (lambda data: b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "is a Git LFS pointer"),
+    ],
+)
+def test_a_damaged_shard_is_named(shards, damage, cause):
+    shards[-1].write_bytes(damage(shards[-1].read_bytes()))
+    with pytest.raises(CheckpointError, match=f"{shards[-1].name} {cause}"):
+        open_checkpoint(shards[-1].parent)
+
+
+def test_a_missing_shard_is_named(shards):
+    shards[1].unlink()
+    with pytest.raises(CheckpointError, match=f"lacks {shards[1].name}.*unfinished"):
+        open_checkpoint(shards[1].parent)
+
+
+def test_a_download_that_aria2_has_not_completed_is_refused(folder):
+    (folder / "model.safetensors.aria2").touch()
+    with pytest.raises(CheckpointError, match="unfinished download"):
+        open_checkpoint(folder)
+
+
+def test_a_tensor_in_two_shards_is_refused(shards):
+    shutil.copy(shards[0], shards[1])
+    with pytest.raises(CheckpointError, match="stored twice"):
+        open_checkpoint(shards[0].parent)
+
+
+@pytest.mark.parametrize(
+    ("index", "cause"),
+    [
+        ({}, "no weight_map"),
+        ({"weight_map": {HEAD: 1}}, "no weight_map"),
+        ({"weight_map": {HEAD: "../model.safetensors"}}, "which its index lists"),
+    ],
+)
+def test_a_nonsense_index_is_refused(folder, index, cause):
+    (folder / "model.safetensors").rename(folder.parent / "model.safetensors")
+    (folder / INDEX).write_text(json.dumps(index))
+    with pytest.raises(CheckpointError, match=cause):
+        open_checkpoint(folder)
