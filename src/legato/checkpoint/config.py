@@ -6,7 +6,7 @@ from typing import Any
 from transformers import AutoConfig, PreTrainedConfig
 
 from legato.checkpoint.families import FAMILIES
-from legato.checkpoint.rope import context_length, describe_rope
+from legato.checkpoint.rope import check_rope_block, context_length, describe_rope
 from legato.checkpoint.spec import AttentionSpec, LayerSpec, MlpSpec, ModelSpec
 from legato.checkpoint.values import require_count, require_positive
 from legato.errors import CheckpointError
@@ -33,9 +33,7 @@ def normalise(settings: dict[str, Any]) -> PreTrainedConfig:
     """The transformers config for the contents of a config.json. No code of the checkpoint's is run."""
     _refuse_unsupported(settings)
     _check_sizes(settings)
-    for key in ("rope_scaling", "rope_parameters"):
-        if not isinstance(settings.get(key), dict | None):
-            raise CheckpointError(f"{key} must be a JSON object or null, not {settings[key]!r}")
+    check_rope_block(settings)
     settings = copy.deepcopy(settings)  # transformers edits the RoPE block in place
     if settings.get("head_dim") is None:
         settings.pop("head_dim", None)  # null means the family's default, as absence does

@@ -1,6 +1,7 @@
 """A config's rotary embedding: its frequencies, and the context that they serve."""
 
 import logging
+from typing import Any
 
 import torch
 from transformers import PreTrainedConfig
@@ -16,10 +17,18 @@ _POSITIVE_KEYS = ("factor", "attention_factor", "low_freq_factor", "high_freq_fa
 _log = logging.getLogger("legato")
 
 
+def check_rope_block(settings: dict[str, Any]) -> None:
+    """Runs before transformers, whose own complaints about these shapes name no cause."""
+    for key in ("rope_scaling", "rope_parameters"):
+        block = settings.get(key) or {}
+        if not isinstance(block, dict):
+            raise CheckpointError(f"{key} must be a JSON object or null, not {block!r}")
+        if block.keys() & {"full_attention", "sliding_attention"}:
+            raise CheckpointError("RoPE parameters for each layer type are not supported")
+
+
 def describe_rope(config: PreTrainedConfig, head_dim: int) -> RopeSpec:
     parameters = config.rope_parameters
-    if any(key in parameters for key in ("full_attention", "sliding_attention")):
-        raise CheckpointError("RoPE parameters for each layer type are not supported")
     kind = parameters["rope_type"]
     if kind not in _KINDS:
         raise CheckpointError(f"RoPE of type {kind!r} is not supported, only {', '.join(_KINDS)}")
