@@ -77,7 +77,7 @@ class Prefill:
         """Add `update` to `stream` in place, and return the norm of the sum."""
         if update is not None:
             stream += update
-        return rms_norm(stream, gain, self._spec.hidden, self._spec.norm_eps).bfloat16()
+        return rms_norm(stream, gain, self._spec.hidden, self._spec.norm_eps)
 
     def _rotate_and_store(self, qkv: Tensor, layer: int, chunk: Chunk) -> None:
         mixer = self._spec.layers[layer].mixer

@@ -27,6 +27,15 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, mixer: AttentionSpec) 
     return torch.cat(outputs)
 
 
+def attend_one(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+    """One position's [kv_heads, group, head_dim] queries, which see all of [positions, kv_heads, head_dim].
+
+    A group stands where SDPA expects a sequence of queries, so its keys and values are read once.
+    """
+    keys, values = keys.transpose(0, 1)[None], values.transpose(0, 1)[None]
+    return F.scaled_dot_product_attention(queries[None], keys, values, scale=scale)[0]
+
+
 def _has_flash(queries: Tensor) -> bool:
     head_dim = queries.shape[-1]
     return (

@@ -13,8 +13,8 @@ from legato.checkpoint.spec import ModelSpec
 from legato.errors import CheckpointError
 from legato.plan.abi import PAGE_POSITIONS, STRIP_POSITIONS
 
-_PIECE_ELEMENTS = 8  # 16 bytes
-_SWIZZLE_PERIOD = 8  # pieces that span every bank of shared memory
+PIECE_ELEMENTS = 8  # 16 bytes
+SWIZZLE_PERIOD = 8  # pieces that span every bank of shared memory
 
 
 def page_slots(pages: Sequence[int], positions: int) -> Tensor:
@@ -60,7 +60,7 @@ class KvCache:
     def write(self, layer: int, slots: Tensor, keys: Tensor, values: Tensor) -> None:
         index = self._index(slots)
         for pieces, heads in zip(self._pieces(layer), (keys, values), strict=True):
-            pieces[index] = torch.unflatten(heads, -1, (-1, _PIECE_ELEMENTS)).transpose(1, 2)
+            pieces[index] = torch.unflatten(heads, -1, (-1, PIECE_ELEMENTS)).transpose(1, 2)
 
     def read(self, layer: int, slots: Tensor) -> tuple[Tensor, Tensor]:
         index = self._index(slots)
@@ -69,17 +69,17 @@ class KvCache:
 
     def _pieces(self, layer: int) -> Tensor:
         """A view: [key, value][page][strip][position][piece][kv head][element]."""
-        return torch.unflatten(self.data[layer], -1, (-1, _PIECE_ELEMENTS)).permute(3, 0, 2, 4, 5, 1, 6)
+        return torch.unflatten(self.data[layer], -1, (-1, PIECE_ELEMENTS)).permute(3, 0, 2, 4, 5, 1, 6)
 
     def _index(self, slots: Tensor) -> tuple[Tensor, ...]:
         """The page, strip, position and stored piece of each [slot, piece]."""
         slots = slots[:, None]
-        pieces = torch.arange(self.data.shape[-1] // _PIECE_ELEMENTS, device=slots.device)
+        pieces = torch.arange(self.data.shape[-1] // PIECE_ELEMENTS, device=slots.device)
         return (
             slots // PAGE_POSITIONS,
             slots % PAGE_POSITIONS // STRIP_POSITIONS,
             slots % STRIP_POSITIONS,
-            pieces ^ (slots % _SWIZZLE_PERIOD),
+            pieces ^ (slots % SWIZZLE_PERIOD),
         )
 
 

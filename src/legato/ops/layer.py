@@ -22,9 +22,11 @@ def project(inputs: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def rms_norm(inputs: Tensor, gain: Tensor, width: int, eps: float) -> Tensor:
-    """In float32. The mean is over `width` elements: the rest of the last axis is zero padding."""
+    """The mean is over `width` elements: the rest of the last axis is zero padding."""
     wide = inputs.float()
-    return wide * (wide * wide).sum(-1, keepdim=True).div_(width).add_(eps).rsqrt_() * gain
+    norm = torch.linalg.vector_norm(wide, dim=-1, keepdim=True)
+    scale: Tensor = torch.addcmul(norm.new_full((), eps), norm, norm, value=1 / width).rsqrt_()
+    return (wide * scale).mul_(gain).bfloat16()
 
 
 def swiglu(gate_up: Tensor) -> Tensor:

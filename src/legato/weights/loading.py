@@ -40,7 +40,9 @@ def load_matrices(
         for matrix in matrices:
             places = _places([shapes[part][0] for part in matrix.parts], matrix.interleaved, device)
             for part, rows in zip(matrix.parts, places, strict=True):
-                via = device if sizes[part] <= _WHOLE_TENSOR_BYTES else torch.device("cpu")
+                # Dummy weights are always drawn on the device: the host would draw other values.
+                whole = sizes[part] <= _WHOLE_TENSOR_BYTES or checkpoint.dummy
+                via = device if whole else torch.device("cpu")
                 _copy_rows(checkpoint.tensor(part, via), view(storage, matrix), rows)
                 progress.advance(bar, sizes[part])
     if device.type == "cuda":

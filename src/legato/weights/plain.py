@@ -19,7 +19,7 @@ class PlainWeights:
             name: elements(storage, matrix).view(matrix.rows, matrix.columns)
             for name, matrix in layout.matrices.items()
         }
-        _, self._vectors = load_vectors(checkpoint, layout, device)
+        self.vectors, self._vectors = load_vectors(checkpoint, layout, device)
 
     def matrix(self, name: str) -> Tensor:
         return self._matrices[name]

@@ -1,0 +1,59 @@
+// Prefill moves bf16 in pieces of 16 bytes, the most that a thread loads at once.
+#pragma once
+#include "generated.cuh"
+#include "ptx/types.cuh"
+#include "ptx/warp.cuh"
+
+#define KERNEL extern "C" __global__ __launch_bounds__(THREADS)
+
+using Piece = uint4;
+
+constexpr int WARP_LANES = 32;
+
+// A piece in float32.
+struct alignas(Piece) Floats {
+  float at[PIECE_ELEMENTS];
+};
+
+DEVICE Floats widen(Piece piece) {
+  using ptx::high_bf16;
+  using ptx::low_bf16;
+  return {{low_bf16(piece.x), high_bf16(piece.x), low_bf16(piece.y), high_bf16(piece.y),
+           low_bf16(piece.z), high_bf16(piece.z), low_bf16(piece.w), high_bf16(piece.w)}};
+}
+
+DEVICE Piece narrow(const Floats& values) {
+  const float* at = values.at;
+  return {ptx::pack_bf16(at[0], at[1]), ptx::pack_bf16(at[2], at[3]),
+          ptx::pack_bf16(at[4], at[5]), ptx::pack_bf16(at[6], at[7])};
+}
+
+DEVICE float sum_of_squares(const Floats& values) {
+  float sum = 0;
+#pragma unroll
+  for (int i = 0; i < PIECE_ELEMENTS; ++i) {
+    sum += values.at[i] * values.at[i];
+  }
+  return sum;
+}
+
+// The sum over each aligned run of LANES lanes, in all of them. The whole warp must call it.
+template <int LANES>
+DEVICE float sum_over_lanes(float value) {
+#pragma unroll
+  for (int distance = LANES / 2; distance > 0; distance /= 2) {
+    value += ptx::shuffle_xor(value, distance);
+  }
+  return value;
+}
+
+// The RMS norm of one piece of a vector.
+DEVICE Floats normed(Floats values, float mean_square, Piece gain) {
+  const float scale = ptx::rsqrt(mean_square + NORM_EPS);
+  const Floats gains = widen(gain);
+#pragma unroll
+  for (int i = 0; i < PIECE_ELEMENTS; ++i) {
+    values.at[i] *= scale * gains.at[i];
+  }
+  return values;
+}
