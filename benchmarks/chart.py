@@ -1,0 +1,97 @@
+"""Draw time per token against the read ceiling, from the output of `legato bench --json`."""
+
+import argparse
+import json
+from pathlib import Path
+
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+
+RUNNERS = {
+    "legato": ("Legato", "#0b6bcb"),
+    "graph": ("torch.compile, CUDA graph", "#8d99a6"),
+    "transformers": ("transformers", "#ccd3da"),
+}
+CEILING_STYLE = {"color": "#c2410c", "linestyle": "--", "linewidth": 1.3}
+# In ceilings. transformers lies so far beyond that a bar to scale would flatten the others.
+AXIS_END = 4.0
+LONGEST_BAR = 0.97 * AXIS_END
+
+
+def draw(reports: list[dict]) -> Figure:
+    """A group of bars for each model and prompt length, all in units of that group's ceiling."""
+    cases = [(report, decode) for report in reports for decode in report["decode"]]
+    rows = sum(len(decode["per_token"]) + 1 for _, decode in cases)
+    figure = Figure(figsize=(9, 1.5 + 0.24 * rows), dpi=160, layout="constrained")
+    axes = figure.subplots()
+    top, ticks = 0, {}
+    for report, decode in cases:
+        runners = [runner for runner in RUNNERS if runner in decode["per_token"]]
+        for row, runner in enumerate(runners, top):
+            draw_bar(axes, row, runner, decode["per_token"][runner]["median"], decode["ceiling_seconds"])
+        ticks[top + (len(runners) - 1) / 2] = case_name(report, decode)
+        top += len(runners) + 1
+    axes.axvline(1, **CEILING_STYLE)
+    axes.set(
+        xlim=(0, AXIS_END), ylim=(top - 1, -1), xlabel="Time per token, in multiples of the read ceiling"
+    )
+    axes.set_xticks(range(int(AXIS_END) + 1))
+    axes.set_yticks(list(ticks), list(ticks.values()))
+    axes.tick_params(left=False)
+    axes.spines[["top", "right"]].set_visible(False)
+    cards = " and ".join(sorted({report["hardware"] for report in reports}))
+    figure.suptitle(f"Time per token on {cards}: bf16, batch 1, shorter is better", fontweight="bold")
+    shown = [RUNNERS[runner] for runner in RUNNERS if any(runner in d["per_token"] for _, d in cases)]
+    legend = [Patch(color=colour, label=label) for label, colour in shown]
+    legend.append(Line2D([], [], label="a plain read of the weights and KV", **CEILING_STYLE))
+    figure.legend(handles=legend, loc="outside lower center", ncols=len(legend), frameon=False, fontsize=9)
+    return figure
+
+
+def draw_bar(axes, row: int, runner: str, seconds: float, ceiling: float) -> None:
+    length, colour = seconds / ceiling, RUNNERS[runner][1]
+    label = f"{seconds * 1e6:,.0f} µs, {ceiling / seconds:.0%} of the ceiling"
+    axes.barh(row, min(length, LONGEST_BAR), height=0.88, color=colour)
+    if length > LONGEST_BAR:
+        axes.plot(LONGEST_BAR, row, marker=">", markersize=13, markeredgewidth=0, color=colour)
+        label = f"{label}; the bar would reach {length:.1f}"
+    inside = length > 0.7 * AXIS_END
+    axes.annotate(
+        label,
+        (min(length, LONGEST_BAR) if inside else max(length, 1), row),
+        xytext=(-8 if inside else 5, 0),
+        textcoords="offset points",
+        ha="right" if inside else "left",
+        va="center",
+        fontsize=9,
+        fontweight="bold" if runner == "legato" else "normal",
+    )
+
+
+def case_name(report: dict, decode: dict) -> str:
+    name = Path(report["model"]).name
+    return name if decode is report["decode"][0] else f"{name} at {decode['position']:,}"
+
+
+def read_report(path: str) -> dict:
+    try:
+        report = json.loads(Path(path).read_text())
+        has_ceilings = all(decode["ceiling_seconds"] for decode in report["decode"])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise argparse.ArgumentTypeError(f"{path} is no output of legato bench --json: {error}") from error
+    if not has_ceilings:
+        raise argparse.ArgumentTypeError(f"{path} has no read ceiling, as the kernel did not run on a GPU")
+    return report
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("reports", nargs="+", type=read_report, help="one JSON file for each model")
+    parser.add_argument("--output", type=Path, default=Path("chart.png"), help="default: %(default)s")
+    arguments = parser.parse_args()
+    draw(arguments.reports).savefig(arguments.output)
+
+
+if __name__ == "__main__":
+    main()

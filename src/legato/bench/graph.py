@@ -1,0 +1,99 @@
+"""A kernel per operator, done well: fused projections and fixed shapes, for torch.compile and CUDA graphs."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from legato.checkpoint.checkpoint import Checkpoint
+from legato.checkpoint.spec import AttentionSpec
+from legato.ops.rope import rope_table
+
+Tensors = dict[str, Tensor]
+Layer = Callable[[Tensor, Tensor, Tensors, AttentionSpec, float], Tensor]
+
+_FUSED = {"qkv": ("q", "k", "v"), "gate_up": ("gate", "up")}
+
+
+def layer(stream: Tensor, position: Tensor, tensors: Tensors, mixer: AttentionSpec, eps: float) -> Tensor:
+    """The [1, hidden] stream after one layer, whose KV it extends at `position`."""
+
+    def norm(inputs: Tensor, name: str) -> Tensor:
+        return F.rms_norm(inputs, inputs.shape[-1:], eps=eps) * tensors[name]
+
+    def project(inputs: Tensor, name: str) -> Tensor:
+        # Inductor turns a one-row product into a tuned reduction only if the bias is added apart.
+        outputs = F.linear(inputs, tensors[name])
+        return outputs + tensors[name + "_bias"] if name + "_bias" in tensors else outputs
+
+    heads = project(norm(stream, "mixer_norm"), "qkv").view(-1, mixer.head_dim)
+    turning, value = heads[: -mixer.kv_heads], heads[-mixer.kv_heads :]
+    if mixer.qk_norm:
+        turning = norm(turning, "qk_norm")
+    cosine, sine = tensors["rope"][position][0]
+    low, high = turning.chunk(2, dim=-1)
+    turned = turning * cosine + torch.cat((-high, low), dim=-1) * sine
+
+    keys, values = tensors["keys"], tensors["values"]
+    keys[:, position] = turned[mixer.heads :, None].to(keys.dtype)
+    values[:, position] = value[:, None]
+    # Products and sums, which fuse with their neighbours, beat a library's attention at short contexts.
+    queries = turned[: mixer.heads].view(mixer.kv_heads, -1, 1, mixer.head_dim)
+    scores = (queries * keys[:, None]).sum(-1) * mixer.scale
+    age = position - torch.arange(keys.shape[1], device=keys.device)
+    unseen = (age < 0) | (age >= mixer.window) if mixer.window else age < 0
+    attended = (scores.masked_fill(unseen, -torch.inf).softmax(-1)[..., None] * values[:, None]).sum(2)
+    stream = stream + project(attended.to(stream.dtype).view(1, -1), "out")
+
+    gate, up = project(norm(stream, "mlp_norm"), "gate_up").chunk(2, dim=-1)
+    return stream + project(F.silu(gate) * up, "down")
+
+
+def compiled_layer() -> Layer:
+    torch.compiler.reset()  # earlier models' shapes would count against the limit on recompiles
+    return torch.compile(layer, fullgraph=True, dynamic=False, options={"coordinate_descent_tuning": True})
+
+
+class StaticDecoder:
+    """Greedy decoding whose whole state is in tensors that never move, so that a step can be captured."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, device: torch.device, positions: int, run_layer: Layer = layer
+    ) -> None:
+        self.token = torch.zeros(1, dtype=torch.int64, device=device)
+        self.position = torch.zeros_like(self.token)
+        self._spec = spec = checkpoint.spec
+        self._run_layer = run_layer
+        self._layers = [_load_layer(checkpoint, i, device, positions) for i in range(len(spec.layers))]
+        self._embedding = checkpoint.tensor("embedding", device)
+        self._final_norm = checkpoint.tensor("final_norm", device)
+        self._head = self._embedding if spec.tied_head else checkpoint.tensor("head", device)
+
+    @torch.no_grad()
+    def step(self) -> Tensor:
+        """Feed `token` at `position`, advance both, and return the logits."""
+        spec, stream = self._spec, self._embedding[self.token]
+        for tensors, layer_spec in zip(self._layers, spec.layers, strict=True):
+            stream = self._run_layer(stream, self.position, tensors, layer_spec.mixer, spec.norm_eps)
+        logits = F.linear(F.rms_norm(stream, (spec.hidden,), self._final_norm, spec.norm_eps), self._head)
+        torch.argmax(logits, dim=-1, out=self.token)
+        self.position += 1
+        return logits[0]
+
+
+def _load_layer(checkpoint: Checkpoint, index: int, device: torch.device, positions: int) -> Tensors:
+    spec = checkpoint.spec.layers[index]
+    mixer, names = spec.mixer, spec.tensor_shapes(checkpoint.spec.hidden)
+    tensors = {name: checkpoint.tensor(f"layers.{index}.{name}", device) for name in names}
+    for fused, parts in _FUSED.items():
+        for kind in ("", "_bias"):
+            if parts[0] + kind in tensors:
+                tensors[fused + kind] = torch.cat([tensors.pop(part + kind) for part in parts])
+    if mixer.qk_norm:
+        q_gain, k_gain = tensors.pop("q_norm"), tensors.pop("k_norm")
+        tensors["qk_norm"] = torch.cat((q_gain.expand(mixer.heads, -1), k_gain.expand(mixer.kv_heads, -1)))
+    tensors["rope"] = rope_table(mixer.rope, positions, device).repeat(1, 1, 2)
+    for name in ("keys", "values"):
+        tensors[name] = tensors["qkv"].new_zeros(mixer.kv_heads, positions, mixer.head_dim)
+    return tensors

@@ -1,0 +1,29 @@
+from pathlib import Path
+
+from legato.bench.traffic import step_kv_bytes, step_weight_bytes, stored_weight_bytes
+from legato.checkpoint.checkpoint import open_checkpoint
+
+SHAPES = Path(__file__).parents[2] / "benchmarks" / "shapes"
+
+
+def spec_of(folder):
+    return open_checkpoint(folder, "dummy").spec
+
+
+def test_a_tied_model_reads_every_parameter():
+    assert step_weight_bytes(spec_of(SHAPES / "Llama-3.2-1B")) == 2 * 1_235_814_400
+
+
+def test_an_untied_embedding_is_stored_but_not_read():
+    spec = spec_of(SHAPES / "Llama-3.1-8B")
+    assert stored_weight_bytes(spec) == 2 * 8_030_261_248
+    assert step_weight_bytes(spec) == 2 * (8_030_261_248 - 128_256 * 4096)
+
+
+def test_kv_is_that_of_the_mean_position():
+    assert step_kv_bytes(spec_of(SHAPES / "Llama-3.2-1B"), range(32, 159)) == 96 * 32 * 1024
+
+
+def test_a_window_caps_its_own_layers_alone(tiny_model):
+    key_and_value = 2 * 2 * 128 * 2
+    assert step_kv_bytes(spec_of(tiny_model("qwen3")), range(999, 1000)) == (1000 + 70 + 1000) * key_and_value
