@@ -19,6 +19,7 @@ else:
         raise AttributeError(f"module 'legato' has no attribute {name!r}")
 
 
+__version__ = "0.1.0"
 __all__ = [
     "LLM",
     "CheckpointError",

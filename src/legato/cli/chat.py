@@ -54,7 +54,7 @@ def chat(
         except KeyboardInterrupt:
             note("Interrupted; that turn is forgotten.")
         except InputError as error:
-            if not sys.stdin.isatty():  # a script cannot react, so its later lines would make no sense
+            if not _typed_by_a_person():  # a script cannot react, so its later lines would make no sense
                 raise
             note(f"That turn was refused: {error}. /clear starts afresh.")
         else:
@@ -62,9 +62,13 @@ def chat(
             note(str(reply))
 
 
+def _typed_by_a_person() -> bool:
+    return sys.stdin.isatty()
+
+
 def _read_lines() -> Iterator[str]:
     """The user's non-blank lines, until /exit or the end of input."""
-    on_screen = sys.stdin.isatty() and sys.stdout.isatty()
+    on_screen = _typed_by_a_person() and sys.stdout.isatty()
     if on_screen:
         with suppress(ImportError):
             import readline  # noqa: F401 (importing it gives input() editing and history)

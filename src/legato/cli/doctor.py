@@ -5,6 +5,7 @@ import platform
 from dataclasses import asdict
 from importlib.metadata import version
 
+from legato import __version__
 from legato.cli import options
 
 
@@ -14,8 +15,8 @@ def doctor(as_json: options.Json = False) -> None:
     from legato.jit.probe import probe_gpu
 
     gpu, choice = probe_gpu(), choose_backend("auto")
-    versions = {name: version(name) for name in ("legato", "torch", "transformers")}
-    versions["python"] = platform.python_version()
+    versions = {"legato": __version__, "python": platform.python_version()}
+    versions |= {name: version(name) for name in ("torch", "transformers")}
     if as_json:
         print(json.dumps({"versions": versions, "gpu": asdict(gpu), "backend": asdict(choice)}))
         return

@@ -2,12 +2,12 @@
 
 import json
 from dataclasses import asdict
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from legato.cli import options
-from legato.cli.streaming import note, read_reply
+from legato.cli.streaming import TimedReply, note, read_reply
 from legato.engine import checks
 from legato.engine.outputs import TextPiece
 from legato.engine.params import SamplingParams
@@ -68,8 +68,7 @@ def generate(
 
     reply = read_reply(stream, show=None if as_json else _show_ids if token_ids else str)
     if as_json:
-        result = asdict(reply)
-        print(json.dumps({**result.pop("output"), **result, "backend": asdict(llm.backend)}), flush=True)
+        print(json.dumps(_summary(reply) | {"backend": asdict(llm.backend)}), flush=True)
     note(f"{reply}; {llm.backend}")
 
 
@@ -82,3 +81,14 @@ def _parse_ids(text: str) -> list[int]:
 
 def _show_ids(piece: TextPiece) -> str:
     return " ".join(map(str, piece.token_ids)) + ("" if piece.finish_reason else " ")
+
+
+def _summary(reply: TimedReply) -> dict[str, Any]:
+    return {
+        "text": reply.output.text,
+        "token_ids": reply.output.token_ids,
+        "finish_reason": reply.output.finish_reason,
+        "stop_reason": reply.output.stop_reason,
+        "first_token_seconds": reply.first_token_seconds,
+        "tokens_per_second": reply.tokens_per_second,
+    }

@@ -3,15 +3,18 @@
 import io
 import logging
 import sys
-from importlib.metadata import version
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperGroup
 
+from legato import __version__
+from legato.cli.bench import bench
 from legato.cli.chat import chat
 from legato.cli.doctor import doctor
 from legato.cli.generate import generate
+from legato.cli.trace import trace
+from legato.cli.verify import verify
 from legato.errors import LegatoError
 
 
@@ -41,12 +44,15 @@ app = typer.Typer(
 )
 app.command()(generate)
 app.command()(chat)
+app.command()(bench)
+app.command()(verify)
+app.command()(trace)
 app.command()(doctor)
 
 
 def _print_version(asked: bool) -> None:
     if asked:
-        print(f"legato {version('legato')}")
+        print(f"legato {__version__}")
         raise typer.Exit
 
 

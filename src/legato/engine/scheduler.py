@@ -2,8 +2,8 @@
 
 import threading
 from collections import deque
-from collections.abc import Generator, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Generator
+from typing import TypeVar
 
 import torch
 
@@ -13,6 +13,8 @@ from legato.engine.pages import PageAllocator, pages_for
 from legato.engine.request import Request
 from legato.ops.sampling import sample
 from legato.plan.abi import PAGE_POSITIONS
+
+_Result = TypeVar("_Result")
 
 
 class Scheduler:
@@ -27,80 +29,79 @@ class Scheduler:
         self._backend = backend
         self._lock = threading.Lock()
         self._running: tuple[Request, Generator[int, None, None]] | None = None
-        self._paused: list[Request] = []  # those that hold pages, longest idle first
+        self._holders: list[Request] = []  # the requests that may hold pages, longest idle first
         self._released: deque[Request] = deque()
 
     def next_token(self, request: Request) -> int:
         """Append a token to an unfinished request. Whatever happens, `release` it in the end."""
-        with self._turn():
-            if self._running is None or self._running[0] is not request:
-                self._pause()
-                self._running = request, self._tokens(request)
-            token = next(self._running[1])
-            request.token_ids.append(token)
-            return token
+        return self._in_turn(lambda: self._advance(request))
+
+    def logits(self, token_ids: list[int]) -> torch.Tensor:
+        return self._in_turn(lambda: self._teacher_force(token_ids))
 
     def release(self, request: Request) -> None:
         """Stop a request's work and free its pages.
 
         The garbage collector calls this for a dropped stream, maybe on the thread that holds the
-        lock. So it never waits, and leaves the job to whoever does hold it.
+        lock. So if the lock is held, the job is left to its holder.
         """
         self._released.append(request)
         self._reap()
 
-    def logits(self, token_ids: list[int]) -> torch.Tensor:
-        table: list[int] = []
-        with self._turn():
-            self._pause()
-            try:
-                self._claim(table, needed=len(token_ids), wanted=len(token_ids))
-                return self._backend.logits(Row(0, table), token_ids).cpu()
-            finally:
-                self.pages.shrink(table, 0)
-
-    @contextmanager
-    def _turn(self) -> Iterator[None]:
+    def _in_turn(self, work: Callable[[], _Result]) -> _Result:
+        # Only a bare `with` is sure to unlock wherever Ctrl-C lands, so this is no context manager.
         try:
             with self._lock, explain_out_of_memory("running the model"):
-                yield
+                return work()
         finally:
             self._reap()
 
     def _reap(self) -> None:
-        while self._released and self._lock.acquire(blocking=False):
-            try:
+        while self._released and not self._lock.locked():
+            with self._lock:
                 while self._released:
-                    self._forget(self._released.popleft())
-            finally:
-                self._lock.release()
+                    self._forget(self._released[0])
+                    self._released.popleft()
+
+    def _advance(self, request: Request) -> int:
+        if self._running is None or self._running[0] is not request:
+            self._pause()
+            self._running = request, self._tokens(request)
+        token = next(self._running[1])
+        request.token_ids.append(token)
+        return token
+
+    def _teacher_force(self, token_ids: list[int]) -> torch.Tensor:
+        self._pause()
+        table: list[int] = []
+        try:
+            self._claim(table, needed=len(token_ids), wanted=len(token_ids))
+            return self._backend.logits(Row(0, table), token_ids).cpu()
+        finally:
+            self.pages.shrink(table, 0)
 
     def _forget(self, request: Request) -> None:
-        try:
-            if self._running and self._running[0] is request:
-                self._pause()
-        finally:
-            if request in self._paused:
-                self._paused.remove(request)
-            self.pages.shrink(request.pages, 0)
+        if self._running and self._running[0] is request:
+            self._pause()
+        self.pages.shrink(request.pages, 0)
+        self._holders = [other for other in self._holders if other is not request]
 
     def _pause(self) -> None:
         if self._running:
             request, tokens = self._running
-            self._running = None
-            self._paused.append(request)
             tokens.close()
+            self._running = None
             self.pages.shrink(request.pages, pages_for(request.position))
 
     def _claim(self, table: list[int], needed: int, wanted: int) -> None:
         """Cover `needed` positions, evicting paused requests if it must, and up to `wanted` if it can."""
-        while len(table) + self.pages.free < pages_for(needed):
-            self.pages.shrink(self._paused.pop(0).pages, 0)
+        for holder in self._holders:
+            if len(table) + self.pages.free < pages_for(needed) and holder.pages is not table:
+                self.pages.shrink(holder.pages, 0)
         self.pages.grow(table, pages_for(wanted))
 
     def _tokens(self, request: Request) -> Generator[int, None, None]:
-        if request in self._paused:
-            self._paused.remove(request)
+        self._holders = [*(other for other in self._holders if other is not request), request]
         while request.tokens_left:
             position, cached = request.position, bool(request.pages)
             self._claim(request.pages, needed=position + 1, wanted=position + request.tokens_left)

@@ -12,9 +12,11 @@ from legato.engine.messages import normalise
 from legato.errors import CheckpointError, InputError
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-_FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")  # how SentencePiece spells a byte
-_BYTE_OF_LETTER = {letter: byte for byte, letter in bytes_to_unicode().items()}  # and byte-level BPE
 _REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
+
+# How a raw byte is spelled in a token's name: by SentencePiece, and by byte-level BPE.
+_FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_BYTE_OF_LETTER = {letter: byte for byte, letter in bytes_to_unicode().items()}  # type: ignore[no-untyped-call]
 
 
 class Tokenizer:
@@ -29,7 +31,7 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise InputError(f"the prompt is not valid Unicode at character {error.start}") from None
-        return self.inner.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        return list(self.inner.encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
     def render_chat(self, messages: object, variables: Mapping[str, Any]) -> str:
         if not self.inner.chat_template:

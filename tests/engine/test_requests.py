@@ -1,0 +1,125 @@
+"""What a request may ask for, and what it gets where it is silent."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from legato import LLM, InputError, SamplingParams
+from legato.engine.request import Filters
+
+
+@pytest.fixture(scope="module")
+def toy(scripted):
+    return scripted(max_model_len=100)
+
+
+def ids(count):
+    return {"prompt_token_ids": [9] * count}
+
+
+@pytest.mark.parametrize(
+    ("field", "values"),
+    {
+        "temperature": [-0.1, math.nan, math.inf, "1", True],
+        "top_p": [0, -1, 1.01, math.nan],
+        "top_k": [-2, 1.5],
+        "min_p": [-0.1, 1.1],
+        "seed": [0.5, "0"],
+        "max_tokens": [0, -1, 2.0, True],
+        "stop": ["", ["a", ""], [1], 1],
+        "stop_token_ids": [1, ["a"], "12"],
+        "ignore_eos": ["false"],
+    }.items(),
+)
+def test_a_bad_parameter_is_named(field, values):
+    for value in values:
+        with pytest.raises(InputError, match=f"^{field} must be"):
+            SamplingParams(**{field: value})
+
+
+def test_a_parameter_changed_afterwards_is_checked_too(toy):
+    params = SamplingParams()
+    params.top_p = 7
+    with pytest.raises(InputError, match="top_p"):
+        toy[0].generate("Hello", params)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "params", "complaint"),
+    [
+        ("", None, "the prompt is empty"),
+        (ids(0), None, "the prompt is empty"),
+        ("a\udcff", None, "not valid Unicode at character 1"),
+        (None, None, "a prompt must be a string or"),
+        ({"prompt_token_ids": [1.0]}, None, "list of integers"),
+        ({"prompt_token_ids": [5, 1003]}, None, "id 1003 in the prompt is outside the vocabulary, 0 to 1002"),
+        ({"prompt_token_ids": [-1]}, None, "id -1 in the prompt"),
+        (ids(1), SamplingParams(stop_token_ids=[2**40]), "in stop_token_ids is outside"),
+        (ids(1), {"temperature": 0}, "must be a SamplingParams"),
+        (ids(90), SamplingParams(max_tokens=11), "has 90 tokens .* holds 100, .* at most 10, not 11"),
+        (ids(100), SamplingParams(max_tokens=None), "no room for a reply"),
+        (ids(5000), None, "has 5,000 tokens and the context holds 100"),
+    ],
+)
+def test_a_bad_request_is_refused_before_any_work_and_the_next_is_served(toy, prompt, params, complaint):
+    llm, backend = toy
+    launches = len(backend.draws)
+    with pytest.raises(InputError, match=complaint):
+        llm.stream(prompt, params)
+    with pytest.raises(InputError, match=complaint):
+        llm.generate([ids(1), prompt], [None, params])
+    assert len(backend.draws) == launches
+    assert len(llm.generate(ids(1))[0].outputs[0].token_ids) == 16
+
+
+def test_params_must_be_one_or_one_each(toy):
+    with pytest.raises(InputError, match="3 prompts and 2 SamplingParams"):
+        toy[0].generate(["a", "b", "c"], [SamplingParams()] * 2)
+
+
+@pytest.mark.parametrize(("length", "max_tokens", "expected"), [(99, None, 1), (99, 1, 1), (1, None, 99)])
+def test_a_reply_may_fill_the_context(toy, length, max_tokens, expected):
+    output = toy[0].generate(ids(length), SamplingParams(max_tokens=max_tokens))[0].outputs[0]
+    assert (len(output.token_ids), output.finish_reason) == (expected, "length")
+
+
+def test_logits_take_a_whole_context_and_no_more(toy):
+    assert len(toy[0].logits([9] * 100)) == 100
+    for token_ids in ([9] * 101, [], [1003]):
+        with pytest.raises(InputError, match="the prompt"):
+            toy[0].logits(token_ids)
+
+
+@pytest.mark.parametrize("container", [tuple, np.array, torch.tensor])
+def test_ids_may_come_in_any_sequence(toy, container):
+    assert toy[0].generate({"prompt_token_ids": container([9, 8])})[0].prompt_token_ids == [9, 8]
+
+
+def test_unset_fields_come_from_the_generation_config(scripted):
+    llm, _ = scripted(generation={"temperature": 0.6, "top_p": 0.9, "top_k": 20})
+
+    def sampling(**params):
+        request = llm._requests.from_prompt("Hello", SamplingParams(**params))
+        return request.draw.temperature, request.filters
+
+    assert sampling() == (0.6, Filters(top_k=20, top_p=0.9, min_p=0))
+    assert sampling(temperature=2, top_k=0, min_p=0.1) == (2, Filters(top_k=0, top_p=0.9, min_p=0.1))
+    assert sampling(top_k=-1, top_p=1) == (0.6, None)
+    assert sampling(temperature=0) == sampling(temperature=1e-40) == (0, None)
+
+
+@pytest.mark.parametrize(
+    ("argument", "complaint"),
+    [
+        ({"device": "gpu"}, "device must be auto, cuda"),
+        ({"max_model_len": 0}, "max_model_len must be at least 2"),
+        ({"max_model_len": 5000}, "5,000, and the model's limit is 4,096"),
+        ({"load_format": "pickle"}, "load_format must be"),
+        ({"num_sms": 0}, "num_sms must be at least 1"),
+    ],
+)
+def test_a_bad_argument_is_named(tiny_model, argument, complaint):
+    with pytest.raises(InputError, match=complaint):
+        LLM(tiny_model("llama"), **argument)
