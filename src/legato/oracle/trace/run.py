@@ -1,0 +1,40 @@
+"""Loads a model and traces the step at one position."""
+
+import random
+
+import torch
+
+from legato.backends.kernel_options import KernelOptions
+from legato.backends.protocol import Row
+from legato.backends.select import choose_backend, open_backend
+from legato.checkpoint.checkpoint import open_checkpoint
+from legato.engine import checks
+from legato.engine.memory import explain_out_of_memory, fit_context
+from legato.engine.pages import pages_for
+from legato.errors import InputError
+from legato.oracle.trace.record import STEPS, record
+from legato.oracle.trace.timeline import Trace
+
+
+def trace_model(
+    model: str, position: int, *, device: str = "auto", load_format: str = "auto", num_sms: int | None = None
+) -> Trace:
+    """A prompt of random tokens and a run of decode steps lead up to `position`."""
+    context = checks.integer("position", position, 1) + 1
+    options = KernelOptions(num_sms=None if num_sms is None else checks.integer("num_sms", num_sms, 1))
+    choice = choose_backend(device)
+    checkpoint = open_checkpoint(model, load_format)
+    spec = checkpoint.spec
+    if context > spec.max_positions:
+        raise InputError(f"position is {position:,}, and the model's last is {spec.max_positions - 1:,}")
+    choice = choice.for_model(spec)
+    fit_context(spec, context, torch.device(choice.device))
+
+    pages, steps = list(range(pages_for(context))), min(STEPS[choice.name], context)
+    prompt = random.Random(0).choices(range(spec.vocab), k=context - steps)
+    name = f"{model}, random weights" if checkpoint.dummy else model
+    with explain_out_of_memory("tracing"):
+        backend = open_backend(choice, checkpoint, len(pages), context, options)
+        if prompt:
+            backend.prefill(Row(0, pages), prompt)
+        return record(backend, Row(len(prompt), pages), steps=steps, model=name)

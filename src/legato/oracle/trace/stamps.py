@@ -1,0 +1,69 @@
+"""Turns the kernel's cycle stamps, each SM's in a clock of its own, into tracks on one time axis."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from legato.errors import KernelError
+from legato.oracle.trace.timeline import Span, Track
+from legato.plan.abi import Op, Task
+
+_WRAP = 1 << 32
+_START, _READY, _TILE_WAIT, _END = range(4)
+_IDLE_AT_SHORT_CONTEXTS = (Op.ATTEND, Op.MERGE)
+
+_Integers = NDArray[np.int64]
+
+
+def read_tracks(
+    queues: Sequence[Sequence[Task]], stamps: NDArray[np.int32], clocks: _Integers
+) -> list[Track]:
+    """`stamps` and `clocks` are the kernel's `trace` and `trace_clocks`. Idle tasks are left out."""
+    by_worker = np.split(stamps.astype(np.int64) % _WRAP, np.cumsum([len(queue) for queue in queues[:-1]]))
+    # Subtracted as integers, since a float cannot hold a date in nanoseconds.
+    last_nanoseconds = int(clocks[:, 1, 0].max())
+    times = []
+    for worker, (own, (launch_start, launch_end)) in enumerate(zip(by_worker, clocks.tolist(), strict=True)):
+        nanoseconds, cycles = launch_end[0] - launch_start[0], launch_end[1] - launch_start[1]
+        if nanoseconds <= 0 or cycles <= 0:
+            raise KernelError(f"the trace is unusable: the clocks of SM {worker} did not advance")
+        # An SM's rate drifts with power. The traced step is the last, so the nearest anchor is the end.
+        microseconds = _unwrap(own, anchor=launch_end[1]) * (nanoseconds / cycles / 1e3)
+        microseconds[..., [_START, _READY, _END]] += (launch_end[0] - last_nanoseconds) / 1e3
+        times.append(microseconds)
+    origin = min(float(own[..., _START].min()) for own in times)
+    for own in times:
+        own[..., [_START, _READY, _END]] -= origin
+    return [_join_warps(queue, own) for queue, own in zip(queues, times, strict=True)]
+
+
+def _unwrap(stamps: _Integers, anchor: int) -> _Integers:
+    """One SM's [task][warp][field], with its moments as cycles after `anchor`.
+
+    A warp's moments only go forward, so each gap is known even if the counter wraps many times in a step.
+    """
+    tasks, warps, _ = stamps.shape
+    moments = stamps[..., [_START, _READY, _END]].transpose(1, 0, 2).reshape(warps, -1)
+    elapsed = np.cumsum(np.diff(moments, prepend=moments[:, :1]) % _WRAP, axis=1)
+    # Signed: one warp takes the anchor, and another may end just after.
+    last = (moments[:, -1:] - anchor + _WRAP // 2) % _WRAP - _WRAP // 2
+    unwrapped = stamps.copy()
+    after_anchor = elapsed - elapsed[:, -1:] + last
+    unwrapped[..., [_START, _READY, _END]] = after_anchor.reshape(warps, tasks, 3).transpose(1, 0, 2)
+    return unwrapped
+
+
+def _join_warps(queue: Sequence[Task], times: NDArray[np.float64]) -> Track:
+    """Warps run ahead of one another, so a task holds the SM from when the last warp left the one before."""
+    track, free = [], 0.0
+    for task, warps in zip(queue, times.tolist(), strict=True):
+        start = max(free, min(warp[_START] for warp in warps))
+        free = max(warp[_END] for warp in warps)
+        if task.op in _IDLE_AT_SHORT_CONTEXTS and all(warp[_READY] == warp[_START] for warp in warps):
+            continue
+        # The other warps' waits for tiles may overlap this one's wait for inputs.
+        slowest = max(warps, key=lambda warp: warp[_READY])
+        ready = max(start, slowest[_READY])
+        track.append(Span(task, start, ready, min(slowest[_TILE_WAIT], free - ready), free))
+    return track

@@ -1,0 +1,86 @@
+"""What a trace holds. Every time is in microseconds, counted from the start of the step."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import NamedTuple
+
+from legato.plan.abi import Op, Task
+
+STATES = ("waiting for inputs", "waiting for weights or KV", "computing")
+
+
+class Span(NamedTuple):
+    """One task on one SM."""
+
+    task: Task
+    start: float
+    ready: float  # when its inputs had all arrived
+    tile_wait: float  # in all, between `ready` and `end`
+    end: float
+
+    @property
+    def edges(self) -> tuple[float, float, float, float]:
+        """The bounds of the STATES. Many short waits for tiles are laid out as one, before the computing."""
+        return self.start, self.ready, min(self.ready + self.tile_wait, self.end), self.end
+
+    @property
+    def split(self) -> list[float]:
+        """The time in each of the STATES."""
+        return [end - start for start, end in pairwise(self.edges)]
+
+
+Track = list[Span]  # one SM's tasks, in order and never overlapping
+
+
+class Stage(NamedTuple):
+    """One op of one layer. It lasts from the previous stage's last end to its own, so stages tile a step."""
+
+    layer: int
+    op: Op
+    start: float
+    end: float
+    spans: list[Span]
+
+
+class TokenTimes(NamedTuple):
+    """Per token, by the host's clock."""
+
+    traced: float
+    untraced: float
+
+
+@dataclass(frozen=True)
+class Trace:
+    model: str
+    backend: str
+    hardware: str
+    position: int  # of the traced step's input
+    layers: int
+    tracks: list[Track]
+    op_bytes: dict[Op, int]  # that the step cannot avoid reading
+    # The emulator has neither of these, as its clock says nothing about speed.
+    ceiling: float | None = None  # a plain read of all those bytes
+    per_token: TokenTimes | None = None
+
+    @cached_property
+    def stages(self) -> list[Stage]:
+        members: defaultdict[tuple[int, Op], list[Span]] = defaultdict(list)
+        for track in self.tracks:
+            for span in track:
+                members[span.task.layer, span.task.op].append(span)
+        stages, start = [], 0.0
+        for (layer, op), spans in sorted(members.items()):
+            end = max(start, *(span.end for span in spans))
+            stages.append(Stage(layer, op, start, end, spans))
+            start = end
+        return stages
+
+    @property
+    def duration(self) -> float:
+        return self.stages[-1].end
+
+    @property
+    def worker_kind(self) -> str:
+        return "worker" if self.backend == "torch" else "SM"

@@ -1,0 +1,78 @@
+import numpy as np
+import pytest
+
+from legato.errors import KernelError
+from legato.oracle.trace.stamps import read_tracks
+from legato.plan.abi import Op, Task
+
+DATE = 1_790_000_000_123_456_789  # in nanoseconds, as the GPU's common clock counts
+QUEUE = [Task(Op.QKV), Task(Op.OUT)]
+# [task][warp][start, inputs ready, waiting for tiles, end], in µs.
+TIMES = np.array([[[0, 1, 5, 8], [0, 3, 2, 10]], [[8, 14, 1, 21], [10, 12, 6, 20]]])
+EXPECTED = np.array([[0, 3, 2, 10], [10, 14, 1, 21]])
+
+
+def buffers(times, *, gigahertz=2.0, cycles_at_zero=10**7, anchor=21.0, launch_cycles_off=0):
+    """What an SM writes for `times`, in a launch that began 1,000 µs before them."""
+    cycles = np.rint(np.asarray(times) * 1e3 * gigahertz).astype(np.int64)
+    cycles[..., [0, 1, 3]] += cycles_at_zero
+    clocks = [
+        [DATE + round(time * 1e3), cycles_at_zero + round(time * 1e3 * gigahertz)] for time in (-1000, anchor)
+    ]
+    clocks[0][1] += launch_cycles_off
+    return cycles.astype(np.int32), np.array(clocks)
+
+
+def decoded(*sms, queue=QUEUE):
+    stamps, clocks = zip(*sms, strict=True)
+    tracks = read_tracks([queue] * len(sms), np.concatenate(stamps), np.stack(clocks))
+    return [np.array([span[1:] for span in track]) for track in tracks]
+
+
+def test_a_task_is_ready_with_its_last_warp_and_takes_that_warps_tile_wait():
+    assert decoded(buffers(TIMES))[0] == pytest.approx(EXPECTED)
+
+
+@pytest.mark.parametrize("boundary", [2**31, 2**32, 7 * 2**32])
+@pytest.mark.parametrize("cycles_before", [1, 5_000, 19_000, 41_999])
+def test_the_counter_may_wrap_anywhere(boundary, cycles_before):
+    assert decoded(buffers(TIMES, cycles_at_zero=boundary - cycles_before))[0] == pytest.approx(EXPECTED)
+
+
+def test_the_counter_may_wrap_more_than_once_in_a_step():
+    slow = 250_000
+    assert decoded(buffers(TIMES * slow, anchor=21 * slow))[0] == pytest.approx(EXPECTED * slow)
+
+
+def test_a_warp_may_end_after_the_anchor():
+    assert decoded(buffers(TIMES, anchor=20))[0] == pytest.approx(EXPECTED)
+
+
+def test_sms_with_different_rates_and_offsets_share_one_axis():
+    lag = np.array([0.064, 0.064, 0, 0.064])
+    first, second = decoded(
+        buffers(TIMES, gigahertz=1.98),
+        buffers(TIMES + lag, gigahertz=1.5, cycles_at_zero=5 * 2**32 - 900, anchor=23),
+    )
+    assert first == pytest.approx(EXPECTED, abs=1e-3)
+    assert second == pytest.approx(EXPECTED + lag, abs=1e-3)
+
+
+def test_drift_earlier_in_the_launch_barely_moves_the_last_step():
+    ten_microseconds = 20_000
+    steady, drifted = decoded(buffers(TIMES), buffers(TIMES, launch_cycles_off=ten_microseconds))
+    assert drifted == pytest.approx(steady, abs=0.25)
+
+
+def test_idle_attention_is_left_out_and_the_three_states_never_exceed_a_task():
+    queue = [Task(Op.ATTEND), Task(Op.MERGE), Task(Op.SAMPLE)]
+    times = [[[0, 8, 5, 10]], [[10, 10, 0, 11]], [[11, 11, 0, 21]]]
+    assert decoded(buffers(times), queue=queue)[0] == pytest.approx(
+        np.array([[0, 8, 2, 10], [11, 11, 0, 21]])
+    )
+
+
+def test_unwritten_clocks_are_an_error():
+    stamps, clocks = buffers(TIMES)
+    with pytest.raises(KernelError, match="clocks of SM 1 did not advance"):
+        decoded((stamps, clocks), (stamps, 0 * clocks))
