@@ -1,14 +1,22 @@
 """legato trace."""
 
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
 from legato.cli import options
+from legato.cli.streaming import note
 
 
 def trace(
     model: options.Model,
+    output: Annotated[
+        list[Path] | None,
+        Option(
+            "--output", "-o", metavar="FILE", help="A .html or .png chart, or .json for Perfetto. May repeat."
+        ),
+    ] = None,
     position: Annotated[int, Option(help="The tokens that come before the traced step.")] = 128,
     device: options.Device = "auto",
     load_format: options.LoadFormat = "auto",
@@ -18,8 +26,16 @@ def trace(
 
     Prints each op's time above the read ceiling, and what tracing itself costs.
     """
+    from legato.oracle.trace.outputs import check_output, write_output
+
+    for path in output or ():
+        check_output(path)
+
     from legato.oracle.trace.run import trace_model
     from legato.oracle.trace.summary import summary
 
     recorded = trace_model(model, position, device=device, load_format=load_format, num_sms=num_sms)
     print(summary(recorded), flush=True)
+    for path in output or ():
+        write_output(recorded, path)
+        note(f"wrote {path}")

@@ -43,7 +43,6 @@ def record(backend: Backend, row: Row, *, steps: int | None = None, model: str =
         backend=backend.name,
         hardware=hardware(backend.device),
         position=position,
-        layers=len(spec.layers),
         tracks=tracks,
         op_bytes=bytes_by_op(spec, position),
         ceiling=ceiling,

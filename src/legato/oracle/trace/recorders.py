@@ -31,7 +31,7 @@ class KernelRecorder:
 
 
 class TorchRecorder:
-    """Torch runs one task at a time and cannot see a wait, so all is computing, on one track."""
+    """Torch runs one task at a time, so each starts when the one before it ends."""
 
     def __init__(self, backend: TorchBackend) -> None:
         self._backend = backend

@@ -12,34 +12,34 @@ def summary(trace: Trace) -> str:
 
 
 def setting(trace: Trace) -> str:
-    sms = "" if trace.backend == "torch" else f", SMs: {len(trace.tracks)}"
+    sms = f", SMs: {len(trace.tracks)}" if trace.sees_waits else ""
     return f"{trace.backend} backend on {trace.hardware}{sms}; the step at position {trace.position:,}"
 
 
 def table(trace: Trace) -> list[list[str]]:
     """The headings, a row for each op, and the whole step."""
-    headings = ["Op", "Stages", "Wall", "Read", "Above", "Each", "Tasks", "Inputs", "Weights", "Compute"]
-    rows = [headings]
+    rows = []
     for row in breakdown(trace):
-        above = None if row.read is None else row.wall - row.read
-        each = "" if above is None else f"{above / row.stages:,.2f}"
-        times = _times(row.wall, row.read, above)
-        rows.append([row.op.name, str(row.stages), *times, each, f"{row.workers:.0f}", *_times(*row.split)])
-    above = trace.ceiling and trace.duration - trace.ceiling
-    step = ["Step", str(len(trace.stages)), *_times(trace.duration, trace.ceiling, above)]
-    rows.append(step + [""] * (len(headings) - len(step)))
-    filled = [index for index in range(len(headings)) if rows[1][index]]
-    return [[row[index] for index in filled] for row in rows]
+        cells = {"Op": row.op.name, "Stages": str(row.stages), **_against_ceiling(row.wall, row.read)}
+        if row.read is not None:
+            cells["Each"] = f"{(row.wall - row.read) / row.stages:z,.2f}"
+        if trace.sees_waits:
+            cells["SMs"] = f"{row.workers:.0f}"
+            cells |= zip(("Inputs", "Weights", "Compute"), map(_figure, row.split), strict=True)
+        rows.append(cells)
+    step = {"Op": "Step", "Stages": str(len(trace.stages)), **_against_ceiling(trace.duration, trace.ceiling)}
+    headings = list(rows[0])
+    return [headings, *([cells.get(heading, "") for heading in headings] for cells in (*rows, step))]
 
 
 def key(trace: Trace) -> list[str]:
     """What the table's columns mean."""
-    lines = ["Times are µs over all layers. Wall: from the previous stage's last end to the op's own."]
+    lines = ["In µs over all layers. Wall: from the previous stage's last end to the op's own."]
     if trace.ceiling:
         lines.append("Read: its bytes at the ceiling. Above: the difference. Each: that, per stage.")
-    if trace.backend == "torch":
-        return [*lines, "Torch cannot see its waits, so each task counts as computing."]
-    return [*lines, "Inputs, Weights (or KV), Compute: a mean task's two waits, and the rest of it."]
+    if trace.sees_waits:
+        lines.append("Inputs, Weights (or KV), Compute: two waits and the rest, on a mean busy SM.")
+    return lines
 
 
 def findings(trace: Trace) -> list[str]:
@@ -54,8 +54,14 @@ def findings(trace: Trace) -> list[str]:
     ]
 
 
-def _times(*microseconds: float | None) -> list[str]:
-    return ["" if time is None else f"{time:z,.1f}" for time in microseconds]
+def _against_ceiling(wall: float, read: float | None) -> dict[str, str]:
+    if read is None:
+        return {"Wall": _figure(wall)}
+    return {"Wall": _figure(wall), "Read": _figure(read), "Above": _figure(wall - read)}
+
+
+def _figure(microseconds: float) -> str:
+    return f"{microseconds:z,.1f}"
 
 
 def _aligned(rows: list[list[str]]) -> list[str]:

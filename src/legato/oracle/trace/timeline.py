@@ -9,6 +9,7 @@ from typing import NamedTuple
 from legato.plan.abi import Op, Task
 
 STATES = ("waiting for inputs", "waiting for weights or KV", "computing")
+STATE_COLOURS = ("#f0a23c", "#a9cdea", "#1d4477")  # told apart by lightness as well as by hue
 
 
 class Span(NamedTuple):
@@ -57,7 +58,6 @@ class Trace:
     backend: str
     hardware: str
     position: int  # of the traced step's input
-    layers: int
     tracks: list[Track]
     op_bytes: dict[Op, int]  # that the step cannot avoid reading
     # The emulator has neither of these, as its clock says nothing about speed.
@@ -82,5 +82,17 @@ class Trace:
         return self.stages[-1].end
 
     @property
-    def worker_kind(self) -> str:
-        return "worker" if self.backend == "torch" else "SM"
+    def layer_bounds(self) -> list[tuple[float, float]]:
+        """The start and end of each layer. The embedding and the head lie outside them."""
+        starts = [stage.start for stage in self.stages if stage.op is Op.QKV]
+        ends = [stage.end for stage in self.stages if stage.op is Op.DOWN]
+        return list(zip(starts, ends, strict=True))
+
+    @property
+    def sees_waits(self) -> bool:
+        """Torch has neither SMs nor a view of its waits: all is computing, on one track."""
+        return self.backend != "torch"
+
+    @property
+    def track_names(self) -> list[str]:
+        return [f"SM {index}" for index in range(len(self.tracks))] if self.sees_waits else ["torch"]

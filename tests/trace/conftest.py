@@ -1,0 +1,45 @@
+import random
+from itertools import groupby
+
+import pytest
+
+from legato.checkpoint.spec import AttentionSpec, LayerSpec, MlpSpec, ModelSpec, RopeSpec
+from legato.oracle.trace.reads import bytes_by_op
+from legato.oracle.trace.timeline import Span, TokenTimes, Trace
+from legato.plan.abi import PROJECTIONS, Op, Task
+from legato.plan.planner import plan
+from legato.plan.program import Machine
+
+
+@pytest.fixture(scope="session")
+def small_trace():
+    """One layer on two SMs, in round figures. The step takes 100 µs, and its bytes 50."""
+    qkv, attend, down = Task(Op.QKV, count=4), Task(Op.ATTEND, count=1), Task(Op.DOWN, count=2)
+    tracks = [
+        [Span(qkv, 0, 10, 15, 30), Span(attend, 30, 42, 0, 50), Span(down, 50, 52, 40, 100)],
+        [Span(qkv._replace(first=4), 0, 10, 25, 40), Span(down._replace(first=2), 44, 52, 30, 90)],
+    ]
+    op_bytes = {Op.QKV: 40_000_000, Op.ATTEND: 2_000_000, Op.DOWN: 58_000_000}
+    return Trace("org/model", "cuda", "Card", 128, tracks, op_bytes, 50.0, TokenTimes(102.0, 100.0))
+
+
+@pytest.fixture(scope="session")
+def large_trace():
+    """Invented times for a real program: 32 layers on 132 SMs."""
+    mixer = AttentionSpec(32, 8, 64, 0.125, RopeSpec((1.0,) * 32))
+    spec = ModelSpec(2048, 128_256, (LayerSpec(mixer, MlpSpec(8192)),) * 32, 1e-5, 4096)
+    queues = plan(spec, Machine(132)).queues
+    tasks = sorted((task.layer, task.op, sm, task) for sm, queue in enumerate(queues) for task in queue)
+    tracks, arrival, chance = [[] for _ in queues], 0.0, random.Random(0)
+    for _, stage in groupby(tasks, key=lambda entry: entry[:2]):
+        for _, op, sm, task in stage:
+            if op is not Op.MERGE and (op is not Op.ATTEND or task.first < mixer.kv_heads):
+                start = tracks[sm][-1].end if tracks[sm] else 0.0
+                ready = max(start, arrival) + chance.uniform(0.6, 1)
+                tiles = task.count * task.columns / 1024 if op in PROJECTIONS else 0
+                wait = max(0, tiles - 8) * chance.uniform(0.55, 0.6)
+                tracks[sm].append(Span(task, start, ready, wait, ready + wait + 0.1 * tiles + 0.6))
+        arrival = max(track[-1].end for track in tracks if track)
+    op_bytes = bytes_by_op(spec, 128)
+    ceiling, per_token = 0.85 * arrival, TokenTimes(arrival, arrival / 1.01)
+    return Trace("invented/model", "cuda", "Card", 128, tracks, op_bytes, ceiling, per_token)

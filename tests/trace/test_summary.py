@@ -1,0 +1,51 @@
+from dataclasses import replace
+
+import pytest
+from tiny_models import TINY, write_config
+
+from legato.bench.traffic import step_kv_bytes, step_weight_bytes
+from legato.checkpoint.checkpoint import open_checkpoint
+from legato.oracle.trace.breakdown import OpTime, breakdown
+from legato.oracle.trace.reads import bytes_by_op
+from legato.oracle.trace.summary import summary
+from legato.oracle.trace.timeline import Span
+from legato.plan.abi import Op, Task
+
+
+def test_an_ops_wall_time_runs_from_the_previous_stages_last_end_to_its_own(small_trace):
+    assert breakdown(small_trace) == [
+        OpTime(Op.QKV, stages=1, workers=2, wall=40, read=20, split=[10, 20, 5]),
+        OpTime(Op.ATTEND, stages=1, workers=1, wall=10, read=1, split=[12, 0, 8]),
+        OpTime(Op.DOWN, stages=1, workers=2, wall=50, read=29, split=[5, 35, 8]),
+    ]
+
+
+def test_a_stage_that_ends_in_the_shadow_of_the_one_before_takes_no_time(small_trace):
+    first, second = small_trace.tracks
+    listening = replace(small_trace, tracks=[first, [*second, Span(Task(Op.LISTEN, 1), 90, 90, 0, 95)]])
+    assert [row.wall for row in breakdown(listening)] == [40, 10, 50, 0]
+
+
+def test_the_rows_add_up_to_the_step_and_to_the_ceiling(large_trace):
+    rows = breakdown(large_trace)
+    assert sum(row.wall for row in rows) == pytest.approx(max(track[-1].end for track in large_trace.tracks))
+    assert sum(row.read for row in rows) == pytest.approx(large_trace.ceiling)
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_the_ops_share_out_the_bytes_that_bench_counts(name, tmp_path):
+    spec = open_checkpoint(write_config(TINY[name], tmp_path), "dummy").spec
+    op_bytes = bytes_by_op(spec, 500)
+    assert sum(op_bytes.values()) == step_weight_bytes(spec) + step_kv_bytes(spec, range(500, 501))
+    assert op_bytes[Op.HEAD] == 2 * (spec.vocab + 1) * spec.hidden
+
+
+def test_the_summary_gives_the_time_above_the_ceiling_and_the_cost_of_tracing(small_trace):
+    lines = [" ".join(line.split()) for line in summary(small_trace).splitlines()]
+    assert "Op Stages Wall Read Above Each SMs Inputs Weights Compute" in lines
+    assert "DOWN 1 50.0 29.0 21.0 21.00 2 5.0 35.0 8.0" in lines
+    assert "Step 3 100.0 50.0 50.0" in lines
+    assert lines[-2:] == [
+        "Read ceiling: 100.0 MB in 50.0 µs (2,000.0 GB/s), 50.0% of the step",
+        "Per token: 100.0 µs untraced, 102.0 µs traced (tracing costs +2.0%)",
+    ]
