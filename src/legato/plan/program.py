@@ -16,7 +16,7 @@ HOPPER_SHARED_BYTES = 227 * 1024
 class Machine:
     workers: int  # thread blocks, one to an SM
     shared_bytes: int = HOPPER_SHARED_BYTES
-    tiles_in_flight: int = 4  # hand-offs queue behind copies, so few are outstanding at once
+    tiles_in_flight: int = 3  # hand-offs queue behind copies, so few are outstanding at once
 
 
 @dataclass(frozen=True)

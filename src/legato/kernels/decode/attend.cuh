@@ -47,9 +47,9 @@ DEVICE void stage_heads(Consumer& me, const Task& task, int kv_head, bool with_n
     gains[1] = ptx::read_once(reinterpret_cast<const uint2*>(gain + HALF));
   }
   int source = head < NEW_KEY ? kv_head * QUERY_GROUP + head : HEADS + (head - NEW_KEY) * KV_HEADS + kv_head;
-  uint4 words[2] = {};
+  uint4 words[2];
   const uint4* address = me.mailbox<uint4>(task.source + source * HEAD_DIM + dim);
-  me.receive(words, address, HALF / 4, head < heads ? 2 : 0, me.tag(task.source_tag));
+  me.receive(words, head < heads ? 0b11 : 0, me.tag(task.source_tag), [&](int i) { return address + i * HALF / 4; });
 
   float4 low = activations(words[0]);
   float4 high = activations(words[1]);

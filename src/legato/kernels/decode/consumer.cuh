@@ -16,6 +16,7 @@ struct Candidate {
 struct Consumer {
   const Arguments& args;
   Shared& shared;
+  const int warp;
   Watchdog watchdog{args};
   Tracer tracer{};
   Jitter jitter{};
@@ -24,7 +25,6 @@ struct Consumer {
   int step = 0;
   int token = 0;      // this step's input; warp 0 only
   Candidate best{};   // warp 0 only
-  const int warp = threadIdx.x / LANES;
   const int lane = threadIdx.x % LANES;
 
   DEVICE int position() const { return args.position + step; }
@@ -42,37 +42,33 @@ struct Consumer {
     jitter.maybe_pause(args);
   }
 
-  // Fills words[i] from address[i * stride] for each i below `count`, once all carry `tag`.
-  // All the loads are in flight together, and only the stale ones are repeated.
-  template <int N, class Words>
-  DEVICE void receive(Words (&words)[N], const Words* address, int stride, int count, u32 tag) {
+  // Fills words[i] from address_of(i) wherever bit i of `wanted` is set, once they all carry `tag`.
+  // The loads are in flight together, and only the stale ones are repeated.
+  //
+  // The whole warp calls this and leaves it together. Lanes that left one by one would stay apart,
+  // which makes every later shuffle several times slower.
+  template <int N, class Words, class AddressOf>
+  DEVICE void receive(Words (&words)[N], u32 wanted, u32 tag, AddressOf address_of) {
+    bool stale[N];
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      if (i < count) {
-        words[i] = ptx::peek(address + i * stride);
-      }
+      words[i] = {};
+      stale[i] = wanted >> i & 1;
     }
-    bool stale[N];
-    auto all_fresh = [&] {
-      bool any = false;
-#pragma unroll
-      for (int i = 0; i < N; ++i) {
-        stale[i] = i < count && !is_fresh(words[i], tag);
-        any |= stale[i];
-      }
-      return !any;
-    };
-    if (all_fresh()) {
-      return;
-    }
-    watchdog.keep_waiting([&] {
+    watchdog.wait([&] {
 #pragma unroll
       for (int i = 0; i < N; ++i) {
         if (stale[i]) {
-          words[i] = ptx::peek(address + i * stride);
+          words[i] = ptx::peek(address_of(i));
         }
       }
-      return all_fresh();
+      bool any = false;
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        stale[i] = stale[i] && !is_fresh(words[i], tag);
+        any |= stale[i];
+      }
+      return ptx::ballot(any) == 0;
     });
   }
 
@@ -94,6 +90,8 @@ struct Consumer {
     ring.advance();
   }
 };
+
+DEVICE u32 low_bits(int count) { return (1u << min(max(count, 0), 31)) - 1; }
 
 // Butterflies over each run of WIDTH lanes. They leave the same bits in every lane of the run.
 template <int WIDTH>

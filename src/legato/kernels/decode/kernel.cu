@@ -46,8 +46,8 @@ DEVICE void produce(const Arguments& args, Shared& shared) {
   me.drain();
 }
 
-DEVICE void consume(const Arguments& args, Shared& shared) {
-  Consumer me{args, shared};
+DEVICE void consume(const Arguments& args, Shared& shared, int warp) {
+  Consumer me{args, shared, warp};
   me.token = ptx::read(args.tokens_in);
   Tracer::align_clocks(args, 0);
   walk_queue(args, me.watchdog, [&](const Task& task, int step, int record) {
@@ -90,9 +90,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) decode(const __grid_con
   }
   // The barriers and flags exist before any thread or copy uses them.
   ptx::sync_block();
-  if (threadIdx.x < CONSUMERS) {
+  // The shuffle tells the compiler that all lanes agree, so that it need not plan for their parting.
+  int warp = ptx::shuffle(threadIdx.x / LANES, 0);
+  if (warp < CONSUMER_WARPS) {
     ptx::grow_registers<CONSUMER_REGISTERS>();
-    consume(args, shared);
+    consume(args, shared, warp);
   } else {
     ptx::shrink_registers<PRODUCER_REGISTERS>();
     if (threadIdx.x == CONSUMERS) {

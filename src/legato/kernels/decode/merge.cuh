@@ -8,21 +8,19 @@ static_assert(SPLITS <= LANES);
 
 DEVICE void merge_head(Consumer& me, const Task& task, int head, bool active) {
   const ulonglong2* partial = partial_address(me, task.source, head, me.lane);
-  ulonglong2 outputs[MERGE_PAIRS] = {};
-  ulonglong2 statistics[1] = {};
-  u32 source_tag = me.tag(task.source_tag);
-  me.receive(statistics, partial + HEAD_DIM / 2, 1, active ? 1 : 0, source_tag);
-  me.receive(outputs, partial + me.warp * MERGE_PAIRS, 1, active ? MERGE_PAIRS : 0, source_tag);
+  ulonglong2 words[MERGE_PAIRS + 1];  // this warp's outputs, then the maximum and total
+  me.receive(words, active ? ~0u : 0, me.tag(task.source_tag),
+             [&](int i) { return partial + (i < MERGE_PAIRS ? me.warp * MERGE_PAIRS + i : HEAD_DIM / 2); });
   me.tracer.got_inputs();
 
-  float2 softmax = active ? partials(statistics[0]) : float2{negative_infinity(), 0.0f};
+  float2 softmax = active ? partials(words[MERGE_PAIRS]) : float2{negative_infinity(), 0.0f};
   float weight = ptx::exp2(softmax.x - max_lanes<LANES>(softmax.x));
   weight *= ptx::reciprocal(sum_lanes<LANES>(weight * softmax.y));
   uint4* target = me.mailbox<uint4>(task.target + head * HEAD_DIM + me.warp * 2 * MERGE_PAIRS);
 #pragma unroll
   for (int i = 0; i < MERGE_PAIRS / 2; ++i) {
-    float2 low = partials(outputs[2 * i]);
-    float2 high = partials(outputs[2 * i + 1]);
+    float2 low = partials(words[2 * i]);
+    float2 high = partials(words[2 * i + 1]);
     float4 y = {sum_lanes<LANES>(weight * low.x), sum_lanes<LANES>(weight * low.y),
                 sum_lanes<LANES>(weight * high.x), sum_lanes<LANES>(weight * high.y)};
     if (me.lane == 0) {

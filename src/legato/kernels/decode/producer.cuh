@@ -9,7 +9,7 @@
 #include "decode/watchdog.cuh"
 #include "ptx/copy.cuh"
 
-static_assert(TILES_IN_FLIGHT <= SLOTS);
+static_assert(2 <= TILES_IN_FLIGHT && TILES_IN_FLIGHT <= SLOTS);
 
 struct Producer {
   const Arguments& args;
@@ -40,6 +40,18 @@ struct Producer {
     watchdog.wait([&] { return ptx::try_wait(shared.full[oldest.slot], oldest.lap_parity); });
   }
 
+  // Hand-offs queue behind copies, so few are in flight: TILES_IN_FLIGHT while the consumers are
+  // keeping up with them, and one less while they are held up elsewhere.
+  DEVICE void wait_for_room_in_flight() {
+    wait_for_oldest();
+    Cursor second = oldest;
+    second.advance();
+    watchdog.wait([&] {
+      return ptx::test_wait(shared.full[second.slot], second.lap_parity) ||
+             ptx::test_wait(shared.empty[oldest.slot], oldest.lap_parity);
+    });
+  }
+
   DEVICE void copy_tile(const u8* source, u32 bytes) {
     if (stopped()) {
       return;
@@ -47,8 +59,7 @@ struct Producer {
     jitter.maybe_pause(args);
     // Every warp has released the slot's last tile.
     wait_for_consumers([&] { return ptx::try_wait(shared.empty[next.slot], next.lap_parity ^ 1); });
-    // Few copies are in flight, so hand-offs do not queue behind them.
-    wait_for_oldest();
+    wait_for_room_in_flight();
     if (stopped()) {
       return;
     }

@@ -26,16 +26,19 @@ DEVICE float gather(Consumer& me, const Task& task) {
   u32* staged = reinterpret_cast<u32*>(me.shared.scratch[me.warp]) + me.lane / 2 * 4 + me.lane % 2;
   float squares = 0.0f;
 #pragma unroll 1
-  for (int column = 4 * threadIdx.x; column < task.columns; column += GATHER_CHUNKS * TILE_COLUMNS) {
-    int chunks = (task.columns - column + TILE_COLUMNS - 1) / TILE_COLUMNS;
+  for (int start = me.warp * WARP_COLUMNS; start < task.columns; start += GATHER_CHUNKS * TILE_COLUMNS) {
+    int column = start + 4 * me.lane;
+    int chunks = (task.columns - start + TILE_COLUMNS - 1) / TILE_COLUMNS;
+    u32 wanted = low_bits((task.columns - column + TILE_COLUMNS - 1) / TILE_COLUMNS);
     const uint2* gain = reinterpret_cast<const uint2*>(me.args.vectors + task.gain + column);
     uint2 gains[GATHER_CHUNKS];
 #pragma unroll
     for (int i = 0; i < GATHER_CHUNKS; ++i) {
-      gains[i] = normed && i < chunks ? ptx::read_once(gain + i * TILE_COLUMNS / 4) : uint2{BF16_ONES, BF16_ONES};
+      gains[i] = normed && wanted >> i & 1 ? ptx::read_once(gain + i * TILE_COLUMNS / 4) : uint2{BF16_ONES, BF16_ONES};
     }
-    uint4 words[GATHER_CHUNKS] = {};
-    me.receive(words, me.mailbox<uint4>(task.source + column), TILE_COLUMNS / 4, chunks, me.tag(task.source_tag));
+    uint4 words[GATHER_CHUNKS];
+    const uint4* source = me.mailbox<uint4>(task.source + column);
+    me.receive(words, wanted, me.tag(task.source_tag), [&](int i) { return source + i * TILE_COLUMNS / 4; });
 #pragma unroll
     for (int i = 0; i < GATHER_CHUNKS; ++i) {
       if (i >= chunks) {
@@ -78,14 +81,18 @@ DEVICE void multiply(Consumer& me, int columns, int blocks) {
       offsets[i] = (present ? fragment : 0) * LANES + me.lane;
     }
     staged += WARP_FRAGMENTS * ROW_LANES;
-#pragma unroll 1
-    for (int block = 0; block < blocks; ++block) {
+    // A tile's loads are issued before the sums of the tile before it are needed, which hides both waits.
+    uint4 weights[WARP_FRAGMENTS];
+    auto load_tile = [&] {
       const uint4* tile = reinterpret_cast<const uint4*>(me.take_tile());
-      uint4 weights[WARP_FRAGMENTS];
 #pragma unroll
       for (int i = 0; i < WARP_FRAGMENTS; ++i) {
         weights[i] = tile[offsets[i]];
       }
+    };
+    load_tile();
+#pragma unroll 1
+    for (int block = 0; block < blocks; ++block) {
       float2 sum = holds_input && chunk_start > 0 ? sums[block * ROW_LANES] : float2{};
       float first[2][4] = {};  // two chains each, to overlap the mma's latency
       float second[2][4] = {};
@@ -95,9 +102,13 @@ DEVICE void multiply(Consumer& me, int columns, int blocks) {
         ptx::mma(second[i % 2], x[i], weights[i].z, weights[i].w);
       }
       me.release_tile();
+      if (block + 1 < blocks) {
+        load_tile();
+      }
+      sum.x += (first[0][0] + second[0][2]) + (first[1][0] + second[1][2]);
+      sum.y += (first[0][1] + second[0][3]) + (first[1][1] + second[1][3]);
       if (holds_input) {
-        sums[block * ROW_LANES] = {sum.x + ((first[0][0] + second[0][2]) + (first[1][0] + second[1][2])),
-                                   sum.y + ((first[0][1] + second[0][3]) + (first[1][1] + second[1][3]))};
+        sums[block * ROW_LANES] = sum;
       }
     }
   }

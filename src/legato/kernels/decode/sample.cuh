@@ -65,9 +65,10 @@ DEVICE Candidate hold_vote(Consumer& me, const Task& task) {
     ulonglong2 vote = wide_words(mine.score, mine.token | mine.flags, me.tag(task.target_tag));
     ptx::post(me.mailbox<ulonglong2>(task.target) + set + blockIdx.x, vote);
   }
-  ulonglong2 votes[VOTES_PER_LANE] = {};
+  ulonglong2 votes[VOTES_PER_LANE];
   int count = (WORKERS - me.lane + LANES - 1) / LANES;
-  me.receive(votes, me.mailbox<ulonglong2>(task.source) + set + me.lane, LANES, count, me.tag(task.source_tag));
+  const ulonglong2* source = me.mailbox<ulonglong2>(task.source) + set + me.lane;
+  me.receive(votes, low_bits(count), me.tag(task.source_tag), [&](int i) { return source + i * LANES; });
   me.tracer.got_inputs();
   Candidate best{.flags = me.watchdog.gave_up() ? GAVE_UP : 0};
 #pragma unroll

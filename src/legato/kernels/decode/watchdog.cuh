@@ -19,29 +19,22 @@ struct Watchdog {
     ptx::enter_task(step, record);
   }
 
-  // Calls `ready` until it returns true.
+  // Calls `ready` until it returns true. Lanes that call this together give up together.
   template <class Ready>
   DEVICE void wait(Ready ready) {
-    if (!ready()) {
-      keep_waiting(ready);
-    }
-  }
-
-  // The same, for a caller whose own first try failed.
-  template <class Ready>
-  DEVICE void keep_waiting(Ready ready) {
-    u32 last = ptx::cycles();
-    for (int ticks = 0; ticks < patience;) {
-      ptx::poll_failed();
-      if (ready()) {
-        return;
-      }
+    u32 last = 0;
+    int ticks = 0;
+    while (!ready()) {
       // However long another process held the GPU, that counts as one tick.
       u32 now = ptx::cycles();
       ticks += (now ^ last) >= TICK_CYCLES;
       last = now;
+      if (ticks > patience) {
+        patience = 0;
+        return;
+      }
+      ptx::poll_failed();
     }
-    patience = 0;
   }
 
   // Tells the host where this thread gave up, if it did. The complement keeps the earliest place.

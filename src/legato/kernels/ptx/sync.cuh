@@ -58,6 +58,19 @@ DEVICE bool try_wait(Mbarrier& barrier, u32 parity) {
   return finished;
 }
 
+// The same, without the hardware's short sleep before it says no.
+DEVICE bool test_wait(Mbarrier& barrier, u32 parity) {
+  u32 finished;
+  asm volatile(
+      "{ .reg .pred finished;\n"
+      "  mbarrier.test_wait.parity.shared.b64 finished, [%1], %2;\n"
+      "  selp.u32 %0, 1, 0, finished; }"
+      : "=r"(finished)
+      : "r"(shared_address(&barrier)), "r"(parity)
+      : "memory");
+  return finished;
+}
+
 DEVICE void store_release(u32& flag, u32 value) {
   asm volatile("st.release.cta.shared.u32 [%0], %1;" ::"r"(shared_address(&flag)), "r"(value) : "memory");
 }

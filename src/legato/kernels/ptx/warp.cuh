@@ -10,6 +10,11 @@ DEVICE void sync_warp() { __syncwarp(); }
 
 DEVICE float shuffle_xor(float value, int mask) { return __shfl_xor_sync(ALL_LANES, value, mask); }
 
+DEVICE int shuffle(int value, int lane) { return __shfl_sync(ALL_LANES, value, lane); }
+
+// Bit i is lane i's answer.
+DEVICE u32 ballot(bool mine) { return __ballot_sync(ALL_LANES, mine); }
+
 DEVICE u32 warp_max(u32 value) { return __reduce_max_sync(ALL_LANES, value); }
 
 DEVICE u32 warp_min(u32 value) { return __reduce_min_sync(ALL_LANES, value); }
