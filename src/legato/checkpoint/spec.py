@@ -23,6 +23,8 @@ class AttentionSpec:
     qkv_bias: bool = False
     out_bias: bool = False
     qk_norm: bool = False  # RMS norm of each query and key head, before RoPE
+    qk_norm_whole: bool = False  # that norm spans all query heads, and all key heads, with a gain for each
+    clip: float | None = None  # bounds queries, keys and values, after the norm and before RoPE
 
     @property
     def group(self) -> int:
@@ -48,11 +50,22 @@ class MlpSpec:
 
 
 @dataclass(frozen=True)
+class ExpertsSpec:
+    """The `chosen` MLPs with the highest router logits, weighted by the softmax. Ties go to the lowest."""
+
+    count: int
+    chosen: int
+    width: int  # of each
+    renormalize: bool  # the softmax is over the chosen experts, not over all
+    activation: Literal["silu"] = "silu"
+
+
+@dataclass(frozen=True)
 class LayerSpec:
     """x += mixer(norm(x)), then x += mlp(norm(x))."""
 
     mixer: AttentionSpec
-    mlp: MlpSpec
+    mlp: MlpSpec | ExpertsSpec
 
     def tensor_shapes(self, hidden: int) -> dict[str, tuple[int, ...]]:
         mixer, mlp = self.mixer, self.mlp
@@ -63,15 +76,19 @@ class LayerSpec:
             "v": (mixer.kv_width, hidden),
             "out": (hidden, mixer.q_width),
             "mlp_norm": (hidden,),
-            "gate": (mlp.width, hidden),
-            "up": (mlp.width, hidden),
-            "down": (hidden, mlp.width),
         }
-        biased = (
-            ["q", "k", "v"] * mixer.qkv_bias + ["out"] * mixer.out_bias + ["gate", "up", "down"] * mlp.bias
-        )
+        biased = ["q", "k", "v"] * mixer.qkv_bias + ["out"] * mixer.out_bias
+        mlp_shapes = {"gate": (mlp.width, hidden), "up": (mlp.width, hidden), "down": (hidden, mlp.width)}
+        if isinstance(mlp, ExpertsSpec):
+            shapes["router"] = (mlp.count, hidden)
+            shapes |= {f"experts.{e}.{name}": s for e in range(mlp.count) for name, s in mlp_shapes.items()}
+        else:
+            shapes |= mlp_shapes
+            biased += [*mlp_shapes] * mlp.bias
         shapes |= {f"{name}_bias": shapes[name][:1] for name in biased}
-        if mixer.qk_norm:
+        if mixer.qk_norm and mixer.qk_norm_whole:
+            shapes |= {"q_norm": (mixer.q_width,), "k_norm": (mixer.kv_width,)}
+        elif mixer.qk_norm:
             shapes |= {"q_norm": (mixer.head_dim,), "k_norm": (mixer.head_dim,)}
         return shapes
 
@@ -84,6 +101,14 @@ class ModelSpec:
     norm_eps: float
     max_positions: int
     tied_head: bool = False
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0  # multiplies what each mixer and MLP adds
+    logit_scale: float = 1.0
+
+    @property
+    def experts(self) -> ExpertsSpec | None:
+        """Those of the first layer that has any."""
+        return next((layer.mlp for layer in self.layers if isinstance(layer.mlp, ExpertsSpec)), None)
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
         """Every tensor of the model, under the names that the rest of Legato uses."""

@@ -1,18 +1,24 @@
 """Writes generated.cuh: the kernel's view of plan/abi.py, and one Program's shapes as constants."""
 
+import ctypes
 import math
 
+from legato.checkpoint.spec import ExpertsSpec
 from legato.plan import abi
+from legato.plan.layout import padded
 from legato.plan.program import Program
-from legato.plan.shared_memory import HEAD_PADDING
+from legato.plan.shared_memory import HEAD_PADDING, SUMS_PADDING
 
 DECODE_ENTRY = "decode/kernel.cu"
+
+_NO_EXPERTS = ExpertsSpec(1, 1, 1, False)  # gives the unused code sizes that compile
 
 
 def decode_header(program: Program, trace: bool = False, jitter: bool = False) -> str:
     spec, shared = program.spec, program.shared
     mixer = spec.layers[0].mixer
     matrices = program.layout.matrices.values()
+    experts = spec.experts or _NO_EXPERTS
     constants: dict[str, bool | int | float] = {
         name: value for name, value in vars(abi).items() if name.isupper() and isinstance(value, int)
     }
@@ -28,6 +34,20 @@ def decode_header(program: Program, trace: bool = False, jitter: bool = False) -
         "SCORE_SCALE": mixer.scale * math.log2(math.e),
         "MAX_COLUMNS": max(matrix.columns for matrix in matrices),
         "WHOLE_TILES": all(matrix.columns % abi.TILE_COLUMNS == 0 for matrix in matrices),
+        "EMBEDDING_SCALE": float(spec.embedding_scale),
+        "RESIDUAL_SCALE": float(spec.residual_scale),
+        "LOGIT_SCALE": float(spec.logit_scale),
+        "QK_NORM_WHOLE": mixer.qk_norm and mixer.qk_norm_whole,
+        "CLIP": float(mixer.clip or 0),
+        "LAYERS": len(spec.layers),
+        "HAS_EXPERTS": spec.experts is not None,
+        "EXPERTS": experts.count,
+        "CHOSEN": experts.chosen,
+        "RENORMALIZE": experts.renormalize,
+        "EXPERT_WIDTH": padded(experts.width),
+        "WIDTH": program.width,
+        "ROW_STRIDE": program.row_stride,
+        "SUMS_PADDING": SUMS_PADDING,
         "WORKERS": program.machine.workers,
         "SPLITS": program.splits,
         "TAGS_PER_STEP": program.tags_per_step,
@@ -51,9 +71,14 @@ def decode_header(program: Program, trace: bool = False, jitter: bool = False) -
         *(f"  {'Op' if field == 'op' else 'int'} {field};" for field in abi.Task._fields),
         "};",
         "static_assert(sizeof(Task) == 4 * TASK_WORDS);",
+        "struct RowArguments {",
+        *(f"  {kind} {name};" for name, kind, _ in abi.ROW_ARGUMENTS),
+        "};",
         "struct Arguments {",
         *(f"  {kind} {name};" for name, kind, _ in abi.ARGUMENTS),
+        "  RowArguments rows[MAX_ROWS];",
         "};",
+        f"static_assert(sizeof(Arguments) == {ctypes.sizeof(abi.Arguments)});",
     ]
     return "\n".join(lines) + "\n"
 

@@ -24,8 +24,19 @@ PAGE_POSITIONS = 64
 SPAN_POSITIONS = 256
 MAX_SPLITS = 32  # the merge gives each split a lane
 
-MAX_TAG = 0xFFFF  # an activation's word holds bf16 above and the tag below
-VOTE_WORDS = 4
+WIDTHS = (1, 8, 16)  # the compiled batch widths
+MAX_ROWS = WIDTHS[-1]
+
+MAX_TAG = 0xFFFF  # at width 1 an activation's word holds bf16 above and the tag below
+MESSAGE_WORDS = 8  # what one worker says about one row in one round of SAMPLE
+
+MAX_LOGPROBS = 20
+LOGPROB_WORDS = 1 + 2 * MAX_LOGPROBS  # the sampled token's, then a token and its logprob for each rank
+MASK_WORD_TOKENS = 16  # a word of a grammar mask has their bits above, and a 1 below once it is written
+
+# The first word of a token's adjustment counts how often it was generated, below these flags.
+IN_PROMPT = 1 << 30
+IS_STOP_TOKEN = 1 << 29
 
 TICK_CYCLES = 1 << 20  # the unit of a wait's deadline
 PLACE_BITS = 16  # a stall's place is its step above these bits, and the task's index in its queue below
@@ -33,6 +44,7 @@ PLACE_BITS = 16  # a stall's place is its step above these bits, and the task's 
 # What the kernel writes to `tokens_out` in place of a token.
 TOKEN_PENDING = -1
 TOKEN_NOT_FINITE = -2
+TOKEN_NONE_ALLOWED = -3
 
 
 class Op(IntEnum):
@@ -45,20 +57,31 @@ class Op(IntEnum):
     OUT = 4
     GATE_UP = 5
     DOWN = 6
-    LISTEN = 7
-    HEAD = 8
-    SAMPLE = 9
+    ROUTER = 7
+    ROUTE = 8
+    EXPERT_GATE_UP = 9
+    EXPERT_DOWN = 10
+    LISTEN = 11
+    HEAD = 12
+    SAMPLE = 13
 
 
-PROJECTIONS = frozenset({Op.QKV, Op.OUT, Op.GATE_UP, Op.DOWN, Op.HEAD})
+PROJECTIONS = frozenset(
+    {Op.QKV, Op.OUT, Op.GATE_UP, Op.DOWN, Op.ROUTER, Op.EXPERT_GATE_UP, Op.EXPERT_DOWN, Op.HEAD}
+)
 
 
 class Task(NamedTuple):
     """One record of the table that the kernel executes: a 32-bit integer a field.
 
-    `first` and `count` are row blocks for EMBED and projections, units (split * kv_heads + kv head)
-    for ATTEND, and query heads for MERGE. Mailbox offsets count 32-bit words. Tags count from the
-    step's base, which is step * tags_per_step.
+    `first` and `count` are:
+    - EMBED, projections and SAMPLE: row blocks (SAMPLE: those of this worker's HEAD)
+    - ATTEND: units, each being slot * kv_heads + kv head; see `Program.row_stride` for slots
+    - MERGE: row * heads + query head
+    - ROUTE and EXPERT_GATE_UP: this worker's rank among those with such a task, and their number
+
+    Mailbox offsets count 32-bit words. Tags count from the step's base, step * tags_per_step.
+    Above width 1, the inputs of projections are plain bf16 under a counter, in place of tagged words.
     """
 
     op: Op
@@ -75,13 +98,39 @@ class Task(NamedTuple):
     bias: int = NONE
     partials: int = NONE  # where ATTEND writes in place of `target` when several splits are active
     window: int = 0  # 0: the whole past
+    pitch: int = 0  # values from one batch row of `target` to the next
+    counter: int = NONE  # `source` is ready when this word reaches (step + 1) * arrivals
+    arrivals: int = 0
+    signal: int = NONE  # the counter that it adds 1 to when it is done
 
     def __str__(self) -> str:
         span = f" [{self.first}:{self.first + self.count}]" if self.count else ""
         return f"{self.op.name} of layer {self.layer}{span}"
 
 
-TASK_WORDS = 16  # padded, so that a record loads as whole 16-byte vectors
+TASK_WORDS = 20  # padded, so that a record loads as whole 16-byte vectors
+
+# Each field is a name, a CUDA type and a meaning.
+ROW_ARGUMENTS = (
+    ("seed", "u64", "keys the sampling noise"),
+    ("position", "int", "of the first step's input"),
+    ("pages", "int", "where the page table starts in `inputs`"),
+    ("stop_tokens", "int", "where they start in `inputs`; sampling one ends the launch"),
+    ("stop_token_count", "int", ""),
+    ("inverse_temperature", "float", "0 is greedy"),
+    ("filtered", "int", "whether top_k, top_p and log_min_p apply"),
+    ("top_k", "int", "0 keeps all"),
+    ("top_p", "float", ""),
+    ("log_min_p", "float", ""),
+    ("adjusted", "int", "whether this row's `adjustments`, and the five fields below, apply"),
+    ("repetition_penalty", "float", ""),
+    ("inverse_repetition_penalty", "float", ""),
+    ("presence_penalty", "float", ""),
+    ("frequency_penalty", "float", ""),
+    ("min_position", "int", "inputs before it are never followed by a stop token"),
+    ("masked", "int", "whether this row's `masks` applies; the launch then has one step"),
+    ("logprobs", "int", "how many of the likeliest tokens to report; NONE reports nothing"),
+)
 
 ARGUMENTS = (
     ("tasks", "const Task*", "every worker's queue, one after another"),
@@ -90,23 +139,24 @@ ARGUMENTS = (
     ("vectors", "const bf16*", "gains and biases"),
     ("rope", "const float*", "[position][cosine, sine][HEAD_DIM / 2]"),
     ("kv", "u8*", "[layer][page][kv head][strip][key, value][position][HEAD_DIM], swizzled"),
-    ("mail", "u32*", "the mailboxes, zeroed before each launch"),
+    ("mail", "u32*", "the mailboxes and counters, zeroed before each launch"),
     ("stalls", "u32*", "[worker]: 0, or the complement of the earliest place where it gave up"),
-    ("pages", "const int*", "the row's page table"),
-    ("tokens_in", "const int*", "the input of each of the first `forced` steps"),
-    ("stop_tokens", "const int*", "sampling one of these ends the launch"),
-    ("logits", "float*", "[step * logits_stride + token]"),
-    ("tokens_out", "u32*", "host memory: each step's sampled token"),
+    ("inputs", "const int*", "[forced step][row]: the input tokens; then the rows' pages and stop tokens"),
+    ("logits", "float*", "[step * logits_stride + row * VOCAB + token]"),
+    ("candidates", "u32*", "[row][padded token][scaled logit, score], as ordered bits; for filtered rows"),
+    ("adjustments", "u32*", "[row][padded token][count and flags, bias as float32]"),
+    ("routes", "int*", "null, or [step][layer][row][chosen]: the experts, in ascending order"),
+    ("masks", "const u32*", "host memory: [row][mask word]"),
+    ("tokens_out", "u32*", "host memory: [step][row]"),
+    ("logprobs_out", "u32*", "host memory: [step][row][LOGPROB_WORDS]"),
     ("stop_flag", "const u32*", "host memory: non-zero asks the kernel to leave"),
     ("trace", "u32*", "TRACE only: [task][warp][start, inputs ready, cycles waiting for tiles, end]"),
     ("trace_clocks", "u64*", "TRACE only: [worker][start, end][nanoseconds, cycles]"),
-    ("seed", "u64", "keys the sampling noise"),
+    ("nanoseconds", "u64", "0, or the launch ends with the first step whose layers end later than this"),
     ("jitter_seed", "u32", "JITTER only: keys the injected delays"),
-    ("inverse_temperature", "float", "0 is greedy"),
-    ("position", "int", "of the first step's input"),
+    ("row_count", "int", "at most the width"),
     ("steps", "int", "the most that this launch runs"),
-    ("forced", "int", "at least 1; later steps take the token sampled before them"),
-    ("stop_token_count", "int", ""),
+    ("forced", "int", "at least 1; later steps take the tokens sampled before them"),
     ("vocab_limit", "int", "ids from here on are never sampled"),
     ("logits_stride", "int", "0 keeps only the last step"),
     ("pool_pages", "int", "pages in each layer of `kv`"),
@@ -116,7 +166,14 @@ ARGUMENTS = (
 _SCALARS = {"u64": ctypes.c_uint64, "u32": ctypes.c_uint32, "int": ctypes.c_int32, "float": ctypes.c_float}
 
 
+class RowArguments(ctypes.Structure):
+    _fields_ = tuple((name, _SCALARS[kind]) for name, kind, _ in ROW_ARGUMENTS)
+
+
 class Arguments(ctypes.Structure):
     """The kernel's one parameter."""
 
-    _fields_ = tuple((name, _SCALARS.get(kind, ctypes.c_void_p)) for name, kind, _ in ARGUMENTS)
+    _fields_ = (
+        *((name, _SCALARS.get(kind, ctypes.c_void_p)) for name, kind, _ in ARGUMENTS),
+        ("rows", RowArguments * MAX_ROWS),
+    )

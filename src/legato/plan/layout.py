@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from legato.checkpoint.spec import ModelSpec
-from legato.plan.abi import BLOCK_ROWS, FRAGMENT_BYTES, FRAGMENT_COLUMNS
+from legato.checkpoint.spec import ExpertsSpec, ModelSpec
+from legato.plan.abi import BLOCK_ROWS, FRAGMENT_BYTES, FRAGMENT_COLUMNS, TILE_COLUMNS
 
 
 def round_up(value: int, multiple: int) -> int:
@@ -13,6 +13,11 @@ def round_up(value: int, multiple: int) -> int:
 def padded(width: int) -> int:
     """The length of an activation in its mailbox: whole fragments, the tail being zeros."""
     return round_up(width, FRAGMENT_COLUMNS)
+
+
+def expert_pitch(experts: ExpertsSpec) -> int:
+    """The values from one chosen expert's activation to the next in their mailbox: whole tiles."""
+    return round_up(experts.width, TILE_COLUMNS)
 
 
 @dataclass(frozen=True)
@@ -27,14 +32,16 @@ class Matrix:
     rows: int
     columns: int
     offset: int  # in fragments
+    experts: int = 1  # so many such matrices follow one another; `parts` lists each one's in turn
 
     @property
     def blocks(self) -> int:
+        """Of one expert, like `rows`."""
         return self.rows // BLOCK_ROWS
 
     @property
     def fragments(self) -> int:
-        return self.blocks * (self.columns // FRAGMENT_COLUMNS)
+        return self.experts * self.blocks * (self.columns // FRAGMENT_COLUMNS)
 
 
 @dataclass(frozen=True)
@@ -49,6 +56,7 @@ class Vector:
 
 class WeightLayout:
     """Matrices: embedding, head, and layers.N.{qkv, out, gate_up, down}; a tied head is the embedding.
+    A layer with experts has router, expert_gate_up and expert_down in place of the last two.
 
     Vectors: final_norm, layers.N.{mixer_norm, mlp_norm}, and where the model has them,
     layers.N.qk_norm and a matrix's name followed by _bias.
@@ -67,11 +75,21 @@ class WeightLayout:
             self._add_vector(at + "mixer_norm", hidden)
             self._add_matrix(at + "qkv", round_up(qkv_width, BLOCK_ROWS), (at + "q", at + "k", at + "v"))
             if layer.mixer.qk_norm:
-                self._add_vector(at + "qk_norm", 2 * layer.mixer.head_dim, (at + "q_norm", at + "k_norm"))
+                gains = (at + "q_norm", at + "k_norm")
+                self._add_vector(at + "qk_norm", sum(self._shapes[gain][0] for gain in gains), gains)
             self._add_matrix(at + "out", hidden)
             self._add_vector(at + "mlp_norm", hidden)
-            self._add_matrix(at + "gate_up", 2 * padded(layer.mlp.width), (at + "gate", at + "up"), True)
-            self._add_matrix(at + "down", hidden)
+            gate_up_rows = 2 * padded(layer.mlp.width)
+            if isinstance(layer.mlp, ExpertsSpec):
+                experts = [f"{at}experts.{expert}." for expert in range(layer.mlp.count)]
+                gate_ups = tuple(expert + role for expert in experts for role in ("gate", "up"))
+                downs = tuple(expert + "down" for expert in experts)
+                self._add_matrix(at + "router", round_up(len(experts), BLOCK_ROWS))
+                self._add_matrix(at + "expert_gate_up", gate_up_rows, gate_ups, True, len(experts))
+                self._add_matrix(at + "expert_down", hidden, downs, False, len(experts))
+            else:
+                self._add_matrix(at + "gate_up", gate_up_rows, (at + "gate", at + "up"), True)
+                self._add_matrix(at + "down", hidden)
         self._add_vector("final_norm", hidden)
         self._add_matrix("embedding", round_up(spec.vocab, BLOCK_ROWS))
         if spec.tied_head:
@@ -84,10 +102,10 @@ class WeightLayout:
         return self.fragments * FRAGMENT_BYTES + 2 * self.vector_elements
 
     def _add_matrix(
-        self, name: str, rows: int, parts: tuple[str, ...] = (), interleaved: bool = False
+        self, name: str, rows: int, parts: tuple[str, ...] = (), interleaved: bool = False, experts: int = 1
     ) -> None:
         parts = parts or (name,)
-        matrix = Matrix(parts, interleaved, rows, padded(self._shapes[parts[0]][1]), self.fragments)
+        matrix = Matrix(parts, interleaved, rows, padded(self._shapes[parts[0]][1]), self.fragments, experts)
         self.matrices[name] = matrix
         self.fragments += matrix.fragments
         if f"{parts[0]}_bias" in self._shapes:

@@ -1,38 +1,50 @@
 """Deals the work of one decode step to the workers."""
 
-from legato.checkpoint.spec import ModelSpec
+from typing import NamedTuple
+
+from legato.checkpoint.spec import ExpertsSpec, ModelSpec
 from legato.errors import DeviceError, InputError
-from legato.plan.abi import (
-    BLOCK_ROWS,
-    MAX_SPLITS,
-    NONE,
-    SPAN_POSITIONS,
-    VOTE_WORDS,
-    Op,
-    Task,
-)
-from legato.plan.layout import WeightLayout, padded, round_up
+from legato.plan.abi import BLOCK_ROWS, MAX_SPLITS, MESSAGE_WORDS, NONE, SPAN_POSITIONS, WIDTHS, Op, Task
+from legato.plan.layout import WeightLayout, expert_pitch, padded, round_up
 from legato.plan.program import Machine, Mailbox, Program
 from legato.plan.shared_memory import MIN_SLOTS, budget
 
 _ATTENTION_UNITS = 128  # not the worker count, which must never change the order of a sum
 _LINE_WORDS = 32  # no two mailboxes share a cache line
+_RESIDUAL_OPS = (Op.OUT, Op.DOWN, Op.EXPERT_DOWN)
 
-Share = tuple[int, int, int]  # worker, first, count
+
+class _Share(NamedTuple):
+    worker: int
+    first: int
+    size: int
 
 
-def plan(spec: ModelSpec, machine: Machine, keep_activations: bool = False) -> Program:
+class _Value(NamedTuple):
+    """An activation, as the tasks that read it must wait for it."""
+
+    mailbox: int
+    tag: int
+    pitch: int
+    counter: int = NONE
+    arrivals: int = 0
+
+
+def plan(spec: ModelSpec, machine: Machine, keep_activations: bool = False, width: int = 1) -> Program:
     """The Program for one step. `keep_activations` gives each layer its own mailboxes, to read afterwards."""
     if machine.workers < 1:
         raise InputError(f"a program needs at least 1 SM, not {machine.workers}")
-    return _Planner(spec, machine, keep_activations).build()
+    if width not in WIDTHS:
+        raise InputError(f"a program's width is one of {WIDTHS}, not {width}")
+    return _Planner(spec, machine, keep_activations, width).build()
 
 
 class _Planner:
-    def __init__(self, spec: ModelSpec, machine: Machine, keep_activations: bool) -> None:
+    def __init__(self, spec: ModelSpec, machine: Machine, keep_activations: bool, width: int) -> None:
         self.spec = spec
         self.machine = machine
         self.keep_activations = keep_activations
+        self.width = width
         self.layout = WeightLayout(spec)
         self.queues: list[list[Task]] = [[] for _ in range(machine.workers)]
         self.load = [0] * machine.workers  # bytes dealt to each worker so far
@@ -44,81 +56,108 @@ class _Planner:
         self.residual_shares = self._deal(padded(spec.hidden) // BLOCK_ROWS)
 
     def build(self) -> Program:
-        last = len(self.spec.layers)
-        embedding = self.layout.matrices["embedding"]
-        embed = Task(Op.EMBED, target=self._stream(0), target_tag=1, weights=embedding.offset)
-        self._assign(embed._replace(columns=embedding.columns), self.residual_shares)
-        for index in range(last):
-            self._add_layer(index)
-        self.queues[0].append(Task(Op.LISTEN, last))
-        self._project(
-            Task(Op.HEAD, last, source=self._stream(last), source_tag=last + 1), "head", "final_norm"
-        )
-        # Two sets of votes alternate. Everyone votes, so nobody can be more than one step behind.
-        votes = self._mailbox("votes", None, 2 * self.machine.workers * VOTE_WORDS)
-        for queue in self.queues:
-            queue.append(Task(Op.SAMPLE, last, source=votes, source_tag=1, target=votes, target_tag=1))
-
-        shared = budget(
-            self.spec, (task for queue in self.queues for task in queue), self.machine.shared_bytes
-        )
+        residual_rows = BLOCK_ROWS * max(share.size for share in self.residual_shares)
+        shared = budget(self.spec, self.width, residual_rows, self.machine.shared_bytes)
         if shared.slots < MIN_SLOTS:
             raise DeviceError(
-                f"this model's widest layer leaves no room for weight tiles in {self.machine.shared_bytes} "
-                "bytes of shared memory"
+                f"{self.width} rows of this model on {self.machine.workers} SMs leave no room for weight "
+                f"tiles in {self.machine.shared_bytes} bytes of shared memory"
             )
-        queues = tuple(map(tuple, self.queues))
+        table = self.layout.matrices["embedding"]
+        embed = Task(Op.EMBED, weights=table.offset, columns=table.columns)
+        stream = self._produce(self._stream(0), embed, self.residual_shares)
+        for index in range(len(self.spec.layers)):
+            stream = self._add_layer(index, stream)
+        self._add_head(stream)
+        queues, tags = tuple(map(tuple, self.queues)), len(self.spec.layers) + 1
         return Program(
-            self.spec, self.machine, self.layout, queues, self.mailboxes, self.splits, last + 1, shared
+            self.spec, self.machine, self.layout, queues, self.mailboxes, self.splits, tags, shared, self.width
         )
 
-    def _add_layer(self, index: int) -> None:
-        at, tag = f"layers.{index}.", index + 1
-        layer, matrices = self.spec.layers[index], self.layout.matrices
-        qkv = self._mailbox("qkv", index, matrices[at + "qkv"].rows)
-        attended = self._mailbox("attended", index, padded(layer.mixer.q_width))
-        mixed = self._mailbox("mixed", index, padded(self.spec.hidden))
-        gated = self._mailbox("gated", index, padded(layer.mlp.width))
+    def _add_layer(self, index: int, stream: _Value) -> _Value:
+        layer = self.spec.layers[index]
+        qkv = self._tagged("qkv", index, self.layout.matrices[f"layers.{index}.qkv"].rows)
+        qkv = self._project(Op.QKV, index, stream, qkv, "mixer_norm")
+        attended = self._attend(index, qkv)
+        mixed = self._project(Op.OUT, index, attended, self._input("mixed", index, padded(self.spec.hidden)))
+        if isinstance(layer.mlp, ExpertsSpec):
+            return self._add_experts(index, layer.mlp, mixed)
+        gated = self._input("gated", index, padded(layer.mlp.width))
+        gated = self._project(Op.GATE_UP, index, mixed, gated, "mlp_norm")
+        return self._project(Op.DOWN, index, gated, self._stream(index + 1))
 
-        def task(op: Op, source: int, target: int) -> Task:
-            return Task(op, index, source=source, source_tag=tag, target=target, target_tag=tag)
-
-        self._project(task(Op.QKV, self._stream(index), qkv), at + "qkv", at + "mixer_norm")
-        self._attend(task(Op.ATTEND, qkv, attended))
-        self._project(task(Op.OUT, attended, mixed), at + "out")
-        self._project(task(Op.GATE_UP, mixed, gated), at + "gate_up", at + "mlp_norm")
-        self._project(task(Op.DOWN, gated, self._stream(index + 1))._replace(target_tag=tag + 1), at + "down")
-
-    def _project(self, task: Task, name: str, gain: str = "") -> None:
-        matrix = self.layout.matrices[name]
-        shares = self.residual_shares if task.op in (Op.OUT, Op.DOWN) else self._deal(matrix.blocks)
-        task = task._replace(
-            weights=matrix.offset,
-            columns=matrix.columns,
-            gain=self._vector(gain),
-            bias=self._vector(name + "_bias"),
-        )
-        self._assign(task, shares)
-        for worker, _, count in shares:
-            self.load[worker] += 2 * count * BLOCK_ROWS * matrix.columns
-
-    def _attend(self, task: Task) -> None:
-        mixer = self.spec.layers[task.layer].mixer
+    def _attend(self, index: int, qkv: _Value) -> _Value:
+        mixer = self.spec.layers[index].mixer
+        attended = self._input("attended", index, padded(mixer.q_width))
         # For each head and split: the outputs, the maximum and the total, as float32 and a tag each.
-        partials = self._mailbox("partials", task.layer, 2 * mixer.heads * self.splits * (mixer.head_dim + 2))
-        task = task._replace(window=min(mixer.window or 0, self.spec.max_positions))
-        # Short contexts use the first units alone: give those to the workers with the least to read.
+        partials = self._tagged("partials", index, 2 * mixer.heads * self.splits * (mixer.head_dim + 2))
+        window = min(mixer.window or 0, self.spec.max_positions)
+        gain = self._vector(f"layers.{index}.qk_norm")
+        attend = _reading(qkv, Task(Op.ATTEND, index, gain=gain, partials=partials.mailbox, window=window))
+        # A short context uses the first units alone: give those to the workers with the least to read.
         # A unit keeps its worker from step to step, so KV never crosses SMs within a launch.
-        shares = self._deal(self.splits * mixer.kv_heads, lightest_first=True)
-        gain = self._vector(f"layers.{task.layer}.qk_norm")
-        self._assign(task._replace(gain=gain, partials=partials), shares)
-        for worker, first, count in shares:
-            first_split_units = max(0, min(count, mixer.kv_heads - first))
+        units = self._deal(self.splits * mixer.kv_heads, lightest_first=True)
+        for worker, first, size in units if self.width == 1 else ():
+            first_split_units = max(0, min(size, mixer.kv_heads - first))
             self.load[worker] += first_split_units * 4 * mixer.head_dim * SPAN_POSITIONS // 2
-        if self.splits > 1:
-            self._assign(task._replace(op=Op.MERGE, source=partials), self._deal(mixer.heads))
+        heads = self._deal(self.width * mixer.heads) if self.splits > 1 else []
+        # One signal covers both of a worker's tasks.
+        merging = {share.worker for share in heads}
+        self._produce(attended._replace(counter=NONE), attend, [s for s in units if s.worker in merging])
+        attended = self._produce(attended, attend, [s for s in units if s.worker not in merging])
+        return self._produce(attended, _reading(partials, Task(Op.MERGE, index, window=window)), heads)
 
-    def _deal(self, items: int, lightest_first: bool = False) -> list[Share]:
+    def _add_experts(self, index: int, experts: ExpertsSpec, mixed: _Value) -> _Value:
+        at = f"layers.{index}."
+        scores = self._tagged("scores", index, self.layout.matrices[at + "router"].rows, words_each=2)
+        scores = self._project(Op.ROUTER, index, mixed, scores, "mlp_norm")
+        # Every worker with a share gets a block whatever the routing, so none reads without being waited for.
+        blocks = experts.chosen * self.layout.matrices[at + "expert_gate_up"].blocks
+        sharing = [share.worker for share in self._deal(blocks)]
+        routing = sorted({*sharing, *(share.worker for share in self.residual_shares)})
+        self._assign(_reading(scores, Task(Op.ROUTE, index)), _ranks(routing))
+        gated = self._input("chosen", index, experts.chosen * expert_pitch(experts))
+        gate_up = _reading(mixed, self._projection(Op.EXPERT_GATE_UP, index, "mlp_norm"))
+        gated = self._produce(gated, gate_up, _ranks(sharing))
+        return self._project(Op.EXPERT_DOWN, index, gated, self._stream(index + 1))
+
+    def _add_head(self, stream: _Value) -> None:
+        last, head = len(self.spec.layers), self.layout.matrices["head"]
+        shares = self._deal(head.blocks)
+        self.queues[0].append(Task(Op.LISTEN, last))
+        task = Task(Op.HEAD, last, weights=head.offset, columns=head.columns, gain=self._vector("final_norm"))
+        self._assign(_reading(stream, task), shares)
+        # Rounds alternate between two sets. Everyone speaks in each, so nobody is more than one behind.
+        messages = self._mailbox("messages", self.width * 2 * self.machine.workers * MESSAGE_WORDS)
+        everyone = {worker: _Share(worker, 0, 0) for worker in range(self.machine.workers)}
+        everyone |= {share.worker: share for share in shares}
+        self._assign(Task(Op.SAMPLE, last, source=messages, target=messages), [*everyone.values()])
+
+    def _project(self, op: Op, index: int, source: _Value, target: _Value, gain: str = "") -> _Value:
+        task = _reading(source, self._projection(op, index, gain))
+        blocks = self.layout.matrices[f"layers.{index}.{op.name.lower()}"].blocks
+        shares = self.residual_shares if op in _RESIDUAL_OPS else self._deal(blocks)
+        for worker, _, size in shares:
+            self.load[worker] += 2 * size * BLOCK_ROWS * task.columns
+        return self._produce(target, task, shares)
+
+    def _projection(self, op: Op, index: int, gain: str) -> Task:
+        name = f"layers.{index}.{op.name.lower()}"
+        matrix, bias = self.layout.matrices[name], self._vector(name + "_bias")
+        gain_offset = self._vector(f"layers.{index}.{gain}")
+        return Task(op, index, weights=matrix.offset, columns=matrix.columns, gain=gain_offset, bias=bias)
+
+    def _produce(self, value: _Value, task: Task, shares: list[_Share]) -> _Value:
+        """Has `shares` of `task` write `value`, whose readers must then wait for them too."""
+        task = task._replace(target=value.mailbox, target_tag=value.tag, pitch=value.pitch)
+        self._assign(task._replace(signal=value.counter), shares)
+        return value if value.counter == NONE else value._replace(arrivals=value.arrivals + len(shares))
+
+    def _assign(self, task: Task, shares: list[_Share]) -> None:
+        for worker, first, size in shares:
+            self.queues[worker].append(Task(task.op, task.layer, first, size, *task[4:]))
+
+    def _deal(self, items: int, lightest_first: bool = False) -> list[_Share]:
         """Contiguous, nearly equal shares. The workers with the least to read take the remainder."""
         workers = range(self.machine.workers)
         by_load = sorted(workers, key=self.load.__getitem__)
@@ -126,29 +165,49 @@ class _Planner:
         larger = set(by_load[:remainder])
         shares, first = [], 0
         for worker in by_load if lightest_first else workers:
-            if count := base + (worker in larger):
-                shares.append((worker, first, count))
-                first += count
+            if size := base + (worker in larger):
+                shares.append(_Share(worker, first, size))
+                first += size
         return shares
-
-    def _assign(self, task: Task, shares: list[Share]) -> None:
-        for worker, first, count in shares:
-            self.queues[worker].append(Task(task.op, task.layer, first, count, *task[4:]))
 
     def _vector(self, name: str) -> int:
         vector = self.layout.vectors.get(name)
         return vector.offset if vector else NONE
 
-    def _stream(self, layer: int) -> int:
+    def _stream(self, layer: int) -> _Value:
         """The residual stream as it enters `layer`."""
-        return self._mailbox("stream", layer, padded(self.spec.hidden))
+        return self._input("stream", layer, padded(self.spec.hidden))
 
-    def _mailbox(self, kind: str, layer: int | None, words: int) -> int:
+    def _input(self, kind: str, layer: int, values: int) -> _Value:
+        """What a projection reads. Every SM reads all of it, so a batch cannot afford tags."""
+        if self.width == 1:
+            return self._tagged(kind, layer, values)
+        mailbox = self._mailbox(self._name(kind, layer), self.width * values // 2, tagged=False)
+        # Each layer has its own counter, since an idle task may signal layers ahead of the rest.
+        return _Value(mailbox, 0, values, self._mailbox(f"layers.{layer}.{kind}.counter", 1, tagged=False))
+
+    def _tagged(self, kind: str, layer: int, values: int, words_each: int = 1) -> _Value:
+        mailbox = self._mailbox(self._name(kind, layer), self.width * values * words_each)
+        return _Value(mailbox, layer + 1, values)
+
+    def _name(self, kind: str, layer: int) -> str:
         """Layers share a mailbox of one kind and size, which keeps it in the L2 cache."""
-        name = f"layers.{layer}.{kind}" if self.keep_activations and layer is not None else kind
+        return f"layers.{layer}.{kind}" if self.keep_activations else kind
+
+    def _mailbox(self, name: str, words: int, tagged: bool = True) -> int:
         if name in self.mailboxes and self.mailboxes[name].words != words:
             name = f"{name}.{words}"
         if name not in self.mailboxes:
-            self.mailboxes[name] = Mailbox(self.mail_words, words)
+            self.mailboxes[name] = Mailbox(self.mail_words, words, tagged)
             self.mail_words += round_up(words, _LINE_WORDS)
         return self.mailboxes[name].offset
+
+
+def _reading(value: _Value, task: Task) -> Task:
+    return task._replace(
+        source=value.mailbox, source_tag=value.tag, counter=value.counter, arrivals=value.arrivals
+    )
+
+
+def _ranks(workers: list[int]) -> list[_Share]:
+    return [_Share(worker, rank, len(workers)) for rank, worker in enumerate(workers)]

@@ -23,6 +23,7 @@ class Machine:
 class Mailbox:
     offset: int  # in 32-bit words
     words: int
+    tagged: bool = True  # otherwise it is a counter, or holds plain bf16 under one
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,12 @@ class Program:
     splits: int  # the ways that attention divides the positions of one KV head
     tags_per_step: int
     shared: SharedMemory
+    width: int = 1  # the most rows that share a step
+
+    @property
+    def row_stride(self) -> int:
+        """Split s of row r is attended in slot (s + r * row_stride) % splits, which spreads short rows."""
+        return max(1, self.splits // self.width)
 
     @property
     def mail_words(self) -> int:

@@ -1,37 +1,29 @@
 """The budget of a worker's shared memory: what the ops need, and the rest for the ring."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
-from legato.checkpoint.spec import ModelSpec
-from legato.plan.abi import (
-    BLOCK_ROWS,
-    CONSUMER_WARPS,
-    GROUP_BLOCKS,
-    PROJECTIONS,
-    SLOT_BYTES,
-    TILE_COLUMNS,
-    Op,
-    Task,
-)
-from legato.plan.layout import round_up
+from legato.checkpoint.spec import ExpertsSpec, ModelSpec
+from legato.plan.abi import BLOCK_ROWS, CONSUMER_WARPS, GROUP_BLOCKS, SLOT_BYTES, TILE_COLUMNS
+from legato.plan.layout import expert_pitch, round_up
 
 MIN_SLOTS = 2
 MAX_SLOTS = 16
 HEAD_PADDING = 8  # elements after each head in shared memory, which keep heads in different banks
+SUMS_PADDING = 8  # the same after each batch row's sums
 _SMALL_FIELDS_BYTES = 1024  # barriers, flags, softmax statistics; the kernel asserts that they fit
+_ROW_STATE_BYTES = 64
 
 
 @dataclass(frozen=True)
 class SharedMemory:
     slots: int
-    scratch_bytes: int  # each warp's own: its columns of a projection's input, or its attention output
+    scratch_bytes: int  # each warp's own: its columns of an input or a gain, or its attention output
     residual_rows: int
     total_bytes: int
 
 
 def input_bytes(columns: int) -> int:
-    """The scratch that one warp needs for its part of a projection's input."""
+    """The scratch that one warp needs for its part of a bf16 vector."""
     return 2 * round_up(columns, TILE_COLUMNS) // CONSUMER_WARPS
 
 
@@ -40,24 +32,30 @@ def attention_bytes(spec: ModelSpec) -> int:
     return max(4 * layer.mixer.group * (layer.mixer.head_dim + HEAD_PADDING) for layer in spec.layers)
 
 
-def fixed_bytes(spec: ModelSpec, scratch_bytes: int, residual_rows: int) -> int:
+def staged_columns(spec: ModelSpec, width: int) -> int:
+    """The longest vector in the scratch. Wide inputs go straight to registers, and only gains are staged."""
+    longest = spec.hidden
+    for layer in spec.layers if width == 1 else ():
+        mlp = layer.mlp
+        gated = mlp.chosen * expert_pitch(mlp) if isinstance(mlp, ExpertsSpec) else mlp.width
+        longest = max(longest, layer.mixer.q_width, gated)
+    return longest
+
+
+def fixed_bytes(spec: ModelSpec, width: int, scratch_bytes: int, residual_rows: int) -> int:
     """Everything but the ring."""
-    sums = 2 * CONSUMER_WARPS * GROUP_BLOCKS * BLOCK_ROWS * 4
+    sides = 2 if width == 1 else 1
+    sums = sides * CONSUMER_WARPS * (GROUP_BLOCKS * BLOCK_ROWS + SUMS_PADDING + 1) * 4
+    experts = spec.experts
+    routing = round_up(experts.count, 32) + 6 * experts.chosen if experts else 64
+    per_row = sums + 4 * residual_rows + routing + _ROW_STATE_BYTES
     heads = max(2 * (layer.mixer.group + 2) * (layer.mixer.head_dim + HEAD_PADDING) for layer in spec.layers)
-    return round_up(
-        CONSUMER_WARPS * scratch_bytes + 4 * residual_rows + sums + heads + _SMALL_FIELDS_BYTES, 128
-    )
+    return round_up(CONSUMER_WARPS * scratch_bytes + width * per_row + heads + _SMALL_FIELDS_BYTES, 128)
 
 
-def budget(spec: ModelSpec, tasks: Iterable[Task], available: int) -> SharedMemory:
+def budget(spec: ModelSpec, width: int, residual_rows: int, available: int) -> SharedMemory:
     """The deepest ring that fits in `available` bytes. It has no slots if nothing does."""
-    columns = residual_rows = 0
-    for task in tasks:
-        if task.op in PROJECTIONS:
-            columns = max(columns, task.columns)
-        elif task.op is Op.EMBED:
-            residual_rows = max(residual_rows, task.count * BLOCK_ROWS)
-    scratch = round_up(max(input_bytes(columns), attention_bytes(spec)), 16)
-    fixed = fixed_bytes(spec, scratch, residual_rows)
+    scratch = round_up(max(input_bytes(staged_columns(spec, width)), attention_bytes(spec)), 16)
+    fixed = fixed_bytes(spec, width, scratch, residual_rows)
     slots = max(0, min(MAX_SLOTS, (available - fixed) // SLOT_BYTES))
     return SharedMemory(slots, scratch, residual_rows, fixed + slots * SLOT_BYTES)

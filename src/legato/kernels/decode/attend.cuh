@@ -5,77 +5,22 @@
 #pragma once
 #include "decode/consumer.cuh"
 #include "decode/context.cuh"
+#include "decode/heads.cuh"
 
-constexpr int PIECES = HEAD_DIM / 8;        // 16-byte pieces in a head
-constexpr int NEW_KEY = QUERY_GROUP;        // rows of Shared::heads
-constexpr int NEW_VALUE = QUERY_GROUP + 1;
 constexpr int PARTIAL_PAIRS = HEAD_DIM / 2 + 1;  // one split's outputs for a head, then its maximum and total
 
 static_assert(QUERY_GROUP <= 8, "only the upper half of the mma's rows is used");
-static_assert((QUERY_GROUP + 2) * PIECES <= CONSUMERS);
 
-DEVICE float negative_infinity() { return __uint_as_float(0xff800000u); }
-
-DEVICE ulonglong2* partial_address(const Consumer& me, int mailbox, int head, int split) {
-  return me.mailbox<ulonglong2>(mailbox) + (head * SPLITS + split) * PARTIAL_PAIRS;
-}
-
-// a * cosine + sign * b * sine
-DEVICE float4 turned(float4 a, float4 b, float4 cosine, float4 sine, float sign) {
-  return {a.x * cosine.x + sign * b.x * sine.x, a.y * cosine.y + sign * b.y * sine.y,
-          a.z * cosine.z + sign * b.z * sine.z, a.w * cosine.w + sign * b.w * sine.w};
-}
-
-// Fetches the group's queries, and the new key and value if wanted, into Shared::heads, normed and
-// turned. PIECES lanes take a head; each takes 4 dimensions and their 4 partners in the other half.
-DEVICE void stage_heads(Consumer& me, const Task& task, int kv_head, bool with_new) {
-  constexpr int HALF = HEAD_DIM / 2;
-  int head = threadIdx.x / PIECES;
-  int dim = threadIdx.x % PIECES * 4;
-  int heads = with_new ? QUERY_GROUP + 2 : QUERY_GROUP;
-  if (me.warp * LANES >= heads * PIECES) {
-    return;
-  }
-  bool normed = task.gain != NONE;
-  const float4* rope = reinterpret_cast<const float4*>(me.args.rope + u64(me.position()) * HEAD_DIM + dim);
-  float4 cosine = ptx::read(rope);
-  float4 sine = ptx::read(rope + HALF / 4);
-  uint2 gains[2] = {};
-  if (normed) {
-    const bf16* gain = me.args.vectors + task.gain + (head < NEW_KEY ? 0 : HEAD_DIM) + dim;
-    gains[0] = ptx::read_once(reinterpret_cast<const uint2*>(gain));
-    gains[1] = ptx::read_once(reinterpret_cast<const uint2*>(gain + HALF));
-  }
-  int source = head < NEW_KEY ? kv_head * QUERY_GROUP + head : HEADS + (head - NEW_KEY) * KV_HEADS + kv_head;
-  uint4 words[2];
-  const uint4* address = me.mailbox<uint4>(task.source + source * HEAD_DIM + dim);
-  me.receive(words, head < heads ? 0b11 : 0, me.tag(task.source_tag), [&](int i) { return address + i * HALF / 4; });
-
-  float4 low = activations(words[0]);
-  float4 high = activations(words[1]);
-  float squares = normed ? sum_lanes<PIECES>(sum_of_squares(low) + sum_of_squares(high)) : 0.0f;
-  if (head != NEW_VALUE) {
-    if (normed) {
-      float scale = ptx::rsqrt(squares * (1.0f / HEAD_DIM) + NORM_EPS);
-      low = with_gain(scaled(low, scale), gains[0]);
-      high = with_gain(scaled(high, scale), gains[1]);
-    }
-    float4 unturned = low;
-    low = turned(unturned, high, cosine, sine, -1.0f);
-    high = turned(high, unturned, cosine, sine, 1.0f);
-  }
-  if (head < heads) {
-    *reinterpret_cast<uint2*>(me.shared.heads[head] + dim) = pack_bf16(low);
-    *reinterpret_cast<uint2*>(me.shared.heads[head] + dim + HALF) = pack_bf16(high);
-  }
+DEVICE ulonglong2* partial_address(const Consumer& me, int mailbox, int row, int head, int split) {
+  return me.mailbox<ulonglong2>(mailbox) + ((row * HEADS + head) * SPLITS + split) * PARTIAL_PAIRS;
 }
 
 // One warp puts the new key and value in the cache. This step reads them from Shared::heads.
-DEVICE void append(Consumer& me, u8* cached_strip) {
+DEVICE void append(Consumer& me, u8* cached_strip, u32 position) {
   if (me.warp == CONSUMER_WARPS - 1 && me.lane < 2 * PIECES) {
     int is_value = me.lane / PIECES;
     int piece = me.lane % PIECES;
-    int row = is_value * STRIP_POSITIONS + me.position() % STRIP_POSITIONS;
+    int row = is_value * STRIP_POSITIONS + position % STRIP_POSITIONS;
     uint4* cached = reinterpret_cast<uint4*>(cached_strip + row * HEAD_BYTES) + (piece ^ swizzle(row));
     ptx::write(cached, reinterpret_cast<const uint4*>(me.shared.heads[NEW_KEY + is_value])[piece]);
   }
@@ -181,7 +126,7 @@ struct RunningSoftmax {
 };
 
 // Joins the warps' softmaxes in their order, and posts the result: finished, or for MERGE to finish.
-DEVICE void post_attention(Consumer& me, const Task& task, int kv_head, int split, bool is_split) {
+DEVICE void post_attention(Consumer& me, const Task& task, int row, int kv_head, int split, bool is_split) {
   int query = threadIdx.x / (HEAD_DIM / 4);
   int dim = threadIdx.x % (HEAD_DIM / 4) * 4;
   if (query >= QUERY_GROUP) {
@@ -199,17 +144,16 @@ DEVICE void post_attention(Consumer& me, const Task& task, int kv_head, int spli
     float2 softmax = me.shared.softmax[warp][query];
     float4 share = reinterpret_cast<const float4*>(me.shared.scratch[warp])[(query * HEAD_PITCH + dim) / 4];
     float weight = ptx::exp2(softmax.x - maximum);
-    total += weight * softmax.y;
-    y = {y.x + weight * share.x, y.y + weight * share.y, y.z + weight * share.z, y.w + weight * share.w};
+    total = fmaf(weight, softmax.y, total);
+    y = {fmaf(weight, share.x, y.x), fmaf(weight, share.y, y.y), fmaf(weight, share.z, y.z), fmaf(weight, share.w, y.w)};
   }
   int head = kv_head * QUERY_GROUP + query;
-  u32 tag = me.tag(task.target_tag);
   if (!is_split) {
-    uint4 words = activation_words(scaled(y, ptx::reciprocal(total)), tag);
-    ptx::post(me.mailbox<uint4>(task.target + head * HEAD_DIM + dim), words);
+    me.send(task, row, head * HEAD_DIM + dim, scaled(y, ptx::reciprocal(total)));
     return;
   }
-  ulonglong2* partial = partial_address(me, task.partials, head, split);
+  u32 tag = me.tag(task.source_tag);  // MERGE awaits the tag that this task's own input had
+  ulonglong2* partial = partial_address(me, task.partials, row, head, split);
   ptx::post(partial + dim / 2, partial_words(y.x, y.y, tag));
   ptx::post(partial + dim / 2 + 1, partial_words(y.z, y.w, tag));
   if (dim == 0) {
@@ -217,9 +161,12 @@ DEVICE void post_attention(Consumer& me, const Task& task, int kv_head, int spli
   }
 }
 
-DEVICE void attend_unit(Consumer& me, const Task& task, Context context, int kv_head, int split) {
-  u8* cached_strip = strip_address(me.args, task.layer, kv_head, context.newest);
-  stage_heads(me, task, kv_head, context.holds_newest(split));
+DEVICE void attend_unit(Consumer& me, const Task& task, int row, u32 unit) {
+  Context context(task, me.position(row));
+  int kv_head = unit % KV_HEADS;
+  int split = split_of(unit, row);
+  u8* cached_strip = strip_address(me.args, row, task.layer, kv_head, context.newest);
+  stage_heads(me, task, row, kv_head, context.holds_newest(split));
   // Every warp reads every staged query.
   me.sync();
   me.tracer.got_inputs();
@@ -238,21 +185,20 @@ DEVICE void attend_unit(Consumer& me, const Task& task, Context context, int kv_
   softmax.share(me);
   // All warps' shares are written.
   me.sync();
-  post_attention(me, task, kv_head, split, context.is_split());
+  post_attention(me, task, row, kv_head, split, context.is_split());
   if (context.holds_newest(split)) {
-    append(me, cached_strip);
+    append(me, cached_strip, context.newest);
   }
   // The shares and the staged heads are read before anyone reuses their memory.
   me.sync();
 }
 
 DEVICE void attend(Consumer& me, const Task& task) {
-  Context context(task, me.position());
 #pragma unroll 1
   for (u32 unit = task.first; unit < task.first + task.count; ++unit) {
     // An idle unit must not poll: nobody waits for it, so the next layer could overwrite the tag first.
-    if (context.is_active(unit / KV_HEADS)) {
-      attend_unit(me, task, context, unit % KV_HEADS, unit / KV_HEADS);
-    }
+    me.for_active_rows(
+        [&](int row) { return Context(task, me.position(row)).is_active(split_of(unit, row)); },
+        [&](int row) { attend_unit(me, task, row, unit); });
   }
 }

@@ -1,17 +1,11 @@
 // What a consumer thread carries from task to task, and the waits that all ops share.
 #pragma once
+#include "decode/arithmetic.cuh"
 #include "decode/instruments.cuh"
 #include "decode/mail.cuh"
 #include "decode/shared.cuh"
 #include "decode/watchdog.cuh"
 #include "ptx/warp.cuh"
-
-// A lane's best token so far, with a score whose unsigned order is the float's order.
-struct Candidate {
-  u32 score = 0;
-  u32 token = 0;
-  u32 flags = 0;
-};
 
 struct Consumer {
   const Arguments& args;
@@ -23,11 +17,39 @@ struct Consumer {
   Cursor ring{};
   int side = 0;  // of Shared::sums
   int step = 0;
-  int token = 0;      // this step's input; warp 0 only
-  Candidate best{};   // warp 0 only
   const int lane = threadIdx.x % LANES;
 
-  DEVICE int position() const { return args.position + step; }
+  DEVICE int position(int row) const { return args.rows[row].position + step; }
+
+  // Warp w finishes batch rows w and w + CONSUMER_WARPS.
+  template <class Visit>
+  DEVICE void for_own_rows(Visit visit) const {
+    if constexpr (WIDTH == 1) {
+      if (warp == 0) {
+        visit(0);
+      }
+    } else {
+#pragma unroll 1
+      for (int row = warp; row < args.row_count; row += CONSUMER_WARPS) {
+        visit(row);
+      }
+    }
+  }
+
+  // The whole warp visits each batch row that `is_active`, having asked about them all at once.
+  template <class IsActive, class Visit>
+  DEVICE void for_active_rows(IsActive is_active, Visit visit) const {
+    if constexpr (WIDTH == 1) {
+      if (is_active(0)) {
+        visit(0);
+      }
+    } else {
+#pragma unroll 1
+      for (u32 rows = ptx::ballot(lane < args.row_count && is_active(lane)); rows; rows &= rows - 1) {
+        visit(__ffs(rows) - 1);
+      }
+    }
+  }
 
   DEVICE u32 tag(int task_tag) const { return step * TAGS_PER_STEP + task_tag; }
 
@@ -72,6 +94,54 @@ struct Consumer {
     });
   }
 
+  // Hands values from `column` on to the next projection: as tagged words, or as bf16 under a counter.
+  DEVICE void send(const Task& task, int row, int column, float value) const {
+    if constexpr (WIDTH == 1) {
+      ptx::post(mailbox<u32>(task.target + column), activation_word(value, tag(task.target_tag)));
+    } else {
+      ptx::publish(mailbox<bf16>(task.target) + row * task.pitch + column, bf16(ptx::pack_bf16(value, 0.0f)));
+    }
+  }
+
+  DEVICE void send(const Task& task, int row, int column, float2 values) const {
+    if constexpr (WIDTH == 1) {
+      send_tagged(task, row, column, values);
+    } else {
+      ptx::publish(mailbox<u32>(task.target + (row * task.pitch + column) / 2), ptx::pack_bf16(values.x, values.y));
+    }
+  }
+
+  DEVICE void send(const Task& task, int row, int column, float4 values) const {
+    if constexpr (WIDTH == 1) {
+      ptx::post(mailbox<uint4>(task.target + column), activation_words(values, tag(task.target_tag)));
+    } else {
+      ptx::publish(mailbox<uint2>(task.target + (row * task.pitch + column) / 2), pack_bf16(values));
+    }
+  }
+
+  DEVICE void send_tagged(const Task& task, int row, int column, float2 values) const {
+    u32 own = tag(task.target_tag);
+    uint2 words = {activation_word(values.x, own), activation_word(values.y, own)};
+    ptx::post(mailbox<uint2>(task.target + row * task.pitch + column), words);
+  }
+
+  DEVICE void signal(const Task& task) {
+    // The release covers every warp's stores, since they come before this barrier.
+    sync();
+    if (threadIdx.x == CONSUMERS - 1) {
+      ptx::signal(mailbox<u32>(task.signal));
+    }
+  }
+
+  DEVICE void await_counter(const Task& task) {
+    if (warp == 0) {
+      u32 wanted = (step + 1) * task.arrivals;
+      watchdog.wait([&] { return ptx::ballot(lane == 0 && ptx::count(mailbox<u32>(task.counter)) >= wanted) != 0; });
+    }
+    // The acquire covers every warp's loads, since they come after this barrier.
+    sync();
+  }
+
   // The next tile of the ring, once it has landed. Every warp takes and releases every tile.
   DEVICE const u8* take_tile() {
     tracer.time_tile_wait([&] {
@@ -90,35 +160,3 @@ struct Consumer {
     ring.advance();
   }
 };
-
-DEVICE u32 low_bits(int count) { return (1u << min(max(count, 0), 31)) - 1; }
-
-// Butterflies over each run of WIDTH lanes. They leave the same bits in every lane of the run.
-template <int WIDTH>
-DEVICE float sum_lanes(float value) {
-#pragma unroll
-  for (int mask = 1; mask < WIDTH; mask *= 2) {
-    value += ptx::shuffle_xor(value, mask);
-  }
-  return value;
-}
-
-template <int WIDTH>
-DEVICE float max_lanes(float value) {
-#pragma unroll
-  for (int mask = 1; mask < WIDTH; mask *= 2) {
-    value = fmaxf(value, ptx::shuffle_xor(value, mask));
-  }
-  return value;
-}
-
-DEVICE float sum_of_squares(float4 v) { return v.x * v.x + v.y * v.y + v.z * v.z + v.w * v.w; }
-
-DEVICE float4 scaled(float4 v, float factor) { return {v.x * factor, v.y * factor, v.z * factor, v.w * factor}; }
-
-DEVICE float4 with_gain(float4 v, uint2 gain) {
-  return {v.x * ptx::low_bf16(gain.x), v.y * ptx::high_bf16(gain.x), v.z * ptx::low_bf16(gain.y),
-          v.w * ptx::high_bf16(gain.y)};
-}
-
-DEVICE uint2 pack_bf16(float4 v) { return {ptx::pack_bf16(v.x, v.y), ptx::pack_bf16(v.z, v.w)}; }

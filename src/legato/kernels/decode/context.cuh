@@ -51,10 +51,13 @@ struct Context {
   }
 };
 
+// Which split of a row a unit attends. Rows start at different units, so that short ones spread out.
+DEVICE u32 split_of(u32 unit, u32 row) { return (unit / KV_HEADS + SPLITS - row * ROW_STRIDE % SPLITS) % SPLITS; }
+
 // The strip that holds `position`.
-DEVICE u8* strip_address(const Arguments& args, int layer, int kv_head, u32 position) {
+DEVICE u8* strip_address(const Arguments& args, int row, int layer, int kv_head, u32 position) {
   constexpr int PAGE_STRIPS = PAGE_POSITIONS / STRIP_POSITIONS;
-  u64 page = u64(layer) * args.pool_pages + ptx::read(args.pages + position / PAGE_POSITIONS);
+  u64 page = u64(layer) * args.pool_pages + ptx::read(args.inputs + args.rows[row].pages + position / PAGE_POSITIONS);
   return args.kv + ((page * KV_HEADS + kv_head) * PAGE_STRIPS + position / STRIP_POSITIONS % PAGE_STRIPS) * STRIP_BYTES;
 }
 

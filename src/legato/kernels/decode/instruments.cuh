@@ -4,7 +4,8 @@
 #include "decode/shared.cuh"
 #include "ptx/memory.cuh"
 
-// Times each task in each consumer warp. Every step overwrites the one before it.
+// Times each task in each consumer warp. Every step overwrites the one before it. Moments come from
+// the common clock, since each SM's own drifts; the waits for tiles are too short for it.
 struct Tracer {
   u32 start = 0;
   u32 inputs_ready = 0;
@@ -12,7 +13,7 @@ struct Tracer {
 
   DEVICE void begin_task() {
     if constexpr (TRACE) {
-      start = ptx::cycles();
+      start = ptx::nanoseconds();
       inputs_ready = start;
       tile_wait = 0;
     }
@@ -20,7 +21,7 @@ struct Tracer {
 
   DEVICE void got_inputs() {
     if constexpr (TRACE) {
-      inputs_ready = ptx::cycles();
+      inputs_ready = ptx::nanoseconds();
     }
   }
 
@@ -37,14 +38,14 @@ struct Tracer {
 
   DEVICE void end_task(const Arguments& args, int record) {
     if constexpr (TRACE) {
-      uint4 times = {start, inputs_ready, tile_wait, ptx::cycles()};
+      uint4 times = {start, inputs_ready, tile_wait, u32(ptx::nanoseconds())};
       if (threadIdx.x % LANES == 0) {
         ptx::write(reinterpret_cast<uint4*>(args.trace) + record * CONSUMER_WARPS + threadIdx.x / LANES, times);
       }
     }
   }
 
-  // Pairs this SM's clock with the common one, at the launch's start (0) or end (1).
+  // Gives the rate of this SM's clock, by pairing it with the common one at the launch's start (0) or end (1).
   DEVICE static void align_clocks(const Arguments& args, int which) {
     if constexpr (TRACE) {
       if (threadIdx.x == 0) {

@@ -5,11 +5,12 @@
 #include "decode/merge.cuh"
 #include "decode/producer.cuh"
 #include "decode/project.cuh"
+#include "decode/route.cuh"
 #include "decode/sample.cuh"
 
 // Each of the three warpgroups starts with 168 a thread.
-constexpr int CONSUMER_REGISTERS = 224;
-constexpr int PRODUCER_REGISTERS = 56;
+constexpr int CONSUMER_REGISTERS = 216;
+constexpr int PRODUCER_REGISTERS = 72;
 
 // Calls run(task, step, record) on this worker's tasks, step after step, until it returns true.
 template <class Run>
@@ -40,6 +41,8 @@ DEVICE void produce(const Arguments& args, Shared& shared) {
       me.copy_weights(task);
     } else if (task.op == Op::ATTEND) {
       me.copy_kv(task, step);
+    } else if (HAS_EXPERTS && task.op == Op::ROUTE) {
+      me.await_routing();
     }
     return me.stopped();
   });
@@ -48,7 +51,7 @@ DEVICE void produce(const Arguments& args, Shared& shared) {
 
 DEVICE void consume(const Arguments& args, Shared& shared, int warp) {
   Consumer me{args, shared, warp};
-  me.token = ptx::read(args.tokens_in);
+  start_rows(me);
   Tracer::align_clocks(args, 0);
   walk_queue(args, me.watchdog, [&](const Task& task, int step, int record) {
     bool leave = false;
@@ -61,12 +64,17 @@ DEVICE void consume(const Arguments& args, Shared& shared, int warp) {
       attend(me, task);
     } else if (task.op == Op::MERGE) {
       merge(me, task);
+    } else if (HAS_EXPERTS && task.op == Op::ROUTE) {
+      route(me, task);
     } else if (task.op == Op::EMBED) {
       embed(me, task);
     } else if (task.op == Op::LISTEN) {
       listen(me);
     } else {
       leave = sample(me, task);
+    }
+    if (WIDTH > 1 && task.signal != NONE) {
+      me.signal(task);
     }
     me.tracer.end_task(args, record);
     return leave;
@@ -84,6 +92,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) decode(const __grid_con
       ptx::init(shared.full[slot], 1);
       ptx::init(shared.empty[slot], CONSUMER_WARPS);
     }
+    ptx::init(shared.routed, 1);
+    shared.started = args.nanoseconds ? ptx::nanoseconds() : 0;
     shared.sealed_steps = 0;
     shared.leaving = 0;
     ptx::fence_shared_for_copies();

@@ -20,17 +20,13 @@ DEVICE bool is_fresh(uint4 words, u32 tag) {
   return (((words.x ^ tag) | (words.y ^ tag) | (words.z ^ tag) | (words.w ^ tag)) & MAX_TAG) == 0;
 }
 
-// Two partial sums, or a vote: 32 bits above, the tag below, twice.
-DEVICE ulonglong2 wide_words(u32 first, u32 second, u32 tag) {
-  return {u64(first) << 32 | tag, u64(second) << 32 | tag};
-}
-
+// Two float32 sums, each above its own tag.
 DEVICE ulonglong2 partial_words(float first, float second, u32 tag) {
-  return wide_words(__float_as_uint(first), __float_as_uint(second), tag);
+  return {u64(__float_as_uint(first)) << 32 | tag, u64(__float_as_uint(second)) << 32 | tag};
 }
 
 DEVICE float2 partials(ulonglong2 words) {
   return {__uint_as_float(words.x >> 32), __uint_as_float(words.y >> 32)};
 }
 
-DEVICE bool is_fresh(ulonglong2 words, u32 tag) { return u32(words.x) == tag && u32(words.y) == tag; }
+DEVICE bool is_fresh(ulonglong2 words, u32 tag) { return u16(words.x) == tag && u16(words.y) == tag; }

@@ -6,8 +6,8 @@ constexpr int MERGE_PAIRS = HEAD_DIM / CONSUMER_WARPS / 2;  // for each warp
 
 static_assert(SPLITS <= LANES);
 
-DEVICE void merge_head(Consumer& me, const Task& task, int head, bool active) {
-  const ulonglong2* partial = partial_address(me, task.source, head, me.lane);
+DEVICE void merge_head(Consumer& me, const Task& task, int row, int head, bool active) {
+  const ulonglong2* partial = partial_address(me, task.source, row, head, me.lane);
   ulonglong2 words[MERGE_PAIRS + 1];  // this warp's outputs, then the maximum and total
   me.receive(words, active ? ~0u : 0, me.tag(task.source_tag),
              [&](int i) { return partial + (i < MERGE_PAIRS ? me.warp * MERGE_PAIRS + i : HEAD_DIM / 2); });
@@ -16,7 +16,6 @@ DEVICE void merge_head(Consumer& me, const Task& task, int head, bool active) {
   float2 softmax = active ? partials(words[MERGE_PAIRS]) : float2{negative_infinity(), 0.0f};
   float weight = ptx::exp2(softmax.x - max_lanes<LANES>(softmax.x));
   weight *= ptx::reciprocal(sum_lanes<LANES>(weight * softmax.y));
-  uint4* target = me.mailbox<uint4>(task.target + head * HEAD_DIM + me.warp * 2 * MERGE_PAIRS);
 #pragma unroll
   for (int i = 0; i < MERGE_PAIRS / 2; ++i) {
     float2 low = partials(words[2 * i]);
@@ -24,18 +23,19 @@ DEVICE void merge_head(Consumer& me, const Task& task, int head, bool active) {
     float4 y = {sum_lanes<LANES>(weight * low.x), sum_lanes<LANES>(weight * low.y),
                 sum_lanes<LANES>(weight * high.x), sum_lanes<LANES>(weight * high.y)};
     if (me.lane == 0) {
-      ptx::post(target + i, activation_words(y, me.tag(task.target_tag)));
+      me.send(task, row, head * HEAD_DIM + me.warp * 2 * MERGE_PAIRS + 4 * i, y);
     }
   }
 }
 
 DEVICE void merge(Consumer& me, const Task& task) {
-  Context context(task, me.position());
-  if (!context.is_split()) {
-    return;
-  }
+  int end = min(task.first + task.count, row_count(me.args) * HEADS);
 #pragma unroll 1
-  for (int head = task.first; head < task.first + task.count; ++head) {
-    merge_head(me, task, head, me.lane < SPLITS && context.is_active(me.lane));
+  for (u32 item = task.first; item < end; ++item) {
+    int row = WIDTH == 1 ? 0 : item / HEADS;
+    Context context(task, me.position(row));
+    if (context.is_split()) {
+      merge_head(me, task, row, item % HEADS, me.lane < SPLITS && context.is_active(me.lane));
+    }
   }
 }

@@ -5,6 +5,7 @@
 #pragma once
 #include "decode/context.cuh"
 #include "decode/instruments.cuh"
+#include "decode/product.cuh"
 #include "decode/shared.cuh"
 #include "decode/watchdog.cuh"
 #include "ptx/copy.cuh"
@@ -19,6 +20,7 @@ struct Producer {
   Cursor next{};
   // TILES_IN_FLIGHT behind `next`. It starts in the lap before the first, which counts as finished.
   Cursor oldest{SLOTS - TILES_IN_FLIGHT, 1};
+  u32 routing_parity = 0;
   bool dismissed = false;
   const u64 policy = ptx::evict_first_policy();
 
@@ -69,37 +71,45 @@ struct Producer {
     oldest.advance();
   }
 
-  // In the order of `multiply`: by group of row blocks, then by chunk of columns, then by block.
+  // In the order of `project`: by group of row blocks, then by chunk of columns, then by block.
   DEVICE void copy_weights(const Task& task) {
-    constexpr int COLUMN_BYTES = FRAGMENT_BYTES / FRAGMENT_COLUMNS;
-    u32 block_bytes = task.columns * COLUMN_BYTES;
-    const u8* group = args.tiles + u64(task.weights) * FRAGMENT_BYTES + u64(task.first) * block_bytes;
+    Product product(task, shared.routing);
+    const u8* matrix = args.tiles + u64(task.weights) * FRAGMENT_BYTES;
 #pragma unroll 1
-    for (int left = task.count; left > 0; left -= GROUP_BLOCKS) {
+    for (int group = product.first; group < product.end; group += GROUP_BLOCKS) {
 #pragma unroll 1
-      for (u32 chunk = 0; chunk < block_bytes; chunk += SLOT_BYTES) {
+      for (int chunk = 0; chunk < product.chunks; ++chunk) {
 #pragma unroll 1
-        for (int block = 0; block < min(left, GROUP_BLOCKS); ++block) {
-          copy_tile(group + block * block_bytes + chunk, min(u32(SLOT_BYTES), block_bytes - chunk));
+        for (int block = group; block < min(group + GROUP_BLOCKS, product.end); ++block) {
+          copy_tile(matrix + product.tile_offset(block, chunk), product.tile_bytes(chunk));
         }
       }
-      group += GROUP_BLOCKS * block_bytes;
     }
   }
 
   DEVICE void copy_kv(const Task& task, int step) {
-    Context context(task, args.position + step);
 #pragma unroll 1
     for (u32 unit = task.first; unit < task.first + task.count; ++unit) {
-      if (!context.is_active(unit / KV_HEADS) || stopped()) {
-        continue;
+#pragma unroll 1
+      for (int row = 0; row < row_count(args); ++row) {
+        Context context(task, args.rows[row].position + step);
+        if (!context.is_active(split_of(unit, row)) || stopped()) {
+          continue;
+        }
+        // The keys and values of all earlier steps are written. Only this worker wrote this unit's.
+        wait_for_consumers([&] { return ptx::load_acquire(shared.sealed_steps) >= step; });
+        context.for_each_tile(split_of(unit, row), [&](u32 start) {
+          copy_tile(strip_address(args, row, task.layer, unit % KV_HEADS, start), context.tile_bytes(start));
+        });
       }
-      // The keys and values of all earlier steps are written. Only this worker wrote this unit's.
-      wait_for_consumers([&] { return ptx::load_acquire(shared.sealed_steps) >= step; });
-      context.for_each_tile(unit / KV_HEADS, [&](u32 start) {
-        copy_tile(strip_address(args, task.layer, unit % KV_HEADS, start), context.tile_bytes(start));
-      });
     }
+  }
+
+  // The one point where the weight stream depends on an activation. The consumers cannot route again
+  // before they have used tiles that follow this wait, so no phase is missed.
+  DEVICE void await_routing() {
+    wait_for_consumers([&] { return ptx::try_wait(shared.routed, routing_parity); });
+    routing_parity ^= 1;
   }
 
   // No copy may land in shared memory that the block has given back.

@@ -1,174 +1,132 @@
-// QKV, OUT, GATE_UP, DOWN and HEAD: some rows of a matrix, times a mailbox.
-//
-// Of every TILE_COLUMNS columns, warp w multiplies the w-th eighth, and fetches just that part of the
-// input. So a warp starts as soon as its own columns arrive, and one barrier ends a group of rows.
+// The projections: some rows of a matrix times each batch row's input, and what each op does with them.
 #pragma once
-#include "decode/consumer.cuh"
-#include "decode/sample.cuh"
+#include "decode/input.cuh"
+#include "decode/logits.cuh"
 
-constexpr int WARP_COLUMNS = TILE_COLUMNS / CONSUMER_WARPS;
-constexpr int WARP_FRAGMENTS = WARP_COLUMNS / FRAGMENT_COLUMNS;
-constexpr int ROW_LANES = 4;  // the lanes that hold one row of an mma operand
-constexpr int MAX_CHUNKS = (MAX_COLUMNS + TILE_COLUMNS - 1) / TILE_COLUMNS;
-constexpr int GATHER_CHUNKS = MAX_CHUNKS < 8 ? MAX_CHUNKS : 8;  // in registers at once
-constexpr u32 BF16_ONES = 0x3f803f80;
-constexpr float LOG2_E = 1.4426950408889634f;
+static_assert(GROUP_ROWS <= 2 * LANES, "a lane finishes one pair of outputs");
 
-static_assert(WARP_COLUMNS == 4 * LANES, "a lane fetches one 16-byte vector of each chunk");
-static_assert(GROUP_ROWS <= 2 * LANES, "a lane of warp 0 finishes one pair of rows");
-
-// Brings this warp's columns of the input into its scratch as bf16, times the norm's gain if any.
-// The norm's other factor is the same for all columns, so it waits until after the product.
-// Returns the sum of this warp's squares.
-DEVICE float gather(Consumer& me, const Task& task) {
-  bool normed = task.gain != NONE;
-  // Two lanes interleave their words, which puts them in the order of an A operand.
-  u32* staged = reinterpret_cast<u32*>(me.shared.scratch[me.warp]) + me.lane / 2 * 4 + me.lane % 2;
-  float squares = 0.0f;
-#pragma unroll 1
-  for (int start = me.warp * WARP_COLUMNS; start < task.columns; start += GATHER_CHUNKS * TILE_COLUMNS) {
-    int column = start + 4 * me.lane;
-    int chunks = (task.columns - start + TILE_COLUMNS - 1) / TILE_COLUMNS;
-    u32 wanted = low_bits((task.columns - column + TILE_COLUMNS - 1) / TILE_COLUMNS);
-    const uint2* gain = reinterpret_cast<const uint2*>(me.args.vectors + task.gain + column);
-    uint2 gains[GATHER_CHUNKS];
-#pragma unroll
-    for (int i = 0; i < GATHER_CHUNKS; ++i) {
-      gains[i] = normed && wanted >> i & 1 ? ptx::read_once(gain + i * TILE_COLUMNS / 4) : uint2{BF16_ONES, BF16_ONES};
-    }
-    uint4 words[GATHER_CHUNKS];
-    const uint4* source = me.mailbox<uint4>(task.source + column);
-    me.receive(words, wanted, me.tag(task.source_tag), [&](int i) { return source + i * TILE_COLUMNS / 4; });
-#pragma unroll
-    for (int i = 0; i < GATHER_CHUNKS; ++i) {
-      if (i >= chunks) {
-        break;
-      }
-      float4 x = activations(words[i]);
-      squares += sum_of_squares(x);
-      x = with_gain(x, gains[i]);
-      staged[i * 2 * LANES] = ptx::pack_bf16(x.x, x.y);
-      staged[i * 2 * LANES + 2] = ptx::pack_bf16(x.z, x.w);
-    }
-    staged += GATHER_CHUNKS * 2 * LANES;
-  }
-  // Lanes read one another's staged columns.
-  ptx::sync_warp();
-  me.tracer.got_inputs();
-  return normed ? sum_lanes<LANES>(squares) : 0.0f;
-}
-
-// Multiplies the ring's next `blocks` row blocks, chunk by chunk, and leaves this warp's sums in
-// shared memory.
+// Multiplies one chunk of the input by the ring's next `blocks` tiles, and adds the products to this
+// warp's sums in shared memory.
 //
 // Weights are the mma's B operand, and a lane's 8 adjacent columns stand in for the scattered ones of
-// two mmas. Both take the same A, as it was loaded: the input's first half-vectors are row 0, and its
-// second ones row 8. The other rows are spare.
-DEVICE void multiply(Consumer& me, int columns, int blocks) {
-  const uint4* staged = reinterpret_cast<const uint4*>(me.shared.scratch[me.warp]) + me.lane;
-  float2* sums = reinterpret_cast<float2*>(me.shared.sums[me.side][me.warp]) + me.lane;
-  bool holds_input = me.lane < ROW_LANES;
+// two mmas. Both take the same A: the first uses its upper half, and the second its lower.
+DEVICE void multiply(Consumer& me, const Product& product, const Operands& x, int chunk, int blocks) {
+  constexpr int PANEL_PAIRS = PANEL_ROWS * (GROUP_ROWS + SUMS_PADDING) / 2;
+  bool holds_row = me.lane / ROW_LANES < WIDTH;
+  float2* sums = reinterpret_cast<float2*>(me.shared.sums[me.side][me.warp][holds_row ? me.lane / ROW_LANES : 0]) +
+                 me.lane % ROW_LANES;
+  int offsets[WARP_FRAGMENTS];
+#pragma unroll
+  for (int i = 0; i < WARP_FRAGMENTS; ++i) {
+    // Past the end of a short tile, zeros meet its first fragment: cheaper than a branch.
+    int fragment = me.warp * WARP_FRAGMENTS + i;
+    offsets[i] = (WHOLE_TILES || product.has_column(chunk, fragment * FRAGMENT_COLUMNS) ? fragment : 0) * LANES + me.lane;
+  }
 #pragma unroll 1
-  for (int chunk_start = 0; chunk_start < columns; chunk_start += TILE_COLUMNS) {
-    uint4 x[WARP_FRAGMENTS];
-    int offsets[WARP_FRAGMENTS];
+  for (int block = 0; block < blocks; ++block) {
+    float2 sum[PANELS];
+#pragma unroll
+    for (int panel = 0; panel < PANELS; ++panel) {
+      sum[panel] = holds_row && chunk > 0 ? sums[panel * PANEL_PAIRS + block * ROW_LANES] : float2{};
+    }
+    const uint4* tile = reinterpret_cast<const uint4*>(me.take_tile());
+    uint4 weights[WARP_FRAGMENTS];
 #pragma unroll
     for (int i = 0; i < WARP_FRAGMENTS; ++i) {
-      // Past the end of a short tile, zeros meet its first fragment: cheaper than a branch.
-      int fragment = me.warp * WARP_FRAGMENTS + i;
-      bool present = WHOLE_TILES || chunk_start + fragment * FRAGMENT_COLUMNS < columns;
-      x[i] = present && holds_input ? staged[i * ROW_LANES] : uint4{};
-      offsets[i] = (present ? fragment : 0) * LANES + me.lane;
+      weights[i] = tile[offsets[i]];
     }
-    staged += WARP_FRAGMENTS * ROW_LANES;
-    // A tile's loads are issued before the sums of the tile before it are needed, which hides both waits.
-    uint4 weights[WARP_FRAGMENTS];
-    auto load_tile = [&] {
-      const uint4* tile = reinterpret_cast<const uint4*>(me.take_tile());
+    float upper[PANELS][4] = {};
+    float lower[PANELS][4] = {};
 #pragma unroll
-      for (int i = 0; i < WARP_FRAGMENTS; ++i) {
-        weights[i] = tile[offsets[i]];
-      }
-    };
-    load_tile();
-#pragma unroll 1
-    for (int block = 0; block < blocks; ++block) {
-      float2 sum = holds_input && chunk_start > 0 ? sums[block * ROW_LANES] : float2{};
-      float first[2][4] = {};  // two chains each, to overlap the mma's latency
-      float second[2][4] = {};
+    for (int i = 0; i < WARP_FRAGMENTS; ++i) {
 #pragma unroll
-      for (int i = 0; i < WARP_FRAGMENTS; ++i) {
-        ptx::mma(first[i % 2], x[i], weights[i].x, weights[i].y);
-        ptx::mma(second[i % 2], x[i], weights[i].z, weights[i].w);
+      for (int panel = 0; panel < PANELS; ++panel) {
+        ptx::mma(upper[panel], x[panel][i], weights[i].x, weights[i].y);
+        ptx::mma(lower[panel], x[panel][i], weights[i].z, weights[i].w);
       }
-      me.release_tile();
-      if (block + 1 < blocks) {
-        load_tile();
-      }
-      sum.x += (first[0][0] + second[0][2]) + (first[1][0] + second[1][2]);
-      sum.y += (first[0][1] + second[0][3]) + (first[1][1] + second[1][3]);
-      if (holds_input) {
-        sums[block * ROW_LANES] = sum;
+    }
+    me.release_tile();
+#pragma unroll
+    for (int panel = 0; panel < PANELS; ++panel) {
+      if (holds_row) {
+        sums[panel * PANEL_PAIRS + block * ROW_LANES] = {sum[panel].x + (upper[panel][0] + lower[panel][2]),
+                                                         sum[panel].y + (upper[panel][1] + lower[panel][3])};
       }
     }
   }
 }
 
-// This lane's pair of rows, added over the warps in their order, and normed.
-DEVICE float2 add_warps(Consumer& me, bool normed) {
+// This lane's pair of outputs, added over the warps in their order, and normed.
+DEVICE float2 add_warps(const Consumer& me, int row, bool normed) {
   float2 y = {};
   float squares = 0.0f;
 #pragma unroll
   for (int warp = 0; warp < CONSUMER_WARPS; ++warp) {
-    float2 share = reinterpret_cast<const float2*>(me.shared.sums[me.side][warp])[me.lane];
-    y.x += share.x;
-    y.y += share.y;
-    squares += me.shared.squares[me.side][warp];
+    float2 share = reinterpret_cast<const float2*>(me.shared.sums[me.side][warp][row])[me.lane];
+    y = {y.x + share.x, y.y + share.y};
+    squares += normed ? me.shared.squares[me.side][row][warp] : 0.0f;
   }
-  float scale = normed ? ptx::rsqrt(squares * (1.0f / HIDDEN) + NORM_EPS) : 1.0f;
+  float scale = normed ? ptx::rsqrt(fmaf(squares, 1.0f / HIDDEN, NORM_EPS)) : 1.0f;
   return {y.x * scale, y.y * scale};
 }
 
-// What each op does with rows `row` and `row + 1` of its product.
-DEVICE void finish_rows(Consumer& me, const Task& task, int row, float2 y) {
-  u32 tag = me.tag(task.target_tag);
-  if (task.op == Op::HEAD) {
-    offer_logit(me, row, y.x);
-    offer_logit(me, row + 1, y.y);
+DEVICE float swiglu(float2 gate_and_up) {
+  return gate_and_up.x * ptx::reciprocal(1.0f + fast_exp(-gate_and_up.x)) * gate_and_up.y;
+}
+
+// What each op but HEAD does with outputs `output` and `output + 1` of a batch row.
+DEVICE void finish_pair(Consumer& me, const Task& task, const Product& product, int row, u32 output, float2 y) {
+  if (task.op == Op::QKV) {
+    me.send_tagged(task, row, output, y);
   } else if (task.op == Op::GATE_UP) {
-    float gated = y.x * ptx::reciprocal(1.0f + ptx::exp2(-LOG2_E * y.x)) * y.y;
-    ptx::post(me.mailbox<u32>(task.target + row / 2), activation_word(gated, tag));
-  } else {
-    if (task.op != Op::QKV) {
-      float2& residual = *reinterpret_cast<float2*>(me.shared.residual + row - task.first * BLOCK_ROWS);
-      y = {residual.x + y.x, residual.y + y.y};
-      residual = y;
+    me.send(task, row, output / 2, swiglu(y));
+  } else if (HAS_EXPERTS && task.op == Op::ROUTER) {
+    ulonglong2 words = partial_words(y.x, y.y, me.tag(task.target_tag));
+    ptx::post(me.mailbox<ulonglong2>(task.target) + (row * task.pitch + output) / 2, words);
+  } else if (product.stacks_experts) {
+    const Routing& routing = me.shared.routing;
+    int slot = routing.slots[row][product.expert_of_block(output / BLOCK_ROWS)];
+    if (slot != Routing::NOT_CHOSEN) {
+      me.send(task, row, slot * EXPERT_PITCH + output / 2 % EXPERT_WIDTH, swiglu(y) * routing.weights[row][slot]);
     }
-    ptx::post(me.mailbox<uint2>(task.target + row), {activation_word(y.x, tag), activation_word(y.y, tag)});
+  } else {
+    float2& residual = *reinterpret_cast<float2*>(me.shared.residual[row] + output - task.first * BLOCK_ROWS);
+    y = {fmaf(y.x, RESIDUAL_SCALE, residual.x), fmaf(y.y, RESIDUAL_SCALE, residual.y)};
+    residual = y;
+    me.send(task, row, output, y);
   }
 }
 
 DEVICE void project(Consumer& me, const Task& task) {
-  float squares = gather(me, task);
+  Product product(task, me.shared.routing);
+  Input input(me, task, product);
 #pragma unroll 1
-  for (int done = 0; done < task.count; done += GROUP_BLOCKS) {
-    int blocks = min(GROUP_BLOCKS, task.count - done);
-    int row = (task.first + done) * BLOCK_ROWS + 2 * me.lane;
-    bool finishes = 2 * threadIdx.x < blocks * BLOCK_ROWS;
+  for (int group = product.first; group < product.end; group += GROUP_BLOCKS) {
+    int blocks = min(GROUP_BLOCKS, product.end - group);
+    int output = group * BLOCK_ROWS + 2 * me.lane;
+    bool finishes = 2 * me.lane < blocks * BLOCK_ROWS;
     u32 bias = 0;
-    if (finishes && task.bias != NONE) {
-      bias = ptx::read(reinterpret_cast<const u32*>(me.args.vectors + task.bias + row));
+    if (task.bias != NONE && finishes && me.warp < WIDTH) {
+      bias = ptx::read(reinterpret_cast<const u32*>(me.args.vectors + task.bias + output));
     }
-    if (me.lane == 0) {
-      me.shared.squares[me.side][me.warp] = squares;
-    }
-    multiply(me, task.columns, blocks);
-    // All sums of this side are written, and warp 0 has finished with the other side.
+    input.for_each_chunk(me, task, product, group == product.first,
+                         [&](const Operands& x, int chunk) { multiply(me, product, x, chunk, blocks); });
+    // All sums of this side are written, and any other side has been added up.
     me.sync();
-    if (finishes) {
-      float2 y = add_warps(me, task.gain != NONE);
-      finish_rows(me, task, row, {y.x + ptx::low_bf16(bias), y.y + ptx::high_bf16(bias)});
+    me.for_own_rows([&](int row) {
+      float2 y = finishes ? add_warps(me, row, task.gain != NONE) : float2{};
+      y = {y.x + ptx::low_bf16(bias), y.y + ptx::high_bf16(bias)};
+      if (task.op == Op::HEAD) {
+        offer_logits(me, row, output, y, finishes);
+      } else if (finishes) {
+        finish_pair(me, task, product, row, output, y);
+      }
+    });
+    if constexpr (SIDES == 2) {
+      me.side ^= 1;
+    } else if (group + GROUP_BLOCKS < product.end) {
+      // The sums have been added up. After the last group, the next task's first barrier says so.
+      me.sync();
     }
-    me.side ^= 1;
   }
 }

@@ -1,108 +1,88 @@
-// LISTEN and SAMPLE: every worker votes for its best token, and all draw the same conclusion.
+// LISTEN and SAMPLE: the workers agree on each row's token, and on whether the launch goes on.
 #pragma once
-#include "decode/consumer.cuh"
-#include "decode/noise.cuh"
+#include "decode/filter.cuh"
+#include "decode/logprobs.cuh"
 #include "ptx/copy.cuh"
 
-// A vote's second word holds the token below these flags.
-constexpr u32 HOST_SAYS_STOP = 1u << 31;
-constexpr u32 GAVE_UP = 1u << 30;
-constexpr u32 NOT_FINITE = 1u << 29;
-constexpr u32 TOKEN_MASK = NOT_FINITE - 1;
-
-static_assert(VOCAB <= TOKEN_MASK);
-
-DEVICE u32 ordered_bits(float score) {
-  u32 bits = __float_as_uint(score + 0.0f);  // the sum turns -0 into 0
-  return bits >> 31 ? ~bits : bits | 1u << 31;
+DEVICE void start_rows(Consumer& me) {
+  me.for_own_rows([&](int row) {
+    if (me.lane == 0) {
+      me.shared.rows[row] = {.token = ptx::read(me.args.inputs + row)};
+    }
+  });
+  // The other lanes read the state too.
+  ptx::sync_warp();
 }
 
-// Ties go to the lowest id.
-DEVICE void consider(Candidate& best, u32 score, u32 token) {
-  if (score > best.score || (score == best.score && token < best.token)) {
-    best.score = score;
-    best.token = token;
-  }
-}
-
-DEVICE Candidate best_of_warp(Candidate mine) {
-  u32 score = ptx::warp_max(mine.score);
-  return {score, ptx::warp_min(mine.score == score ? mine.token : TOKEN_MASK), ptx::warp_or(mine.flags)};
-}
-
-// HEAD calls this for each of its rows.
-DEVICE void offer_logit(Consumer& me, int token, float logit) {
-  const Arguments& args = me.args;
-  if (token < VOCAB) {
-    ptx::write(args.logits + u64(me.step) * args.logits_stride + token, logit);
-  }
-  if (token >= args.vocab_limit) {
+// One worker looks at the host's flag and the clock, while it would be waiting for the last layer anyway.
+DEVICE void listen(Consumer& me) {
+  if (threadIdx.x != 0) {
     return;
   }
-  if (!isfinite(logit)) {
-    me.best.flags |= NOT_FINITE;
-  }
-  float score = logit;
-  if (args.inverse_temperature != 0.0f) {
-    score = __fmul_rn(logit, args.inverse_temperature) + gumbel(args.seed, me.position(), token);
-  }
-  consider(me.best, ordered_bits(score), token);
-}
-
-// One worker reads the host's flag, while it would be waiting for the last layer anyway.
-DEVICE void listen(Consumer& me) {
-  if (threadIdx.x == 0 && ptx::peek<ptx::Scope::SYSTEM>(me.args.stop_flag)) {
-    me.best.flags |= HOST_SAYS_STOP;
+  bool late = me.args.nanoseconds && ptx::nanoseconds() - me.shared.started > me.args.nanoseconds;
+  if (late || ptx::peek<ptx::Scope::SYSTEM>(me.args.stop_flag)) {
+    me.shared.rows[0].flags |= TIME_TO_LEAVE;
   }
 }
 
-DEVICE Candidate hold_vote(Consumer& me, const Task& task) {
-  constexpr int VOTES_PER_LANE = (WORKERS + LANES - 1) / LANES;
-  // Steps alternate between two sets: a worker may vote again before a slow one has read this vote.
-  int set = me.step % 2 * WORKERS;
-  Candidate mine = best_of_warp(me.best);
-  if (me.lane == 0) {
-    ulonglong2 vote = wide_words(mine.score, mine.token | mine.flags, me.tag(task.target_tag));
-    ptx::post(me.mailbox<ulonglong2>(task.target) + set + blockIdx.x, vote);
+// The lane that finishes this token in HEAD is the only one that reads its count.
+DEVICE void count_occurrence(const Consumer& me, const Task& task, int row, int token) {
+  u32 own = token - task.first * BLOCK_ROWS;
+  if (own < task.count * BLOCK_ROWS && own / 2 % LANES == me.lane) {
+    u32* history = adjustments_of(me, row) + 2 * token;
+    ptx::write(history, ptx::read_back(history) + 1);
   }
-  ulonglong2 votes[VOTES_PER_LANE];
-  int count = (WORKERS - me.lane + LANES - 1) / LANES;
-  const ulonglong2* source = me.mailbox<ulonglong2>(task.source) + set + me.lane;
-  me.receive(votes, low_bits(count), me.tag(task.source_tag), [&](int i) { return source + i * LANES; });
-  me.tracer.got_inputs();
-  Candidate best{.flags = me.watchdog.gave_up() ? GAVE_UP : 0};
-#pragma unroll
-  for (int i = 0; i < VOTES_PER_LANE; ++i) {
-    if (i < count) {
-      u32 word = votes[i].y >> 32;
-      consider(best, votes[i].x >> 32, word & TOKEN_MASK);
-      best.flags |= word & ~TOKEN_MASK;
-    }
-  }
-  return best_of_warp(best);
 }
 
-// Tells the host, and sets the next step's token. Returns whether this lane sees a reason to leave.
-DEVICE bool conclude(Consumer& me, Candidate winner) {
+DEVICE bool is_stop_token(const Consumer& me, const RowArguments& draw, int token) {
+  bool found = false;
+#pragma unroll 1
+  for (int i = me.lane; i < draw.stop_token_count; i += LANES) {
+    found |= ptx::read(me.args.inputs + draw.stop_tokens + i) == token;
+  }
+  return found;
+}
+
+// Picks a row's token, tells the host, and sets the next input. Returns whether this lane sees a reason to leave.
+DEVICE bool sample_row(Consumer& me, const Task& task, int row, bool gave_up) {
   const Arguments& args = me.args;
-  if (winner.flags & GAVE_UP) {
+  const RowArguments& draw = args.rows[row];
+  RowState& state = me.shared.rows[row];
+  Council council{me, task, row, state.round};
+  Round votes = council.exchange(Message::about(state.best, state.top_key, state.flags | (gave_up ? GAVE_UP : 0)));
+  me.tracer.got_inputs();
+  Candidate winner = votes.best();
+  u32 flags = votes.any(3);
+  int fault = flags & NOT_FINITE ? TOKEN_NOT_FINITE : winner.score == 0 ? TOKEN_NONE_ALLOWED : 0;
+  if (draw.filtered && !fault && !(flags & GAVE_UP)) {
+    winner = filter(council, winner, votes.highest(2));
+  }
+  if (flags & GAVE_UP || council.broken()) {
     return true;
   }
   if (blockIdx.x == 0 && me.lane == 0) {
-    u32 word = winner.flags & NOT_FINITE ? u32(TOKEN_NOT_FINITE) : winner.token;
-    ptx::post<ptx::Scope::SYSTEM>(args.tokens_out + me.step, word);
+    ptx::post<ptx::Scope::SYSTEM>(args.tokens_out + me.step * row_count(args) + row, fault ? fault : winner.token);
   }
-  bool leave = winner.flags & HOST_SAYS_STOP;
+  if (draw.logprobs != NONE && !fault) {
+    report_logprobs(council, winner.token);
+  }
+
+  bool leave = flags & TIME_TO_LEAVE || me.watchdog.gave_up();
+  int token = winner.token;
   if (me.step + 1 < args.forced) {
-    me.token = ptx::read(args.tokens_in + me.step + 1);
-    return leave;
+    token = ptx::read(args.inputs + (me.step + 1) * row_count(args) + row);
+  } else {
+    leave |= fault || is_stop_token(me, draw, token);
   }
-  me.token = winner.token;
-#pragma unroll 1
-  for (int i = me.lane; i < args.stop_token_count; i += LANES) {
-    leave |= ptx::read(args.stop_tokens + i) == me.token;
+  if (draw.adjusted) {
+    count_occurrence(me, task, row, token);
   }
-  return leave || winner.flags & NOT_FINITE;
+  // Every lane has read the old state.
+  ptx::sync_warp();
+  if (me.lane == 0) {
+    state = {.token = token, .round = council.round};
+  }
+  return leave;
 }
 
 // Returns, alike in all consumers of all workers, whether the launch ends with this step.
@@ -115,11 +95,7 @@ DEVICE bool sample(Consumer& me, const Task& task) {
     ptx::store_release(me.shared.sealed_steps, me.step + 1);
   }
   bool leave = false;
-  if (me.warp == 0) {
-    me.best.flags |= gave_up ? GAVE_UP : 0;
-    leave = conclude(me, hold_vote(me, task));
-    me.best = {};
-  }
-  // No warp starts the next step before the vote has shown that every worker is done with this one.
+  me.for_own_rows([&](int row) { leave |= sample_row(me, task, row, gave_up); });
+  // No warp starts the next step before the votes have shown that every worker is done with this one.
   return ptx::sync_threads_any<CONSUMERS>(leave);
 }

@@ -8,25 +8,60 @@ constexpr int CONSUMERS = CONSUMER_WARPS * LANES;
 constexpr int GROUP_ROWS = GROUP_BLOCKS * BLOCK_ROWS;
 constexpr int HEAD_PITCH = HEAD_DIM + HEAD_PADDING;
 
+constexpr int SIDES = WIDTH == 1 ? 2 : 1;
+
+// A token, and two floats as bits whose unsigned order is the floats' order. 0 is below them all.
+struct Candidate {
+  u32 score = 0;  // the highest wins
+  u32 token = 0;
+  u32 key = 0;  // the logit that filters judge
+};
+
+// Only the warp that finishes a row touches its state.
+struct RowState {
+  int token;  // this step's input
+  u32 round;  // of SAMPLE's messages
+  u32 flags;
+  u32 top_key;  // these two are over this worker's part of the vocabulary
+  Candidate best;
+};
+
+// One layer's choices. A row's experts are numbered by slot, in ascending order.
+struct Routing {
+  static constexpr u8 NOT_CHOSEN = 0xff;
+  static constexpr int PADDED_EXPERTS = (EXPERTS + LANES - 1) / LANES * LANES;
+  int used;  // how many experts any row chose
+  float weights[WIDTH][CHOSEN];
+  u16 experts[WIDTH * CHOSEN];  // those, in ascending order
+  u8 slots[WIDTH][PADDED_EXPERTS];
+};
+
 struct Shared {
   alignas(128) u8 ring[SLOTS][SLOT_BYTES];
   alignas(16) u8 scratch[CONSUMER_WARPS][SCRATCH_BYTES];
 
-  // Each warp's share of a group of rows. Warp 0 adds up one side while the others fill the next.
-  alignas(16) float sums[2][CONSUMER_WARPS][GROUP_ROWS];
-  alignas(16) float squares[2][CONSUMER_WARPS];
+  // Each warp's share of a group of rows. With two sides, one is added up while the other is filled.
+  alignas(16) float sums[SIDES][CONSUMER_WARPS][WIDTH][GROUP_ROWS + SUMS_PADDING];
+  alignas(16) float squares[SIDES][WIDTH][CONSUMER_WARPS];
 
   alignas(16) bf16 heads[QUERY_GROUP + 2][HEAD_PITCH];  // one KV head's queries, new key and new value
   alignas(8) float2 softmax[CONSUMER_WARPS][QUERY_GROUP];  // each warp's maximum and total
-  alignas(8) float residual[RESIDUAL_ROWS];                // only warp 0 touches it
+  alignas(8) float2 qk_squares[CONSUMER_WARPS];
+  alignas(8) float residual[WIDTH][RESIDUAL_ROWS];  // only the warp that finishes a row touches it
+  RowState rows[WIDTH];
+  Routing routing;
 
   ptx::Mbarrier full[SLOTS];   // the tile has landed
   ptx::Mbarrier empty[SLOTS];  // every consumer warp is done with it
+  ptx::Mbarrier routed;        // `routing` lists the next layer's experts
+  u64 started;                 // the launch's first nanosecond
   u32 sealed_steps;            // steps whose keys and values a bulk copy may read
   u32 leaving;                 // the consumers have left
 };
 
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the planner's budget must cover Shared");
+
+DEVICE int row_count(const Arguments& args) { return WIDTH == 1 ? 1 : args.row_count; }
 
 // A place in the ring. The producer and the consumers walk the same tiles in the same order.
 struct Cursor {

@@ -19,7 +19,12 @@ DEVICE uint2 read_once(const uint2* address) {
   return value;
 }
 
-// Data that no other SM reads during the launch.
+// Data that no other SM touches during the launch.
+template <class T>
+DEVICE T read_back(const T* address) {
+  return *address;
+}
+
 template <class T>
 DEVICE void write(T* address, T value) {
   *address = value;
@@ -99,6 +104,32 @@ DEVICE ulonglong2 peek(const ulonglong2* address) {
 
 DEVICE void post_max(u32* address, u32 word) {
   asm volatile("red.relaxed.gpu.global.max.u32 [%0], %1;" ::"l"(address), "r"(word) : "memory");
+}
+
+// `publish` and `fetch` cross SMs under a counter: the writers `signal` it after a barrier, and the
+// readers pass a barrier after one of them has seen the full `count`.
+template <class T>
+DEVICE void publish(T* address, T value) {
+  *address = value;
+}
+
+DEVICE void signal(u32* counter) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+}
+
+DEVICE u32 count(const u32* counter) {
+  u32 value;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
+  return value;
+}
+
+DEVICE uint4 fetch(const uint4* address) {
+  uint4 words;
+  asm volatile("ld.global.cg.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "l"(address)
+               : "memory");
+  return words;
 }
 
 }  // namespace ptx

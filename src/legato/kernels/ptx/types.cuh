@@ -22,6 +22,12 @@ DEVICE float low_bf16(u32 pair) { return __uint_as_float(pair << 16); }
 
 DEVICE float high_bf16(u32 pair) { return __uint_as_float(pair & 0xffff0000u); }
 
+DEVICE u32 multiply_bf16(u32 pair, u32 factors) {
+  u32 products;
+  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(products) : "r"(pair), "r"(factors));
+  return products;
+}
+
 DEVICE float exp2(float x) {
   float y;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));

@@ -19,6 +19,8 @@ DEVICE u32 warp_max(u32 value) { return __reduce_max_sync(ALL_LANES, value); }
 
 DEVICE u32 warp_min(u32 value) { return __reduce_min_sync(ALL_LANES, value); }
 
+DEVICE u32 warp_add(u32 value) { return __reduce_add_sync(ALL_LANES, value); }
+
 DEVICE u32 warp_or(u32 value) { return __reduce_or_sync(ALL_LANES, value); }
 
 // d[16 x 8] += a[16 x 16] * b[16 x 8], in bf16 with float32 sums. With g = lane / 4 and t = lane % 4:

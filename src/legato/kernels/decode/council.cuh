@@ -1,0 +1,111 @@
+// How the workers decide something about one row's vocabulary, of which each holds a part.
+//
+// In a round, every worker posts a message and reads everyone's. All then know the same, and take the
+// same next step. Messages hold integers, so no result depends on how the vocabulary was dealt.
+#pragma once
+#include "decode/logits.cuh"
+
+// Four fields of 48 bits. On the way, each lies above a 16-bit tag.
+struct Message {
+  u64 fields[4];
+
+  DEVICE static Message about(Candidate best, u64 third, u64 fourth) {
+    return {{u64(best.score) << 16 | best.token >> 16, u64(best.key) << 16 | u16(best.token), third, fourth}};
+  }
+
+  DEVICE Candidate candidate() const {
+    return {u32(fields[0] >> 16), u32(fields[0]) << 16 | u16(fields[1]), u32(fields[1] >> 16)};
+  }
+};
+
+// Exact for totals below 2^48.
+DEVICE u64 add_lanes(u64 value) {
+  constexpr int HALF = 24;
+  return (u64(ptx::warp_add(value >> HALF)) << HALF) + ptx::warp_add(value & low_bits(HALF));
+}
+
+// A probability relative to the likeliest token's, in fixed point. A vocabulary's worth fits a field.
+constexpr float MASS_OF_TOP = VOCAB < 1 << 18 ? 0x1p30f : 0x1p25f;
+
+DEVICE u32 mass_of(float logit, float top) { return __float2uint_rn(fast_exp(logit - top) * MASS_OF_TOP); }
+
+// A round's messages, spread over the lanes.
+struct Round {
+  static constexpr int PER_LANE = (WORKERS + LANES - 1) / LANES;
+  Message messages[PER_LANE];
+
+  DEVICE Candidate best() const {
+    Candidate best;
+#pragma unroll
+    for (int i = 0; i < PER_LANE; ++i) {
+      consider(best, messages[i].candidate());
+    }
+    return best_of_warp(best);
+  }
+
+  template <class Join>
+  DEVICE u64 join_in_lane(int field, Join join) const {
+    u64 joined = 0;
+#pragma unroll
+    for (int i = 0; i < PER_LANE; ++i) {
+      joined = join(joined, messages[i].fields[field]);
+    }
+    return joined;
+  }
+
+  DEVICE u64 sum(int field) const {
+    return add_lanes(join_in_lane(field, [](u64 a, u64 b) { return a + b; }));
+  }
+
+  DEVICE u32 highest(int field) const {
+    return ptx::warp_max(join_in_lane(field, [](u32 a, u32 b) { return max(a, b); }));
+  }
+
+  DEVICE u32 any(int field) const {
+    return ptx::warp_or(join_in_lane(field, [](u32 a, u32 b) { return a | b; }));
+  }
+};
+
+// One warp of each worker.
+struct Council {
+  Consumer& me;
+  const Task& task;
+  const int row;
+  u32 round;
+
+  // After a wait has expired the workers no longer agree, so every loop over rounds must end.
+  DEVICE bool broken() const { return ptx::ballot(me.watchdog.gave_up()) != 0; }
+
+  // Calls visit(token) with the first of each pair of tokens that this lane finished in HEAD.
+  template <class Visit>
+  DEVICE void for_own_pairs(Visit visit) const {
+    int end = (task.first + task.count) * BLOCK_ROWS;
+#pragma unroll 8
+    for (int token = task.first * BLOCK_ROWS + 2 * me.lane; token < end; token += 2 * LANES) {
+      visit(token);
+    }
+  }
+
+  // Rounds alternate between two sets of mailboxes, since a worker may post again before a slow one has
+  // read. Each round rewrites all of its set, so an old tag is never more than two behind and may wrap.
+  DEVICE Round exchange(Message mine) {
+    ++round;
+    u16 tag = round;
+    int set = (2 * row + round % 2) * WORKERS * 2;
+    if (me.lane < 2) {
+      u64 low = me.lane ? mine.fields[2] : mine.fields[0];
+      u64 high = me.lane ? mine.fields[3] : mine.fields[1];
+      ptx::post(me.mailbox<ulonglong2>(task.target) + set + 2 * blockIdx.x + me.lane, {low << 16 | tag, high << 16 | tag});
+    }
+    ulonglong2 words[2 * Round::PER_LANE];
+    const ulonglong2* source = me.mailbox<ulonglong2>(task.source) + set + 2 * me.lane;
+    u32 wanted = low_bits((WORKERS - me.lane + LANES - 1) / LANES * 2);
+    me.receive(words, wanted, tag, [&](int i) { return source + i / 2 * 2 * LANES + i % 2; });
+    Round heard;
+#pragma unroll
+    for (int i = 0; i < Round::PER_LANE; ++i) {
+      heard.messages[i] = {{words[2 * i].x >> 16, words[2 * i].y >> 16, words[2 * i + 1].x >> 16, words[2 * i + 1].y >> 16}};
+    }
+    return heard;
+  }
+};

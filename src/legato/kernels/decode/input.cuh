@@ -1,0 +1,211 @@
+// A projection's input, as A operands. Of every chunk, warp w multiplies the w-th eighth, and gets
+// just that part. A norm's gain is applied here. Its other factor is the same for all columns, so it
+// waits until after the product, and only the squares are summed here: in one order at every width.
+#pragma once
+#include "decode/consumer.cuh"
+#include "decode/product.cuh"
+
+constexpr int WARP_COLUMNS = TILE_COLUMNS / CONSUMER_WARPS;
+constexpr int WARP_FRAGMENTS = WARP_COLUMNS / FRAGMENT_COLUMNS;
+constexpr int ROW_LANES = 4;  // the lanes that hold one row of an mma operand
+constexpr int PANEL_ROWS = LANES / ROW_LANES;
+constexpr int PANELS = (WIDTH + PANEL_ROWS - 1) / PANEL_ROWS;
+constexpr int MAX_CHUNKS = (MAX_COLUMNS + TILE_COLUMNS - 1) / TILE_COLUMNS * (HAS_EXPERTS ? CHOSEN : 1);
+
+static_assert(WARP_COLUMNS == 4 * LANES, "a lane takes 4 columns of each chunk");
+
+// For each panel of batch rows and each fragment, a lane's 8 columns of row lane / ROW_LANES. Its first
+// 4 are the operand's upper half, x and z, and its last 4 the lower. Absent rows and columns are zero.
+using Operands = uint4[PANELS][WARP_FRAGMENTS];
+
+// Width 1: tagged words are polled and staged in the warp's scratch, so a warp starts as soon as its
+// own columns have arrived.
+struct TaggedInput {
+  static constexpr int AT_ONCE = MAX_CHUNKS < 8 ? MAX_CHUNKS : 8;
+  static constexpr u32 ONES = 0x3f803f80;
+  float squares = 0.0f;
+
+  DEVICE TaggedInput(Consumer& me, const Task& task, const Product& product) {
+    bool normed = task.gain != NONE;
+    // Two lanes interleave their words, which puts them in the order of an operand.
+    u32* staged = reinterpret_cast<u32*>(me.shared.scratch[me.warp]) + me.lane / 2 * 4 + me.lane % 2;
+#pragma unroll 1
+    for (int start = 0; start < product.chunks; start += AT_ONCE) {
+      int column = start * TILE_COLUMNS + 4 * threadIdx.x;
+      const uint2* gain = reinterpret_cast<const uint2*>(me.args.vectors + task.gain + column);
+      uint2 gains[AT_ONCE];
+      u32 wanted = 0;
+#pragma unroll
+      for (int i = 0; i < AT_ONCE; ++i) {
+        bool present = product.has_column(start + i, 4 * threadIdx.x);
+        gains[i] = normed && present ? ptx::read_once(gain + i * TILE_COLUMNS / 4) : uint2{ONES, ONES};
+        wanted |= present << i;
+      }
+      uint4 words[AT_ONCE];
+      const uint4* source = me.mailbox<uint4>(task.source + column);
+      me.receive(words, wanted, me.tag(task.source_tag), [&](int i) { return source + i * TILE_COLUMNS / 4; });
+#pragma unroll
+      for (int i = 0; i < AT_ONCE; ++i) {
+        if (start + i >= product.chunks) {
+          break;
+        }
+        float4 x = activations(words[i]);
+        uint2 pairs = pack_bf16(x);
+        squares = add_squares(squares, x);
+        staged[(start + i) * 2 * LANES] = ptx::multiply_bf16(pairs.x, gains[i].x);
+        staged[(start + i) * 2 * LANES + 2] = ptx::multiply_bf16(pairs.y, gains[i].y);
+      }
+    }
+    // Lanes read one another's staged columns.
+    ptx::sync_warp();
+    me.tracer.got_inputs();
+    squares = normed ? sum_lanes<LANES>(squares) : 0.0f;
+  }
+
+  template <class Multiply>
+  DEVICE void for_each_chunk(Consumer& me, const Task&, const Product& product, bool, Multiply multiply) {
+    if (me.lane == 0) {
+      me.shared.squares[me.side][0][me.warp] = squares;
+    }
+    const uint4* staged = reinterpret_cast<const uint4*>(me.shared.scratch[me.warp]) + me.lane;
+#pragma unroll 1
+    for (int chunk = 0; chunk < product.chunks; ++chunk) {
+      Operands x;
+#pragma unroll
+      for (int i = 0; i < WARP_FRAGMENTS; ++i) {
+        x[0][i] = me.lane < ROW_LANES ? staged[(chunk * WARP_FRAGMENTS + i) * ROW_LANES] : uint4{};
+      }
+      multiply(x, chunk);
+    }
+  }
+};
+
+// Wider batches: plain bf16 goes from L2 straight to registers, a few chunks at a time. Shared memory
+// could not hold it beside a deep ring.
+struct CountedInput {
+  static constexpr int HELD = PANELS == 1 ? 4 : 2;
+  Operands held[HELD];
+
+  DEVICE CountedInput(Consumer& me, const Task& task, const Product& product) : held{} {
+    if (task.gain != NONE) {
+      const uint2* gain = reinterpret_cast<const uint2*>(me.args.vectors + task.gain) + threadIdx.x;
+      uint2* staged = reinterpret_cast<uint2*>(me.shared.scratch[me.warp]) + me.lane;
+#pragma unroll
+      for (int chunk = 0; chunk < (HIDDEN + TILE_COLUMNS - 1) / TILE_COLUMNS; ++chunk) {
+        bool present = product.has_column(chunk, 4 * threadIdx.x);
+        staged[chunk * LANES] = present ? ptx::read_once(gain + chunk * TILE_COLUMNS / 4) : uint2{};
+      }
+    }
+    // Its barrier also lets lanes read one another's staged gains.
+    me.await_counter(task);
+    me.tracer.got_inputs();
+  }
+
+  template <class Multiply>
+  DEVICE void for_each_chunk(Consumer& me, const Task& task, const Product& product, bool first_group, Multiply multiply) {
+    bool sums_squares = first_group && task.gain != NONE;
+    // What lanes 8i + 2t and 8i + 2t + 1 would sum at width 1, for t = lane % ROW_LANES.
+    float2 squares[PANELS][WARP_FRAGMENTS] = {};
+#pragma unroll 1
+    for (int start = 0; start < product.chunks; start += HELD) {
+      if (first_group || product.chunks > HELD) {
+#pragma unroll
+        for (int i = 0; i < HELD; ++i) {
+          fetch(me, task, product, start + i, held[i]);
+        }
+#pragma unroll
+        for (int i = 0; i < HELD; ++i) {
+          if (sums_squares) {
+            add_to(squares, held[i]);
+          }
+          prepare(me, held[i], start + i, task.gain != NONE && start + i < product.chunks);
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < HELD; ++i) {
+        if (start + i < product.chunks) {
+          multiply(held[i], start + i);
+        }
+      }
+    }
+    if (sums_squares) {
+      share(me, squares);
+    }
+  }
+
+  DEVICE static void fetch(const Consumer& me, const Task& task, const Product& product, int chunk, Operands& x) {
+    int column = me.warp * WARP_COLUMNS + me.lane % ROW_LANES * 8;
+#pragma unroll
+    for (int panel = 0; panel < PANELS; ++panel) {
+      int row = panel * PANEL_ROWS + me.lane / ROW_LANES;
+      int offset = row * task.columns;
+      bool live = row < me.args.row_count && chunk < product.chunks;
+      if (product.joins_experts && live) {
+        int slot = me.shared.routing.slots[row][product.expert_of_chunk(chunk)];
+        offset = (row * CHOSEN + slot) * EXPERT_PITCH;
+        live = slot != Routing::NOT_CHOSEN;
+      }
+      const uint4* source = me.mailbox<uint4>(task.source + (offset + product.first_column(chunk) + column) / 2);
+#pragma unroll
+      for (int i = 0; i < WARP_FRAGMENTS; ++i) {
+        bool present = live && product.has_column(chunk, column + i * FRAGMENT_COLUMNS);
+        x[panel][i] = present ? ptx::fetch(source + i * ROW_LANES) : uint4{};
+      }
+    }
+  }
+
+  DEVICE static void add_to(float2 (&squares)[PANELS][WARP_FRAGMENTS], const Operands& x) {
+#pragma unroll
+    for (int panel = 0; panel < PANELS; ++panel) {
+#pragma unroll
+      for (int i = 0; i < WARP_FRAGMENTS; ++i) {
+        squares[panel][i].x = add_squares(squares[panel][i].x, unpack_bf16({x[panel][i].x, x[panel][i].y}));
+        squares[panel][i].y = add_squares(squares[panel][i].y, unpack_bf16({x[panel][i].z, x[panel][i].w}));
+      }
+    }
+  }
+
+  // Applies the gain, and puts the words in the order of an operand.
+  DEVICE static void prepare(const Consumer& me, Operands& x, int chunk, bool normed) {
+    constexpr u32 ONES = TaggedInput::ONES;
+    const uint4* gains = reinterpret_cast<const uint4*>(me.shared.scratch[me.warp]) + me.lane % ROW_LANES;
+#pragma unroll
+    for (int i = 0; i < WARP_FRAGMENTS; ++i) {
+      uint4 gain = normed ? gains[(chunk * WARP_FRAGMENTS + i) * ROW_LANES] : uint4{ONES, ONES, ONES, ONES};
+#pragma unroll
+      for (int panel = 0; panel < PANELS; ++panel) {
+        uint4 v = x[panel][i];
+        x[panel][i] = {ptx::multiply_bf16(v.x, gain.x), ptx::multiply_bf16(v.z, gain.z),
+                       ptx::multiply_bf16(v.y, gain.y), ptx::multiply_bf16(v.w, gain.w)};
+      }
+    }
+  }
+
+  // The same tree of additions as a butterfly over the 32 lanes of width 1.
+  DEVICE static void share(Consumer& me, const float2 (&squares)[PANELS][WARP_FRAGMENTS]) {
+#pragma unroll
+    for (int panel = 0; panel < PANELS; ++panel) {
+      float sums[WARP_FRAGMENTS];
+#pragma unroll
+      for (int i = 0; i < WARP_FRAGMENTS; ++i) {
+        sums[i] = sum_lanes<ROW_LANES>(squares[panel][i].x + squares[panel][i].y);
+      }
+      if (me.lane % ROW_LANES == 0) {
+        int row = panel * PANEL_ROWS + me.lane / ROW_LANES;
+        me.shared.squares[me.side][row][me.warp] = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+      }
+    }
+  }
+};
+
+template <bool TAGGED>
+struct InputFor {
+  using Type = TaggedInput;
+};
+
+template <>
+struct InputFor<false> {
+  using Type = CountedInput;
+};
+
+using Input = InputFor<WIDTH == 1>::Type;

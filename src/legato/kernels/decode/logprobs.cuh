@@ -1,0 +1,56 @@
+// The log-probabilities of the sampled token and of the likeliest ones, before any adjustment.
+#pragma once
+#include "decode/council.cuh"
+
+template <class Visit>
+DEVICE void for_own_logits(const Council& council, Visit visit) {
+  const float* logits = logits_of(council.me, council.row);
+  council.for_own_pairs([&](int pair) {
+#pragma unroll
+    for (int token = pair; token < pair + 2; ++token) {
+      if (token < council.me.args.vocab_limit) {
+        visit(token, ptx::read_back(logits + token));
+      }
+    }
+  });
+}
+
+// Round r finds the token of rank r. Round 1 also totals the mass, which needs the top of round 0.
+DEVICE void report_logprobs(Council& council, u32 sampled) {
+  Consumer& me = council.me;
+  int ranks = me.args.rows[council.row].logprobs;
+  u32* out = me.args.logprobs_out + (me.step * row_count(me.args) + council.row) * LOGPROB_WORDS;
+  auto tell = [&](int word, u32 value) {
+    if (blockIdx.x == 0 && me.lane == 0) {
+      ptx::post<ptx::Scope::SYSTEM>(out + word, value);
+    }
+  };
+  Candidate previous{~0u};
+  float top = 0.0f;
+  float log_total = 0.0f;
+#pragma unroll 1
+  for (int rank = 0; rank <= max(ranks, 1) && !council.broken(); ++rank) {
+    Candidate next;
+    u64 mass = 0;
+    u32 sampled_bits = 0;
+    for_own_logits(council, [&](u32 token, float logit) {
+      u32 bits = ordered_bits(logit);
+      if (bits < previous.score || (bits == previous.score && token > previous.token)) {
+        consider(next, {bits, token});
+      }
+      mass += rank == 1 ? mass_of(logit, top) : 0;
+      sampled_bits |= token == sampled ? bits : 0;
+    });
+    Round heard = council.exchange(Message::about(best_of_warp(next), add_lanes(mass), ptx::warp_or(sampled_bits)));
+    if (rank == 1) {
+      log_total = logf(float(heard.sum(2)) * (1.0f / MASS_OF_TOP));
+      tell(0, __float_as_uint(ordered_value(heard.any(3)) - top - log_total));
+    }
+    if (1 <= rank && rank <= ranks) {
+      tell(2 * rank - 1, previous.token);
+      tell(2 * rank, __float_as_uint(ordered_value(previous.score) - top - log_total));
+    }
+    previous = heard.best();
+    top = rank == 0 ? ordered_value(previous.score) : top;
+  }
+}

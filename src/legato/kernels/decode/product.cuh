@@ -1,0 +1,64 @@
+// The tiles of one projection task. The producer and the consumers both find them through here, so
+// they cannot disagree.
+//
+// To the rest of the kernel, the chosen experts are one matrix: their gate and up rows lie below one
+// another, and their down columns beside one another. So DOWN's sum is also the combine.
+#pragma once
+#include "decode/shared.cuh"
+
+constexpr int COLUMN_BYTES = FRAGMENT_BYTES / FRAGMENT_COLUMNS;
+constexpr int RESIDUAL_BLOCKS = (HIDDEN + FRAGMENT_COLUMNS - 1) / FRAGMENT_COLUMNS * FRAGMENT_COLUMNS / BLOCK_ROWS;
+constexpr int EXPERT_BLOCKS = 2 * EXPERT_WIDTH / BLOCK_ROWS;                    // of one expert's gate and up
+constexpr int EXPERT_CHUNKS = (EXPERT_WIDTH + TILE_COLUMNS - 1) / TILE_COLUMNS;  // of one expert's down
+constexpr int EXPERT_PITCH = EXPERT_CHUNKS * TILE_COLUMNS;                       // from slot to slot of the mailbox
+
+struct Product {
+  const Routing& routing;
+  const bool stacks_experts;
+  const bool joins_experts;
+  const int columns;  // of one expert, if any
+  int first;          // row blocks
+  int end;
+  int chunks;
+
+  DEVICE Product(const Task& task, const Routing& routing)
+      : routing(routing),
+        stacks_experts(HAS_EXPERTS && task.op == Op::EXPERT_GATE_UP),
+        joins_experts(HAS_EXPERTS && task.op == Op::EXPERT_DOWN),
+        columns(task.columns),
+        first(task.first),
+        end(task.first + task.count),
+        chunks(u32(task.columns + TILE_COLUMNS - 1) / TILE_COLUMNS) {
+    if (stacks_experts) {
+      u32 blocks = used() * EXPERT_BLOCKS;
+      first = blocks * task.first / task.count;
+      end = blocks * (task.first + 1) / task.count;
+    } else if (joins_experts) {
+      chunks *= used();
+    }
+  }
+
+  DEVICE int used() const { return WIDTH == 1 ? CHOSEN : routing.used; }
+
+  DEVICE int expert_of_block(u32 block) const { return routing.experts[block / EXPERT_BLOCKS]; }
+
+  DEVICE int expert_of_chunk(u32 chunk) const { return routing.experts[chunk / EXPERT_CHUNKS]; }
+
+  DEVICE int first_column(u32 chunk) const { return (joins_experts ? chunk % EXPERT_CHUNKS : chunk) * TILE_COLUMNS; }
+
+  // Whether a chunk exists, and reaches this far into its tile.
+  DEVICE bool has_column(int chunk, int column) const {
+    return chunk < chunks && (WHOLE_TILES || first_column(chunk) + column < columns);
+  }
+
+  DEVICE u32 tile_bytes(int chunk) const { return min(TILE_COLUMNS, columns - first_column(chunk)) * COLUMN_BYTES; }
+
+  DEVICE u64 tile_offset(u32 block, int chunk) const {
+    if (stacks_experts) {
+      block = expert_of_block(block) * EXPERT_BLOCKS + block % EXPERT_BLOCKS;
+    } else if (joins_experts) {
+      block += expert_of_chunk(chunk) * RESIDUAL_BLOCKS;
+    }
+    return (u64(block) * columns + first_column(chunk)) * COLUMN_BYTES;
+  }
+};

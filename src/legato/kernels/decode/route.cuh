@@ -1,0 +1,129 @@
+// ROUTE: every worker turns the router's logits into the same choice of experts, and tells its producer.
+#pragma once
+#include "decode/consumer.cuh"
+
+constexpr int ROUTER_PAIRS = (EXPERTS + BLOCK_ROWS - 1) / BLOCK_ROWS * BLOCK_ROWS / 2;
+constexpr int LANE_PAIRS = (ROUTER_PAIRS + LANES - 1) / LANES;
+
+static_assert(CHOSEN <= LANES);
+
+// Fills a row's slots and weights. The choice is of distinct experts even if the logits are NaN.
+DEVICE void choose_experts(Consumer& me, const Task& task, int row) {
+  Routing& routing = me.shared.routing;
+#pragma unroll
+  for (int i = 0; i < Routing::PADDED_EXPERTS; i += LANES) {
+    routing.slots[row][i + me.lane] = Routing::NOT_CHOSEN;
+  }
+  ulonglong2 words[LANE_PAIRS];
+  const ulonglong2* source = me.mailbox<ulonglong2>(task.source) + row * ROUTER_PAIRS + me.lane;
+  u32 wanted = low_bits((ROUTER_PAIRS - me.lane + LANES - 1) / LANES);
+  me.receive(words, wanted, me.tag(task.source_tag), [&](int i) { return source + i * LANES; });
+  me.tracer.got_inputs();
+
+  auto expert_at = [&](int i) -> u32 { return i / 2 * 2 * LANES + 2 * me.lane + i % 2; };
+  auto logit_at = [&](int i) { return i % 2 ? partials(words[i / 2]).y : partials(words[i / 2]).x; };
+  u32 keys[2 * LANE_PAIRS];  // 0 once taken, and for padding
+#pragma unroll
+  for (int i = 0; i < 2 * LANE_PAIRS; ++i) {
+    keys[i] = expert_at(i) < EXPERTS ? max(ordered_bits(logit_at(i)), 1u) : 0;
+  }
+
+  // Lane r keeps the r-th best, and counts the chosen experts below it.
+  u32 own_expert = EXPERTS;
+  u32 own_key = 0;
+  u32 chosen[CHOSEN];
+#pragma unroll
+  for (int rank = 0; rank < CHOSEN; ++rank) {
+    u32 key = 0;
+    u32 expert = EXPERTS;
+#pragma unroll
+    for (int i = 0; i < 2 * LANE_PAIRS; ++i) {
+      expert = keys[i] > key ? expert_at(i) : expert;
+      key = max(key, keys[i]);
+    }
+    u32 best = ptx::warp_max(key);
+    chosen[rank] = ptx::warp_min(key == best ? expert : EXPERTS);
+#pragma unroll
+    for (int i = 0; i < 2 * LANE_PAIRS; ++i) {
+      keys[i] = expert_at(i) == chosen[rank] ? 0 : keys[i];
+    }
+    own_expert = me.lane == rank ? chosen[rank] : own_expert;
+    own_key = me.lane == rank ? best : own_key;
+  }
+  int slot = 0;
+#pragma unroll
+  for (int rank = 0; rank < CHOSEN; ++rank) {
+    slot += chosen[rank] < own_expert;
+  }
+  bool holds_choice = me.lane < CHOSEN;
+  if constexpr (WIDTH == 1) {
+    // Memory is idle until the producer hears of this, so the weights wait.
+    if (holds_choice) {
+      routing.experts[slot] = own_expert;
+    }
+    ptx::sync_warp();
+    if (me.lane == 0) {
+      ptx::arrive(me.shared.routed);
+    }
+  }
+
+  float top = ordered_value(ptx::warp_max(own_key));
+  float weight = holds_choice ? fast_exp(ordered_value(own_key) - top) : 0.0f;
+  float total = weight;
+  if constexpr (!RENORMALIZE) {
+    total = 0.0f;
+#pragma unroll
+    for (int i = 0; i < 2 * LANE_PAIRS; ++i) {
+      total += expert_at(i) < EXPERTS ? fast_exp(logit_at(i) - top) : 0.0f;
+    }
+  }
+  weight *= ptx::reciprocal(sum_lanes<LANES>(total));
+  // Other lanes cleared these slots.
+  ptx::sync_warp();
+  if (holds_choice) {
+    routing.slots[row][own_expert] = slot;
+    routing.weights[row][slot] = weight;
+    if (me.args.routes && task.first == 0) {
+      int place = (me.step * LAYERS + task.layer) * row_count(me.args) + row;
+      ptx::write(me.args.routes + place * CHOSEN + slot, int(own_expert));
+    }
+  }
+}
+
+// Lists the experts that any row chose.
+DEVICE void list_experts(Consumer& me) {
+  Routing& routing = me.shared.routing;
+  int used = 0;
+#pragma unroll
+  for (int first = 0; first < Routing::PADDED_EXPERTS; first += LANES) {
+    bool chosen = false;
+#pragma unroll
+    for (int row = 0; row < WIDTH; ++row) {
+      chosen |= row < me.args.row_count && routing.slots[row][first + me.lane] != Routing::NOT_CHOSEN;
+    }
+    u32 lanes = ptx::ballot(chosen);
+    if (chosen) {
+      routing.experts[used + __popc(lanes & low_bits(me.lane))] = first + me.lane;
+    }
+    used += __popc(lanes);
+  }
+  // Lane 0 speaks for the warp.
+  ptx::sync_warp();
+  if (me.lane == 0) {
+    routing.used = used;
+    ptx::arrive(me.shared.routed);
+  }
+}
+
+DEVICE void route(Consumer& me, const Task& task) {
+  me.for_own_rows([&](int row) { choose_experts(me, task, row); });
+  if constexpr (WIDTH > 1) {
+    // Every row has chosen, and every warp is done with the last layer's list.
+    me.sync();
+    if (me.warp == 0) {
+      list_experts(me);
+    }
+  }
+  // Every warp reads the routing.
+  me.sync();
+}
