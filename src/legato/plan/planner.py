@@ -11,7 +11,9 @@ from legato.plan.abi import (
     Op,
     Task,
 )
+from legato.plan.check.checker import check
 from legato.plan.layout import WeightLayout, padded, round_up
+from legato.plan.limits import kernel_refusal
 from legato.plan.program import Machine, Mailbox, Program
 from legato.plan.shared_memory import MIN_SLOTS, budget
 
@@ -23,6 +25,13 @@ Share = tuple[int, int, int]  # worker, first, count
 
 def plan(spec: ModelSpec, machine: Machine, keep_activations: bool = False) -> Program:
     """The Program for one step. `keep_activations` gives each layer its own mailboxes, to read afterwards."""
+    program = plan_unchecked(spec, machine, keep_activations)
+    if not kernel_refusal(spec):  # only the torch backend runs the others, one task at a time
+        check(program)
+    return program
+
+
+def plan_unchecked(spec: ModelSpec, machine: Machine, keep_activations: bool = False) -> Program:
     if machine.workers < 1:
         raise InputError(f"a program needs at least 1 SM, not {machine.workers}")
     return _Planner(spec, machine, keep_activations).build()

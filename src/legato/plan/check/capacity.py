@@ -1,0 +1,80 @@
+"""Everything fits: the kernel's fields, the ring, shared memory, and the arrays of weights."""
+
+from itertools import pairwise
+
+from legato.plan.abi import BLOCK_ROWS, MAX_SPLITS, MAX_TAG, PLACE_BITS, PROJECTIONS, SLOT_BYTES
+from legato.plan.check.table import Placed, UnsafeProgramError
+from legato.plan.check.work import RESIDUAL_OPS
+from legato.plan.layout import WeightLayout
+from legato.plan.limits import kernel_refusal
+from legato.plan.program import Program
+from legato.plan.shared_memory import MIN_SLOTS, attention_bytes, fixed_bytes, input_bytes
+
+_SCRATCH_ALIGNMENT = 16  # bytes
+_VECTOR_ALIGNMENT = 4  # elements: gains are loaded four at a time
+
+
+def check_capacity(program: Program, queues: list[list[Placed]]) -> None:
+    if refusal := kernel_refusal(program.spec):
+        raise UnsafeProgramError(refusal)
+    _check_counters(program)
+    _check_ring(program)
+    _check_shared_memory(program, queues)
+    _check_layout(program.layout)
+
+
+def _check_counters(program: Program) -> None:
+    if not 1 <= program.splits <= MAX_SPLITS:
+        raise UnsafeProgramError(f"MERGE joins from 1 to {MAX_SPLITS} splits, not {program.splits}")
+    if not 1 <= program.tags_per_step <= MAX_TAG:
+        raise UnsafeProgramError(f"a step has from 1 to {MAX_TAG} tags, not {program.tags_per_step}")
+    if program.max_steps * program.tags_per_step > MAX_TAG:
+        raise UnsafeProgramError(f"a tag wraps within {program.max_steps} steps")
+    if program.max_steps >= 1 << (32 - PLACE_BITS):
+        raise UnsafeProgramError(f"the place of a stall cannot count {program.max_steps} steps")
+
+
+def _check_ring(program: Program) -> None:
+    """Given a slot and a copy, the ring adds no cycle to the waits: docs/checker.md says why."""
+    if program.shared.slots < MIN_SLOTS:
+        raise UnsafeProgramError(f"the ring needs at least {MIN_SLOTS} slots, not {program.shared.slots}")
+    if program.machine.tiles_in_flight < 1:
+        raise UnsafeProgramError("the ring never fills if no tile may be in flight")
+
+
+def _check_shared_memory(program: Program, queues: list[list[Placed]]) -> None:
+    shared, tasks = program.shared, [placed for queue in queues for placed in queue]
+    projections = (placed for placed in tasks if placed.task.op in PROJECTIONS)
+    if widest := max(projections, key=lambda placed: placed.task.columns, default=None):
+        _check_fits(widest, input_bytes(widest.task.columns), shared.scratch_bytes, "bytes of scratch")
+    residuals = (placed for placed in tasks if placed.task.op in RESIDUAL_OPS)
+    if tallest := max(residuals, key=lambda placed: placed.task.count, default=None):
+        _check_fits(tallest, tallest.task.count * BLOCK_ROWS, shared.residual_rows, "residual rows")
+    _check_fits("ATTEND", attention_bytes(program.spec), shared.scratch_bytes, "bytes of scratch")
+    if shared.scratch_bytes % _SCRATCH_ALIGNMENT:
+        raise UnsafeProgramError(f"{shared.scratch_bytes} bytes of scratch misalign the second warp's")
+    used = fixed_bytes(program.spec, shared.scratch_bytes, shared.residual_rows) + shared.slots * SLOT_BYTES
+    _check_fits("a worker", used, shared.total_bytes, "bytes of shared memory")
+    _check_fits("the launch", shared.total_bytes, program.machine.shared_bytes, "bytes of shared memory")
+
+
+def _check_fits(user: Placed | str, needed: int, available: int, unit: str) -> None:
+    if needed > available:
+        raise UnsafeProgramError(f"{user} needs {needed} {unit}, and has {available}")
+
+
+def _check_layout(layout: WeightLayout) -> None:
+    # A tied head is the embedding under a second name.
+    names = {matrix: name for name, matrix in layout.matrices.items()}
+    _check_packed([(m.offset, m.fragments, name) for m, name in names.items()], layout.fragments)
+    _check_packed([(v.offset, v.length, name) for name, v in layout.vectors.items()], layout.vector_elements)
+    for name, vector in layout.vectors.items():
+        if vector.offset % _VECTOR_ALIGNMENT:
+            raise UnsafeProgramError(f"{name} is misaligned at element {vector.offset}")
+
+
+def _check_packed(tensors: list[tuple[int, int, str]], size: int) -> None:
+    bounded = [(0, 0, "the start of the weights"), *sorted(tensors), (size, 0, "the end of the weights")]
+    for (offset, length, name), (next_offset, _, next_name) in pairwise(bounded):
+        if offset + length > next_offset:
+            raise UnsafeProgramError(f"{name} overlaps {next_name}")

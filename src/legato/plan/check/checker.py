@@ -1,0 +1,43 @@
+"""The checker's entry. docs/checker.md says what it proves, and what it cannot catch."""
+
+import time
+from dataclasses import dataclass
+
+from legato.plan.check.capacity import check_capacity
+from legato.plan.check.deadlock import schedule
+from legato.plan.check.effects import Effects
+from legato.plan.check.mail import match_mail
+from legato.plan.check.order import OrderProof
+from legato.plan.check.regimes import Regimes
+from legato.plan.check.table import decode_queues
+from legato.plan.check.work import check_work
+from legato.plan.program import Program
+
+
+@dataclass(frozen=True)
+class CheckReport:
+    tasks: int
+    waits: int
+    posts: int
+    regimes: int  # the classes of position that the proof covers
+    seconds: float
+
+
+def check(program: Program) -> CheckReport:
+    """Proves `program` safe at every position and step, or raises UnsafeProgramError, a KernelError."""
+    started = time.perf_counter()
+    queues = decode_queues(program)
+    check_capacity(program, queues)
+    check_work(program, queues)
+
+    regimes = Regimes((placed.task.window for queue in queues for placed in queue), program.splits)
+    actions = list(map(Effects(program, regimes).of, queues))
+    values = match_mail(actions, regimes, program.mail_words, program.tags_per_step)
+    OrderProof(actions, values, regimes).run(schedule(actions, values))
+    return CheckReport(
+        tasks=sum(map(len, queues)),
+        waits=sum(len(value.waits) for value in values.values()),
+        posts=sum(len(value.posts) for value in values.values()),
+        regimes=len(regimes.positions),
+        seconds=time.perf_counter() - started,
+    )

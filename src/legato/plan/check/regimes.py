@@ -1,0 +1,64 @@
+"""The finitely many ways in which a position can set attention's units to work.
+
+A set of regimes is an integer with a bit for each, so that one pass proves something of them all.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from legato.plan.abi import SPAN_POSITIONS
+
+
+class _Context(NamedTuple):
+    """All that the control flow of ATTEND and MERGE takes from a position and a window."""
+
+    newest: int  # the split that holds the newest position
+    active: int  # the splits at work: that one, and those before it in a circle
+
+    @classmethod
+    def at(cls, position: int, window: int, splits: int) -> "_Context":
+        oldest = max(0, position - window + 1) if window else 0
+        newest_span = position // SPAN_POSITIONS
+        return cls(newest_span % splits, min(splits, newest_span - oldest // SPAN_POSITIONS + 1))
+
+
+class Guards(NamedTuple):
+    """For one window, the regimes in which each thing happens."""
+
+    merged: int  # several splits are at work
+    active: list[int]  # for each split
+    holds_newest: list[int]
+
+
+class Regimes:
+    def __init__(self, windows: Iterable[int], splits: int) -> None:
+        windows = sorted(set(windows))
+        # Once the longest window is full and every split has started, the contexts go round in a circle.
+        horizon = windows[-1] + 2 * splits * SPAN_POSITIONS
+        # A context changes only where its newest or its oldest position enters a span.
+        changes = {
+            position
+            for window in windows
+            for start in (0, max(0, window - 1))
+            for position in range(start, horizon, SPAN_POSITIONS)
+        }
+        first_positions: dict[tuple[_Context, ...], int] = {}
+        for position in sorted(changes):
+            first_positions.setdefault(tuple(_Context.at(position, w, splits) for w in windows), position)
+        self.positions = list(first_positions.values())  # the first of each regime
+        self.always = (1 << len(self.positions)) - 1
+        self.guards = {window: self._guards(window, splits) for window in windows}
+
+    def example(self, regimes: int) -> int:
+        """The first position that falls in any of `regimes`."""
+        return self.positions[(regimes & -regimes).bit_length() - 1]
+
+    def _guards(self, window: int, splits: int) -> Guards:
+        merged, active, holds_newest = 0, [0] * splits, [0] * splits
+        for index, position in enumerate(self.positions):
+            context, regime = _Context.at(position, window, splits), 1 << index
+            merged |= regime if context.active > 1 else 0
+            holds_newest[context.newest] |= regime
+            for back in range(context.active):
+                active[(context.newest - back) % splits] |= regime
+        return Guards(merged, active, holds_newest)

@@ -1,0 +1,50 @@
+"""Reads a Program back from the very words that the kernel executes."""
+
+from itertools import pairwise
+from typing import NamedTuple
+
+from legato.errors import KernelError
+from legato.plan.abi import PLACE_BITS, TASK_WORDS, Op, Task
+from legato.plan.program import Program
+
+_OPS = {op.value: op for op in Op}
+
+
+class UnsafeProgramError(KernelError):
+    """The checker could not prove a program safe."""
+
+    def __str__(self) -> str:
+        return f"unsafe program: {super().__str__()}"
+
+
+class Placed(NamedTuple):
+    """A task, and the worker that runs it."""
+
+    task: Task
+    worker: int
+
+    def __str__(self) -> str:
+        return f"{self.task} on SM {self.worker}"
+
+
+def decode_queues(program: Program) -> list[list[Placed]]:
+    try:
+        words = program.table()
+    except OverflowError:
+        raise UnsafeProgramError("a task has a field that does not fit 32 bits") from None
+    ops, *fields = (words[field::TASK_WORDS] for field in range(len(Task._fields)))
+    if unknown := set(ops) - _OPS.keys():
+        raise UnsafeProgramError(f"the kernel has no op {min(unknown)}")
+    tasks = list(map(Task._make, zip(map(_OPS.get, ops), *fields, strict=True)))
+
+    starts, workers = program.queue_starts(), program.machine.workers
+    if len(starts) != workers + 1 or starts[0] != 0 or starts[-1] != len(tasks):
+        raise UnsafeProgramError(f"the queues do not divide the {len(tasks)} tasks among {workers} SMs")
+    queues = []
+    for worker, (start, stop) in enumerate(pairwise(starts)):
+        if not 0 < stop - start <= 1 << PLACE_BITS:
+            raise UnsafeProgramError(
+                f"SM {worker} has {stop - start} tasks, and a queue holds from 1 to {1 << PLACE_BITS}"
+            )
+        queues.append([Placed(task, worker) for task in tasks[start:stop]])
+    return queues

@@ -1,0 +1,125 @@
+"""The tasks do the model's work: each piece once, with the right weights, where its state is kept."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from legato.plan.abi import BLOCK_ROWS, NONE, Op
+from legato.plan.check.table import Placed, UnsafeProgramError
+from legato.plan.layout import padded
+from legato.plan.program import Program
+
+RESIDUAL_OPS = frozenset({Op.EMBED, Op.OUT, Op.DOWN})
+
+
+class _Operands(NamedTuple):
+    """The fields that all tasks of a stage share."""
+
+    weights: int = NONE
+    columns: int = 0
+    gain: int = NONE
+    bias: int = NONE
+    window: int = 0
+
+
+class _Stage(NamedTuple):
+    items: int  # that its tasks divide among themselves
+    item: str
+    operands: _Operands = _Operands()
+
+
+def check_work(program: Program, queues: list[list[Placed]]) -> None:
+    stages = _stages(program)
+    tasks: dict[tuple[Op, int], list[Placed]] = defaultdict(list)
+    for queue in queues:
+        for placed in queue:
+            tasks[placed.task.op, placed.task.layer].append(placed)
+    for key, members in tasks.items():
+        if key not in stages:
+            raise UnsafeProgramError(f"{members[0]} is no part of this model")
+    for (op, layer), stage in stages.items():
+        _check_operands(stage, tasks[op, layer])
+        _check_shares(f"{op.name} of layer {layer}", stage, tasks[op, layer])
+    _check_residual_rows(queues)
+    _check_step_ends(queues)
+
+
+def _stages(program: Program) -> dict[tuple[Op, int], _Stage]:
+    spec, layout, last = program.spec, program.layout, len(program.spec.layers)
+
+    def vector(name: str) -> int:
+        return layout.vectors[name].offset if name in layout.vectors else NONE
+
+    def projection(name: str, gain: str = "") -> _Stage:
+        matrix = layout.matrices[name]
+        operands = _Operands(matrix.offset, matrix.columns, vector(gain), vector(f"{name}_bias"))
+        return _Stage(matrix.blocks, "block", operands)
+
+    stages = {(Op.EMBED, 0): projection("embedding")._replace(items=padded(spec.hidden) // BLOCK_ROWS)}
+    for index, layer in enumerate(spec.layers):
+        at, mixer = f"layers.{index}.", layer.mixer
+        attention = _Operands(gain=vector(at + "qk_norm"), window=min(mixer.window or 0, spec.max_positions))
+        stages[Op.QKV, index] = projection(at + "qkv", at + "mixer_norm")
+        # A unit owns its KV entries. So one task for each unit means one writer, which is the only reader.
+        stages[Op.ATTEND, index] = _Stage(program.splits * mixer.kv_heads, "unit", attention)
+        if program.splits > 1:
+            stages[Op.MERGE, index] = _Stage(mixer.heads, "head", attention._replace(gain=NONE))
+        stages[Op.OUT, index] = projection(at + "out")
+        stages[Op.GATE_UP, index] = projection(at + "gate_up", at + "mlp_norm")
+        stages[Op.DOWN, index] = projection(at + "down")
+    stages[Op.HEAD, last] = projection("head", "final_norm")
+    stages[Op.LISTEN, last] = stages[Op.SAMPLE, last] = _Stage(0, "item")
+    return stages
+
+
+def _check_operands(stage: _Stage, tasks: list[Placed]) -> None:
+    for placed in tasks:
+        task = placed.task
+        operands = (task.weights, task.columns, task.gain, task.bias, task.window)
+        if operands != stage.operands:
+            fields = zip(_Operands._fields, operands, stage.operands, strict=True)
+            wrong = (f"{name} {found}, not {right}" for name, found, right in fields if found != right)
+            raise UnsafeProgramError(f"{placed} has {' and '.join(wrong)}")
+
+
+def _check_shares(name: str, stage: _Stage, tasks: list[Placed]) -> None:
+    for placed in tasks:
+        if not 0 <= placed.task.first <= placed.task.first + placed.task.count <= stage.items:
+            raise UnsafeProgramError(f"{placed} reaches outside the {stage.items} {stage.item}s of its stage")
+    covered, previous = 0, None
+    for placed in sorted((placed for placed in tasks if placed.task.count), key=lambda p: p.task.first):
+        if placed.task.first < covered:
+            raise UnsafeProgramError(f"{previous} and {placed} both do {stage.item} {placed.task.first}")
+        if placed.task.first > covered:
+            break
+        covered, previous = covered + placed.task.count, placed
+    if covered < stage.items:
+        raise UnsafeProgramError(f"no task does {stage.item} {covered} of {name}")
+
+
+def _check_residual_rows(queues: list[list[Placed]]) -> None:
+    """A worker's shared memory holds one run of the residual stream's rows, and no other worker sees it."""
+    by_worker: dict[int, Placed] = {}
+    by_rows: dict[tuple[int, int], Placed] = {}
+    for queue in queues:
+        for placed in queue:
+            task = placed.task
+            if task.op not in RESIDUAL_OPS or not task.count:
+                continue
+            neighbour = by_worker.setdefault(placed.worker, placed)
+            if (neighbour.task.first, neighbour.task.count) != (task.first, task.count):
+                raise UnsafeProgramError(
+                    f"{neighbour} and {placed} keep different residual rows in one place"
+                )
+            owner = by_rows.setdefault((task.first, task.count), placed)
+            if owner.worker != placed.worker:
+                raise UnsafeProgramError(f"{placed} needs the residual rows that {owner} keeps")
+
+
+def _check_step_ends(queues: list[list[Placed]]) -> None:
+    """SAMPLE seals the step's KV for the producer, and is the only way out of the loop."""
+    for worker, queue in enumerate(queues):
+        if queue[-1].task.op is not Op.SAMPLE:
+            raise UnsafeProgramError(f"the queue of SM {worker} ends with {queue[-1].task}, not with SAMPLE")
+    listeners = [str(placed) for queue in queues for placed in queue if placed.task.op is Op.LISTEN]
+    if len(listeners) != 1:
+        raise UnsafeProgramError(f"one task must LISTEN to the host, not {' and '.join(listeners) or 'none'}")
