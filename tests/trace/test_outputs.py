@@ -13,13 +13,13 @@ from legato.oracle.trace.timeline import STATE_COLOURS, STATES
 
 
 def slices_by_track(trace):
-    """Each slice's name, start and end, in nanoseconds."""
+    """Each slice's name, start and end, truncated to nanoseconds."""
     events = json.loads(render_events(trace))["traceEvents"]
     names = {event["tid"]: event["args"]["name"] for event in events if event["name"] == "thread_name"}
     slices = defaultdict(list)
     for event in events:
         if event["ph"] == "X":
-            start, length = round(event["ts"] * 1e3), round(event["dur"] * 1e3)
+            start, length = int(event["ts"] * 1e3), int(event["dur"] * 1e3)
             slices[names[event["tid"]]].append((event["name"], start, start + length))
     return slices
 

@@ -9,7 +9,7 @@ from legato.oracle.trace.outputs import write_output
 from legato.oracle.trace.summary import table
 from legato.oracle.trace.timeline import STATE_COLOURS, STATES
 
-GUTTER, TOP, ROW = 56, 62, 48  # of the chart, when it has few tracks
+GUTTER, TOP, ROW = 64, 62, 48  # of the chart, when it has few tracks
 NEXT_FRAME = "() => new Promise(requestAnimationFrame)"
 
 
@@ -30,7 +30,7 @@ def browser():
 def show(browser, tmp_path):
     """Opens a trace's page, which must raise no error and ask for no other file."""
     path, errors, requests = tmp_path / "trace.html", [], []
-    page = browser.new_page(viewport={"width": 1104, "height": 900}, offline=True)  # a plot 1,000 wide
+    page = browser.new_page(viewport={"width": 1112, "height": 900}, offline=True)  # a plot 1,000 wide
     page.on("pageerror", lambda error: errors.append(error))
     page.on("request", lambda request: requests.append(request.url))
 

@@ -1,6 +1,7 @@
 """A trace as Chrome trace events, which Perfetto opens."""
 
 import json
+import math
 from collections.abc import Iterator
 from itertools import pairwise
 
@@ -43,6 +44,12 @@ def _slice(thread: int, name: str, start: float, end: float, **details: int) -> 
     """Perfetto counts whole nanoseconds. Rounding the ends, not the length, keeps neighbours apart."""
     first, last = round(start * 1e3), round(end * 1e3)
     if last > first:
-        times = {"ts": first / 1e3, "dur": (last - first) / 1e3}
+        times = {"ts": _microseconds(first), "dur": _microseconds(last - first)}
         event: _Event = {"ph": "X", "pid": _PROCESS, "tid": thread, "name": name, **times}
         yield event | {"args": details} if details else event
+
+
+def _microseconds(nanoseconds: int) -> float:
+    """Some versions of Perfetto truncate, so the way back must not fall short of `nanoseconds`."""
+    nearest = nanoseconds / 1e3
+    return nearest if nearest * 1e3 >= nanoseconds else math.nextafter(nearest, math.inf)

@@ -17,7 +17,7 @@ from legato.plan.abi import Op
 
 _INCHES = (11, 7.2)
 _DPI = 160
-_LEFT, _WIDTH = 0.06, 0.91  # of the charts, as shares of the picture
+_LEFT, _WIDTH = 0.07, 0.9  # of the charts, as shares of the picture
 _COLUMNS = round(_INCHES[0] * _DPI * _WIDTH)
 _CLOSE_LAYERS = 2
 _INK, _QUIET, _ACCENT = "#1c2430", "#5d6877", "#d1204a"
@@ -42,7 +42,7 @@ def render_picture(trace: Trace) -> bytes:
     window = shown[0][0], shown[-1][1]
     close = _draw_tracks(figure, trace, window, bottom=0.095, height=0.375)
     stages = [(stage.op.name, stage.start, stage.end) for stage in trace.stages]
-    _mark_window(whole, _draw_band(close, "op", stages, height=0.062), window)
+    _mark_window(whole, _draw_band(close, "op", stages, height=0.068), window)
 
     patches = [Patch(color=colour, label=state) for state, colour in zip(STATES, STATE_COLOURS, strict=True)]
     figure.legend(handles=patches, loc="lower center", ncols=len(patches), frameon=False, labelcolor=_INK)
@@ -68,20 +68,20 @@ def _draw_tracks(figure: Figure, trace: Trace, window: _Window, bottom: float, h
     if trace.sees_waits:
         axes.set_ylabel("SM", size=9, color=_QUIET)
     else:
-        axes.set_yticks([0], trace.track_names)
+        axes.set_yticks(range(len(pixels)), trace.track_names)
     axes.tick_params(labelsize=8, colors=_QUIET)
     axes.spines[:].set_visible(False)
     return axes
 
 
-def _pixels(track: Track, bounds: NDArray[np.float64]) -> NDArray[np.float64]:
+def _pixels(track: Track, bounds: NDArray[np.float64]) -> NDArray[np.uint8]:
     """The colour between each two `bounds`, mixed from the states there: many are thinner than a pixel."""
     edges = np.array([span.edges for span in track]).ravel()
     states = np.arange(len(edges) - 1) % (len(STATES) + 1)  # the last is the gap between two tasks
     ink = 1 - np.array([*map(to_rgb, STATE_COLOURS), to_rgb("white")])
     ink_so_far = np.cumsum(np.vstack([np.zeros(3), ink[states] * np.diff(edges)[:, None]]), axis=0)
     channels = [np.diff(np.interp(bounds, edges, channel)) / np.diff(bounds) for channel in ink_so_far.T]
-    return np.clip(1 - np.stack(channels, axis=1), 0, 1)
+    return np.rint(255 * (1 - np.stack(channels, axis=1))).astype(np.uint8)
 
 
 def _draw_band(chart: Axes, title: str, intervals: Iterable[_Interval], height: float) -> Axes:

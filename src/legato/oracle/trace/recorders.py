@@ -49,13 +49,14 @@ class TorchRecorder:
         """The step before the last must have been traced too: its end is the last one's start."""
         tasks = self._backend.program.queue_starts()[-1]
         _, origin, _ = self._ends[-tasks - 1]
-        track, start = [], 0.0
+        by_op: dict[Op, Track] = {}
+        start = 0.0
         for task, seconds, idle in self._ends[-tasks:]:
             end = 1e6 * (seconds - origin)
             if not idle:
-                track.append(Span(task, start, start, 0.0, end))
+                by_op.setdefault(task.op, []).append(Span(task, start, start, 0.0, end))
             start = end
-        return [track]
+        return list(by_op.values())
 
     def _observe(self, task: Task, produced: Tensor | None) -> None:
         if self._on_gpu:

@@ -90,9 +90,11 @@ class Trace:
 
     @property
     def sees_waits(self) -> bool:
-        """Torch has neither SMs nor a view of its waits: all is computing, on one track."""
+        """Torch has neither SMs nor a view of its waits: all is computing, on a track for each op."""
         return self.backend != "torch"
 
     @property
     def track_names(self) -> list[str]:
-        return [f"SM {index}" for index in range(len(self.tracks))] if self.sees_waits else ["torch"]
+        if self.sees_waits:
+            return [f"SM {index}" for index in range(len(self.tracks))]
+        return [track[0].task.op.name for track in self.tracks]

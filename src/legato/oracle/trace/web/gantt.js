@@ -4,7 +4,7 @@ const [chart, tooltip] = ["chart", "tooltip"].map((id) => document.getElementByI
 const pen = chart.getContext("2d");
 
 const EDGES = trace.states.length + 1; // for each task: the bounds of its states
-const GUTTER = 56; // for the tracks' names
+const GUTTER = 64; // for the tracks' names
 const BAND = 20; // the height of the axis, of the layers and of the stages
 const TOP = 3 * BAND + 2;
 const ROW = Math.max(4, Math.min(48, Math.floor(540 / trace.tracks.length)));

@@ -1,0 +1,91 @@
+from itertools import pairwise
+
+import pytest
+from tiny_models import TINY, write_config
+
+from legato.backends.kernel_options import KernelOptions
+from legato.backends.protocol import Row
+from legato.backends.select import choose_backend, open_backend
+from legato.checkpoint.checkpoint import open_checkpoint
+from legato.oracle.trace.record import record
+from legato.oracle.trace.run import trace_model
+from legato.oracle.trace.summary import EMULATOR_CAVEAT, summary
+from legato.plan.abi import SPAN_POSITIONS, Op
+
+LAYER = [Op.QKV, Op.ATTEND, Op.OUT, Op.GATE_UP, Op.DOWN]
+PAGES = range(8)
+CLOCK_SKEW = {"emulator": 0.01, "cuda": 0.5}  # µs between two SMs, once their clocks are aligned
+
+# A Llama with 1.2 billion weights: enough for a step to be bound by memory.
+BILLION = TINY["llama"] | {
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128_256,
+}
+
+
+def load(device, folder, options):
+    checkpoint = open_checkpoint(write_config(TINY["llama"], folder), "dummy")
+    backend = open_backend(choose_backend(device), checkpoint, len(PAGES), 512, options)
+    backend.prefill(Row(0, PAGES), range(SPAN_POSITIONS + 8))
+    return backend
+
+
+@pytest.fixture(scope="module", params=["emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
+def kernel(request, tmp_path_factory):
+    return load(request.param, tmp_path_factory.mktemp("model"), KernelOptions(num_sms=3))
+
+
+@pytest.fixture(scope="module")
+def kernel_trace(kernel):
+    return record(kernel, Row(8, PAGES), steps=2)
+
+
+def test_torch_is_traced_op_by_op_and_left_as_it_was(tmp_path):
+    backend = load("cpu", tmp_path, KernelOptions())
+    trace = record(backend, Row(8, PAGES), steps=3)
+    assert [stage.op for stage in trace.stages] == [Op.EMBED, *LAYER, *LAYER, Op.HEAD, Op.SAMPLE]
+    assert trace.track_names == [op.name for op in (Op.EMBED, *LAYER, Op.HEAD, Op.SAMPLE)]
+    assert trace.position == 10
+    assert 0 < trace.ceiling < trace.duration
+    assert backend.observer is None
+
+
+def test_the_kernel_reports_each_task_that_had_work_in_its_order(kernel, kernel_trace):
+    def has_work(task):
+        return task.op is not Op.MERGE and (task.op is not Op.ATTEND or task.first == 0)
+
+    for queue, track in zip(kernel.program.queues, kernel_trace.tracks, strict=True):
+        assert [span.task for span in track] == list(filter(has_work, queue))
+        edges = [edge for span in track for edge in span.edges]
+        assert edges == sorted(edges)
+    assert not kernel.options.trace
+
+
+def test_no_sm_has_its_inputs_before_the_sms_that_make_them_had_theirs(kernel, kernel_trace):
+    chain = [stage for stage in kernel_trace.stages if stage.op in LAYER]
+    for maker, reader in pairwise(chain):
+        if reader.op is not Op.ATTEND:  # which needs only its own heads
+            made_after = max(span.ready for span in maker.spans)
+            assert min(span.ready for span in reader.spans) > made_after - CLOCK_SKEW[kernel.name]
+
+
+def test_a_long_context_adds_the_merge(kernel):
+    trace = record(kernel, Row(SPAN_POSITIONS + 4, PAGES), steps=2)
+    assert [stage.layer for stage in trace.stages if stage.op is Op.MERGE] == [0, 1]
+
+
+def test_the_emulator_claims_no_speed(kernel_trace):
+    emulated, text = kernel_trace.backend == "emulator", summary(kernel_trace)
+    assert (EMULATOR_CAVEAT in text) == emulated
+    assert ("ceiling" in text) == ("Per token" in text) == (not emulated)
+
+
+@pytest.mark.gpu
+def test_a_traced_step_lasts_as_long_as_a_token_and_costs_under_3_percent(tmp_path):
+    trace = trace_model(str(write_config(BILLION, tmp_path)), 128, device="cuda", load_format="dummy")
+    assert trace.duration == pytest.approx(trace.per_token.traced, rel=0.05)
+    assert trace.per_token.traced < 1.03 * trace.per_token.untraced
