@@ -1,0 +1,82 @@
+"""Which positions a verification decodes, and under which disturbances."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from legato.backends.kernel_options import KernelOptions
+from legato.checkpoint.spec import ModelSpec
+from legato.engine import checks
+from legato.errors import InputError
+from legato.plan.abi import SPAN_POSITIONS, STRIP_POSITIONS
+
+_LONGEST_DEFAULT_WINDOW = 4096
+_OTHER_SM_COUNTS = (1, 13, 12)  # one with no peer, and so many that a tiny model leaves some idle; a spare
+
+
+@dataclass(frozen=True)
+class _Effort:
+    steps_alone: int
+    steps_after_prefill: int
+    sampled_steps: int
+    repeats: int
+
+
+_EFFORTS = {
+    "cuda": _Effort(SPAN_POSITIONS + STRIP_POSITIONS, steps_after_prefill=24, sampled_steps=16, repeats=3),
+    "torch": _Effort(80, steps_after_prefill=24, sampled_steps=8, repeats=1),
+    "emulator": _Effort(STRIP_POSITIONS + 2, steps_after_prefill=6, sampled_steps=3, repeats=1),
+}
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """A run is a range of positions to decode, after a prefill of all that come before it."""
+
+    alone: range
+    after_prefill: tuple[range, ...]
+    sampled: range
+    repeats: int
+
+    @property
+    def runs(self) -> tuple[range, ...]:
+        return self.alone, *self.after_prefill
+
+    @property
+    def length(self) -> int:
+        return max(run.stop for run in self.runs)
+
+
+def choose_coverage(spec: ModelSpec, backend: str, steps: int | None, positions: Sequence[int]) -> Coverage:
+    """Runs of `steps` tokens: one from the start, and one across each of `positions`."""
+    effort, limit = _EFFORTS[backend], spec.max_positions
+    if steps is not None:
+        steps = checks.integer("steps", steps, 2)
+        if steps >= limit:
+            raise InputError(f"steps must be below the model's limit of {limit:,} tokens, not {steps:,}")
+    for position in positions:
+        if checks.integer("position", position, 1) >= limit:
+            raise InputError(f"position must be below the model's limit of {limit:,}, not {position:,}")
+    count = steps or min(effort.steps_after_prefill, limit - 1)
+    starts = {max(1, min(edge - count // 2, limit - count)) for edge in positions or _default_edges(spec)}
+    runs = tuple(range(start, start + count) for start in sorted(starts))
+    alone = range(steps or min(effort.steps_alone, limit))
+    return Coverage(alone, runs, runs[0][: effort.sampled_steps], effort.repeats)
+
+
+def _default_edges(spec: ModelSpec) -> set[int]:
+    """Where a strip, a page and a span all end, and where a longer window begins to slide."""
+    windows = (layer.mixer.window or 0 for layer in spec.layers)
+    return {SPAN_POSITIONS, *(size for size in windows if SPAN_POSITIONS < size <= _LONGEST_DEFAULT_WINDOW)}
+
+
+def stress_variants(plain: KernelOptions, backend: str, workers: int) -> list[KernelOptions]:
+    """Builds that must give the plain one's very bits."""
+    variants = [replace(plain, jitter=True)]
+    if backend == "emulator":
+        others = [count for count in _OTHER_SM_COUNTS if count != workers][:2]
+        variants += [plain, *(replace(plain, num_sms=count) for count in others)]
+    return [replace(options, schedule_seed=seed) for seed, options in enumerate(variants, 1)]
+
+
+def describe_run(run: range) -> str:
+    return f"{run.start}-{run[-1]}"

@@ -1,0 +1,63 @@
+"""Judges a backend, or a changed copy of the kernels, on one model."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from legato.backends.kernel_options import KernelOptions
+from legato.backends.select import choose_backend
+from legato.checkpoint.checkpoint import open_checkpoint
+from legato.engine.checks import integer
+from legato.engine.memory import explain_out_of_memory, fit_context
+from legato.errors import InputError, KernelError
+from legato.jit.sources import read_sources
+from legato.oracle.checks import Checks
+from legato.oracle.coverage import choose_coverage
+from legato.oracle.report import Outcome, Report, Status
+
+
+def verify(
+    model: str | os.PathLike[str],
+    *,
+    device: str = "auto",
+    load_format: str = "auto",
+    kernels: Path | None = None,
+    num_sms: int | None = None,
+    steps: int | None = None,
+    positions: Sequence[int] = (),
+    fail_fast: bool = False,
+) -> Report:
+    """Run every check. Whatever is wrong with the kernel is in the Report; a wrong argument raises."""
+    options = KernelOptions(None if num_sms is None else integer("num_sms", num_sms, 1), kernels=kernels)
+    choice = choose_backend(device)
+    read_sources(kernels)  # a wrong folder should fail before a download
+    checkpoint = open_checkpoint(model, load_format)
+    choice = choice.for_model(checkpoint.spec)
+    if kernels is not None and choice.name == "torch":
+        raise InputError(
+            f"the kernels in {kernels} would not run, as this is the torch backend ({choice.reason}); "
+            "use a Hopper GPU or the emulator"
+        )
+    coverage = choose_coverage(checkpoint.spec, choice.name, steps, positions)
+    fit_context(checkpoint.spec, coverage.length, torch.device(choice.device))
+    with explain_out_of_memory("verifying the model"):
+        outcomes = _run(Checks(checkpoint, choice, options, coverage), fail_fast)
+    copy = None if kernels is None else str(kernels)
+    return Report(
+        checkpoint.name, checkpoint.dummy, choice.name, choice.device, choice.reason, copy, outcomes
+    )
+
+
+def _run(checks: Checks, fail_fast: bool) -> dict[str, Outcome]:
+    outcomes = {name: Outcome(Status.NOT_RUN, "") for name, _ in checks}
+    for name, check in checks:
+        try:
+            outcomes[name] = check()
+        except (KernelError, torch.AcceleratorError) as error:  # the second is a fault on the GPU
+            outcomes[name] = Outcome(Status.FAILED, str(error))
+            break
+        if fail_fast and outcomes[name].status is Status.FAILED:
+            break
+    return outcomes
