@@ -11,7 +11,8 @@ from legato.backends.protocol import Row
 from legato.checkpoint.spec import ModelSpec
 from legato.ops.attention import attend, first_seen
 from legato.ops.kv_cache import KvStore, page_slots
-from legato.ops.layer import norm_and_rotate, project, rms_norm, split_heads, swiglu
+from legato.ops.layer import head_gains, project, rms_norm, split_heads, swiglu, turned_heads
+from legato.ops.rope import rotate
 from legato.plan.layout import padded
 from legato.weights.protocol import Weights
 
@@ -81,8 +82,11 @@ class Prefill:
 
     def _rotate_and_store(self, qkv: Tensor, layer: int, chunk: Chunk) -> None:
         mixer = self._spec.layers[layer].mixer
-        gain = self._weights.vector(f"layers.{layer}.qk_norm")
-        norm_and_rotate(qkv, mixer, gain, self._rope[chunk.start : chunk.stop], self._spec.norm_eps)
+        normed = heads = turned_heads(qkv, mixer)
+        if mixer.qk_norm:
+            gains = head_gains(self._gain(f"layers.{layer}.qk_norm"), mixer)
+            normed = rms_norm(heads, gains, mixer.head_dim, self._spec.norm_eps)
+        heads.copy_(rotate(normed, self._rope[chunk.start : chunk.stop]))
         _, keys, values = split_heads(qkv, mixer)
         self._kv.write(layer, chunk.slots[chunk.start : chunk.stop], keys, values)
 

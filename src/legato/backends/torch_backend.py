@@ -11,8 +11,8 @@ from legato.backends.protocol import Draw, Row
 from legato.checkpoint.checkpoint import Checkpoint
 from legato.ops.attention import attend_one, first_seen
 from legato.ops.kv_cache import PlainKvCache, page_slots
-from legato.ops.layer import norm_and_rotate, rms_norm, split_heads, swiglu
-from legato.ops.rope import rope_table
+from legato.ops.layer import head_gains, rms_norm, split_heads, swiglu, turned_heads
+from legato.ops.rope import rope_table, rotation_matrix
 from legato.ops.sampling import sample
 from legato.plan.abi import BLOCK_ROWS, NONE, PROJECTIONS, Op, Task
 from legato.plan.planner import plan
@@ -27,11 +27,14 @@ class _Step:
     token: int
     position: int
     slots: Tensor  # of every position up to and including this one
+    own_slot: Tensor
+    rotation: Tensor
     draw: Draw | None
     sampled: int = NONE
 
 
-# A task with its slices of the weights and mailboxes looked up once. It returns what it produced.
+# A task, with every view that it needs made in advance: even a slice costs microseconds, and a small
+# model's layer takes only hundreds. It returns what it produced.
 _Action = Callable[[_Step], Tensor | None]
 
 
@@ -73,9 +76,7 @@ class TorchBackend:
     def decode(self, row: Row, token: int, steps: int, draw: Draw) -> Generator[int, None, None]:
         slots = page_slots(row.pages, row.position + steps).to(self.device)
         for position in range(row.position, row.position + steps):
-            step = _Step(token, position, slots[: position + 1], draw)
-            self._run(step)
-            token = step.sampled
+            token = self._step(token, position, slots[: position + 1], draw)
             yield token
             if token in draw.stop_tokens:
                 return
@@ -85,16 +86,18 @@ class TorchBackend:
         slots = page_slots(row.pages, row.position + len(token_ids)).to(self.device)
         logits = self._logits.new_empty(len(token_ids), vocab)
         for position, token in enumerate(token_ids, row.position):
-            self._run(_Step(token, position, slots[: position + 1], None))
+            self._step(token, position, slots[: position + 1], None)
             logits[position - row.position] = self._logits[:vocab]
         return logits
 
     @torch.inference_mode()
-    def _run(self, step: _Step) -> None:
+    def _step(self, token: int, position: int, slots: Tensor, draw: Draw | None) -> int:
+        step = _Step(token, position, slots, slots[-1:], rotation_matrix(self._rope[position]), draw)
         for task, action in self._actions:
             produced = action(step)
             if self.observer:
                 self.observer(task, produced)
+        return step.sampled
 
     def _bind(self, task: Task) -> _Action:
         if task.op is Op.EMBED:
@@ -145,18 +148,26 @@ class TorchBackend:
     def _attend(self, task: Task) -> _Action:
         mixer, eps = self.program.spec.layers[task.layer].mixer, self.program.spec.norm_eps
         own = slice(task.first, min(task.first + task.count, mixer.kv_heads))
-        gain = None if task.gain == NONE else self.weights.vectors[task.gain :][: 2 * mixer.head_dim]
-        source = self._mail[task.source :][: mixer.q_width + 2 * mixer.kv_width]
-        target = self._mail[task.target :][: mixer.q_width].view(mixer.kv_heads, mixer.group, -1)[own]
-        qkv = torch.empty_like(source)[None]  # other tasks read the mailbox too, so a copy is rotated
-        queries, new_keys, new_values = split_heads(qkv, mixer)
-        queries = queries.view(mixer.kv_heads, mixer.group, -1)[own]
+        qk_norm = self.weights.vector(f"layers.{task.layer}.qk_norm")
+        gains = None if qk_norm is None else head_gains(qk_norm, mixer)
+        qkv = self._mail[None, task.source :]
+        heads, new_values = turned_heads(qkv, mixer), split_heads(qkv, mixer)[2]
+        turned = torch.empty_like(heads)  # not in place: other tasks read the mailbox too
+        grouped = (1, mixer.kv_heads, mixer.group, mixer.head_dim)
+        queries, new_keys = turned[:, : mixer.heads].view(grouped)[:, own], turned[:, mixer.heads :]
+        target = self._mail[task.target :][: mixer.q_width].view(grouped)[:, own]
+        produced = target.flatten()
 
         def attend(step: _Step) -> Tensor:
-            norm_and_rotate(qkv.copy_(source), mixer, gain, self._rope[step.position, None], eps)
-            self.kv.write(task.layer, step.slots[-1:], new_keys, new_values)
-            keys, values = self.kv.read(task.layer, step.slots[first_seen(step.position, mixer) :])
-            return target.copy_(attend_one(queries, keys[:, own], values[:, own], mixer.scale)).flatten()
+            normed = heads if gains is None else rms_norm(heads, gains, mixer.head_dim, eps)
+            turned.copy_(normed.float() @ step.rotation)
+            self.kv.write(task.layer, step.own_slot, new_keys, new_values)
+            seen = step.slots[first_seen(step.position, mixer) :] if mixer.window else step.slots
+            keys, values = self.kv.read(task.layer, seen)
+            if task.first or task.count < mixer.kv_heads:
+                keys, values = keys[:, own], values[:, own]
+            target.copy_(attend_one(queries, keys, values, mixer.scale))
+            return produced
 
         return attend
 

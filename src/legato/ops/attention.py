@@ -1,14 +1,19 @@
 """Causal attention by torch's fused kernels, which never hold the matrix of scores."""
 
+from contextlib import nullcontext
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from legato.checkpoint.spec import AttentionSpec
 
 _MASKED_QUERIES = 256  # at a time, which bounds the mask
 _FLASH_MAX_HEAD_DIM = 256
 _FLASH_MIN_CAPABILITY = (8, 0)
+# cuDNN builds a plan for each new shape, and every step of decoding has one.
+_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def first_seen(position: int, mixer: AttentionSpec) -> int:
@@ -28,12 +33,13 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, mixer: AttentionSpec) 
 
 
 def attend_one(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-    """One position's [kv_heads, group, head_dim] queries, which see all of [positions, kv_heads, head_dim].
+    """One position's [1, kv_heads, group, head_dim] queries see all of [positions, kv_heads, head_dim].
 
     A group stands where SDPA expects a sequence of queries, so its keys and values are read once.
     """
-    keys, values = keys.transpose(0, 1)[None], values.transpose(0, 1)[None]
-    return F.scaled_dot_product_attention(queries[None], keys, values, scale=scale)[0]
+    keys, values = keys.transpose(0, 1).unsqueeze(0), values.transpose(0, 1).unsqueeze(0)
+    with nullcontext() if queries.is_cpu else sdpa_kernel(_WITHOUT_CUDNN):
+        return F.scaled_dot_product_attention(queries, keys, values, scale=scale)
 
 
 def _has_flash(queries: Tensor) -> bool:

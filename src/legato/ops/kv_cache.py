@@ -90,10 +90,13 @@ class PlainKvCache:
         slots = pool_pages * PAGE_POSITIONS
         shapes = [(2, slots, layer.mixer.kv_heads, layer.mixer.head_dim) for layer in spec.layers]
         self.data = [torch.empty(shape, dtype=torch.bfloat16, device=device) for shape in shapes]
+        self._halves = [layer.unbind() for layer in self.data]
 
     def write(self, layer: int, slots: Tensor, keys: Tensor, values: Tensor) -> None:
-        self.data[layer].index_copy_(1, slots, torch.stack((keys, values)))
+        all_keys, all_values = self._halves[layer]
+        all_keys.index_copy_(0, slots, keys)
+        all_values.index_copy_(0, slots, values)
 
     def read(self, layer: int, slots: Tensor) -> tuple[Tensor, Tensor]:
-        keys, values = (half.index_select(0, slots) for half in self.data[layer].unbind())
-        return keys, values
+        all_keys, all_values = self._halves[layer]
+        return all_keys.index_select(0, slots), all_values.index_select(0, slots)

@@ -5,9 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from legato.checkpoint.spec import AttentionSpec
-from legato.ops.rope import rotate
 
 _WIDENED_ELEMENTS = 1 << 20  # of a matrix at a time, so that the float32 copy stays in the CPU's cache
+_ZERO = torch.zeros((), dtype=torch.bfloat16, device="cpu")
 
 
 def project(inputs: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
@@ -23,16 +23,17 @@ def project(inputs: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
 
 def rms_norm(inputs: Tensor, gain: Tensor, width: int, eps: float) -> Tensor:
     """The mean is over `width` elements: the rest of the last axis is zero padding."""
-    wide = inputs.float()
-    norm = torch.linalg.vector_norm(wide, dim=-1, keepdim=True)
-    scale: Tensor = torch.addcmul(norm.new_full((), eps), norm, norm, value=1 / width).rsqrt_()
-    return (wide * scale).mul_(gain).bfloat16()
+    norm = torch.linalg.vector_norm(inputs, dim=-1, keepdim=True, dtype=torch.float32)
+    if norm.is_cpu and norm.numel() == 1:
+        # Each torch operator on so little data costs far more than Python's own arithmetic.
+        return torch.addcmul(_ZERO, inputs, gain, value=(norm.item() ** 2 / width + eps) ** -0.5)
+    scale: Tensor = norm.square_().div_(width).add_(eps).rsqrt_()
+    return (inputs * scale).mul_(gain).bfloat16()
 
 
 def swiglu(gate_up: Tensor) -> Tensor:
     """silu(gate) * up, where gates and ups alternate along the last axis."""
-    wide = gate_up.float()
-    return (F.silu(wide[..., 0::2].contiguous()) * wide[..., 1::2]).bfloat16()
+    return F.silu(gate_up)[..., 0::2] * gate_up[..., 1::2]  # only contiguous input is vectorised
 
 
 def split_heads(qkv: Tensor, mixer: AttentionSpec) -> tuple[Tensor, Tensor, Tensor]:
@@ -42,13 +43,12 @@ def split_heads(qkv: Tensor, mixer: AttentionSpec) -> tuple[Tensor, Tensor, Tens
     return queries, keys, values
 
 
-def norm_and_rotate(
-    qkv: Tensor, mixer: AttentionSpec, qk_gain: Tensor | None, turns: Tensor, eps: float
-) -> None:
-    """Apply QK norm and RoPE in place. `qk_gain` is the queries' gain followed by the keys'."""
-    stored = heads = qkv[:, : mixer.q_width + mixer.kv_width].view(len(qkv), -1, mixer.head_dim)
-    if qk_gain is not None:
-        q_gain, k_gain = qk_gain.chunk(2)
-        gains = torch.cat((q_gain.expand(mixer.heads, -1), k_gain.expand(mixer.kv_heads, -1)))
-        heads = rms_norm(heads, gains, mixer.head_dim, eps)
-    stored.copy_(rotate(heads, turns))
+def turned_heads(qkv: Tensor, mixer: AttentionSpec) -> Tensor:
+    """A view of what QK norm and RoPE act on: [positions, query and then key heads, head_dim]."""
+    return qkv[:, : mixer.q_width + mixer.kv_width].view(len(qkv), -1, mixer.head_dim)
+
+
+def head_gains(qk_norm: Tensor, mixer: AttentionSpec) -> Tensor:
+    """The gain of each of `turned_heads`, from the queries' gain followed by the keys'."""
+    q_gain, k_gain = qk_norm.chunk(2)
+    return torch.cat((q_gain.expand(mixer.heads, -1), k_gain.expand(mixer.kv_heads, -1)))

@@ -21,3 +21,8 @@ def rotate(heads: Tensor, turns: Tensor) -> Tensor:
     cosine, sine = turns.chunk(2, dim=1)
     low, high = heads.float().chunk(2, dim=-1)
     return torch.cat((low * cosine - high * sine, high * cosine + low * sine), dim=-1)
+
+
+def rotation_matrix(turn: Tensor) -> Tensor:
+    """`rotate` for one row of the table, as a float32 matrix that heads multiply from the left."""
+    return rotate(torch.eye(turn.numel(), device=turn.device)[None], turn[None])[0]
