@@ -76,8 +76,10 @@ def _read_lines() -> Iterator[str]:
         while (line := input("> " if on_screen else "").strip()) != "/exit":
             if line:
                 yield line
-    except EOFError:
+    except (EOFError, KeyboardInterrupt) as ending:
         if on_screen:
-            print()
+            print()  # the shell's prompt needs a line of its own
+        if isinstance(ending, KeyboardInterrupt):
+            raise
     except UnicodeDecodeError as error:
         raise InputError(f"the input is not valid {error.encoding} text") from None
