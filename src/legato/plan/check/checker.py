@@ -1,6 +1,9 @@
 """The checker's entry. docs/checker.md says what it proves, and what it cannot catch."""
 
+import gc
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from legato.plan.check.capacity import check_capacity
@@ -23,6 +26,19 @@ class CheckReport:
     seconds: float
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """The proof's many small tuples would set off collections, each of which walks all of torch's objects."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def check(program: Program) -> CheckReport:
     """Proves `program` safe at every position and step, or raises UnsafeProgramError, a KernelError."""
     started = time.perf_counter()

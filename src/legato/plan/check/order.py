@@ -48,16 +48,13 @@ class OrderProof:
 
     def _act(self, worker: int, turn: int) -> None:
         action, known = self._actions[worker][turn], self._clocks[worker]
-        if action.wait:
-            heard = self._receive(action.wait, known)
-            # With no barrier, the warps have heard from different writers.
-            known = known if action.sync is Sync.NONE else heard
-        finished = known
-        if action.sync is not Sync.NONE:
-            finished = known.copy()
-            self._advance(finished, worker, turn, action.regimes)
+        heard = self._receive(action.wait, known) if action.wait else known.copy()
         if action.sync is Sync.BARRIER:
-            known = finished
+            known = finished = self._advance(heard, worker, turn, action.regimes)
+        elif action.sync is Sync.EACH_WARP:
+            known, finished = heard, self._advance(heard.copy(), worker, turn, action.regimes)
+        else:  # each warp has heard from different writers, so none can speak for the rest
+            finished = known
         self._clocks[worker] = known
 
         for post in action.posts:
@@ -69,12 +66,14 @@ class OrderProof:
             flight.proofs[worker, turn] = finished, known
 
     def _receive(self, wait: Access, known: Clock) -> Clock:
+        """A new clock, which has also seen what the awaited posts prove."""
         value = self._values[wait[:2]]
         flight = self._in_flight[value]
+        known = known.copy()
         for start, stop, regimes in wait.spans:
             if (heard := flight.received.get((start, stop))) is None:
                 heard = flight.received[start, stop] = self._join_sources(value, (start, stop))
-            known = np.maximum(known, self._only(heard, regimes))
+            np.maximum(known, self._only(heard, regimes), out=known)
         flight.waits_left -= 1
         if not flight.waits_left:
             del self._in_flight[value]
@@ -120,8 +119,10 @@ class OrderProof:
                     return f"{value} while {placed} waits for it, at position {self._regimes.example(racing)}"
         raise AssertionError("the clock has seen the end of every wait")
 
-    def _advance(self, clock: Clock, worker: int, turn: int, regimes: int) -> None:
+    def _advance(self, clock: Clock, worker: int, turn: int, regimes: int) -> Clock:
+        """In place."""
         clock[:, worker][self._rows(regimes)] = turn + 1
+        return clock
 
     def _only(self, clock: Clock, regimes: int) -> Clock:
         """`clock`, knowing nothing outside `regimes`."""
