@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from legato.backends.cuda_prefill import CudaPrefill
-from legato.backends.kernel_backend import KernelBackend, Launcher
+from legato.backends.kernel_backend import KernelBackend
 from legato.backends.kernel_options import KernelOptions
+from legato.backends.kernel_variant import Launcher
 from legato.checkpoint.checkpoint import Checkpoint
 from legato.errors import DeviceError
 from legato.jit.compiler import compile_kernel
@@ -50,7 +51,7 @@ class _CudaLauncher:
         cubin = compile_kernel(DECODE_ENTRY, header, options.kernels)
         self._kernel = Kernel(cubin, "decode", program.shared.total_bytes)
         self._workers = program.machine.workers
-        self._stream = torch.cuda.Stream()
+        self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
 
     def start(self, arguments: abi.Arguments, buffers: Mapping[str, Tensor]) -> None:
         self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))

@@ -1,23 +1,24 @@
 """The host's side of the decode kernel, alike for a GPU and for the emulator."""
 
 import math
-import os
-from collections.abc import Callable, Generator, Mapping, Sequence
-from typing import Protocol
+import time
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
 from legato.backends.kernel_options import KernelOptions
+from legato.backends.kernel_rows import KernelRows, host_words
+from legato.backends.kernel_variant import Launcher, Variant
 from legato.backends.prefill import Prefill
-from legato.backends.protocol import Draw, Row
+from legato.backends.protocol import Backend, Draw, Member, Pick, Row
 from legato.checkpoint.checkpoint import Checkpoint
 from legato.errors import CheckpointError, KernelError
 from legato.ops.kv_cache import KvCache
 from legato.ops.rope import rope_table
 from legato.plan import abi
-from legato.plan.layout import WeightLayout
-from legato.plan.limits import kernel_refusal
+from legato.plan.limits import kernel_refusal, widest
 from legato.plan.planner import plan
 from legato.plan.program import Machine, Program
 from legato.weights.tiled import TiledWeights
@@ -25,21 +26,12 @@ from legato.weights.tiled import TiledWeights
 _CYCLES_PER_SECOND = 1.8e9  # near enough for a deadline
 
 
-class Launcher(Protocol):
-    """One Program's compiled kernel."""
+class KernelBackend(Backend):
+    """Owns the kernel's memory, launches it, and reads its tokens as they appear.
 
-    def start(self, arguments: abi.Arguments, buffers: Mapping[str, Tensor]) -> None:
-        """Launch after all torch work queued so far. `buffers` are what the arguments point to, by name."""
-
-    def done(self) -> bool: ...
-
-    def wait(self) -> None: ...
-
-
-class KernelBackend:
-    """Owns the kernel's memory, launches it, and reads its tokens as they appear."""
-
-    name: str
+    For the oracle: `variant` made the last launch, and if `options.record_routes` is set, `routes` then
+    holds its experts as [step][layer][row][chosen], with -1 for dense layers.
+    """
 
     def __init__(
         self,
@@ -55,14 +47,15 @@ class KernelBackend:
             raise CheckpointError(refusal)
         self.device = device
         self.configure(options)
-        self.weights = TiledWeights(checkpoint, WeightLayout(spec), device)
+        self.weights = TiledWeights(checkpoint, self.program.layout, device)
         self.kv = KvCache(spec, pool_pages, device)
+        self.routes: Tensor | None = None
         self._rope = rope_table(spec.layers[0].mixer.rope, max_positions, device)
         self._prefill = prefill(spec, self.weights, self.kv, self._rope)
-        self._last_logits = torch.empty(spec.vocab, dtype=torch.float32, device=device)
-        self._stop_flag = self._host_words(1)
-        self._tokens_out = self._host_words(self.program.max_steps)
-        self._stop_view, self._tokens_view = self._stop_flag.numpy(), self._tokens_out.numpy()
+        self._rows = KernelRows(spec.vocab, self.program.max_steps, device)
+        self._last_logits = torch.empty(abi.MAX_ROWS, spec.vocab, dtype=torch.float32, device=device)
+        self._stop_flag = host_words(device, 1)
+        self._stop = self._stop_flag.numpy()
 
     def _machine(self, options: KernelOptions) -> Machine:
         raise NotImplementedError
@@ -70,138 +63,132 @@ class KernelBackend:
     def _compile(self, program: Program, options: KernelOptions) -> Launcher:
         raise NotImplementedError
 
-    def _host_words(self, count: int) -> Tensor:
-        """Integers that both the host and the running kernel can see."""
-        return torch.zeros(count, dtype=torch.int32, pin_memory=self.device.type == "cuda")
-
     def configure(self, options: KernelOptions) -> None:
         """Plan and compile anew, keeping the weights and the KV."""
-        program = plan(self.spec, self._machine(options), options.keep_activations)
-        self._launcher = self._compile(program, options)
-        self.program, self.options = program, options
-        self._launch_steps = min(options.max_launch_steps or program.max_steps, program.max_steps)
+        self.variant = self._build(options, width=1)
+        self._variants = {1: self.variant}
+        self.program, self.options = self.variant.program, options
+        self.max_rows = widest(self.spec, self.program.machine)
+        self._launch_steps = min(options.max_launch_steps or abi.MAX_TAG, self.program.max_steps)
         self._launches = 0
-        workers, tasks = program.machine.workers, program.queue_starts()[-1]
-        # One allocation, so that one fill clears both.
-        self._cleared = torch.zeros(program.mail_words + workers, dtype=torch.int32, device=self.device)
-        self.buffers = {
-            "tasks": torch.frombuffer(program.table(), dtype=torch.int32).to(self.device, copy=True),
-            "queue_starts": self._upload(program.queue_starts()),
-            "mail": self._cleared[: program.mail_words],
-            "stalls": self._cleared[program.mail_words :],
-        }
-        if options.trace:
-            self.buffers["trace"] = self._cleared.new_zeros(tasks, abi.CONSUMER_WARPS, 4)
-            self.buffers["trace_clocks"] = self._cleared.new_zeros(workers, 2, 2, dtype=torch.int64)
+
+    def prepare(self, rows: int) -> None:
+        for count in range(1, min(rows, self.max_rows) + 1):
+            self._variant_for(count)
 
     def prefill(self, row: Row, token_ids: Sequence[int]) -> None:
         self._prefill(row, token_ids)
 
-    def decode(self, row: Row, token: int, steps: int, draw: Draw) -> Generator[int, None, None]:
-        for done in range(0, steps, self._launch_steps):
-            count = min(self._launch_steps, steps - done)
-            try:
-                self._start(Row(row.position + done, row.pages), [token], count, draw, self._last_logits)
-                for step in range(count):
-                    token = self._await_token(step)
-                    if token == abi.TOKEN_NOT_FINITE:
-                        position = row.position + done + step
-                        raise KernelError(
-                            f"the logits at position {position} are not finite: check the weights"
-                        )
-                    yield token
-                    if token in draw.stop_tokens:
+    def decode_batch(
+        self,
+        members: Sequence[Member],
+        steps: int,
+        should_stop: Callable[[], bool] | None = None,
+        seconds: float | None = None,
+    ) -> Generator[list[Pick], None, None]:
+        steps = 1 if any(member.mask for member in members) else min(steps, self._launch_steps)
+        if any(member.draw.logprobs is not None for member in members):
+            steps = min(steps, KernelRows.LOGPROB_STEPS)
+        forced = [[member.token_ids[-1] for member in members]]
+        with self._launch(members, forced, steps, self._last_logits, seconds):
+            self._rows.post_masks()
+            for step in range(steps):
+                picks = self._await_picks(step, should_stop)
+                if picks is None:
+                    return
+                yield picks
+                for pick, member in zip(picks, members, strict=True):
+                    if pick.fault or pick.token in member.draw.stop_tokens:
                         return
-            finally:
-                self._stop()
 
-    def logits(self, row: Row, token_ids: Sequence[int]) -> Tensor:
-        logits = self._last_logits.new_full((len(token_ids), self.spec.vocab), math.nan)
-        for done in range(0, len(token_ids), self._launch_steps):
-            forced = token_ids[done : done + self._launch_steps]
-            try:
-                place = Row(row.position + done, row.pages)
-                self._start(
-                    place, forced, len(forced), Draw(self.spec.vocab), logits[done : done + len(forced)]
-                )
-                self._await_token(len(forced) - 1)
-            finally:
-                self._stop()
-        return logits
+    def batch_logits(self, rows: Sequence[Row], token_ids: Sequence[Sequence[int]]) -> Tensor:
+        by_step = [*zip(*token_ids, strict=True)]
+        logits = self._last_logits.new_full((len(by_step), len(rows), self.spec.vocab), math.nan)
+        for done in range(0, len(by_step), self._launch_steps):
+            forced = by_step[done : done + self._launch_steps]
+            members = [Member(Row(row.position + done, row.pages), (), Draw(self.spec.vocab)) for row in rows]
+            with self._launch(members, forced, len(forced), logits[done : done + len(forced)]):
+                if self._await_picks(len(forced) - 1) is None:
+                    raise KernelError("the kernel ended before it had run all its steps")
+        return logits.transpose(0, 1)
 
-    def last_logits(self) -> Tensor:
-        """Those of the last step that `decode` ran."""
-        return self._last_logits.clone()
+    def last_logits(self, row: int = 0) -> Tensor:
+        """Those of the last step that a decode ran."""
+        return self._last_logits[row].clone()
 
-    def read_mailbox(self, name: str) -> Tensor:
-        """The activations that the last step left in a mailbox, padding included, as float32."""
-        box = self.program.mailboxes[name]
-        words = self.buffers["mail"][box.offset : box.offset + box.words]
-        return (words & ~abi.MAX_TAG).view(torch.float32)
+    def read_mailbox(self, name: str, row: int = 0) -> Tensor:
+        return self.variant.read_mailbox(name, row)
 
-    def _upload(self, values: Sequence[int]) -> Tensor:
-        return torch.tensor(values, dtype=torch.int32).to(self.device, non_blocking=True)
+    def _build(self, options: KernelOptions, width: int) -> Variant:
+        program = plan(self.spec, self._machine(options), options.keep_activations, width)
+        return Variant(program, self._compile(program, options), options.trace, self.device)
 
-    def _start(self, row: Row, forced: Sequence[int], steps: int, draw: Draw, logits: Tensor) -> None:
-        end = row.position + steps
-        pages = row.pages[: -(-end // abi.PAGE_POSITIONS)]
-        if end > min(len(self._rope), len(pages) * abi.PAGE_POSITIONS):
-            raise ValueError(f"position {end - 1} lies beyond the row's pages or the RoPE table")
-        inputs = self._upload([*pages, *forced, *draw.stop_tokens])
-        inputs_by_name = inputs.split_with_sizes([len(pages), len(forced), len(draw.stop_tokens)])
-        # Kept until the next launch, since the kernel outlives this call.
-        self._in_use = {
-            **self.buffers,
-            **dict(zip(("pages", "tokens_in", "stop_tokens"), inputs_by_name, strict=True)),
+    def _variant_for(self, rows: int) -> Variant:
+        if not 1 <= rows <= self.max_rows:
+            raise ValueError(f"a batch has 1 to {self.max_rows} members, not {rows}")
+        width = next(width for width in abi.WIDTHS if width >= rows)
+        if width not in self._variants:
+            self._variants[width] = self._build(self.options, width)
+        return self._variants[width]
+
+    @contextmanager
+    def _launch(
+        self,
+        members: Sequence[Member],
+        forced: Sequence[Sequence[int]],
+        steps: int,
+        logits: Tensor,
+        seconds: float | None = None,
+    ) -> Iterator[None]:
+        if max(member.row.position for member in members) + steps > len(self._rope):
+            raise ValueError(f"a row would pass the {len(self._rope)} positions of the RoPE table")
+        self.variant = variant = self._variant_for(len(members))
+        self._launches += 1
+        arguments = abi.Arguments(
+            nanoseconds=0 if seconds is None else max(1, round(seconds * 1e9)),
+            jitter_seed=hash((self.options.schedule_seed, self._launches)) % 2**32,
+            row_count=len(members),
+            steps=steps,
+            forced=len(forced),
+            logits_stride=logits.stride(0) if logits.dim() == 3 else 0,
+            pool_pages=self.kv.data.shape[1],
+            patience=math.ceil(self.options.deadline_seconds * _CYCLES_PER_SECOND / abi.TICK_CYCLES),
+        )
+        self._rows.load(members, forced, steps, arguments)
+        buffers = {
+            **self._rows.buffers,
             "tiles": self.weights.tiles,
             "vectors": self.weights.vectors,
             "rope": self._rope,
             "kv": self.kv.data,
             "logits": logits,
-            "tokens_out": self._tokens_out,
             "stop_flag": self._stop_flag,
         }
-        self._launches += 1
-        arguments = abi.Arguments(
-            **{name: buffer.data_ptr() for name, buffer in self._in_use.items()},
-            seed=draw.seed,
-            jitter_seed=hash((self.options.schedule_seed, self._launches)) % 2**32,
-            inverse_temperature=1 / draw.temperature if draw.temperature else 0.0,
-            position=row.position,
-            steps=steps,
-            forced=len(forced),
-            stop_token_count=len(draw.stop_tokens),
-            vocab_limit=min(draw.vocab_limit, self.spec.vocab),
-            logits_stride=self.spec.vocab if logits.dim() == 2 else 0,
-            pool_pages=self.kv.data.shape[1],
-            patience=math.ceil(self.options.deadline_seconds * _CYCLES_PER_SECOND / abi.TICK_CYCLES),
-        )
-        self._cleared.zero_()
-        self._stop_view[0] = 0
-        self._tokens_view[:steps] = abi.TOKEN_PENDING
-        self._launcher.start(arguments, self._in_use)
+        if self.options.record_routes and self.spec.experts:
+            shape = (steps, len(self.spec.layers), len(members), self.spec.experts.chosen)
+            buffers["routes"] = self.routes = torch.full(shape, -1, dtype=torch.int32, device=self.device)
+        self._stop[0] = 0
+        try:
+            variant.start(arguments, buffers)
+            yield
+        finally:
+            self._stop[0] = 1
+            variant.launcher.wait()
 
-    def _await_token(self, step: int) -> int:
-        tokens = self._tokens_view
-        while tokens[step] == abi.TOKEN_PENDING:
-            if self._launcher.done() and tokens[step] == abi.TOKEN_PENDING:
-                self._launcher.wait()
-                raise KernelError(self._describe_stall())
-            os.sched_yield()
-        return int(tokens[step])
-
-    def _stop(self) -> None:
-        self._stop_view[0] = 1
-        self._launcher.wait()
-
-    def _describe_stall(self) -> str:
-        """Names the earliest task that gave up: the later ones only waited for it."""
-        stalls = []
-        for worker, word in enumerate(self.buffers["stalls"].tolist()):
-            if word:
-                step, index = divmod(~word % 2**32, 1 << abi.PLACE_BITS)
-                stalls.append((step, self.program.queues[worker][index], worker))
-        if not stalls:
-            return "the kernel ended before it made all its tokens"
-        step, task, worker = min(stalls, key=lambda stall: (stall[0], stall[1].layer, stall[1].op))
-        return f"the kernel stalled in step {step}: {task} on SM {worker} gave up waiting"
+    def _await_picks(self, step: int, should_stop: Callable[[], bool] | None = None) -> list[Pick] | None:
+        """None if the kernel left in good order before this step."""
+        while True:
+            if should_stop and should_stop():
+                self._stop[0] = 1
+            if picks := self._rows.picks(step):
+                return picks
+            if self.variant.launcher.done():
+                break
+            time.sleep(0)  # lets other threads have the interpreter
+        self.variant.launcher.wait()
+        picks = self._rows.picks(step)
+        if picks is None and (stall := self.variant.stall()):
+            raise KernelError(stall)
+        if picks is None and step == 0:
+            raise KernelError("the kernel ended without a token")
+        return picks

@@ -12,5 +12,6 @@ class KernelOptions:
     trace: bool = False
     jitter: bool = False  # inject delays
     keep_activations: bool = False  # each layer has its own mailboxes, to read after a step
+    record_routes: bool = False  # keep each step's chosen experts
     deadline_seconds: float = 5.0  # roughly how long any one wait in the kernel may last
     max_launch_steps: int | None = None  # None: as many as the tags allow

@@ -1,11 +1,14 @@
 """What the engine asks of a backend."""
 
-from collections.abc import Generator, Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
 
 import torch
+from torch import Tensor
 
+from legato.errors import KernelError
 from legato.plan.program import Program
 
 
@@ -19,29 +22,112 @@ class Row:
 
 @dataclass(frozen=True)
 class Draw:
-    """How the decode loop picks tokens. The noise depends on the seed, position and token alone."""
+    """How the decode loop picks tokens. The noise depends on the seed, position and token alone.
+
+    In order: the mask and `min_position`, the bias, the penalties, the temperature, min-p, top-k, top-p.
+    """
 
     vocab_limit: int  # ids from here on are never picked
     temperature: float = 0.0  # 0 is greedy, with ties going to the lowest id
     seed: int = 0  # 0 <= seed < 2**64
     stop_tokens: Sequence[int] = ()
+    top_k: int = 0  # 0 keeps all
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0  # on tokens of the prompt or the reply
+    presence_penalty: float = 0.0  # these two are on tokens of the reply
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    min_position: int = 0  # an input before it is never followed by a stop token
+    logprobs: int | None = None  # how many of the likeliest tokens to report; None reports nothing
+
+    @property
+    def filtered(self) -> bool:
+        return self.temperature > 0 and (
+            0 < self.top_k < self.vocab_limit or self.top_p < 1 or self.min_p > 0
+        )
+
+    @property
+    def penalized(self) -> bool:
+        return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
+
+
+@dataclass(frozen=True)
+class Member:
+    """One sequence of a batch. No two members write to the same page."""
+
+    row: Row
+    token_ids: Sequence[int]  # the last is the next input; only penalties read the others
+    draw: Draw
+    prompt_length: int = 1  # of `token_ids`; the rest is the reply so far
+    # Which tokens may come next, as bit t % 32 of int32 word t // 32. It is called while the layers run.
+    mask: Callable[[], Tensor] | None = None
+
+
+class Pick(NamedTuple):
+    """Logprobs are those of the model's own logits, over the ids below `vocab_limit`."""
+
+    token: int
+    logprob: float | None = None
+    likeliest: tuple[tuple[int, float], ...] = ()
+    fault: str | None = None  # why there is no token; the other members are unharmed
 
 
 class Backend(Protocol):
-    """Runs one call at a time: close a `decode` before the next call. Callers validate token ids."""
+    """Runs one call at a time: close a generator before the next call. Callers validate token ids.
+
+    It keeps nothing about a sequence but its KV, so a generator may be closed at any point and its
+    members resumed from the last pick that was taken.
+    """
 
     name: str
     device: torch.device
-    program: Program
+    program: Program  # of width 1
+    max_rows: int  # the most members of a batch
+
+    def prepare(self, rows: int) -> None:
+        """Do now whatever a batch of up to `rows` would otherwise do on first use."""
 
     def prefill(self, row: Row, token_ids: Sequence[int]) -> None:
         """Write the KV of `token_ids`, all at once."""
 
-    def decode(self, row: Row, token: int, steps: int, draw: Draw) -> Generator[int, None, None]:
-        """Feed `token` and yield up to `steps` tokens, ending after a stop token. Closing it stops the work.
+    def decode_batch(
+        self,
+        members: Sequence[Member],
+        steps: int,
+        should_stop: Callable[[], bool] | None = None,
+        seconds: float | None = None,
+    ) -> Generator[list[Pick], None, None]:
+        """Yield each member's pick, for at least 1 and at most `steps` steps. Closing it stops the work.
 
-        Raises KernelError if logits are not finite.
+        It ends after a step in which any member met a stop token or a fault; after one step if any has a
+        mask; soon after `should_stop()` is true or `seconds` have passed; or at the backend's own limit.
         """
 
-    def logits(self, row: Row, token_ids: Sequence[int]) -> torch.Tensor:
-        """Feed `token_ids` through the decode path one by one: float32 [len, vocab] on `device`."""
+    def batch_logits(self, rows: Sequence[Row], token_ids: Sequence[Sequence[int]]) -> Tensor:
+        """Feed each row equally many tokens through the decode path: float32 [row, step, vocab]."""
+
+    def decode(self, row: Row, token: int, steps: int, draw: Draw) -> Generator[int, None, None]:
+        """Feed `token` to one row and yield `steps` tokens, or end after a stop token."""
+        token_ids = [token]
+        while (done := len(token_ids) - 1) < steps:
+            member = Member(Row(row.position + done, row.pages), token_ids[:], draw)
+            with closing(self.decode_batch([member], steps - done)) as picks:
+                for (pick,) in picks:
+                    if pick.fault:
+                        raise KernelError(pick.fault)
+                    token_ids.append(pick.token)
+                    yield pick.token
+                    if pick.token in draw.stop_tokens:
+                        return
+
+    def logits(self, row: Row, token_ids: Sequence[int]) -> Tensor:
+        return self.batch_logits([row], [token_ids])[0]
+
+
+def not_finite(position: int) -> Pick:
+    return Pick(-1, fault=f"the logits at position {position} are not finite: check the weights")
+
+
+def none_allowed(position: int) -> Pick:
+    return Pick(-1, fault=f"every token is ruled out after position {position}")

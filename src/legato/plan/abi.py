@@ -1,8 +1,9 @@
 """What Python and the kernel must agree on. The CUDA header is generated from this module."""
 
 import ctypes
+from collections.abc import Sequence
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 NONE = -1  # an offset that a task does not use
 
@@ -87,7 +88,7 @@ class Task(NamedTuple):
     op: Op
     layer: int = 0  # the ops after the last layer carry the number of layers
     first: int = 0
-    count: int = 0
+    count: int = 0  # type: ignore[assignment]  # hides tuple.count
     source: int = NONE  # the mailbox that it waits for
     source_tag: int = 0
     target: int = NONE  # the mailbox that it writes a part of
@@ -117,6 +118,7 @@ ROW_ARGUMENTS = (
     ("pages", "int", "where the page table starts in `inputs`"),
     ("stop_tokens", "int", "where they start in `inputs`; sampling one ends the launch"),
     ("stop_token_count", "int", ""),
+    ("vocab_limit", "int", "ids from here on are never sampled"),
     ("inverse_temperature", "float", "0 is greedy"),
     ("filtered", "int", "whether top_k, top_p and log_min_p apply"),
     ("top_k", "int", "0 keeps all"),
@@ -150,14 +152,17 @@ ARGUMENTS = (
     ("tokens_out", "u32*", "host memory: [step][row]"),
     ("logprobs_out", "u32*", "host memory: [step][row][LOGPROB_WORDS]"),
     ("stop_flag", "const u32*", "host memory: non-zero asks the kernel to leave"),
-    ("trace", "u32*", "TRACE only: [task][warp][start, inputs ready, cycles waiting for tiles, end]"),
+    (
+        "trace",
+        "u32*",
+        "TRACE only: [task][warp][start ns, inputs ready ns, cycles waiting for tiles, end ns]",
+    ),
     ("trace_clocks", "u64*", "TRACE only: [worker][start, end][nanoseconds, cycles]"),
     ("nanoseconds", "u64", "0, or the launch ends with the first step whose layers end later than this"),
     ("jitter_seed", "u32", "JITTER only: keys the injected delays"),
     ("row_count", "int", "at most the width"),
     ("steps", "int", "the most that this launch runs"),
     ("forced", "int", "at least 1; later steps take the tokens sampled before them"),
-    ("vocab_limit", "int", "ids from here on are never sampled"),
     ("logits_stride", "int", "0 keeps only the last step"),
     ("pool_pages", "int", "pages in each layer of `kv`"),
     ("patience", "int", "the ticks after which a wait gives up"),
@@ -166,14 +171,15 @@ ARGUMENTS = (
 _SCALARS = {"u64": ctypes.c_uint64, "u32": ctypes.c_uint32, "int": ctypes.c_int32, "float": ctypes.c_float}
 
 
+def _c_fields(fields: Sequence[tuple[str, str, str]]) -> list[tuple[str, Any]]:
+    return [(name, _SCALARS.get(kind, ctypes.c_void_p)) for name, kind, _ in fields]
+
+
 class RowArguments(ctypes.Structure):
-    _fields_ = tuple((name, _SCALARS[kind]) for name, kind, _ in ROW_ARGUMENTS)
+    _fields_ = _c_fields(ROW_ARGUMENTS)
 
 
 class Arguments(ctypes.Structure):
     """The kernel's one parameter."""
 
-    _fields_ = (
-        *((name, _SCALARS.get(kind, ctypes.c_void_p)) for name, kind, _ in ARGUMENTS),
-        ("rows", RowArguments * MAX_ROWS),
-    )
+    _fields_ = (*_c_fields(ARGUMENTS), ("rows", RowArguments * MAX_ROWS))

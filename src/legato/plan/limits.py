@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 from legato.checkpoint.spec import ExpertsSpec, ModelSpec
+from legato.plan.abi import BLOCK_ROWS, WIDTHS
 from legato.plan.layout import padded
-from legato.plan.program import HOPPER_SHARED_BYTES
+from legato.plan.program import HOPPER_SHARED_BYTES, Machine
 from legato.plan.shared_memory import MIN_SLOTS, budget, staged_columns
 
 HEAD_DIMS = (64, 128)
@@ -33,3 +34,10 @@ def kernel_refusal(spec: ModelSpec) -> str | None:
     if budget(spec, 1, padded(spec.hidden), HOPPER_SHARED_BYTES).slots < MIN_SLOTS:
         return f"an activation {staged_columns(spec, 1)} wide leaves the kernel no shared memory for weights"
     return None
+
+
+def widest(spec: ModelSpec, machine: Machine) -> int:
+    """The widest batch that fits shared memory. On very few SMs, the residual streams crowd out the ring."""
+    residual_rows = BLOCK_ROWS * -(-padded(spec.hidden) // BLOCK_ROWS // machine.workers)
+    fitting = [w for w in WIDTHS if budget(spec, w, residual_rows, machine.shared_bytes).slots >= MIN_SLOTS]
+    return max(fitting, default=0)

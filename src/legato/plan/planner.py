@@ -5,7 +5,9 @@ from typing import NamedTuple
 from legato.checkpoint.spec import ExpertsSpec, ModelSpec
 from legato.errors import DeviceError, InputError
 from legato.plan.abi import BLOCK_ROWS, MAX_SPLITS, MESSAGE_WORDS, NONE, SPAN_POSITIONS, WIDTHS, Op, Task
+from legato.plan.check.checker import check
 from legato.plan.layout import WeightLayout, expert_pitch, padded, round_up
+from legato.plan.limits import kernel_refusal
 from legato.plan.program import Machine, Mailbox, Program
 from legato.plan.shared_memory import MIN_SLOTS, budget
 
@@ -32,6 +34,15 @@ class _Value(NamedTuple):
 
 def plan(spec: ModelSpec, machine: Machine, keep_activations: bool = False, width: int = 1) -> Program:
     """The Program for one step. `keep_activations` gives each layer its own mailboxes, to read afterwards."""
+    program = plan_unchecked(spec, machine, keep_activations, width)
+    if not kernel_refusal(spec):  # only the torch backend runs the others, one task at a time
+        check(program)
+    return program
+
+
+def plan_unchecked(
+    spec: ModelSpec, machine: Machine, keep_activations: bool = False, width: int = 1
+) -> Program:
     if machine.workers < 1:
         raise InputError(f"a program needs at least 1 SM, not {machine.workers}")
     if width not in WIDTHS:
@@ -71,7 +82,15 @@ class _Planner:
         self._add_head(stream)
         queues, tags = tuple(map(tuple, self.queues)), len(self.spec.layers) + 1
         return Program(
-            self.spec, self.machine, self.layout, queues, self.mailboxes, self.splits, tags, shared, self.width
+            self.spec,
+            self.machine,
+            self.layout,
+            queues,
+            self.mailboxes,
+            self.splits,
+            tags,
+            shared,
+            self.width,
         )
 
     def _add_layer(self, index: int, stream: _Value) -> _Value:

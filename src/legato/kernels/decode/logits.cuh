@@ -73,7 +73,7 @@ DEVICE void offer_logits(Consumer& me, int row, int token, float2 products, bool
     if (present && token + i < VOCAB) {
       ptx::write(logits_of(me, row) + token + i, logit);
     }
-    bool known = present && token + i < me.args.vocab_limit;
+    bool known = present && token + i < draw.vocab_limit;
     finite &= !known || isfinite(logit);
     if (draw.adjusted) {
       logit = adjusted(logit, i ? adjustments.z : adjustments.x, i ? adjustments.w : adjustments.y, draw, me.position(row));

@@ -8,7 +8,7 @@ DEVICE void for_own_logits(const Council& council, Visit visit) {
   council.for_own_pairs([&](int pair) {
 #pragma unroll
     for (int token = pair; token < pair + 2; ++token) {
-      if (token < council.me.args.vocab_limit) {
+      if (token < council.me.args.rows[council.row].vocab_limit) {
         visit(token, ptx::read_back(logits + token));
       }
     }

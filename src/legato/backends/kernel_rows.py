@@ -1,0 +1,152 @@
+"""A batch's members as the kernel reads them, and its picks as the host reads them."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from legato.backends.protocol import Member, Pick, none_allowed, not_finite
+from legato.plan import abi
+from legato.plan.layout import round_up
+
+_Words = NDArray[np.int32]
+
+
+def host_words(device: torch.device, count: int) -> Tensor:
+    """Integers that both the host and a running kernel can see."""
+    return torch.zeros(count, dtype=torch.int32, pin_memory=device.type == "cuda")
+
+
+class KernelRows:
+    """The buffers that hold something for each row of a launch."""
+
+    LOGPROB_STEPS = 256  # the longest launch that reports logprobs
+
+    def __init__(self, vocab: int, max_steps: int, device: torch.device) -> None:
+        self._vocab = vocab
+        self._device = device
+        tokens = round_up(vocab, abi.BLOCK_ROWS)
+        mask_words = -(-tokens // abi.MASK_WORD_TOKENS)
+        self.buffers = {
+            "candidates": torch.empty(abi.MAX_ROWS, tokens, 2, dtype=torch.int32, device=device),
+            "adjustments": torch.empty(abi.MAX_ROWS, tokens, 2, dtype=torch.int32, device=device),
+            "masks": host_words(device, abi.MAX_ROWS * mask_words).view(abi.MAX_ROWS, -1),
+            "tokens_out": host_words(device, abi.MAX_ROWS * max_steps),
+            "logprobs_out": host_words(device, abi.MAX_ROWS * self.LOGPROB_STEPS * abi.LOGPROB_WORDS),
+        }
+        self._masks = self.buffers["masks"].numpy().view(np.uint32)
+        self._all_tokens: _Words = self.buffers["tokens_out"].numpy()
+        self._all_logprobs: _Words = self.buffers["logprobs_out"].numpy()
+        self._members: Sequence[Member] = ()
+
+    def load(
+        self, members: Sequence[Member], forced: Sequence[Sequence[int]], steps: int, arguments: abi.Arguments
+    ) -> None:
+        """Get ready for a launch whose first steps take the `forced` tokens, given as [step][row]."""
+        self._members = members
+        inputs = [token for tokens in forced for token in tokens]
+        for index, member in enumerate(members):
+            arguments.rows[index] = self._describe(index, member, steps, inputs)
+        self.buffers["inputs"] = torch.tensor(inputs, dtype=torch.int32).to(self._device, non_blocking=True)
+        self._tokens = self._all_tokens[: steps * len(members)].reshape(steps, -1)
+        self._tokens.fill(abi.TOKEN_PENDING)
+        self._reporting = [index for index, member in enumerate(members) if member.draw.logprobs is not None]
+        if self._reporting:
+            words = self._all_logprobs[: self._tokens.size * abi.LOGPROB_WORDS]
+            self._logprobs = words.reshape(steps, len(members), -1)
+            self._logprobs.fill(abi.TOKEN_PENDING)  # as a float, a NaN that the kernel never makes
+
+    def post_masks(self) -> None:
+        """The running kernel waits for these, so each is posted even if making one raises."""
+        pending = [index for index, member in enumerate(self._members) if member.mask]
+        try:
+            for index, member in enumerate(self._members):
+                if member.mask:
+                    halves = member.mask().numpy().view(np.uint16)[: self._masks.shape[1]]
+                    words = np.ones(self._masks.shape[1], dtype=np.uint32)
+                    words[: len(halves)] |= halves.astype(np.uint32) << abi.MASK_WORD_TOKENS
+                    self._masks[index] = words
+                    pending.remove(index)
+        finally:
+            for index in pending:
+                self._masks[index] = 1
+
+    def picks(self, step: int) -> list[Pick] | None:
+        """The step's picks, or None if they have not all arrived."""
+        tokens = self._tokens[step].tolist()
+        if abi.TOKEN_PENDING in tokens:
+            return None
+        picks = [
+            Pick(token) if token >= 0 else self._fault(index, step) for index, token in enumerate(tokens)
+        ]
+        for index in self._reporting:
+            if tokens[index] >= 0:
+                words = self._logprobs[step, index, : 1 + 2 * _ranks(self._members[index])].copy()
+                if (words == abi.TOKEN_PENDING).any():
+                    return None
+                sampled, *likeliest = words[::2].view(np.float32).tolist()
+                picks[index] = Pick(
+                    tokens[index], sampled, tuple(zip(words[1::2].tolist(), likeliest, strict=True))
+                )
+        return picks
+
+    def _fault(self, index: int, step: int) -> Pick:
+        explain = not_finite if self._tokens[step, index] == abi.TOKEN_NOT_FINITE else none_allowed
+        return explain(self._members[index].row.position + step)
+
+    def _describe(self, index: int, member: Member, steps: int, inputs: list[int]) -> abi.RowArguments:
+        row, draw = member.row, member.draw
+        page_count = -(-(row.position + steps) // abi.PAGE_POSITIONS)
+        if len(row.pages) < page_count:
+            raise ValueError(f"position {row.position + steps - 1} lies beyond the row's pages")
+        pages_at = len(inputs)
+        inputs += [*row.pages[:page_count], *draw.stop_tokens]
+        adjusted = draw.penalized or bool(draw.logit_bias) or draw.min_position > row.position
+        if adjusted:
+            self._write_adjustments(self.buffers["adjustments"][index], member)
+        if member.mask:
+            self._masks[index] = 0
+        return abi.RowArguments(
+            seed=draw.seed,
+            position=row.position,
+            pages=pages_at,
+            stop_tokens=pages_at + page_count,
+            stop_token_count=len(draw.stop_tokens),
+            vocab_limit=min(draw.vocab_limit, self._vocab),
+            inverse_temperature=1 / draw.temperature if draw.temperature else 0.0,
+            filtered=draw.filtered,
+            top_k=draw.top_k if 0 < draw.top_k < draw.vocab_limit else 0,
+            top_p=draw.top_p,
+            log_min_p=math.log(draw.min_p) if draw.min_p > 0 else -math.inf,
+            adjusted=adjusted,
+            repetition_penalty=draw.repetition_penalty,
+            inverse_repetition_penalty=1 / draw.repetition_penalty,
+            presence_penalty=draw.presence_penalty,
+            frequency_penalty=draw.frequency_penalty,
+            min_position=draw.min_position,
+            masked=member.mask is not None,
+            logprobs=abi.NONE if draw.logprobs is None else _ranks(member),
+        )
+
+    def _write_adjustments(self, table: Tensor, member: Member) -> None:
+        """Only the tokens that have any cross to the device."""
+        draw = member.draw
+        history = np.array(member.token_ids if draw.penalized else (), dtype=np.int64)
+        prompt, reply = history[: member.prompt_length], history[member.prompt_length :]
+        stops, biased = (np.fromiter(ids, dtype=np.int64) for ids in (draw.stop_tokens, draw.logit_bias))
+        stops = stops[stops < self._vocab]
+        tokens = np.unique(np.concatenate([history, stops, biased]))
+        words = np.zeros((len(tokens), 2), dtype=np.int32)
+        words[:, 0] = np.bincount(np.searchsorted(tokens, reply), minlength=len(tokens))
+        words[np.searchsorted(tokens, prompt), 0] |= abi.IN_PROMPT
+        words[np.searchsorted(tokens, stops), 0] |= abi.IS_STOP_TOKEN
+        words.view(np.float32)[np.searchsorted(tokens, biased), 1] = [*draw.logit_bias.values()]
+        places, values = (torch.from_numpy(a).to(self._device, non_blocking=True) for a in (tokens, words))
+        table.zero_().index_copy_(0, places, values)
+
+
+def _ranks(member: Member) -> int:
+    return min(member.draw.logprobs or 0, member.draw.vocab_limit, abi.MAX_LOGPROBS)
