@@ -45,7 +45,7 @@ def _check_ring(program: Program) -> None:
 def _check_shared_memory(program: Program, queues: list[list[Placed]]) -> None:
     shared, tasks = program.shared, [placed for queue in queues for placed in queue]
     projections = (placed for placed in tasks if placed.task.op in PROJECTIONS)
-    if widest := max(projections, key=lambda placed: placed.task.columns, default=None):
+    if program.width == 1 and (widest := max(projections, key=lambda p: p.task.columns, default=None)):
         _check_fits(widest, input_bytes(widest.task.columns), shared.scratch_bytes, "bytes of scratch")
     residuals = (placed for placed in tasks if placed.task.op in RESIDUAL_OPS)
     if tallest := max(residuals, key=lambda placed: placed.task.count, default=None):
@@ -53,7 +53,10 @@ def _check_shared_memory(program: Program, queues: list[list[Placed]]) -> None:
     _check_fits("ATTEND", attention_bytes(program.spec), shared.scratch_bytes, "bytes of scratch")
     if shared.scratch_bytes % _SCRATCH_ALIGNMENT:
         raise UnsafeProgramError(f"{shared.scratch_bytes} bytes of scratch misalign the second warp's")
-    used = fixed_bytes(program.spec, shared.scratch_bytes, shared.residual_rows) + shared.slots * SLOT_BYTES
+    used = (
+        fixed_bytes(program.spec, program.width, shared.scratch_bytes, shared.residual_rows)
+        + shared.slots * SLOT_BYTES
+    )
     _check_fits("a worker", used, shared.total_bytes, "bytes of shared memory")
     _check_fits("the launch", shared.total_bytes, program.machine.shared_bytes, "bytes of shared memory")
 

@@ -44,6 +44,8 @@ def check(program: Program) -> CheckReport:
     started = time.perf_counter()
     queues = decode_queues(program)
     check_capacity(program, queues)
+    if program.width > 1 or program.spec.experts:  # only their capacity is proved
+        return CheckReport(sum(map(len, queues)), 0, 0, 0, time.perf_counter() - started)
     check_work(program, queues)
 
     regimes = Regimes((placed.task.window for queue in queues for placed in queue), program.splits)

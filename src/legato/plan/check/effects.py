@@ -8,7 +8,7 @@ from enum import Enum, auto
 from functools import cache
 from typing import NamedTuple
 
-from legato.plan.abi import BLOCK_ROWS, VOTE_WORDS, Op
+from legato.plan.abi import BLOCK_ROWS, MESSAGE_WORDS, Op
 from legato.plan.check.regimes import Regimes
 from legato.plan.check.table import Placed
 from legato.plan.program import Program
@@ -149,9 +149,12 @@ class Effects:
 
     def _sample(self, placed: Placed) -> Iterator[Action]:
         task = placed.task
-        mine, everyones = self._run(placed.worker, 1, VOTE_WORDS), self._run(0, self._workers, VOTE_WORDS)
-        post = Access(VOTES, task.layer, task.target, task.target_tag, mine)
-        wait = Access(VOTES, task.layer, task.source, task.source_tag, everyones)
+        mine, everyones = (
+            self._run(placed.worker, 1, MESSAGE_WORDS),
+            self._run(0, self._workers, MESSAGE_WORDS),
+        )
+        post = Access(VOTES, task.layer, task.target, 1, mine)
+        wait = Access(VOTES, task.layer, task.source, 1, everyones)
         yield Action(placed, self._always, Sync.BARRIER, posts=(post,))
         yield Action(placed, self._always, Sync.BARRIER, wait)
 

@@ -67,7 +67,8 @@ def _stages(program: Program) -> dict[tuple[Op, int], _Stage]:
         stages[Op.GATE_UP, index] = projection(at + "gate_up", at + "mlp_norm")
         stages[Op.DOWN, index] = projection(at + "down")
     stages[Op.HEAD, last] = projection("head", "final_norm")
-    stages[Op.LISTEN, last] = stages[Op.SAMPLE, last] = _Stage(0, "item")
+    stages[Op.LISTEN, last] = _Stage(0, "item")
+    stages[Op.SAMPLE, last] = _Stage(layout.matrices["head"].blocks, "block")
     return stages
 
 
