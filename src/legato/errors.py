@@ -19,3 +19,11 @@ class DeviceError(LegatoError, RuntimeError):
 
 class KernelError(LegatoError, RuntimeError):
     """A program is unsafe, or its kernel failed to compile, stalled or made non-finite logits."""
+
+
+class QueueFullError(LegatoError, RuntimeError):
+    """Too many requests are waiting. The same request may succeed later."""
+
+
+class EngineClosedError(LegatoError, RuntimeError):
+    """The engine takes no more requests: it is draining, closed, or broken beyond recovery."""

@@ -14,11 +14,19 @@ def must_be(name: str, expected: str, value: object) -> InputError:
     return InputError(f"{name} must be {expected}, not {reprlib.repr(value)}")
 
 
-def integer(name: str, value: object, minimum: int | None = None) -> int:
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise must_be(name, "True or False", value)
+    return value
+
+
+def integer(name: str, value: object, minimum: int | None = None, maximum: int | None = None) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise must_be(name, "an integer", value)
     if minimum is not None and int(value) < minimum:
         raise must_be(name, f"at least {minimum}", value)
+    if maximum is not None and int(value) > maximum:
+        raise must_be(name, f"at most {maximum}", value)
     return int(value)
 
 
@@ -29,6 +37,12 @@ def number(name: str, value: object, minimum: float, maximum: float = math.inf) 
         span = f"at least {minimum}" if maximum == math.inf else f"from {minimum} to {maximum}"
         raise must_be(name, span, value)
     return float(value)
+
+
+def positive(name: str, value: object, maximum: float = math.inf) -> float:
+    if (plain := number(name, value, 0, maximum)) == 0:
+        raise must_be(name, "above 0", value)
+    return plain
 
 
 def integers(name: str, values: Any) -> list[int]:

@@ -2,10 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 FinishReason = Literal["stop", "length"]
 StopReason = str | int | None  # the entry of `stop` or `stop_token_ids` that ended the reply
+
+
+class Logprob(NamedTuple):
+    logprob: float
+    rank: int | None  # 1 is the likeliest; None for a token beyond the ranks that were asked for
+    decoded_token: str | None  # None without a tokenizer
+
+
+Logprobs = dict[int, Logprob]  # by token id: the token that stands there first, then the likeliest in order
 
 
 class TextPiece(str):
@@ -14,6 +23,7 @@ class TextPiece(str):
     token_ids: list[int]
     finish_reason: FinishReason | None  # set on the last piece only
     stop_reason: StopReason
+    logprobs: Logprobs | None
 
     def __new__(
         cls,
@@ -21,11 +31,13 @@ class TextPiece(str):
         token_ids: Sequence[int] = (),
         finish_reason: FinishReason | None = None,
         stop_reason: StopReason = None,
+        logprobs: Logprobs | None = None,
     ) -> Self:
         piece = super().__new__(cls, text)
         piece.token_ids = list(token_ids)
         piece.finish_reason = finish_reason
         piece.stop_reason = stop_reason
+        piece.logprobs = logprobs
         return piece
 
 
@@ -38,6 +50,8 @@ class CompletionOutput:
     token_ids: list[int]
     finish_reason: FinishReason | None
     stop_reason: StopReason
+    logprobs: list[Logprobs] | None = None
+    cumulative_logprob: float | None = None
 
 
 @dataclass
@@ -45,6 +59,8 @@ class RequestOutput:
     prompt: str | None  # None if it was given as token ids
     prompt_token_ids: list[int]
     outputs: list[CompletionOutput]
+    prompt_logprobs: list[Logprobs | None] | None = None
+    num_cached_tokens: int = 0
 
 
 def join_pieces(pieces: Sequence[TextPiece]) -> CompletionOutput:

@@ -1,0 +1,56 @@
+"""What the engine tells about a request while it runs. Every front end is a translation of these.
+
+A request's stream is a `PromptEvent` if it asked for prompt logprobs; then, interleaved among its `n`
+choices, each choice's `TokenEvent`s and one `FinishEvent`. An `ErrorEvent` ends the whole stream early.
+"""
+
+from typing import NamedTuple
+
+from legato.engine.outputs import FinishReason, Logprobs, StopReason
+
+
+class PromptEvent(NamedTuple):
+    logprobs: list[Logprobs | None]  # one for each prompt token, and None for the first
+
+
+class TokenEvent(NamedTuple):
+    choice: int
+    token_id: int
+    text: str  # empty while it is half a character or may begin a stop string
+    logprobs: Logprobs | None  # if the request asked for them
+    last: bool  # its choice's `FinishEvent` comes next
+
+
+class Usage(NamedTuple):
+    """Of the whole request so far, so the last `FinishEvent` has the totals."""
+
+    prompt_tokens: int
+    cached_tokens: int  # of the prompt, found in the prefix cache
+    completion_tokens: int  # over all choices
+
+
+class FinishEvent(NamedTuple):
+    choice: int
+    finish_reason: FinishReason
+    stop_reason: StopReason
+    usage: Usage
+
+
+class ErrorEvent(NamedTuple):
+    error: Exception  # a LegatoError, unless it is a bug
+
+
+Event = PromptEvent | TokenEvent | FinishEvent | ErrorEvent
+
+
+class Stats(NamedTuple):
+    """A reading of the engine. A request with `n` choices is `n` sequences. Totals only grow."""
+
+    waiting: int  # sequences that are queued, or paused for want of pages
+    running: int  # sequences in prefill or decode
+    kv_pages: int
+    kv_pages_used: int  # by running sequences; pages that only the prefix cache holds are not counted
+    prompt_tokens_total: int  # of requests that have started, cached ones included
+    cached_tokens_total: int  # those of them found in the prefix cache
+    generated_tokens_total: int
+    preemptions_total: int
