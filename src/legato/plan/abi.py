@@ -109,7 +109,7 @@ class Task(NamedTuple):
         return f"{self.op.name} of layer {self.layer}{span}"
 
 
-TASK_WORDS = 20  # padded, so that a record loads as whole 16-byte vectors
+TASK_WORDS = len(Task._fields)
 
 # Each field is a name, a CUDA type and a meaning.
 ROW_ARGUMENTS = (

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import accumulate, groupby
 
 from legato.checkpoint.spec import ModelSpec
-from legato.plan.abi import MAX_TAG, TASK_WORDS, Task
+from legato.plan.abi import MAX_TAG, Task
 from legato.plan.layout import WeightLayout
 from legato.plan.shared_memory import SharedMemory
 
@@ -54,8 +54,7 @@ class Program:
 
     def table(self) -> "array[int]":
         """The queues as the kernel reads them: TASK_WORDS integers a task, worker after worker."""
-        padding = (0,) * (TASK_WORDS - len(Task._fields))
-        return array("i", [word for queue in self.queues for task in queue for word in task + padding])
+        return array("i", [word for queue in self.queues for task in queue for word in task])
 
     def queue_starts(self) -> list[int]:
         return [0, *accumulate(map(len, self.queues))]

@@ -173,13 +173,13 @@ DEVICE void attend_unit(Consumer& me, const Task& task, int row, u32 unit) {
 
   RunningSoftmax softmax(me);
   context.for_each_tile(split, [&](u32 tile_start) {
-    const u8* tile = me.take_tile();
+    Tile tile = me.take_tile();
     u32 index = (me.warp - tile_start / STRIP_POSITIONS) % CONSUMER_WARPS;
     u32 start = tile_start + index * STRIP_POSITIONS;
     if (index < TILE_STRIPS && start <= context.newest && start + STRIP_POSITIONS > context.oldest) {
-      softmax.add_strip(me, tile + index * STRIP_BYTES, start, context);
+      softmax.add_strip(me, tile.bytes + index * STRIP_BYTES, start, context);
     }
-    me.release_tile();
+    me.release(tile);
   });
 
   softmax.share(me);

@@ -7,6 +7,11 @@
 #include "decode/watchdog.cuh"
 #include "ptx/warp.cuh"
 
+struct Tile {
+  const u8* bytes;
+  ptx::Mbarrier* empty;
+};
+
 struct Consumer {
   const Arguments& args;
   Shared& shared;
@@ -65,17 +70,17 @@ struct Consumer {
   }
 
   // Fills words[i] from address_of(i) wherever bit i of `wanted` is set, once they all carry `tag`.
-  // The loads are in flight together, and only the stale ones are repeated.
+  // The others hold zeros. The loads are in flight together, and only the stale ones are repeated.
   //
   // The whole warp calls this and leaves it together. Lanes that left one by one would stay apart,
   // which makes every later shuffle several times slower.
   template <int N, class Words, class AddressOf>
   DEVICE void receive(Words (&words)[N], u32 wanted, u32 tag, AddressOf address_of) {
-    bool stale[N];
+    u32 stale[N];
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      words[i] = {};
-      stale[i] = wanted >> i & 1;
+      set_fresh_zeros(words[i], tag);
+      stale[i] = wanted & 1 << i;
     }
     watchdog.wait([&] {
 #pragma unroll
@@ -84,10 +89,10 @@ struct Consumer {
           words[i] = ptx::peek(address_of(i));
         }
       }
-      bool any = false;
+      u32 any = 0;
 #pragma unroll
       for (int i = 0; i < N; ++i) {
-        stale[i] = stale[i] && !is_fresh(words[i], tag);
+        stale[i] = staleness(words[i], tag);
         any |= stale[i];
       }
       return ptx::ballot(any) == 0;
@@ -143,20 +148,21 @@ struct Consumer {
   }
 
   // The next tile of the ring, once it has landed. Every warp takes and releases every tile.
-  DEVICE const u8* take_tile() {
+  DEVICE Tile take_tile() {
+    Cursor place = ring;
+    ring.advance();
     tracer.time_tile_wait([&] {
-      watchdog.wait([&] { return ptx::try_wait(shared.full[ring.slot], ring.lap_parity); });
+      watchdog.wait([&] { return ptx::try_wait(shared.full[place.slot], place.lap_parity); });
     });
     jitter.maybe_pause(args);
-    return shared.ring[ring.slot];
+    return {shared.ring[place.slot], &shared.empty[place.slot]};
   }
 
-  DEVICE void release_tile() {
+  DEVICE void release(Tile tile) const {
     // Lane 0 speaks for the warp, so every lane must have finished reading.
     ptx::sync_warp();
     if (lane == 0) {
-      ptx::arrive(shared.empty[ring.slot]);
+      ptx::arrive(*tile.empty);
     }
-    ring.advance();
   }
 };

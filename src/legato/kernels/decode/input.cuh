@@ -10,7 +10,8 @@ constexpr int WARP_FRAGMENTS = WARP_COLUMNS / FRAGMENT_COLUMNS;
 constexpr int ROW_LANES = 4;  // the lanes that hold one row of an mma operand
 constexpr int PANEL_ROWS = LANES / ROW_LANES;
 constexpr int PANELS = (WIDTH + PANEL_ROWS - 1) / PANEL_ROWS;
-constexpr int MAX_CHUNKS = (MAX_COLUMNS + TILE_COLUMNS - 1) / TILE_COLUMNS * (HAS_EXPERTS ? CHOSEN : 1);
+constexpr int HIDDEN_CHUNKS = (HIDDEN + TILE_COLUMNS - 1) / TILE_COLUMNS;
+constexpr u32 BF16_ONES = 0x3f803f80;
 
 static_assert(WARP_COLUMNS == 4 * LANES, "a lane takes 4 columns of each chunk");
 
@@ -22,44 +23,73 @@ using Operands = uint4[PANELS][WARP_FRAGMENTS];
 // own columns have arrived.
 struct TaggedInput {
   static constexpr int AT_ONCE = MAX_CHUNKS < 8 ? MAX_CHUNKS : 8;
-  static constexpr u32 ONES = 0x3f803f80;
   float squares = 0.0f;
 
   DEVICE TaggedInput(Consumer& me, const Task& task, const Product& product) {
-    bool normed = task.gain != NONE;
+    const uint4* source = me.mailbox<uint4>(task.source) + threadIdx.x;
     // Two lanes interleave their words, which puts them in the order of an operand.
     u32* staged = reinterpret_cast<u32*>(me.shared.scratch[me.warp]) + me.lane / 2 * 4 + me.lane % 2;
-#pragma unroll 1
-    for (int start = 0; start < product.chunks; start += AT_ONCE) {
-      int column = start * TILE_COLUMNS + 4 * threadIdx.x;
-      const uint2* gain = reinterpret_cast<const uint2*>(me.args.vectors + task.gain + column);
-      uint2 gains[AT_ONCE];
-      u32 wanted = 0;
-#pragma unroll
-      for (int i = 0; i < AT_ONCE; ++i) {
-        bool present = product.has_column(start + i, 4 * threadIdx.x);
-        gains[i] = normed && present ? ptx::read_once(gain + i * TILE_COLUMNS / 4) : uint2{ONES, ONES};
-        wanted |= present << i;
-      }
-      uint4 words[AT_ONCE];
-      const uint4* source = me.mailbox<uint4>(task.source + column);
-      me.receive(words, wanted, me.tag(task.source_tag), [&](int i) { return source + i * TILE_COLUMNS / 4; });
-#pragma unroll
-      for (int i = 0; i < AT_ONCE; ++i) {
-        if (start + i >= product.chunks) {
-          break;
-        }
-        float4 x = activations(words[i]);
-        uint2 pairs = pack_bf16(x);
-        squares = add_squares(squares, x);
-        staged[(start + i) * 2 * LANES] = ptx::multiply_bf16(pairs.x, gains[i].x);
-        staged[(start + i) * 2 * LANES + 2] = ptx::multiply_bf16(pairs.y, gains[i].y);
-      }
+    if (product.chunks == HIDDEN_CHUNKS) {
+      stage_with_gain(me, task, product, source, staged);
+    } else {
+      stage_plain(me, task, product, source, staged);
     }
     // Lanes read one another's staged columns.
     ptx::sync_warp();
     me.tracer.got_inputs();
-    squares = normed ? sum_lanes<LANES>(squares) : 0.0f;
+    squares = task.gain != NONE ? sum_lanes<LANES>(squares) : 0.0f;
+  }
+
+  template <int N>
+  DEVICE static u32 present_chunks(const Product& product, int first) {
+    u32 present = 0;
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      present |= product.has_column(first + i, 4 * threadIdx.x) << i;
+    }
+    return present;
+  }
+
+  DEVICE static void put(u32* staged, int chunk, uint2 pairs) {
+    staged[chunk * 2 * LANES] = pairs.x;
+    staged[chunk * 2 * LANES + 2] = pairs.y;
+  }
+
+  // For an input as long as the residual stream, which is the only kind that a norm applies to.
+  DEVICE void stage_with_gain(Consumer& me, const Task& task, const Product& product, const uint4* source, u32* staged) {
+    u32 present = present_chunks<HIDDEN_CHUNKS>(product, 0);
+    const uint2* gain = reinterpret_cast<const uint2*>(me.args.vectors + task.gain) + threadIdx.x;
+    uint2 gains[HIDDEN_CHUNKS];
+#pragma unroll
+    for (int i = 0; i < HIDDEN_CHUNKS; ++i) {
+      bool normed = task.gain != NONE && present >> i & 1;
+      gains[i] = normed ? ptx::read_once(gain + i * CONSUMERS) : uint2{BF16_ONES, BF16_ONES};
+    }
+    uint4 words[HIDDEN_CHUNKS];
+    me.receive(words, present, me.tag(task.source_tag), [&](int i) { return source + i * CONSUMERS; });
+#pragma unroll
+    for (int i = 0; i < HIDDEN_CHUNKS; ++i) {
+      uint2 pairs = activation_pairs(words[i]);
+      put(staged, i, {ptx::multiply_bf16(pairs.x, gains[i].x), ptx::multiply_bf16(pairs.y, gains[i].y)});
+      squares = add_squares(squares, activations(words[i]));
+    }
+  }
+
+  DEVICE static void stage_plain(Consumer& me, const Task& task, const Product& product, const uint4* source, u32* staged) {
+#pragma unroll 1
+    for (int first = 0; first < product.chunks; first += AT_ONCE) {
+      uint4 words[AT_ONCE];
+      u32 present = present_chunks<AT_ONCE>(product, first);
+      me.receive(words, present, me.tag(task.source_tag), [&](int i) { return source + i * CONSUMERS; });
+#pragma unroll
+      for (int i = 0; i < AT_ONCE; ++i) {
+        if (first + i < product.chunks) {
+          put(staged, i, activation_pairs(words[i]));
+        }
+      }
+      source += AT_ONCE * CONSUMERS;
+      staged += AT_ONCE * 2 * LANES;
+    }
   }
 
   template <class Multiply>
@@ -91,7 +121,7 @@ struct CountedInput {
       const uint2* gain = reinterpret_cast<const uint2*>(me.args.vectors + task.gain) + threadIdx.x;
       uint2* staged = reinterpret_cast<uint2*>(me.shared.scratch[me.warp]) + me.lane;
 #pragma unroll
-      for (int chunk = 0; chunk < (HIDDEN + TILE_COLUMNS - 1) / TILE_COLUMNS; ++chunk) {
+      for (int chunk = 0; chunk < HIDDEN_CHUNKS; ++chunk) {
         bool present = product.has_column(chunk, 4 * threadIdx.x);
         staged[chunk * LANES] = present ? ptx::read_once(gain + chunk * TILE_COLUMNS / 4) : uint2{};
       }
@@ -167,11 +197,11 @@ struct CountedInput {
 
   // Applies the gain, and puts the words in the order of an operand.
   DEVICE static void prepare(const Consumer& me, Operands& x, int chunk, bool normed) {
-    constexpr u32 ONES = TaggedInput::ONES;
+    constexpr uint4 ONES = {BF16_ONES, BF16_ONES, BF16_ONES, BF16_ONES};
     const uint4* gains = reinterpret_cast<const uint4*>(me.shared.scratch[me.warp]) + me.lane % ROW_LANES;
 #pragma unroll
     for (int i = 0; i < WARP_FRAGMENTS; ++i) {
-      uint4 gain = normed ? gains[(chunk * WARP_FRAGMENTS + i) * ROW_LANES] : uint4{ONES, ONES, ONES, ONES};
+      uint4 gain = normed ? gains[(chunk * WARP_FRAGMENTS + i) * ROW_LANES] : ONES;
 #pragma unroll
       for (int panel = 0; panel < PANELS; ++panel) {
         uint4 v = x[panel][i];

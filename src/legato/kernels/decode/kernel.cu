@@ -12,19 +12,41 @@
 constexpr int CONSUMER_REGISTERS = 216;
 constexpr int PRODUCER_REGISTERS = 72;
 
+// A thread's own copy of a task.
+struct WholeRecord {
+  Task fields;
+
+  DEVICE explicit WholeRecord(const Task* address) : fields(ptx::read(address)) {}
+
+  DEVICE Task task() const { return fields; }
+};
+
+// A task spread over a warp, a word to a lane. It takes one register, and the shuffles tell the compiler
+// that all lanes agree on every field.
+struct SpreadRecord {
+  int word;
+
+  DEVICE explicit SpreadRecord(const Task* address)
+      : word(ptx::read(reinterpret_cast<const int*>(address) + min(int(threadIdx.x % LANES), TASK_WORDS - 1))) {}
+
+  DEVICE Task task() const {
+    return make_task([&](int index) { return ptx::shuffle(word, index); });
+  }
+};
+
 // Calls run(task, step, record) on this worker's tasks, step after step, until it returns true.
-template <class Run>
+template <class Record, class Run>
 DEVICE void walk_queue(const Arguments& args, Watchdog& watchdog, Run run) {
   int begin = ptx::read(args.queue_starts + blockIdx.x);
   int end = ptx::read(args.queue_starts + blockIdx.x + 1);
-  Task next = ptx::read(args.tasks + begin);
+  Record next(args.tasks + begin);
 #pragma unroll 1
   for (int step = 0; step < args.steps; ++step) {
 #pragma unroll 1
     for (int record = begin; record < end; ++record) {
       // Fetched a task early, so that the load is never on the path between two hand-offs.
-      Task task = next;
-      next = ptx::read(args.tasks + (record + 1 < end ? record + 1 : begin));
+      Task task = next.task();
+      next = Record(args.tasks + (record + 1 < end ? record + 1 : begin));
       watchdog.enter(step, begin, record);
       if (run(task, step, record)) {
         watchdog.report();
@@ -36,7 +58,7 @@ DEVICE void walk_queue(const Arguments& args, Watchdog& watchdog, Run run) {
 
 DEVICE void produce(const Arguments& args, Shared& shared) {
   Producer me{args, shared};
-  walk_queue(args, me.watchdog, [&](const Task& task, int step, int) {
+  walk_queue<WholeRecord>(args, me.watchdog, [&](const Task& task, int step, int) {
     if (is_projection(task.op)) {
       me.copy_weights(task);
     } else if (task.op == Op::ATTEND) {
@@ -53,7 +75,7 @@ DEVICE void consume(const Arguments& args, Shared& shared, int warp) {
   Consumer me{args, shared, warp};
   start_rows(me);
   Tracer::align_clocks(args, 0);
-  walk_queue(args, me.watchdog, [&](const Task& task, int step, int record) {
+  walk_queue<SpreadRecord>(args, me.watchdog, [&](const Task& task, int step, int record) {
     bool leave = false;
     me.step = step;
     me.jitter.maybe_pause(args);

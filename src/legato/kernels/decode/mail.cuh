@@ -16,9 +16,16 @@ DEVICE float4 activations(uint4 words) {
   return {ptx::high_bf16(words.x), ptx::high_bf16(words.y), ptx::high_bf16(words.z), ptx::high_bf16(words.w)};
 }
 
-DEVICE bool is_fresh(uint4 words, u32 tag) {
-  return (((words.x ^ tag) | (words.y ^ tag) | (words.z ^ tag) | (words.w ^ tag)) & MAX_TAG) == 0;
+DEVICE uint2 activation_pairs(uint4 words) {
+  return {__byte_perm(words.x, words.y, 0x7632), __byte_perm(words.z, words.w, 0x7632)};
 }
+
+// Zero if every word carries the tag.
+DEVICE u32 staleness(uint4 words, u32 tag) {
+  return ((words.x ^ tag) | (words.y ^ tag) | (words.z ^ tag) | (words.w ^ tag)) & MAX_TAG;
+}
+
+DEVICE void set_fresh_zeros(uint4& words, u32 tag) { words = {tag, tag, tag, tag}; }
 
 // Two float32 sums, each above its own tag.
 DEVICE ulonglong2 partial_words(float first, float second, u32 tag) {
@@ -29,4 +36,6 @@ DEVICE float2 partials(ulonglong2 words) {
   return {__uint_as_float(words.x >> 32), __uint_as_float(words.y >> 32)};
 }
 
-DEVICE bool is_fresh(ulonglong2 words, u32 tag) { return u16(words.x) == tag && u16(words.y) == tag; }
+DEVICE u32 staleness(ulonglong2 words, u32 tag) { return ((u32(words.x) ^ tag) | (u32(words.y) ^ tag)) & MAX_TAG; }
+
+DEVICE void set_fresh_zeros(ulonglong2& words, u32 tag) { words = {tag, tag}; }
