@@ -34,17 +34,30 @@ def _private_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
-    """`tiny_model(name)` is the folder of one of `tiny_models.TINY`. It is shared: edit only a copy."""
+    """`tiny_model(name)` is the folder of one of `tiny_models.TINY`. It is shared: edit only a copy.
+
+    `tiny_model(name, "same")` and `tiny_model(name, "tied")` have the routings of `tiny_models.save_model`.
+    """
     from tiny_models import save_tiny  # importing transformers takes seconds, and many tests need none of it
 
-    return cache(lambda name: save_tiny(name, tmp_path_factory.mktemp(name)))
+    return cache(lambda name, routing="spread": save_tiny(name, tmp_path_factory.mktemp(name), routing))
 
 
 @pytest.fixture(scope="session")
 def smollm2():
     """The folder of a small trained chat model. Without a network, name one in LEGATO_TEST_SMOLLM2."""
+    return _trained_model("HuggingFaceTB/SmolLM2-135M-Instruct", "LEGATO_TEST_SMOLLM2")
+
+
+@pytest.fixture(scope="session")
+def granite():
+    """The folder of a trained chat model with experts (2.7 GB), or the one named in LEGATO_TEST_GRANITE."""
+    return _trained_model("ibm-granite/granite-3.1-1b-a400m-instruct", "LEGATO_TEST_GRANITE")
+
+
+def _trained_model(hub_id, variable):
     from legato.checkpoint.checkpoint import open_checkpoint
 
-    if folder := os.environ.get("LEGATO_TEST_SMOLLM2"):
+    if folder := os.environ.get(variable):
         return Path(folder)
-    return open_checkpoint("HuggingFaceTB/SmolLM2-135M-Instruct").folder
+    return open_checkpoint(hub_id).folder

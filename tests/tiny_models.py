@@ -1,13 +1,13 @@
 """Tiny models of every family, with shapes chosen to be awkward."""
 
-import copy
 import json
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM
 
 from legato.checkpoint.checkpoint import open_checkpoint
+from legato.oracle.routing import routers
+from legato.oracle.transformers_model import transformers_model
 
 
 def _config(model_type, *, hidden, mlp, heads, kv_heads, vocab, layers=2, tied=False, **rest):
@@ -66,8 +66,38 @@ TINY = {
     "qwen3-wide": _config(
         "qwen3", hidden=1096, mlp=135, heads=3, kv_heads=1, head_dim=128, vocab=259, attention_bias=True,
     ),
+    # All four multipliers, and every bias.
+    "granite": _config(
+        "granite", hidden=192, mlp=277, heads=3, kv_heads=1, vocab=523, tied=True, attention_bias=True,
+        mlp_bias=True, embedding_multiplier=12.0, attention_multiplier=0.015625, residual_multiplier=0.22,
+        logits_scaling=8.0,
+    ),
+    # 8 of 75 narrow experts, a dense layer between two of them, and a window in every layer.
+    "qwen3-moe": _config(
+        "qwen3_moe", hidden=104, mlp=211, heads=4, kv_heads=1, head_dim=128, vocab=487, layers=3,
+        num_experts=75, num_experts_per_tok=8, moe_intermediate_size=43, norm_topk_prob=True,
+        mlp_only_layers=[1], use_sliding_window=True, sliding_window=90, rms_norm_eps=1e-6,
+    ),
+    # 2 of 5 experts that are wider than 1,024.
+    "mixtral": _config(
+        "mixtral", hidden=72, mlp=1061, heads=4, kv_heads=2, head_dim=64, vocab=419,
+        num_local_experts=5, num_experts_per_tok=2,
+    ),
+    # Norms over whole projections, a clip that cuts a third of their values, and weights that sum below 1.
+    "olmoe": _config(
+        "olmoe", hidden=256, mlp=70, heads=4, kv_heads=2, vocab=389, num_experts=13, num_experts_per_tok=3,
+        norm_topk_prob=False, clip_qkv=1.4, attention_bias=True,
+    ),
+    # 5 of 18 experts under the multipliers, and a tied head.
+    "granite-moe": _config(
+        "granitemoe", hidden=128, mlp=99, heads=2, kv_heads=1, vocab=563, layers=3, tied=True,
+        num_local_experts=18, num_experts_per_tok=5, embedding_multiplier=6.0, attention_multiplier=0.03,
+        residual_multiplier=0.35, logits_scaling=6.0,
+    ),
 }
 # fmt: on
+EXPERT = [name for name, config in TINY.items() if "num_experts_per_tok" in config]
+DENSE = [name for name in TINY if name not in EXPERT]
 
 
 def write_config(config: dict, folder: Path) -> Path:
@@ -77,16 +107,44 @@ def write_config(config: dict, folder: Path) -> Path:
     return folder
 
 
-def save_model(config: dict, folder: Path) -> Path:
-    """Have transformers save a model of this config, with Legato's dummy weights in bf16."""
-    checkpoint = open_checkpoint(write_config(config, folder), load_format="dummy")
-    model = AutoModelForCausalLM.from_config(copy.deepcopy(checkpoint.config), dtype=torch.bfloat16)
-    names = {checkpoint.stored_name(name): name for name in checkpoint.spec.tensor_shapes()}
-    for key, parameter in model.named_parameters():
-        parameter.data = checkpoint.tensor(names[key], torch.device("cpu"))
+def save_model(config: dict, folder: Path, routing: str = "spread") -> Path:
+    """Have transformers save a model of this config, with Legato's dummy weights in bf16.
+
+    With the `routing` "same", all tokens go to a layer's last experts, by a clear margin. With "tied", more
+    experts share each token's highest score, exactly, than can be chosen.
+    """
+    model = transformers_model(open_checkpoint(write_config(config, folder), load_format="dummy"), "cpu")
+    if routing != "spread":
+        {"same": _route_all_alike, "tied": _tie_scores}[routing](model)
     model.save_pretrained(folder)
+    if routers(model):  # the grouped products that transformers prefers fail on odd widths
+        saved = json.loads((folder / "config.json").read_text())
+        write_config(saved | {"experts_implementation": "eager"}, folder)
     return folder
 
 
-def save_tiny(name: str, folder: Path) -> Path:
-    return save_model(TINY[name], Path(folder))
+def save_tiny(name: str, folder: Path, routing: str = "spread") -> Path:
+    return save_model(TINY[name], Path(folder), routing)
+
+
+def _route_all_alike(model):
+    """Routers have no bias, so they read a coordinate of the stream that is positive and never changes."""
+    embedding = model.model.embed_tokens.weight
+    embedding[:, 0] = 2 * embedding.std()
+    for key, parameter in model.named_parameters():
+        if key.endswith("experts.down_proj"):
+            parameter[:, 0] = 0
+        elif "o_proj" in key or "down_proj" in key:
+            parameter[0] = 0
+    for router in routers(model).values():
+        count = len(router.weight)
+        router.weight.zero_()
+        router.weight[:, 0] = (torch.arange(count) - count) / 8
+
+
+def _tie_scores(model):
+    """Experts share a few router rows, and those with the same one lie far apart."""
+    for router in routers(model).values():
+        count = len(router.weight)
+        distinct = max(1, count // (router.top_k + 1))
+        router.weight.copy_(router.weight[torch.arange(count) % distinct])

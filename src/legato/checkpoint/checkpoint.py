@@ -4,15 +4,18 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import torch
 from transformers import PreTrainedConfig
 
-from legato.checkpoint import families, generation
+from legato.checkpoint import generation
 from legato.checkpoint.config import describe, normalise
 from legato.checkpoint.dummy import DummyWeights
+from legato.checkpoint.families import FAMILIES
 from legato.checkpoint.files import read_json
+from legato.checkpoint.naming import Bundle, every_layout
 from legato.checkpoint.source import CONFIG, Source, locate
 from legato.checkpoint.spec import ModelSpec
 from legato.checkpoint.stored import StoredWeights
@@ -20,6 +23,7 @@ from legato.errors import CheckpointError, InputError
 
 LOAD_FORMATS = ("auto", "safetensors", "dummy")
 
+_GROUPED_MM_MULTIPLE = 8  # torch.grouped_mm needs rows of whole 16 bytes
 _GENERATION_CONFIG = "generation_config.json"
 _TOKENIZER = "tokenizer.json"
 _TOKENIZER_PARTS = ("tokenizer.model", "vocab.json", "merges.txt")  # what tokenizer.json is built from
@@ -45,13 +49,51 @@ class Checkpoint:
     def dummy(self) -> bool:
         return isinstance(self._weights, DummyWeights)
 
+    def slices(self, name: str, device: torch.device) -> Iterator[torch.Tensor]:
+        """One of `spec.tensor_shapes()` in bf16, as fresh runs of rows of a few dozen megabytes at most."""
+        return self._weights.slices(name, device)
+
     def tensor(self, name: str, device: torch.device) -> torch.Tensor:
         """A fresh bf16 copy of one of `spec.tensor_shapes()`."""
-        return self._weights.tensor(name, device)
+        return self._gather(Bundle((name,), self._shapes[name]), device)
+
+    @property
+    def state_keys(self) -> Mapping[str, Bundle]:
+        """What each key of a transformers state dict holds. Experts are fused, and a tied head is absent."""
+        return self._layouts[0]
+
+    def state_tensor(self, key: str, device: torch.device) -> torch.Tensor:
+        """A fresh bf16 copy of one of `state_keys`, however the files store it."""
+        return self._gather(self.state_keys[key], device)
+
+    def bundle(self, key: str) -> Bundle | None:
+        """What a key holds in any layout of the model's family, or None if it has no such key."""
+        return next((keys[key] for keys in self._layouts if key in keys), None)
 
     def stored_name(self, name: str) -> str:
-        """The tensor's key in a transformers state dict."""
-        return families.stored_name(name)
+        """The one of `state_keys` that holds a tensor."""
+        return self._state_key_of[name]
+
+    @cached_property
+    def _state_key_of(self) -> dict[str, str]:
+        return {name: key for key, bundle in self.state_keys.items() for name in bundle.names}
+
+    @cached_property
+    def _shapes(self) -> dict[str, tuple[int, ...]]:
+        return self.spec.tensor_shapes()
+
+    @cached_property
+    def _layouts(self) -> list[dict[str, Bundle]]:
+        return every_layout(self.spec, FAMILIES[self.config.model_type].expert_layouts)
+
+    def _gather(self, bundle: Bundle, device: torch.device) -> torch.Tensor:
+        whole = torch.empty(bundle.shape, dtype=torch.bfloat16, device=device)
+        unfilled = whole.flatten(0, 1) if whole.ndim == 3 else whole
+        for name in bundle.names:
+            for rows in self.slices(name, device):
+                unfilled[: len(rows)] = rows
+                unfilled = unfilled[len(rows) :]
+        return whole
 
 
 def open_checkpoint(model: str | os.PathLike[str], load_format: str = "auto") -> Checkpoint:
@@ -80,9 +122,11 @@ def open_checkpoint(model: str | os.PathLike[str], load_format: str = "auto") ->
     if load_format == "dummy":
         weights = DummyWeights(spec)
     else:
-        weights = StoredWeights(source, spec)
+        weights = StoredWeights(source, spec, FAMILIES[config.model_type].expert_layouts)
         spec = weights.spec
         config.tie_word_embeddings = spec.tied_head
+    if spec.experts and (spec.hidden % _GROUPED_MM_MULTIPLE or spec.experts.width % _GROUPED_MM_MULTIPLE):
+        config._experts_implementation = "eager"  # transformers' default would fail on this model
     return Checkpoint(source.name, source.folder, spec, config, end_tokens, sampling_defaults, weights)
 
 

@@ -1,13 +1,14 @@
 """config.json becomes a ModelSpec. transformers settles the spellings and the defaults."""
 
 import copy
+from dataclasses import replace
 from typing import Any
 
 from transformers import AutoConfig, PreTrainedConfig
 
-from legato.checkpoint.families import FAMILIES
+from legato.checkpoint.families import FAMILIES, Family
 from legato.checkpoint.rope import check_rope_block, context_length, describe_rope
-from legato.checkpoint.spec import AttentionSpec, LayerSpec, MlpSpec, ModelSpec
+from legato.checkpoint.spec import AttentionSpec, ExpertsSpec, LayerSpec, MlpSpec, ModelSpec
 from legato.checkpoint.values import require_count, require_positive
 from legato.errors import CheckpointError
 
@@ -26,6 +27,7 @@ _OPTIONAL_SIZES = (
 )
 # Far beyond any real model. They keep a mistyped size from stalling the load.
 _MOST_LAYERS = 4096
+_MOST_EXPERTS = 4096
 _MOST_HEAD_DIM = 65536
 
 
@@ -49,34 +51,18 @@ def describe(config: PreTrainedConfig) -> ModelSpec:
     if config.hidden_act not in ("silu", "swish"):
         raise CheckpointError(f"the activation {config.hidden_act!r} is not supported, only 'silu'")
     require_positive("rms_norm_eps", config.rms_norm_eps)
-    heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
-    if heads % kv_heads:
-        raise CheckpointError(
-            f"num_attention_heads ({heads}) must be a multiple of num_key_value_heads ({kv_heads})"
-        )
-    head_dim = getattr(config, "head_dim", config.hidden_size // heads)
-    require_count("head_dim", head_dim, _MOST_HEAD_DIM)
-    rope = describe_rope(config, head_dim)
+    attention = _describe_attention(config, family)
 
     def describe_layer(index: int) -> LayerSpec:
-        window = None
+        mixer = attention
         if family.has_window(config, index):
-            window = config.sliding_window
-            require_count("sliding_window", window)
-        attention = AttentionSpec(
-            heads=heads,
-            kv_heads=kv_heads,
-            head_dim=head_dim,
-            scale=head_dim**-0.5,
-            rope=rope,
-            window=window,
-            qkv_bias=family.qkv_bias(config),
-            out_bias=family.out_bias(config),
-            qk_norm=family.qk_norm,
-        )
-        return LayerSpec(attention, MlpSpec(config.intermediate_size, bias=family.mlp_bias(config)))
+            require_count("sliding_window", config.sliding_window)
+            mixer = replace(attention, window=config.sliding_window)
+        if family.has_experts(config, index):
+            return LayerSpec(mixer, _describe_experts(config, family))
+        return LayerSpec(mixer, MlpSpec(config.intermediate_size, bias=family.mlp_bias(config)))
 
-    return ModelSpec(
+    spec = ModelSpec(
         hidden=config.hidden_size,
         vocab=config.vocab_size,
         layers=tuple(map(describe_layer, range(config.num_hidden_layers))),
@@ -84,6 +70,56 @@ def describe(config: PreTrainedConfig) -> ModelSpec:
         max_positions=context_length(config),
         tied_head=config.tie_word_embeddings,
     )
+    if not family.multipliers:
+        return spec
+    return replace(
+        spec,
+        embedding_scale=_positive(config, "embedding_multiplier"),
+        residual_scale=_positive(config, "residual_multiplier"),
+        logit_scale=1 / _positive(config, "logits_scaling"),
+    )
+
+
+def _describe_attention(config: PreTrainedConfig, family: Family) -> AttentionSpec:
+    heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+    if heads % kv_heads:
+        raise CheckpointError(
+            f"num_attention_heads ({heads}) must be a multiple of num_key_value_heads ({kv_heads})"
+        )
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    require_count("head_dim", head_dim, _MOST_HEAD_DIM)
+    if family.qk_norm_whole and heads * head_dim != config.hidden_size:
+        raise CheckpointError(
+            f"{family.title}'s query norm needs num_attention_heads ({heads}) times head_dim ({head_dim}) "
+            f"to equal hidden_size ({config.hidden_size})"
+        )
+    return AttentionSpec(
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        scale=_positive(config, "attention_multiplier") if family.multipliers else head_dim**-0.5,
+        rope=describe_rope(config, head_dim),
+        qkv_bias=family.qkv_bias(config),
+        out_bias=family.out_bias(config),
+        qk_norm=family.qk_norm,
+        qk_norm_whole=family.qk_norm_whole,
+        clip=_positive(config, "clip_qkv") if family.clips and config.clip_qkv is not None else None,
+    )
+
+
+def _describe_experts(config: PreTrainedConfig, family: Family) -> ExpertsSpec:
+    count, width = config.num_local_experts, getattr(config, family.expert_width_key)
+    require_count("the number of experts (num_experts or num_local_experts)", count, _MOST_EXPERTS)
+    if getattr(config, "num_experts", count) != count:
+        raise CheckpointError(f"{family.title} counts its experts in num_local_experts, not num_experts")
+    require_count("num_experts_per_tok", config.num_experts_per_tok, count)
+    require_count(family.expert_width_key, width)
+    return ExpertsSpec(count, config.num_experts_per_tok, width, family.renormalize(config))
+
+
+def _positive(config: PreTrainedConfig, key: str) -> float:
+    require_positive(key, getattr(config, key))
+    return float(getattr(config, key))
 
 
 def _refuse_unsupported(settings: dict[str, Any]) -> None:
@@ -92,7 +128,7 @@ def _refuse_unsupported(settings: dict[str, Any]) -> None:
     model_type = settings["model_type"]
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         titles = ", ".join(family.title for family in FAMILIES.values())
-        raise CheckpointError(f"models of type {model_type!r} are not supported, only dense {titles}")
+        raise CheckpointError(f"models of type {model_type!r} are not supported, only {titles}")
     architectures = settings.get("architectures")
     if architectures and "ForCausalLM" not in str(architectures):
         raise CheckpointError(f"{architectures} does not generate text; use a ...ForCausalLM model")
@@ -117,3 +153,6 @@ def _check_sizes(settings: dict[str, Any]) -> None:
     for key in _OPTIONAL_SIZES:
         if settings.get(key) is not None:
             require_count(key, settings[key])
+    counts = settings.get("num_experts"), settings.get("num_local_experts")
+    if None not in counts and counts[0] != counts[1]:
+        raise CheckpointError(f"num_experts ({counts[0]!r}) and num_local_experts ({counts[1]!r}) disagree")

@@ -2,18 +2,21 @@
 
 import math
 import zlib
+from collections.abc import Iterator
+from functools import cache
+from statistics import NormalDist
 
 import torch
 
-from legato.checkpoint.spec import ModelSpec
+from legato.checkpoint.slicing import slice_shapes
+from legato.checkpoint.spec import ExpertsSpec, LayerSpec, ModelSpec
 
-_EMBEDDING_STD = 0.05  # also the residual stream's scale: small enough for the norms' epsilon to count
+_STREAM_STD = 0.05  # of the embedding as it enters: small enough for the norms' epsilon to count
 _LOGIT_STD = 2.0
-_QUERY_KEY_STD = 1.5  # scores spread by its square, so a few keys stand out even among thousands
+_SCORE_STD = 2.25  # of attention: a few keys stand out even among thousands
 _BRANCH_SUM_STD = 1.0  # of all attentions or all MLPs, relative to the embedding; more amplifies rounding
 _BIAS_SHARE = 0.25  # of the projection's output
 _GAIN_SPREAD = 0.2
-_CHUNK_ELEMENTS = 1 << 24  # drawn in float32 at a time
 
 
 class DummyWeights:
@@ -21,39 +24,55 @@ class DummyWeights:
         self._spec = spec
         self._shapes = spec.tensor_shapes()
 
-    def tensor(self, name: str, device: torch.device) -> torch.Tensor:
-        shape = self._shapes[name]
+    def slices(self, name: str, device: torch.device) -> Iterator[torch.Tensor]:
         mean, std = self._distribution(name)
         generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
-        tensor = torch.empty(shape, dtype=torch.bfloat16, device=device)
         # Drawing straight into bf16 would use only a few hundred distinct random values on a CPU.
-        for chunk in torch.split(tensor.view(-1), _CHUNK_ELEMENTS):
-            chunk.copy_(torch.empty_like(chunk, dtype=torch.float32).normal_(mean, std, generator=generator))
-        if name == "final_norm":
-            # The input's embedding is still in the stream. With gains of one sign, a tied head would
-            # find it there and only repeat the input.
-            tensor[::2].neg_()
-        return tensor
+        dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+        for shape in slice_shapes(self._shapes[name]):
+            rows = torch.empty(shape, dtype=dtype, device=device).normal_(mean, std, generator=generator)
+            if name == "final_norm":
+                # The input's embedding is still in the stream. With gains of one sign, a tied head would
+                # find it there and only repeat the input.
+                rows[::2].neg_()
+            yield rows.bfloat16()
 
     def _distribution(self, name: str) -> tuple[float, float]:
         """The mean and standard deviation of a tensor's elements."""
-        role = name.rpartition(".")[2]
-        if role in ("embedding", "head"):
-            return 0.0, _EMBEDDING_STD
+        spec = self._spec
+        table_std = _STREAM_STD / spec.embedding_scale
+        if name in ("embedding", "head"):
+            return 0.0, table_std
+        if name == "final_norm":
+            return _gains(_LOGIT_STD / (table_std * math.sqrt(spec.hidden) * spec.logit_scale))
+        _, index, *_, role = name.split(".")
+        layer = spec.layers[int(index)]
         if role.endswith("_norm"):
-            gain = self._gain(role)
-            return gain, gain * _GAIN_SPREAD
+            return _gains(self._output_std(layer, role.removesuffix("_norm")))
         if role.endswith("_bias"):
-            return 0.0, self._output_std(role.removesuffix("_bias")) * _BIAS_SHARE
-        return 0.0, self._output_std(role) / math.sqrt(self._shapes[name][-1])
+            return 0.0, self._output_std(layer, role.removesuffix("_bias")) * _BIAS_SHARE
+        return 0.0, self._output_std(layer, role) / math.sqrt(self._shapes[name][-1])
 
-    def _gain(self, role: str) -> float:
-        if role == "final_norm":
-            return _LOGIT_STD / (_EMBEDDING_STD * math.sqrt(self._spec.hidden))
-        return _QUERY_KEY_STD if role in ("q_norm", "k_norm") else 1.0
-
-    def _output_std(self, role: str) -> float:
+    def _output_std(self, layer: LayerSpec, role: str) -> float:
         """What a projection makes of an input of unit scale."""
-        if role in ("out", "down"):
-            return _EMBEDDING_STD * _BRANCH_SUM_STD / math.sqrt(len(self._spec.layers))
-        return _QUERY_KEY_STD if role in ("q", "k") else 1.0
+        if role in ("q", "k"):
+            return math.sqrt(_SCORE_STD / (layer.mixer.scale * math.sqrt(layer.mixer.head_dim)))
+        if role not in ("out", "down"):
+            return 1.0
+        branch = _STREAM_STD * _BRANCH_SUM_STD / math.sqrt(len(self._spec.layers)) / self._spec.residual_scale
+        if role == "down" and isinstance(layer.mlp, ExpertsSpec):
+            return branch / _mixing_gain(layer.mlp)  # together, the chosen add as much as a dense MLP
+        return branch
+
+
+def _gains(mean: float) -> tuple[float, float]:
+    return mean, mean * _GAIN_SPREAD
+
+
+@cache
+def _mixing_gain(experts: ExpertsSpec) -> float:
+    """The typical length of the vector of a token's expert weights, when router logits have unit scale."""
+    ranks = range(experts.count)
+    odds = [math.exp(-NormalDist().inv_cdf((rank + 0.5) / experts.count)) for rank in ranks]
+    chosen = odds[: experts.chosen]
+    return math.hypot(*chosen) / sum(chosen if experts.renormalize else odds)

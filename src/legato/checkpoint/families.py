@@ -5,9 +5,12 @@ from dataclasses import dataclass
 
 from transformers import PreTrainedConfig
 
+from legato.checkpoint.naming import ExpertKeys, fused_experts, separate_experts
+from legato.checkpoint.values import require_count
 from legato.errors import CheckpointError
 
 Switch = Callable[[PreTrainedConfig], bool]
+LayerSwitch = Callable[[PreTrainedConfig, int], bool]
 
 
 def _never(config: PreTrainedConfig) -> bool:
@@ -27,6 +30,18 @@ def _no_layer(config: PreTrainedConfig, layer: int) -> bool:
 
 
 def _every_layer(config: PreTrainedConfig, layer: int) -> bool:
+    return True
+
+
+def _if_window_set(config: PreTrainedConfig, layer: int) -> bool:
+    windowed = config.sliding_window is not None
+    # transformers' attention would ignore these types, while its cache would follow them.
+    if getattr(config, "layer_types", None) and _by_layer_type(config, layer) != windowed:
+        raise CheckpointError("layer_types disagrees with sliding_window, which covers every layer")
+    return windowed
+
+
+def _mistral_window(config: PreTrainedConfig, layer: int) -> bool:
     # transformers reads such a config as another architecture, Ministral.
     if hasattr(config, "layer_types"):
         raise CheckpointError("layer_types makes this a Ministral model, which is not supported")
@@ -44,6 +59,12 @@ def _by_layer_type(config: PreTrainedConfig, layer: int) -> bool:
     return kind == "sliding_attention"
 
 
+def _by_sparse_step(config: PreTrainedConfig, layer: int) -> bool:
+    require_count("decoder_sparse_step", config.decoder_sparse_step)
+    sparse: bool = config.num_experts != 0 and (layer + 1) % config.decoder_sparse_step == 0
+    return sparse and layer not in config.mlp_only_layers
+
+
 @dataclass(frozen=True)
 class Family:
     """A family reads only its own switches: a stray `attention_bias` means nothing to Mistral."""
@@ -53,51 +74,88 @@ class Family:
     out_bias: Switch = _never
     mlp_bias: Switch = _never
     qk_norm: bool = False
-    has_window: Callable[[PreTrainedConfig, int], bool] = _no_layer
+    qk_norm_whole: bool = False
+    clips: bool = False  # reads clip_qkv
+    multipliers: bool = False  # of the embedding, attention's scores, the residual branches and the logits
+    has_window: LayerSwitch = _no_layer
+    has_experts: LayerSwitch = _no_layer
+    expert_width_key: str = "intermediate_size"
+    renormalize: Switch = _always
+    expert_layouts: tuple[ExpertKeys, ...] = ()  # all that transformers reads; first that of its state dict
 
+
+_ATTENTION_BIAS = _if_set("attention_bias")
+_MLP_LAYOUTS = (fused_experts("mlp"), separate_experts("mlp", "gate_proj", "up_proj", "down_proj"))
+_MIXTRAL_LAYOUTS = (
+    fused_experts("mlp"),
+    fused_experts("block_sparse_moe"),
+    separate_experts("block_sparse_moe", "w1", "w3", "w2"),
+    separate_experts("mlp", "w1", "w3", "w2"),
+)
+_GRANITE_LAYOUTS = (
+    fused_experts("block_sparse_moe", router="router"),
+    ExpertKeys(
+        router="block_sparse_moe.router.layer.weight",
+        gate="block_sparse_moe.input_linear.weight",
+        up="block_sparse_moe.input_linear.weight",
+        down="block_sparse_moe.output_linear.weight",
+    ),
+)
 
 FAMILIES = {  # by the config's model_type
     "llama": Family(
         "Llama",
-        qkv_bias=_if_set("attention_bias"),
-        out_bias=_if_set("attention_bias"),
+        qkv_bias=_ATTENTION_BIAS,
+        out_bias=_ATTENTION_BIAS,
         mlp_bias=_if_set("mlp_bias"),
     ),
-    "mistral": Family("Mistral", has_window=_every_layer),
+    "mistral": Family("Mistral", has_window=_mistral_window),
     "qwen2": Family("Qwen2", qkv_bias=_always, has_window=_by_layer_type),
     "qwen3": Family(
         "Qwen3",
-        qkv_bias=_if_set("attention_bias"),
-        out_bias=_if_set("attention_bias"),
+        qkv_bias=_ATTENTION_BIAS,
+        out_bias=_ATTENTION_BIAS,
         qk_norm=True,
         has_window=_by_layer_type,
     ),
+    "granite": Family(
+        "Granite",
+        qkv_bias=_ATTENTION_BIAS,
+        out_bias=_ATTENTION_BIAS,
+        mlp_bias=_if_set("mlp_bias"),
+        multipliers=True,
+    ),
+    "qwen3_moe": Family(
+        "Qwen3-MoE",
+        qkv_bias=_ATTENTION_BIAS,
+        out_bias=_ATTENTION_BIAS,
+        qk_norm=True,
+        has_window=_if_window_set,
+        has_experts=_by_sparse_step,
+        expert_width_key="moe_intermediate_size",
+        renormalize=_if_set("norm_topk_prob"),
+        expert_layouts=_MLP_LAYOUTS,
+    ),
+    "mixtral": Family(
+        "Mixtral", has_window=_if_window_set, has_experts=_every_layer, expert_layouts=_MIXTRAL_LAYOUTS
+    ),
+    "olmoe": Family(
+        "OLMoE",
+        qkv_bias=_ATTENTION_BIAS,
+        out_bias=_ATTENTION_BIAS,
+        qk_norm=True,
+        qk_norm_whole=True,
+        clips=True,
+        has_experts=_every_layer,
+        renormalize=_if_set("norm_topk_prob"),
+        expert_layouts=_MLP_LAYOUTS,
+    ),
+    "granitemoe": Family(
+        "Granite MoE",
+        qkv_bias=_ATTENTION_BIAS,
+        out_bias=_ATTENTION_BIAS,
+        multipliers=True,
+        has_experts=_every_layer,
+        expert_layouts=_GRANITE_LAYOUTS,
+    ),
 }
-
-_MODULES = {
-    "embedding": "model.embed_tokens",
-    "final_norm": "model.norm",
-    "head": "lm_head",
-}
-_LAYER_MODULES = {
-    "mixer_norm": "input_layernorm",
-    "q": "self_attn.q_proj",
-    "k": "self_attn.k_proj",
-    "v": "self_attn.v_proj",
-    "q_norm": "self_attn.q_norm",
-    "k_norm": "self_attn.k_norm",
-    "out": "self_attn.o_proj",
-    "mlp_norm": "post_attention_layernorm",
-    "gate": "mlp.gate_proj",
-    "up": "mlp.up_proj",
-    "down": "mlp.down_proj",
-}
-
-
-def stored_name(name: str) -> str:
-    """The key in a transformers state dict of one of `ModelSpec.tensor_shapes()`."""
-    if name in _MODULES:
-        return f"{_MODULES[name]}.weight"
-    _, layer, role = name.split(".")
-    parameter = "bias" if role.endswith("_bias") else "weight"
-    return f"model.layers.{layer}.{_LAYER_MODULES[role.removesuffix('_bias')]}.{parameter}"

@@ -23,3 +23,9 @@ def require_count(key: str, value: object, most: int = 2**31 - 1) -> None:
 def require_positive(key: str, value: object) -> None:
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < _ABSURD:
         raise CheckpointError(f"{key} must be a positive number below {_ABSURD:g}, not {value!r}")
+
+
+def some(names: list[str], shown: int = 3) -> str:
+    """The first of many culprits, for a message."""
+    rest = f" and {len(names) - shown} more" if len(names) > shown else ""
+    return ", ".join(names[:shown]) + rest

@@ -7,6 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from legato.checkpoint.checkpoint import Checkpoint
+from legato.checkpoint.naming import EMBEDDING_KEY, HEAD_KEY
 
 
 def transformers_model(
@@ -16,12 +17,9 @@ def transformers_model(
     device = torch.device(device)
     with torch.device("meta"):  # nothing is allocated or initialised only to be overwritten
         model = AutoModelForCausalLM.from_config(copy.deepcopy(checkpoint.config), dtype=dtype)  # type: ignore[no-untyped-call]
-    weights = {
-        checkpoint.stored_name(name): checkpoint.tensor(name, device).to(dtype)
-        for name in checkpoint.spec.tensor_shapes()
-    }
+    weights = {key: checkpoint.state_tensor(key, device).to(dtype) for key in checkpoint.state_keys}
     if checkpoint.spec.tied_head:
-        weights[checkpoint.stored_name("head")] = weights[checkpoint.stored_name("embedding")]
+        weights[HEAD_KEY] = weights[EMBEDDING_KEY]
     model.load_state_dict(weights, assign=True)
     # RoPE's frequencies are computed and not loaded, so they are still on the meta device.
     model.model.rotary_emb = type(model.model.rotary_emb)(model.config).to(device)

@@ -4,12 +4,16 @@ from typing import Protocol
 
 from torch import Tensor
 
+from legato.weights.storage import Storage
+
 
 class Weights(Protocol):
     """Names and shapes are those of the WeightLayout: fused, padded with zeros, and in bf16."""
 
+    storage: Storage
+
     def matrix(self, name: str) -> Tensor:
-        """Row-major [rows, columns]."""
+        """Row-major [experts * rows, columns]."""
 
     def vector(self, name: str) -> Tensor | None:
         """A gain or bias, or None if the model has none of that name."""

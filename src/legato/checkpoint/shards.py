@@ -1,0 +1,117 @@
+"""Finds a model's safetensors files, and reads any part of a tensor from them."""
+
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from legato.checkpoint.files import read_json, require_content
+from legato.checkpoint.naming import DERIVED_SUFFIX
+from legato.checkpoint.slicing import slice_shapes
+from legato.checkpoint.source import Source, explain_absence
+from legato.checkpoint.values import some
+from legato.errors import CheckpointError
+
+DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+
+_SINGLE_FILE = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+_LENGTH_BYTES = 8  # a file starts with the length of its JSON header
+
+
+@dataclass(frozen=True)
+class Entry:
+    """Where a tensor lies in a file."""
+
+    file: Path
+    offset: int  # in bytes
+    dtype: str
+    shape: tuple[int, ...]
+
+    def slices(self, device: torch.device) -> Iterator[torch.Tensor]:
+        """Its rows in the stored type.
+
+        They are read, not mapped: safetensors would parse a header of thousands of entries for each tensor,
+        or else keep a whole shard mapped.
+        """
+        try:
+            with self.file.open("rb") as file:
+                file.seek(self.offset)
+                for shape in slice_shapes(self.shape):
+                    # Pinned memory crosses to a GPU while the next slice is read.
+                    pinned = device.type == "cuda"
+                    rows = torch.empty(shape, dtype=DTYPES[self.dtype], device="cpu", pin_memory=pinned)
+                    if file.readinto(rows.view(torch.uint8).numpy().data) != rows.nbytes:
+                        raise CheckpointError(f"{self.file} has been truncated since the model was opened")
+                    yield rows.to(device, non_blocking=pinned)
+        except OSError as error:
+            raise CheckpointError(f"cannot read {self.file}: {error.strerror}") from error
+
+    def part(self, index: int, shape: tuple[int, ...]) -> "Entry":
+        """One of the tensors of that shape which follow one another within this one."""
+        skipped = index * math.prod(shape) * DTYPES[self.dtype].itemsize
+        return Entry(self.file, self.offset + skipped, self.dtype, shape)
+
+
+def read_entries(source: Source) -> dict[str, Entry]:
+    """Fetch the model's shards, and list their tensors by key."""
+    entries: dict[str, Entry] = {}
+    for shard in _fetch_shards(source):
+        for key, entry in _read_header(shard).items():
+            if key in entries:
+                raise CheckpointError(f"{key} is stored twice, in {entries[key].file} and {shard.name}")
+            if not key.endswith(DERIVED_SUFFIX):
+                entries[key] = entry
+    return entries
+
+
+def _read_header(path: Path) -> dict[str, Entry]:
+    require_content(path)
+    try:
+        # safetensors checks the header against the file, but does not tell the offsets.
+        with safe_open(path, framework="numpy") as checked, path.open("rb") as file:
+            keys: list[str] = checked.keys()
+            header = json.loads(file.read(int.from_bytes(file.read(_LENGTH_BYTES), "little")))
+            data = file.tell()
+    except SafetensorError as error:
+        raise CheckpointError(f"{path} is truncated or damaged; download it again ({error})") from error
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error}") from error
+    fields = ((key, header[key]) for key in keys)
+    return {key: Entry(path, data + f["data_offsets"][0], f["dtype"], tuple(f["shape"])) for key, f in fields}
+
+
+def _fetch_shards(source: Source) -> list[Path]:
+    if _SINGLE_FILE in source.files:  # transformers, too, prefers it to an index
+        shards = [_SINGLE_FILE]
+    elif _INDEX in source.files:
+        source.fetch([_INDEX])
+        shards = _read_index(source.folder / _INDEX)
+    elif source.origin == "cache":
+        raise CheckpointError(
+            f"the weights of {source.name} are not in the cache, and the Hub is out of reach"
+        )
+    else:
+        raise explain_absence(source.name, source.files, f"{_SINGLE_FILE} or {_INDEX}")
+    if absent := [shard for shard in shards if shard not in source.files]:
+        raise CheckpointError(
+            f"{source.name} lacks {some(absent)}, which its index lists; the download may be unfinished"
+        )
+    # aria2 gives a file its full length at once, so only its control file shows that data is lacking.
+    if partial := [shard for shard in shards if f"{shard}.aria2" in source.files]:
+        raise CheckpointError(
+            f"{source.name} is an unfinished download: aria2 has not completed {some(partial)}"
+        )
+    source.fetch(shards)
+    return [source.folder / shard for shard in shards]
+
+
+def _read_index(path: Path) -> list[str]:
+    weight_map = read_json(path).get("weight_map")
+    if not isinstance(weight_map, dict) or not all(isinstance(shard, str) for shard in weight_map.values()):
+        raise CheckpointError(f"{path} has no weight_map from tensor names to file names")
+    return sorted(set(weight_map.values()))

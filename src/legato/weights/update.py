@@ -1,0 +1,97 @@
+"""Replaces weights in place, from tensors under transformers' names."""
+
+from collections.abc import Iterable, Mapping
+
+import torch
+from torch import Tensor
+
+from legato.checkpoint.checkpoint import Checkpoint
+from legato.checkpoint.naming import DERIVED_SUFFIX, EMBEDDING_KEY, HEAD_KEY, Bundle
+from legato.checkpoint.slicing import sliced
+from legato.errors import InputError
+from legato.weights.protocol import Weights
+
+NamedTensors = Iterable[tuple[str, Tensor]] | Mapping[str, Tensor]
+
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+
+def update_weights(weights: Weights, checkpoint: Checkpoint, named_tensors: NamedTensors) -> None:
+    """Overwrite some or all weights, rounding to bf16. If any tensor is refused, nothing is written.
+
+    No address changes. Nothing may be reading the weights meanwhile, and the writes are complete on return.
+    An iterator is exhausted before the first write, so it must not reuse one buffer for several tensors.
+    """
+    storage = weights.storage
+    device = storage.matrices.device
+    values = _checked(checkpoint, named_tensors)
+    with torch.inference_mode():  # the storage may have been made in this mode
+        for name, tensor in values.items():
+            storage.write(name, sliced(tensor, device))
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def _checked(checkpoint: Checkpoint, named_tensors: NamedTensors) -> dict[str, Tensor]:
+    """Views of the new values, under the names of `ModelSpec.tensor_shapes()`."""
+    values: dict[str, Tensor] = {}
+    keys: dict[str, str] = {}
+    for key, tensor in _pairs(named_tensors):
+        if key.endswith(DERIVED_SUFFIX):
+            continue
+        tied = key == HEAD_KEY and checkpoint.spec.tied_head
+        bundle = checkpoint.bundle(EMBEDDING_KEY if tied else key)
+        if bundle is None:
+            raise InputError(
+                f"{checkpoint.name} has no weight named {key!r}; "
+                f"names are those of its transformers state dict, such as {EMBEDDING_KEY!r}"
+            )
+        _check_tensor(key, tensor, bundle.shape)
+        for name, part in zip(bundle.names, _parts(tensor.detach(), bundle), strict=True):
+            if name in values:
+                _check_repeat(keys[name], values[name], key, part)
+            values[name], keys[name] = part, key
+    return values
+
+
+def _pairs(named_tensors: NamedTensors) -> Iterable[tuple[str, Tensor]]:
+    pairs: object = named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors
+    wanted = "named_tensors must be a mapping from names to tensors, or (name, tensor) pairs"
+    if not isinstance(pairs, Iterable):
+        raise InputError(f"{wanted}, not a {type(pairs).__name__}")
+    for pair in pairs:
+        match pair:
+            case (str() as key, Tensor() as tensor):
+                yield key, tensor
+            case (str() as key, other):
+                raise InputError(f"{key} must be a torch tensor, not a {type(other).__name__}")
+            case _:
+                raise InputError(f"{wanted}, but one item is a {type(pair).__name__} that is no such pair")
+
+
+def _check_tensor(key: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
+    if tensor.dtype not in _DTYPES:
+        raise InputError(
+            f"{key} is {tensor.dtype}; weights must be bfloat16, float16, float32 or float64, not quantised"
+        )
+    if tensor.is_meta or tensor.is_nested or tensor.layout != torch.strided:
+        raise InputError(f"{key} must be a dense tensor that holds values, not a meta, nested or sparse one")
+    if hasattr(tensor, "full_tensor"):
+        raise InputError(f"{key} is a distributed tensor; pass its full_tensor()")
+    if tensor.shape != shape:
+        raise InputError(f"{key} has shape {tuple(tensor.shape)}, but the model's has {shape}")
+
+
+def _parts(tensor: Tensor, bundle: Bundle) -> list[Tensor]:
+    if tensor.ndim < 3:
+        return [tensor]
+    return [part for expert in tensor for part in expert.chunk(len(bundle.names) // len(tensor))]
+
+
+def _check_repeat(first_key: str, first: Tensor, key: str, tensor: Tensor) -> None:
+    """Only a tied pair may name one weight twice, as a state dict does."""
+    if {first_key, key} != {EMBEDDING_KEY, HEAD_KEY}:
+        also = "" if key == first_key else f", also as {first_key}"
+        raise InputError(f"{key} is given twice{also}")
+    if not all(map(torch.equal, sliced(first, first.device), sliced(tensor, first.device))):
+        raise InputError(f"this model ties {HEAD_KEY} to {EMBEDDING_KEY}, but their new values differ")
