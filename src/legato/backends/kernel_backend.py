@@ -75,9 +75,15 @@ class KernelBackend(Backend):
     def prepare(self, rows: int) -> None:
         for count in range(1, min(rows, self.max_rows) + 1):
             self._variant_for(count)
+        self._prefill.warm_up()
 
     def prefill(self, row: Row, token_ids: Sequence[int]) -> None:
         self._prefill(row, token_ids)
+
+    def prefill_scored(
+        self, row: Row, token_ids: Sequence[int], next_token_ids: Sequence[int], ranks: int, vocab_limit: int
+    ) -> list[Pick]:
+        return self._prefill.scored(row, token_ids, next_token_ids, ranks, vocab_limit)
 
     def decode_batch(
         self,

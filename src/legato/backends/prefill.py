@@ -1,17 +1,29 @@
 """Writes a prompt's KV with matrix products and fused attention."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from legato.backends.protocol import Row
-from legato.checkpoint.spec import ModelSpec
+from legato.backends.protocol import Pick, Row
+from legato.checkpoint.spec import ExpertsSpec, ModelSpec
 from legato.ops.attention import attend, first_seen
-from legato.ops.kv_cache import KvStore, page_slots
-from legato.ops.layer import head_gains, project, rms_norm, split_heads, swiglu, turned_heads
+from legato.ops.experts import RouteObserver, Routing, mix_experts, route
+from legato.ops.kv_cache import KvStore, covering_pages, page_slots
+from legato.ops.layer import (
+    clipped,
+    head_gains,
+    project,
+    qk_normed,
+    rms_norm,
+    split_heads,
+    swiglu,
+    turned_heads,
+)
+from legato.ops.logprobs import score_tokens
 from legato.ops.rope import rotate
 from legato.plan.layout import padded
 from legato.weights.protocol import Weights
@@ -21,21 +33,32 @@ from legato.weights.protocol import Weights
 class Chunk:
     """The tokens that cross the layers together."""
 
-    tokens: Tensor
+    tokens: Tensor  # those after the first `count` only pad it, and leave no KV
+    count: int
     start: int  # the position of the first
-    slots: Tensor  # of every position from 0 to the end of the prompt
+    pages: Sequence[int]
 
     @property
     def stop(self) -> int:
-        return self.start + len(self.tokens)
+        return self.start + self.count
+
+    @cached_property
+    def slots(self) -> Tensor:
+        """Of every position from 0 to `stop`."""
+        return page_slots(self.pages, self.stop).to(self.tokens.device)
 
 
 class Prefill:
-    """Makes no logits: the prompt's last token goes through decode, which does."""
+    """Makes no logits unless asked to score: the prompt's last token goes through decode, which does.
+
+    `route_observer` hears of the experts that are chosen. Only scoring reaches those of the last layer.
+    """
 
     chunk_positions = 1024  # bounds the activations' memory
+    scored_logits = 1 << 24  # the most that exist at a time
 
     def __init__(self, spec: ModelSpec, weights: Weights, kv: KvStore, rope_table: Tensor) -> None:
+        self.route_observer: RouteObserver | None = None
         self._spec = spec
         self._weights = weights
         self._kv = kv
@@ -43,25 +66,72 @@ class Prefill:
 
     @torch.no_grad()
     def __call__(self, row: Row, token_ids: Sequence[int]) -> None:
+        for chunk in self._chunks(row, token_ids):
+            self._write_kv(chunk)
+
+    @torch.no_grad()
+    def scored(
+        self, row: Row, token_ids: Sequence[int], next_token_ids: Sequence[int], ranks: int, vocab_limit: int
+    ) -> list[Pick]:
+        """See `Backend.prefill_scored`."""
+        if len(next_token_ids) != len(token_ids):
+            raise ValueError(f"{len(token_ids)} inputs need as many next tokens, not {len(next_token_ids)}")
+        spec, picks = self._spec, list[Pick]()
+        for chunk in self._chunks(row, token_ids):
+            stream, qkv = self._until_last_attention(chunk)
+            update = self._finish_layer(stream, qkv, len(spec.layers) - 1, chunk)
+            normed = self._add_and_norm(stream, update, self._gain("final_norm"))[: chunk.count]
+            for inputs in torch.split(normed, max(1, self.scored_logits // spec.vocab)):
+                logits = self._head(inputs)[:, : min(vocab_limit, spec.vocab)].float().mul_(spec.logit_scale)
+                following = next_token_ids[len(picks) : len(picks) + len(inputs)]
+                picks += score_tokens(logits, following, ranks, row.position + len(picks))
+        return picks
+
+    def warm_up(self) -> None:
+        """Do now whatever a prefill would otherwise do on first use, which here is nothing. Writes no KV."""
+
+    def _chunks(self, row: Row, token_ids: Sequence[int]) -> Iterator[Chunk]:
         stop = row.position + len(token_ids)
         if stop > len(self._rope):
             raise ValueError(f"{stop} positions exceed the {len(self._rope)} of the RoPE table")
-        slots = page_slots(row.pages, stop).to(self._rope.device)
-        tokens = torch.tensor(token_ids, dtype=torch.int64).to(self._rope.device)
-        for done in range(0, len(tokens), self.chunk_positions):
-            self._run(Chunk(tokens[done : done + self.chunk_positions], row.position + done, slots))
+        pages = covering_pages(row.pages, stop)
+        for done in range(0, len(token_ids), self.chunk_positions):
+            yield self._stage(token_ids[done : done + self.chunk_positions], row.position + done, pages)
 
-    def _run(self, chunk: Chunk) -> None:
-        stream, update = self._weights.embed(chunk.tokens), None
-        for index in range(len(self._spec.layers)):
-            at = f"layers.{index}."
-            qkv = self._project(self._add_and_norm(stream, update, self._gain(at + "mixer_norm")), at + "qkv")
-            self._rotate_and_store(qkv, index, chunk)
-            if index == len(self._spec.layers) - 1:
-                break  # the rest of the last layer feeds only the head
-            update = self._project(_pad(self._attend(qkv, index, chunk).flatten(1)), at + "out")
-            normed = self._add_and_norm(stream, update, self._gain(at + "mlp_norm"))
-            update = self._project(self._swiglu(self._project(normed, at + "gate_up")), at + "down")
+    def _stage(self, token_ids: Sequence[int], start: int, pages: Sequence[int]) -> Chunk:
+        """Move a chunk to the device."""
+        return Chunk(torch.tensor(token_ids).to(self._rope.device), len(token_ids), start, pages)
+
+    def _write_kv(self, chunk: Chunk) -> None:
+        self._until_last_attention(chunk)  # the rest of the last layer feeds only the head
+
+    def _until_last_attention(self, chunk: Chunk) -> tuple[Tensor, Tensor]:
+        """The residual stream as it enters the last layer, and that layer's queries, keys and values."""
+        stream = self._weights.embed(chunk.tokens)
+        if self._spec.embedding_scale != 1:
+            stream *= self._spec.embedding_scale
+        qkv = self._start_layer(stream, None, 0, chunk)
+        for layer in range(1, len(self._spec.layers)):
+            qkv = self._start_layer(stream, self._finish_layer(stream, qkv, layer - 1, chunk), layer, chunk)
+        return stream, qkv
+
+    def _start_layer(self, stream: Tensor, update: Tensor | None, layer: int, chunk: Chunk) -> Tensor:
+        at = f"layers.{layer}."
+        qkv = self._project(self._add_and_norm(stream, update, self._gain(at + "mixer_norm")), at + "qkv")
+        self._rotate_and_store(qkv, layer, chunk)
+        return qkv
+
+    def _finish_layer(self, stream: Tensor, qkv: Tensor, layer: int, chunk: Chunk) -> Tensor:
+        """Returns the MLP's output, which the next norm adds to the stream."""
+        at, mlp = f"layers.{layer}.", self._spec.layers[layer].mlp
+        update = self._project(_pad(self._attend(qkv, layer, chunk).flatten(1)), at + "out")
+        normed = self._add_and_norm(stream, update, self._gain(at + "mlp_norm"))
+        if not isinstance(mlp, ExpertsSpec):
+            return self._project(self._swiglu(self._project(normed, at + "gate_up")), at + "down")
+        routing = route(F.linear(normed.float(), self._matrix(at + "router").float()), mlp)
+        if self.route_observer:
+            self.route_observer(layer, chunk.start, routing.experts[: chunk.count])
+        return self._mix_experts(normed, routing, at, mlp)
 
     def _gain(self, name: str) -> Tensor:
         gain = self._weights.vector(name)
@@ -74,21 +144,23 @@ class Prefill:
     def _matrix(self, name: str) -> Tensor:
         return self._weights.matrix(name)
 
+    def _head(self, inputs: Tensor) -> Tensor:
+        return self._project(inputs, "head")
+
     def _add_and_norm(self, stream: Tensor, update: Tensor | None, gain: Tensor) -> Tensor:
         """Add `update` to `stream` in place, and return the norm of the sum."""
         if update is not None:
-            stream += update
+            stream.add_(update, alpha=self._spec.residual_scale)
         return rms_norm(stream, gain, self._spec.hidden, self._spec.norm_eps)
 
     def _rotate_and_store(self, qkv: Tensor, layer: int, chunk: Chunk) -> None:
         mixer = self._spec.layers[layer].mixer
-        normed = heads = turned_heads(qkv, mixer)
-        if mixer.qk_norm:
-            gains = head_gains(self._gain(f"layers.{layer}.qk_norm"), mixer)
-            normed = rms_norm(heads, gains, mixer.head_dim, self._spec.norm_eps)
-        heads.copy_(rotate(normed, self._rope[chunk.start : chunk.stop]))
-        _, keys, values = split_heads(qkv, mixer)
-        self._kv.write(layer, chunk.slots[chunk.start : chunk.stop], keys, values)
+        heads, (_, keys, values) = turned_heads(qkv, mixer), split_heads(qkv, mixer)
+        gains = head_gains(self._weights.vector(f"layers.{layer}.qk_norm"), mixer)
+        normed = qk_normed(heads, gains, mixer, self._spec.norm_eps)
+        heads.copy_(rotate(clipped(normed, mixer), self._rope[chunk.start : chunk.stop]))
+        values.copy_(clipped(values, mixer))
+        self._kv.write(layer, chunk.slots[chunk.start :], keys, values)
 
     def _attend(self, qkv: Tensor, layer: int, chunk: Chunk) -> Tensor:
         mixer = self._spec.layers[layer].mixer
@@ -99,10 +171,15 @@ class Prefill:
 
     def _read_kv(self, layer: int, first: int, chunk: Chunk) -> tuple[Tensor, Tensor]:
         """The keys and values from position `first` to the end of the chunk."""
-        return self._kv.read(layer, chunk.slots[first : chunk.stop])
+        return self._kv.read(layer, chunk.slots[first:])
 
     def _swiglu(self, gate_up: Tensor) -> Tensor:
         return swiglu(gate_up)
+
+    def _mix_experts(self, inputs: Tensor, routing: Routing, at: str, experts: ExpertsSpec) -> Tensor:
+        gate_up, down = (self._matrix(at + name) for name in ("expert_gate_up", "expert_down"))
+        by_expert = (matrix.view(experts.count, -1, matrix.shape[1]) for matrix in (gate_up, down))
+        return mix_experts(inputs, routing, *by_expert)
 
 
 def _pad(inputs: Tensor) -> Tensor:

@@ -91,6 +91,14 @@ class Backend(Protocol):
     def prefill(self, row: Row, token_ids: Sequence[int]) -> None:
         """Write the KV of `token_ids`, all at once."""
 
+    def prefill_scored(
+        self, row: Row, token_ids: Sequence[int], next_token_ids: Sequence[int], ranks: int, vocab_limit: int
+    ) -> list[Pick]:
+        """Prefill, and give for each input the logprob of its next token and the `ranks` likeliest.
+
+        A pick has a fault where the logits are not finite. An id from `vocab_limit` on has a logprob of -inf.
+        """
+
     def decode_batch(
         self,
         members: Sequence[Member],

@@ -17,12 +17,17 @@ PIECE_ELEMENTS = 8  # 16 bytes
 SWIZZLE_PERIOD = 8  # pieces that span every bank of shared memory
 
 
-def page_slots(pages: Sequence[int], positions: int) -> Tensor:
-    """Where a sequence's first `positions` lie in the pool: page * PAGE_POSITIONS + offset, on the CPU."""
+def covering_pages(pages: Sequence[int], positions: int) -> Sequence[int]:
+    """Those of a sequence's pages that hold its first `positions`."""
     needed = -(-positions // PAGE_POSITIONS)
     if len(pages) < needed:
         raise ValueError(f"{positions} positions need {needed} pages, and the row has {len(pages)}")
-    firsts = torch.tensor(pages[:needed], dtype=torch.int64) * PAGE_POSITIONS
+    return pages[:needed]
+
+
+def page_slots(pages: Sequence[int], positions: int) -> Tensor:
+    """Where a sequence's first `positions` lie in the pool: page * PAGE_POSITIONS + offset, on the CPU."""
+    firsts = torch.tensor(covering_pages(pages, positions), dtype=torch.int64) * PAGE_POSITIONS
     return (firsts[:, None] + torch.arange(PAGE_POSITIONS)).flatten()[:positions]
 
 

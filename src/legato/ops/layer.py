@@ -48,7 +48,26 @@ def turned_heads(qkv: Tensor, mixer: AttentionSpec) -> Tensor:
     return qkv[:, : mixer.q_width + mixer.kv_width].view(len(qkv), -1, mixer.head_dim)
 
 
-def head_gains(qk_norm: Tensor, mixer: AttentionSpec) -> Tensor:
+def head_gains(qk_norm: Tensor | None, mixer: AttentionSpec) -> Tensor | None:
     """The gain of each of `turned_heads`, from the queries' gain followed by the keys'."""
+    if qk_norm is None:
+        return None
+    if mixer.qk_norm_whole:
+        return qk_norm.view(-1, mixer.head_dim)
     q_gain, k_gain = qk_norm.chunk(2)
     return torch.cat((q_gain.expand(mixer.heads, -1), k_gain.expand(mixer.kv_heads, -1)))
+
+
+def qk_normed(heads: Tensor, gains: Tensor | None, mixer: AttentionSpec, eps: float) -> Tensor:
+    """`turned_heads` after the QK norm, if there are `head_gains`."""
+    if gains is None:
+        return heads
+    if not mixer.qk_norm_whole:
+        return rms_norm(heads, gains, mixer.head_dim, eps)
+    spans = slice(mixer.heads), slice(mixer.heads, None)
+    parts = [rms_norm(heads[:, s].flatten(1), gains[s].flatten(), gains[s].numel(), eps) for s in spans]
+    return torch.cat(parts, dim=1).view(heads.shape)
+
+
+def clipped(heads: Tensor, mixer: AttentionSpec) -> Tensor:
+    return heads if mixer.clip is None else heads.clamp(-mixer.clip, mixer.clip)

@@ -1,83 +1,91 @@
-"""Picks a token from logits, with the same noise as the kernel."""
+"""Picks a token from logits: the twin of kernels/decode/{logits,filter}.cuh, in the same float32 steps."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from legato.backends.protocol import Draw
+from legato.backends.protocol import Draw, Member, Pick, Row, none_allowed, not_finite
 from legato.errors import KernelError
-
-# The constants of splitmix64: its increment, and each (shift, multiplier) of its finaliser.
-_GOLDEN = 0x9E3779B97F4A7C15
-_MIX_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
+from legato.ops.logprobs import score_tokens
+from legato.ops.noise import gumbel_noise
 
 _FLOAT32_MAX = torch.finfo(torch.float32).max
-_NUCLEUS_GUESS = 1024  # most nuclei lie within this many tokens, which spares a sort of the vocabulary
+_OUT_OF_REACH = 27.0  # the noise spans less, so a token further below the top never wins and has no mass
+_MASK_WORD_BITS = 32
 
 
-def sample(
-    logits: Tensor, draw: Draw, position: int, top_k: int = 0, top_p: float = 1.0, min_p: float = 0.0
-) -> int:
-    """Draw from float32 [vocab] logits. `position` is that of the token that was fed.
-
-    The filters act after the temperature, in vLLM's order: min-p, top-k, top-p. Each sees what the one
-    before it left, and keeps the tokens that tie with its last. A `top_k` below 1 keeps all.
-    """
+def pick(logits: Tensor, member: Member, position: int) -> Pick:
+    """Draw from float32 [vocab] logits. They follow the last of `member.token_ids`, fed at `position`."""
+    draw = member.draw
     logits = logits[: draw.vocab_limit]
-    lowest, highest = torch.stack(torch.aminmax(logits)).tolist()
-    if not (math.isfinite(lowest) and math.isfinite(highest)):
-        raise KernelError(f"the logits at position {position} are not finite")
+    if not all(map(math.isfinite, torch.stack(torch.aminmax(logits)).tolist())):
+        return not_finite(position)
+    adjusted = adjust(logits, member, position)
+    top, token = adjusted.max(0)
+    if top == -math.inf:
+        return none_allowed(position)
     inverse = 1 / draw.temperature if draw.temperature else math.inf
-    if inverse * max(1.0, -lowest, highest) > _FLOAT32_MAX:
-        return int(logits.argmax())  # greedy, or so cold that the scores would overflow
-    scores = logits * inverse
-    if top_k > 0 or top_p < 1 or min_p > 0:
-        tokens = (scores >= _cutoff(scores, top_k, top_p, min_p)).nonzero()[:, 0]
-        scores = scores[tokens]
-    else:
-        tokens = torch.arange(len(scores), device=scores.device)
-    return int(tokens[(scores + gumbel_noise(draw.seed, position, tokens)).argmax()])
+    if inverse * max(1.0, abs(float(top))) <= _FLOAT32_MAX:  # else greedy, or so cold that it would overflow
+        token = _filtered_draw(adjusted * inverse, draw, position)
+    if draw.logprobs is None:
+        return Pick(int(token))
+    return score_tokens(logits[None], [int(token)], draw.logprobs, position)[0]
 
 
-def gumbel_noise(seed: int, position: int, tokens: Tensor) -> Tensor:
-    """float32 noise for each int64 token id: the largest score plus noise is a draw from the softmax."""
-    key = _mix(torch.tensor(_signed(seed + _GOLDEN)))
-    key = _mix(key + _signed((position + 1) * _GOLDEN))
-    bits = _shift_right(_mix((tokens + 1) * _signed(_GOLDEN) + int(key)), 32)
-    uniform = ((bits.float() + 0.5) * 2.0**-32).clamp_(max=1 - 2.0**-24)
-    return -torch.log(-torch.log1p(-uniform))
+def sample(logits: Tensor, draw: Draw, position: int) -> int:
+    """The token that `pick` gives a sequence with no history and no mask. A fault is raised."""
+    picked = pick(logits, Member(Row(position, ()), (), draw), position)
+    if picked.fault:
+        raise KernelError(picked.fault)
+    return picked.token
 
 
-def _cutoff(scores: Tensor, top_k: int, top_p: float, min_p: float) -> Tensor:
-    """The lowest score that passes every filter."""
-    best = scores.max()
-    cutoff = best + (math.log(min_p) if min_p > 0 else -math.inf)
-    if 0 < top_k < len(scores):
-        cutoff = torch.maximum(cutoff, scores.topk(top_k).values[-1])
-    if top_p >= 1:
-        return cutoff
-    mass = top_p * (scores - best).exp().masked_fill_(scores < cutoff, 0).sum()
-    for count in (min(_NUCLEUS_GUESS, len(scores)), len(scores)):
-        leaders = scores.topk(count).values
-        short_of_mass = int(((leaders - best).exp().cumsum(0) < mass).sum())
-        if short_of_mass < count:
-            return torch.maximum(cutoff, leaders[short_of_mass])
-    return cutoff  # rounding left the total a hair below `mass`
+def adjust(logits: Tensor, member: Member, position: int) -> Tensor:
+    """The logits after the bias and the penalties, with -inf for the tokens that are ruled out."""
+    draw, logits = member.draw, logits.clone()
+    if biases := {token: bias for token, bias in draw.logit_bias.items() if token < len(logits)}:
+        logits[[*biases]] += logits.new_tensor([*biases.values()])
+    if draw.penalized:
+        _penalize(logits, member)
+    if position < draw.min_position:
+        logits[[token for token in draw.stop_tokens if token < len(logits)]] = -math.inf
+    if member.mask:
+        logits.masked_fill_(~_allowed(member.mask().to(logits.device), len(logits)), -math.inf)
+    return logits
 
 
-# Torch has no arithmetic on uint64. Int64 wraps to the same bits, and differs only in its right shift.
+def _penalize(logits: Tensor, member: Member) -> None:
+    draw = member.draw
+    history = torch.tensor(member.token_ids, dtype=torch.int64, device=logits.device)
+    seen, reply = history[history < len(logits)].unique(), history[member.prompt_length :]
+    counts = torch.bincount(reply, minlength=len(logits))[seen].float()
+    values = logits[seen]
+    values = torch.where(values > 0, values * (1 / draw.repetition_penalty), values * draw.repetition_penalty)
+    logits[seen] = values - draw.frequency_penalty * counts - draw.presence_penalty * counts.sign()
 
 
-def _signed(value: int) -> int:
-    return (value + 2**63) % 2**64 - 2**63
+def _allowed(words: Tensor, vocab: int) -> Tensor:
+    """Tokens beyond a short mask are ruled out."""
+    bits = ((words[:, None] >> torch.arange(_MASK_WORD_BITS, device=words.device)) & 1).flatten()[:vocab]
+    return torch.cat((bits, bits.new_zeros(vocab - len(bits)))).bool()
 
 
-def _shift_right(words: Tensor, bits: int) -> Tensor:
-    return (words >> bits) & ((1 << (64 - bits)) - 1)
-
-
-def _mix(words: Tensor) -> Tensor:
-    for shift, multiplier in _MIX_ROUNDS:
-        words = (words ^ _shift_right(words, shift)) * _signed(multiplier)
-    return words
+def _filtered_draw(keys: Tensor, draw: Draw, position: int) -> Tensor:
+    """A draw from the softmax of `keys`. Each filter sees what the one before left, and keeps ties."""
+    top = keys.max()
+    floor = top + max(math.log(draw.min_p) if draw.min_p > 0 else -math.inf, -_OUT_OF_REACH)
+    if 0 < draw.top_k < len(keys):
+        floor = torch.maximum(floor, keys.topk(draw.top_k).values[-1])
+    tokens = (keys >= floor).nonzero()[:, 0]
+    keys = keys[tokens]
+    scores = keys + gumbel_noise(draw.seed, position, tokens)
+    winner = scores.argmax()
+    if draw.top_p < 1:
+        masses = (keys - top).exp().double()
+        nucleus = draw.top_p * masses.sum()
+        # No sort: if too much mass lies above the winner, the best of the tokens above it is next.
+        while (above := keys > keys[winner]).any() and masses[above].sum() >= nucleus:
+            tokens, keys, scores, masses = tokens[above], keys[above], scores[above], masses[above]
+            winner = scores.argmax()
+    return tokens[winner]
