@@ -52,7 +52,8 @@ def recorded_routing(module: nn.Module) -> Iterator[dict[int, Routing]]:
     records: dict[int, Routing] = {}
 
     def record(layer: int, router: nn.Module, inputs: object, outputs: tuple[Tensor, ...]) -> None:
-        logits, _, routes = outputs
+        # Older versions of transformers have Granite's router return these in reverse.
+        logits, _, routes = outputs if outputs[0].is_floating_point() else outputs[::-1]
         records[layer] = Routing(logits.float(), routes)
 
     with ExitStack() as undo:
