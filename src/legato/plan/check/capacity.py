@@ -2,14 +2,16 @@
 
 from itertools import pairwise
 
-from legato.plan.abi import BLOCK_ROWS, MAX_SPLITS, MAX_TAG, PLACE_BITS, PROJECTIONS, SLOT_BYTES
+from legato.plan.abi import BLOCK_ROWS, MAX_SPLITS, MAX_TAG, PLACE_BITS, SLOT_BYTES, WIDTHS
 from legato.plan.check.table import Placed, UnsafeProgramError
 from legato.plan.check.work import RESIDUAL_OPS
 from legato.plan.layout import WeightLayout
 from legato.plan.limits import kernel_refusal
 from legato.plan.program import Program
-from legato.plan.shared_memory import MIN_SLOTS, attention_bytes, fixed_bytes, input_bytes
+from legato.plan.shared_memory import MIN_SLOTS, attention_bytes, fixed_bytes, input_bytes, staged_columns
 
+_MAX_WORKERS = 480  # a lane of SAMPLE has 31 bits for the halves of messages that it awaits
+_MIN_TILES_IN_FLIGHT = 2  # the producer watches the two oldest
 _SCRATCH_ALIGNMENT = 16  # bytes
 _VECTOR_ALIGNMENT = 4  # elements: gains are loaded four at a time
 
@@ -17,13 +19,17 @@ _VECTOR_ALIGNMENT = 4  # elements: gains are loaded four at a time
 def check_capacity(program: Program, queues: list[list[Placed]]) -> None:
     if refusal := kernel_refusal(program.spec):
         raise UnsafeProgramError(refusal)
-    _check_counters(program)
+    _check_constants(program)
     _check_ring(program)
     _check_shared_memory(program, queues)
     _check_layout(program.layout)
 
 
-def _check_counters(program: Program) -> None:
+def _check_constants(program: Program) -> None:
+    if program.width not in WIDTHS:
+        raise UnsafeProgramError(f"the kernel's width is one of {WIDTHS}, not {program.width}")
+    if program.machine.workers > _MAX_WORKERS:
+        raise UnsafeProgramError(f"SAMPLE hears up to {_MAX_WORKERS} SMs, not {program.machine.workers}")
     if not 1 <= program.splits <= MAX_SPLITS:
         raise UnsafeProgramError(f"MERGE joins from 1 to {MAX_SPLITS} splits, not {program.splits}")
     if not 1 <= program.tags_per_step <= MAX_TAG:
@@ -38,16 +44,14 @@ def _check_ring(program: Program) -> None:
     """Given a slot and a copy, the ring adds no cycle to the waits: docs/checker.md says why."""
     if program.shared.slots < MIN_SLOTS:
         raise UnsafeProgramError(f"the ring needs at least {MIN_SLOTS} slots, not {program.shared.slots}")
-    if program.machine.tiles_in_flight < 1:
-        raise UnsafeProgramError("the ring never fills if no tile may be in flight")
+    if (in_flight := program.machine.tiles_in_flight) < _MIN_TILES_IN_FLIGHT:
+        raise UnsafeProgramError(f"the ring needs {_MIN_TILES_IN_FLIGHT} tiles in flight, not {in_flight}")
 
 
 def _check_shared_memory(program: Program, queues: list[list[Placed]]) -> None:
-    shared, tasks = program.shared, [placed for queue in queues for placed in queue]
-    projections = (placed for placed in tasks if placed.task.op in PROJECTIONS)
-    if program.width == 1 and (widest := max(projections, key=lambda p: p.task.columns, default=None)):
-        _check_fits(widest, input_bytes(widest.task.columns), shared.scratch_bytes, "bytes of scratch")
-    residuals = (placed for placed in tasks if placed.task.op in RESIDUAL_OPS)
+    shared, columns = program.shared, staged_columns(program.spec, program.width)
+    _check_fits(f"a vector of {columns}", input_bytes(columns), shared.scratch_bytes, "bytes of scratch")
+    residuals = (placed for queue in queues for placed in queue if placed.task.op in RESIDUAL_OPS)
     if tallest := max(residuals, key=lambda placed: placed.task.count, default=None):
         _check_fits(tallest, tallest.task.count * BLOCK_ROWS, shared.residual_rows, "residual rows")
     _check_fits("ATTEND", attention_bytes(program.spec), shared.scratch_bytes, "bytes of scratch")

@@ -7,9 +7,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from legato.plan.check.capacity import check_capacity
+from legato.plan.check.counters import check_counters
 from legato.plan.check.deadlock import schedule
 from legato.plan.check.effects import Effects
 from legato.plan.check.mail import match_mail
+from legato.plan.check.memory import check_mailboxes, check_regions
 from legato.plan.check.order import OrderProof
 from legato.plan.check.regimes import Regimes
 from legato.plan.check.table import decode_queues
@@ -22,7 +24,7 @@ class CheckReport:
     tasks: int
     waits: int
     posts: int
-    regimes: int  # the classes of position that the proof covers
+    regimes: int  # the pairs of a row and a class of positions that the proof covers
     seconds: float
 
 
@@ -40,22 +42,23 @@ def _collector_paused() -> Iterator[None]:
 
 @_collector_paused()
 def check(program: Program) -> CheckReport:
-    """Proves `program` safe at every position and step, or raises UnsafeProgramError, a KernelError."""
+    """Proves `program` safe for all rows, positions and routings, or raises UnsafeProgramError."""
     started = time.perf_counter()
     queues = decode_queues(program)
     check_capacity(program, queues)
-    if program.width > 1 or program.spec.experts:  # only their capacity is proved
-        return CheckReport(sum(map(len, queues)), 0, 0, 0, time.perf_counter() - started)
     check_work(program, queues)
 
-    regimes = Regimes((placed.task.window for queue in queues for placed in queue), program.splits)
+    windows = (placed.task.window for queue in queues for placed in queue)
+    regimes = Regimes(windows, program.splits, program.width, program.row_stride)
     actions = list(map(Effects(program, regimes).of, queues))
-    values = match_mail(actions, regimes, program.mail_words, program.tags_per_step)
-    OrderProof(actions, values, regimes).run(schedule(actions, values))
+    values = match_mail(actions, regimes)
+    mailboxes = check_mailboxes(values, program.width, program.tags_per_step)
+    check_regions(mailboxes + check_counters(queues, values), program.mail_words)
+    OrderProof(actions, values).run(schedule(actions, values))
     return CheckReport(
         tasks=sum(map(len, queues)),
         waits=sum(len(value.waits) for value in values.values()),
         posts=sum(len(value.posts) for value in values.values()),
-        regimes=len(regimes.positions),
+        regimes=regimes.always.bit_count(),
         seconds=time.perf_counter() - started,
     )

@@ -8,7 +8,7 @@ from legato.plan.check.table import UnsafeProgramError
 
 
 def schedule(actions: list[list[Action]], values: Values) -> list[tuple[int, int]]:
-    """(worker, turn) pairs. A wait comes after all posts of its value, so one order serves every regime."""
+    """(worker, turn) pairs. A wait comes after all posts of its value, so one order always serves."""
     unposted = {value: len(value.posts) for value in values.values()}
     sleepers: dict[Value, list[int]] = defaultdict(list)
     turns = [0] * len(actions)
@@ -19,13 +19,13 @@ def schedule(actions: list[list[Action]], values: Values) -> list[tuple[int, int
         queue = actions[worker]
         while turns[worker] < len(queue):
             action = queue[turns[worker]]
-            if action.wait and unposted[value := values[action.wait[:2]]]:
+            if action.wait and unposted[value := values[action.wait.value]]:
                 sleepers[value].append(worker)
                 break
             order.append((worker, turns[worker]))
             turns[worker] += 1
             for post in action.posts:
-                value = values[post[:2]]
+                value = values[post.value]
                 unposted[value] -= 1
                 if not unposted[value]:
                     awake += sleepers.pop(value, ())

@@ -1,38 +1,36 @@
 """What each op waits for and posts, and where its warps meet. It mirrors kernels/decode/.
 
-The proofs in mail.py and order.py know nothing of ops but what this file tells them.
+The proofs in mail.py, counters.py, deadlock.py and order.py know nothing of ops but what this file says.
 """
 
-from collections.abc import Callable, Iterator
-from enum import Enum, auto
+from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
-from legato.plan.abi import BLOCK_ROWS, MESSAGE_WORDS, Op
+from legato.plan.abi import BLOCK_ROWS, MESSAGE_WORDS, NONE, PROJECTIONS, Op, Task
 from legato.plan.check.regimes import Regimes
+from legato.plan.check.routing import expert_blocks, least_share
 from legato.plan.check.table import Placed
+from legato.plan.layout import expert_pitch, round_up
 from legato.plan.program import Program
 
 
-class Kind(NamedTuple):
-    """A kind of value that crosses SMs."""
+class Encoding(NamedTuple):
+    """What the elements of a value look like in its mailbox."""
 
     name: str
-    words: str = "activations"  # what a word holds, and so where its tag lies
-    sets: int = 1  # copies of the mailbox, which steps use in turn
+    element_bytes: int
+    tagged: bool  # by step and layer
 
 
-STREAM = Kind("stream")
-QKV = Kind("qkv")
-PARTIALS = Kind("partials", "partial sums")
-ATTENDED = Kind("attended")
-MIXED = Kind("mixed")
-GATED = Kind("gated")
-VOTES = Kind("votes", "votes", sets=2)
+ACTIVATIONS = Encoding("tagged bf16", 4, tagged=True)
+SUMS = Encoding("tagged float32", 8, tagged=True)
+COUNTED = Encoding("plain bf16", 2, tagged=False)
+MESSAGES = Encoding("messages", 4 * MESSAGE_WORDS, tagged=False)  # they carry their round instead
 
 
 class Span(NamedTuple):
-    """Words, counted from the start of a mailbox, and the regimes in which they are touched."""
+    """Elements, counted from the start of a batch row, and the regimes in which they are touched."""
 
     start: int
     stop: int
@@ -42,146 +40,202 @@ class Span(NamedTuple):
 Spans = tuple[Span, ...]
 
 
-class Access(NamedTuple):
-    """A wait for part of a value, or a post of one."""
+class Place(NamedTuple):
+    """Where a task takes a value to be."""
 
-    kind: Kind
-    layer: int
     mailbox: int
     tag: int
+    pitch: int  # elements from one batch row to the next
+    encoding: Encoding
+
+    def __str__(self) -> str:
+        tag = f"tag {self.tag} and " if self.encoding.tagged else ""
+        return f"word {self.mailbox} with {tag}pitch {self.pitch}"
+
+
+class Access(NamedTuple):
+    """A wait for part of a value, or a post of one. A post with no spans is only a signal."""
+
+    value: tuple[str, int]  # its name and layer
+    place: Place
     spans: Spans
 
 
-class Sync(Enum):
-    """How an action's warps keep step, which decides what its posts prove."""
-
-    BARRIER = auto()  # all finish waiting before any posts
-    EACH_WARP = auto()  # each hears from every writer, then posts its own part of each span
-    NONE = auto()
-
-
 class Action(NamedTuple):
-    """A task, or one unit of it: it waits, then posts."""
+    """A task, or half of SAMPLE. It waits, then posts, perhaps many times over.
+
+    No warp posts before it has heard from some writer of the awaited value, itself or across a barrier.
+    Once all the posts have landed, no warp is still reading that value.
+    """
 
     placed: Placed
-    regimes: int  # in the others it is skipped, barriers and all
-    sync: Sync
     wait: Access | None = None
     posts: tuple[Access, ...] = ()
+    barrier: bool = False  # it always runs, and its warps meet, with the whole value heard, before any post
 
 
 class _Projection(NamedTuple):
-    source: Kind
-    target: Kind | None
-    block_words: int = BLOCK_ROWS  # posted for each block of rows
+    source: str
+    target: str | None
+    encoding: Encoding | None = None  # of the target, unless that is the input of a projection
+    block_elements: int = BLOCK_ROWS  # posted for each block of rows
     layers_ahead: int = 0  # of the target
 
 
 _PROJECTIONS = {
-    Op.QKV: _Projection(STREAM, QKV),
-    Op.OUT: _Projection(ATTENDED, MIXED),
-    Op.GATE_UP: _Projection(MIXED, GATED, block_words=BLOCK_ROWS // 2),
-    Op.DOWN: _Projection(GATED, STREAM, layers_ahead=1),
-    Op.HEAD: _Projection(STREAM, None),
+    Op.QKV: _Projection("stream", "qkv", ACTIVATIONS),
+    Op.OUT: _Projection("attended", "mixed"),
+    Op.GATE_UP: _Projection("mixed", "gated", block_elements=BLOCK_ROWS // 2),
+    Op.DOWN: _Projection("gated", "stream", layers_ahead=1),
+    Op.ROUTER: _Projection("mixed", "scores", SUMS),
+    Op.EXPERT_GATE_UP: _Projection("mixed", "chosen", block_elements=BLOCK_ROWS // 2),
+    Op.EXPERT_DOWN: _Projection("chosen", "stream", layers_ahead=1),
+    Op.HEAD: _Projection("stream", None),
 }
 
 
 class Effects:
     def __init__(self, program: Program, regimes: Regimes) -> None:
-        self._mixer = program.spec.layers[0].mixer
-        self._splits = program.splits
-        self._workers = program.machine.workers
-        self._guards, self._always = regimes.guards, regimes.always
-        self._by_op: dict[Op, Callable[[Placed], Iterator[Action]]] = {
-            **dict.fromkeys(_PROJECTIONS, self._project),
+        self._mixer, self._experts = program.spec.layers[0].mixer, program.spec.experts
+        self._splits, self._workers = program.splits, program.machine.workers
+        self._regimes = regimes
+        self._inputs = ACTIVATIONS if program.width == 1 else COUNTED
+        self._record = self._mixer.head_dim + 2  # a split's outputs for one head, its maximum and its total
+        self._partials_pitch = self._mixer.heads * self._splits * self._record
+        self._by_op: dict[Op, Callable[[Placed], list[Action]]] = {
+            **dict.fromkeys(PROJECTIONS, self._project),
             Op.EMBED: self._embed,
             Op.ATTEND: self._attend,
             Op.MERGE: self._merge,
-            Op.LISTEN: lambda placed: iter(()),
+            Op.ROUTE: self._route,
+            Op.LISTEN: lambda placed: [],
             Op.SAMPLE: self._sample,
         }
-        # Spans repeat from layer to layer.
-        self._run = cache(lambda first, count, words: self._span(first, count, words, self._always))
-        self._unit = cache(self._unit_spans)
-        self._head = cache(self._head_spans)
+        # These repeat from layer to layer.
+        self._place = cache(lambda at, tag, pitch, kind: Place(at, tag * kind.tagged, pitch, kind))
+        self._run = cache(lambda first, count, elements: _span(first, count, elements, regimes.always))
+        self._units, self._heads = cache(self._unit_spans), cache(self._head_spans)
+        self._slots = cache(self._slot_spans)
 
     def of(self, queue: list[Placed]) -> list[Action]:
         return [action for placed in queue for action in self._by_op[placed.task.op](placed)]
 
-    def _embed(self, placed: Placed) -> Iterator[Action]:
+    def _embed(self, placed: Placed) -> list[Action]:
         task = placed.task
-        post = Access(STREAM, 0, task.target, task.target_tag, self._run(task.first, task.count, BLOCK_ROWS))
-        yield Action(placed, self._always, Sync.NONE, posts=(post,))
+        posts = self._post(task, ("stream", 0), self._inputs, self._run(task.first, task.count, BLOCK_ROWS))
+        return [Action(placed, posts=posts)]
 
-    def _project(self, placed: Placed) -> Iterator[Action]:
+    def _project(self, placed: Placed) -> list[Action]:
         task = placed.task
-        source, target, block_words, layers_ahead = _PROJECTIONS[task.op]
-        wait = Access(source, task.layer, task.source, task.source_tag, self._run(0, task.columns, 1))
-        if not task.count:  # it still polls, but reaches no barrier
-            yield Action(placed, self._always, Sync.NONE, wait)
-        elif target is None:
-            yield Action(placed, self._always, Sync.BARRIER, wait)
-        else:
-            spans = self._run(task.first, task.count, block_words)
-            post = Access(target, task.layer + layers_ahead, task.target, task.target_tag, spans)
-            yield Action(placed, self._always, Sync.BARRIER, wait, (post,))
+        source, target, encoding, block_elements, layers_ahead = _PROJECTIONS[task.op]
+        pitch, awaited = task.columns, self._run(0, task.columns, 1)
+        posted = self._run(task.first, task.count, block_elements)
+        if self._experts and task.op is Op.EXPERT_GATE_UP:
+            # Other routings move the bounds between the ranks, and no proof relies on where those lie.
+            posted = self._slots(least_share(task, self._experts), block_elements)
+        elif self._experts and task.op is Op.EXPERT_DOWN:
+            pitch = self._experts.chosen * expert_pitch(self._experts)
+            awaited = self._slots(range(self._experts.chosen * expert_blocks(self._experts)), BLOCK_ROWS // 2)
+        wait = self._wait(task, source, self._inputs, pitch, awaited)
+        posts: tuple[Access, ...] = ()
+        if target:
+            posts = self._post(task, (target, task.layer + layers_ahead), encoding or self._inputs, posted)
+        # With no blocks it still polls, and may reach no barrier.
+        return [Action(placed, wait, posts, barrier=bool(posted))]
 
-    def _attend(self, placed: Placed) -> Iterator[Action]:
+    def _attend(self, placed: Placed) -> list[Action]:
+        task, mixer = placed.task, self._mixer
+        heads, finished, partial = self._units(task.first, task.count, task.window)
+        posts = self._post(task, ("attended", task.layer), self._inputs, finished)
+        if partial:
+            place = self._place(task.partials, task.source_tag, self._partials_pitch, SUMS)
+            posts += (Access(("partials", task.layer), place, partial),)
+        wait = self._wait(task, "qkv", ACTIVATIONS, mixer.q_width + 2 * mixer.kv_width, heads)
+        return [Action(placed, wait, posts)]
+
+    def _merge(self, placed: Placed) -> list[Action]:
         task = placed.task
-        for unit in range(task.first, task.first + task.count):
-            active, heads, finished, partial = self._unit(unit, task.window)
-            posts = []
-            if finished:
-                posts.append(Access(ATTENDED, task.layer, task.target, task.target_tag, finished))
-            if partial:
-                posts.append(Access(PARTIALS, task.layer, task.partials, task.target_tag, partial))
-            wait = Access(QKV, task.layer, task.source, task.source_tag, heads)
-            yield Action(placed, active, Sync.BARRIER, wait, tuple(posts))
+        partial, finished = self._heads(task.first, task.count, task.window)
+        wait = self._wait(task, "partials", SUMS, self._partials_pitch, partial)
+        return [Action(placed, wait, self._post(task, ("attended", task.layer), self._inputs, finished))]
 
-    def _merge(self, placed: Placed) -> Iterator[Action]:
-        task = placed.task
-        if merged := self._guards[task.window].merged:
-            for head in range(task.first, task.first + task.count):
-                partial, finished = self._head(head, task.window)
-                wait = Access(PARTIALS, task.layer, task.source, task.source_tag, partial)
-                post = Access(ATTENDED, task.layer, task.target, task.target_tag, finished)
-                yield Action(placed, merged, Sync.EACH_WARP, wait, (post,))
+    def _route(self, placed: Placed) -> list[Action]:
+        scores = round_up(self._experts.count, BLOCK_ROWS) if self._experts else 0
+        wait = self._wait(placed.task, "scores", SUMS, scores, self._run(0, scores, 1))
+        return [Action(placed, wait, barrier=True)]
 
-    def _sample(self, placed: Placed) -> Iterator[Action]:
-        task = placed.task
-        mine, everyones = (
-            self._run(placed.worker, 1, MESSAGE_WORDS),
-            self._run(0, self._workers, MESSAGE_WORDS),
-        )
-        post = Access(VOTES, task.layer, task.target, 1, mine)
-        wait = Access(VOTES, task.layer, task.source, 1, everyones)
-        yield Action(placed, self._always, Sync.BARRIER, posts=(post,))
-        yield Action(placed, self._always, Sync.BARRIER, wait)
+    def _sample(self, placed: Placed) -> list[Action]:
+        """The first round, which every row has. Later ones are like it, in a row's two sets by turns."""
+        task, pitch = placed.task, 2 * self._workers
+        place = self._place(task.target, 0, pitch, MESSAGES)
+        post = Access(("messages", task.layer), place, self._run(placed.worker, 1, 1))
+        wait = self._wait(task, "messages", MESSAGES, pitch, self._run(0, self._workers, 1))
+        return [Action(placed, posts=(post,), barrier=True), Action(placed, wait, barrier=True)]
 
-    def _unit_spans(self, unit: int, window: int) -> tuple[int, Spans, Spans, Spans]:
-        """When a unit runs; the heads that it waits for; its finished output; its partial one."""
-        mixer, guards = self._mixer, self._guards[window]
-        split, kv_head = divmod(unit, mixer.kv_heads)
-        active, first_query = guards.active[split], kv_head * mixer.group
-        heads = self._span(first_query, mixer.group, mixer.head_dim, active)
-        for new in (mixer.heads + kv_head, mixer.heads + mixer.kv_heads + kv_head):
-            heads += self._span(new, 1, mixer.head_dim, guards.holds_newest[split])
-        finished = self._span(first_query, mixer.group, mixer.head_dim, active & ~guards.merged)
-        queries = range(first_query, first_query + mixer.group)
-        partial = tuple(span for head in queries for span in self._partial(head, split, window))
-        return active, heads, finished, partial
+    def _wait(self, task: Task, name: str, encoding: Encoding, pitch: int, spans: Spans) -> Access | None:
+        place = self._place(task.source, task.source_tag, pitch, encoding)
+        return Access((name, task.layer), place, spans) if spans else None
 
-    def _head_spans(self, head: int, window: int) -> tuple[Spans, Spans]:
+    def _post(
+        self, task: Task, value: tuple[str, int], encoding: Encoding, spans: Spans
+    ) -> tuple[Access, ...]:
+        if not spans and (encoding is not COUNTED or task.signal == NONE):
+            return ()
+        return (Access(value, self._place(task.target, task.target_tag, task.pitch, encoding), spans),)
+
+    def _slot_spans(self, blocks: range, block_elements: int) -> Spans:
+        """Where these blocks of a row's chosen experts have their activations."""
+        assert self._experts
+        each, pitch = expert_blocks(self._experts), expert_pitch(self._experts)
+        spans = []
+        for slot in range(blocks.start // each, (blocks.stop - 1) // each + 1):
+            first, stop = max(blocks.start - slot * each, 0), min(blocks.stop - slot * each, each)
+            start = slot * pitch
+            spans.append(
+                Span(start + first * block_elements, start + stop * block_elements, self._regimes.always)
+            )
+        return tuple(spans)
+
+    def _unit_spans(self, first: int, count: int, window: int) -> tuple[Spans, Spans, Spans]:
+        """The heads that these units wait for; their finished outputs; their partial ones."""
+        mixer, guards = self._mixer, self._regimes.guards[window]
+        heads: list[Span] = []
+        finished: list[Span] = []
+        partial: list[Span] = []
+        for unit in range(first, first + count):
+            slot, kv_head = divmod(unit, mixer.kv_heads)
+            active = self._regimes.in_slot(slot, guards.active)
+            newest = self._regimes.in_slot(slot, guards.holds_newest)
+            queries = range(kv_head * mixer.group, (kv_head + 1) * mixer.group)
+            heads += _span(queries.start, mixer.group, mixer.head_dim, active)
+            if mixer.qk_norm and mixer.qk_norm_whole:
+                heads += _span(0, mixer.heads + mixer.kv_heads, mixer.head_dim, active)
+            for new in (mixer.heads + kv_head, mixer.heads + mixer.kv_heads + kv_head):
+                heads += _span(new, 1, mixer.head_dim, newest)
+            finished += _span(queries.start, mixer.group, mixer.head_dim, active & ~guards.merged)
+            for split, rows in self._regimes.splits_of(slot).items():
+                partial += (span for head in queries for span in self._partial(head, split, window, rows))
+        return tuple(heads), tuple(finished), tuple(partial)
+
+    def _head_spans(self, first: int, count: int, window: int) -> tuple[Spans, Spans]:
         """What MERGE waits for, and what it posts."""
-        partial = tuple(span for split in range(self._splits) for span in self._partial(head, split, window))
-        return partial, self._span(head, 1, self._mixer.head_dim, self._guards[window].merged)
+        partial: list[Span] = []
+        finished: list[Span] = []
+        for item in range(first, first + count):
+            row, head = divmod(item, self._mixer.heads)
+            rows = self._regimes.of_row(row)
+            for split in range(self._splits):
+                partial += self._partial(head, split, window, rows)
+            finished += _span(head, 1, self._mixer.head_dim, rows & self._regimes.guards[window].merged)
+        return tuple(partial), tuple(finished)
 
-    def _partial(self, head: int, split: int, window: int) -> Spans:
-        guards = self._guards[window]
-        words = 2 * (self._mixer.head_dim + 2)  # the outputs, the maximum and the total, each with a tag
-        return self._span(head * self._splits + split, 1, words, guards.active[split] & guards.merged)
+    def _partial(self, head: int, split: int, window: int, rows: int) -> Spans:
+        guards = self._regimes.guards[window]
+        return _span(
+            head * self._splits + split, 1, self._record, rows & guards.active[split] & guards.merged
+        )
 
-    @staticmethod
-    def _span(first: int, count: int, words: int, regimes: int) -> Spans:
-        """`count` items of `words` words each, or nothing if that is empty."""
-        return (Span(first * words, (first + count) * words, regimes),) if count and regimes else ()
+
+def _span(first: int, count: int, elements: int, regimes: int) -> Spans:
+    """`count` items of `elements` elements each, or nothing if that is empty."""
+    return (Span(first * elements, (first + count) * elements, regimes),) if count and regimes else ()

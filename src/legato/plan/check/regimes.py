@@ -1,8 +1,11 @@
-"""The finitely many ways in which a position can set attention's units to work.
+"""The finitely many ways in which a row of the batch can set attention's units to work.
 
-A set of regimes is an integer with a bit for each, so that one pass proves something of them all.
+A regime is one row at one class of positions. Rows share no element of any mailbox, so what holds for each
+row alone holds for any number of them at any positions. A set of regimes is an integer with a bit for each,
+so that one pass proves something of them all.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -31,7 +34,8 @@ class Guards(NamedTuple):
 
 
 class Regimes:
-    def __init__(self, windows: Iterable[int], splits: int) -> None:
+    def __init__(self, windows: Iterable[int], splits: int, width: int = 1, row_stride: int = 1) -> None:
+        self._splits, self._width, self._row_stride = splits, width, row_stride
         windows = sorted(set(windows))
         # Once the longest window is full and every split has started, the contexts go round in a circle.
         horizon = windows[-1] + 2 * splits * SPAN_POSITIONS
@@ -45,18 +49,34 @@ class Regimes:
         first_positions: dict[tuple[_Context, ...], int] = {}
         for position in sorted(changes):
             first_positions.setdefault(tuple(_Context.at(position, w, splits) for w in windows), position)
-        self.positions = list(first_positions.values())  # the first of each regime
-        self.always = (1 << len(self.positions)) - 1
+        self.positions = list(first_positions.values())  # the first of each class
+        self.always = (1 << width * len(self.positions)) - 1
         self.guards = {window: self._guards(window, splits) for window in windows}
 
-    def example(self, regimes: int) -> int:
-        """The first position that falls in any of `regimes`."""
-        return self.positions[(regimes & -regimes).bit_length() - 1]
+    def of_row(self, row: int) -> int:
+        return ((1 << len(self.positions)) - 1) << row * len(self.positions)
+
+    def splits_of(self, slot: int) -> dict[int, int]:
+        """Each split that a slot attends, with the regimes of the rows for which it does."""
+        rows: dict[int, int] = defaultdict(int)
+        for row in range(self._width):
+            rows[(slot - row * self._row_stride) % self._splits] |= self.of_row(row)
+        return rows
+
+    def in_slot(self, slot: int, by_split: list[int]) -> int:
+        """The regimes in which something holds of the split that a slot attends."""
+        return sum(by_split[split] & rows for split, rows in self.splits_of(slot).items())
+
+    def describe(self, regimes: int) -> str:
+        """The first row and position that fall in any of `regimes`."""
+        row, index = divmod((regimes & -regimes).bit_length() - 1, len(self.positions))
+        return f"in row {row} at position {self.positions[index]}"
 
     def _guards(self, window: int, splits: int) -> Guards:
         merged, active, holds_newest = 0, [0] * splits, [0] * splits
+        every_row = self.always // self.of_row(0)  # the first bit of each
         for index, position in enumerate(self.positions):
-            context, regime = _Context.at(position, window, splits), 1 << index
+            context, regime = _Context.at(position, window, splits), every_row << index
             merged |= regime if context.active > 1 else 0
             holds_newest[context.newest] |= regime
             for back in range(context.active):

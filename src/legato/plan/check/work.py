@@ -3,12 +3,14 @@
 from collections import defaultdict
 from typing import NamedTuple
 
+from legato.checkpoint.spec import ExpertsSpec
 from legato.plan.abi import BLOCK_ROWS, NONE, Op
+from legato.plan.check.routing import check_routing
 from legato.plan.check.table import Placed, UnsafeProgramError
 from legato.plan.layout import padded
 from legato.plan.program import Program
 
-RESIDUAL_OPS = frozenset({Op.EMBED, Op.OUT, Op.DOWN})
+RESIDUAL_OPS = frozenset({Op.EMBED, Op.OUT, Op.DOWN, Op.EXPERT_DOWN})
 
 
 class _Operands(NamedTuple):
@@ -22,7 +24,7 @@ class _Operands(NamedTuple):
 
 
 class _Stage(NamedTuple):
-    items: int  # that its tasks divide among themselves
+    items: int | None  # that its tasks divide among themselves; None if they have ranks instead
     item: str
     operands: _Operands = _Operands()
 
@@ -38,9 +40,15 @@ def check_work(program: Program, queues: list[list[Placed]]) -> None:
             raise UnsafeProgramError(f"{members[0]} is no part of this model")
     for (op, layer), stage in stages.items():
         _check_operands(stage, tasks[op, layer])
-        _check_shares(f"{op.name} of layer {layer}", stage, tasks[op, layer])
+        if stage.items is None:
+            _check_ranks(f"{op.name} of layer {layer}", tasks[op, layer])
+        else:
+            _check_shares(f"{op.name} of layer {layer}", stage.items, stage.item, tasks[op, layer])
     _check_residual_rows(queues)
     _check_step_ends(queues)
+    if experts := program.spec.experts:
+        for queue in queues:
+            check_routing(queue, experts)
 
 
 def _stages(program: Program) -> dict[tuple[Op, int], _Stage]:
@@ -62,10 +70,19 @@ def _stages(program: Program) -> dict[tuple[Op, int], _Stage]:
         # A unit owns its KV entries. So one task for each unit means one writer, which is the only reader.
         stages[Op.ATTEND, index] = _Stage(program.splits * mixer.kv_heads, "unit", attention)
         if program.splits > 1:
-            stages[Op.MERGE, index] = _Stage(mixer.heads, "head", attention._replace(gain=NONE))
+            stages[Op.MERGE, index] = _Stage(
+                program.width * mixer.heads, "head", attention._replace(gain=NONE)
+            )
         stages[Op.OUT, index] = projection(at + "out")
-        stages[Op.GATE_UP, index] = projection(at + "gate_up", at + "mlp_norm")
-        stages[Op.DOWN, index] = projection(at + "down")
+        if isinstance(layer.mlp, ExpertsSpec):
+            stages[Op.ROUTER, index] = projection(at + "router", at + "mlp_norm")
+            stages[Op.ROUTE, index] = _Stage(None, "rank")
+            gate_up = projection(at + "expert_gate_up", at + "mlp_norm")
+            stages[Op.EXPERT_GATE_UP, index] = _Stage(None, "rank", gate_up.operands)
+            stages[Op.EXPERT_DOWN, index] = projection(at + "expert_down")
+        else:
+            stages[Op.GATE_UP, index] = projection(at + "gate_up", at + "mlp_norm")
+            stages[Op.DOWN, index] = projection(at + "down")
     stages[Op.HEAD, last] = projection("head", "final_norm")
     stages[Op.LISTEN, last] = _Stage(0, "item")
     stages[Op.SAMPLE, last] = _Stage(layout.matrices["head"].blocks, "block")
@@ -82,19 +99,28 @@ def _check_operands(stage: _Stage, tasks: list[Placed]) -> None:
             raise UnsafeProgramError(f"{placed} has {' and '.join(wrong)}")
 
 
-def _check_shares(name: str, stage: _Stage, tasks: list[Placed]) -> None:
+def _check_ranks(name: str, tasks: list[Placed]) -> None:
     for placed in tasks:
-        if not 0 <= placed.task.first <= placed.task.first + placed.task.count <= stage.items:
-            raise UnsafeProgramError(f"{placed} reaches outside the {stage.items} {stage.item}s of its stage")
+        if placed.task.count != len(tasks):
+            raise UnsafeProgramError(f"{placed} counts {placed.task.count} ranks, and there are {len(tasks)}")
+    # A worker's rank is like a share of one item.
+    shares = [Placed(task._replace(count=1), worker) for task, worker in tasks]
+    _check_shares(name, max(len(tasks), 1), "rank", shares)
+
+
+def _check_shares(name: str, items: int, item: str, tasks: list[Placed]) -> None:
+    for placed in tasks:
+        if not 0 <= placed.task.first <= placed.task.first + placed.task.count <= items:
+            raise UnsafeProgramError(f"{placed} reaches outside the {items} {item}s of its stage")
     covered, previous = 0, None
     for placed in sorted((placed for placed in tasks if placed.task.count), key=lambda p: p.task.first):
         if placed.task.first < covered:
-            raise UnsafeProgramError(f"{previous} and {placed} both do {stage.item} {placed.task.first}")
+            raise UnsafeProgramError(f"{previous} and {placed} both do {item} {placed.task.first}")
         if placed.task.first > covered:
             break
         covered, previous = covered + placed.task.count, placed
-    if covered < stage.items:
-        raise UnsafeProgramError(f"no task does {stage.item} {covered} of {name}")
+    if covered < items:
+        raise UnsafeProgramError(f"no task does {item} {covered} of {name}")
 
 
 def _check_residual_rows(queues: list[list[Placed]]) -> None:
@@ -117,10 +143,18 @@ def _check_residual_rows(queues: list[list[Placed]]) -> None:
 
 
 def _check_step_ends(queues: list[list[Placed]]) -> None:
-    """SAMPLE seals the step's KV for the producer, and is the only way out of the loop."""
+    """SAMPLE seals the step's KV for the producer, and is the only way out of the loop.
+
+    Nobody leaves it before all have entered it. So no step overlaps the next, but for SAMPLE's own messages.
+    """
     for worker, queue in enumerate(queues):
-        if queue[-1].task.op is not Op.SAMPLE:
-            raise UnsafeProgramError(f"the queue of SM {worker} ends with {queue[-1].task}, not with SAMPLE")
+        last = queue[-1].task
+        if last.op is not Op.SAMPLE:
+            raise UnsafeProgramError(f"the queue of SM {worker} ends with {last}, not with SAMPLE")
+        # It reads logits back with no fence, which only the thread that wrote them may do.
+        heads = [(task.first, task.count) for task, _ in queue if task.op is Op.HEAD and task.count]
+        if heads != [(last.first, last.count)] * bool(last.count):
+            raise UnsafeProgramError(f"{queue[-1]} does not have the blocks of that SM's one HEAD")
     listeners = [str(placed) for queue in queues for placed in queue if placed.task.op is Op.LISTEN]
     if len(listeners) != 1:
         raise UnsafeProgramError(f"one task must LISTEN to the host, not {' and '.join(listeners) or 'none'}")
