@@ -98,6 +98,16 @@ TINY = {
 # fmt: on
 EXPERT = [name for name, config in TINY.items() if "num_experts_per_tok" in config]
 DENSE = [name for name in TINY if name not in EXPERT]
+# Each way in which a family's experts may be stored, for `in_layout`.
+EXPERT_LAYOUTS = [
+    *((name, "fused") for name in EXPERT),
+    ("qwen3-moe", "mlp: gate_proj up_proj down_proj"),
+    ("olmoe", "mlp: gate_proj up_proj down_proj"),
+    ("mixtral", "block_sparse_moe: w1 w3 w2"),
+    ("mixtral", "mlp: w1 w3 w2"),
+    ("mixtral", "block_sparse_moe:"),
+    ("granite-moe", "linear"),
+]
 
 
 def write_config(config: dict, folder: Path) -> Path:
@@ -125,6 +135,34 @@ def save_model(config: dict, folder: Path, routing: str = "spread") -> Path:
 
 def save_tiny(name: str, folder: Path, routing: str = "spread") -> Path:
     return save_model(TINY[name], Path(folder), routing)
+
+
+def in_layout(state: dict, layout: str) -> dict:
+    """A transformers state dict, whose experts are fused, in one of EXPERT_LAYOUTS."""
+    if layout == "fused":
+        return state
+    if layout == "linear":
+        renames = {
+            "router.": "router.layer.",
+            "experts.gate_up_proj": "input_linear.weight",
+            "experts.down_proj": "output_linear.weight",
+        }
+        for old, new in renames.items():
+            state = {key.replace(old, new): tensor for key, tensor in state.items()}
+        return state
+    block, modules = layout.split(":")
+    stored = {}
+    for key, tensor in state.items():
+        key = key.replace(".mlp.", f".{block}.")
+        if tensor.ndim < 3 or not modules:
+            stored[key] = tensor
+            continue
+        experts, _, kind = key.rpartition(".")
+        names = modules.split()[:2] if kind == "gate_up_proj" else modules.split()[2:]
+        for index, expert in enumerate(tensor):
+            for name, part in zip(names, expert.chunk(len(names)), strict=True):
+                stored[f"{experts}.{index}.{name}.weight"] = part.clone()
+    return stored
 
 
 def _route_all_alike(model):

@@ -6,13 +6,16 @@ from pathlib import Path
 
 import pytest
 import torch
-from tiny_models import TINY, write_config
+from tiny_models import EXPERT, TINY, write_config
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from legato.checkpoint.checkpoint import open_checkpoint
+from legato.checkpoint.spec import ExpertsSpec
 from legato.errors import CheckpointError
+from legato.oracle.routing import routers
 
 ABSENT = object()
+FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "granite", *EXPERT]
 SHAPES = Path(__file__).parents[2] / "benchmarks" / "shapes"
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}
 
@@ -35,7 +38,7 @@ def assert_describes_transformers_model(checkpoint):
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config)
     spec = checkpoint.spec
-    shapes = {checkpoint.stored_name(name): shape for name, shape in spec.tensor_shapes().items()}
+    shapes = {key: bundle.shape for key, bundle in checkpoint.state_keys.items()}
     assert shapes == {key: tuple(parameter.shape) for key, parameter in model.named_parameters()}
     assert spec.norm_eps == model.model.norm.variance_epsilon
     rotary = type(model.model.rotary_emb)(config)
@@ -44,6 +47,10 @@ def assert_describes_transformers_model(checkpoint):
         assert layer.mixer.rope.scale == rotary.attention_scaling
         assert layer.mixer.scale == theirs.self_attn.scaling
         assert layer.mixer.group == theirs.self_attn.num_key_value_groups
+    for index, router in routers(model).items():
+        experts = spec.layers[index].mlp
+        assert (experts.count, experts.chosen) == (router.num_experts, router.top_k)
+        assert experts.renormalize == getattr(router, "norm_topk_prob", True)
 
 
 @pytest.mark.parametrize("name", TINY)
@@ -67,6 +74,10 @@ def test_a_config_rewritten_by_transformers_means_the_same(opened, tiny_model, n
         ("Llama-3.1-8B", 8030),
         ("Qwen3-8B", 8191),
         ("Llama-3.1-70B", 70554),
+        ("granite-3.1-1b-a400m", 1335),
+        ("OLMoE-1B-7B", 6919),
+        ("Qwen3-30B-A3B", 30532),
+        ("Mixtral-8x7B", 46703),
     ],
 )
 def test_benchmark_shapes_have_their_models_size(name, millions):
@@ -105,12 +116,10 @@ def test_dynamic_rope_is_plain_rope_in_a_capped_context(opened, caplog):
 
 
 @pytest.mark.parametrize("unset", [ABSENT, None], ids=["absent", "null"])
-@pytest.mark.parametrize(
-    ("name", "head_dim"), [("llama", 80), ("mistral", 80), ("qwen2", 80), ("qwen3", 128)]
-)
-def test_an_unset_head_dim_is_the_familys_default(opened, name, head_dim, unset):
+@pytest.mark.parametrize("name", FAMILIES)
+def test_an_unset_head_dim_is_the_familys_default(opened, name, unset):
     spec = opened(name, head_dim=unset, hidden_size=160, num_attention_heads=2, num_key_value_heads=1).spec
-    assert spec.layers[0].mixer.head_dim == head_dim
+    assert spec.layers[0].mixer.head_dim == (128 if name == "qwen3" else 80)
 
 
 @pytest.mark.parametrize(
@@ -126,6 +135,13 @@ def test_an_unset_head_dim_is_the_familys_default(opened, name, head_dim, unset)
         ("qwen2", {"use_sliding_window": ABSENT}, [None, None]),
         ("qwen2", {"layer_types": ["sliding_attention", "full_attention"]}, [300, None]),
         ("qwen3", {}, [None, 70, None]),
+        ("qwen3-moe", {"max_window_layers": 2}, [90, 90, 90]),
+        ("qwen3-moe", {"sliding_window": ABSENT}, [4096, 4096, 4096]),
+        ("qwen3-moe", {"use_sliding_window": ABSENT}, [None, None, None]),
+        ("mixtral", {}, [None, None]),
+        ("mixtral", {"sliding_window": 40}, [40, 40]),
+        ("mixtral", {"layer_types": ["full_attention"] * 2}, [None, None]),
+        ("olmoe", {"sliding_window": 40}, [None, None]),
     ],
 )
 def test_windows(opened, name, changes, windows):
@@ -133,18 +149,73 @@ def test_windows(opened, name, changes, windows):
 
 
 @pytest.mark.parametrize("asked", [False, True])
-@pytest.mark.parametrize("name", ["llama", "mistral", "qwen2", "qwen3"])
+@pytest.mark.parametrize("name", FAMILIES)
 def test_a_family_heeds_only_its_own_bias_switches(opened, name, asked):
     assert_describes_transformers_model(opened(name, attention_bias=asked, mlp_bias=not asked))
+
+
+@pytest.mark.parametrize(
+    ("changes", "sparse"),
+    [
+        ({}, [0, 2, 3]),
+        ({"mlp_only_layers": None}, [0, 1, 2, 3]),
+        ({"mlp_only_layers": [-1, 9]}, [0, 1, 2, 3]),
+        ({"mlp_only_layers": ABSENT, "decoder_sparse_step": 2}, [1, 3]),
+        ({"decoder_sparse_step": 2}, [3]),
+        ({"num_experts": 0}, []),
+    ],
+)
+def test_dense_and_expert_layers_mix(opened, changes, sparse):
+    checkpoint = opened("qwen3-moe", num_hidden_layers=4, **changes)
+    assert_describes_transformers_model(checkpoint)
+    assert [
+        i for i, layer in enumerate(checkpoint.spec.layers) if isinstance(layer.mlp, ExpertsSpec)
+    ] == sparse
+
+
+@pytest.mark.parametrize("key", ["num_experts", "num_local_experts"])
+@pytest.mark.parametrize("name", ["qwen3-moe", "mixtral", "olmoe"])
+def test_both_spellings_count_the_experts(opened, name, key):
+    checkpoint = opened(name, **{"num_experts": ABSENT, "num_local_experts": ABSENT, key: 11})
+    assert_describes_transformers_model(checkpoint)
+    assert checkpoint.spec.experts.count == 11
+
+
+@pytest.mark.parametrize("asked", [True, False, ABSENT])
+@pytest.mark.parametrize("name", EXPERT)
+def test_only_some_families_may_leave_expert_weights_unnormalised(opened, name, asked):
+    always = name in ("mixtral", "granite-moe")
+    assert opened(name, norm_topk_prob=asked).spec.experts.renormalize == (always or asked is True)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_family_heeds_only_its_own_multipliers_and_clip(opened, name):
+    multipliers = {"embedding_multiplier": 3, "residual_multiplier": 0.5, "attention_multiplier": 0.01}
+    spec = opened(name, **multipliers, logits_scaling=4, clip_qkv=2.5).spec
+    mixer = spec.layers[0].mixer
+    scales = spec.embedding_scale, spec.residual_scale, mixer.scale, spec.logit_scale
+    assert scales == ((3, 0.5, 0.01, 0.25) if "granite" in name else (1, 1, mixer.head_dim**-0.5, 1))
+    assert mixer.clip == (2.5 if name == "olmoe" else None)
+
+
+def test_granite_without_an_attention_multiplier_does_not_scale_its_scores(opened):
+    assert opened("granite", attention_multiplier=ABSENT).spec.layers[0].mixer.scale == 1
+
+
+@pytest.mark.parametrize("name", ["granite", *EXPERT])
+def test_yarn_works_whether_or_not_a_family_states_its_head_dim(opened, name):
+    shape = {"hidden_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1, "rope_scaling": YARN}
+    rope = opened(name, head_dim=ABSENT, **shape).spec.layers[0].mixer.rope
+    assert rope == opened("llama", **shape).spec.layers[0].mixer.rope
 
 
 @pytest.mark.parametrize(
     ("name", "changes", "cause"),
     [
         ("llama", {"model_type": ABSENT}, "model_type is missing"),
-        ("llama", {"model_type": "gemma3"}, "'gemma3' are not supported, only dense Llama, Mistral"),
-        ("llama", {"model_type": "granite"}, "'granite' are not supported"),
-        ("llama", {"model_type": "qwen3_moe"}, "'qwen3_moe' are not supported"),
+        ("llama", {"model_type": "gemma3"}, "'gemma3' are not supported, only Llama, Mistral"),
+        ("llama", {"model_type": "granitemoehybrid"}, "'granitemoehybrid' are not supported"),
+        ("llama", {"model_type": "qwen2_moe"}, "'qwen2_moe' are not supported"),
         ("llama", {"model_type": ["llama"]}, "not supported"),
         ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "does not generate text"),
         ("llama", {"hidden_act": "gelu"}, "activation 'gelu'"),
@@ -176,6 +247,28 @@ def test_a_family_heeds_only_its_own_bias_switches(opened, name, asked):
         ("qwen3", {"use_sliding_window": False}, "use_sliding_window"),
         ("qwen3", {"rope_scaling": YARN | {"factor": 1e308}}, "factor must be a positive number"),
         ("qwen3", {"rope_scaling": {"full_attention": YARN, "sliding_attention": YARN}}, "each layer type"),
+        ("qwen3-moe", {"num_experts": -1}, "number of experts.*must be a whole number"),
+        ("qwen3-moe", {"num_experts": 10**9}, "number of experts.*must be a whole number"),
+        ("qwen3-moe", {"num_experts": "75"}, "num_(local_)?experts"),
+        ("qwen3-moe", {"num_local_experts": 64}, "disagree"),
+        ("qwen3-moe", {"num_experts_per_tok": 76}, "num_experts_per_tok must be .* from 1 to 75"),
+        ("qwen3-moe", {"moe_intermediate_size": 0}, "moe_intermediate_size must be a whole number"),
+        ("qwen3-moe", {"decoder_sparse_step": 0}, "decoder_sparse_step must be a whole number"),
+        ("qwen3-moe", {"mlp_only_layers": 1}, "mlp_only_layers"),
+        ("qwen3-moe", {"mlp_only_layers": ["1"]}, "mlp_only_layers"),
+        ("qwen3-moe", {"norm_topk_prob": "false"}, "norm_topk_prob"),
+        ("qwen3-moe", {"layer_types": ["full_attention"] * 3}, "layer_types disagrees"),
+        ("mixtral", {"num_local_experts": 0}, "number of experts.*must be a whole number"),
+        ("mixtral", {"num_experts_per_tok": 0}, "num_experts_per_tok must be a whole number"),
+        ("mixtral", {"num_experts_per_tok": True}, "num_experts_per_tok"),
+        ("olmoe", {"clip_qkv": -1.0}, "clip_qkv must be a positive number"),
+        ("olmoe", {"head_dim": 128}, "query norm needs"),
+        ("granite", {"logits_scaling": 0}, "logits_scaling must be a positive number"),
+        ("granite", {"attention_multiplier": math.inf}, "attention_multiplier must be a positive number"),
+        ("granite-moe", {"residual_multiplier": None}, "residual_multiplier must be a positive number"),
+        ("granite-moe", {"embedding_multiplier": "12"}, "embedding_multiplier"),
+        ("granite-moe", {"num_local_experts": None}, "number of experts.*must be a whole number"),
+        ("granite-moe", {"num_local_experts": ABSENT, "num_experts": 18}, "not num_experts"),
     ],
 )
 def test_a_config_is_refused_in_one_line_that_names_the_cause(opened, name, changes, cause):

@@ -2,11 +2,13 @@
 
 import pytest
 import torch
-from reference import assert_within_tolerance, reference_logits, relative_errors
-from tiny_models import TINY, save_model, write_config
+from reference import assert_within_tolerance, reference_logits, reference_routes, relative_errors
+from tiny_models import EXPERT, TINY, save_model, write_config
 from transformers import AutoModelForCausalLM
 
 from legato.checkpoint.checkpoint import open_checkpoint
+from legato.oracle.routing import recorded_routing
+from legato.oracle.transformers_model import transformers_model
 
 TOKENS = torch.randint(256, (96,), generator=torch.Generator().manual_seed(0)).tolist()
 
@@ -30,7 +32,7 @@ def test_tensors_depend_on_their_name_alone(tmp_path, device):
     assert torch.equal(global_state, torch.get_rng_state())
 
 
-@pytest.mark.parametrize("name", ["llama-biases", "qwen3"])
+@pytest.mark.parametrize("name", ["llama-biases", "qwen3", "granite"])
 def test_a_wrong_gain_or_a_lost_bias_fails_the_tolerance(tiny_model, name):
     folder = tiny_model(name)
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
@@ -50,6 +52,40 @@ def test_rope_moves_the_logits_far_beyond_rounding(tiny_model, name):
     exact = logits_of(model)
     model.model.rotary_emb.inv_freq *= 1.2
     assert relative_errors(logits_of(model), exact).median() > 0.1
+
+
+@pytest.mark.parametrize("name", EXPERT)
+def test_one_wrong_expert_for_each_token_fails_the_tolerance(tiny_model, name):
+    folder = tiny_model(name)
+    routes = reference_routes(folder, TOKENS, torch.float32)
+    wrong = routes.clone()
+    wrong[:, -1, -1] = (wrong[:, -1, -1] + 1) % open_checkpoint(folder).spec.experts.count
+    logits = reference_logits(folder, TOKENS, torch.float32, routes=wrong)
+    with pytest.raises(AssertionError, match="error"):
+        assert_within_tolerance(logits, folder, TOKENS, routes=routes)
+
+
+def test_the_clip_bites(tiny_model):
+    model = AutoModelForCausalLM.from_pretrained(tiny_model("olmoe"), dtype=torch.float32)
+    clipped = logits_of(model)
+    model.config.clip_qkv = None
+    assert relative_errors(logits_of(model), clipped).median() > 0.1
+
+
+def test_routing_stays_spread_through_a_deep_model(tmp_path):
+    shape = {"num_hidden_layers": 48, "num_experts": 128, "moe_intermediate_size": 8, "mlp_only_layers": []}
+    config = TINY["qwen3-moe"] | shape | {"num_attention_heads": 1}
+    model = transformers_model(open_checkpoint(write_config(config, tmp_path), "dummy"), "cpu", torch.float32)
+    with recorded_routing(model) as records:
+        model(torch.randperm(256, generator=torch.Generator().manual_seed(0)).view(8, 32))
+    assert len(records) == 48
+    for record in records.values():
+        routes = record.routes.view(8, 32, 8)
+        across_sequences, along_a_sequence = routes.unbind(1), routes.view(32, 64)
+        for groups in (across_sequences, along_a_sequence):
+            # Eight independent choices of 8 among 128 touch 51.6 on average.
+            assert sum(len(group.unique()) for group in groups) / len(groups) > 47
+        assert len(routes.unique()) > 120
 
 
 def test_a_deep_tied_model_is_neither_chaotic_nor_an_echo(tmp_path):

@@ -6,9 +6,10 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from tiny_models import TINY
+from tiny_models import EXPERT_LAYOUTS, TINY, in_layout
 from transformers import AutoModelForCausalLM
 
+from legato.checkpoint import slicing
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.errors import CheckpointError
 
@@ -45,10 +46,9 @@ def rewrite(folder, changes):
 def assert_loads_as_transformers(folder):
     checkpoint = open_checkpoint(folder)
     theirs = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).state_dict()
-    for name in checkpoint.spec.tensor_shapes():
-        torch.testing.assert_close(
-            checkpoint.tensor(name, CPU), theirs[checkpoint.stored_name(name)], rtol=0, atol=0
-        )
+    assert {*checkpoint.state_keys, HEAD} == theirs.keys()
+    for key in checkpoint.state_keys:
+        assert torch.equal(checkpoint.state_tensor(key, CPU), theirs[key]), key
     assert torch.equal(
         checkpoint.tensor("embedding" if checkpoint.spec.tied_head else "head", CPU), theirs[HEAD]
     )
@@ -64,6 +64,61 @@ def test_every_family_loads_without_a_notice(tiny_model, name, caplog):
 @pytest.mark.slow
 def test_a_trained_model_loads(smollm2):
     assert assert_loads_as_transformers(smollm2).end_tokens == {2}
+
+
+@pytest.mark.slow
+def test_a_trained_model_with_experts_loads(granite):
+    assert assert_loads_as_transformers(granite).spec.experts.count == 32
+
+
+@pytest.mark.parametrize(("name", "layout"), EXPERT_LAYOUTS)
+def test_every_layout_of_experts_holds_the_same_model(tiny_model, tmp_path, monkeypatch, name, layout):
+    dummy = open_checkpoint(tiny_model(name), "dummy")
+    state = {key: dummy.state_tensor(key, CPU) for key in dummy.state_keys}
+    expected = {part: dummy.tensor(part, CPU) for part in dummy.spec.tensor_shapes() if "experts.3." in part}
+    shutil.copy(dummy.folder / "config.json", tmp_path)
+    save_file(in_layout(state, layout), tmp_path / "model.safetensors", metadata={"format": "pt"})
+    monkeypatch.setattr(slicing, "SLICE_ELEMENTS", 4000)
+    checkpoint = assert_loads_as_transformers(tmp_path)
+    for part, tensor in expected.items():
+        assert torch.equal(checkpoint.tensor(part, CPU), tensor), part
+
+
+def test_fused_experts_may_be_float32(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model("granite-moe"), tmp_path / "model")
+    rewrite(folder, {key: tensor.float() * 1.001 for key, tensor in read(folder).items()})
+    assert_loads_as_transformers(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "shape", "cause"),
+    [
+        ("mixtral", "block_sparse_moe.experts.4.w3.weight", None, "lacks tensors.*{key}$"),
+        ("mixtral", "block_sparse_moe.experts.5.w1.weight", (1061, 72), "does not explain: {key}$"),
+        ("olmoe", "mlp.experts.down_proj", (13, 256, 70), "does not explain: {key}$"),
+        ("olmoe", "mlp.shared_expert.up_proj.weight", (70, 256), "does not explain: {key}$"),
+        ("olmoe", "self_attn.q_norm.weight", (64,), r"{key} with shape \(64,\)"),
+        ("granite-moe", "block_sparse_moe.router.layer.weight", None, "lacks tensors.*{key}$"),
+        ("granite-moe", "block_sparse_moe.input_linear.weight", (18, 128, 198), r"for \(18, 198, 128\)"),
+    ],
+)
+def test_experts_that_do_not_fit_the_config_are_refused(tiny_model, tmp_path, name, key, shape, cause):
+    folder = shutil.copytree(tiny_model(name), tmp_path / "model")
+    key = f"model.layers.1.{key}"
+    rewrite(folder, {key: shape and torch.ones(shape)})
+    with pytest.raises(CheckpointError, match=cause.format(key=key)):
+        open_checkpoint(folder)
+
+
+@pytest.mark.parametrize(("lost", "cause"), [(False, "has been truncated"), (True, "cannot read")])
+def test_a_file_that_changes_after_opening_is_named(folder, lost, cause):
+    checkpoint = open_checkpoint(folder)
+    file = folder / "model.safetensors"
+    file.write_bytes(file.read_bytes()[:10_000])
+    if lost:
+        file.unlink()
+    with pytest.raises(CheckpointError, match=cause):
+        checkpoint.tensor("final_norm", CPU)
 
 
 def test_the_index_is_followed_past_stray_files(shards):

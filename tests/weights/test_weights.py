@@ -1,11 +1,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from tiny_models import TINY
+from tiny_models import TINY, write_config
 
+from legato.checkpoint import slicing
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.plan.layout import WeightLayout
-from legato.weights import loading
 from legato.weights.plain import PlainWeights
 from legato.weights.tiled import TiledWeights
 
@@ -18,45 +18,60 @@ def load(kind, folder, device=CPU):
     return checkpoint, layout, kind(checkpoint, layout, device)
 
 
-def joined(checkpoint, entry):
-    parts = [checkpoint.tensor(part, CPU) for part in entry.parts]
-    return torch.stack(parts, dim=1).flatten(0, 1) if entry.interleaved else torch.cat(parts)
+def joined(checkpoint, names, interleaved, device=CPU):
+    parts = [checkpoint.tensor(name, device) for name in names]
+    return torch.stack(parts, dim=1).flatten(0, 1) if interleaved else torch.cat(parts)
+
+
+def assert_holds_matrices(weights, checkpoint, layout, device=CPU):
+    for key, matrix in layout.matrices.items():
+        assert weights.matrix(key).shape == (matrix.experts * matrix.rows, matrix.columns)
+        each = len(matrix.parts) // matrix.experts
+        for expert, held in enumerate(weights.matrix(key).split(matrix.rows)):
+            source = joined(checkpoint, matrix.parts[expert * each :][:each], matrix.interleaved, device)
+            padding = (0, matrix.columns - source.shape[1], 0, matrix.rows - len(source))
+            assert torch.equal(held, F.pad(source, padding)), (key, expert)
 
 
 @pytest.mark.parametrize("kind", [TiledWeights, PlainWeights])
 @pytest.mark.parametrize("name", TINY)
 def test_every_tensor_is_fused_and_padded_with_zeros(tiny_model, name, kind):
     checkpoint, layout, weights = load(kind, tiny_model(name))
-    for key, matrix in layout.matrices.items():
-        source = joined(checkpoint, matrix)
-        padding = (0, matrix.columns - source.shape[1], 0, matrix.rows - len(source))
-        assert torch.equal(weights.matrix(key), F.pad(source, padding)), key
+    assert_holds_matrices(weights, checkpoint, layout)
     for key, vector in layout.vectors.items():
-        source = joined(checkpoint, vector)
+        source = joined(checkpoint, vector.parts, vector.interleaved)
         assert torch.equal(weights.vector(key), F.pad(source, (0, vector.length - len(source)))), key
     assert weights.vector("head_bias") is None
     tokens = torch.tensor([0, 9, checkpoint.spec.vocab - 1, 9])
     assert torch.equal(weights.embed(tokens), weights.matrix("embedding")[tokens])
 
 
-@pytest.mark.parametrize("name", ["llama", "llama-biases"])
+@pytest.mark.parametrize("name", ["llama", "llama-biases", "granite-moe"])
 def test_tiles_and_vectors_lie_at_the_layouts_offsets(tiny_model, name):
     _, layout, weights = load(TiledWeights, tiny_model(name))
     assert weights.tiles.nbytes + weights.vectors.nbytes == layout.nbytes
     for key, matrix in layout.matrices.items():
-        fragments = weights.matrix(key).view(matrix.rows // 8, 8, -1, 32).permute(0, 2, 1, 3).flatten()
+        fragments = weights.matrix(key).view(-1, 8, matrix.columns // 32, 32).permute(0, 2, 1, 3).flatten()
         assert torch.equal(weights.tiles[matrix.offset * 256 :][: len(fragments)], fragments), key
     for key, vector in layout.vectors.items():
         assert torch.equal(weights.vectors[vector.offset :][: vector.length], weights.vector(key)), key
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_large_tensors_cross_in_slices(tiny_model, monkeypatch, device):
-    *_, whole = load(TiledWeights, tiny_model("llama-biases"))
-    monkeypatch.setattr(loading, "_WHOLE_TENSOR_BYTES", 100_000)
-    monkeypatch.setattr(loading, "_SLICE_BYTES", 5_000)
-    *_, sliced = load(TiledWeights, tiny_model("llama-biases"), device)
+@pytest.mark.parametrize("name", ["llama-biases", "granite-moe"])
+def test_large_tensors_cross_in_slices(tiny_model, monkeypatch, name, device):
+    *_, whole = load(TiledWeights, tiny_model(name))
+    monkeypatch.setattr(slicing, "SLICE_ELEMENTS", 2_750)
+    *_, sliced = load(TiledWeights, tiny_model(name), device)
     assert torch.equal(sliced.tiles.cpu(), whole.tiles)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_dummy_weights_load_even_where_parts_start_within_a_row_block(tmp_path, device):
+    config = TINY["mixtral"] | {"head_dim": 2, "num_attention_heads": 5, "num_key_value_heads": 1}
+    checkpoint = open_checkpoint(write_config(config, tmp_path), "dummy")
+    layout = WeightLayout(checkpoint.spec)
+    assert_holds_matrices(TiledWeights(checkpoint, layout, device), checkpoint, layout, torch.device(device))
 
 
 @pytest.mark.parametrize("terminal", [False, True])

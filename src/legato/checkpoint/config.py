@@ -43,6 +43,8 @@ def normalise(settings: dict[str, Any]) -> PreTrainedConfig:
         config: PreTrainedConfig = AutoConfig.for_model(**settings)
     except Exception as error:  # its validators raise anything from KeyError to classes of their own
         raise CheckpointError(" ".join(str(error.__cause__ or error).split())) from error
+    if getattr(config, "head_dim", 0) is None:  # Mixtral leaves it null, which scaled RoPE cannot read
+        config.head_dim = config.hidden_size // config.num_attention_heads
     return config
 
 
@@ -86,7 +88,7 @@ def _describe_attention(config: PreTrainedConfig, family: Family) -> AttentionSp
         raise CheckpointError(
             f"num_attention_heads ({heads}) must be a multiple of num_key_value_heads ({kv_heads})"
         )
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    head_dim = getattr(config, "head_dim", config.hidden_size // heads)
     require_count("head_dim", head_dim, _MOST_HEAD_DIM)
     if family.qk_norm_whole and heads * head_dim != config.hidden_size:
         raise CheckpointError(

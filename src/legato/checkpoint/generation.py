@@ -11,6 +11,7 @@ _SAMPLING_RULES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "top_p": ("above 0 and at most 1", lambda value: is_number(value) and 0 < value <= 1),
     "top_k": ("a whole number from -1 up", lambda value: is_integer(value) and value >= -1),
     "min_p": ("from 0 to 1", lambda value: is_number(value) and 0 <= value <= 1),
+    "repetition_penalty": ("a number above 0", lambda value: is_number(value) and value > 0),
 }
 
 

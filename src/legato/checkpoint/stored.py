@@ -75,7 +75,7 @@ def _match(
             f"{model} has tensors that its config.json does not explain: {some(unexplained)}"
         )
     shapes = spec.tensor_shapes()
-    places = {}
+    places: dict[str, Entry] = {}
     for key, bundle in expected.items():
         entry = entries[key]
         if entry.shape != bundle.shape:

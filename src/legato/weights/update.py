@@ -36,7 +36,7 @@ def _checked(checkpoint: Checkpoint, named_tensors: NamedTensors) -> dict[str, T
     """Views of the new values, under the names of `ModelSpec.tensor_shapes()`."""
     values: dict[str, Tensor] = {}
     keys: dict[str, str] = {}
-    for key, tensor in _pairs(named_tensors):
+    for key, tensor in _collected(named_tensors):
         if key.endswith(DERIVED_SUFFIX):
             continue
         tied = key == HEAD_KEY and checkpoint.spec.tied_head
@@ -52,6 +52,23 @@ def _checked(checkpoint: Checkpoint, named_tensors: NamedTensors) -> dict[str, T
                 _check_repeat(keys[name], values[name], key, part)
             values[name], keys[name] = part, key
     return values
+
+
+def _collected(named_tensors: NamedTensors) -> list[tuple[str, Tensor]]:
+    """Every pair, unless a tensor changed while the later ones were being made."""
+    received = [(key, tensor, _version(tensor)) for key, tensor in _pairs(named_tensors)]
+    for key, tensor, version in received:
+        if _version(tensor) != version:
+            raise InputError(
+                f"{key} was overwritten before it could be used; give each tensor its own memory, "
+                "or update the weights in several calls"
+            )
+    return [(key, tensor) for key, tensor, _ in received]
+
+
+def _version(tensor: Tensor) -> int | None:
+    """torch counts the in-place writes to any tensor that was not made in inference mode."""
+    return None if tensor.is_inference() else tensor._version
 
 
 def _pairs(named_tensors: NamedTensors) -> Iterable[tuple[str, Tensor]]:

@@ -1,0 +1,114 @@
+"""An update gives the very bytes that loading the new weights gives, or changes nothing."""
+
+import pytest
+import torch
+from tiny_models import EXPERT_LAYOUTS, in_layout
+
+from legato.checkpoint import slicing
+from legato.checkpoint.checkpoint import open_checkpoint
+from legato.errors import InputError
+from legato.oracle.transformers_model import transformers_model
+from legato.plan.layout import WeightLayout
+from legato.weights.plain import PlainWeights
+from legato.weights.tiled import TiledWeights
+from legato.weights.update import update_weights
+
+EMBEDDING, HEAD, NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"
+DOWN = "model.layers.0.block_sparse_moe.experts.down_proj"
+
+
+class Model:
+    def __init__(self, folder, kind=TiledWeights, device="cpu"):
+        self.checkpoint = open_checkpoint(folder)
+        self.weights = kind(self.checkpoint, WeightLayout(self.checkpoint.spec), device)
+        self.state = transformers_model(self.checkpoint, "cpu").state_dict()
+        # Held from the start, as a kernel holds their addresses.
+        self._memory = self.weights.storage.matrices, self.weights.storage.vectors
+
+    def update(self, named_tensors):
+        update_weights(self.weights, self.checkpoint, named_tensors)
+
+    def contents(self):
+        return torch.cat(self._memory)
+
+
+@pytest.fixture
+def model(tiny_model):
+    """Tied, with experts."""
+    return Model(tiny_model("granite-moe"))
+
+
+@pytest.mark.parametrize(("name", "layout"), [("llama-biases", "fused"), ("qwen3", "fused"), *EXPERT_LAYOUTS])
+def test_a_whole_state_dict_replaces_every_weight_in_place(tiny_model, name, layout):
+    model = Model(tiny_model(name))
+    before = model.contents()
+    model.update(in_layout({key: -tensor for key, tensor in model.state.items()}, layout))
+    assert torch.equal(model.contents(), -before)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
+def test_a_trainers_tensors_are_taken_as_they_come(tiny_model, monkeypatch, dtype, device):
+    with torch.inference_mode():
+        model = Model(tiny_model("granite-moe"), PlainWeights, device)
+    new = torch.randn(18, 99, 128).to(dtype).mT.requires_grad_()
+    monkeypatch.setattr(slicing, "SLICE_ELEMENTS", 1_000)
+    model.update(iter([(DOWN, new), ("model.rotary_emb.inv_freq", torch.ones(32))]))
+    held = model.weights.matrix("layers.0.expert_down").view(18, 128, 128).cpu()
+    assert torch.equal(held[..., :99], new.bfloat16())
+    assert not held[..., 99:].any()
+    assert not held.requires_grad
+
+
+def test_a_partial_update_touches_nothing_else(tiny_model):
+    model = Model(tiny_model("mixtral"))
+    before = model.contents()
+    model.update({"model.layers.1.block_sparse_moe.experts.3.w3.weight": torch.full((1061, 72), 7.0)})
+    assert (model.contents() != before).sum() == 1061 * 72
+    ups = model.weights.matrix("layers.1.expert_gate_up").chunk(5)[3][1::2]
+    assert (ups[:1061, :72] == 7).all()
+
+
+@pytest.mark.parametrize("keys", [[HEAD], [EMBEDDING], [HEAD, EMBEDDING]])
+def test_either_name_sets_a_tied_pair(model, keys):
+    new = torch.randn(563, 128)
+    model.update({key: new.clone() for key in keys})
+    assert torch.equal(model.weights.embed(torch.arange(563)), new.bfloat16())
+    assert torch.equal(model.weights.matrix("head")[:563], new.bfloat16())
+
+
+@pytest.mark.parametrize(
+    ("item", "cause"),
+    [
+        (("module.model.norm.weight", torch.ones(128)), "no weight named 'module.model.norm.weight'"),
+        (("model.layers.3.input_layernorm.weight", torch.ones(128)), "no weight named"),
+        ((DOWN, torch.ones(18, 99, 128)), r"shape \(18, 99, 128\), but the model's has \(18, 128, 99\)"),
+        ((NORM, torch.ones(1)), r"shape \(1,\)"),
+        ((NORM, torch.ones(128).int()), "torch.int32"),
+        ((NORM, torch.ones(128).to(torch.float8_e4m3fn)), "float8.*not quantised"),
+        ((NORM, torch.ones(128, device="meta")), "holds values"),
+        ((NORM, torch.ones(128).to_sparse()), "dense tensor"),
+        ((NORM, [1.0] * 128), "must be a torch tensor, not a list"),
+        (NORM, "one item is a str"),
+        ((EMBEDDING, torch.ones(563, 128)), "given twice$"),
+        ((DOWN.replace("experts.down_proj", "output_linear.weight"), torch.ones(18, 128, 99)), "also as"),
+        ((HEAD, torch.zeros(563, 128)), "ties lm_head.weight .* differ"),
+    ],
+)
+def test_one_bad_item_leaves_every_weight_unchanged(model, item, cause):
+    before = model.contents()
+    with pytest.raises(InputError, match=cause):
+        model.update([(EMBEDDING, torch.ones(563, 128)), (DOWN, torch.ones(18, 128, 99)), item])
+    assert torch.equal(model.contents(), before)
+
+
+def test_a_model_is_no_state_dict(model):
+    with pytest.raises(InputError, match="not a Linear"):
+        model.update(torch.nn.Linear(1, 1))
+
+
+def test_an_iterator_that_reuses_its_buffer_is_refused(model):
+    buffer = torch.empty(128)
+    pairs = ((f"model.layers.{layer}.input_layernorm.weight", buffer.fill_(layer)) for layer in range(2))
+    with pytest.raises(InputError, match=r"layers\.0.* was overwritten"):
+        model.update(pairs)
