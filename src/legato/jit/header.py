@@ -53,6 +53,7 @@ def decode_header(program: Program, trace: bool = False, jitter: bool = False) -
         "TAGS_PER_STEP": program.tags_per_step,
         "SLOTS": shared.slots,
         "TILES_IN_FLIGHT": min(program.machine.tiles_in_flight, shared.slots),
+        "TILES_WHILE_HELD": program.tiles_while_held,
         "SCRATCH_BYTES": shared.scratch_bytes,
         "RESIDUAL_ROWS": shared.residual_rows,
         "SHARED_BYTES": shared.total_bytes,

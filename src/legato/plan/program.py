@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import accumulate, groupby
 
 from legato.checkpoint.spec import ModelSpec
-from legato.plan.abi import MAX_TAG, Task
+from legato.plan.abi import FRAGMENT_BYTES, MAX_TAG, SLOT_BYTES, Task
 from legato.plan.layout import WeightLayout
 from legato.plan.shared_memory import SharedMemory
 
@@ -42,6 +42,17 @@ class Program:
     def row_stride(self) -> int:
         """Split s of row r is attended in slot (s + r * row_stride) % splits, which spreads short rows."""
         return max(1, self.splits // self.width)
+
+    @property
+    def tiles_while_held(self) -> int:
+        """The copies in flight while a worker waits for a hand-off.
+
+        Where a layer all but fits the rings, its time is that of its hand-offs, so those come first.
+        """
+        rings = self.machine.workers * self.shared.slots * SLOT_BYTES
+        layers = self.layout.matrices["embedding"].offset * FRAGMENT_BYTES  # the table follows them
+        most = min(self.machine.tiles_in_flight, self.shared.slots)
+        return 1 if layers < 1.5 * rings * len(self.spec.layers) else max(1, most - 1)
 
     @property
     def mail_words(self) -> int:

@@ -75,12 +75,12 @@ struct Consumer {
   // The whole warp calls this and leaves it together. Lanes that left one by one would stay apart,
   // which makes every later shuffle several times slower.
   template <int N, class Words, class AddressOf>
-  DEVICE void receive(Words (&words)[N], u32 wanted, u32 tag, AddressOf address_of) {
+  DEVICE void receive(Words (&words)[N], u64 wanted, u32 tag, AddressOf address_of) {
     u32 stale[N];
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       set_fresh_zeros(words[i], tag);
-      stale[i] = wanted & 1 << i;
+      stale[i] = wanted >> i & 1;
     }
     watchdog.wait([&] {
 #pragma unroll

@@ -61,6 +61,13 @@ struct Round {
     return ptx::warp_max(join_in_lane(field, [](u32 a, u32 b) { return max(a, b); }));
   }
 
+  // A value that at least `count` workers' fields reach, or 0.
+  DEVICE u32 reached_by(u32 count, int field) const {
+    u32 speakers = ptx::warp_add(join_in_lane(field, [](u32 a, u32 b) { return a + (b != 0); }));
+    u32 lowest = ~ptx::warp_max(join_in_lane(field, [](u32 a, u32 b) { return b ? max(a, ~b) : a; }));
+    return speakers >= count ? lowest : 0;
+  }
+
   DEVICE u32 any(int field) const {
     return ptx::warp_or(join_in_lane(field, [](u32 a, u32 b) { return a | b; }));
   }
@@ -76,13 +83,26 @@ struct Council {
   // After a wait has expired the workers no longer agree, so every loop over rounds must end.
   DEVICE bool broken() const { return ptx::ballot(me.watchdog.gave_up()) != 0; }
 
-  // Calls visit(token) with the first of each pair of tokens that this lane finished in HEAD.
-  template <class Visit>
-  DEVICE void for_own_pairs(Visit visit) const {
+  // Calls visit(token, load(token)) with the first of each pair of tokens that this lane finished in
+  // HEAD, in ascending order. Many loads are in flight together.
+  template <class Load, class Visit>
+  DEVICE void for_own_pairs(Load load, Visit visit) const {
+    constexpr int AT_ONCE = 8;
     int end = (task.first + task.count) * BLOCK_ROWS;
-#pragma unroll 8
-    for (int token = task.first * BLOCK_ROWS + 2 * me.lane; token < end; token += 2 * LANES) {
-      visit(token);
+#pragma unroll 1
+    for (int first = task.first * BLOCK_ROWS; first < end; first += AT_ONCE * 2 * LANES) {
+      auto token_at = [&](int i) { return first + 2 * (i * LANES + me.lane); };
+      decltype(load(0)) loaded[AT_ONCE] = {};
+#pragma unroll
+      for (int i = 0; i < AT_ONCE; ++i) {
+        if (token_at(i) < end) {
+          loaded[i] = load(token_at(i));
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < AT_ONCE; ++i) {
+        visit(token_at(i), loaded[i]);  // zeros past the end, which stand for no token
+      }
     }
   }
 

@@ -9,13 +9,16 @@
 // The noise spans less than this, so a token further below the top never wins and has no mass.
 constexpr float OUT_OF_REACH = 27.0f;
 
+// Visits this lane's candidates in ascending order, and may skip those below `floor`.
 template <class Visit>
-DEVICE void for_own_candidates(const Council& council, Visit visit) {
-  const u32* candidates = candidates_of(council.me, council.row);
-  council.for_own_pairs([&](int token) {
-    uint4 words = ptx::read_back(reinterpret_cast<const uint4*>(candidates + 2 * token));
-    visit(Candidate{words.y, u32(token), words.x});
-    visit(Candidate{words.w, u32(token + 1), words.z});
+DEVICE void for_own_candidates(const Council& council, u32 floor, Visit visit) {
+  const uint4* pairs = reinterpret_cast<const uint4*>(candidates_of(council.me, council.row));
+  auto load = [&](u32 token) { return ptx::read_back(pairs + token / 2); };
+  council.for_own_pairs(load, [&](u32 token, uint4 words) {
+    if (ptx::ballot(max(words.x, words.z) >= floor)) {
+      visit(Candidate{words.y, token, words.x});
+      visit(Candidate{words.w, token + 1, words.z});
+    }
   });
 }
 
@@ -33,7 +36,7 @@ DEVICE u32 top_k_floor(Council& council, u32 k, u32 low, u32 high) {
     for (int i = 1; i < PIVOTS; ++i) {
       pivots[i] = min(max(ordered_bits(ordered_value(low) + i * gap), low + 1), high);
     }
-    for_own_candidates(council, [&](Candidate candidate) {
+    for_own_candidates(council, low, [&](Candidate candidate) {
 #pragma unroll
       for (int i = 0; i < PIVOTS; ++i) {
         counts[i] += candidate.key >= pivots[i];
@@ -47,7 +50,8 @@ DEVICE u32 top_k_floor(Council& council, u32 k, u32 low, u32 high) {
     Round heard = council.exchange(mine);
 #pragma unroll
     for (int i = 0; i < PIVOTS; ++i) {
-      u32 count = heard.sum(i / 2) >> i % 2 * COUNT_BITS & low_bits(COUNT_BITS);
+      u64 both = heard.join_in_lane(i / 2, [](u64 a, u64 b) { return a + b; });
+      u32 count = ptx::warp_add(both >> i % 2 * COUNT_BITS & low_bits(COUNT_BITS));
       low = count >= k ? pivots[i] : low;
       high = count <= k ? min(high, count == k ? pivots[i] : pivots[i] - 1) : high;
     }
@@ -55,20 +59,21 @@ DEVICE u32 top_k_floor(Council& council, u32 k, u32 low, u32 high) {
   return low;
 }
 
-// `winner` has the best score of all, and `top_key` is the highest key.
-DEVICE Candidate filter(Council& council, Candidate winner, u32 top_key) {
+// `votes` tell each worker's best candidate and its highest key.
+DEVICE Candidate filter(Council& council, const Round& votes, Candidate winner) {
   const RowArguments& draw = council.me.args.rows[council.row];
+  u32 top_key = votes.highest(2);
   float top = ordered_value(top_key);
   u32 floor = ordered_bits(top + fmaxf(draw.log_min_p, -OUT_OF_REACH));
   if (draw.top_k) {
-    floor = top_k_floor(council, draw.top_k, floor, top_key);
+    floor = top_k_floor(council, draw.top_k, max(floor, votes.reached_by(draw.top_k, 2)), top_key);
   }
   while ((winner.key < floor || draw.top_p < 1.0f) && !council.broken()) {
     u32 above = max(floor, winner.key + 1);
     Candidate next;
     u64 mass_above = 0;
     u64 mass_kept = 0;
-    for_own_candidates(council, [&](Candidate candidate) {
+    for_own_candidates(council, floor, [&](Candidate candidate) {
       u32 mass = candidate.key >= floor ? mass_of(ordered_value(candidate.key), top) : 0;
       mass_kept += mass;
       mass_above += candidate.key >= above ? mass : 0;

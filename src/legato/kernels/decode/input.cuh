@@ -138,24 +138,25 @@ struct CountedInput {
     float2 squares[PANELS][WARP_FRAGMENTS] = {};
 #pragma unroll 1
     for (int start = 0; start < product.chunks; start += HELD) {
-      if (first_group || product.chunks > HELD) {
+      bool fetches = first_group || product.chunks > HELD;
 #pragma unroll
-        for (int i = 0; i < HELD; ++i) {
+      for (int i = 0; i < HELD; ++i) {
+        if (fetches && start + i < product.chunks) {
           fetch(me, task, product, start + i, held[i]);
-        }
-#pragma unroll
-        for (int i = 0; i < HELD; ++i) {
-          if (sums_squares) {
-            add_to(squares, held[i]);
-          }
-          prepare(me, held[i], start + i, task.gain != NONE && start + i < product.chunks);
         }
       }
 #pragma unroll
       for (int i = 0; i < HELD; ++i) {
-        if (start + i < product.chunks) {
-          multiply(held[i], start + i);
+        if (start + i >= product.chunks) {
+          break;
         }
+        if (sums_squares) {
+          add_to(squares, held[i]);
+        }
+        if (fetches) {
+          prepare(me, held[i], start + i, task.gain != NONE);
+        }
+        multiply(held[i], start + i);
       }
     }
     if (sums_squares) {
@@ -169,7 +170,7 @@ struct CountedInput {
     for (int panel = 0; panel < PANELS; ++panel) {
       int row = panel * PANEL_ROWS + me.lane / ROW_LANES;
       int offset = row * task.columns;
-      bool live = row < me.args.row_count && chunk < product.chunks;
+      bool live = row < me.args.row_count;
       if (product.joins_experts && live) {
         int slot = me.shared.routing.slots[row][product.expert_of_chunk(chunk)];
         offset = (row * CHOSEN + slot) * EXPERT_PITCH;
@@ -178,7 +179,7 @@ struct CountedInput {
       const uint4* source = me.mailbox<uint4>(task.source + (offset + product.first_column(chunk) + column) / 2);
 #pragma unroll
       for (int i = 0; i < WARP_FRAGMENTS; ++i) {
-        bool present = live && product.has_column(chunk, column + i * FRAGMENT_COLUMNS);
+        bool present = live && (WHOLE_TILES || product.has_column(chunk, column + i * FRAGMENT_COLUMNS));
         x[panel][i] = present ? ptx::fetch(source + i * ROW_LANES) : uint4{};
       }
     }

@@ -2,16 +2,16 @@
 #pragma once
 #include "decode/council.cuh"
 
+// Calls visit(token, logit as ordered bits) for this lane's tokens, with 0 for those that are never sampled.
 template <class Visit>
 DEVICE void for_own_logits(const Council& council, Visit visit) {
   const float* logits = logits_of(council.me, council.row);
-  council.for_own_pairs([&](int pair) {
-#pragma unroll
-    for (int token = pair; token < pair + 2; ++token) {
-      if (token < council.me.args.rows[council.row].vocab_limit) {
-        visit(token, ptx::read_back(logits + token));
-      }
-    }
+  int limit = council.me.args.rows[council.row].vocab_limit;
+  auto bits_of = [&](int token) { return token < limit ? ordered_bits(ptx::read_back(logits + token)) : 0; };
+  auto load = [&](int token) { return uint2{bits_of(token), bits_of(token + 1)}; };
+  council.for_own_pairs(load, [&](u32 token, uint2 bits) {
+    visit(token, bits.x);
+    visit(token + 1, bits.y);
   });
 }
 
@@ -33,12 +33,11 @@ DEVICE void report_logprobs(Council& council, u32 sampled) {
     Candidate next;
     u64 mass = 0;
     u32 sampled_bits = 0;
-    for_own_logits(council, [&](u32 token, float logit) {
-      u32 bits = ordered_bits(logit);
+    for_own_logits(council, [&](u32 token, u32 bits) {
       if (bits < previous.score || (bits == previous.score && token > previous.token)) {
         consider(next, {bits, token});
       }
-      mass += rank == 1 ? mass_of(logit, top) : 0;
+      mass += rank == 1 && bits ? mass_of(ordered_value(bits), top) : 0;
       sampled_bits |= token == sampled ? bits : 0;
     });
     Round heard = council.exchange(Message::about(best_of_warp(next), add_lanes(mass), ptx::warp_or(sampled_bits)));

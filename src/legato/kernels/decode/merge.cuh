@@ -1,41 +1,53 @@
-// MERGE: joins the splits of a head's attention. Lane s holds split s, and each warp some dimensions.
+// MERGE: joins the splits of a head's attention, in the splits' order. A warp takes 64 dimensions of one
+// head. Lane s weighs split s, and each lane adds up two dimensions.
 #pragma once
 #include "decode/attend.cuh"
 
-constexpr int MERGE_PAIRS = HEAD_DIM / CONSUMER_WARPS / 2;  // for each warp
+constexpr int MERGE_PARTS = HEAD_DIM / (2 * LANES);
 
 static_assert(SPLITS <= LANES);
 
-DEVICE void merge_head(Consumer& me, const Task& task, int row, int head, bool active) {
-  const ulonglong2* partial = partial_address(me, task.source, row, head, me.lane);
-  ulonglong2 words[MERGE_PAIRS + 1];  // this warp's outputs, then the maximum and total
-  me.receive(words, active ? ~0u : 0, me.tag(task.source_tag),
-             [&](int i) { return partial + (i < MERGE_PAIRS ? me.warp * MERGE_PAIRS + i : HEAD_DIM / 2); });
+// Reads the first N splits, of which `active` has a bit for each that is at work.
+template <int N>
+DEVICE void merge_part(Consumer& me, const Task& task, int row, int head, int part, u32 active) {
+  const ulonglong2* partials_of_head = partial_address(me, task.source, row, head, 0);
+  const ulonglong2* outputs = partials_of_head + part * LANES + me.lane;
+  const ulonglong2* statistics = partials_of_head + me.lane * PARTIAL_PAIRS + HEAD_DIM / 2;
+  bool weighs = active >> me.lane & 1;
+  ulonglong2 words[N + 1];
+  me.receive(words, u64(weighs) << N | active, me.tag(task.source_tag),
+             [&](int i) { return i < N ? outputs + i * PARTIAL_PAIRS : statistics; });
   me.tracer.got_inputs();
 
-  float2 softmax = active ? partials(words[MERGE_PAIRS]) : float2{negative_infinity(), 0.0f};
-  float weight = ptx::exp2(softmax.x - max_lanes<LANES>(softmax.x));
-  weight *= ptx::reciprocal(sum_lanes<LANES>(weight * softmax.y));
+  float2 softmax = weighs ? partials(words[N]) : float2{negative_infinity(), 0.0f};
+  float weight = ptx::exp2(softmax.x - ordered_value(ptx::warp_max(ordered_bits(softmax.x))));
+  float2 y = {};
 #pragma unroll
-  for (int i = 0; i < MERGE_PAIRS / 2; ++i) {
-    float2 low = partials(words[2 * i]);
-    float2 high = partials(words[2 * i + 1]);
-    float4 y = {sum_lanes<LANES>(weight * low.x), sum_lanes<LANES>(weight * low.y),
-                sum_lanes<LANES>(weight * high.x), sum_lanes<LANES>(weight * high.y)};
-    if (me.lane == 0) {
-      me.send(task, row, head * HEAD_DIM + me.warp * 2 * MERGE_PAIRS + 4 * i, y);
-    }
+  for (int split = 0; split < N; ++split) {
+    float its_weight = __int_as_float(ptx::shuffle(__float_as_int(weight), split));
+    y = {fmaf(its_weight, partials(words[split]).x, y.x), fmaf(its_weight, partials(words[split]).y, y.y)};
   }
+  float scale = ptx::reciprocal(sum_lanes<LANES>(weight * softmax.y));
+  me.send(task, row, head * HEAD_DIM + 2 * (part * LANES + me.lane), float2{y.x * scale, y.y * scale});
 }
 
 DEVICE void merge(Consumer& me, const Task& task) {
-  int end = min(task.first + task.count, row_count(me.args) * HEADS);
+  constexpr int FEW = SPLITS < 4 ? SPLITS : 4;
+  int end = min(task.first + task.count, row_count(me.args) * HEADS) * MERGE_PARTS;
 #pragma unroll 1
-  for (u32 item = task.first; item < end; ++item) {
-    int row = WIDTH == 1 ? 0 : item / HEADS;
+  for (u32 job = task.first * MERGE_PARTS + me.warp; int(job) < end; job += CONSUMER_WARPS) {
+    int row = WIDTH == 1 ? 0 : job / MERGE_PARTS / HEADS;
+    int head = job / MERGE_PARTS % HEADS;
     Context context(task, me.position(row));
-    if (context.is_split()) {
-      merge_head(me, task, row, item % HEADS, me.lane < SPLITS && context.is_active(me.lane));
+    if (!context.is_split()) {
+      continue;
+    }
+    // Idle splits add exact zeros, so leaving them out changes nothing but the time.
+    u32 active = ptx::ballot(me.lane < SPLITS && context.is_active(me.lane));
+    if (active >> FEW == 0) {
+      merge_part<FEW>(me, task, row, head, job % MERGE_PARTS, active);
+    } else {
+      merge_part<SPLITS>(me, task, row, head, job % MERGE_PARTS, active);
     }
   }
 }

@@ -10,7 +10,7 @@
 #include "decode/watchdog.cuh"
 #include "ptx/copy.cuh"
 
-static_assert(2 <= TILES_IN_FLIGHT && TILES_IN_FLIGHT <= SLOTS);
+static_assert(1 <= TILES_WHILE_HELD && TILES_WHILE_HELD <= TILES_IN_FLIGHT && TILES_IN_FLIGHT <= SLOTS);
 
 struct Producer {
   const Arguments& args;
@@ -18,7 +18,8 @@ struct Producer {
   Watchdog watchdog{args};
   Jitter jitter{};
   Cursor next{};
-  // TILES_IN_FLIGHT behind `next`. It starts in the lap before the first, which counts as finished.
+  // These two trail `next`. They start in the lap before the first, which counts as finished.
+  Cursor recent{SLOTS - TILES_WHILE_HELD, 1};
   Cursor oldest{SLOTS - TILES_IN_FLIGHT, 1};
   u32 routing_parity = 0;
   bool dismissed = false;
@@ -42,18 +43,6 @@ struct Producer {
     watchdog.wait([&] { return ptx::try_wait(shared.full[oldest.slot], oldest.lap_parity); });
   }
 
-  // Hand-offs queue behind copies, so few are in flight: TILES_IN_FLIGHT while the consumers are
-  // keeping up with them, and one less while they are held up elsewhere.
-  DEVICE void wait_for_room_in_flight() {
-    wait_for_oldest();
-    Cursor second = oldest;
-    second.advance();
-    watchdog.wait([&] {
-      return ptx::test_wait(shared.full[second.slot], second.lap_parity) ||
-             ptx::test_wait(shared.empty[oldest.slot], oldest.lap_parity);
-    });
-  }
-
   DEVICE void copy_tile(const u8* source, u32 bytes) {
     if (stopped()) {
       return;
@@ -61,13 +50,20 @@ struct Producer {
     jitter.maybe_pause(args);
     // Every warp has released the slot's last tile.
     wait_for_consumers([&] { return ptx::try_wait(shared.empty[next.slot], next.lap_parity ^ 1); });
-    wait_for_room_in_flight();
+    wait_for_oldest();
     if (stopped()) {
       return;
     }
     ptx::arrive_expecting(shared.full[next.slot], bytes);
+    // Hand-offs queue behind copies, so few are in flight: TILES_IN_FLIGHT while the consumers keep up
+    // with them, and only TILES_WHILE_HELD while the consumers are held up by a hand-off.
+    watchdog.wait([&] {
+      return ptx::test_wait(shared.full[recent.slot], recent.lap_parity) |
+             ptx::test_wait(shared.empty[oldest.slot], oldest.lap_parity);
+    });
     ptx::bulk_copy(shared.ring[next.slot], source, bytes, shared.full[next.slot], policy);
     next.advance();
+    recent.advance();
     oldest.advance();
   }
 

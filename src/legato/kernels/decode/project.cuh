@@ -7,86 +7,57 @@ static_assert(GROUP_ROWS <= 2 * LANES, "a lane finishes one pair of outputs");
 
 constexpr int PANEL_PAIRS = PANEL_ROWS * (GROUP_ROWS + SUMS_PADDING) / 2;  // from panel to panel of the sums
 
-// One chunk of the input, times tiles of the ring. The products join this warp's sums in shared memory.
+// Multiplies one chunk of the input by the ring's next `blocks` tiles, and adds the products to this
+// warp's sums in shared memory.
 //
 // Weights are the mma's B operand, and a lane's 8 adjacent columns stand in for the scattered ones of
 // two mmas. Both take the same A: the first uses its upper half, and the second its lower.
-struct Multiplier {
-  Consumer& me;
-  const Operands& x;
-  const bool holds_row = me.lane / ROW_LANES < WIDTH;
-  const bool continues;
-  float2* sums;
+DEVICE void multiply(Consumer& me, const Product& product, const Operands& x, int chunk, int blocks) {
+  bool holds_row = me.lane / ROW_LANES < WIDTH;
+  float* row_sums = me.shared.sums[me.side][me.warp][holds_row ? me.lane / ROW_LANES : 0];
+  float2* sums = reinterpret_cast<float2*>(row_sums) + me.lane % ROW_LANES;
   int offsets[WARP_FRAGMENTS];
-
-  DEVICE Multiplier(Consumer& me, const Product& product, const Operands& x, int chunk)
-      : me(me), x(x), continues(holds_row && chunk > 0) {
-    float* row_sums = me.shared.sums[me.side][me.warp][holds_row ? me.lane / ROW_LANES : 0];
-    sums = reinterpret_cast<float2*>(row_sums) + me.lane % ROW_LANES;
 #pragma unroll
-    for (int i = 0; i < WARP_FRAGMENTS; ++i) {
-      // Past the end of a short tile, zeros meet its first fragment: cheaper than a branch.
-      int fragment = me.warp * WARP_FRAGMENTS + i;
-      bool present = WHOLE_TILES || product.has_column(chunk, fragment * FRAGMENT_COLUMNS);
-      offsets[i] = (present ? fragment : 0) * LANES + me.lane;
-    }
+  for (int i = 0; i < WARP_FRAGMENTS; ++i) {
+    // Past the end of a short tile, zeros meet its first fragment: cheaper than a branch.
+    int fragment = me.warp * WARP_FRAGMENTS + i;
+    bool present = WHOLE_TILES || product.has_column(chunk, fragment * FRAGMENT_COLUMNS);
+    offsets[i] = (present ? fragment : 0) * LANES + me.lane;
   }
-
-  // Takes the next N row blocks. A tile's time is mostly latency, which two share.
-  template <int N>
-  DEVICE void multiply() {
-    Tile tiles[N];
-    uint4 weights[N][WARP_FRAGMENTS];
+#pragma unroll 1
+  for (int block = 0; block < blocks; ++block) {
+    float2 earlier[PANELS];
 #pragma unroll
-    for (int n = 0; n < N; ++n) {
-      tiles[n] = me.take_tile();
-#pragma unroll
-      for (int i = 0; i < WARP_FRAGMENTS; ++i) {
-        weights[n][i] = reinterpret_cast<const uint4*>(tiles[n].bytes)[offsets[i]];
-      }
+    for (int panel = 0; panel < PANELS; ++panel) {
+      earlier[panel] = holds_row && chunk > 0 ? sums[panel * PANEL_PAIRS] : float2{};
     }
-    float2 earlier[N * PANELS];
-    float upper[N * PANELS][4] = {};
-    float lower[N * PANELS][4] = {};
-    auto sum_of = [&](int j) -> float2& { return sums[j / PANELS * ROW_LANES + j % PANELS * PANEL_PAIRS]; };
+    Tile tile = me.take_tile();
+    uint4 weights[WARP_FRAGMENTS];
 #pragma unroll
-    for (int j = 0; j < N * PANELS; ++j) {
-      earlier[j] = continues ? sum_of(j) : float2{};
+    for (int i = 0; i < WARP_FRAGMENTS; ++i) {
+      weights[i] = reinterpret_cast<const uint4*>(tile.bytes)[offsets[i]];
     }
+    float upper[PANELS][4] = {};
+    float lower[PANELS][4] = {};
 #pragma unroll
     for (int i = 0; i < WARP_FRAGMENTS; ++i) {
 #pragma unroll
-      for (int j = 0; j < N * PANELS; ++j) {
-        uint4 w = weights[j / PANELS][i];
-        ptx::mma(upper[j], x[j % PANELS][i], w.x, w.y);
-        ptx::mma(lower[j], x[j % PANELS][i], w.z, w.w);
+      for (int panel = 0; panel < PANELS; ++panel) {
+        ptx::mma(upper[panel], x[panel][i], weights[i].x, weights[i].y);
+        ptx::mma(lower[panel], x[panel][i], weights[i].z, weights[i].w);
       }
     }
+    me.release(tile);
 #pragma unroll
-    for (int n = 0; n < N; ++n) {
-      me.release(tiles[n]);
-    }
-#pragma unroll
-    for (int j = 0; j < N * PANELS; ++j) {
+    for (int panel = 0; panel < PANELS; ++panel) {
+      float2 sum = {upper[panel][0] + lower[panel][2], upper[panel][1] + lower[panel][3]};
       if (holds_row) {
-        sum_of(j) = {earlier[j].x + (upper[j][0] + lower[j][2]), earlier[j].y + (upper[j][1] + lower[j][3])};
+        sums[panel * PANEL_PAIRS] = {earlier[panel].x + sum.x, earlier[panel].y + sum.y};
       }
     }
-    sums += N * ROW_LANES;
+    sums += ROW_LANES;
   }
-
-  DEVICE void multiply(int blocks) {
-    constexpr bool IN_PAIRS = PANELS == 1;
-#pragma unroll 1
-    for (; IN_PAIRS && blocks >= 2; blocks -= 2) {
-      multiply<2>();
-    }
-#pragma unroll 1
-    for (; blocks > 0; --blocks) {
-      multiply<1>();
-    }
-  }
-};
+}
 
 // This lane's pair of outputs, added over the warps in their order, and normed.
 DEVICE float2 add_warps(const Consumer& me, int row, bool normed) {
@@ -147,7 +118,7 @@ DEVICE void project(Consumer& me, const Task& task) {
       bias = ptx::read(reinterpret_cast<const u32*>(me.args.vectors + task.bias + output));
     }
     input.for_each_chunk(me, task, product, group == product.first,
-                         [&](const Operands& x, int chunk) { Multiplier(me, product, x, chunk).multiply(blocks); });
+                         [&](const Operands& x, int chunk) { multiply(me, product, x, chunk, blocks); });
     // All sums of this side are written, and any other side has been added up.
     me.sync();
     me.for_own_rows([&](int row) {

@@ -55,7 +55,7 @@ DEVICE bool sample_row(Consumer& me, const Task& task, int row, bool gave_up) {
   u32 flags = votes.any(3);
   int fault = flags & NOT_FINITE ? TOKEN_NOT_FINITE : winner.score == 0 ? TOKEN_NONE_ALLOWED : 0;
   if (draw.filtered && !fault && !(flags & GAVE_UP)) {
-    winner = filter(council, winner, votes.highest(2));
+    winner = filter(council, votes, winner);
   }
   if (flags & GAVE_UP || council.broken()) {
     return true;
