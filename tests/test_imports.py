@@ -66,6 +66,7 @@ def test_no_heavy_import(arguments):
     modules = {line.rpartition("|")[2].strip() for line in log.splitlines()}
     assert "legato" in modules
     assert not modules & {"torch", "transformers"}
+    assert not modules & {"fastapi", "prometheus_client", "pydantic", "uvicorn"}
 
 
 def test_the_public_names_exist_and_no_others_are_made_up():

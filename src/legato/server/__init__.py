@@ -1,0 +1,1 @@
+"""The HTTP server. Its packages are imported only once `legato serve` runs."""

@@ -1,0 +1,53 @@
+"""What /metrics reports. No label takes its value from a request."""
+
+from collections.abc import Callable, Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from legato.engine.events import Stats
+
+_SECONDS = [float(f"{digit}e{power}") for power in range(-4, 3) for digit in (1, 1.5, 2, 3, 5, 7)]
+
+
+class Metrics:
+    def __init__(self, stats: Callable[[], Stats]) -> None:
+        self.registry = CollectorRegistry()
+        self.first_token = self._seconds("time_to_first_token", "From arrival to a choice's first token.")
+        self.inter_token = self._seconds("inter_token_latency", "Between two tokens of a choice.")
+        self.end_to_end = self._seconds("e2e_request_latency", "From arrival to a choice's end.")
+        self.finished = self._counter("finished_choices", "Choices, by how they ended.", "reason")
+        self.refused = self._counter("refused_requests", "Requests that never ran, by status.", "status")
+        self.registry.register(_EngineCollector(stats))
+        ProcessCollector(registry=self.registry)
+
+    def _seconds(self, name: str, meaning: str) -> Histogram:
+        return Histogram(f"legato_{name}_seconds", meaning, buckets=_SECONDS, registry=self.registry)
+
+    def _counter(self, name: str, meaning: str, label: str) -> Counter:
+        return Counter(f"legato_{name}", meaning, [label], registry=self.registry)
+
+
+class _EngineCollector(Collector):
+    def __init__(self, stats: Callable[[], Stats]) -> None:
+        self._stats = stats
+
+    def collect(self) -> Iterator[Metric]:
+        stats = self._stats()
+        gauges = [
+            ("num_requests_running", "Sequences in prefill or decode.", stats.running),
+            ("num_requests_waiting", "Sequences that are queued or paused.", stats.waiting),
+            ("kv_cache_pages", "Pages in the KV pool.", stats.kv_pages),
+            ("kv_cache_usage_ratio", "The share of them in use.", stats.kv_pages_used / stats.kv_pages),
+        ]
+        counters = [
+            ("prompt_tokens", "Prompt tokens, cached ones included.", stats.prompt_tokens_total),
+            ("prefix_cache_hits", "Prompt tokens found in the prefix cache.", stats.cached_tokens_total),
+            ("generation_tokens", "Generated tokens.", stats.generated_tokens_total),
+            ("num_preemptions", "Times that a sequence paused for want of pages.", stats.preemptions_total),
+        ]
+        for name, meaning, value in gauges:
+            yield GaugeMetricFamily(f"legato_{name}", meaning, value)
+        for name, meaning, value in counters:
+            yield CounterMetricFamily(f"legato_{name}", meaning, value)

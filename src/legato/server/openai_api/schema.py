@@ -1,0 +1,180 @@
+"""The fields of a request. Their types are checked here, and their ranges by `SamplingParams`."""
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from legato.engine.params import SamplingParams, StructuredOutputsParams
+from legato.plan.abi import MAX_LOGPROBS
+from legato.server.errors import ApiError
+from legato.server.limits import MAX_CHOICES, MAX_STOP_LENGTH, MAX_STOP_STRINGS
+
+_FAIL_FAST = Field(fail_fast=True)  # or a long list of wrong items would make as many errors
+_StopString = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
+_LogprobCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+
+# Fields of OpenAI's and vLLM's that would change the reply, each with the values that ask for nothing.
+_Unsupported = dict[str, tuple[object, ...]]
+
+
+class _Fields(BaseModel):
+    """Unknown fields are ignored, and null means the default."""
+
+    model_config = ConfigDict(strict=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: Any) -> Any:
+        return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
+
+
+class StreamOptions(_Fields):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class JsonSchema(_Fields):
+    definition: dict[str, Any] = Field(default={"type": "object"}, alias="schema")
+
+
+class ResponseFormat(_Fields):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: JsonSchema | None = None
+
+    def answer_schema(self) -> dict[str, Any] | None:
+        if self.type != "json_schema":
+            return {"type": "object"} if self.type == "json_object" else None
+        if self.json_schema is None:
+            raise ApiError("response_format needs its json_schema", param="response_format")
+        return self.json_schema.definition
+
+
+class Function(_Fields):
+    name: str = Field(min_length=1)
+    parameters: dict[str, Any] = {"type": "object", "additionalProperties": False}
+
+
+class Tool(_Fields):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class GenerationBody(_Fields):
+    """What chats and completions share."""
+
+    unsupported: ClassVar[_Unsupported] = {
+        "allowed_token_ids": (),
+        "bad_words": ([],),
+        "cache_salt": (),
+        "guided_choice": (),
+        "guided_grammar": (),
+        "guided_json": (),
+        "guided_regex": (),
+        "include_stop_str_in_output": (False,),
+        "logits_processors": ([],),
+        "priority": (0,),
+        "return_tokens_as_token_ids": (False,),
+        "structured_outputs": (),
+        "truncate_prompt_tokens": (),
+        "use_beam_search": (False,),
+    }
+
+    model: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    response_format: ResponseFormat = ResponseFormat()
+    return_token_ids: bool = False
+    best_of: int | None = None
+
+    n: int = Field(default=1, ge=1, le=MAX_CHOICES)
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: dict[int, Any] | None = None
+    min_tokens: int = 0
+    stop: Annotated[list[_StopString], _FAIL_FAST] = Field(default=[], max_length=MAX_STOP_STRINGS)
+    stop_token_ids: Annotated[list[int], _FAIL_FAST] = []
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+
+    @classmethod
+    def parse(cls, data: dict[str, Any]) -> Self:
+        for name, harmless in cls.unsupported.items():
+            if data.get(name) not in (None, *harmless):
+                raise ApiError(f"{name} is not supported", param=name, code="unsupported_parameter")
+        try:
+            body = cls.model_validate(data)
+        except ValidationError as errors:
+            error = errors.errors(include_input=False)[0]
+            param = ".".join(map(str, error["loc"]))
+            raise ApiError(f"{param}: {error['msg']}", param=param) from None
+        if body.best_of not in (None, body.n):
+            raise ApiError("best_of must equal n", param="best_of", code="unsupported_parameter")
+        return body
+
+    def sampling_params(self, schema: dict[str, Any] | None, **specific: Any) -> SamplingParams:
+        shared = GenerationBody.model_fields.keys() & SamplingParams.__dataclass_fields__.keys()
+        structure = None if schema is None else StructuredOutputsParams(json=schema)
+        fields = {name: getattr(self, name) for name in shared} | specific
+        return SamplingParams(structured_outputs=structure, **fields)
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _as_list(cls, stop: Any) -> Any:
+        return [stop] if isinstance(stop, str) else stop
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _by_token_id(cls, biases: Any) -> Any:
+        return {int(token): bias for token, bias in biases.items()} if isinstance(biases, dict) else biases
+
+
+class CompletionBody(GenerationBody):
+    unsupported: ClassVar[_Unsupported] = GenerationBody.unsupported | {
+        "add_special_tokens": (True,),
+        "prompt_embeds": (),
+        "suffix": ("",),
+    }
+
+    prompt: Any
+    max_tokens: int = Field(default=16, ge=0)
+    echo: bool = False
+    logprobs: _LogprobCount | None = None
+    prompt_logprobs: _LogprobCount | None = None
+
+
+class ChatBody(GenerationBody):
+    unsupported: ClassVar[_Unsupported] = GenerationBody.unsupported | {
+        "add_special_tokens": (False,),
+        "audio": (),
+        "chat_template": (),
+        "echo": (False,),
+        "function_call": ("none",),
+        "functions": ([],),
+        "modalities": (["text"],),
+        "moderation": (),
+        "prompt_logprobs": (),
+        "reasoning_effort": ("none", "medium"),
+        "store": (False,),
+        "verbosity": ("medium",),
+        "web_search_options": (),
+    }
+
+    messages: Annotated[list[dict[str, Any]], _FAIL_FAST]
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = Field(default=None, ge=1)
+    logprobs: bool = False
+    top_logprobs: _LogprobCount = 0
+    tools: Annotated[list[Tool], _FAIL_FAST] = []
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    documents: list[Any] | None = None

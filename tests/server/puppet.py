@@ -1,0 +1,85 @@
+"""The real engine, over a backend that says what a test tells it to at the pace that the test sets."""
+
+import time
+from unittest.mock import patch
+
+import torch
+from server.harness import CHAT
+from toy_text import EOS, TEMPLATE, write_model
+from transformers import AutoTokenizer
+
+from legato.backends.protocol import Pick
+from legato.engine.async_llm import AsyncLLM
+
+
+class Puppet:
+    device = torch.device("cpu")
+    max_rows = 16
+
+    def __init__(self):
+        self.tokenizer = None
+        self.reset()
+
+    def reset(self):
+        self.script = [50]  # every reply, repeated without end
+        self.step_seconds = 0
+        self.prefill_seconds = 0
+        self.before_step = self.on_prepare = lambda: None
+        self._starts = {}  # where each sequence began, by its seed, which is random
+
+    def say(self, text):
+        self.script = [*self.tokenizer.encode(text, add_special_tokens=False), EOS]
+
+    def prepare(self, rows):
+        self.on_prepare()
+
+    def prefill(self, row, token_ids):
+        if self.prefill_seconds:
+            time.sleep(self.prefill_seconds)
+
+    def prefill_scored(self, row, token_ids, next_token_ids, ranks, vocab_limit):
+        return [_pick(token, ranks) for token in next_token_ids]
+
+    def decode_batch(self, members, steps, should_stop=None, seconds=None):
+        start = time.perf_counter()
+        for step in range(steps):
+            self.before_step()
+            if self.step_seconds:  # like a kernel, it keeps its pace whatever the host does meanwhile
+                time.sleep(max(0, start + (step + 1) * self.step_seconds - time.perf_counter()))
+            yield [self._next(member, member.row.position + step) for member in members]
+            if should_stop and should_stop():
+                return
+
+    def _next(self, member, position):
+        said = position - self._starts.setdefault(member.draw.seed, position)
+        return _pick(self.script[said % len(self.script)], member.draw.logprobs)
+
+
+def _pick(token, ranks):
+    if ranks is None:
+        return Pick(token)
+    return Pick(token, -1.0, tuple((token + rank, -1.0 - rank) for rank in range(ranks)))
+
+
+def write_toy(folder, kind="byte-level", template=TEMPLATE, special=(), **config):
+    write_model(folder, kind, template, **config)
+    if special:
+        tokenizer = AutoTokenizer.from_pretrained(folder)
+        tokenizer.add_tokens(list(special), special_tokens=True)
+        tokenizer.save_pretrained(folder)
+    return folder
+
+
+def puppet_llm(folder, **options):
+    puppet = Puppet()
+    with patch("legato.engine.base.open_backend", return_value=puppet):
+        llm = AsyncLLM(folder, device="cpu", load_format="dummy", **options)
+    puppet.tokenizer = llm.get_tokenizer()
+    return llm, puppet
+
+
+def rendered(client, **body):
+    """The request that the engine is given for a chat."""
+    with patch.object(client.llm, "submit", wraps=client.llm.submit) as submit:
+        client.post(CHAT, max_tokens=1, **body)
+    return submit.call_args.args[0]

@@ -1,0 +1,136 @@
+"""Clients that leave or dawdle, engines that fail, and the server's start and end."""
+
+import asyncio
+import signal
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from unittest.mock import Mock, patch
+
+import pytest
+from server.harness import CHAT, COMPLETIONS, HELLO, read_events, serve_in_thread, wait_until
+from server.puppet import puppet_llm, write_toy
+
+from legato.errors import KernelError
+from legato.server import limits
+from legato.server.lifecycle import Server
+from legato.server.listener import bind
+from legato.server.service import Service
+
+ENDLESS = {"messages": HELLO}
+
+
+@pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+def test_a_client_that_leaves_in_the_queue_or_in_decode_frees_its_place(start, stream):
+    client = start(engine={"max_num_seqs": 1})
+    client.puppet.step_seconds = 0.02
+    stats = client.llm.stats
+    with closing(client.open(CHAT, ENDLESS | {"stream": stream})):
+        wait_until(lambda: stats().generated_tokens_total)
+        with closing(client.open(CHAT, ENDLESS | {"stream": stream})):
+            wait_until(lambda: stats().waiting)
+        wait_until(lambda: not stats().waiting, seconds=5)
+        assert stats().running == 1
+    wait_until(client.is_idle, seconds=5)
+    assert client.metrics()["finished_choices_total:cancelled"] == 2
+
+
+@pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+def test_a_client_that_leaves_in_prefill_frees_its_pages(start, stream):
+    client = start(model={"max_position_embeddings": 200_000}, engine={"max_model_len": 200_000})
+    client.puppet.prefill_seconds = 0.5
+    with closing(client.open(COMPLETIONS, {"prompt": [5] * 190_000, "stream": stream})):
+        wait_until(lambda: client.llm.stats().kv_pages_used)
+    wait_until(client.is_idle, seconds=5)
+    assert client.llm.stats().generated_tokens_total == 0
+
+
+def test_a_client_that_does_not_read_holds_no_slot_and_loses_nothing(start):
+    client = start(engine={"max_num_seqs": 1})
+    body = {"max_tokens": 4000, "stream": True, "n": 2, "logprobs": True, "top_logprobs": 20}  # over 9 MB
+    with closing(client.open(CHAT, ENDLESS | body)) as slow:
+        wait_until(lambda: client.llm.stats().generated_tokens_total)
+        assert client.post(COMPLETIONS, prompt="a")["usage"]["completion_tokens"] == 16
+        wait_until(client.is_idle)
+        assert len(read_events(slow.getresponse().read())) == 8000
+
+
+def test_large_prompts_hold_up_no_small_one(toy, monkeypatch):
+    monkeypatch.setattr("legato.server.service.MAX_LARGE_BODIES", 1)
+    large = {"prompt": "a" * limits.LARGE_BODY_BYTES}
+    entered, release, prepare = threading.Event(), threading.Event(), toy.llm.prompt_request
+
+    def slowly(*arguments):
+        entered.set()
+        release.wait(30)
+        return prepare(*arguments)
+
+    with patch.object(toy.llm, "prompt_request", slowly), ThreadPoolExecutor() as pool:
+        first = pool.submit(toy.fetch, COMPLETIONS, large)
+        entered.wait(30)
+        assert len(toy.stream(CHAT, messages=HELLO, max_tokens=3)) == 3
+        assert toy.fetch(COMPLETIONS, large).status == 429
+        release.set()
+        assert first.result().status == 400
+
+
+def test_a_fault_fails_the_running_requests_and_the_engine_recovers(toy):
+    def fail_once(error):
+        toy.puppet.before_step = Mock(side_effect=[None, error, *[None] * 99])
+
+    fail_once(KernelError("stalled"))
+    first, last = toy.stream(COMPLETIONS, prompt="a")
+    assert (first["choices"][0]["finish_reason"], last["error"]["message"]) == (None, "stalled")
+    fail_once(ZeroDivisionError("internals"))
+    assert "internals" not in toy.post(COMPLETIONS, 500, prompt="a")["error"]["message"]
+    assert toy.fetch("/health").status == 200
+    assert toy.post(COMPLETIONS, prompt="a")["usage"]["completion_tokens"] == 16
+
+
+def test_health_fails_if_the_engine_cannot_recover(start):
+    client = start()
+    client.puppet.before_step = Mock(side_effect=KernelError("the card is gone"))
+    client.post(COMPLETIONS, 500, prompt="a")
+    assert client.fetch("/health").status == 503
+    assert "the card is gone" in client.post(COMPLETIONS, 503, prompt="a")["error"]["message"]
+
+
+def test_health_waits_for_the_kernels(tmp_path):
+    llm, puppet = puppet_llm(write_toy(tmp_path))
+    compiled = threading.Event()
+    puppet.on_prepare = lambda: compiled.wait(30)
+    with serve_in_thread(llm, wait=False) as client:
+        assert [client.fetch("/health").status, client.fetch(CHAT, ENDLESS).status] == [503, 503]
+        compiled.set()
+        wait_until(lambda: client.fetch("/health").status == 200)
+
+
+def test_a_failed_warm_up_ends_the_server(tmp_path):
+    llm, puppet = puppet_llm(write_toy(tmp_path))
+    puppet.on_prepare = Mock(side_effect=KernelError("it spills"))
+    with bind("127.0.0.1", 0) as listener, pytest.raises(KernelError, match="it spills"):
+        asyncio.run(Server(Service(llm, ["toy"])).serve_on(listener, on_ready=Mock()))
+
+
+def test_a_drain_finishes_what_it_can_and_then_says_why_not(start):
+    client = start(shutdown_timeout=2)
+    client.puppet.step_seconds = 0.01
+    with (
+        closing(client.open(CHAT, ENDLESS | {"stream": True, "max_tokens": 50})) as short,
+        closing(client.open(CHAT, ENDLESS | {"stream": True})) as endless,
+    ):
+        wait_until(lambda: client.llm.stats().running == 2)
+        client.server.handle_exit(signal.SIGTERM, None)
+        wait_until(lambda: client.fetch("/health").status == 503)
+        assert client.fetch(CHAT, ENDLESS).status == 503
+        assert read_events(short.getresponse().read())[-1]["choices"][0]["finish_reason"] == "length"
+        assert "closed" in read_events(endless.getresponse().read())[-1]["error"]["message"]
+
+
+def test_small_writes_are_not_delayed(toy):
+    with closing(toy.open("/health")) as connection:
+        connection.getresponse().read()
+        address = connection.sock.getsockname()
+        (served,) = [each for each in [*toy.server.server_state.connections] if each.client == address]
+        assert served.transport.get_extra_info("socket").getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
