@@ -16,7 +16,7 @@ HOPPER_SHARED_BYTES = 227 * 1024
 class Machine:
     workers: int  # thread blocks, one to an SM
     shared_bytes: int = HOPPER_SHARED_BYTES
-    tiles_in_flight: int = 3  # hand-offs queue behind copies, so few are outstanding at once
+    tiles_in_flight: int = 4  # hand-offs queue behind copies, so few are outstanding at once
 
 
 @dataclass(frozen=True)
@@ -51,8 +51,7 @@ class Program:
         """
         rings = self.machine.workers * self.shared.slots * SLOT_BYTES
         layers = self.layout.matrices["embedding"].offset * FRAGMENT_BYTES  # the table follows them
-        most = min(self.machine.tiles_in_flight, self.shared.slots)
-        return 1 if layers < 1.5 * rings * len(self.spec.layers) else max(1, most - 1)
+        return 1 if layers < 1.5 * rings * len(self.spec.layers) else min(2, self.machine.tiles_in_flight)
 
     @property
     def mail_words(self) -> int:

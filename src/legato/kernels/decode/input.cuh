@@ -93,7 +93,7 @@ struct TaggedInput {
   }
 
   template <class Multiply>
-  DEVICE void for_each_chunk(Consumer& me, const Task&, const Product& product, bool, Multiply multiply) {
+  DEVICE void for_each_chunk(Consumer& me, const Task&, const Product& product, int, Multiply multiply) {
     if (me.lane == 0) {
       me.shared.squares[me.side][0][me.warp] = squares;
     }
@@ -110,10 +110,10 @@ struct TaggedInput {
   }
 };
 
-// Wider batches: plain bf16 goes from L2 straight to registers, a few chunks at a time. Shared memory
+// Wider batches: plain bf16 goes from L2 straight to registers, two chunks ahead of its use. Shared memory
 // could not hold it beside a deep ring.
 struct CountedInput {
-  static constexpr int HELD = PANELS == 1 ? 4 : 2;
+  static constexpr int HELD = 2;
   Operands held[HELD];
 
   DEVICE CountedInput(Consumer& me, const Task& task, const Product& product) : held{} {
@@ -129,34 +129,41 @@ struct CountedInput {
     // Its barrier also lets lanes read one another's staged gains.
     me.await_counter(task);
     me.tracer.got_inputs();
+#pragma unroll
+    for (int i = 0; i < HELD; ++i) {
+      if (i < product.chunks) {
+        fetch(me, task, product, i, held[i]);
+      }
+    }
   }
 
   template <class Multiply>
-  DEVICE void for_each_chunk(Consumer& me, const Task& task, const Product& product, bool first_group, Multiply multiply) {
+  DEVICE void for_each_chunk(Consumer& me, const Task& task, const Product& product, int group, Multiply multiply) {
+    bool first_group = group == product.first;
     bool sums_squares = first_group && task.gain != NONE;
+    bool refetches = product.chunks > HELD;
     // What lanes 8i + 2t and 8i + 2t + 1 would sum at width 1, for t = lane % ROW_LANES.
     float2 squares[PANELS][WARP_FRAGMENTS] = {};
 #pragma unroll 1
     for (int start = 0; start < product.chunks; start += HELD) {
-      bool fetches = first_group || product.chunks > HELD;
 #pragma unroll
       for (int i = 0; i < HELD; ++i) {
-        if (fetches && start + i < product.chunks) {
-          fetch(me, task, product, start + i, held[i]);
-        }
-      }
-#pragma unroll
-      for (int i = 0; i < HELD; ++i) {
-        if (start + i >= product.chunks) {
+        int chunk = start + i;
+        if (chunk >= product.chunks) {
           break;
         }
         if (sums_squares) {
           add_to(squares, held[i]);
         }
-        if (fetches) {
-          prepare(me, held[i], start + i, task.gain != NONE);
+        if (first_group || refetches) {
+          prepare(me, held[i], chunk, task.gain != NONE);
         }
-        multiply(held[i], start + i);
+        multiply(held[i], chunk);
+        // These registers' next chunk, of this group or the next, arrives while the others are used.
+        bool wraps = chunk + HELD >= product.chunks;
+        if (refetches && (!wraps || group + GROUP_BLOCKS < product.end)) {
+          fetch(me, task, product, wraps ? i : chunk + HELD, held[i]);
+        }
       }
     }
     if (sums_squares) {

@@ -117,7 +117,7 @@ DEVICE void project(Consumer& me, const Task& task) {
     if (task.bias != NONE && finishes && me.warp < WIDTH) {
       bias = ptx::read(reinterpret_cast<const u32*>(me.args.vectors + task.bias + output));
     }
-    input.for_each_chunk(me, task, product, group == product.first,
+    input.for_each_chunk(me, task, product, group,
                          [&](const Operands& x, int chunk) { multiply(me, product, x, chunk, blocks); });
     // All sums of this side are written, and any other side has been added up.
     me.sync();
