@@ -1,16 +1,18 @@
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
-from reference import assert_within_tolerance
-from tiny_models import TINY, save_model
+from backends.prefill_rig import recorded_routes
+from reference import assert_within_tolerance, reference_logits, reference_router_logits
+from tiny_models import EXPERT, TINY, save_model
 from transformers import AutoTokenizer
 
-from legato.backends.protocol import Draw, Row
+from legato.backends.protocol import Draw, Member, Row, none_allowed
 from legato.backends.torch_backend import TorchBackend
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.errors import KernelError
-from legato.ops.sampling import sample
+from legato.ops.sampling import pick, sample
 from legato.plan.abi import Op
 
 PAGES = (7, 2, 11, 0, 5, 9, 3, 10, 1)  # scattered over a pool of 12
@@ -30,41 +32,79 @@ def random_tokens(backend, count):
     return torch.randint(backend.program.spec.vocab, (count,), generator=generator).tolist()
 
 
+def judge(folder, length, cuts=(0,), device="cpu", workers=1):
+    """Prefill from cut to cut, decode the rest, and hold its logits and all routing to the reference."""
+    backend = poisoned_backend(folder, device, workers)
+    spec, tokens = backend.program.spec, random_tokens(backend, length)
+    with recorded_routes(backend, spec, length) as routes:
+        for start, stop in itertools.pairwise(cuts):
+            backend.prefill(Row(start, PAGES), tokens[start:stop])
+        logits = backend.logits(Row(cuts[-1], PAGES), tokens[cuts[-1] :])
+    if not spec.experts:
+        assert_within_tolerance(logits, folder, tokens, cuts[-1])
+        return routes
+    forced = routes.clone()
+    forced[: cuts[-1], -1] = torch.arange(spec.experts.chosen)  # prefill skips these, and nothing reads them
+    assert_within_tolerance(logits, folder, tokens, cuts[-1], forced)
+
+    exact, rounded = (
+        reference_router_logits(folder, tokens, dtype, routes=forced)[routes[..., 0] >= 0]
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    chosen = routes[routes[..., 0] >= 0]
+    assert (chosen.diff() > 0).all()
+    shortfall = exact.topk(spec.experts.chosen).values[:, -1:] - exact.gather(1, chosen)
+    assert shortfall.max() <= 2 * (rounded - exact).abs().max(), "only a near-tie may change the experts"
+    return routes
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", TINY)
 def test_decode_alone(tiny_model, name, device):
-    backend = poisoned_backend(tiny_model(name), device)
-    tokens = random_tokens(backend, 90)
-    assert_within_tolerance(backend.logits(START, tokens), tiny_model(name), tokens)
+    judge(tiny_model(name), 90, device=device)
+
+
+@pytest.mark.parametrize("name", ["llama3", "qwen2"])
+def test_decode_after_one_long_chunk(tiny_model, name):
+    judge(tiny_model(name), 530, (0, 510))
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("cuts", [(0, 510), (0, 1, 70, 71, 390, 510)], ids=["whole", "pieces"])
 @pytest.mark.parametrize("name", TINY)
-def test_decode_after_a_long_prefill(tiny_model, name, cuts, device):
-    backend = poisoned_backend(tiny_model(name), device)
-    tokens = random_tokens(backend, 530)
-    for start, stop in itertools.pairwise(cuts):
-        backend.prefill(Row(start, PAGES), tokens[start:stop])
-    logits = backend.logits(Row(510, PAGES), tokens[510:])
-    assert_within_tolerance(logits, tiny_model(name), tokens, start=510)
+def test_decode_after_a_long_prefill(tiny_model, name, device):
+    judge(tiny_model(name), 530, (0, 1, 70, 71, 390, 510), device)
 
 
 @pytest.mark.parametrize("workers", [2, 7, 132])
-@pytest.mark.parametrize("name", ["llama-biases", "qwen3"])
+@pytest.mark.parametrize("name", ["llama-biases", "qwen3", "olmoe"])
 def test_any_number_of_workers(tiny_model, name, workers):
-    backend = poisoned_backend(tiny_model(name), workers=workers)
-    tokens = random_tokens(backend, 12)
-    assert_within_tolerance(backend.logits(START, tokens), tiny_model(name), tokens)
+    judge(tiny_model(name), 12, workers=workers)
+
+
+def test_a_prompt_that_uses_every_expert(tiny_model):
+    assert judge(tiny_model("olmoe"), 100, (0, 80))[:80, 0].unique().tolist() == [*range(13)]
+
+
+def test_every_token_on_the_same_experts(tiny_model):
+    assert judge(tiny_model("mixtral", "same"), 60, (0, 40))[:, 0].unique().tolist() == [3, 4]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", EXPERT)
+def test_tied_scores_go_to_the_lowest_experts(tiny_model, name, device):
+    folder = tiny_model(name, "tied")
+    routes = judge(folder, 40, (0, 25), device, workers=3)[:, 0]
+    router = poisoned_backend(folder).weights.matrix("layers.0.router")
+    for experts in routes:
+        alike = (router == router[experts[0]]).all(1).nonzero()[:, 0]
+        assert len(alike) > len(experts)
+        assert torch.equal(experts, alike[: len(experts)])
 
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_head_dim_that_the_kernel_refuses(tmp_path, device):
     folder = save_model(TINY["qwen3"] | {"head_dim": 22, "num_attention_heads": 6}, tmp_path)
-    backend = poisoned_backend(folder, device)
-    tokens = random_tokens(backend, 100)
-    backend.prefill(START, tokens[:80])
-    assert_within_tolerance(backend.logits(Row(80, PAGES), tokens[80:]), folder, tokens, start=80)
+    judge(folder, 100, (0, 80), device)
 
 
 @pytest.mark.slow
@@ -119,3 +159,78 @@ def test_the_observer_sees_every_task_and_its_output(tiny_model):
     assert torch.equal(joined(Op.HEAD, 2), logits[0])
     values = joined(Op.QKV, 1)[-128:].view(2, 64)  # all that the first position can attend to
     assert torch.equal(joined(Op.ATTEND, 1), values.repeat_interleave(5, dim=0).flatten())
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", ["mistral", "granite-moe"])
+def test_logits_are_the_same_alone_and_in_any_slot(tiny_model, name, device):
+    backend = TorchBackend(open_checkpoint(tiny_model(name)), device, pool_pages=16, max_positions=64)
+    rows = [Row(3 * page, [page]) for page in range(backend.max_rows)]
+    inputs = [[page, 7, 9 * page] for page in range(backend.max_rows)]
+    for row in rows:
+        backend.prefill(Row(0, row.pages), random_tokens(backend, row.position))
+    alone = torch.stack([*map(backend.logits, rows, inputs)])
+    assert torch.equal(backend.batch_logits(rows, inputs), alone)
+    assert torch.equal(backend.batch_logits(rows[4::-1], inputs[4::-1]), alone[:5].flip(0))
+
+
+def test_each_member_has_its_own_draw_and_history(tiny_model):
+    backend = poisoned_backend(tiny_model("mistral"))
+    draws = [
+        Draw(640, frequency_penalty=-0.3, logprobs=2),
+        Draw(600, 1.0, 3, top_p=0.7, repetition_penalty=3),
+    ]
+    members = [Member(Row(page, [page]), [4, 5][: page + 1], draws[page], page + 1) for page in (0, 1)]
+    backend.prefill(Row(0, [1]), [4])
+    by_step = list(backend.decode_batch(members, 12))
+    assert len(by_step) == 12
+    for member, picks in zip(members, zip(*by_step, strict=True), strict=True):
+        history = list(member.token_ids)
+        for position, picked in enumerate(picks, member.row.position):
+            logits = backend.logits(Row(position, member.row.pages), history[-1:])[0]
+            assert picked == pick(logits, replace(member, token_ids=history), position)
+            history.append(picked.token)
+
+
+def test_what_ends_a_batch(tiny_model):
+    backend = poisoned_backend(tiny_model("llama"))
+    plain, other = (Member(Row(0, [page]), [5], Draw(1003)) for page in (0, 1))
+    (first,) = next(backend.decode_batch([plain], 5))
+
+    def run(**changes):
+        return list(backend.decode_batch([replace(other, **changes), plain], 5))
+
+    assert len(run()) == 5
+    assert run(draw=Draw(1003, stop_tokens=[first.token])) == [[first, first]]
+    assert run(draw=Draw(1, stop_tokens=[0], min_position=9)) == [[none_allowed(0), first]]
+    assert run(mask=lambda: torch.tensor([1 << 6], dtype=torch.int32)) == [[first._replace(token=6), first]]
+    assert list(backend.decode_batch([plain], 5, should_stop=lambda: True)) == [[first]]
+    assert list(backend.decode_batch([plain], 5, seconds=0)) == [[first]]
+    with pytest.raises(ValueError, match="1 to 16 members, not 17"):
+        next(backend.decode_batch([plain] * 17, 1))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", ["qwen3", "granite-moe"])
+def test_scored_prefill(tiny_model, name, device):
+    backend = poisoned_backend(tiny_model(name), device)
+    spec, tokens, limit = backend.program.spec, random_tokens(backend, 71), 500
+    backend._prefill.chunk_positions, backend._prefill.scored_logits = 25, 7 * spec.vocab
+    following = [token % limit for token in tokens[1:]]
+    with recorded_routes(backend, spec, 71) as routes:
+        picks = backend.prefill_scored(START, tokens[:9], following[:9], 3, limit)
+        picks += backend.prefill_scored(Row(9, PAGES), tokens[9:70], following[9:], 3, limit)
+        logits = backend.logits(Row(70, PAGES), tokens[70:])
+    routes = routes if spec.experts else None
+    assert_within_tolerance(logits, tiny_model(name), tokens, 70, routes)
+
+    exact, rounded = (
+        reference_logits(tiny_model(name), tokens, dtype, routes=routes)[:70, :limit].log_softmax(1)
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    noise = (rounded - exact).abs().max()
+    assert [picked.token for picked in picks] == following
+    for picked, logprobs in zip(picks, exact, strict=True):
+        for token, logprob in [picked[:2], *picked.likeliest]:
+            assert abs(logprob - logprobs[token]) <= noise
+        assert (torch.tensor(picked.likeliest)[:, 1] - logprobs.topk(3).values).abs().max() <= noise

@@ -1,17 +1,13 @@
-// Keys and values on their way into one layer's pages, and out again. ops/kv_cache.py has the layout.
+// Keys and values on their way into one layer's pages, and out again.
 #pragma once
-#include "prefill/piece.cuh"
+#include "prefill/chunk.cuh"
 
-constexpr int HEAD_PIECES = HEAD_DIM / PIECE_ELEMENTS;
 constexpr int HEAD_LANES = HEAD_PIECES / 2;  // a lane holds the two pieces that RoPE turns together
-constexpr int PAGE_STRIPS = PAGE_POSITIONS / STRIP_POSITIONS;
+constexpr int QKV_HEADS = HEADS + 2 * KV_HEADS;
 
-// Where a piece lies in the layer's pages. `head` counts the key heads and then the value heads.
-DEVICE u64 stored_place(u64 slot, u32 head, u32 piece) {
-  const u64 page = slot / PAGE_POSITIONS;
-  const u64 strip = (page * KV_HEADS + head % KV_HEADS) * PAGE_STRIPS + slot % PAGE_POSITIONS / STRIP_POSITIONS;
-  const u64 row = (2 * strip + head / KV_HEADS) * STRIP_POSITIONS + slot % STRIP_POSITIONS;
-  return row * HEAD_PIECES + (piece ^ (slot % SWIZZLE_PERIOD));
+// `head` counts the key heads and then the value heads.
+DEVICE u64 stored_place(const Chunk& chunk, u32 position, u32 head, u32 piece) {
+  return chunk.page_place(position / PAGE_POSITIONS, head % KV_HEADS) + place_in_page(position, head >= KV_HEADS, piece);
 }
 
 DEVICE void rotate(Floats& low, Floats& high, const Floats& cosines, const Floats& sines) {
@@ -23,52 +19,83 @@ DEVICE void rotate(Floats& low, Floats& high, const Floats& cosines, const Float
   }
 }
 
-// Applies QK norm (unless `gains` is null) and RoPE to `qkv` in place, and stores its keys and values.
-// One block for each position. A row whose slot is NO_SLOT only pads the chunk, and is left alone.
+// Unlike fminf and fmaxf, this lets NaN through.
+DEVICE void clip(Floats& values) {
+#pragma unroll
+  for (float& value : values.at) {
+    value = value > CLIP ? CLIP : value < -CLIP ? -CLIP : value;
+  }
+}
+
+// Over `count` whole heads. The whole block must call it.
+DEVICE float mean_square_of_heads(const Piece* heads, u32 count) {
+  float squares = 0;
+  for (u32 piece = threadIdx.x; piece < count * HEAD_PIECES; piece += THREADS) {
+    squares += sum_of_squares(widen(heads[piece]));
+  }
+  const float sum = sum_over_block(squares);
+  ptx::sync_block();  // every thread has read the warps' sums before the next call overwrites them
+  return sum / (count * HEAD_DIM);
+}
+
+// Applies QK norm (unless `gains` is null), the clip and RoPE to `qkv` in place, and stores its keys and
+// values. One block for each row. Padding is left alone.
 KERNEL void rotate_and_store(Piece* __restrict__ qkv, const Piece* __restrict__ gains,
-                             const Floats* __restrict__ rope, const long long* __restrict__ slots,
-                             Piece* __restrict__ pages, u32 start, u32 query_heads) {
-  const u32 position = start + blockIdx.x;
-  const long long slot = slots[position];
-  if (slot == NO_SLOT) {
+                             const Floats* __restrict__ rope, const Chunk* __restrict__ chunk,
+                             Piece* __restrict__ pages) {
+  if (blockIdx.x >= chunk->count) {
     return;
   }
+  qkv += blockIdx.x * QKV_HEADS * HEAD_PIECES;
+  const u32 position = chunk->start + blockIdx.x;
   const u32 low_piece = threadIdx.x % HEAD_LANES;
   const u32 high_piece = low_piece + HEAD_LANES;
   const Floats cosines = rope[position * HEAD_PIECES + low_piece];
   const Floats sines = rope[position * HEAD_PIECES + high_piece];
-  const u32 heads = query_heads + 2 * KV_HEADS;
+  const float of_queries = QK_NORM_WHOLE ? mean_square_of_heads(qkv, HEADS) : 0;
+  const float of_keys = QK_NORM_WHOLE ? mean_square_of_heads(qkv + HEADS * HEAD_PIECES, KV_HEADS) : 0;
   // Every thread makes every pass, as the sum over a head's lanes needs whole warps.
-  for (u32 first = 0; first < heads; first += THREADS / HEAD_LANES) {
+  for (u32 first = 0; first < QKV_HEADS; first += THREADS / HEAD_LANES) {
     const u32 head = first + threadIdx.x / HEAD_LANES;
-    const u32 row = (blockIdx.x * heads + head) * HEAD_PIECES;
-    Floats low = widen(head < heads ? qkv[row + low_piece] : Piece{});
-    Floats high = widen(head < heads ? qkv[row + high_piece] : Piece{});
-    const float mean_square = sum_over_lanes<HEAD_LANES>(sum_of_squares(low) + sum_of_squares(high)) / HEAD_DIM;
-    if (head < query_heads + KV_HEADS) {
-      if (gains) {
-        const Piece* gain = head < query_heads ? gains : gains + HEAD_PIECES;
-        low = normed(low, mean_square, gain[low_piece]);
-        high = normed(high, mean_square, gain[high_piece]);
-      }
-      rotate(low, high, cosines, sines);
-      qkv[row + low_piece] = narrow(low);
-      qkv[row + high_piece] = narrow(high);
+    Piece* pieces = qkv + head * HEAD_PIECES;
+    Floats low = widen(head < QKV_HEADS ? pieces[low_piece] : Piece{});
+    Floats high = widen(head < QKV_HEADS ? pieces[high_piece] : Piece{});
+    const float of_head = sum_over_lanes<HEAD_LANES>(sum_of_squares(low) + sum_of_squares(high)) / HEAD_DIM;
+    const bool is_query = head < HEADS;
+    const bool turns = head < HEADS + KV_HEADS;
+    if (turns && gains) {
+      const float mean_square = !QK_NORM_WHOLE ? of_head : is_query ? of_queries : of_keys;
+      const Piece* gain = gains + (QK_NORM_WHOLE ? head : !is_query) * HEAD_PIECES;
+      low = normed(low, mean_square, gain[low_piece]);
+      high = normed(high, mean_square, gain[high_piece]);
     }
-    if (head >= query_heads && head < heads) {
-      pages[stored_place(slot, head - query_heads, low_piece)] = narrow(low);
-      pages[stored_place(slot, head - query_heads, high_piece)] = narrow(high);
+    if constexpr (CLIP > 0) {
+      clip(low);
+      clip(high);
+    }
+    if (turns) {
+      rotate(low, high, cosines, sines);
+    }
+    if (turns || (CLIP > 0 && head < QKV_HEADS)) {
+      pieces[low_piece] = narrow(low);
+      pieces[high_piece] = narrow(high);
+    }
+    if (!is_query && head < QKV_HEADS) {
+      pages[stored_place(*chunk, position, head - HEADS, low_piece)] = narrow(low);
+      pages[stored_place(*chunk, position, head - HEADS, high_piece)] = narrow(high);
     }
   }
 }
 
-// Copies the KV of `slots` to [slot][key, value][kv head][HEAD_DIM]. One block for each slot.
-KERNEL void gather_kv(const Piece* __restrict__ pages, const long long* __restrict__ slots,
-                      Piece* __restrict__ outputs) {
-  constexpr int SLOT_PIECES = 2 * KV_HEADS * HEAD_PIECES;
-  const long long slot = slots[blockIdx.x];
-  for (u32 piece = threadIdx.x; piece < SLOT_PIECES; piece += THREADS) {
-    const u64 place = stored_place(slot, piece / HEAD_PIECES, piece % HEAD_PIECES);
-    outputs[u64(blockIdx.x) * SLOT_PIECES + piece] = pages[place];
+// Copies the KV of positions `first` and on to [position][key, value][kv head][HEAD_DIM], with zeros for
+// the chunk's padding. One block for each position.
+KERNEL void gather_kv(const Piece* __restrict__ pages, const Chunk* __restrict__ chunk, Piece* __restrict__ outputs,
+                      u32 first) {
+  constexpr int POSITION_PIECES = 2 * KV_HEADS * HEAD_PIECES;
+  const u32 position = first + blockIdx.x;
+  const bool written = position < chunk->start + chunk->count;
+  for (u32 piece = threadIdx.x; piece < POSITION_PIECES; piece += THREADS) {
+    outputs[u64(blockIdx.x) * POSITION_PIECES + piece] =
+        written ? pages[stored_place(*chunk, position, piece / HEAD_PIECES, piece % HEAD_PIECES)] : Piece{};
   }
 }

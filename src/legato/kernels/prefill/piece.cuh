@@ -1,6 +1,7 @@
 // Prefill moves bf16 in pieces of 16 bytes, the most that a thread loads at once.
 #pragma once
 #include "generated.cuh"
+#include "ptx/sync.cuh"
 #include "ptx/types.cuh"
 #include "ptx/warp.cuh"
 
@@ -9,6 +10,14 @@
 using Piece = uint4;
 
 constexpr int WARP_LANES = 32;
+constexpr int WARPS = THREADS / WARP_LANES;
+constexpr int PANEL_ROWS = 16;  // of an mma's A operand and its sums
+constexpr int ROW_LANES = 4;    // that share one of those rows
+constexpr float LOG2_E = 1.4426950409f;
+
+DEVICE u32 lane() { return threadIdx.x % WARP_LANES; }
+
+DEVICE u32 warp() { return threadIdx.x / WARP_LANES; }
 
 // A piece in float32.
 struct alignas(Piece) Floats {
@@ -28,11 +37,18 @@ DEVICE Piece narrow(const Floats& values) {
           ptx::pack_bf16(at[4], at[5]), ptx::pack_bf16(at[6], at[7])};
 }
 
+DEVICE void add_scaled(Floats& sums, const Floats& values, float factor) {
+#pragma unroll
+  for (int i = 0; i < PIECE_ELEMENTS; ++i) {
+    sums.at[i] = fmaf(values.at[i], factor, sums.at[i]);
+  }
+}
+
 DEVICE float sum_of_squares(const Floats& values) {
   float sum = 0;
 #pragma unroll
   for (int i = 0; i < PIECE_ELEMENTS; ++i) {
-    sum += values.at[i] * values.at[i];
+    sum = fmaf(values.at[i], values.at[i], sum);
   }
   return sum;
 }
@@ -45,6 +61,16 @@ DEVICE float sum_over_lanes(float value) {
     value += ptx::shuffle_xor(value, distance);
   }
   return value;
+}
+
+DEVICE float sum_over_block(float value) {
+  __shared__ float warp_sums[WARPS];
+  value = sum_over_lanes<WARP_LANES>(value);
+  if (lane() == 0) {
+    warp_sums[warp()] = value;
+  }
+  ptx::sync_block();  // every warp's sum is written before any is read
+  return sum_over_lanes<WARPS>(warp_sums[threadIdx.x % WARPS]);
 }
 
 // The RMS norm of one piece of a vector.

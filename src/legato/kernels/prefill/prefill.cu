@@ -1,5 +1,10 @@
-// The kernels that run between prefill's matrix products. Memory bandwidth bounds each of them.
+// The kernels that prefill runs beside cuBLAS and torch's attention.
+#include "prefill/attend.cuh"
 #include "prefill/kv.cuh"
 #include "prefill/norm.cuh"
 #include "prefill/swiglu.cuh"
 #include "prefill/unpack.cuh"
+
+#if HAS_EXPERTS
+#include "prefill/experts.cuh"
+#endif

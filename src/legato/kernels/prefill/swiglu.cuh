@@ -2,8 +2,6 @@
 #pragma once
 #include "prefill/piece.cuh"
 
-constexpr float LOG2_E = 1.4426950409f;
-
 DEVICE float silu(float x) { return x * ptx::reciprocal(1 + ptx::exp2(-LOG2_E * x)); }
 
 // One thread for each of the `pieces` of the output.

@@ -1,0 +1,180 @@
+"""Prefill's walk over packed tiles and pages, with a kernel in place of each run of torch operators."""
+
+from collections.abc import Callable, Sequence
+from ctypes import c_uint32
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from legato.backends.prefill import Chunk, Prefill
+from legato.backends.prefill_kernels import THREADS, TILE_OUTPUTS, TILE_ROWS, UNPACK_PIECES
+from legato.checkpoint.spec import ExpertsSpec, ModelSpec
+from legato.jit.launch import Kernel
+from legato.ops.experts import Routing, group_by_expert
+from legato.ops.kv_cache import PIECE_ELEMENTS, KvCache
+from legato.ops.layer import project
+from legato.plan.abi import BLOCK_ROWS, FRAGMENT_COLUMNS, PAGE_POSITIONS
+from legato.weights.loading import elements
+from legato.weights.tiled import TiledWeights
+
+# A chunk is padded to one of these, so that every shape can be met before the first request.
+SHORT_LENGTHS = (32, 64, 128, 256, 512)  # as later chunks, their launches do not depend on the start
+MEDIUM_LENGTHS = tuple(range(640, 2049, 128))
+LONG_LENGTHS = (2560, 3072, 3584, 4096)
+_LENGTHS = SHORT_LENGTHS + MEDIUM_LENGTHS + LONG_LENGTHS
+
+_KERNELS = (
+    "unpack",
+    "add_and_norm",
+    "rotate_and_store",
+    "gather_kv",
+    "attend_pages",
+    "merge_splits",
+    "swiglu",
+)
+_EXPERT_KERNELS = ("expert_gate_up", "expert_down", "combine")
+
+_ATTENTION_BLOCKS = 256  # enough to fill a GPU; not its SM count, which must never change the order of a sum
+_MAX_SPLITS = 16
+
+
+class FusedPrefill(Prefill):
+    """The kernels find a chunk's tokens, place and pages at fixed addresses, and the host never waits."""
+
+    chunk_positions = _LENGTHS[-1]
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        weights: TiledWeights,
+        kv: KvCache,
+        rope_table: Tensor,
+        load_kernel: Callable[[str], Kernel],
+    ) -> None:
+        super().__init__(spec, weights, kv, rope_table)
+        names = _KERNELS + _EXPERT_KERNELS if spec.experts else _KERNELS
+        self._kernels = {name: load_kernel(name) for name in names}
+        self._pages = kv.data.unbind()
+        self._matrices = weights.layout.matrices
+        self._tiles = {name: elements(weights.tiles, matrix) for name, matrix in self._matrices.items()}
+        dense = [name for name in self._tiles if name.startswith("layers.") and ".expert_" not in name]
+        self._unpacked = weights.tiles.new_empty(max(len(self._tiles[name]) for name in dense))
+        self._rows = torch.arange(_LENGTHS[-1], dtype=torch.int32, device=rope_table.device)
+        self._tokens = torch.zeros_like(self._rows, dtype=torch.int64)
+        # The Chunk of chunk.cuh: start and count, followed by the page table.
+        self._chunk = self._rows.new_zeros(2 + _ceil_div(len(rope_table), PAGE_POSITIONS))
+
+    @torch.no_grad()
+    def warm_up(self) -> None:
+        """Run chunks of every length that are all padding, both first and later ones."""
+        longest = _padded_length(min(len(self._rope), self.chunk_positions))
+        # Capturing a short one empties torch's cache. The rest go longest first, and reuse its memory.
+        for length in (*reversed(SHORT_LENGTHS), *reversed(MEDIUM_LENGTHS + LONG_LENGTHS)):
+            if length <= longest:
+                self._write_kv(self._stage_padded((), length, start=0, pages=[0]))
+                self._write_kv(self._stage_padded((), length, start=1, pages=[0]))
+
+    def _stage(self, token_ids: Sequence[int], start: int, pages: Sequence[int]) -> Chunk:
+        return self._stage_padded(token_ids, _padded_length(len(token_ids)), start, pages)
+
+    def _stage_padded(self, token_ids: Sequence[int], length: int, start: int, pages: Sequence[int]) -> Chunk:
+        """Padding comes last, so no token attends to it."""
+        tokens = torch.tensor([*token_ids, *[0] * (length - len(token_ids))])
+        words = torch.tensor([start, len(token_ids), *pages], dtype=torch.int32)
+        self._tokens[:length].copy_(tokens, non_blocking=True)
+        self._chunk[: len(words)].copy_(words, non_blocking=True)
+        return Chunk(self._tokens[:length], len(token_ids), start, pages)
+
+    def _launch(self, name: str, grid: int | tuple[int, ...], *arguments: Tensor | int | None) -> None:
+        values = (c_uint32(value) if isinstance(value, int) else value for value in arguments)
+        self._kernels[name].launch(grid, THREADS, *values)
+
+    def _matrix(self, name: str) -> Tensor:
+        return self._unpack(self._tiles[name], self._matrices[name].columns)
+
+    def _unpack(self, tiles: Tensor, columns: int) -> Tensor:
+        """It lasts until the next one is asked for."""
+        pieces = len(tiles) // PIECE_ELEMENTS
+        blocks = _ceil_div(pieces, THREADS * UNPACK_PIECES)
+        self._launch("unpack", blocks, tiles, self._unpacked, pieces, columns // FRAGMENT_COLUMNS)
+        return self._unpacked[: len(tiles)].view(-1, columns)
+
+    def _head(self, inputs: Tensor) -> Tensor:
+        """In slabs of row blocks, since it may be far larger than any matrix of a layer."""
+        columns = self._matrices["head"].columns
+        block = BLOCK_ROWS * columns
+        slabs = torch.split(self._tiles["head"], len(self._unpacked) // block * block)
+        return torch.cat([project(inputs, self._unpack(slab, columns), None) for slab in slabs], dim=1)
+
+    def _add_and_norm(self, stream: Tensor, update: Tensor | None, gain: Tensor) -> Tensor:
+        outputs = torch.empty_like(stream)
+        self._launch("add_and_norm", len(stream), stream, update, gain, outputs)
+        return outputs
+
+    def _rotate_and_store(self, qkv: Tensor, layer: int, chunk: Chunk) -> None:
+        gains = self._weights.vector(f"layers.{layer}.qk_norm")
+        self._launch("rotate_and_store", len(qkv), qkv, gains, self._rope, self._chunk, self._pages[layer])
+
+    def _attend(self, qkv: Tensor, layer: int, chunk: Chunk) -> Tensor:
+        if not chunk.start or len(qkv) not in SHORT_LENGTHS:
+            return super()._attend(qkv, layer, chunk)
+        mixer = self._spec.layers[layer].mixer
+        tiles = _ceil_div(len(qkv) * mixer.group, TILE_ROWS)
+        splits = min(_ceil_div(_ATTENTION_BLOCKS, tiles * mixer.kv_heads), _MAX_SPLITS)
+        partials = qkv.new_empty(len(qkv), mixer.heads, splits, mixer.head_dim, dtype=torch.float32)
+        softmaxes = partials.new_empty(len(qkv), mixer.heads, splits, 2)
+        window = min(mixer.window or 0, len(self._rope))
+        grid = tiles, mixer.kv_heads, splits
+        self._launch("attend_pages", grid, qkv, self._pages[layer], self._chunk, partials, softmaxes, window)
+        outputs = qkv.new_empty(len(qkv), mixer.heads, mixer.head_dim)
+        pieces = outputs.numel() // PIECE_ELEMENTS
+        blocks = _ceil_div(pieces, THREADS)
+        self._launch("merge_splits", blocks, partials, softmaxes, self._chunk, outputs, pieces, splits)
+        return outputs
+
+    def _read_kv(self, layer: int, first: int, chunk: Chunk) -> tuple[Tensor, Tensor]:
+        gathered = self._gathered[: chunk.start + len(chunk.tokens) - first]
+        self._launch("gather_kv", len(gathered), self._pages[layer], self._chunk, gathered, first)
+        keys, values = gathered.unbind(1)
+        return keys, values
+
+    @cached_property
+    def _gathered(self) -> Tensor:
+        """Room for one layer's KV of the longest sequence: growing it would stall a running stream."""
+        mixer = self._spec.layers[0].mixer
+        most_padding = SHORT_LENGTHS[-1]  # no two lengths are further apart
+        return self._unpacked.new_empty(len(self._rope) + most_padding, 2, mixer.kv_heads, mixer.head_dim)
+
+    def _swiglu(self, gate_up: Tensor) -> Tensor:
+        outputs = gate_up.new_empty(len(gate_up), gate_up.shape[1] // 2)
+        pieces = outputs.numel() // PIECE_ELEMENTS
+        self._launch("swiglu", _ceil_div(pieces, THREADS), gate_up, outputs, pieces)
+        return outputs
+
+    def _mix_experts(self, inputs: Tensor, routing: Routing, at: str, experts: ExpertsSpec) -> Tensor:
+        padding = self._rows[: len(inputs), None] >= self._chunk[1]
+        groups = group_by_expert(routing.experts.masked_fill(padding, experts.count), experts.count)
+        choices = len(groups.choices)
+        # Blocks for twice the mean group. Those of a larger group take several tiles each.
+        shares = _ceil_div(min(len(inputs), _ceil_div(2 * choices, experts.count)), TILE_ROWS)
+
+        def multiply(name: str, sources: Tensor, *rest: Tensor) -> None:
+            grid = shares, _ceil_div(self._matrices[at + name].rows, TILE_OUTPUTS), experts.count
+            self._launch(name, grid, sources, self._tiles[at + name], *groups, *rest)
+
+        gated = inputs.new_empty(choices, self._matrices[at + "expert_down"].columns)
+        multiply("expert_gate_up", inputs, routing.weights.contiguous(), gated)
+        terms = inputs.new_empty(choices, inputs.shape[1])
+        multiply("expert_down", gated, terms)
+        outputs = torch.empty_like(inputs)
+        self._launch("combine", len(inputs), terms, self._chunk, outputs)
+        return outputs
+
+
+def _padded_length(count: int) -> int:
+    return next(length for length in _LENGTHS if length >= count)
+
+
+def _ceil_div(count: int, each: int) -> int:
+    return -(-count // each)

@@ -1,0 +1,52 @@
+"""The constants that Python shares with the kernels in kernels/prefill, and their build."""
+
+from legato.checkpoint.spec import ModelSpec
+from legato.jit.compiler import Cubin, compile_kernel
+from legato.ops.kv_cache import PIECE_ELEMENTS, SWIZZLE_PERIOD
+from legato.plan import abi
+from legato.plan.layout import padded
+
+PREFILL_ENTRY = "prefill/prefill.cu"
+
+THREADS = 256
+UNPACK_PIECES = 4  # that one thread moves
+TILE_ROWS = 128  # the queries, or the inputs of an expert, that a block takes at a time
+TILE_OUTPUTS = 256  # the rows of an expert's matrix that a block takes
+
+
+def prefill_header(spec: ModelSpec) -> str:
+    mixer, experts = spec.layers[0].mixer, spec.experts  # `kernel_refusal` has all layers agree on these
+    integers = {
+        "HIDDEN": spec.hidden,
+        "PADDED_HIDDEN": padded(spec.hidden),
+        "HEADS": mixer.heads,
+        "KV_HEADS": mixer.kv_heads,
+        "HEAD_DIM": mixer.head_dim,
+        "QK_NORM_WHOLE": int(mixer.qk_norm and mixer.qk_norm_whole),
+        "THREADS": THREADS,
+        "UNPACK_PIECES": UNPACK_PIECES,
+        "TILE_ROWS": TILE_ROWS,
+        "PIECE_ELEMENTS": PIECE_ELEMENTS,
+        "SWIZZLE_PERIOD": SWIZZLE_PERIOD,
+        "BLOCK_ROWS": abi.BLOCK_ROWS,
+        "FRAGMENT_COLUMNS": abi.FRAGMENT_COLUMNS,
+        "STRIP_POSITIONS": abi.STRIP_POSITIONS,
+        "PAGE_POSITIONS": abi.PAGE_POSITIONS,
+    }
+    if experts:
+        width = padded(experts.width)
+        integers |= {"CHOSEN": experts.chosen, "EXPERT_WIDTH": width, "TILE_OUTPUTS": TILE_OUTPUTS}
+    floats = {
+        "NORM_EPS": spec.norm_eps,
+        "RESIDUAL_SCALE": spec.residual_scale,
+        "ATTENTION_SCALE": mixer.scale,
+        "CLIP": mixer.clip or 0.0,
+    }
+    lines = ["#pragma once", f"#define HAS_EXPERTS {int(experts is not None)}"]
+    lines += [f"constexpr int {name} = {value};" for name, value in integers.items()]
+    lines += [f"constexpr float {name} = {value!r};" for name, value in floats.items()]
+    return "\n".join([*lines, ""])
+
+
+def compile_prefill(spec: ModelSpec) -> Cubin:
+    return compile_kernel(PREFILL_ENTRY, prefill_header(spec))

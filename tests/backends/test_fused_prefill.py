@@ -1,0 +1,145 @@
+"""The kernels against torch's operators: on the CPU through `host_prefill`, and on a GPU."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from backends.host_prefill import HostPrefill
+from backends.prefill_rig import Rig, assert_same_kv, forced_routes, recorded_routes
+from tiny_models import TINY, write_config
+
+from legato.backends.cuda_prefill import CudaPrefill
+from legato.backends.prefill_kernels import compile_prefill
+from legato.backends.protocol import Row
+from legato.checkpoint.checkpoint import open_checkpoint
+from legato.ops.experts import Routing
+
+SHAPES = Path(__file__).parents[2] / "benchmarks" / "shapes"
+HOST, GPU = (HostPrefill, "cpu"), (CudaPrefill, "cuda")
+
+
+def runners(*host_names, gpu_names=None):
+    """Each model costs the host a build."""
+    on_gpu = [pytest.param(GPU, n, marks=pytest.mark.gpu, id=f"gpu-{n}") for n in gpu_names or host_names]
+    on_host = [pytest.param(HOST, name, id=f"host-{name}") for name in host_names]
+    return pytest.mark.parametrize(("runner", "name"), on_host + on_gpu)
+
+
+@pytest.fixture(autouse=True)
+def _poison_new_tensors(monkeypatch):
+    def new_empty(self, *shape, **options):
+        return self.new_full(shape, torch.nan, **options)
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", new_empty)
+
+
+def rigs(tiny_model, name, runner, positions):
+    """The kernels, and torch."""
+    checkpoint = open_checkpoint(tiny_model(name))
+    return Rig(checkpoint, positions, *runner), Rig(checkpoint, positions, device=runner[1])
+
+
+@pytest.mark.parametrize("shape", ["Llama-3.2-1B", "Qwen3-30B-A3B", "OLMoE-1B-7B"])
+def test_the_kernels_compile_without_spills(shape):
+    cubin = compile_prefill(open_checkpoint(SHAPES / shape, "dummy").spec)
+    assert (cubin.spill_bytes, cubin.stack_bytes) == (0, 0)
+
+
+@runners("mistral", "qwen3-moe", "olmoe", "granite-moe", gpu_names=TINY)
+def test_the_kernels_write_the_same_kv_as_torch(tiny_model, runner, name):
+    rig, plain = rigs(tiny_model, name, runner, 700)
+    with recorded_routes(plain.prefill, plain.spec, 700) as routes:
+        expected = plain.run(700)
+    with forced_routes(routes):
+        # A first chunk; later ones that read the pages in place; one that gathers them; a long past.
+        assert_same_kv(rig.run(5, 6, 77, 670, 700), expected)
+
+
+@runners("qwen3-moe", "olmoe", gpu_names=["qwen3-moe", "olmoe", "mixtral", "granite-moe"])
+@pytest.mark.parametrize("spread", [True, False], ids=["all experts", "the same experts"])
+def test_grouped_products_match_torch_and_ignore_other_tokens(tiny_model, runner, name, spread):
+    rig, plain = rigs(tiny_model, name, runner, 300)
+    experts, device, generator = rig.spec.experts, runner[1], torch.Generator().manual_seed(0)
+    inputs = torch.randn(512, rig.weights.layout.matrices["head"].columns, generator=generator)
+    scores = torch.rand(512 if spread else 1, experts.count, generator=generator).expand(512, -1)
+    choice = scores.topk(experts.chosen).indices.sort().values
+    assert len(choice[:300].unique()) == (experts.count if spread else experts.chosen)
+    tensors = inputs.bfloat16(), choice, torch.rand(choice.shape, generator=generator)
+
+    def mix(prefill, rows, count):
+        inputs, *routing = (tensor[rows].to(device) for tensor in tensors)
+        prefill._stage([0] * count, 0, [0])
+        return prefill._mix_experts(inputs, Routing(*routing), "layers.0.", experts).float()
+
+    mixed = mix(rig.prefill, slice(512), 300)
+    assert_same_kv(mixed[:300], mix(plain.prefill, slice(300), 300), tolerance=0.01)
+    assert not mixed[300:].any()
+    assert torch.equal(mix(rig.prefill, slice(200, 232), 32), mixed[200:232])
+
+
+@runners("granite-moe")
+def test_scoring_matches_torch(tiny_model, runner, name):
+    rig, plain = rigs(tiny_model, name, runner, 41)
+    call = Row(0, rig.pages), rig.tokens[:-1], rig.tokens[1:], 0, rig.spec.vocab
+    with recorded_routes(plain.prefill, plain.spec, 40) as routes:
+        expected = torch.tensor([pick.logprob for pick in plain.prefill.scored(*call)])
+    with forced_routes(routes):
+        logprobs = torch.tensor([pick.logprob for pick in rig.prefill.scored(*call)])
+    assert (logprobs - expected).norm() < 0.05 * (expected - expected.mean()).norm()
+
+
+@runners("olmoe")
+def test_warming_up_writes_no_kv(tiny_model, runner, name):
+    rig = Rig(open_checkpoint(tiny_model(name)), 64, *runner)
+    before = rig.run(20, 64)
+    rig.poison()
+    rig.prefill.warm_up()
+    assert rig.kv.data.isnan().all()
+    assert torch.equal(rig.run(20, 64), before)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["llama", "qwen3", "qwen3-moe"])
+def test_graphs_serve_any_place_and_match_plain_launches(tiny_model, name):
+    rig = Rig(open_checkpoint(tiny_model(name)), 600, *GPU)
+    rig.prefill.warm_up()
+    for cuts in [(32, 64), (300, 600), (1, 2, 3), (33, 500, 531), (257, 353)]:
+        with recorded_routes(rig.prefill, rig.spec, 600):  # which rules out graphs
+            launched = rig.run(*cuts)
+        assert torch.equal(rig.run(*cuts), launched)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["llama3", "qwen3"])
+def test_long_prompts(tiny_model, name):
+    rig, plain = rigs(tiny_model, name, GPU, 4500)
+    expected = plain.run(4500)
+    for cuts in [(2100,), (4500,), (1000, 4400, 4496)]:
+        assert_same_kv(rig.run(*cuts), expected[:, :, : cuts[-1]])
+
+
+@pytest.mark.gpu
+def test_a_run_repeats_exactly_on_any_stream(tiny_model):
+    rig = Rig(open_checkpoint(tiny_model("qwen3")), 100, *GPU)
+    first = rig.run(20, 100)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        assert torch.equal(rig.run(20, 100), first)
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("shape", "positions"), [("Llama-3.1-8B", 131_072), ("Qwen3-30B-A3B", 131_072), ("Mixtral-8x7B", 32_768)]
+)
+def test_the_longest_prompt_needs_under_2_gb(tmp_path, shape, positions):
+    config = json.loads((SHAPES / shape / "config.json").read_text())
+    checkpoint = open_checkpoint(write_config(config | {"num_hidden_layers": 3}, tmp_path), "dummy")
+    torch.cuda.empty_cache()
+    others = torch.cuda.memory_reserved()
+    rig = Rig(checkpoint, positions, *GPU)
+    torch.cuda.reset_peak_memory_stats()
+    rig.prefill.warm_up()
+    rig.prefill(Row(0, rig.pages), rig.tokens)
+    assert torch.cuda.max_memory_reserved() - others - rig.weights.tiles.nbytes - rig.kv.data.nbytes < 2e9
