@@ -1,6 +1,8 @@
 """Toy tokenizers, and a backend that says what a test tells it to, for testing all that surrounds a model."""
 
 import json
+import threading
+import time
 
 import torch
 from tiny_models import TINY, write_config
@@ -8,12 +10,13 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 from tokenizers.trainers import BpeTrainer
 from transformers import PreTrainedTokenizerFast
 
+from legato.backends.protocol import Backend, Pick
 from legato.plan.abi import PAGE_POSITIONS
 
 SPECIAL = ["<unk>", "<s>", "</s>", "<end>"]
 BOS, EOS, END_OF_TURN = 1, 2, 3
 TEMPLATE = (
-    "{{ bos_token }}{% for message in messages %}"
+    "{{ bos_token }}{% if tools %}{{ tools | tojson }}{% endif %}{% for message in messages %}"
     "{% if message.role == 'narrator' %}{{ raise_exception('no narrators') }}{% endif %}"
     "{{ message.role }}: {{ message.content }}"
     "{% for call in message.tool_calls %}{{ call.function.arguments | tojson }}{% endfor %}<end>"
@@ -58,50 +61,118 @@ def write_model(folder, kind="byte-level", template=TEMPLATE, generation=None, *
     return folder
 
 
-class ScriptedBackend:
-    """Its KV is the tokens themselves, so a reply goes wrong if the engine mishandles a page."""
+class ScriptedBackend(Backend):
+    """Its KV is the tokens themselves, so a reply goes wrong if the engine mishandles a page.
 
-    def __init__(self):
-        self.next_token = lambda history: 4 + hash(tuple(history)) % 200
+    Like the kernel, it runs on for a step after it is asked to stop. Clear `gate` to hold it before its next
+    prefill or step, and wait for `held` to know that it is there.
+    """
+
+    name = "scripted"
+    device = torch.device("cpu")
+
+    def __init__(self, max_rows=16):
+        self.max_rows = max_rows
+        self.next_token = scripted_token
+        self.step_seconds = 0
         self.busy = False
+        self.gate, self.held = threading.Event(), threading.Event()
+        self.gate.set()
         self.prefills = []
-        self.draws = []
+        self.launches = []  # the members, steps and seconds of each
+        self.prepared = 0
         self._slots = {}
 
-    def say(self, token_ids):
-        """Answer with these tokens, whatever the prompt. An exception among them is raised."""
-        script = iter(token_ids)
+    def say(self, script):
+        """Answer with these tokens, whatever the prompt. A Pick is given as it is, an exception is raised,
+        and a function is called for its token. After them, the answers are the usual ones.
+        """
+        script = iter(script)
 
         def next_token(history):
-            if isinstance(token := next(script), BaseException):
+            token = next(script, None)
+            if isinstance(token, BaseException):
                 raise token
-            return token
+            return scripted_token(history) if token is None else token() if callable(token) else token
 
         self.next_token = next_token
 
+    def prepare(self, rows):
+        self.prepared = rows
+
     def prefill(self, row, token_ids):
         assert not self.busy
+        self._pass_gate()
         self.prefills.append(list(token_ids))
         for position, token in enumerate(token_ids, row.position):
             self._slots[_slot(row, position)] = token
 
-    def decode(self, row, token, steps, draw):
+    def prefill_scored(self, row, token_ids, next_token_ids, ranks, vocab_limit):
+        """A token's logprob is minus its position."""
+        self.prefill(row, token_ids)
+        return [Pick(token, -float(at)) for at, token in enumerate(next_token_ids, row.position + 1)]
+
+    def decode_batch(self, members, steps, should_stop=None, seconds=None):
         assert not self.busy
+        assert 1 <= len(members) <= self.max_rows
+        self.launches.append((members, steps, seconds))
+        steps = 1 if any(member.mask for member in members) else steps
+        # The kernel may have run all its steps by the time the host reads the first.
+        ahead = [_slot(each.row, each.row.position + step) for each in members for step in range(steps)]
+        assert len(set(ahead)) == len(ahead) > 0
+        self._slots |= dict.fromkeys(ahead, -1)
+        histories = [
+            [self._slots[_slot(each.row, at)] for at in range(each.row.position)] for each in members
+        ]
+        inputs = [member.token_ids[-1] for member in members]
         self.busy = True
-        self.draws.append(draw)
         try:
-            for position in range(row.position, row.position + steps):
-                self._slots[_slot(row, position)] = token
-                token = self.next_token([self._slots[_slot(row, at)] for at in range(position + 1)])
-                yield token
-                if token in draw.stop_tokens:
+            for _ in range(steps):
+                stopping = should_stop and should_stop()
+                self._pass_gate()
+                picks = [self._step(*each) for each in zip(members, histories, inputs, strict=True)]
+                yield picks
+                inputs = [pick.token for pick in picks]
+                pairs = zip(picks, members, strict=True)
+                if stopping or any(pick.fault or pick.token in each.draw.stop_tokens for pick, each in pairs):
                     return
         finally:
             self.busy = False
 
-    def logits(self, row, token_ids):
-        self.prefill(row, token_ids)
-        return torch.zeros(len(token_ids), TINY["llama"]["vocab_size"])
+    def batch_logits(self, rows, token_ids):
+        for row, tokens in zip(rows, token_ids, strict=True):
+            self.prefill(row, tokens)
+        return torch.zeros(len(rows), len(token_ids[0]), TINY["llama"]["vocab_size"])
+
+    def _pass_gate(self):
+        if not self.gate.is_set():
+            self.held.set()
+            assert self.gate.wait(30)
+            self.held.clear()
+        if self.step_seconds:
+            time.sleep(self.step_seconds)
+
+    def _step(self, member, history, token):
+        self._slots[_slot(member.row, len(history))] = token
+        history.append(token)
+        if member.mask:
+            member.mask()
+        pick = self.next_token(history)
+        if isinstance(pick, Pick):
+            return pick
+        return Pick(pick) if member.draw.logprobs is None else Pick(pick, -1.0, ((pick, -1.0),))
+
+
+def scripted_token(history):
+    return 4 + hash(tuple(history)) % 200
+
+
+def scripted_reply(prompt_token_ids, count):
+    """What a ScriptedBackend answers to a prompt that runs alone."""
+    history = list(prompt_token_ids)
+    for _ in range(count):
+        history.append(scripted_token(history))
+    return history[len(prompt_token_ids) :]
 
 
 def _slot(row, position):

@@ -1,34 +1,52 @@
 """Legato: LLM inference whose whole decode loop is one persistent GPU kernel."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
-from legato.engine.outputs import CompletionOutput, RequestOutput, TextPiece
-from legato.engine.params import SamplingParams
-from legato.errors import CheckpointError, DeviceError, InputError, KernelError, LegatoError
+from legato.engine.events import ErrorEvent, FinishEvent, PromptEvent, TokenEvent
+from legato.engine.outputs import CompletionOutput, Logprob, RequestOutput, TextPiece
+from legato.engine.params import SamplingParams, StructuredOutputsParams
+from legato.errors import (
+    CheckpointError,
+    DeviceError,
+    EngineClosedError,
+    InputError,
+    KernelError,
+    LegatoError,
+    QueueFullError,
+)
 
 if TYPE_CHECKING:
+    from legato.engine.async_llm import AsyncLLM
     from legato.engine.llm import LLM
 else:
 
     def __getattr__(name: str) -> type:
-        # LLM brings torch, which takes seconds to import. The planner and --help do without it.
-        if name == "LLM":
-            from legato.engine.llm import LLM
-
-            return LLM
+        # These bring torch, which takes seconds to import. The planner and --help do without it.
+        if module := {"LLM": "llm", "AsyncLLM": "async_llm"}.get(name):
+            return getattr(import_module(f"legato.engine.{module}"), name)
         raise AttributeError(f"module 'legato' has no attribute {name!r}")
 
 
 __version__ = "0.1.0"
 __all__ = [
     "LLM",
+    "AsyncLLM",
     "CheckpointError",
     "CompletionOutput",
     "DeviceError",
+    "EngineClosedError",
+    "ErrorEvent",
+    "FinishEvent",
     "InputError",
     "KernelError",
     "LegatoError",
+    "Logprob",
+    "PromptEvent",
+    "QueueFullError",
     "RequestOutput",
     "SamplingParams",
+    "StructuredOutputsParams",
     "TextPiece",
+    "TokenEvent",
 ]

@@ -22,5 +22,5 @@ def toy_model(tmp_path_factory):
 @pytest.fixture
 def scripted_backend(monkeypatch):
     backend = ScriptedBackend()
-    monkeypatch.setattr("legato.engine.llm.open_backend", lambda *_: backend)
+    monkeypatch.setattr("legato.engine.base.open_backend", lambda *_: backend)
     return backend

@@ -1,3 +1,6 @@
+import signal
+import threading
+import time
 from unittest.mock import patch
 
 import pytest
@@ -15,7 +18,7 @@ def talk(legato, toy_model, scripted_backend):
 
     def run(lines, replies, *flags):
         scripted_backend.say([token for reply in replies for token in script(reply)])
-        result = legato("chat", *toy_model, *flags, stdin=lines)
+        result = legato("chat", *toy_model, *flags, "--no-enable-prefix-caching", stdin=lines)
         return result, tokenizer.decode(scripted_backend.prefills[-1])
 
     return run
@@ -33,7 +36,16 @@ def test_clear_keeps_only_the_system_message_and_exit_leaves(talk):
 
 
 def test_ctrl_c_forgets_the_turn_and_the_chat_goes_on(talk):
-    result, prompt = talk("one\ntwo\n", [KeyboardInterrupt(), "2"])
+    def press_ctrl_c():
+        time.sleep(0.05)  # by now the chat waits for this token
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return EOS
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
+    try:
+        result, prompt = talk("one\ntwo\n", [press_ctrl_c, "2"])
+    finally:
+        signal.signal(signal.SIGINT, before)
     assert (result.exit_code, prompt) == (0, "<s>user: two<end>assistant")
     assert "Interrupted" in result.stderr
 

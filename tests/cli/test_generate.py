@@ -58,6 +58,11 @@ def test_json_is_all_of_stdout(legato, toy_model, scripted_backend):
     }
 
 
+def test_a_schema_shapes_the_reply(legato, toy_model):
+    result = legato("generate", *toy_model, "Hello", "--json-schema", '{"enum": ["yes", "no"]}')
+    assert json.loads(result.stdout) in ("yes", "no")
+
+
 def test_markup_is_never_interpreted(legato, toy_model, scripted_backend):
     text = "[/bold] [red]:smile:[/red] " + "long " * 30
     scripted_backend.say([*AutoTokenizer.from_pretrained(toy_model[0]).encode(text), EOS])

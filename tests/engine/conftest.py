@@ -4,16 +4,23 @@ import pytest
 from toy_text import ScriptedBackend, write_model
 
 from legato import LLM
+from legato.checkpoint.checkpoint import open_checkpoint
+from legato.ops.kv_cache import KvCache
 
 
 @pytest.fixture(scope="session")
 def scripted(tmp_path_factory):
     """`scripted(...)` is a new (LLM, ScriptedBackend), on a folder made by `write_model`."""
 
-    def build(max_model_len=256, **model):
+    def build(max_model_len=256, pages=None, front=LLM, options=None, **model):
         folder = write_model(tmp_path_factory.mktemp("toy"), **model)
+        options = {"device": "cpu", "load_format": "dummy", "max_model_len": max_model_len, **(options or {})}
+        if pages:
+            options["kv_cache_memory_bytes"] = pages * KvCache.page_bytes(
+                open_checkpoint(folder, "dummy").spec
+            )
         backend = ScriptedBackend()
-        with patch("legato.engine.llm.open_backend", return_value=backend):
-            return LLM(folder, device="cpu", load_format="dummy", max_model_len=max_model_len), backend
+        with patch("legato.engine.base.open_backend", return_value=backend):
+            return front(folder, **options), backend
 
     return build

@@ -37,6 +37,17 @@ def test_a_streamed_chat_equals_the_plain_one_and_both_take_template_variables(l
     assert "".join(llm.stream(HELLO, chat_template_kwargs=variables)) == result.outputs[0].text
 
 
+def test_tools_reach_the_template(llm):
+    assert llm.chat(HELLO, tools=[{"name": "weather"}])[0].prompt.startswith('<s>[{"name": "weather"}]user')
+    with pytest.raises(InputError, match="tools must be a list of dicts"):
+        llm.chat(HELLO, tools=["weather"])
+
+
+def test_template_variables_cannot_replace_the_template(llm):
+    with pytest.raises(InputError, match="cannot replace the template"):
+        llm.chat(HELLO, chat_template_kwargs={"chat_template": "Hi"})
+
+
 def test_text_parts_are_joined(llm):
     content = [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]
     assert "user: one\ntwo<end>" in llm.chat([{"role": "user", "content": content}])[0].prompt

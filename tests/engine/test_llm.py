@@ -9,7 +9,8 @@ from reference import assert_within_tolerance
 from safetensors.torch import load_file, save_file
 from toy_text import write_model
 
-from legato import LLM, KernelError, SamplingParams
+from legato import LLM, InputError, KernelError, SamplingParams
+from legato.engine.pacing import Pacing
 
 PROMPT = {"prompt_token_ids": [5, 17, 300, 42, 8]}
 
@@ -69,6 +70,88 @@ def test_overlapping_requests_draw_as_they_do_alone(llm):
     streams = [llm.stream(PROMPT, SamplingParams(ignore_eos=True, **each)) for each in settings]
     together = [[piece.token_ids[0] for piece in pieces] for pieces in zip(*streams, strict=True)]
     assert together == list(map(list, zip(*(reply(llm, **each) for each in settings), strict=True)))
+
+
+def test_a_batch_gives_each_prompt_its_reply_alone(llm):
+    prompts = [{"prompt_token_ids": list(range(7, 9 + 3 * index))} for index in range(19)]
+    settings = [{"temperature": index % 3, "seed": 0, "max_tokens": 2 + index % 5} for index in range(19)]
+    results = llm.generate(prompts, [SamplingParams(ignore_eos=True, **each) for each in settings])
+    alone = [reply(llm, prompt, **each) for prompt, each in zip(prompts, settings, strict=True)]
+    assert [result.outputs[0].token_ids for result in results] == alone
+
+
+def test_a_choice_depends_only_on_the_seed_and_its_index(llm):
+    def choices(n, seed):
+        params = SamplingParams(n=n, seed=seed, temperature=3, ignore_eos=True, max_tokens=6)
+        return [tuple(output.token_ids) for output in llm.generate(PROMPT, params)[0].outputs]
+
+    three = choices(3, seed=0)
+    assert (choices(1, seed=0), choices(2, seed=0)) == (three[:1], three[:2])
+    assert len({*three, *choices(3, seed=1)}) == 6
+
+
+def test_bias_penalties_and_min_tokens_reach_the_draw(llm):
+    favoured = {"temperature": 0, "logit_bias": {70: 100}, "max_tokens": 4}
+    assert reply(llm, **favoured) == [70] * 4
+    assert reply(llm, **favoured, repetition_penalty=1000).count(70) == 1
+    assert reply(llm, **favoured, stop_token_ids=[70], min_tokens=2).index(70) == 2
+    pair = {"temperature": 0, "logit_bias": {70: 100, 71: 100}, "max_tokens": 24}
+    assert set(reply(llm, **pair, frequency_penalty=2)) == {70, 71}
+    assert reply(llm, **pair, frequency_penalty=2) != reply(llm, **pair, frequency_penalty=-2)
+
+
+def test_logprobs_are_those_of_the_logits(llm):
+    params = SamplingParams(
+        temperature=3, seed=0, max_tokens=4, logprobs=3, prompt_logprobs=2, ignore_eos=True
+    )
+    (result,) = llm.generate(PROMPT, params)
+    output = result.outputs[0]
+    token_ids = result.prompt_token_ids + output.token_ids
+    expected = llm.logits(token_ids[:-1]).log_softmax(-1)
+    first, *reported = result.prompt_logprobs + output.logprobs
+    assert first is None
+    for token, logprobs, row in zip(token_ids[1:], reported, expected, strict=True):
+        assert next(iter(logprobs)) == token
+        assert [each.logprob for each in logprobs.values()] == pytest.approx(
+            row[[*logprobs]].tolist(), abs=0.2
+        )
+    assert [sum(each.rank is not None for each in entry.values()) for entry in reported] == [2] * 4 + [3] * 4
+    chosen = [entry[token].logprob for token, entry in zip(output.token_ids, output.logprobs, strict=True)]
+    assert output.cumulative_logprob == pytest.approx(sum(chosen))
+
+
+@pytest.mark.parametrize("chunk", [64, 128, 4096])
+def test_chunked_and_cached_prompts_give_the_same_logprobs(tiny_model, device, monkeypatch, chunk):
+    monkeypatch.setattr("legato.engine.base.Pacing.of", lambda *_: Pacing(chunk, chunk, 0, math.inf))
+    llm = LLM(tiny_model("llama"), device=device, max_model_len=256)
+    token_ids = list(range(10, 210))
+    expected = llm.logits(token_ids)[-1].log_softmax(-1)
+    for cached in (0, 192):
+        (result,) = llm.generate({"prompt_token_ids": token_ids}, SamplingParams(max_tokens=1, logprobs=20))
+        (logprobs,) = result.outputs[0].logprobs
+        assert result.num_cached_tokens == cached
+        assert [each.logprob for each in logprobs.values()] == pytest.approx(
+            expected[[*logprobs]].tolist(), abs=0.2
+        )
+
+
+def test_updated_weights_answer_as_a_model_loaded_with_them(tiny_model, tmp_path, device):
+    name = "model.layers.0.self_attn.v_proj.weight"
+    folder = edited_copy(tiny_model("llama"), tmp_path, lambda tensors: tensors[name].neg_())
+    llm, fresh = (LLM(each, device=device, max_model_len=128) for each in (tiny_model("llama"), folder))
+    prompt = {"prompt_token_ids": list(range(10, 80))}
+    before = reply(llm, prompt, temperature=0)
+    with pytest.raises(InputError, match="no weight named"):
+        llm.update_weights({"nonsense": torch.zeros(1)})
+    assert reply(llm, prompt, temperature=0) == before
+    llm.update_weights([(name, load_file(folder / "model.safetensors")[name])])
+    assert reply(llm, prompt, temperature=0) == reply(fresh, prompt, temperature=0) != before
+
+
+def test_a_model_may_be_loaded_in_inference_mode(llm, tiny_model, device):
+    with torch.inference_mode():
+        other = LLM(tiny_model("llama"), device=device, max_model_len=128)
+    assert reply(other, temperature=0) == reply(llm, temperature=0)
 
 
 def test_a_dropped_stream_leaves_no_trace(llm):

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from legato import LLM, InputError, SamplingParams
-from legato.engine.request import Filters
 
 
 @pytest.fixture(scope="module")
@@ -31,11 +30,20 @@ def ids(count):
         "stop": ["", ["a", ""], [1], 1],
         "stop_token_ids": [1, ["a"], "12"],
         "ignore_eos": ["false"],
+        "n": [0, 1025, 1.0],
+        "repetition_penalty": [0, -1, 1e-60, 1e60],
+        "presence_penalty": [2.1, None],
+        "frequency_penalty": [-2.1, math.nan, 10**400],
+        "logit_bias": [[1], {"5": 1}, {5: 101}, {5: math.nan}],
+        "min_tokens": [-1, 17],
+        "logprobs": [-1, 21, True],
+        "prompt_logprobs": [-1, 21],
+        "structured_outputs": [{"json_object": True}],
     }.items(),
 )
 def test_a_bad_parameter_is_named(field, values):
     for value in values:
-        with pytest.raises(InputError, match=f"^{field} must be"):
+        with pytest.raises(InputError, match=f"{field} must be"):
             SamplingParams(**{field: value})
 
 
@@ -57,6 +65,8 @@ def test_a_parameter_changed_afterwards_is_checked_too(toy):
         ({"prompt_token_ids": [5, 1003]}, None, "id 1003 in the prompt is outside the vocabulary, 0 to 1002"),
         ({"prompt_token_ids": [-1]}, None, "id -1 in the prompt"),
         (ids(1), SamplingParams(stop_token_ids=[2**40]), "in stop_token_ids is outside"),
+        (ids(1), SamplingParams(logit_bias={1003: 1}), "in logit_bias is outside"),
+        (ids(90), SamplingParams(min_tokens=11, max_tokens=None), "min_tokens is 11, .* room for 10"),
         (ids(1), {"temperature": 0}, "must be a SamplingParams"),
         (ids(90), SamplingParams(max_tokens=11), "has 90 tokens .* holds 100, .* at most 10, not 11"),
         (ids(100), SamplingParams(max_tokens=None), "no room for a reply"),
@@ -65,12 +75,12 @@ def test_a_parameter_changed_afterwards_is_checked_too(toy):
 )
 def test_a_bad_request_is_refused_before_any_work_and_the_next_is_served(toy, prompt, params, complaint):
     llm, backend = toy
-    launches = len(backend.draws)
+    launches = len(backend.launches)
     with pytest.raises(InputError, match=complaint):
         llm.stream(prompt, params)
     with pytest.raises(InputError, match=complaint):
         llm.generate([ids(1), prompt], [None, params])
-    assert len(backend.draws) == launches
+    assert len(backend.launches) == launches
     assert len(llm.generate(ids(1))[0].outputs[0].token_ids) == 16
 
 
@@ -98,16 +108,25 @@ def test_ids_may_come_in_any_sequence(toy, container):
 
 
 def test_unset_fields_come_from_the_generation_config(scripted):
-    llm, _ = scripted(generation={"temperature": 0.6, "top_p": 0.9, "top_k": 20})
+    llm, backend = scripted(
+        generation={"temperature": 0.6, "top_p": 0.9, "top_k": 20, "repetition_penalty": 1.1}
+    )
 
     def sampling(**params):
-        request = llm._requests.from_prompt("Hello", SamplingParams(**params))
-        return request.draw.temperature, request.filters
+        llm.generate("Hello", SamplingParams(**params))
+        draw = backend.launches[-1][0][0].draw
+        return draw.temperature, draw.top_k, draw.top_p, draw.min_p, draw.repetition_penalty
 
-    assert sampling() == (0.6, Filters(top_k=20, top_p=0.9, min_p=0))
-    assert sampling(temperature=2, top_k=0, min_p=0.1) == (2, Filters(top_k=0, top_p=0.9, min_p=0.1))
-    assert sampling(top_k=-1, top_p=1) == (0.6, None)
-    assert sampling(temperature=0) == sampling(temperature=1e-40) == (0, None)
+    assert sampling() == (0.6, 20, 0.9, 0, 1.1)
+    assert sampling(temperature=2, top_k=0, min_p=0.1) == (2, 0, 0.9, 0.1, 1.1)
+    assert sampling(top_k=-1, top_p=1, repetition_penalty=1) == (0.6, 0, 1, 0, 1)
+    assert sampling(temperature=0)[0] == sampling(temperature=1e-40)[0] == 0
+
+
+def test_a_stream_is_one_reply(toy):
+    for params in (SamplingParams(n=2), SamplingParams(prompt_logprobs=0)):
+        with pytest.raises(InputError, match="a stream is one reply"):
+            toy[0].stream("Hello", params)
 
 
 @pytest.mark.parametrize(
@@ -117,6 +136,11 @@ def test_unset_fields_come_from_the_generation_config(scripted):
         ({"max_model_len": 0}, "max_model_len must be at least 2"),
         ({"max_model_len": 5000}, "5,000, and the model's limit is 4,096"),
         ({"load_format": "pickle"}, "load_format must be"),
+        ({"max_num_seqs": 65}, "max_num_seqs must be at most 64"),
+        ({"gpu_memory_utilization": 90}, "gpu_memory_utilization must be from 0 to 1"),
+        ({"kv_cache_memory_bytes": "1G"}, "kv_cache_memory_bytes must be an integer"),
+        ({"max_launch_seconds": 0}, "max_launch_seconds must be above 0"),
+        ({"enable_prefix_caching": "no"}, "enable_prefix_caching must be True or False"),
         ({"num_sms": 0}, "num_sms must be at least 1"),
     ],
 )

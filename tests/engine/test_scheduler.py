@@ -1,120 +1,228 @@
-"""Streams that overlap, are dropped or fail, on a backend that runs one call at a time."""
+"""The scheduler alone, stepped by the test, on a backend that checks its KV."""
 
-from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
+import math
+import random
+from collections import Counter, defaultdict
+from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+import torch
+from toy_text import ScriptedBackend, scripted_reply, scripted_token
 
-from legato import KernelError, SamplingParams
+from legato import ErrorEvent, FinishEvent, PromptEvent, SamplingParams, TokenEvent
+from legato.backends.protocol import Row, not_finite
+from legato.checkpoint.checkpoint import open_checkpoint
+from legato.engine.job import Job
+from legato.engine.pacing import Pacing
+from legato.engine.pages import PagePool
+from legato.engine.scheduler import Scheduler
 
-POOL_PAGES = 4
-LONG = SamplingParams(max_tokens=None)
-
-
-def prompt(length, token=9):
-    return {"prompt_token_ids": [token] * length}
-
-
-def tokens(pieces):
-    return [token for piece in pieces for token in piece.token_ids]
+CONTEXT = 1024
+PACING = Pacing(among_streams=128, alone=1024, per_call=16, doubling_position=math.inf)
 
 
-def assert_idle(llm, backend):
-    assert not backend.busy
-    assert llm._scheduler.pages.free == POOL_PAGES
+class Rig:
+    def __init__(self, requests, pages=256, max_rows=4, max_num_seqs=64, caching=True, seconds=None):
+        self.backend = ScriptedBackend(max_rows)
+        self.scheduler = Scheduler(self.backend, PagePool(pages, caching), PACING, max_num_seqs, seconds)
+        self.events = defaultdict(list)
+        self._requests = requests
+
+    def add(self, token_ids, max_tokens, **params):
+        params = SamplingParams(max_tokens=max_tokens, **params)
+        job = Job(self._requests.from_prompt({"prompt_token_ids": token_ids}, params), self._receive)
+        job.address = job
+        self.scheduler.add([job])
+        return job
+
+    def cancel(self, job):
+        job.over = True
+        self.scheduler.sweep()
+
+    def step(self, hurry=True):
+        self.scheduler.step(lambda: hurry)
+
+    def finish(self):
+        for _ in range(10_000):
+            if not self.scheduler.busy:
+                break
+            self.step(hurry=False)
+        assert not self.scheduler.busy
+        assert self.scheduler.pool.available == self.scheduler.pool.size
+
+    def of(self, job, kind):
+        return [event for event in self.events[job] if isinstance(event, kind)]
+
+    def tokens(self, job, choice=0):
+        return [event.token_id for event in self.of(job, TokenEvent) if event.choice == choice]
+
+    def is_whole(self, job, choice=0):
+        return self.tokens(job, choice) == scripted_reply(
+            job.request.prompt_token_ids, job.request.max_tokens
+        )
+
+    def _receive(self, letters):
+        for job, event in letters:
+            self.events[job].append(event)
 
 
 @pytest.fixture(scope="module")
-def shared(scripted):
-    return scripted()
+def rig(scripted):
+    requests = scripted(max_model_len=CONTEXT)[0]._requests
+    return lambda **options: Rig(requests, **options)
 
 
-def test_a_request_is_one_prefill_and_one_decode(scripted):
-    llm, backend = scripted()
-    llm.generate({"prompt_token_ids": [7, 8, 9]}, LONG)
-    assert (backend.prefills, len(backend.draws)) == ([[7, 8]], 1)
-    assert_idle(llm, backend)
+def test_a_lone_request_is_one_prefill_and_one_launch(rig):
+    run = rig(seconds=0.5)
+    job = run.add([9] * 700, 200)
+    run.finish()
+    assert run.is_whole(job)
+    assert [len(tokens) for tokens in run.backend.prefills] == [699]
+    assert [launch[1:] for launch in run.backend.launches] == [(200, 0.5)]
 
 
-def test_dropping_or_closing_a_stream_stops_it_at_once(shared):
-    llm, backend = shared
-    for _ in llm.stream(prompt(5), LONG):
-        assert backend.busy
-        break
-    assert_idle(llm, backend)
-    stream = llm.stream(prompt(5), LONG)
-    next(stream)
-    stream.close()
-    assert_idle(llm, backend)
+def test_requests_join_and_leave_a_batch_between_tokens(rig):
+    run = rig()
+    first = run.add([5], 30)
+    run.step()
+    second = run.add([6, 7], 10)
+    run.finish()
+    assert [len(members) for members, *_ in run.backend.launches] == [1, 2, 1]
+    assert all(map(run.is_whole, (first, second)))
 
 
-def test_the_backend_is_free_by_the_last_piece(shared):
-    stream = shared[0].stream(prompt(5), SamplingParams(max_tokens=1))
-    assert next(stream).finish_reason == "length"
-    assert_idle(*shared)
+def test_a_stop_string_ends_the_launch_and_the_others_lose_no_token(rig):
+    run = rig()
+    stop = run._requests._tokenizer.token_text(next(t for t in scripted_reply([5], 50) if t < 90))
+    stopped, other = run.add([5], 100, stop=stop), run.add([6], 100)
+    run.finish()
+    assert run.of(stopped, FinishEvent)[0].stop_reason == stop
+    assert [len(members) for members, *_ in run.backend.launches] == [2, 1]
+    assert run.is_whole(other)
 
 
-@pytest.mark.parametrize("failure", [KeyboardInterrupt, KernelError])
-def test_the_engine_works_after_a_failure(scripted, failure):
-    llm, backend = scripted()
-    backend.say([70, failure(), 71, 72])
-    with pytest.raises(failure):
-        llm.generate(prompt(5), LONG)
-    assert_idle(llm, backend)
-    assert llm.generate(prompt(5), SamplingParams(max_tokens=2))[0].outputs[0].token_ids == [71, 72]
+def test_streams_move_between_the_chunks_of_a_long_prompt(rig):
+    run = rig()
+    streams = [run.add([token], 500) for token in range(5, 11)]
+    run.step()
+    long = run.add([9] * 700, 1)
+    while not run.tokens(long):
+        before = [len(run.tokens(job)) for job in streams]
+        run.step(hurry=False)
+        assert all(len(run.tokens(job)) > count for job, count in zip(streams, before, strict=True))
+    assert [len(tokens) for tokens in run.backend.prefills] == [128] * 5 + [59]
 
 
-def test_a_stream_may_be_collected_in_the_middle_of_another_request(scripted):
-    llm, backend = scripted()
-    streams = [llm.stream(prompt(5), LONG)]
-    next(streams[0])
-
-    def collect(history):
-        streams.clear()
-        return 70
-
-    backend.next_token = collect
-    assert llm.generate(prompt(5), SamplingParams(max_tokens=1))[0].outputs[0].token_ids == [70]
-    assert_idle(llm, backend)
+def test_chunks_shrink_as_attention_grows():
+    spec = open_checkpoint(Path(__file__).parents[2] / "benchmarks/shapes/Qwen3-8B", "dummy").spec
+    pacing = Pacing.of(spec, torch.device("cuda"))
+    assert [pacing.tokens(pacing.among_streams, start) for start in (0, 8000, 16000)] == [2048, 1216, 832]
+    assert pacing.tokens(pacing.alone, 0) >= 16000
 
 
-def test_streams_that_fit_together_are_not_recomputed(scripted):
-    llm, backend = scripted()
-    pairs = zip(llm.stream(prompt(5), LONG), llm.stream(prompt(6), LONG), strict=False)
-    assert len(list(islice(pairs, 100))) == 100
-    assert [len(prefill) for prefill in backend.prefills] == [4, 5]
+def test_more_sequences_than_rows_take_fair_turns_and_the_rest_queue(rig):
+    run = rig(max_num_seqs=7)
+    jobs = [run.add([token], 300) for token in range(5, 14)]
+    for _ in range(7):
+        run.step(hurry=False)
+    assert [len(run.tokens(job)) for job in jobs] == [128] * 7 + [0] * 2
+    assert {len(members) for members, *_ in run.backend.launches} == {4}
+    run.finish()
+    assert all(map(run.is_whole, jobs))
 
 
-@settings(max_examples=40)
-@given(
-    lengths=st.lists(st.sampled_from([1, 2, 63, 64, 65, 128, 200]), min_size=3, max_size=3),
-    moves=st.lists(st.tuples(st.integers(0, 3), st.sampled_from([1, 2, 62, 64])), max_size=12),
-)
-def test_any_interleaving_gives_the_replies_of_running_alone(shared, lengths, moves):
-    llm, backend = shared
-    prompts = [prompt(length, token) for token, length in enumerate(lengths, 9)]
-    streams, replies = [llm.stream(each, LONG) for each in prompts], [[], [], []]
-    for index, count in moves:
-        if index < len(streams):
-            replies[index] += tokens(islice(streams[index], count))
-        else:
-            llm.logits([5] * 4 * count)
-    for stream, reply in zip(streams, replies, strict=True):
-        reply += tokens(stream)
-    assert replies == [result.outputs[0].token_ids for result in llm.generate(prompts, LONG)]
-    assert_idle(llm, backend)
+@pytest.mark.parametrize(("caching", "cached"), [(True, 192), (False, 0)])
+def test_the_next_turn_prefills_only_what_is_new(rig, caching, cached):
+    run = rig(caching=caching)
+    first = run.add([9] * 100, 100)
+    run.finish()
+    second = run.add([9] * 100 + run.tokens(first) + [7] * 10, 5)
+    run.finish()
+    assert run.is_whole(second)
+    assert run.of(second, FinishEvent)[0].usage == (210, cached, 5)
+    assert len(run.backend.prefills[-1]) == 209 - cached
 
 
-def test_threads_get_the_replies_of_running_alone(shared):
-    llm, backend = shared
+def test_choices_share_their_prompt_and_each_finishes_once(rig):
+    run = rig()
+    job = run.add([9] * 200, 5, n=3)
+    run.finish()
+    assert [len(tokens) for tokens in run.backend.prefills] == [199, 7, 7]
+    assert [event.choice for event in run.of(job, FinishEvent)] == [0, 1, 2]
+    assert run.events[job][-1].usage == (200, 0, 15)
 
-    def reply(index):
-        if index % 2:
-            return tokens(llm.stream(prompt(100 + index), LONG))
-        return llm.generate(prompt(100 + index), LONG)[0].outputs[0].token_ids
 
-    with ThreadPoolExecutor(8) as pool:
-        assert list(pool.map(reply, range(16))) == [reply(index) for index in range(16)]
-    assert_idle(llm, backend)
+def test_when_pages_run_out_the_youngest_is_recomputed(rig):
+    run = rig(pages=4, caching=False)
+    old, young = run.add([5], 250), run.add([6], 250)
+    run.finish()
+    assert all(map(run.is_whole, (old, young)))
+    assert run.backend.prefills == [[6, *run.tokens(young)[:127]]]
+    assert run.scheduler.totals.preemptions == 1
+
+
+def test_a_cancel_frees_at_once_in_the_queue_in_prefill_and_in_decode(rig):
+    run = rig(max_num_seqs=2)
+    decoding = run.add([5], 500)
+    run.step()
+    in_prefill, queued = run.add([9] * 640, 5), run.add([7], 5)
+    run.step()
+    scheduler, seen = run.scheduler, []
+    for job in (queued, in_prefill, decoding):
+        run.cancel(job)
+        seen.append((len(scheduler.waiting), len(scheduler.running), 256 - scheduler.pool.available))
+    assert seen == [(0, 2, 11), (0, 1, 1), (0, 0, 0)]
+
+
+def test_a_fault_ends_its_own_request_only(rig):
+    run = rig()
+    run.backend.next_token = lambda ids: (
+        not_finite(3) if ids[0] == 5 and len(ids) == 4 else scripted_token(ids)
+    )
+    faulty, sound = run.add([5], 50, n=2), run.add([6], 50)
+    run.finish()
+    assert run.of(faulty, ErrorEvent) == run.events[faulty][-1:]
+    assert "not finite" in str(run.events[faulty][-1].error)
+    assert run.is_whole(sound)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_traffic_on_a_tiny_pool_loses_nothing(rig, seed):
+    rng = random.Random(seed)
+    run = rig(
+        pages=rng.randint(5, 12),
+        max_rows=rng.choice((1, 2, 4)),
+        max_num_seqs=rng.choice((1, 3, 64)),
+        caching=rng.random() < 0.8,
+    )
+    jobs, cancelled = [], set()
+    for _ in range(80):
+        move = rng.random()
+        if move < 0.25:
+            earlier = rng.choice(jobs) if jobs and rng.random() < 0.6 else None
+            history = earlier.request.prompt_token_ids + run.tokens(earlier) if earlier else []
+            prompt = (history + [rng.randint(5, 6)] * 200)[: rng.choice((1, 2, 63, 64, 65, 129, 200))]
+            scored = rng.choice((None, None, 0))
+            jobs.append(
+                run.add(prompt, rng.choice((1, 3, 64, 120)), n=rng.randint(1, 2), prompt_logprobs=scored)
+            )
+        elif move < 0.32 and jobs and not (job := rng.choice(jobs)).over:
+            cancelled.add(job)
+            run.cancel(job)
+        elif move < 0.34:
+            run.scheduler.forget_kv()
+        elif move < 0.36:
+            with run.scheduler.borrow(200) as pages:
+                run.backend.prefill(Row(0, pages), [0] * 200)
+        elif run.scheduler.busy:
+            run.step(hurry=rng.random() < 0.7)
+    run.finish()
+    assert run.scheduler.totals.retired == sum(job.request.params.n for job in jobs)
+    for job in set(jobs) - cancelled:
+        params, length = job.request.params, len(job.request.prompt_token_ids)
+        assert all(run.is_whole(job, choice) for choice in range(params.n))
+        assert Counter(event.choice for event in run.of(job, FinishEvent)) == Counter(range(params.n))
+        if params.prompt_logprobs is not None:
+            assert run.of(job, PromptEvent) == run.events[job][:1]
+            scores = [each.logprob for entry in run.events[job][0].logprobs[1:] for each in entry.values()]
+            assert scores == [-position for position in range(1, length)]

@@ -59,6 +59,7 @@ def test_a_broken_character_does_not_spoil_its_neighbours(toy):
 def test_special_tokens_have_no_text(toy):
     prompt, (world, cat) = split(toy[0], "Hello", " world cat")
     assert stream(toy, prompt, [world, END_OF_TURN, cat]) == [" world", "", " cat"]
+    assert stream(toy, prompt, [world, END_OF_TURN], skip_special_tokens=False) == [" world", "<end>"]
 
 
 @given(text=st.text(st.sampled_from("ab €\n\ufffd") | st.characters(codec="utf-8", exclude_characters="▁<")))
@@ -104,6 +105,11 @@ def test_a_stream_equals_the_plain_reply_and_leaks_no_stop_string(toy, text, sto
         assert text.startswith(plain.text + plain.stop_reason)
     else:
         assert plain.text == text
+
+
+def test_a_stop_string_counts_only_after_min_tokens(toy):
+    pieces = stream(toy, *split(toy[0], "Hello", " cat the cat world"), stop="cat", min_tokens=1)
+    assert ("".join(pieces), pieces[-1].stop_reason) == (" cat the ", "cat")
 
 
 def test_held_text_is_released_by_an_end_token(toy):

@@ -42,7 +42,7 @@ class Checkpoint:
     spec: ModelSpec = field(repr=False)
     config: PreTrainedConfig = field(repr=False)
     end_tokens: frozenset[int]  # of both configs; the tokenizer may have another
-    sampling_defaults: Mapping[str, float | int]  # whichever of temperature, top_p, top_k and min_p are set
+    sampling_defaults: Mapping[str, float | int]  # the fields of SamplingParams that the model sets
     _weights: StoredWeights | DummyWeights = field(repr=False)
 
     @property

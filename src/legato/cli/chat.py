@@ -23,20 +23,38 @@ def chat(
     top_p: options.TopP = None,
     top_k: options.TopK = None,
     min_p: options.MinP = None,
+    repetition_penalty: options.RepetitionPenalty = None,
     seed: options.Seed = None,
     device: options.Device = "auto",
     max_model_len: options.MaxModelLen = None,
     load_format: options.LoadFormat = "auto",
     num_sms: options.NumSms = None,
+    max_launch_seconds: options.MaxLaunchSeconds = None,
+    enable_prefix_caching: options.EnablePrefixCaching = True,
 ) -> None:
     """Talk with a model, one line a turn."""
     params = SamplingParams(
-        temperature=temperature, top_p=top_p, top_k=top_k, min_p=min_p, seed=seed, max_tokens=max_tokens
+        temperature=temperature,
+        top_p=top_p,
+        top_k=top_k,
+        min_p=min_p,
+        repetition_penalty=repetition_penalty,
+        seed=seed,
+        max_tokens=max_tokens,
     )
 
     from legato import LLM
 
-    llm = LLM(model, device=device, max_model_len=max_model_len, load_format=load_format, num_sms=num_sms)
+    llm = LLM(
+        model,
+        device=device,
+        max_model_len=max_model_len,
+        load_format=load_format,
+        max_num_seqs=1,  # so the pool holds one context, and leaves the rest of the memory alone
+        num_sms=num_sms,
+        max_launch_seconds=max_launch_seconds,
+        enable_prefix_caching=enable_prefix_caching,
+    )
     tokenizer = llm.get_tokenizer()
     if tokenizer is None or not tokenizer.chat_template:
         raise InputError(f"{model} has no chat template, so use `legato generate`")

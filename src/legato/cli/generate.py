@@ -10,7 +10,7 @@ from legato.cli import options
 from legato.cli.streaming import TimedReply, note, read_reply
 from legato.engine import checks
 from legato.engine.outputs import TextPiece
-from legato.engine.params import SamplingParams
+from legato.engine.params import SamplingParams, StructuredOutputsParams
 from legato.errors import InputError
 
 
@@ -27,13 +27,16 @@ def generate(
     top_p: options.TopP = None,
     top_k: options.TopK = None,
     min_p: options.MinP = None,
+    repetition_penalty: options.RepetitionPenalty = None,
     seed: options.Seed = None,
     stop: Annotated[list[str] | None, Option(help="End the reply before this text. May repeat.")] = None,
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past the model's end tokens.")] = False,
+    json_schema: Annotated[str | None, Option(help="Reply with JSON that fits this schema.")] = None,
     device: options.Device = "auto",
     max_model_len: options.MaxModelLen = None,
     load_format: options.LoadFormat = "auto",
     num_sms: options.NumSms = None,
+    max_launch_seconds: options.MaxLaunchSeconds = None,
 ) -> None:
     """Stream a reply to one prompt.
 
@@ -44,10 +47,12 @@ def generate(
         top_p=top_p,
         top_k=top_k,
         min_p=min_p,
+        repetition_penalty=repetition_penalty,
         seed=seed,
         max_tokens=max_tokens,
         stop=stop,
         ignore_eos=ignore_eos,
+        structured_outputs=None if json_schema is None else StructuredOutputsParams(json=json_schema),
     )
     if not prompt:
         raise InputError("the prompt is empty")
@@ -55,7 +60,15 @@ def generate(
 
     from legato import LLM
 
-    llm = LLM(model, device=device, max_model_len=max_model_len, load_format=load_format, num_sms=num_sms)
+    llm = LLM(
+        model,
+        device=device,
+        max_model_len=max_model_len,
+        load_format=load_format,
+        max_num_seqs=1,  # so the pool holds one context, and leaves the rest of the memory alone
+        num_sms=num_sms,
+        max_launch_seconds=max_launch_seconds,
+    )
     tokenizer = llm.get_tokenizer()
     if ids is not None:
         stream = llm.stream({"prompt_token_ids": ids}, params)

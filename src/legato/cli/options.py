@@ -11,6 +11,18 @@ MaxModelLen = Annotated[
     int | None, Option(help="The most tokens of prompt and reply.", show_default="the model's limit")
 ]
 NumSms = Annotated[int | None, Option(help="The most SMs that the kernel takes.", show_default="all")]
+GpuMemoryUtilization = Annotated[
+    float | None,
+    Option(help="The share of the device's memory for weights and KV.", show_default="by what is free"),
+]
+KvCacheMemoryBytes = Annotated[
+    int | None, Option(help="The size of the KV pool.", show_default="by what is free")
+]
+EnablePrefixCaching = Annotated[bool, Option(help="Reuse the KV of earlier prompts and replies.")]
+MaxLaunchSeconds = Annotated[
+    float | None,
+    Option(help="How soon the kernel gives way to other work on the GPU.", show_default="no limit"),
+]
 Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
 
 MaxTokens = Annotated[
@@ -23,5 +35,8 @@ TopP = Annotated[
 TopK = Annotated[int | None, Option(help="Keep this many tokens; 0 keeps all.", show_default="the model's")]
 MinP = Annotated[
     float | None, Option(help="Drop tokens below this share of the likeliest.", show_default="the model's")
+]
+RepetitionPenalty = Annotated[
+    float | None, Option(help="Above 1 discourages tokens already in the text.", show_default="the model's")
 ]
 Seed = Annotated[int | None, Option(help="Makes sampling repeatable.", show_default="random")]

@@ -1,1 +1,1 @@
-"""Requests, KV pages, and text in and out."""
+"""Requests, scheduling, KV pages, and text in and out."""

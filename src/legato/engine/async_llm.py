@@ -1,34 +1,96 @@
 """The engine for asyncio programs, such as the server."""
 
+import asyncio
 import os
-from collections.abc import Mapping, Sequence
+import weakref
+from collections import deque
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any, Self
 
-from transformers import PreTrainedTokenizerBase
-
-from legato.backends.select import BackendChoice
-from legato.engine.events import Event, Stats
-from legato.engine.messages import Conversation
+from legato.engine import checks
+from legato.engine.base import BaseLLM
+from legato.engine.events import ErrorEvent, Event, FinishEvent
+from legato.engine.job import Job, Letter
+from legato.engine.messages import Conversation, Tools
 from legato.engine.params import SamplingParams
 from legato.engine.request import Prompt, Request
 
 
+class _Mailbox:
+    """One request's unread events. Only its event loop touches it."""
+
+    def __init__(self, choices: int) -> None:
+        self.events: deque[Event] = deque()
+        self.changed = asyncio.Event()
+        self.choices_left = choices
+
+    def put(self, event: Event) -> None:
+        if not self.choices_left:
+            return
+        self.events.append(event)
+        self.changed.set()
+        if isinstance(event, FinishEvent):
+            self.choices_left -= 1
+        elif isinstance(event, ErrorEvent):
+            self.choices_left = 0
+
+    def shut(self) -> None:
+        self.choices_left = 0
+        self.events.clear()
+        self.changed.set()
+
+
+@dataclass(frozen=True)
+class _LoopCourier:
+    """Those of one loop are equal, so the engine wakes it once a step, however many streams it reads."""
+
+    loop: asyncio.AbstractEventLoop
+
+    def __call__(self, letters: list[Letter]) -> None:
+        with suppress(RuntimeError):  # the loop is closed, and its readers are gone
+            self.loop.call_soon_threadsafe(_deliver, letters)
+
+
+def _deliver(letters: list[Letter]) -> None:
+    for mailbox, event in letters:
+        mailbox.put(event)
+
+
 class EventStream:
     """One request's events, for `async for`. Closing or dropping it cancels the request at once."""
+
+    def __init__(self, llm: "AsyncLLM", request: Request) -> None:
+        self._llm = llm  # a stream keeps its engine running
+        self._mailbox = _Mailbox(request.params.n)
+        jobs = [Job(request, _LoopCourier(asyncio.get_running_loop()), self._mailbox)]
+        llm._worker.submit(jobs, llm._max_waiting_seqs)
+        self._cancel = weakref.finalize(self, llm._worker.cancel, jobs)
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Event:
         """Ends after the last choice's FinishEvent, or an ErrorEvent. It does not raise the error."""
-        raise NotImplementedError
+        mailbox = self._mailbox
+        while not mailbox.events:
+            if not mailbox.choices_left:
+                raise StopAsyncIteration
+            mailbox.changed.clear()
+            await mailbox.changed.wait()
+        return mailbox.events.popleft()
 
     def take(self) -> list[Event]:
         """The events that have already arrived, without waiting: to send several in one write."""
-        raise NotImplementedError
+        events = list(self._mailbox.events)
+        self._mailbox.events.clear()
+        return events
 
     def close(self) -> None:
         """Idempotent, and never blocks. `with stream:` calls it."""
+        self._cancel()
+        self._mailbox.shut()
 
     def __enter__(self) -> Self:
         return self
@@ -37,18 +99,19 @@ class EventStream:
         self.close()
 
 
-class AsyncLLM:
-    """Loading blocks, and needs no event loop.
+class AsyncLLM(BaseLLM):
+    """Takes the arguments of LLM, and `max_waiting_seqs`: how many may queue beyond `max_num_seqs`.
 
-    Options, as for LLM: device, max_model_len, load_format, num_sms, schedule_seed, max_num_seqs,
-    gpu_memory_utilization, kv_cache_memory_bytes, enable_prefix_caching, max_launch_seconds; and
-    max_waiting_seqs, the queue's bound (None: no bound).
+    Loading blocks, and needs no event loop.
     """
 
-    backend: BackendChoice
-    max_model_len: int
-
-    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None: ...
+    def __init__(
+        self, model: str | os.PathLike[str], *, max_waiting_seqs: int | None = None, **options: Any
+    ) -> None:
+        if max_waiting_seqs is not None:
+            max_waiting_seqs = checks.integer("max_waiting_seqs", max_waiting_seqs, 0)
+        self._max_waiting_seqs = max_waiting_seqs
+        super().__init__(model, **options)
 
     def prompt_request(self, prompt: Prompt, sampling_params: SamplingParams | None = None) -> Request:
         """Check and tokenize a string or {"prompt_token_ids": [...]}, or raise InputError.
@@ -56,41 +119,31 @@ class AsyncLLM:
         Any thread may call it: a long prompt or a schema takes milliseconds. The request has `prompt`
         (None for ids), `prompt_token_ids` and `max_tokens`.
         """
-        raise NotImplementedError
+        return self._requests.from_prompt(prompt, sampling_params)
 
     def chat_request(
         self,
         messages: Conversation,
         sampling_params: SamplingParams | None = None,
         *,
-        tools: Sequence[Mapping[str, Any]] | None = None,
+        tools: Tools | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Request:
         """The same for messages in OpenAI's form. The request's `prompt` is the rendered template."""
-        raise NotImplementedError
+        return self._requests.from_chat(messages, sampling_params, tools, chat_template_kwargs)
 
     def submit(self, request: Request) -> EventStream:
         """Queue a request, from the running loop. Raises QueueFullError or EngineClosedError at once."""
-        raise NotImplementedError
-
-    def get_tokenizer(self) -> PreTrainedTokenizerBase | None:
-        raise NotImplementedError
+        return EventStream(self, request)
 
     def token_bytes(self, token_id: int) -> bytes:
         """A token's bytes in the middle of a text, special tokens spelled out; empty without a tokenizer."""
-        raise NotImplementedError
-
-    def stats(self) -> Stats:
-        raise NotImplementedError
+        return self._tokenizer.token_bytes(token_id, skip_special=False) if self._tokenizer else b""
 
     def check_health(self) -> None:
         """Raise EngineClosedError, with the cause, unless the engine takes requests."""
-
-    def warm_up(self) -> None:
-        """Compile every kernel variant and run a first request. It blocks: use `asyncio.to_thread`."""
+        self._worker.check_health()
 
     async def drain(self) -> None:
         """Refuse new requests, and wait for the others to end. Bound it with `asyncio.timeout`."""
-
-    def close(self) -> None:
-        """End unfinished requests with an ErrorEvent (EngineClosedError), and stop the engine."""
+        await asyncio.wrap_future(self._worker.drain())

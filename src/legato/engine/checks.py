@@ -31,7 +31,7 @@ def integer(name: str, value: object, minimum: int | None = None, maximum: int |
 
 
 def number(name: str, value: object, minimum: float, maximum: float = math.inf) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not -math.inf < float(value) < math.inf:
+    if isinstance(value, bool) or not isinstance(value, Real) or not _is_finite(value):
         raise must_be(name, "a finite number", value)
     if not minimum <= float(value) <= maximum:
         span = f"at least {minimum}" if maximum == math.inf else f"from {minimum} to {maximum}"
@@ -62,3 +62,10 @@ def token_ids(name: str, values: object, vocab: int) -> list[int]:
         stray = next(token for token in ids if not 0 <= token < vocab)
         raise InputError(f"token id {stray} in {name} is outside the vocabulary, 0 to {vocab - 1}")
     return ids
+
+
+def _is_finite(value: Real) -> bool:
+    try:
+        return math.isfinite(value)
+    except OverflowError:  # an integer beyond any float
+        return False

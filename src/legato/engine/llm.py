@@ -1,102 +1,73 @@
-"""The engine's public face."""
+"""The engine for programs that wait for their results."""
 
-import os
 import threading
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
-from typing import Any
+from functools import partial
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
-from transformers import PreTrainedTokenizerBase
+from tqdm.auto import tqdm
 
-from legato.backends.kernel_options import KernelOptions
-from legato.backends.select import choose_backend, open_backend
-from legato.checkpoint.checkpoint import open_checkpoint
-from legato.engine import checks
-from legato.engine.memory import explain_out_of_memory, fit_context
-from legato.engine.messages import Conversation
-from legato.engine.outputs import RequestOutput, TextPiece, join_pieces
-from legato.engine.pages import pages_for
+from legato.backends.protocol import Row
+from legato.engine.base import BaseLLM
+from legato.engine.events import ErrorEvent, FinishEvent, PromptEvent, TokenEvent
+from legato.engine.job import Job, Letter
+from legato.engine.messages import Conversation, Tools
+from legato.engine.outputs import CompletionOutput, RequestOutput, TextPiece
 from legato.engine.params import SamplingParams
-from legato.engine.reply import Reply
-from legato.engine.request import Prompt, Request, RequestBuilder
+from legato.engine.request import Prompt, Request
 from legato.engine.scheduler import Scheduler
-from legato.engine.tokenizer import open_tokenizer
 from legato.errors import InputError
+from legato.weights.update import NamedTensors, update_weights
+
+if TYPE_CHECKING:
+    from legato.backends.kernel_backend import KernelBackend
+    from legato.backends.torch_backend import TorchBackend
 
 _Params = SamplingParams | Sequence[SamplingParams] | None
+_UseTqdm = bool | Callable[..., Any]
+
+_LOGITS_AT_ONCE = 64  # bounds their memory on the device, and the wait after Ctrl-C
 
 
-class LLM:
-    """A model loaded for generation. Its methods may be called from any thread.
-
-    Args:
-        model: A Hugging Face hub id or a folder.
-        device: "auto", "cuda", "cuda:N", "cpu", or "emulator" for the CUDA source on the CPU.
-        max_model_len: The most tokens of prompt and reply. None is the model's limit, or what fits.
-        load_format: "auto", or "dummy" for seeded random weights.
-        num_sms: The most SMs that the kernel takes. None is all of them.
-        schedule_seed: Picks the order in which the emulator runs its threads.
-
-    Attributes:
-        backend: What runs the model: its `name`, its `device`, and the `reason` for it.
-        max_model_len: The context length in force.
-    """
-
-    def __init__(
-        self,
-        model: str | os.PathLike[str],
-        *,
-        device: str | torch.device = "auto",
-        max_model_len: int | None = None,
-        load_format: str = "auto",
-        num_sms: int | None = None,
-        schedule_seed: int = 0,
-    ) -> None:
-        if max_model_len is not None:
-            max_model_len = checks.integer("max_model_len", max_model_len, 2)
-        options = KernelOptions(
-            num_sms=None if num_sms is None else checks.integer("num_sms", num_sms, 1),
-            schedule_seed=checks.integer("schedule_seed", schedule_seed, 0),
-        )
-        choice = choose_backend(str(device))  # a wrong device should fail before a download
-        self._checkpoint = checkpoint = open_checkpoint(model, load_format)
-        self.backend = choice.for_model(checkpoint.spec)
-        self.max_model_len = fit_context(checkpoint.spec, max_model_len, torch.device(self.backend.device))
-        self._tokenizer = open_tokenizer(checkpoint.folder)
-        self._requests = RequestBuilder(checkpoint, self._tokenizer, self.max_model_len)
-        pool_pages = pages_for(self.max_model_len)
-        with explain_out_of_memory("loading the model"):
-            self._backend = open_backend(self.backend, checkpoint, pool_pages, self.max_model_len, options)
-        self._scheduler = Scheduler(self._backend, pool_pages)
-        self._completing = threading.Lock()
+class LLM(BaseLLM):
+    """A model loaded for generation. Any thread may call it, and concurrent calls share batches."""
 
     def generate(
-        self, prompts: Prompt | Sequence[Prompt], sampling_params: _Params = None
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: _Params = None,
+        *,
+        use_tqdm: _UseTqdm = True,
     ) -> list[RequestOutput]:
         """Continue each prompt: a string, or {"prompt_token_ids": [...]}. All are checked before any runs."""
         batch = prompts if isinstance(prompts, list | tuple) else [prompts]
         requests = [self._requests.from_prompt(*pair) for pair in _pair_up(batch, sampling_params)]
-        return [self._complete(request) for request in requests]
+        return self._complete(requests, use_tqdm)
 
     def chat(
         self,
         messages: Conversation | Sequence[Conversation],
         sampling_params: _Params = None,
         *,
+        use_tqdm: _UseTqdm = True,
+        tools: Tools | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answer a conversation, or each of a list of them, through the model's chat template."""
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         pairs = _pair_up(messages if several else [messages], sampling_params)
-        requests = [self._requests.from_chat(*pair, chat_template_kwargs) for pair in pairs]
-        return [self._complete(request) for request in requests]
+        requests = [self._requests.from_chat(*pair, tools, chat_template_kwargs) for pair in pairs]
+        return self._complete(requests, use_tqdm)
 
     def stream(
         self,
         prompt: Prompt | Conversation,
         sampling_params: SamplingParams | None = None,
         *,
+        tools: Tools | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Generator[TextPiece, None, None]:
         """Yield a piece of text for each token of the reply to one prompt or one conversation.
@@ -104,25 +75,89 @@ class LLM:
         Bad input raises here, not on the first read. Closing or dropping the stream stops the work.
         """
         if isinstance(prompt, list | tuple):
-            request = self._requests.from_chat(prompt, sampling_params, chat_template_kwargs)
-        elif chat_template_kwargs:
-            raise InputError("chat_template_kwargs needs a list of messages, not a plain prompt")
+            request = self._requests.from_chat(prompt, sampling_params, tools, chat_template_kwargs)
+        elif tools or chat_template_kwargs:
+            raise InputError("tools and chat_template_kwargs need a list of messages, not a plain prompt")
         else:
             request = self._requests.from_prompt(prompt, sampling_params)
-        return Reply(request, self._tokenizer).stream(self._scheduler)
+        if request.params.n > 1 or request.params.prompt_logprobs is not None:
+            raise InputError("a stream is one reply: for n or prompt_logprobs, use generate or AsyncLLM")
+        return self._pieces(request)
 
     def logits(self, token_ids: Sequence[int]) -> torch.Tensor:
         """The logits after each of `token_ids`, through the decode path: float32 [len, vocab] on the CPU."""
-        return self._scheduler.logits(self._requests.check_prompt(token_ids, reply_tokens=0))
+        ids, abandoned = self._requests.check_prompt(token_ids, reply_tokens=0), threading.Event()
+        try:
+            parts = self._worker.call(
+                partial(_teacher_force, self._worker.scheduler, ids, abandoned)
+            ).result()
+        finally:
+            abandoned.set()
+        return torch.cat(parts)
 
-    def get_tokenizer(self) -> PreTrainedTokenizerBase | None:
-        """The model's tokenizer from transformers, or None if its folder has none."""
-        return self._tokenizer.inner if self._tokenizer else None
+    def update_weights(self, named_tensors: NamedTensors) -> None:
+        """Overwrite weights in place, by their names in the checkpoint, and clear the prefix cache.
 
-    def _complete(self, request: Request) -> RequestOutput:
-        # Threads take whole turns, since a switch after each token would relaunch the kernel each time.
-        with self._completing, closing(Reply(request, self._tokenizer).stream(self._scheduler)) as pieces:
-            return RequestOutput(request.prompt, request.prompt_token_ids, [join_pieces(list(pieces))])
+        It happens between two tokens. Unfinished requests go on, from KV computed anew.
+        """
+        scheduler, checkpoint = self._worker.scheduler, self._checkpoint
+        weights = cast("KernelBackend | TorchBackend", self._backend).weights
+
+        def update() -> None:
+            scheduler.forget_kv()  # first, in case the update fails halfway
+            update_weights(weights, checkpoint, named_tensors)
+
+        if self._backend.device.type == "cuda":
+            torch.cuda.current_stream(self._backend.device).synchronize()  # the engine's stream is another
+        self._worker.call(update).result()
+
+    def _events(self, requests: Sequence[Request]) -> Generator[Letter, None, None]:
+        """Run the requests, and yield each event with its request's index. An error ends them all."""
+        mail: SimpleQueue[list[Letter]] = SimpleQueue()
+        jobs = [Job(request, mail.put, index) for index, request in enumerate(requests)]
+        choices_left = sum(request.params.n for request in requests)
+        try:
+            self._worker.submit(jobs)
+            while choices_left:
+                for index, event in mail.get():
+                    if isinstance(event, ErrorEvent):
+                        raise event.error
+                    choices_left -= isinstance(event, FinishEvent)
+                    yield index, event
+        finally:
+            self._worker.cancel(jobs)
+
+    def _pieces(self, request: Request) -> Generator[TextPiece, None, None]:
+        with closing(self._events([request])) as events:
+            for _, event in events:
+                if isinstance(event, TokenEvent):
+                    piece = TextPiece(event.text, [event.token_id], logprobs=event.logprobs)
+                    if not event.last:
+                        yield piece
+                elif isinstance(event, FinishEvent):
+                    piece.finish_reason, piece.stop_reason = event.finish_reason, event.stop_reason
+                    yield piece
+
+    def _complete(self, requests: Sequence[Request], use_tqdm: _UseTqdm) -> list[RequestOutput]:
+        results = [_blank_result(request) for request in requests]
+        total = sum(request.params.n for request in requests)
+        progress = use_tqdm if callable(use_tqdm) else partial(tqdm, disable=not use_tqdm or total < 2)
+        with (
+            progress(total=total, desc="Generating", unit="reply") as bar,
+            closing(self._events(requests)) as events,
+        ):
+            for index, event in events:
+                result = results[index]
+                if isinstance(event, TokenEvent):
+                    _extend(result.outputs[event.choice], event)
+                elif isinstance(event, FinishEvent):
+                    output = result.outputs[event.choice]
+                    output.finish_reason, output.stop_reason = event.finish_reason, event.stop_reason
+                    result.num_cached_tokens = event.usage.cached_tokens
+                    bar.update()
+                elif isinstance(event, PromptEvent):
+                    result.prompt_logprobs = event.logprobs
+        return results
 
 
 def _pair_up(prompts: Sequence[object], params: Any) -> list[tuple[object, SamplingParams | None]]:
@@ -133,3 +168,28 @@ def _pair_up(prompts: Sequence[object], params: Any) -> list[tuple[object, Sampl
             f"got {len(prompts)} prompts and {len(params)} SamplingParams; give one, or one each"
         )
     return list(zip(prompts, params, strict=True))
+
+
+def _blank_result(request: Request) -> RequestOutput:
+    outputs = [CompletionOutput(index, "", [], None, None) for index in range(request.params.n)]
+    return RequestOutput(request.prompt, request.prompt_token_ids, outputs)
+
+
+def _extend(output: CompletionOutput, event: TokenEvent) -> None:
+    output.text += event.text
+    output.token_ids.append(event.token_id)
+    if event.logprobs:
+        output.logprobs = output.logprobs or []
+        output.logprobs.append(event.logprobs)
+        output.cumulative_logprob = (output.cumulative_logprob or 0) + event.logprobs[event.token_id].logprob
+
+
+def _teacher_force(
+    scheduler: Scheduler, token_ids: list[int], abandoned: threading.Event
+) -> list[torch.Tensor]:
+    with scheduler.borrow(len(token_ids)) as pages:
+        return [
+            scheduler.backend.logits(Row(start, pages), token_ids[start : start + _LOGITS_AT_ONCE]).cpu()
+            for start in range(0, len(token_ids), _LOGITS_AT_ONCE)
+            if not abandoned.is_set()
+        ]

@@ -1,15 +1,17 @@
-"""Decides, before anything is loaded, how long a context fits."""
+"""Decides, before anything is loaded, how long a context and how large a KV pool fit."""
 
 import logging
 import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
 from legato.checkpoint.spec import ModelSpec
+from legato.engine import checks
 from legato.engine.pages import pages_for
 from legato.errors import DeviceError, InputError
 from legato.ops.kv_cache import KvCache
@@ -19,39 +21,101 @@ from legato.plan.layout import WeightLayout
 _log = logging.getLogger("legato")
 
 _MAX_WORKSPACE_BYTES = 2 * 10**9  # for prefill's activations and unpacked matrices
-_LOWERED_KV_SHARE = 0.9  # a context that Legato chooses leaves some memory to the rest of the process
+_DEFAULT_KV_SHARE = 0.9  # of what the weights and workspace leave; the rest of the process needs some too
+_DEFAULT_CPU_KV_BYTES = 2 * 10**9  # unless one context needs more: a computer's memory has other uses
+
+
+@dataclass
+class MemoryLimits:
+    max_model_len: int | None
+    max_num_seqs: int
+    gpu_memory_utilization: float | None
+    kv_cache_memory_bytes: int | None
+
+    def __post_init__(self) -> None:
+        if self.max_model_len is not None:
+            self.max_model_len = checks.integer("max_model_len", self.max_model_len, 2)
+        if (share := self.gpu_memory_utilization) is not None:
+            self.gpu_memory_utilization = checks.positive("gpu_memory_utilization", share, 1)
+        if (nbytes := self.kv_cache_memory_bytes) is not None:
+            self.kv_cache_memory_bytes = checks.integer("kv_cache_memory_bytes", nbytes, 1)
+
+
+class _Room:
+    """The memory that a model may take, and the pages of KV that its weights and workspace leave of it."""
+
+    def __init__(self, spec: ModelSpec, device: torch.device) -> None:
+        self._spec = spec
+        self._weights = WeightLayout(spec).nbytes
+        self._workspace = min(self._weights, _MAX_WORKSPACE_BYTES)
+        self.fixed_bytes = self._weights + self._workspace
+        self.page_bytes = KvCache.page_bytes(spec)
+        free = free_bytes(device)
+        self.pages = (free - self.fixed_bytes) // self.page_bytes
+        self._bound = f"{device} has {_size(free)} free"
+
+    def limit(self, kv_bytes: int, bound: str) -> None:
+        if kv_bytes // self.page_bytes <= self.pages:
+            self.pages, self._bound = kv_bytes // self.page_bytes, bound
+
+    def shortage(self, kv_bytes: int, purpose: str) -> str:
+        return (
+            f"{self._bound}, and the model needs {_size(self._weights)} of weights, "
+            f"{_size(self._workspace)} to work in and {_size(kv_bytes)} of KV for {purpose}"
+        )
+
+    def context(self, max_model_len: int | None, lowered_share: float) -> int:
+        limit = self._spec.max_positions
+        if max_model_len is not None and max_model_len > limit:
+            raise InputError(f"max_model_len is {max_model_len:,}, and the model's limit is {limit:,} tokens")
+        length = max_model_len or limit
+        if pages_for(length) <= self.pages:
+            return length
+        sizes = self.shortage(pages_for(length) * self.page_bytes, f"{length:,} tokens")
+        if self.pages < 1:
+            raise DeviceError(f"not enough memory: {sizes}")
+        if max_model_len is not None:
+            raise DeviceError(f"not enough memory: {sizes}; max_model_len={self.pages * PAGE_POSITIONS} fits")
+        length = max(1, int(self.pages * lowered_share)) * PAGE_POSITIONS
+        _log.warning(f"lowering the context to {length:,} tokens: {sizes}")
+        return length
 
 
 def fit_context(spec: ModelSpec, max_model_len: int | None, device: torch.device) -> int:
     """`max_model_len` if it fits; for None, the model's limit, lowered with a notice if it must be."""
-    if max_model_len is not None and max_model_len > spec.max_positions:
-        raise InputError(
-            f"max_model_len is {max_model_len:,}, and the model's limit is {spec.max_positions:,} tokens"
-        )
-    length = max_model_len or spec.max_positions
-    free, weights, page = free_bytes(device), WeightLayout(spec).nbytes, KvCache.page_bytes(spec)
-    workspace = min(weights, _MAX_WORKSPACE_BYTES)
-    spare_pages = (free - weights - workspace) // page
-    if pages_for(length) <= spare_pages:
-        return length
-    sizes = (
-        f"{device} has {_size(free)} free, and the model needs {_size(weights)} of weights, "
-        f"{_size(workspace)} to work in and {_size(pages_for(length) * page)} of KV for {length:,} tokens"
-    )
-    if spare_pages < 1:
-        raise DeviceError(f"not enough memory: {sizes}")
-    if max_model_len is not None:
-        raise DeviceError(f"not enough memory: {sizes}; max_model_len={spare_pages * PAGE_POSITIONS} fits")
-    length = max(1, int(spare_pages * _LOWERED_KV_SHARE)) * PAGE_POSITIONS
-    _log.warning(f"lowering the context to {length:,} tokens: {sizes}")
-    return length
+    return _Room(spec, device).context(max_model_len, _DEFAULT_KV_SHARE)
+
+
+def size_pool(spec: ModelSpec, limits: MemoryLimits, device: torch.device) -> tuple[int, int]:
+    """The context length and the pool's pages, which hold at least one whole context."""
+    room = _Room(spec, device)
+    if (nbytes := limits.kv_cache_memory_bytes) is not None:
+        if nbytes // room.page_bytes > room.pages:
+            raise DeviceError(f"not enough memory: {room.shortage(nbytes, 'kv_cache_memory_bytes')}")
+        room.limit(nbytes, f"kv_cache_memory_bytes allows {_size(nbytes)} of KV")
+    elif (share := limits.gpu_memory_utilization) is not None:
+        allowed = int(share * total_bytes(device))
+        room.limit(allowed - room.fixed_bytes, f"gpu_memory_utilization={share} allows {_size(allowed)}")
+    else:
+        context = room.context(limits.max_model_len, _DEFAULT_KV_SHARE)
+        pages = min(int(room.pages * _DEFAULT_KV_SHARE), limits.max_num_seqs * pages_for(context))
+        if device.type == "cpu":
+            pages = min(pages, _DEFAULT_CPU_KV_BYTES // room.page_bytes)
+        return context, max(pages, pages_for(context))
+    return room.context(limits.max_model_len, lowered_share=1), room.pages
+
+
+def total_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[1]
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         cached_by_torch = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached_by_torch
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    limits = [total_bytes(device)]
     # Linux also tells how much others have left, and a container's limit.
     for path, pattern, unit in (
         ("/proc/meminfo", r"MemAvailable: *(\d+)", 1024),
@@ -74,7 +138,7 @@ def explain_out_of_memory(doing: str) -> Iterator[None]:
         asked = re.search(r"ried to allocate (\S+ [A-Za-z]+)", str(error))
         detail = f", on asking for {asked[1]}" if asked else ""
         raise DeviceError(
-            f"out of memory while {doing}{detail}: free some memory or lower max_model_len"
+            f"out of memory while {doing}{detail}: free some memory, or lower gpu_memory_utilization"
         ) from error
 
 

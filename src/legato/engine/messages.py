@@ -8,6 +8,7 @@ from legato.engine import checks
 from legato.errors import InputError
 
 Conversation = Sequence[Mapping[str, Any]]
+Tools = Sequence[Mapping[str, Any]]
 
 
 def normalise(messages: object) -> list[dict[str, Any]]:

@@ -78,14 +78,18 @@ class SamplingParams:
 
     def _check_adjustments(self) -> None:
         if self.repetition_penalty is not None:
-            self.repetition_penalty = checks.positive("repetition_penalty", self.repetition_penalty)
+            self.repetition_penalty = checks.number(
+                "repetition_penalty", self.repetition_penalty, 0.001, 1000
+            )
         self.presence_penalty = checks.number("presence_penalty", self.presence_penalty, -2, 2)
         self.frequency_penalty = checks.number("frequency_penalty", self.frequency_penalty, -2, 2)
         if self.logit_bias is not None:
             if not isinstance(self.logit_bias, Mapping):
                 raise checks.must_be("logit_bias", "a dict from token ids to numbers", self.logit_bias)
             tokens = checks.integers("the keys of logit_bias", [*self.logit_bias])
-            biases = (checks.number("a logit_bias", b, -_MAX_BIAS, _MAX_BIAS) for b in self.logit_bias.values())
+            biases = (
+                checks.number("a logit_bias", b, -_MAX_BIAS, _MAX_BIAS) for b in self.logit_bias.values()
+            )
             self.logit_bias = dict(zip(tokens, biases, strict=True))
 
     def _check_ending(self) -> None:

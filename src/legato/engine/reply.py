@@ -1,36 +1,44 @@
-"""A request's tokens become text pieces, until something ends the reply."""
+"""A choice's tokens become text, until something ends the reply."""
 
-from collections.abc import Generator
-
-from legato.engine.outputs import TextPiece
+from legato.backends.protocol import Pick
+from legato.engine.outputs import FinishReason, Logprob, Logprobs, StopReason
 from legato.engine.request import Request
-from legato.engine.scheduler import Scheduler
 from legato.engine.text import Detokenizer, StopStrings
 from legato.engine.tokenizer import Tokenizer
 
 
 class Reply:
-    def __init__(self, request: Request, tokenizer: Tokenizer | None) -> None:
+    def __init__(self, request: Request) -> None:
+        self.finish_reason: FinishReason | None = None
+        self.stop_reason: StopReason = None
         self._request = request
-        self._detokenizer = Detokenizer(tokenizer, request.prompt_token_ids) if tokenizer else None
-        self._stops = StopStrings(request.stop)
+        self._length = 0
+        self._stops = StopStrings(request.params.stop or ())
+        tokenizer, skip = request.tokenizer, request.params.skip_special_tokens
+        self._detokenizer = Detokenizer(tokenizer, request.prompt_token_ids, skip) if tokenizer else None
 
-    def stream(self, scheduler: Scheduler) -> Generator[TextPiece, None, None]:
-        try:
-            while not (piece := self._piece(scheduler.next_token(self._request))).finish_reason:
-                yield piece
-        finally:
-            scheduler.release(self._request)
-        # The backend is free by now, so a caller need not read past the last piece.
-        yield piece
-
-    def _piece(self, token: int) -> TextPiece:
+    def add(self, token: int) -> str:
+        """The text that `token` releases."""
         request, stops = self._request, self._stops
+        self._length += 1
         if token in request.draw.stop_tokens:
-            return TextPiece(stops.held, [token], "stop", token if token in request.stop_token_ids else None)
-        text = stops.add(self._detokenizer.add(token)) if self._detokenizer else ""
+            self.finish_reason = "stop"
+            self.stop_reason = token if token in (request.params.stop_token_ids or ()) else None
+            return stops.held
+        text = self._detokenizer.add(token) if self._detokenizer else ""
+        text = stops.add(text, may_stop=self._length > request.params.min_tokens)
         if stops.found is not None:
-            return TextPiece(text, [token], "stop", stops.found)
-        if not request.tokens_left:
-            return TextPiece(text + stops.held, [token], "length")
-        return TextPiece(text, [token])
+            self.finish_reason, self.stop_reason = "stop", stops.found
+        elif self._length == request.max_tokens:
+            self.finish_reason = "length"
+            return text + stops.held
+        return text
+
+
+def describe_logprobs(pick: Pick, tokenizer: Tokenizer | None) -> Logprobs:
+    assert pick.logprob is not None
+    spell = tokenizer.token_text if tokenizer else lambda token: None
+    logprobs = {pick.token: Logprob(pick.logprob, None, spell(pick.token))}
+    for rank, (token, logprob) in enumerate(pick.likeliest, 1):
+        logprobs[token] = Logprob(logprob, rank, spell(token))
+    return logprobs

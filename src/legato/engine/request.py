@@ -1,51 +1,42 @@
 """A prompt and its parameters, checked against the model and ready to run."""
 
 import dataclasses
+import hashlib
 import secrets
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from legato.backends.protocol import Draw
 from legato.checkpoint.checkpoint import Checkpoint
 from legato.engine import checks
+from legato.engine.grammar import Grammar, GrammarCompiler
 from legato.engine.params import SamplingParams
 from legato.engine.tokenizer import Tokenizer
 from legato.errors import InputError
 
 Prompt = str | Mapping[str, Sequence[int]]
 
-_NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
+_NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 _GREEDY_BELOW = 1e-5  # dividing logits by a smaller temperature could overflow float32
 
 
-@dataclass(frozen=True)
-class Filters:
-    top_k: int
-    top_p: float
-    min_p: float
-
-
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Request:
-    prompt: str | None
+    prompt: str | None  # None if it was given as token ids
     prompt_token_ids: list[int]
     max_tokens: int
-    draw: Draw
-    filters: Filters | None  # None if no token is ruled out
-    stop: Sequence[str]
-    stop_token_ids: Sequence[int]  # the caller's; the draw also has the model's end tokens
-    token_ids: list[int] = field(default_factory=list)  # generated so far
-    pages: list[int] = field(default_factory=list)  # if any, they hold the KV of all before `position`
+    params: SamplingParams  # a copy, with the model's defaults filled in
+    draw: Draw  # of the first choice
+    grammar: Grammar | None  # each choice follows a copy
+    tokenizer: Tokenizer | None
 
-    @property
-    def position(self) -> int:
-        """Where the newest token stands. It is the next input."""
-        return len(self.prompt_token_ids) + len(self.token_ids) - 1
-
-    @property
-    def tokens_left(self) -> int:
-        return self.max_tokens - len(self.token_ids)
+    def draw_for(self, choice: int) -> Draw:
+        """Seeds are hashed, not counted up, so that no choice repeats the reply to a neighbouring seed."""
+        if choice == 0:
+            return self.draw
+        digest = hashlib.blake2b(f"{self.draw.seed} {choice}".encode(), digest_size=8).digest()
+        return dataclasses.replace(self.draw, seed=int.from_bytes(digest))
 
 
 class RequestBuilder:
@@ -58,6 +49,7 @@ class RequestBuilder:
         self._vocab_limit = min(self._vocab, tokenizer.id_limit) if tokenizer else self._vocab
         self._end_tokens = {*checkpoint.end_tokens, *(tokenizer.end_tokens if tokenizer else ())}
         self._defaults: dict[str, Any] = {**_NEUTRAL, **checkpoint.sampling_defaults}
+        self._grammars = GrammarCompiler(tokenizer, self._vocab, self._end_tokens) if tokenizer else None
 
     def from_prompt(self, prompt: object, params: SamplingParams | None) -> Request:
         match prompt:
@@ -70,9 +62,9 @@ class RequestBuilder:
         raise checks.must_be("a prompt", 'a string or {"prompt_token_ids": [...]}', prompt)
 
     def from_chat(
-        self, messages: object, params: SamplingParams | None, variables: Mapping[str, Any] | None
+        self, messages: object, params: SamplingParams | None, tools: object, variables: object
     ) -> Request:
-        text = self._text().render_chat(messages, variables or {})
+        text = self._text().render_chat(messages, tools, variables)
         # The template writes BOS itself, if the model wants one.
         return self._build(text, self._text().encode(text, add_special_tokens=False), params)
 
@@ -98,13 +90,14 @@ class RequestBuilder:
         params = self._with_defaults(SamplingParams() if params is None else params)
         ids = self.check_prompt(token_ids, params.max_tokens or 1)
         max_tokens = params.max_tokens or self._max_model_len - len(ids)
-        stop = params.stop or ()
-        if stop and self._tokenizer is None:
+        if params.min_tokens > max_tokens:
+            raise InputError(
+                f"min_tokens is {params.min_tokens:,}, and the context has room for {max_tokens:,}"
+            )
+        if params.stop and self._tokenizer is None:
             raise InputError("this model has no tokenizer, so use stop_token_ids instead of stop")
-        stop_token_ids = checks.token_ids("stop_token_ids", params.stop_token_ids or (), self._vocab)
-        draw = self._draw(params)
-        filters = self._filters(params) if draw.temperature else None
-        return Request(text, ids, max_tokens, draw, filters, stop, stop_token_ids)
+        draw = self._draw(params, len(ids))
+        return Request(text, ids, max_tokens, params, draw, self._grammar(params), self._tokenizer)
 
     def _with_defaults(self, params: object) -> SamplingParams:
         """A copy, checked anew, since the caller may have changed a field after making it."""
@@ -113,17 +106,35 @@ class RequestBuilder:
         unset = {name: value for name, value in self._defaults.items() if getattr(params, name) is None}
         return dataclasses.replace(params, **unset)
 
-    def _draw(self, params: SamplingParams) -> Draw:
-        temperature = params.temperature or 0.0
-        stop_tokens = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else self._end_tokens)}
+    def _draw(self, params: SamplingParams, prompt_length: int) -> Draw:
+        temperature, top_k = params.temperature or 0.0, params.top_k or 0
+        stop_tokens = set(checks.token_ids("stop_token_ids", params.stop_token_ids or (), self._vocab))
+        if params.structured_outputs or not params.ignore_eos:  # nothing can follow a grammar's end
+            stop_tokens |= self._end_tokens
+        checks.token_ids("logit_bias", [*(params.logit_bias or ())], self._vocab)
         return Draw(
             vocab_limit=self._vocab_limit,
             temperature=temperature if temperature >= _GREEDY_BELOW else 0.0,
             seed=secrets.randbits(64) if params.seed is None else params.seed % 2**64,
             stop_tokens=tuple(sorted(stop_tokens)),
+            top_k=top_k if 0 < top_k < self._vocab_limit else 0,
+            top_p=params.top_p or 1.0,
+            min_p=params.min_p or 0.0,
+            repetition_penalty=params.repetition_penalty or 1.0,
+            presence_penalty=params.presence_penalty,
+            frequency_penalty=params.frequency_penalty,
+            logit_bias=params.logit_bias or {},
+            min_position=prompt_length - 1 + params.min_tokens if params.min_tokens else 0,
+            logprobs=params.logprobs,
         )
 
-    def _filters(self, params: SamplingParams) -> Filters | None:
-        top_k = params.top_k if params.top_k and 0 < params.top_k < self._vocab_limit else 0
-        filters = Filters(top_k, params.top_p or 1.0, params.min_p or 0.0)
-        return None if filters == Filters(0, 1.0, 0.0) else filters
+    def _grammar(self, params: SamplingParams) -> Grammar | None:
+        if params.structured_outputs is None:
+            return None
+        if self._grammars is None:
+            raise InputError("this model has no tokenizer, which structured output needs")
+        if params.min_tokens:
+            raise InputError(
+                "min_tokens cannot be kept with structured output, where the grammar ends the reply"
+            )
+        return self._grammars.compile(params.structured_outputs)

@@ -1,124 +1,224 @@
-"""Shares a backend, which runs one call at a time, among all unfinished requests."""
+"""Decides what the backend does next: who is admitted, prefilled, decoded or paused."""
 
-import threading
 from collections import deque
-from collections.abc import Callable, Generator
-from typing import TypeVar
-
-import torch
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from itertools import islice
 
 from legato.backends.protocol import Backend, Row
+from legato.engine.job import Choice, Job, Outbox
 from legato.engine.memory import explain_out_of_memory
-from legato.engine.pages import PageAllocator, pages_for
-from legato.engine.request import Request
-from legato.ops.sampling import sample
+from legato.engine.pacing import Pacing
+from legato.engine.pages import PagePool, pages_for
+from legato.errors import DeviceError
 from legato.plan.abi import PAGE_POSITIONS
 
-_Result = TypeVar("_Result")
+MAX_NUM_SEQS = 64
+
+_LAUNCH_STEPS = 256  # a relaunch is then negligible; pages taken further ahead would evict cached ones
+_STEPS_BETWEEN_CHUNKS = 2
+# With more sequences than a pass holds, a batch gives way after so many steps, or seconds if sooner.
+_ROTATION_STEPS = 16
+_ROTATION_SECONDS = 0.025
+
+
+@dataclass
+class Totals:
+    retired: int = 0  # sequences that have left, for any reason
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    preemptions: int = 0
 
 
 class Scheduler:
-    """The request that asks for a token gets the backend, and the one that had it is paused.
+    """Sequences start in order of arrival, and when pages run out the youngest goes back to the queue.
 
-    A paused request resumes from its last delivered token. It keeps its pages until another needs
-    them, and is then prefilled again.
+    The pool holds a whole context, so the oldest can always finish. Only one thread may call it.
     """
 
-    def __init__(self, backend: Backend, pool_pages: int) -> None:
-        self.pages = PageAllocator(pool_pages)
-        self._backend = backend
-        self._lock = threading.Lock()
-        self._running: tuple[Request, Generator[int, None, None]] | None = None
-        self._holders: list[Request] = []  # the requests that may hold pages, longest idle first
-        self._released: deque[Request] = deque()
+    def __init__(
+        self, backend: Backend, pool: PagePool, pacing: Pacing, max_num_seqs: int, seconds: float | None
+    ) -> None:
+        self.backend = backend
+        self.pool = pool
+        self.max_num_seqs = max_num_seqs
+        self.outbox = Outbox()
+        self.totals = Totals()
+        self.waiting: deque[Choice] = deque()
+        self.running: list[Choice] = []  # oldest first; only the last may be in prefill
+        self._decoding: deque[Choice] = deque()  # in the order of their turns
+        self._pacing = pacing
+        self._seconds = seconds
 
-    def next_token(self, request: Request) -> int:
-        """Append a token to an unfinished request. Whatever happens, `release` it in the end."""
-        return self._in_turn(lambda: self._advance(request))
+    @property
+    def busy(self) -> bool:
+        return bool(self.running or self.waiting)
 
-    def logits(self, token_ids: list[int]) -> torch.Tensor:
-        return self._in_turn(lambda: self._teacher_force(token_ids))
+    def add(self, jobs: Iterable[Job]) -> None:
+        for job in jobs:
+            self.waiting += (Choice(job, index, self.outbox) for index in range(job.request.params.n))
 
-    def release(self, request: Request) -> None:
-        """Stop a request's work and free its pages.
+    def step(self, interrupted: Callable[[], bool]) -> None:
+        """Some prefill, then at least a token for all who decode. It hurries once `interrupted()`."""
+        self._prefill_some()
+        passes = -(-len(self._decoding) // self.backend.max_rows)
+        steps, seconds = _LAUNCH_STEPS, self._seconds
+        if passes > 1:
+            steps, seconds = _ROTATION_STEPS, min(seconds or _ROTATION_SECONDS, _ROTATION_SECONDS)
+        if self._in_prefill():
+            steps = _STEPS_BETWEEN_CHUNKS
+        self.outbox.send()
+        for _ in range(passes):
+            if batch := self._next_batch():
+                self._decode(batch, self._reserve(batch, steps), seconds, interrupted)
 
-        The garbage collector calls this for a dropped stream, maybe on the thread that holds the
-        lock. So if the lock is held, the job is left to its holder.
-        """
-        self._released.append(request)
-        self._reap()
+    def sweep(self) -> None:
+        """Drop every sequence that has finished, failed or been cancelled."""
+        for choice in [choice for choice in self.running if not choice.active]:
+            self._remove(choice)
+            self.totals.retired += 1
+        still_waiting = deque(choice for choice in self.waiting if choice.active)
+        self.totals.retired += len(self.waiting) - len(still_waiting)
+        self.waiting = still_waiting
 
-    def _in_turn(self, work: Callable[[], _Result]) -> _Result:
-        # Only a bare `with` is sure to unlock wherever Ctrl-C lands, so this is no context manager.
+    def fail(self, choices: Iterable[Choice], error: Exception) -> None:
+        for choice in choices:
+            self.outbox.fail(choice.job, error)
+        self.sweep()
+
+    def forget_kv(self) -> None:
+        """All KV is out of date: running sequences will be prefilled again."""
+        while self.running:
+            self._preempt_youngest()
+        self.pool.clear_cache()
+
+    @contextmanager
+    def borrow(self, positions: int) -> Iterator[list[int]]:
+        """Pages for work that is no request."""
+        while (table := self.pool.open(positions)) is None:
+            self._preempt_youngest()
         try:
-            with self._lock, explain_out_of_memory("running the model"):
-                return work()
+            yield table.pages
         finally:
-            self._reap()
+            self.pool.resize(table, 0)
 
-    def _reap(self) -> None:
-        while self._released and not self._lock.locked():
-            with self._lock:
-                while self._released:
-                    self._forget(self._released[0])
-                    self._released.popleft()
+    def _in_prefill(self) -> Choice | None:
+        return self.running[-1] if len(self.running) > len(self._decoding) else None
 
-    def _advance(self, request: Request) -> int:
-        if self._running is None or self._running[0] is not request:
-            self._pause()
-            self._running = request, self._tokens(request)
-        token = next(self._running[1])
-        request.token_ids.append(token)
-        return token
+    def _prefill_some(self) -> None:
+        """A prompt is admitted only when those before it are written, so it finds their pages cached."""
+        pacing, ready = self._pacing, 0
+        work = allowance = float(pacing.among_streams if self._decoding else pacing.alone)
+        while choice := self._in_prefill() or self._admit():
+            count = min(choice.unwritten, max(pacing.tokens(work, choice.written), 0))
+            if work == allowance:
+                count = min(choice.unwritten, max(count, PAGE_POSITIONS))
+            elif count < choice.unwritten:
+                return  # a scrap of a turn is not worth a pass over the weights
+            if count:
+                work -= pacing.work(count, choice.written)
+                self._prefill(choice, count)
+            if not choice.active:
+                self.sweep()
+            elif choice.unwritten:
+                return
+            else:
+                if choice.scoring:
+                    choice.report_scores()
+                self._decoding.insert(ready, choice)  # a first token goes ahead of the rotation
+                ready += 1
 
-    def _teacher_force(self, token_ids: list[int]) -> torch.Tensor:
-        self._pause()
-        table: list[int] = []
+    def _admit(self) -> Choice | None:
+        if not self.waiting or len(self.running) == self.max_num_seqs:
+            return None
+        choice = self.waiting[0]
+        reusable = () if choice.scoring else choice.token_ids[:-1]
+        # A spare page for each running sequence, or the newcomer would be preempted within a few tokens.
+        table = self.pool.open(len(choice.token_ids), reusable, spare=len(self.running))
+        if table is None:
+            return None
+        self.running.append(self.waiting.popleft())
+        choice.table, choice.written = table, table.sealed * PAGE_POSITIONS
+        if choice.job.cached_tokens is None:
+            choice.job.cached_tokens = choice.written
+            self.totals.cached_tokens += choice.written
+            self.totals.prompt_tokens += len(choice.token_ids)
+        return choice
+
+    def _prefill(self, choice: Choice, count: int) -> None:
+        start, request = choice.written, choice.job.request
+        row, token_ids = Row(start, choice.table.pages), choice.token_ids[start : start + count]
         try:
-            self._claim(table, needed=len(token_ids), wanted=len(token_ids))
-            return self._backend.logits(Row(0, table), token_ids).cpu()
-        finally:
-            self.pages.shrink(table, 0)
-
-    def _forget(self, request: Request) -> None:
-        if self._running and self._running[0] is request:
-            self._pause()
-        self.pages.shrink(request.pages, 0)
-        self._holders = [other for other in self._holders if other is not request]
-
-    def _pause(self) -> None:
-        if self._running:
-            request, tokens = self._running
-            tokens.close()
-            self._running = None
-            self.pages.shrink(request.pages, pages_for(request.position))
-
-    def _claim(self, table: list[int], needed: int, wanted: int) -> None:
-        """Cover `needed` positions, evicting paused requests if it must, and up to `wanted` if it can."""
-        for holder in self._holders:
-            if len(table) + self.pages.free < pages_for(needed) and holder.pages is not table:
-                self.pages.shrink(holder.pages, 0)
-        self.pages.grow(table, pages_for(wanted))
-
-    def _tokens(self, request: Request) -> Generator[int, None, None]:
-        self._holders = [*(other for other in self._holders if other is not request), request]
-        while request.tokens_left:
-            position, cached = request.position, bool(request.pages)
-            self._claim(request.pages, needed=position + 1, wanted=position + request.tokens_left)
-            pages = tuple(request.pages)
-            *earlier, token = request.prompt_token_ids + request.token_ids
-            if earlier and not cached:
-                self._backend.prefill(Row(0, pages), earlier)
-            steps = min(request.tokens_left, len(pages) * PAGE_POSITIONS - position)
-            yield from self._decode(request, Row(position, pages), token, steps)
-
-    def _decode(self, request: Request, row: Row, token: int, steps: int) -> Generator[int, None, None]:
-        filters = request.filters
-        if filters is None:
-            yield from self._backend.decode(row, token, steps, request.draw)
+            with explain_out_of_memory("running the model"):
+                if choice.scoring:
+                    following = choice.token_ids[start + 1 : start + count + 1]
+                    ranks, limit = request.params.prompt_logprobs or 0, request.draw.vocab_limit
+                    choice.take_scores(
+                        start, self.backend.prefill_scored(row, token_ids, following, ranks, limit)
+                    )
+                else:
+                    self.backend.prefill(row, token_ids)
+        except DeviceError as error:  # a prompt too large for the memory that is left harms nobody else
+            self.outbox.fail(choice.job, error)
             return
-        # The decode loop cannot filter, so each token comes back here to be picked.
-        for position in range(row.position, row.position + steps):
-            logits = self._backend.logits(Row(position, row.pages), [token])[0]
-            token = sample(logits, request.draw, position, filters.top_k, filters.top_p, filters.min_p)
-            yield token
+        choice.written += count
+        self.pool.seal(choice.table, choice.token_ids, choice.written)
+
+    def _next_batch(self) -> list[Choice]:
+        """Those whose turn it is, with room for a step."""
+        while True:
+            batch = list(islice(self._decoding, self.backend.max_rows))
+            if self._fits(batch, 1):
+                self._decoding.rotate(-len(batch))
+                return batch
+            self._preempt_youngest()
+
+    def _fits(self, batch: list[Choice], steps: int) -> bool:
+        missing = sum(pages_for(choice.written + steps) - len(choice.table.pages) for choice in batch)
+        return missing <= self.pool.available
+
+    def _reserve(self, batch: list[Choice], steps: int) -> int:
+        """Take pages for as many of `steps` as the pool and every member allow."""
+        steps = min(steps, *(choice.tokens_left for choice in batch))
+        if not self._fits(batch, steps):
+            steps = min(steps, *(PAGE_POSITIONS - choice.written % PAGE_POSITIONS for choice in batch))
+        for choice in batch:
+            self.pool.resize(choice.table, choice.written + steps)
+        return steps
+
+    def _decode(
+        self, batch: list[Choice], steps: int, seconds: float | None, interrupted: Callable[[], bool]
+    ) -> None:
+        members, active = [choice.member() for choice in batch], len(batch)
+
+        def should_stop() -> bool:
+            return active < len(batch) or interrupted()
+
+        with closing(self.backend.decode_batch(members, steps, should_stop, seconds)) as launch:
+            for picks in launch:
+                for choice, pick in zip(batch, picks, strict=True):
+                    if choice.active:
+                        self.totals.generated_tokens += choice.take(pick)
+                if not (active := sum(choice.active for choice in batch)):
+                    break  # the last events wait below, so whoever reads them finds the backend free
+                self.outbox.send()
+        for choice in batch:
+            self.pool.seal(choice.table, choice.token_ids, choice.written)
+            self.pool.resize(choice.table, choice.written)
+        if active < len(batch):
+            self.sweep()
+        self.outbox.send()
+
+    def _preempt_youngest(self) -> None:
+        choice = self.running[-1]
+        self._remove(choice)
+        self.waiting.appendleft(choice)
+        self.totals.preemptions += 1
+
+    def _remove(self, choice: Choice) -> None:
+        self.pool.resize(choice.table, 0)
+        self.running.remove(choice)
+        if choice in self._decoding:
+            self._decoding.remove(choice)

@@ -11,14 +11,15 @@ _MAX_UNFINISHED_BYTES = 3  # of one UTF-8 character
 class Detokenizer:
     """Gives whole characters only: one that the prompt began is completed, and one cut short is dropped."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt_token_ids: Sequence[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, prompt_token_ids: Sequence[int], skip_special: bool) -> None:
         self._tokenizer = tokenizer
+        self._skip_special = skip_special
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         for token in prompt_token_ids[-_MAX_UNFINISHED_BYTES:]:
             self.add(token)
 
     def add(self, token: int) -> str:
-        return self._utf8.decode(self._tokenizer.token_bytes(token))
+        return self._utf8.decode(self._tokenizer.token_bytes(token, self._skip_special))
 
 
 class StopStrings:
@@ -29,11 +30,11 @@ class StopStrings:
         self.held = ""  # text that may turn out to begin a stop string
         self.found: str | None = None
 
-    def add(self, text: str) -> str:
+    def add(self, text: str, may_stop: bool) -> str:
         if not self._stops:
             return text
         text = self.held + text
-        if matches := [(text.find(stop), stop) for stop in self._stops if stop in text]:
+        if matches := [(text.find(stop), stop) for stop in self._stops if may_stop and stop in text]:
             start, self.found = min(matches)
             self.held = ""
         else:
@@ -42,4 +43,4 @@ class StopStrings:
         return text[:start]
 
     def _begins_a_stop(self, text: str) -> bool:
-        return any(stop.startswith(text) for stop in self._stops)
+        return any(stop.startswith(text) and stop != text for stop in self._stops)

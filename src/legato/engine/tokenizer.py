@@ -8,6 +8,7 @@ from typing import Any
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from legato.engine import checks
 from legato.engine.messages import normalise
 from legato.errors import CheckpointError, InputError
 
@@ -24,7 +25,7 @@ class Tokenizer:
         self.inner = inner
         self.id_limit = max(inner.get_vocab().values()) + 1
         self.end_tokens = frozenset(() if inner.eos_token_id is None else (inner.eos_token_id,))
-        self._token_bytes: dict[int, bytes] = {}
+        self._token_bytes: dict[tuple[int, bool], bytes] = {}
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         try:
@@ -33,24 +34,26 @@ class Tokenizer:
             raise InputError(f"the prompt is not valid Unicode at character {error.start}") from None
         return list(self.inner.encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
-    def render_chat(self, messages: object, variables: Mapping[str, Any]) -> str:
+    def render_chat(self, messages: object, tools: object, variables: object) -> str:
         if not self.inner.chat_template:
             raise InputError("this model has no chat template, so give it plain text with generate")
-        conversation = normalise(messages)
+        conversation, options = normalise(messages), _template_options(tools, variables)
         try:
-            options = {"add_generation_prompt": True, **variables}
             return str(self.inner.apply_chat_template(conversation, tokenize=False, **options))
         except Exception as error:  # a template is a program, and may raise anything
             raise InputError(f"the chat template rejected these messages: {error}") from error
 
-    def token_bytes(self, token: int) -> bytes:
-        """What `token` adds in the middle of a text: maybe part of a character, and nothing if special."""
-        if token not in self._token_bytes:
-            self._token_bytes[token] = self._spell(token)
-        return self._token_bytes[token]
+    def token_bytes(self, token: int, skip_special: bool = True) -> bytes:
+        """What `token` adds in the middle of a text, which may be part of a character."""
+        if (known := self._token_bytes.get((token, skip_special))) is None:
+            known = self._token_bytes[token, skip_special] = self._spell(token, skip_special)
+        return known
 
-    def _spell(self, token: int) -> bytes:
-        alone = self._decode([token])
+    def token_text(self, token: int) -> str:
+        return self.token_bytes(token, skip_special=False).decode(errors="replace")
+
+    def _spell(self, token: int, skip_special: bool) -> bytes:
+        alone = self._decode([token], skip_special)
         if _REPLACEMENT in alone:
             name = str(self.inner.convert_ids_to_tokens(token))
             if byte := _FALLBACK_BYTE.fullmatch(name):
@@ -58,10 +61,28 @@ class Tokenizer:
             if all(letter in _BYTE_OF_LETTER for letter in name):
                 return bytes(_BYTE_OF_LETTER[letter] for letter in name)
         # SentencePiece drops the space that starts a text, so read the second of two copies.
-        return self._decode([token, token])[len(alone) :].encode()
+        return self._decode([token, token], skip_special)[len(alone) :].encode()
 
-    def _decode(self, token_ids: list[int]) -> str:
-        return str(self.inner.decode(token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+    def _decode(self, token_ids: list[int], skip_special: bool) -> str:
+        # This runs between tokens, and the wrapper in transformers takes several times as long as the work.
+        if self.inner.is_fast:
+            return str(self.inner.backend_tokenizer.decode(token_ids, skip_special))
+        return str(self.inner.decode(token_ids, skip_special, clean_up_tokenization_spaces=False))
+
+
+def _template_options(tools: object, variables: object) -> dict[str, Any]:
+    if not isinstance(variables, Mapping | None):
+        raise checks.must_be("chat_template_kwargs", "a dict", variables)
+    options = {"add_generation_prompt": True, **(variables or {})}
+    if "chat_template" in options:  # transformers would run it, and a server's client may have sent it
+        raise InputError(
+            "chat_template_kwargs holds the template's variables, and cannot replace the template"
+        )
+    if tools:
+        if not isinstance(tools, list | tuple) or not all(isinstance(tool, dict) for tool in tools):
+            raise checks.must_be("tools", "a list of dicts", tools)
+        options["tools"] = list(tools)
+    return options
 
 
 def open_tokenizer(folder: Path) -> Tokenizer | None:

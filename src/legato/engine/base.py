@@ -1,0 +1,97 @@
+"""What LLM and AsyncLLM share: a loaded model, and the life of its engine."""
+
+import os
+import weakref
+
+import torch
+from transformers import PreTrainedTokenizerBase
+
+from legato.backends.kernel_options import KernelOptions
+from legato.backends.select import choose_backend, open_backend
+from legato.checkpoint.checkpoint import open_checkpoint
+from legato.engine import checks
+from legato.engine.events import Stats
+from legato.engine.memory import MemoryLimits, explain_out_of_memory, size_pool
+from legato.engine.pacing import Pacing
+from legato.engine.pages import PagePool
+from legato.engine.request import RequestBuilder
+from legato.engine.scheduler import MAX_NUM_SEQS, Scheduler
+from legato.engine.tokenizer import open_tokenizer
+from legato.engine.worker import Worker
+
+
+class BaseLLM:
+    """A model loaded for generation. Dropping it stops its engine and frees its memory.
+
+    Args:
+        model: A Hugging Face hub id or a folder.
+        device: "auto", "cuda", "cuda:N", "cpu", or "emulator" for the CUDA source on the CPU.
+        max_model_len: The most tokens of prompt and reply. None is the model's limit, or what fits.
+        load_format: "auto", or "dummy" for seeded random weights.
+        max_num_seqs: The most sequences that run together, up to 64. The rest queue.
+        gpu_memory_utilization: The share of the device's memory for the weights, workspace and KV.
+        kv_cache_memory_bytes: The size of the KV pool. With neither, it is sized from free memory.
+        enable_prefix_caching: Whether a prompt reuses the KV of earlier prompts and replies.
+        num_sms: The most SMs that the kernel takes. None is all of them.
+        max_launch_seconds: How soon a launch of the kernel gives way to other work on the GPU.
+        schedule_seed: Picks the order in which the emulator runs its threads.
+
+    Attributes:
+        backend: What runs the model: its `name`, its `device`, and the `reason` for it.
+        max_model_len: The context length in force.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        device: str | torch.device = "auto",
+        max_model_len: int | None = None,
+        load_format: str = "auto",
+        max_num_seqs: int = MAX_NUM_SEQS,
+        gpu_memory_utilization: float | None = None,
+        kv_cache_memory_bytes: int | None = None,
+        enable_prefix_caching: bool = True,
+        num_sms: int | None = None,
+        max_launch_seconds: float | None = None,
+        schedule_seed: int = 0,
+    ) -> None:
+        max_num_seqs = checks.integer("max_num_seqs", max_num_seqs, 1, MAX_NUM_SEQS)
+        limits = MemoryLimits(max_model_len, max_num_seqs, gpu_memory_utilization, kv_cache_memory_bytes)
+        checks.flag("enable_prefix_caching", enable_prefix_caching)
+        if max_launch_seconds is not None:
+            max_launch_seconds = checks.positive("max_launch_seconds", max_launch_seconds, 3600)
+        options = KernelOptions(
+            num_sms=None if num_sms is None else checks.integer("num_sms", num_sms, 1),
+            schedule_seed=checks.integer("schedule_seed", schedule_seed, 0),
+        )
+        choice = choose_backend(str(device))  # a wrong device should fail before a download
+        self._checkpoint = checkpoint = open_checkpoint(model, load_format)
+        self.backend = choice.for_model(checkpoint.spec)
+        place = torch.device(self.backend.device)
+        self.max_model_len, pages = size_pool(checkpoint.spec, limits, place)
+        self._tokenizer = open_tokenizer(checkpoint.folder)
+        self._requests = RequestBuilder(checkpoint, self._tokenizer, self.max_model_len)
+        # Tensors made in the caller's inference mode could not be written on the engine's thread.
+        with explain_out_of_memory("loading the model"), torch.inference_mode(False):
+            self._backend = open_backend(self.backend, checkpoint, pages, self.max_model_len, options)
+        pool, pacing = PagePool(pages, enable_prefix_caching), Pacing.of(checkpoint.spec, place)
+        self._worker = Worker(Scheduler(self._backend, pool, pacing, max_num_seqs, max_launch_seconds))
+        weakref.finalize(self, self._worker.close)  # at exit too
+
+    def get_tokenizer(self) -> PreTrainedTokenizerBase | None:
+        """The model's tokenizer from transformers, or None if its folder has none."""
+        return self._tokenizer.inner if self._tokenizer else None
+
+    def warm_up(self) -> None:
+        """Compile every kernel variant and run a first token, so that no request waits for it. It blocks."""
+        worker = self._worker
+        worker.call(lambda: worker.scheduler.backend.prepare(worker.scheduler.max_num_seqs)).result()
+        worker.call(worker.trial_run).result()
+
+    def stats(self) -> Stats:
+        return self._worker.stats()
+
+    def close(self) -> None:
+        """Stop the engine. Unfinished requests end with an EngineClosedError."""
+        self._worker.close()

@@ -1,0 +1,166 @@
+"""The thread that owns the backend, and the ways in which other threads reach it."""
+
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import closing, nullcontext
+from functools import partial
+from queue import SimpleQueue
+from typing import TypeVar
+
+import torch
+
+from legato.backends.protocol import Draw, Member, Row
+from legato.engine.events import Stats
+from legato.engine.job import Job
+from legato.engine.memory import explain_out_of_memory
+from legato.engine.scheduler import Scheduler
+from legato.errors import EngineClosedError, InputError, LegatoError, QueueFullError
+
+_log = logging.getLogger("legato")
+
+_Result = TypeVar("_Result")
+
+
+class Worker:
+    """Anything in the inbox ends the running launch. With no work, the thread sleeps on the inbox.
+
+    Nothing here refers to the LLM, so a dropped LLM is collected, and its finalizer closes the worker.
+    """
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.scheduler = scheduler  # for this thread alone: reach it through `call`
+        self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()  # `put` is safe even in a finalizer
+        self._gate = threading.RLock()  # no work enters the inbox once there is a refusal
+        self._refusal: str | None = None
+        self._closed = False
+        self._submitted = 0
+        self._ended: Future[None] = Future()
+        self._ended.set_running_or_notify_cancel()  # so that no waiter can cancel it
+        # A daemon, since Python waits for other threads before it runs the finalizer that would end this one.
+        self._thread = threading.Thread(target=self._run, name="legato-engine", daemon=True)
+        self._thread.start()
+
+    def submit(self, jobs: Sequence[Job], max_waiting_seqs: int | None = None) -> None:
+        count = sum(job.request.params.n for job in jobs)
+        with self._gate:
+            self.check_health()
+            if max_waiting_seqs is not None:
+                self._check_room(count, self.scheduler.max_num_seqs + max_waiting_seqs)
+            self._submitted += count
+            self._inbox.put(partial(self.scheduler.add, jobs))
+
+    def cancel(self, jobs: Sequence[Job]) -> None:
+        """It never blocks, so the garbage collector may call it on any thread."""
+        if unfinished := [job for job in jobs if not job.over]:
+            for job in unfinished:
+                job.over = True
+            self._inbox.put(self.scheduler.sweep)
+
+    def call(self, work: Callable[[], _Result]) -> "Future[_Result]":
+        """Run `work` on the engine's thread, between launches."""
+        future: Future[_Result] = Future()
+        with self._gate:
+            self.check_health()
+            self._inbox.put(partial(self._answer, work, future))
+        return future
+
+    def stats(self) -> Stats:
+        scheduler, totals = self.scheduler, self.scheduler.totals
+        running = len(scheduler.running)
+        return Stats(
+            waiting=max(0, self._submitted - totals.retired - running),  # the counts may be a moment apart
+            running=running,
+            kv_pages=scheduler.pool.size,
+            kv_pages_used=scheduler.pool.size - scheduler.pool.available,
+            prompt_tokens_total=totals.prompt_tokens,
+            cached_tokens_total=totals.cached_tokens,
+            generated_tokens_total=totals.generated_tokens,
+            preemptions_total=totals.preemptions,
+        )
+
+    def check_health(self) -> None:
+        if self._refusal:
+            raise EngineClosedError(self._refusal)
+
+    def drain(self) -> "Future[None]":
+        """Refuse new work. The thread ends when the rest is done."""
+        self._refuse("the engine is shutting down")
+        return self._ended
+
+    def close(self) -> None:
+        self._refuse("the engine is closed", at_once=True)
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def trial_run(self) -> None:
+        """Prefill a token and decode another, on the engine's thread. It raises if the backend cannot."""
+        backend = self.scheduler.backend
+        with self.scheduler.borrow(2) as pages:
+            backend.prefill(Row(0, pages), [0])
+            with closing(backend.decode_batch([Member(Row(1, pages), [0], Draw(vocab_limit=1))], 1)) as picks:
+                next(picks)
+
+    def _check_room(self, count: int, capacity: int) -> None:
+        if count > capacity:
+            raise InputError(f"n is {count}, and the engine holds at most {capacity} sequences")
+        if (held := self._submitted - self.scheduler.totals.retired) + count > capacity:
+            raise QueueFullError(f"the queue is full: {held} sequences are running or waiting, of {capacity}")
+
+    def _refuse(self, reason: str, at_once: bool = False) -> None:
+        with self._gate:
+            if not self._closed:
+                self._refusal, self._closed = reason, at_once
+            self._inbox.put(lambda: None)  # wakes the thread
+
+    def _run(self) -> None:
+        scheduler, device = self.scheduler, self.scheduler.backend.device
+        try:
+            with torch.no_grad(), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+                self._serve()
+        except BaseException as error:
+            _log.error(f"the engine has failed: {error}", exc_info=not isinstance(error, LegatoError))
+            self._refuse(f"the engine has failed: {error}", at_once=True)
+        finally:
+            while not self._inbox.empty():
+                self._inbox.get()()
+            scheduler.fail([*scheduler.running, *scheduler.waiting], EngineClosedError(self._refusal))
+            scheduler.outbox.send()
+            self._ended.set_result(None)
+
+    def _serve(self) -> None:
+        while not self._closed:
+            draining = self._refusal is not None  # read first: by then, all accepted work is in the inbox
+            if self._has_mail():
+                self._inbox.get()()
+            elif self.scheduler.busy:
+                self._step()
+            elif draining:
+                return
+            else:
+                self._inbox.get()()
+
+    def _has_mail(self) -> bool:
+        return not self._inbox.empty()
+
+    def _step(self) -> None:
+        scheduler = self.scheduler
+        try:
+            with explain_out_of_memory("running the model"):
+                scheduler.step(self._has_mail)
+        except Exception as error:
+            # The failed call may have left anything in the pages.
+            scheduler.fail(scheduler.running, error)
+            scheduler.forget_kv()
+            self.trial_run()
+            scheduler.outbox.send()
+
+    def _answer(self, work: Callable[[], _Result], future: "Future[_Result]") -> None:
+        try:
+            if self._closed:
+                self.check_health()
+            with explain_out_of_memory("running the model"):
+                future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)

@@ -1,0 +1,127 @@
+import asyncio
+
+import pytest
+from toy_text import scripted_reply
+
+from legato import (
+    AsyncLLM,
+    EngineClosedError,
+    ErrorEvent,
+    FinishEvent,
+    InputError,
+    KernelError,
+    QueueFullError,
+    SamplingParams,
+    TokenEvent,
+)
+
+
+@pytest.fixture
+def serve(scripted):
+    return lambda **options: scripted(front=AsyncLLM, options=options)
+
+
+def submit(llm, token_ids, max_tokens=5, **params):
+    params = SamplingParams(max_tokens=max_tokens, **params)
+    return llm.submit(llm.prompt_request({"prompt_token_ids": token_ids}, params))
+
+
+async def read(stream):
+    return [event async for event in stream]
+
+
+def test_concurrent_streams_are_whole_and_counted(serve):
+    llm, backend = serve()
+    llm.warm_up()
+
+    async def main():
+        return await asyncio.gather(*(read(submit(llm, [9] * 70 + [last])) for last in range(5, 45)))
+
+    for last, (*events, finish) in enumerate(asyncio.run(main()), 5):
+        assert [event.token_id for event in events] == scripted_reply([9] * 70 + [last], 5)
+        assert [event.last for event in events] == [False] * 4 + [True]
+        assert finish == FinishEvent(0, "length", None, (71, 0 if last == 5 else 64, 5))
+    assert llm.stats() == (0, 0, 256, 0, 40 * 71, 39 * 64, 40 * 5, 0)
+    assert backend.prepared == 64
+
+
+def test_a_full_queue_refuses_until_a_stream_is_closed_or_dropped(serve):
+    llm, backend = serve(max_num_seqs=1, max_waiting_seqs=1)
+    backend.step_seconds = 0.01
+
+    async def main():
+        running, queued = submit(llm, [5], None), submit(llm, [6], None)
+        await anext(running)
+        assert llm.stats()[:2] == (1, 1)
+        with pytest.raises(QueueFullError, match="2 sequences"):
+            submit(llm, [7])
+        with pytest.raises(InputError, match="n is 3"):
+            submit(llm, [7], n=3)
+        reader = asyncio.create_task(read(queued))
+        await asyncio.sleep(0)
+        queued.close()
+        del running
+        assert await reader == []
+        await asyncio.wrap_future(llm._worker.call(lambda: None))
+        assert (llm.stats()[:2], llm.stats().kv_pages_used) == ((0, 0), 0)
+        assert len(await read(submit(llm, [7], n=2))) == 12
+
+    asyncio.run(main())
+
+
+def test_a_kernel_error_ends_the_running_and_spares_the_queued(serve):
+    llm, backend = serve(max_num_seqs=1)
+    backend.say([70, KernelError("stalled")])
+
+    async def main():
+        return await asyncio.gather(read(submit(llm, [5])), read(submit(llm, [6])))
+
+    failed, spared = asyncio.run(main())
+    assert [type(event) for event in failed] == [TokenEvent, ErrorEvent]
+    assert [event.token_id for event in spared[:-1]] == scripted_reply([6], 5)
+    llm.check_health()
+
+
+def test_a_drain_finishes_the_old_and_refuses_the_new(serve):
+    llm, backend = serve(max_num_seqs=1)
+    backend.gate.clear()
+
+    async def main():
+        streams = [submit(llm, [5]), submit(llm, [6])]
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(llm.drain(), 0.01)
+        for refused in (llm.check_health, lambda: submit(llm, [7])):
+            with pytest.raises(EngineClosedError, match="shutting down"):
+                refused()
+        backend.gate.set()
+        await llm.drain()
+        assert [len(stream.take()) for stream in streams] == [6, 6]
+
+    asyncio.run(main())
+
+
+def test_closing_sends_an_error_to_the_running_and_the_queued(serve):
+    llm, backend = serve(max_num_seqs=1)
+    backend.step_seconds = 0.01
+
+    async def main():
+        streams = [submit(llm, [5], None), submit(llm, [6], n=2)]
+        llm.close()
+        return [(await read(stream))[-1].error for stream in streams]
+
+    assert [type(error) for error in asyncio.run(main())] == [EngineClosedError] * 2
+
+
+def test_a_stream_whose_loop_has_closed_harms_nobody(serve):
+    llm, backend = serve()
+    backend.gate.clear()
+
+    async def abandon():
+        return submit(llm, [5])
+
+    async def main():
+        return await read(submit(llm, [6], 20))
+
+    with asyncio.run(abandon()):
+        backend.gate.set()
+        assert asyncio.run(main())[-1].finish_reason == "length"
