@@ -32,9 +32,14 @@ class Mutant:
             queue[i] = queue[i]._replace(**fields)
 
     def redirect(self, old, new):
-        """Moves a mailbox, for its writers and its readers alike."""
-        for field in ("source", "target", "partials"):
+        """Moves a mailbox or a counter, for its writers and its readers alike."""
+        for field in ("source", "target", "partials", "counter", "signal"):
             self.edit_all(lambda task, field=field: getattr(task, field) == old, **{field: new})
+
+    def insert(self, queue, task):
+        """At the place where its stage runs."""
+        queue.append(task)
+        queue.sort(key=lambda task: (task.layer, task.op))
 
     def resize(self, **fields):
         self.base = replace(self.base, shared=replace(self.base.shared, **fields))
@@ -42,18 +47,17 @@ class Mutant:
 
 def dropped_wait(mutant):
     """The task settles for what the layer before left."""
-    mutant.nudge("source_tag", [-1], lambda task: task.source != NONE)
+    mutant.nudge("source_tag", [-1], lambda task: task.source_tag)
 
 
 def wrong_tag(mutant):
-    mutant.nudge("target_tag", [-1, 1, 2], lambda task: task.target != NONE)
+    mutant.nudge("target_tag", [-1, 1, 2], lambda task: task.target_tag)
 
 
 def reused_tag(mutant):
     """The second layer's writers and readers agree on the first layer's tag."""
-    op = mutant.rng.choice([Op.OUT, Op.GATE_UP])
-    mutant.edit_all(lambda task: (task.op, task.layer) == (op, 1), target_tag=1)
-    mutant.edit_all(lambda task: (task.op, task.layer) == (op + 1, 1), source_tag=1)
+    mutant.edit_all(lambda task: task.target_tag == 2, target_tag=1)
+    mutant.edit_all(lambda task: task.source_tag == 2, source_tag=1)
 
 
 def too_few_tags(mutant):
@@ -66,11 +70,8 @@ def swapped_tasks(mutant):
 
 
 def moved_task(mutant):
-    """To another worker, at the place where its stage runs."""
     queue, i = mutant.pick()
-    other = mutant.rng.choice([each for each in mutant.queues if each is not queue])
-    other.append(queue.pop(i))
-    other.sort(key=lambda task: (task.layer, task.op))
+    mutant.insert(mutant.rng.choice([each for each in mutant.queues if each is not queue]), queue.pop(i))
 
 
 def dropped_task(mutant):
@@ -106,11 +107,10 @@ def shifted_range(mutant):
 
 
 def idle_poller(mutant):
-    """A task with no rows, which nobody waits for, on one of the least busy workers."""
-    queue, i = mutant.pick(lambda task: task.op in PROJECTIONS)
+    """A first-layer task with no rows, which nobody waits for, on one of the least busy workers."""
+    queue, i = mutant.pick(lambda task: task.op in (Op.QKV, Op.OUT, Op.GATE_UP, Op.ROUTER) and not task.layer)
     other = mutant.rng.choice(sorted(mutant.queues, key=len)[:3])
-    other.append(queue[i]._replace(count=0))
-    other.sort(key=lambda task: (task.layer, task.op))
+    mutant.insert(other, queue[i]._replace(count=0, signal=NONE))
 
 
 def wrong_weights(mutant):
@@ -136,6 +136,94 @@ def small_shared_memory(mutant):
     mutant.resize(**{field: getattr(mutant.base.shared, field) - step})
 
 
+def signals(task):
+    return task.signal != NONE
+
+
+def counts(task):
+    return task.counter != NONE
+
+
+def recount(mutant, counter, change):
+    for queue, i in mutant.find(lambda task: task.counter == counter):
+        queue[i] = queue[i]._replace(arrivals=queue[i].arrivals + change)
+
+
+def dropped_signal(mutant):
+    """Half the time, the readers expect no more than they get."""
+    queue, i = mutant.pick(signals)
+    recount(mutant, queue[i].signal, mutant.rng.choice([0, -1]))
+    queue[i] = queue[i]._replace(signal=NONE)
+
+
+def early_signal(mutant):
+    """The task before gives the signal instead, or as well."""
+    queue, i = mutant.pick(lambda task: signals(task) and task.op is not Op.EMBED)
+    if not signals(queue[i - 1]) and mutant.rng.random() < 0.5:
+        recount(mutant, queue[i].signal, 1)
+        queue[i - 1] = queue[i - 1]._replace(signal=queue[i].signal)
+    else:
+        queue[i - 1 : i + 1] = queue[i - 1]._replace(signal=queue[i].signal), queue[i]._replace(signal=NONE)
+
+
+def wrong_arrivals(mutant):
+    if mutant.rng.random() < 0.5:
+        mutant.nudge("arrivals", [-1, 1], counts)
+    else:
+        queue, i = mutant.pick(counts)
+        recount(mutant, queue[i].counter, mutant.rng.choice([-1, 1]))
+
+
+def wrong_counter(mutant):
+    field, wanted = mutant.rng.choice([("signal", signals), ("counter", counts)])
+    (queue, i), (other, j) = mutant.pick(wanted), mutant.pick(counts)
+    queue[i] = queue[i]._replace(**{field: other[j].counter})
+
+
+def shared_counter(mutant):
+    mutant.redirect(*mutant.rng.sample(sorted({queue[i].counter for queue, i in mutant.find(counts)}), 2))
+
+
+def wrong_pitch(mutant):
+    """Of one writer, or of all of a stage."""
+    queue, i = mutant.pick(lambda task: task.pitch)
+    task = queue[i] = queue[i]._replace(pitch=queue[i].pitch + mutant.rng.choice([-8, 8, 32]))
+    if mutant.rng.random() < 0.5:
+        mutant.edit_all(lambda other: other[:2] == task[:2], pitch=task.pitch)
+
+
+def rerank(mutant, op, layer):
+    tasks = mutant.find(lambda task: task[:2] == (op, layer))
+    for rank, (queue, i) in enumerate(tasks):
+        queue[i] = queue[i]._replace(first=rank, count=len(tasks))
+
+
+def missing_route(mutant):
+    queue, i = mutant.pick(lambda task: task.op is Op.ROUTE)
+    rerank(mutant, *queue.pop(i)[:2])
+
+
+def misplaced_route(mutant):
+    queue, i = mutant.pick(lambda task: task.op is Op.ROUTE)
+    queue.insert(i + mutant.rng.choice([-2, -1, 1, 2]), queue.pop(i))
+
+
+def wrong_rank(mutant):
+    field = mutant.rng.choice(["first", "count"])
+    mutant.nudge(field, [-1, 1], lambda task: task.op in (Op.ROUTE, Op.EXPERT_GATE_UP))
+
+
+def fewer_ranks(mutant):
+    """A worker leaves the experts' gates to the others."""
+    queue, i = mutant.pick(lambda task: task.op is Op.EXPERT_GATE_UP)
+    task = queue.pop(i)
+    rerank(mutant, task.op, task.layer)
+    if signals(task):
+        recount(mutant, task.signal, mutant.rng.choice([0, -1]))
+
+
+COUNTER_MUTATIONS = [dropped_signal, early_signal, wrong_arrivals, wrong_counter, shared_counter, wrong_pitch]
+EXPERT_MUTATIONS = [missing_route, misplaced_route, wrong_rank, fewer_ranks]
 MUTATIONS = [
     dropped_wait,
     wrong_tag,
@@ -150,7 +238,6 @@ MUTATIONS = [
     overlapping_range,
     missing_range,
     shifted_range,
-    idle_poller,
     wrong_weights,
     wrong_window,
     small_ring,

@@ -1,22 +1,56 @@
 """Model shapes for the planner's and the checker's tests."""
 
+from dataclasses import replace
+
 from hypothesis import strategies as st
 
-from legato.checkpoint.spec import AttentionSpec, LayerSpec, MlpSpec, ModelSpec, RopeSpec
+from legato.checkpoint.spec import AttentionSpec, ExpertsSpec, LayerSpec, MlpSpec, ModelSpec, RopeSpec
+from legato.plan.abi import WIDTHS
+from legato.plan.limits import kernel_refusal, widest
+from legato.plan.planner import plan_unchecked
+from legato.plan.program import Machine
 
 
 def shape(
-    hidden=64, width=96, kv_heads=2, group=1, head_dim=64, vocab=90, windows=(None, None), extras=False
+    hidden=64,
+    width=96,
+    kv_heads=2,
+    group=1,
+    head_dim=64,
+    vocab=90,
+    windows=(None, None),
+    extras=False,
+    whole_norm=False,
+    experts=None,
+    dense_layers=(),
 ):
-    """A layer for each of `windows`. `extras` adds biases and query norms, and ties the head."""
+    """A layer for each of `windows`. `extras` adds biases and query norms, and ties the head.
+
+    `experts` is their count, how many are chosen, and their width. All but `dense_layers` then have them.
+    """
     rope = RopeSpec((1.0,) * (head_dim // 2))
-    mixers = (
-        AttentionSpec(kv_heads * group, kv_heads, head_dim, 1.0, rope, window, extras, extras, extras)
-        for window in windows
+    mixer = AttentionSpec(
+        kv_heads * group,
+        kv_heads,
+        head_dim,
+        1.0,
+        rope,
+        None,
+        extras,
+        extras,
+        extras or whole_norm,
+        whole_norm,
     )
-    layers = tuple(LayerSpec(mixer, MlpSpec(width, extras)) for mixer in mixers)
+    dense = MlpSpec(width, extras)
+    sparse = ExpertsSpec(*experts, renormalize=True) if experts else dense
+    layers = tuple(
+        LayerSpec(replace(mixer, window=window), dense if index in dense_layers else sparse)
+        for index, window in enumerate(windows)
+    )
     return ModelSpec(hidden, vocab, layers, 1e-5, 32768, extras)
 
+
+_experts = st.tuples(st.integers(1, 130), st.integers(1, 8), st.integers(1, 2100))
 
 shapes = st.builds(
     shape,
@@ -28,6 +62,15 @@ shapes = st.builds(
     vocab=st.integers(1, 50000),
     windows=st.lists(st.sampled_from([None, 1, 100, 256, 257, 1000, 4096]), min_size=1, max_size=3),
     extras=st.booleans(),
-).filter(lambda spec: spec.layers[0].mixer.heads <= 128)
+    whole_norm=st.booleans(),
+    experts=st.none() | _experts.map(lambda drawn: (max(drawn[:2]), *drawn[1:])),
+    dense_layers=st.sets(st.integers(0, 2), max_size=1),
+).filter(lambda spec: spec.layers[0].mixer.heads <= 128 and not kernel_refusal(spec))
 
-worker_counts = st.integers(1, 148)
+
+@st.composite
+def programs(draw):
+    """Unchecked, on 1 to 148 SMs, at any width that fits."""
+    spec, machine = draw(shapes), Machine(draw(st.integers(1, 148)))
+    width = draw(st.sampled_from([width for width in WIDTHS if width <= widest(spec, machine)]))
+    return plan_unchecked(spec, machine, draw(st.booleans()), width)

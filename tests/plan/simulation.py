@@ -2,20 +2,20 @@
 
 It is the checker's judge, so it shares no code with it and reasons about nothing. A result is a hash of
 all that went into it, and a run is wrong if it hangs, leaves its memory, writes something twice, or
-ends with other logits and KV than a good program's.
+ends with other logits, routes and KV than a good program's.
 
 A worker is three generators: two warps and the producer. Each yields whether it made progress.
 """
 
 import random
-from collections import Counter
+from collections import Counter, defaultdict
 
 from legato.plan import abi
-from legato.plan.abi import Op, Task
+from legato.plan.abi import NONE, Op, Task
 
 WARPS = 2
-CELL = 4  # the words of mail that move together
-STEPS = 3  # enough for a set of votes to be used again
+STEPS = 2
+CELL = 4  # the words of tagged mail that move together; as many plain values take half
 
 
 class MisbehavedError(Exception):
@@ -27,6 +27,16 @@ def require(condition, fault):
         raise MisbehavedError(fault)
 
 
+def cells(mailbox, start, words, size=CELL):
+    """The first word of each cell in a run of words."""
+    require(mailbox % CELL == 0 and start % size == 0, "misaligned")
+    return range(mailbox + start, mailbox + start + words, size)
+
+
+def ceil_to(value, multiple):
+    return -(-value // multiple) * multiple
+
+
 class Worker:
     def __init__(self, index, queue):
         self.index, self.queue = index, queue
@@ -36,31 +46,34 @@ class Worker:
         self.sealed = 0
         self.inputs = {}  # by barrier and warp
         self.residual = {}
-        self.token = 0
-        self.best = frozenset()
+        self.tokens, self.rounds, self.logits = Counter(), Counter(), defaultdict(dict)  # by row
+        self.choices = defaultdict(list)  # by row
+        self.experts = []  # that any row chose
+        self.routed_parity = 0
 
 
 class Warp:
     def __init__(self, run, worker, index):
         self.run, self.worker, self.index = run, worker, index
+        self.own_rows = run.rows[index::WARPS]
         self.barriers = self.step = 0
 
     def loop(self):
-        ops = {Op.EMBED: self.embed, Op.ATTEND: self.attend, Op.MERGE: self.merge, Op.SAMPLE: self.sample}
+        ops = {Op.EMBED: self.embed, Op.ATTEND: self.attend, Op.MERGE: self.merge}
+        ops |= {Op.ROUTE: self.route, Op.LISTEN: self.listen, Op.SAMPLE: self.sample}
         for step in range(STEPS):
             self.step = step
             for task in self.worker.queue:
-                if task.op == Op.LISTEN:
-                    self.run.results["listened", step] = True
-                else:
-                    yield from ops.get(task.op, self.project)(task)
+                yield from ops.get(task.op, self.project)(task)
+                if self.run.wide and task.signal != NONE:
+                    yield from self.signal(task)
 
     def tag(self, tag):
         return self.step * self.run.program.tags_per_step + tag
 
     def receive(self, cells, tag):
-        mail, tag, got = self.run.mail, self.tag(tag), {}
-        require(all(0 <= cell < len(mail) for cell in cells), "read out of bounds")
+        mail, got = self.run.mail, {}
+        self.run.require_inside(cells)
         yield True
         while True:
             fresh = {cell: mail[cell][1] for cell in cells if cell not in got and mail[cell][0] == tag}
@@ -69,22 +82,47 @@ class Warp:
                 return tuple(got[cell] for cell in cells)
             yield bool(fresh)
 
-    def post(self, cells, tag, symbol):
+    def post(self, task, cells, tag, symbol):
         yield True
+        self.run.require_inside(cells)
         for part, cell in enumerate(cells):
-            require(0 <= cell < len(self.run.mail), "write out of bounds")
-            self.run.once("mail", cell, self.step, tag)
-            self.run.mail[cell] = self.tag(tag), hash((symbol, part))
+            self.run.once(cell, self.step, tag, task.op, task.layer)
+            self.run.mail[cell] = tag, symbol if task.op == Op.SAMPLE else hash((symbol, part))
+
+    def input_cells(self, mailbox, start, values):
+        """Where a projection's input lies."""
+        if self.run.wide:
+            return cells(mailbox, start // 2, values // 2, CELL // 2)
+        return cells(mailbox, start, values)
+
+    def send(self, task, row, column, values, symbol, shared=False):
+        """Hands on an input. If `shared`, each warp writes a part."""
+        out = self.input_cells(task.target, row * task.pitch + column, values)
+        tag = -1 if self.run.wide else self.tag(task.target_tag)
+        yield from self.post(task, self.mine(out) if shared else out, tag, symbol)
+
+    def signal(self, task):
+        yield from self.sync()
+        if self.index == WARPS - 1:
+            yield True
+            self.run.require_inside([task.signal])
+            self.run.mail[task.signal] = self.run.mail[task.signal][0] + 1, 0
+
+    def await_counter(self, task):
+        self.run.require_inside([task.counter])
+        while self.index == 0 and self.run.mail[task.counter][0] < (self.step + 1) * task.arrivals:
+            yield False
+        yield from self.sync()
 
     def sync(self, mine=()):
-        """Returns what all the warps brought."""
+        """Returns what each warp brought."""
         self.barriers += 1
         self.worker.inputs[self.barriers, self.index] = mine
         self.worker.arrivals += 1
         yield True
         while self.worker.arrivals < WARPS * self.barriers:
             yield False
-        return hash(tuple(self.worker.inputs[self.barriers, warp] for warp in range(WARPS)))
+        return tuple(self.worker.inputs[self.barriers, warp] for warp in range(WARPS))
 
     def take_tile(self):
         released = self.worker.released
@@ -98,146 +136,256 @@ class Warp:
         return cells[self.index * len(cells) // WARPS : (self.index + 1) * len(cells) // WARPS]
 
     def embed(self, task):
-        for own in range(task.count if self.index == 0 else 0):
-            symbol = hash((task.weights, task.columns, task.first + own, self.worker.token))
-            self.keep_residual(own, symbol)
-            yield from self.post(cells(task.target, task.first + own, 8), task.target_tag, symbol)
+        for row in self.own_rows:
+            for own in range(task.count):
+                symbol = hash((task.weights, task.columns, task.first + own, row, self.worker.tokens[row]))
+                self.keep_residual(row, own, symbol)
+                yield from self.send(task, row, (task.first + own) * 8, 8, symbol)
 
-    def keep_residual(self, own, symbol):
+    def keep_residual(self, row, own, symbol):
         require((own + 1) * 8 <= self.run.program.shared.residual_rows, "residual out of bounds")
-        self.worker.residual[own] = symbol
+        self.worker.residual[row, own] = symbol
+
+    def read_input(self, task, row):
+        run, starts = self.run, [row * task.columns]
+        if task.op == Op.EXPERT_DOWN:
+            starts = [(row * run.chosen + slot) * run.expert_pitch for slot in range(run.chosen)]
+        if not run.wide or task.gain != NONE:
+            staged = len(starts) * ceil_to(task.columns, 1024) // 4
+            require(staged <= run.program.shared.scratch_bytes, "scratch too small")
+        wanted = [
+            cell for at in starts for cell in self.mine(self.input_cells(task.source, at, task.columns))
+        ]
+        if not run.wide:
+            return (yield from self.receive(wanted, self.tag(task.source_tag)))
+        run.require_inside(wanted)
+        yield True
+        return tuple(run.mail[cell][1] for cell in wanted)
 
     def project(self, task):
-        require(-(-task.columns // 1024) * 256 <= self.run.program.shared.scratch_bytes, "scratch too small")
-        mine = yield from self.receive(self.mine(cells(task.source, 0, task.columns)), task.source_tag)
-        if task.count <= 0:
+        blocks, tiles_each = self.run.product(task, self.worker)
+        if self.run.wide:
+            yield from self.await_counter(task)
+        inputs, tiles = [], defaultdict(list)
+        for row in self.run.rows:
+            inputs.append((yield from self.read_input(task, row)))
+        if not blocks:
             return
-        tiles = []
-        for _ in range(task.count):
-            tiles.append((yield from self.take_tile()))
-        x = yield from self.sync(mine)
-        for own, tile in enumerate(tiles if self.index == 0 else ()):
-            block, y = task.first + own, hash((x, tile, task.gain, task.bias))
-            if task.op == Op.HEAD:
-                self.run.result(("logits", self.step, block), y)
-                self.worker.best |= {y}
-                continue
-            if task.op in (Op.OUT, Op.DOWN):
-                y = hash((y, self.worker.residual.get(own, 0)))
-                self.keep_residual(own, y)
-            words = 4 if task.op == Op.GATE_UP else 8
-            yield from self.post(cells(task.target, block, words), task.target_tag, y)
+        for block in blocks:
+            for _ in range(tiles_each):
+                tiles[block].append((yield from self.take_tile()))
+        halves = yield from self.sync(inputs)
+        for row in self.own_rows:
+            x = hash((*(half[row] for half in halves), task.gain, task.bias))
+            for block in blocks:
+                # Another row's experts meet zeros.
+                used = (tile for tile in tiles[block] if tile[0] in (NONE, *self.worker.choices[row]))
+                yield from self.finish(task, row, block, hash((x, *used)))
+
+    def finish(self, task, row, block, y):
+        worker, start = self.worker, row * task.pitch + 8 * block
+        if task.op == Op.HEAD:
+            self.run.result(("logits", self.step, row, block), y)
+            worker.logits[row][block] = y
+        elif task.op in (Op.QKV, Op.ROUTER):
+            words = 1 if task.op == Op.QKV else 2
+            out = cells(task.target, words * start, words * 8)
+            yield from self.post(task, out, self.tag(task.target_tag), y)
+        elif task.op == Op.GATE_UP:
+            yield from self.send(task, row, 4 * block, 4, y)
+        elif task.op == Op.EXPERT_GATE_UP:
+            expert, within = self.run.expert_block(worker, block)
+            if expert in worker.choices[row]:
+                slot = worker.choices[row].index(expert)
+                yield from self.send(task, row, slot * self.run.expert_pitch + 4 * within, 4, y)
+        else:
+            y = hash((y, worker.residual.get((row, block - task.first), 0)))
+            self.keep_residual(row, block - task.first, y)
+            yield from self.send(task, row, 8 * block, 8, y)
+
+    def route(self, task):
+        run, worker = self.run, self.worker
+        words = 2 * ceil_to(run.experts.count, 8)
+        for row in self.own_rows:
+            scores = yield from self.receive(
+                cells(task.source, row * words, words), self.tag(task.source_tag)
+            )
+            dice = random.Random(task.layer + self.step if run.alike else hash(scores))
+            worker.choices[row] = sorted(dice.sample(range(run.experts.count), run.chosen))
+            if task.first == 0:
+                run.result(("route", self.step, task.layer, row), hash(scores))
+        if run.wide:
+            yield from self.sync()
+        if self.index == 0:
+            worker.experts = sorted({expert for row in run.rows for expert in worker.choices[row]})
+            worker.routed_parity ^= 1
+        yield from self.sync()
 
     def attend(self, task):
         run, mixer = self.run, self.run.mixer
-        position, splits = run.position + self.step, run.splits_at_work(task, self.step)
-        for split, kv_head in run.active_units(task, self.step):
-            require(
-                4 * mixer.group * (mixer.head_dim + 8) <= run.program.shared.scratch_bytes,
-                "scratch too small",
-            )
+        for row, split, kv_head in run.active_units(task, self.step):
+            scratch = 4 * mixer.group * (mixer.head_dim + 8)
+            require(scratch <= run.program.shared.scratch_bytes, "scratch too small")
+            position, tag = run.positions[row] + self.step, self.tag(task.source_tag)
             queries = range(kv_head * mixer.group, (kv_head + 1) * mixer.group)
             new = [mixer.heads + kv_head, mixer.heads + mixer.kv_heads + kv_head]
             appends = position // abi.SPAN_POSITIONS % run.program.splits == split
-            heads = [*queries, *new] if appends else queries
-            wanted = [cell for head in heads for cell in cells(task.source, head, mixer.head_dim)]
-            staged = yield from self.sync((yield from self.receive(self.mine(wanted), task.source_tag)))
+            staged = ()
+            whole = [range(mixer.heads + mixer.kv_heads)] if mixer.qk_norm_whole else []
+            for heads in (*whole, [*queries, *new] if appends else queries):
+                starts = (row * (mixer.q_width + 2 * mixer.kv_width) + h * mixer.head_dim for h in heads)
+                wanted = [cell for start in starts for cell in cells(task.source, start, mixer.head_dim)]
+                staged += yield from self.sync((yield from self.receive(self.mine(wanted), tag)))
             y = hash((staged, task.gain, (yield from self.take_tile())))
             for head in queries:
-                if len(splits) > 1:
-                    out = run.partial(task.partials, head, split)
+                symbol = y, head, self.index
+                if len(run.splits_at_work(task, row, self.step)) > 1:
+                    out = run.partial(task.partials, row, head, split)
+                    yield from self.post(task, self.mine(out), tag, symbol)
                 else:
-                    out = cells(task.target, head, mixer.head_dim)
-                yield from self.post(self.mine(out), task.target_tag, (y, head, self.index))
+                    yield from self.send(
+                        task, row, head * mixer.head_dim, mixer.head_dim, symbol, shared=True
+                    )
             if appends and self.index == WARPS - 1:
-                run.result(("kv", task.layer, kv_head, position), staged)
+                run.result(("kv", task.layer, row, kv_head, position), hash(staged))
             yield from self.sync()
 
     def merge(self, task):
-        splits = self.run.splits_at_work(task, self.step)
-        for head in range(task.first, task.first + task.count) if len(splits) > 1 else ():
-            records = [self.run.partial(task.source, head, split) for split in sorted(splits)]
-            wanted = [cell for record in records for cell in (record[-1], *self.mine(record[:-1]))]
-            y = yield from self.receive(wanted, task.source_tag)
-            yield from self.post(
-                self.mine(cells(task.target, head, self.run.mixer.head_dim)), task.target_tag, y
-            )
+        run, mixer = self.run, self.run.mixer
+        for item in range(task.first, min(task.first + task.count, len(run.rows) * mixer.heads)):
+            row, head = divmod(item, mixer.heads)
+            require(row >= 0, "no such row")
+            if len(splits := run.splits_at_work(task, row, self.step)) > 1:
+                records = [run.partial(task.source, row, head, split) for split in sorted(splits)]
+                wanted = [cell for record in records for cell in (record[-1], *self.mine(record[:-1]))]
+                y = yield from self.receive(wanted, self.tag(task.source_tag))
+                yield from self.send(task, row, head * mixer.head_dim, mixer.head_dim, y, shared=True)
+
+    def listen(self, task):
+        self.run.results["listened", self.step] = True
+        yield True
 
     def sample(self, task):
-        worker, workers = self.worker, len(self.run.workers)
+        worker = self.worker
         yield from self.sync()
         if self.index == WARPS - 1:
             worker.sealed = self.step + 1
-        if self.index == 0:
-            ballot = cells(task.target, self.step % 2 * workers + worker.index, CELL)
-            yield from self.post(ballot, task.target_tag, 0)
-            self.run.ballots[self.run.mail[ballot[0]][0], worker.index] = worker.best
-            votes = yield from self.receive(
-                cells(task.source, self.step % 2, CELL * workers), task.source_tag
-            )
-            cast = (self.run.ballots.get((self.tag(task.source_tag), w), ()) for w in range(workers))
-            worker.token, worker.best = hash((frozenset(votes), frozenset().union(*cast))), frozenset()
+        for row in self.own_rows:
+            logits = worker.logits.pop(row, {})
+            token = yield from self.exchange(task, row, frozenset(logits.values()))
+            for _ in range(token % 3):  # as filters and logprobs do, which read the logits back
+                again = (logits.get(block, 0) for block in range(task.first, task.first + task.count))
+                token = yield from self.exchange(task, row, frozenset(hash((y, token)) for y in again))
+            worker.tokens[row] = token
         yield from self.sync()
 
-
-def cells(mailbox, item, words):
-    """Those of the `item`-th run of `words` words."""
-    require(mailbox % CELL == 0, "misaligned")
-    return range((mailbox + item * words) // CELL, (mailbox + (item + 1) * words) // CELL)
+    def exchange(self, task, row, message):
+        worker, words, workers = self.worker, abi.MESSAGE_WORDS, len(self.run.workers)
+        worker.rounds[row] += 1
+        tag = worker.rounds[row]
+        start = (2 * row + tag % 2) * workers * words
+        yield from self.post(task, cells(task.target, start + worker.index * words, words), tag, message)
+        heard = yield from self.receive(cells(task.source, start, workers * words), tag)
+        require(all(isinstance(each, frozenset) for each in heard), "data passed for a message")
+        return hash(frozenset().union(*heard))
 
 
 class Run:
-    def __init__(self, program, position):
-        self.program, self.position, self.mixer = program, position, program.spec.layers[0].mixer
+    def __init__(self, program, positions, alike):
+        self.program, self.positions, self.alike = program, positions[: program.width], alike
+        self.rows, self.wide = range(len(self.positions)), program.width > 1
+        self.mixer, self.experts = program.spec.layers[0].mixer, program.spec.experts
+        if self.experts:
+            self.chosen, self.expert_pitch = self.experts.chosen, ceil_to(self.experts.width, 1024)
+            self.expert_blocks = ceil_to(self.experts.width, 32) // 4
         words, starts = program.table(), program.queue_starts()
         tasks = [Task(*words[at : at + len(Task._fields)]) for at in range(0, len(words), abi.TASK_WORDS)]
         self.workers = [Worker(w, tasks[starts[w] : starts[w + 1]]) for w in range(len(starts) - 1)]
-        self.mail = [(0, 0)] * (program.mail_words // CELL)
-        self.ballots, self.results, self.writes = {}, {}, Counter()
+        self.mail, self.mail_words = defaultdict(lambda: (0, 0)), program.mail_words  # a tag and a symbol
+        self.results, self.written = {}, set()
         self.progressed = False
 
+    def require_inside(self, cells):
+        require(not cells or 0 <= min(cells) <= max(cells) < self.mail_words, "out of bounds")
+
     def once(self, *place):
-        self.writes[place] += 1
-        require(self.writes[place] == 1, f"{place} written twice")
+        require(place not in self.written, "written twice")
+        self.written.add(place)
 
     def result(self, place, symbol):
         self.once(*place)
         self.results[place] = symbol
 
-    def partial(self, mailbox, head, split):
-        return cells(mailbox, head * self.program.splits + split, 2 * self.mixer.head_dim + 4)
+    def partial(self, mailbox, row, head, split):
+        words = 2 * self.mixer.head_dim + 4
+        return cells(mailbox, ((row * self.mixer.heads + head) * self.program.splits + split) * words, words)
 
-    def oldest(self, task, step):
-        return max(0, self.position + step - task.window + 1) if task.window else 0
+    def oldest(self, task, row, step):
+        return max(0, self.positions[row] + step - task.window + 1) if task.window else 0
 
-    def splits_at_work(self, task, step):
-        first, last = (p // abi.SPAN_POSITIONS for p in (self.oldest(task, step), self.position + step))
+    def splits_at_work(self, task, row, step):
+        ends = self.oldest(task, row, step), self.positions[row] + step
+        first, last = (end // abi.SPAN_POSITIONS for end in ends)
         return {span % self.program.splits for span in range(first, last + 1)}
 
     def active_units(self, task, step):
-        splits = self.splits_at_work(task, step)
-        units = (divmod(unit, self.mixer.kv_heads) for unit in range(task.first, task.first + task.count))
-        return [(split, kv_head) for split, kv_head in units if split in splits]
+        at_work, stride = [self.splits_at_work(task, row, step) for row in self.rows], self.program.row_stride
+        for unit in range(task.first, task.first + task.count):
+            slot, kv_head = divmod(unit, self.mixer.kv_heads)
+            for row in self.rows:
+                if (split := (slot - row * stride) % self.program.splits) in at_work[row]:
+                    yield row, split, kv_head
+
+    def product(self, task, worker):
+        """A projection's blocks, and the tiles of each, by the worker's routing as it stands."""
+        used = len(worker.experts) if self.wide or not self.experts else self.chosen
+        if task.op != Op.EXPERT_GATE_UP:
+            return range(task.first, task.first + task.count), used if task.op == Op.EXPERT_DOWN else 1
+        require(task.count > 0, "division by zero")
+        blocks = used * self.expert_blocks
+        return range(blocks * task.first // task.count, blocks * (task.first + 1) // task.count), 1
+
+    def expert_block(self, worker, block):
+        index, within = divmod(block, self.expert_blocks)
+        return self.listed_expert(worker, index), within
+
+    def listed_expert(self, worker, index):
+        require(0 <= index < len(worker.experts), "no such expert is listed")
+        return worker.experts[index]
 
     def produce(self, worker):
+        parity = 0
         for step in range(STEPS):
             for task in worker.queue:
                 if task.op in abi.PROJECTIONS:
-                    for block in range(task.first, task.first + task.count):
-                        yield from self.copy(worker, (task.weights, task.columns, block))
+                    yield from self.copy_weights(task, worker)
                 elif task.op == Op.ATTEND:
-                    for split, kv_head in self.active_units(task, step):
-                        while worker.sealed < step:
-                            yield False
-                        yield from self.copy(
-                            worker, (self.oldest(task, step), self.cached(task, step, split, kv_head))
-                        )
+                    yield from self.copy_kv(task, worker, step)
+                elif task.op == Op.ROUTE:
+                    while worker.routed_parity == parity:
+                        yield False
+                    parity ^= 1
+                    yield True
 
-    def cached(self, task, step, split, kv_head):
-        """The unit's keys and values that this launch has made."""
-        earlier = range(self.position, self.position + step)
-        own = (p for p in earlier if p // abi.SPAN_POSITIONS % self.program.splits == split)
-        return tuple(self.results.get(("kv", task.layer, kv_head, p), 0) for p in own)
+    def copy_weights(self, task, worker):
+        blocks, tiles_each = self.product(task, worker)
+        for block in blocks:
+            for index in range(tiles_each):
+                place = NONE, block
+                if task.op == Op.EXPERT_GATE_UP:
+                    place = self.expert_block(worker, block)
+                elif task.op == Op.EXPERT_DOWN:
+                    place = self.listed_expert(worker, index), block
+                yield from self.copy(worker, (*place, task.weights, task.columns))
+
+    def copy_kv(self, task, worker, step):
+        for row, split, kv_head in self.active_units(task, step):
+            while worker.sealed < step:
+                yield False
+            earlier = range(self.positions[row], self.positions[row] + step)
+            own = (p for p in earlier if p // abi.SPAN_POSITIONS % self.program.splits == split)
+            cached = (self.results.get(("kv", task.layer, row, kv_head, p), 0) for p in own)
+            yield from self.copy(worker, (self.oldest(task, row, step), *cached))
 
     def copy(self, worker, tile):
         slots = self.program.shared.slots if self.program.machine.tiles_in_flight else 0
@@ -247,22 +395,19 @@ class Run:
         self.progressed = True
 
     def finish(self, rng, suspects):
-        """Runs to the end. The warps of one worker, or just one of them, move only when nothing else can."""
+        """Runs to the end. Some threads of one worker move only when nothing else can."""
         shared = self.program.shared
-        others = 8 * shared.scratch_bytes + 4 * shared.residual_rows
+        others = 8 * shared.scratch_bytes + 4 * self.program.width * shared.residual_rows
         require(shared.slots * abi.SLOT_BYTES + others <= shared.total_bytes, "shared memory overflows")
-        victim, slow = (
-            self.workers[rng.choice(suspects or range(len(self.workers)))],
-            rng.choice([(), (0,), (1,), (0, 1)]),
-        )
-        eager, starved = [self.produce(worker) for worker in self.workers], []
+        victim = self.workers[rng.choice(suspects or range(len(self.workers)))]
+        slow = rng.choice([(), (0,), (1,), (0, 1), (WARPS,)])
+        eager, starved = [], []
         for worker in self.workers:
-            for index in range(WARPS):
-                (starved if worker is victim and index in slow else eager).append(
-                    Warp(self, worker, index).loop()
-                )
+            threads = [*(Warp(self, worker, index).loop() for index in range(WARPS)), self.produce(worker)]
+            for index, thread in enumerate(threads):
+                (starved if worker is victim and index in slow else eager).append(thread)
         while eager or starved:
-            require(self.sweep(eager, rng, 4) or self.sweep(starved, rng, 1), "hang")
+            require(self.sweep(eager, rng, 8) or self.sweep(starved, rng, 1), "hang")
         return self.results
 
     def sweep(self, threads, rng, longest_burst):
@@ -278,6 +423,9 @@ class Run:
         return self.progressed
 
 
-def simulate(program, position, seed, suspects=()):
-    """The logits and KV of a run from `position`, starving one of `suspects`. Raises MisbehavedError."""
-    return Run(program, position).finish(random.Random(seed), suspects)
+def simulate(program, positions, alike, seed, suspects=()):
+    """The results of a run with a row at each of `positions` that fits. Raises MisbehavedError.
+
+    If `alike`, all rows choose the same experts. One of `suspects` is starved.
+    """
+    return Run(program, positions, alike).finish(random.Random(seed), suspects)

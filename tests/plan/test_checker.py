@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from plan.mutations import Mutant
-from plan.shapes import shape, shapes, worker_counts
+from plan.mutations import Mutant, recount, rerank
+from plan.shapes import programs, shape
 
 from legato.errors import KernelError
 from legato.plan import planner
-from legato.plan.abi import MAX_TAG, PLACE_BITS, SPAN_POSITIONS, Op, Task
+from legato.plan.abi import MAX_TAG, NONE, PLACE_BITS, SPAN_POSITIONS, WIDTHS, Op, Task
 from legato.plan.check.checker import check
 from legato.plan.check.regimes import Regimes
 from legato.plan.planner import plan, plan_unchecked
@@ -21,17 +21,17 @@ from legato.plan.program import Machine, Program
 
 
 @settings(max_examples=60)
-@given(shapes, worker_counts, st.booleans())
-def test_the_planners_programs_are_accepted(spec, workers, keep_activations):
-    program = plan_unchecked(spec, Machine(workers), keep_activations)
+@given(programs())
+def test_the_planners_programs_are_accepted(program):
     assert check(program).tasks == program.queue_starts()[-1]
 
 
-def test_a_narrow_model_is_accepted_on_every_count_of_sms():
+@pytest.mark.parametrize("width", WIDTHS)
+def test_a_narrow_model_is_accepted_on_every_count_of_sms(width):
     """Most workers idle in most stages, so the fewest waits order them."""
-    spec = shape(hidden=32, width=32, kv_heads=1, vocab=8, windows=(None, 300))
-    for workers in range(1, 149):
-        assert check(plan_unchecked(spec, Machine(workers))).waits > workers
+    spec = shape(32, 32, 1, vocab=8, windows=(None, 300, 1), experts=(3, 2, 32), dense_layers=[1])
+    for workers in range(1, 149, 1 if width == 1 else 7):
+        assert check(plan_unchecked(spec, Machine(workers), width=width)).waits > workers
 
 
 def test_layers_of_different_widths_are_accepted():
@@ -41,12 +41,13 @@ def test_layers_of_different_widths_are_accepted():
 
 
 def test_plan_checks_what_it_builds(monkeypatch):
-    monkeypatch.setattr(planner, "VOTE_WORDS", 2)
-    with pytest.raises(KernelError, match=r"unsafe program: SAMPLE .* `votes` .* outside"):
+    monkeypatch.setattr(planner, "MESSAGE_WORDS", 2)
+    with pytest.raises(KernelError, match=r"unsafe program: SAMPLE .* `messages` .* outside"):
         plan(shape(), Machine(4))
 
 
-def test_llama_8b_takes_under_two_seconds():
+@pytest.mark.parametrize("width", WIDTHS)
+def test_llama_8b_takes_under_two_seconds(width):
     config = json.loads(
         (Path(__file__).parents[2] / "benchmarks/shapes/Llama-3.1-8B/config.json").read_text()
     )
@@ -60,7 +61,7 @@ def test_llama_8b_takes_under_two_seconds():
         vocab=config["vocab_size"],
         windows=[None] * config["num_hidden_layers"],
     )
-    program = plan_unchecked(spec, Machine(132))
+    program = plan_unchecked(spec, Machine(132), width=width)
     started = time.process_time()  # which a busy machine's other processes do not add to
     assert check(program).tasks > 20_000
     assert time.process_time() - started < 2
@@ -91,6 +92,12 @@ def test_the_regimes_are_exactly_those_that_positions_reach(windows, splits):
 def mutant():
     """Two layers on 40 workers, most of which have no rows in a given stage."""
     return Mutant(plan(shape(hidden=32, width=32, kv_heads=1, vocab=8), Machine(40)))
+
+
+@pytest.fixture
+def batch():
+    """The same at width 8, with experts that have 16 blocks to deal when all rows choose alike."""
+    return Mutant(plan(shape(hidden=32, kv_heads=1, vocab=8, experts=(4, 2, 32)), Machine(40), width=8))
 
 
 def stage(op, layer):
@@ -140,7 +147,9 @@ def test_a_mailbox_may_be_shared_once_its_readers_are_done(mutant):
 
 def test_a_second_vote_is_refused(mutant):
     mutant.queues[3].append(mutant.queues[3][-1])
-    assert_refused(mutant.program, r"SAMPLE of layer 2 on SM 3 and SAMPLE .* both post word 12 of `votes`")
+    assert_refused(
+        mutant.program, r"SAMPLE of layer 2 on SM 3 and SAMPLE .* both post element 3 of `messages`"
+    )
 
 
 def test_residual_rows_cannot_move(mutant):
@@ -154,7 +163,11 @@ def test_residual_rows_cannot_move(mutant):
 @pytest.mark.parametrize(
     ("op", "fields", "message"),
     [
-        (Op.OUT, {"source_tag": 1}, r"`attended` of layer 1 .* tag 2, but OUT of layer 1 .* SM 0 .* tag 1"),
+        (
+            Op.OUT,
+            {"source_tag": 1},
+            r"`attended` of layer 1 .* tag 2 .*, but OUT of layer 1 .* SM 0 .* tag 1",
+        ),
         (Op.QKV, {"weights": 0}, r"QKV of layer 1 \[0:1\] on SM \d+ has weights 0, not \d+"),
         (
             Op.QKV,
@@ -164,7 +177,7 @@ def test_residual_rows_cannot_move(mutant):
         (Op.QKV, {"first": -1}, r"QKV of layer 1 \[-1:0\] on SM \d+ reaches outside the 24 blocks"),
         (Op.MERGE, {"count": 0}, "no task does head 0 of MERGE of layer 1"),
         (Op.DOWN, {"layer": 2}, r"DOWN of layer 2 \[0:1\] on SM 0 is no part of this model"),
-        (Op.DOWN, {"op": 12}, "the kernel has no op 12"),
+        (Op.DOWN, {"op": 14}, "the kernel has no op 14"),
         (Op.DOWN, {"weights": 2**31}, "does not fit 32 bits"),
     ],
 )
@@ -179,6 +192,8 @@ def test_a_wrong_field_is_named(mutant, op, fields, message):
     [
         ({"tags_per_step": 2}, r"uses tag 3, and a step has 1 to 2"),
         ({"tags_per_step": MAX_TAG + 1}, "a step has from 1 to 65535 tags"),
+        ({"width": 4}, r"width is one of \(1, 8, 16\), not 4"),
+        ({"machine": Machine(40, tiles_in_flight=1)}, "needs 2 tiles in flight, not 1"),
         ({"splits": 33}, "from 1 to 32 splits"),
         ({"machine": Machine(41)}, "among 41 SMs"),
         ({"machine": Machine(40, shared_bytes=100_000)}, r"needs \d+ bytes of shared memory, and has 100000"),
@@ -187,6 +202,80 @@ def test_a_wrong_field_is_named(mutant, op, fields, message):
 )
 def test_a_wrong_constant_is_named(mutant, fields, message):
     assert_refused(replace(mutant.base, **fields), message)
+
+
+@pytest.mark.parametrize(
+    ("op", "fields", "message"),
+    [
+        (Op.OUT, {"signal": NONE}, r"no signal covers what OUT of layer 1 \[0:1\] on SM 0 writes of `mixed`"),
+        (
+            Op.OUT,
+            {"signal": 0},
+            r"OUT of layer 1 .* signals word 0, but .* counts `mixed` of layer 1 at word",
+        ),
+        (Op.QKV, {"signal": 0}, r"QKV of layer 1 .* signals, and writes no value that has a counter"),
+        (Op.ROUTER, {"arrivals": 3}, r"ROUTER .* waits for 3 signals .* but `mixed` of layer 1 has 4"),
+        (Op.QKV, {"pitch": 8}, r"`qkv` of layer 1 at word \d+ with tag 2 and pitch 192, but .* pitch 8"),
+        (Op.EXPERT_GATE_UP, {"count": 15}, r"EXPERT_GATE_UP of layer 1 .* counts 15 ranks, and there are 16"),
+        (Op.EXPERT_GATE_UP, {"first": 1}, "no task does rank 0 of EXPERT_GATE_UP of layer 1"),
+        (Op.MERGE, {"count": 0}, "no task does head 0 of MERGE of layer 1"),
+    ],
+)
+def test_a_wrong_field_of_a_batch_is_named(batch, op, fields, message):
+    queue, i = batch.find(stage(op, 1))[0]
+    queue[i] = queue[i]._replace(**fields)
+    assert_refused(batch.program, message)
+
+
+def test_a_signal_covers_only_what_its_worker_wrote_before(batch):
+    queue, i = next((q, i) for q, i in batch.find(stage(Op.MERGE, 1)) if q[i - 1].op is Op.ATTEND)
+    queue[i - 1 : i + 1] = queue[i - 1]._replace(signal=queue[i].signal), queue[i]._replace(signal=NONE)
+    assert_refused(batch.program, r"no signal covers what MERGE of layer 1 .* writes of `attended`")
+
+
+def test_layers_cannot_share_a_counter(batch):
+    batch.redirect(*(batch.base.mailboxes[f"layers.{layer}.attended.counter"].offset for layer in (1, 0)))
+    assert_refused(
+        batch.program, "the counter of `attended` of layer 0 and the counter of `attended` of layer 1"
+    )
+
+
+def test_a_mailbox_must_hold_every_row(batch):
+    boxes = batch.base.mailboxes
+    batch.redirect(boxes["scores"].offset, boxes["qkv"].offset + boxes["qkv"].words - 16)
+    assert_refused(batch.program, r"have `qkv` of layer 0 and `scores` of layer 0 both at word")
+
+
+def test_an_expert_task_needs_the_routing_of_its_layer(batch):
+    queue, i = batch.find(stage(Op.ROUTE, 1))[0]
+    rerank(batch, *queue.pop(i)[:2])
+    assert_refused(batch.program, r"EXPERT_\w+ of layer 1 .* needs the routing .* that of ROUTE of layer 0")
+
+
+def test_a_routing_that_no_tile_follows_is_refused(batch):
+    queue, i = batch.find(stage(Op.ROUTE, 0))[0]
+    batch.insert(batch.queues[-1], queue[i])
+    rerank(batch, Op.ROUTE, 0)
+    assert_refused(batch.program, r"no expert task follows ROUTE of layer 0 .* on SM 39")
+
+
+def test_a_share_that_some_routing_leaves_empty_is_refused(batch):
+    for op in (Op.ROUTE, Op.EXPERT_GATE_UP):
+        queue, i = batch.find(stage(op, 0))[0]
+        batch.insert(batch.queues[-1], task := queue[i])
+        rerank(batch, op, 0)
+    recount(batch, task.signal, 1)
+    assert_refused(batch.program, r"EXPERT_GATE_UP of layer 0 .* may get no block")
+
+
+def test_sample_must_have_its_own_workers_logits(mutant):
+    head, other = mutant.find(stage(Op.HEAD, 2))[0][0], mutant.queues[-1]
+    head[-1], other[-1] = other[-1], head[-1]
+    assert_refused(mutant.program, r"SAMPLE of layer 2 .* does not have the blocks of that SM's one HEAD")
+
+
+def test_more_sms_than_sample_can_hear_are_refused():
+    assert_refused(plan_unchecked(shape(), Machine(481)), "SAMPLE hears up to 480 SMs, not 481")
 
 
 def test_a_launch_long_enough_to_wrap_a_tag_is_refused(mutant, monkeypatch):

@@ -5,7 +5,7 @@ from collections import Counter
 from functools import cache
 
 import pytest
-from plan.mutations import MUTATIONS, Mutant, idle_poller
+from plan.mutations import COUNTER_MUTATIONS, EXPERT_MUTATIONS, MUTATIONS, Mutant, idle_poller
 from plan.shapes import shape
 from plan.simulation import MisbehavedError, simulate
 
@@ -14,37 +14,49 @@ from legato.plan.check.checker import check
 from legato.plan.planner import plan
 from legato.plan.program import Machine
 
-# The first two cross into another span within the run; the last leaves a window's first span.
-POSITIONS = (255, 511, 0, 554)
-TRIALS = 76  # of each kind
+# Each live row's position, and whether all choose the same experts. Rows at 255 and 511 cross into another
+# span within the run, and one at 554 leaves a window's first span.
+SCENES = [((255, 0), False), ((511, 554, 3), True), ((0,), False), ((554, 255), False)]
+FULL_BATCH = (tuple(range(0, 16 * 85, 85)), False)
+TRIALS = 52  # of each kind
 
-PLANS = [
-    (shape(hidden=32, width=32, kv_heads=1, vocab=20), Machine(2), False),
-    (shape(hidden=32, width=32, kv_heads=1, vocab=20), Machine(7), False),
-    (shape(hidden=32, width=64, kv_heads=1, group=2, vocab=30, windows=(300, None)), Machine(5), False),
-    (shape(hidden=40, width=32, kv_heads=2, vocab=12, extras=True), Machine(3), True),
-    (shape(hidden=32, width=32, kv_heads=1, vocab=8), Machine(30), False),
-]
-# Only the last has workers that sit out a whole layer. It is slow to simulate, so it is kept for them.
-WIDE = len(PLANS) - 1
+TINY = {"hidden": 32, "width": 32, "kv_heads": 1, "vocab": 20}
+DENSE = shape(**TINY)
+WINDOWED = shape(**TINY, group=2, windows=(300, None))
+EXPERTS = shape(**TINY, experts=(5, 2, 32), whole_norm=True)
+MIXED = shape(**TINY, experts=(9, 1, 32), windows=(None, None, None), dense_layers=[1])
+
+PLANS = {
+    "two SMs": (DENSE, Machine(2)),
+    "seven SMs": (DENSE, Machine(7)),
+    "window": (WINDOWED, Machine(5)),
+    "kept": (shape(hidden=40, width=32, kv_heads=2, vocab=12, extras=True), Machine(3), True),
+    "experts": (EXPERTS, Machine(5)),
+    "batch": (DENSE, Machine(6), False, 8),
+    "batch with a window": (WINDOWED, Machine(3), False, 16),
+    "batch of experts": (EXPERTS, Machine(3), False, 16),
+    "batch of both MLPs": (MIXED, Machine(5), False, 8),
+}
+# Only these have workers that sit out a whole layer. They are slow to simulate, so they are kept for them.
+SPARSE_PLANS = {"idle SMs": (DENSE, Machine(30)), "batch on idle SMs": (EXPERTS, Machine(30), False, 8)}
 
 
 @cache
-def planned(index):
-    return plan(*PLANS[index])
+def planned(name):
+    return plan(*(PLANS | SPARSE_PLANS)[name])
 
 
 @cache
-def right_results(index, position):
-    return simulate(planned(index), position, seed=0)
+def right_results(name, scene):
+    return simulate(planned(name), *scene, seed=0)
 
 
-def misbehaves(program, index, rng, runs):
-    suspects = [w for w, queue in enumerate(program.queues) if queue != planned(index).queues[w]]
-    for run in range(runs):
-        position = POSITIONS[run % len(POSITIONS)]
+def misbehaves(program, name, rng, scenes):
+    suspects = [w for w, queue in enumerate(program.queues) if queue != planned(name).queues[w]]
+    for scene in scenes:
+        right = right_results(name, scene)
         try:
-            if simulate(program, position, rng.random(), suspects) != right_results(index, position):
+            if simulate(program, *scene, rng.random(), suspects) != right:
                 return True
         except MisbehavedError:
             return True
@@ -59,25 +71,38 @@ def is_accepted(program):
     return True
 
 
-@pytest.mark.parametrize("index", range(len(PLANS)))
-def test_the_simulation_finds_nothing_wrong_with_the_planners_programs(index):
-    assert not misbehaves(planned(index), index, random.Random(index), runs=8)
+@pytest.mark.parametrize("name", PLANS | SPARSE_PLANS)
+def test_the_simulation_finds_nothing_wrong_with_the_planners_programs(name):
+    assert not misbehaves(planned(name), name, random.Random(name), [*SCENES, FULL_BATCH])
+
+
+def trials():
+    batches = [name for name in PLANS if planned(name).width > 1]
+    with_experts = [name for name in PLANS if planned(name).spec.experts]
+    for mutations, names in (
+        (MUTATIONS, [*PLANS]),
+        (COUNTER_MUTATIONS, batches),
+        (EXPERT_MUTATIONS, with_experts),
+    ):
+        for mutate in mutations:
+            for trial in range(TRIALS):
+                yield mutate, trial, names[trial % len(names)]
+    for trial in range(TRIALS // 3):
+        yield idle_poller, trial, [*SPARSE_PLANS][trial % len(SPARSE_PLANS)]
 
 
 @pytest.mark.slow
 def test_every_mutation_that_misbehaves_is_rejected():
     unsafe, accepted = Counter(), 0
-    for mutate in MUTATIONS:
-        for trial in range(TRIALS // 4 if mutate is idle_poller else TRIALS):
-            rng = random.Random(f"{mutate.__name__} {trial}")
-            index = WIDE if mutate is idle_poller else trial % WIDE
-            mutant = Mutant(planned(index), rng)
-            mutate(mutant)
-            passed = is_accepted(mutant.program)
-            accepted += passed
-            if misbehaves(mutant.program, index, rng, runs=4 if passed else 2):
-                assert not passed, f"trial {trial} of {mutate.__name__} is unsafe, and was accepted"
-                unsafe[mutate.__name__] += 1
+    for mutate, trial, name in trials():
+        rng = random.Random(f"{mutate.__name__} {trial}")
+        mutant = Mutant(planned(name), rng)
+        mutate(mutant)
+        passed = is_accepted(mutant.program)
+        accepted += passed
+        misbehaved = misbehaves(mutant.program, name, rng, SCENES if passed else SCENES[:1])
+        assert not (passed and misbehaved), f"trial {trial} of {mutate.__name__} is unsafe, and was accepted"
+        unsafe[mutate.__name__] += misbehaved
     assert unsafe.total() >= 1000
-    assert [mutate.__name__ for mutate in MUTATIONS if not unsafe[mutate.__name__]] == []
+    assert [name for name, count in unsafe.items() if not count] == []
     assert accepted >= 50, "a checker that rejects any change at all proves nothing"

@@ -1,94 +1,89 @@
-"""The general proof, on hand-made actions that today's ops could not express."""
+"""The general proofs, on hand-made actions that today's ops could not express."""
 
 import pytest
 
 from legato.errors import KernelError
 from legato.plan.abi import Op, Task
 from legato.plan.check.deadlock import schedule
-from legato.plan.check.effects import Access, Action, Kind, Span, Sync
+from legato.plan.check.effects import ACTIVATIONS, Access, Action, Place, Span
 from legato.plan.check.mail import match_mail
 from legato.plan.check.order import OrderProof
 from legato.plan.check.regimes import Regimes
 from legato.plan.check.table import Placed
 
-REGIMES = Regimes([0], splits=2)
+REGIMES = Regimes([0], splits=2, width=2)
 ALWAYS, LONG = REGIMES.always, REGIMES.guards[0].merged
-DATA, REPLY = Kind("data"), Kind("reply")
 
 
-def data(layer, regimes=ALWAYS):
-    return Access(DATA, layer, 0, layer + 1, (Span(0, 8, regimes),))
+def access(name, layer, mailbox, start=0, stop=8, regimes=ALWAYS):
+    return Access((name, layer), Place(mailbox, layer + 1, 8, ACTIVATIONS), (Span(start, stop, regimes),))
 
 
-def reply(start=0, stop=8, regimes=ALWAYS):
-    return Access(REPLY, 0, 8, 1, (Span(start, stop, regimes),))
+def data(layer, **span):
+    return access("data", layer, 0, **span)
 
 
-def act(wait=None, post=None, sync=Sync.BARRIER, regimes=ALWAYS):
-    return regimes, sync, wait, (post,) if post else ()
+def reply(**span):
+    return access("reply", 0, 16, **span)
 
 
-def prove(*queues, vote_sets=2):
-    """Ends each queue with a vote, unless `vote_sets` is 0."""
-    actions = []
-    for worker, queue in enumerate(queues):
-        mine, everyones = (4 * worker, 4 * worker + 4), (0, 4 * len(queues))
-        post, wait = (
-            Access(Kind("votes", sets=vote_sets), 0, 16, 1, (Span(*w, ALWAYS),)) for w in (mine, everyones)
-        )
-        vote = [act(post=post), act(wait)] if vote_sets else []
-        actions.append([Action(Placed(Task(Op.OUT), worker), *rest) for rest in queue + vote])
-    values = match_mail(actions, REGIMES, mail_words=64, tags_per_step=2)
-    OrderProof(actions, values, REGIMES).run(schedule(actions, values))
+def act(wait=None, post=None, barrier=True):
+    return wait, (post,) if post else (), barrier
+
+
+def prove(*queues):
+    actions = [
+        [Action(Placed(Task(Op.OUT), worker), *rest) for rest in queue] for worker, queue in enumerate(queues)
+    ]
+    values = match_mail(actions, REGIMES)
+    OrderProof(actions, values).run(schedule(actions, values))
+
+
+def assert_races(*queues):
+    with pytest.raises(KernelError, match="SM 0 may overwrite `data` of layer 0 while"):
+        prove(*queues)
 
 
 WRITER = [act(post=data(0)), act(reply(), data(1))]
 
 
-@pytest.mark.parametrize("sync", [Sync.BARRIER, Sync.EACH_WARP])
-def test_a_reply_frees_the_mailbox_only_if_it_speaks_for_every_warp(sync):
-    prove(WRITER, [act(data(0), reply(), sync), act(data(1))])
-    with pytest.raises(KernelError, match="SM 0 may overwrite `data` of layer 0"):
-        prove(WRITER, [act(data(0), reply(), Sync.NONE), act(data(1))])
+def test_a_later_reply_speaks_for_a_wait_only_from_behind_a_barrier():
+    poll = act(data(0), barrier=False)
+    prove(WRITER, [poll, act(post=reply()), act(data(1))])
+    assert_races(WRITER, [poll, act(post=reply(), barrier=False), act(data(1))])
 
 
-def test_half_of_a_post_speaks_for_every_warp_only_after_a_barrier():
-    writer, other_half = [act(post=data(0)), act(reply(0, 4), data(1))], [act(reply(4, 8))]
-    prove(writer, [act(data(0), reply()), act(data(1))], other_half)
-    with pytest.raises(KernelError, match="may overwrite"):
-        prove(writer, [act(data(0), reply(), Sync.EACH_WARP), act(data(1))], other_half)
+def test_an_earlier_reply_does_not_speak_for_a_wait():
+    assert_races(WRITER, [act(post=reply()), act(data(0)), act(data(1))])
 
 
-def test_a_reply_that_long_contexts_skip_is_a_race_only_there():
-    short = ALWAYS & ~LONG
-    writer = [act(post=data(0)), act(reply(regimes=short), data(1))]
-    with pytest.raises(KernelError, match=r"may overwrite .* at position 256"):
-        prove(writer, [act(data(0), reply(regimes=short)), act(data(1))])
+def test_part_of_a_reply_does_not_show_that_its_writer_has_stopped_reading():
+    reader = [act(data(0), reply()), act(data(1))]
+    prove(WRITER, reader)
+    writer = [act(post=data(0)), act(reply(stop=4), data(1), barrier=False)]
+    assert_races(writer, reader, [act(reply(start=4), barrier=False)])
 
 
-def test_a_skipped_action_is_no_barrier():
-    reader = [
-        act(data(0), sync=Sync.NONE),
-        act(regimes=LONG),
-        act(post=reply(), sync=Sync.NONE),
-        act(data(1)),
-    ]
-    with pytest.raises(KernelError, match=r"may overwrite .* at position 0"):
-        prove(WRITER, reader)
+def test_part_of_a_value_tells_only_what_all_its_writers_knew():
+    writer = [act(post=data(0)), act(access("relay", 0, 32, stop=4), data(1), barrier=False)]
+    others = [act(data(0), reply()), act(data(1))], [act(access("relay", 0, 32), barrier=False)]
+    informed = [act(reply(), access("relay", 0, 32, start=4))]
+    prove(writer, *others, informed, [act(reply(), access("relay", 0, 32, stop=4))])
+    assert_races(writer, *others, informed, [act(post=access("relay", 0, 32, stop=4))])
 
 
-def test_waits_and_posts_must_match_in_every_regime():
+def test_a_wait_that_may_be_skipped_teaches_later_tasks_nothing():
+    others = [act(data(0), reply()), act(data(1))], [act(reply(), access("relay", 0, 32))]
+    hear = access("relay", 0, 32)
+    prove([act(post=data(0)), act(hear), act(post=data(1))], *others)
+    assert_races([act(post=data(0)), act(hear, barrier=False), act(post=data(1))], *others)
+
+
+def test_waits_and_posts_must_match_for_every_row_and_position():
     with pytest.raises(
-        KernelError, match="waits for word 0 of `data` of layer 0 at position 0, which nobody"
+        KernelError, match="element 0 of `data` of layer 0 in row 0 at position 0, which nobody"
     ):
-        prove([act(post=data(0, LONG))], [act(data(0))])
-    with pytest.raises(KernelError, match="nobody waits for word 0 of `data` of layer 0 at position 0"):
-        prove([act(post=data(0))], [act(data(0, LONG))])
-
-
-@pytest.mark.parametrize(("vote_sets", "victim"), [(0, "data"), (1, "votes")])
-def test_steps_need_a_vote_in_two_sets_between_them(vote_sets, victim):
-    queues = [act(post=data(0))], [act(data(0))]
-    prove(*queues)
-    with pytest.raises(KernelError, match=f"may go on to a step that overwrites `{victim}`"):
-        prove(*queues, vote_sets=vote_sets)
+        prove([act(post=data(0, regimes=LONG))], [act(data(0))])
+    but_one = ALWAYS & ~(LONG & REGIMES.of_row(1))
+    with pytest.raises(KernelError, match=r"nobody waits for element 0 .* in row 1 at position 256"):
+        prove([act(post=data(0))], [act(data(0, regimes=but_one))])

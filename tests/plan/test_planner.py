@@ -1,14 +1,15 @@
 import subprocess
 import sys
+from collections import Counter
 from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
-from plan.shapes import shape, shapes, worker_counts
+from plan.shapes import programs, shape
 
 from legato.errors import DeviceError, InputError
-from legato.plan.abi import PROJECTIONS, SLOT_BYTES, Op
-from legato.plan.limits import kernel_refusal
+from legato.plan.abi import NONE, PROJECTIONS, SLOT_BYTES, WIDTHS, Op
+from legato.plan.limits import kernel_refusal, widest
 from legato.plan.planner import plan, plan_unchecked
 from legato.plan.program import HOPPER_SHARED_BYTES, Machine
 from legato.plan.shared_memory import MAX_SLOTS, MIN_SLOTS
@@ -17,11 +18,11 @@ quick = settings(max_examples=40)
 
 
 @quick
-@given(shapes, worker_counts)
-def test_shares_cover_each_matrix_once_and_are_balanced(spec, workers):
-    program = plan_unchecked(spec, Machine(workers))
-    stages = [stage for stage in program.stages() if stage[0].op in PROJECTIONS]
-    assert len(stages) == 4 * len(spec.layers) + 1
+@given(programs())
+def test_shares_cover_each_matrix_once_and_are_balanced(program):
+    workers = program.machine.workers
+    stages = [stage for stage in program.stages() if stage[0].op in PROJECTIONS - {Op.EXPERT_GATE_UP}]
+    assert len(stages) == 4 * len(program.spec.layers) + 1
     blocks = {matrix.offset: matrix.blocks for matrix in program.layout.matrices.values()}
     for stage in stages:
         dealt = [block for task in stage for block in range(task.first, task.first + task.count)]
@@ -31,21 +32,44 @@ def test_shares_cover_each_matrix_once_and_are_balanced(spec, workers):
 
 
 @quick
-@given(shapes, worker_counts)
-def test_the_order_of_sums_does_not_depend_on_the_workers(spec, workers):
+@given(programs().filter(lambda program: program.spec.experts))
+def test_every_routing_spreads_the_experts_over_all_workers_that_can_get_a_block(program):
+    experts = program.spec.experts
+    for stage in (stage for stage in program.stages() if stage[0].op is Op.EXPERT_GATE_UP):
+        each = program.layout.matrices[f"layers.{stage[0].layer}.expert_gate_up"].blocks
+        assert len(stage) == min(program.machine.workers, experts.chosen * each)
+        for used in range(experts.chosen, min(experts.count, program.width * experts.chosen) + 1):
+            shares = [[used * each * (task.first + end) // task.count for end in (0, 1)] for task in stage]
+            assert all(first < stop for first, stop in shares)
+            assert [0, *(stop for _, stop in shares)] == [*(first for first, _ in shares), used * each]
+
+
+@quick
+@given(programs())
+def test_only_batches_have_counters_and_a_worker_signals_each_once(program):
+    signals = [Counter(task.signal for task in queue if task.signal != NONE) for queue in program.queues]
+    awaited = {task.counter: task.arrivals for queue in program.queues for task in queue if task.arrivals}
+    assert sum(signals, Counter()) == awaited
+    assert len(awaited) == (4 * len(program.spec.layers) + 1 if program.width > 1 else 0)
+    assert all(count == 1 for own in signals for count in own.values())
+
+
+@quick
+@given(programs())
+def test_the_order_of_sums_depends_on_neither_workers_nor_width(program):
     """A row is summed whole by one task, and attention by a fixed number of splits."""
 
     def sums(program):
         tasks = (task for queue in program.queues for task in queue if task.op is not Op.SAMPLE)
         return program.splits, {(task.op, task.layer, task.columns, task.window) for task in tasks}
 
-    assert sums(plan_unchecked(spec, Machine(workers))) == sums(plan_unchecked(spec, Machine(1)))
+    assert sums(program) == sums(plan_unchecked(program.spec, Machine(1)))
 
 
 @quick
-@given(shapes, worker_counts)
-def test_the_ring_is_the_deepest_that_fits(spec, workers):
-    shared = plan_unchecked(spec, Machine(workers)).shared
+@given(programs())
+def test_the_ring_is_the_deepest_that_fits(program):
+    shared = program.shared
     assert shared.slots >= MIN_SLOTS
     assert shared.total_bytes <= HOPPER_SHARED_BYTES
     assert shared.slots == MAX_SLOTS or shared.total_bytes + SLOT_BYTES > HOPPER_SHARED_BYTES
@@ -54,8 +78,20 @@ def test_the_ring_is_the_deepest_that_fits(spec, workers):
 def test_an_impossible_machine_is_refused():
     with pytest.raises(InputError, match="at least 1 SM"):
         plan(shape(), Machine(0))
+    with pytest.raises(InputError, match="width is one of"):
+        plan(shape(), Machine(4), width=4)
     with pytest.raises(DeviceError, match="no room for weight tiles in 30000 bytes"):
         plan(shape(), Machine(4, shared_bytes=30_000))
+
+
+@pytest.mark.parametrize(("workers", "expected"), [(1, 8), (2, 16)])
+def test_the_widest_batch_is_the_widest_that_can_be_planned(workers, expected):
+    spec, machine = shape(hidden=4096), Machine(workers)
+    assert widest(spec, machine) == expected
+    assert plan(spec, machine, width=expected).width == expected
+    for width in WIDTHS[WIDTHS.index(expected) + 1 :]:
+        with pytest.raises(DeviceError, match=f"{width} rows of this model"):
+            plan(spec, machine, width=width)
 
 
 @pytest.mark.parametrize(
@@ -63,6 +99,8 @@ def test_an_impossible_machine_is_refused():
     [
         (shape(head_dim=80), "head_dim of 64 or 128, not 80"),
         (shape(group=9), "up to 8 query heads for each KV head, not 9"),
+        (shape(experts=(513, 2, 32)), "up to 32 of 512 experts, not 2 of 513"),
+        (shape(experts=(64, 33, 32)), "up to 32 of 512 experts, not 33 of 64"),
         (shape(width=120_000), "an activation 120000 wide"),
         (replace(shape(), layers=shape().layers + shape(kv_heads=4).layers), "the same attention heads"),
     ],
