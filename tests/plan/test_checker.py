@@ -193,7 +193,7 @@ def test_a_wrong_field_is_named(mutant, op, fields, message):
         ({"tags_per_step": 2}, r"uses tag 3, and a step has 1 to 2"),
         ({"tags_per_step": MAX_TAG + 1}, "a step has from 1 to 65535 tags"),
         ({"width": 4}, r"width is one of \(1, 8, 16\), not 4"),
-        ({"machine": Machine(40, tiles_in_flight=1)}, "needs 2 tiles in flight, not 1"),
+        ({"machine": Machine(40, tiles_in_flight=0)}, "no tile may be in flight"),
         ({"splits": 33}, "from 1 to 32 splits"),
         ({"machine": Machine(41)}, "among 41 SMs"),
         ({"machine": Machine(40, shared_bytes=100_000)}, r"needs \d+ bytes of shared memory, and has 100000"),

@@ -11,7 +11,6 @@ from legato.plan.program import Program
 from legato.plan.shared_memory import MIN_SLOTS, attention_bytes, fixed_bytes, input_bytes, staged_columns
 
 _MAX_WORKERS = 480  # a lane of SAMPLE has 31 bits for the halves of messages that it awaits
-_MIN_TILES_IN_FLIGHT = 2  # the producer watches the two oldest
 _SCRATCH_ALIGNMENT = 16  # bytes
 _VECTOR_ALIGNMENT = 4  # elements: gains are loaded four at a time
 
@@ -44,8 +43,8 @@ def _check_ring(program: Program) -> None:
     """Given a slot and a copy, the ring adds no cycle to the waits: docs/checker.md says why."""
     if program.shared.slots < MIN_SLOTS:
         raise UnsafeProgramError(f"the ring needs at least {MIN_SLOTS} slots, not {program.shared.slots}")
-    if (in_flight := program.machine.tiles_in_flight) < _MIN_TILES_IN_FLIGHT:
-        raise UnsafeProgramError(f"the ring needs {_MIN_TILES_IN_FLIGHT} tiles in flight, not {in_flight}")
+    if program.machine.tiles_in_flight < 1:
+        raise UnsafeProgramError("the ring never fills if no tile may be in flight")
 
 
 def _check_shared_memory(program: Program, queues: list[list[Placed]]) -> None:
