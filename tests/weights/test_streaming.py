@@ -1,6 +1,7 @@
 """Loading needs little memory beyond the weights themselves, however large a shard or a fused tensor is."""
 
 import ctypes
+import gc
 import mmap
 import platform
 from pathlib import Path
@@ -50,7 +51,9 @@ def test_the_host_holds_neither_a_shard_nor_a_fused_tensor(folder, monkeypatch):
             yield rows
 
     monkeypatch.setattr(Checkpoint, "slices", sampled)
-    ctypes.CDLL(None).malloc_trim(0)  # or freed memory that is still resident could hide a shard
+    # Memory that is resident now, and is freed or reused later, could hide a shard.
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
     before = resident_bytes()
     checkpoint = open_checkpoint(folder)
     layout = WeightLayout(checkpoint.spec)
