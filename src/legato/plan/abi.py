@@ -106,6 +106,8 @@ class Task(NamedTuple):
 
     def __str__(self) -> str:
         span = f" [{self.first}:{self.first + self.count}]" if self.count else ""
+        if self.op in (Op.ROUTE, Op.EXPERT_GATE_UP):
+            span = f" (rank {self.first} of {self.count})"
         return f"{self.op.name} of layer {self.layer}{span}"
 
 

@@ -10,6 +10,8 @@ static_assert(CHOSEN <= LANES);
 // Fills a row's slots and weights. The choice is of distinct experts even if the logits are NaN.
 DEVICE void choose_experts(Consumer& me, const Task& task, int row) {
   Routing& routing = me.shared.routing;
+  // Every lane has finished reading the last layer's slots.
+  ptx::sync_warp();
 #pragma unroll
   for (int i = 0; i < Routing::PADDED_EXPERTS; i += LANES) {
     routing.slots[row][i + me.lane] = Routing::NOT_CHOSEN;
