@@ -11,13 +11,6 @@ MaxModelLen = Annotated[
     int | None, Option(help="The most tokens of prompt and reply.", show_default="the model's limit")
 ]
 NumSms = Annotated[int | None, Option(help="The most SMs that the kernel takes.", show_default="all")]
-GpuMemoryUtilization = Annotated[
-    float | None,
-    Option(help="The share of the device's memory for weights and KV.", show_default="by what is free"),
-]
-KvCacheMemoryBytes = Annotated[
-    int | None, Option(help="The size of the KV pool.", show_default="by what is free")
-]
 EnablePrefixCaching = Annotated[bool, Option(help="Reuse the KV of earlier prompts and replies.")]
 MaxLaunchSeconds = Annotated[
     float | None,
