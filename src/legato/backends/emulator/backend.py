@@ -1,0 +1,45 @@
+"""The decode kernel on the CPU."""
+
+import torch
+
+from legato.backends.emulator.launcher import EmulatorLauncher
+from legato.backends.kernel_backend import KernelBackend, Launcher
+from legato.backends.kernel_options import KernelOptions
+from legato.checkpoint.checkpoint import Checkpoint
+from legato.errors import InputError
+from legato.plan.program import Machine, Program
+
+DEFAULT_SMS = 4
+MAX_SMS = 148
+
+
+class EmulatorBackend(KernelBackend):
+    """Raises KernelError for the faults that docs/emulator.md lists.
+
+    With `run_watchdog`, a deadlock lets the clock run, so that the kernel's own waits give up as on a GPU.
+    """
+
+    name = "emulator"
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        pool_pages: int,
+        max_positions: int,
+        options: KernelOptions = KernelOptions(),  # noqa: B008 (it is frozen)
+        *,
+        run_watchdog: bool = False,
+    ) -> None:
+        self._run_watchdog = run_watchdog
+        super().__init__(checkpoint, torch.device("cpu"), pool_pages, max_positions, options)
+        assert isinstance(self._launcher, EmulatorLauncher)
+        self._launcher.poison(self.kv.data)
+
+    def _machine(self, options: KernelOptions) -> Machine:
+        sms = DEFAULT_SMS if options.num_sms is None else options.num_sms
+        if not 1 <= sms <= MAX_SMS:
+            raise InputError(f"the emulator has 1 to {MAX_SMS} SMs, not {sms}")
+        return Machine(sms)
+
+    def _compile(self, program: Program, options: KernelOptions) -> Launcher:
+        return EmulatorLauncher(program, options, self._run_watchdog)

@@ -1,0 +1,135 @@
+"""Runs a compiled kernel in slices, on the thread of whoever waits for it.
+
+So a launch needs no thread of its own, a Ctrl-C arrives between two slices, and even the moment at which
+the kernel sees the stop flag follows from the seed.
+"""
+
+import ctypes
+import threading
+import weakref
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from legato.backends.emulator.build import build_library
+from legato.backends.emulator.report import explain
+from legato.backends.kernel_options import KernelOptions
+from legato.errors import DeviceError, KernelError
+from legato.jit.header import decode_header
+from legato.plan import abi
+from legato.plan.program import Program
+
+_CONST_BUFFERS = frozenset(name for name, kind, _ in abi.ARGUMENTS if kind.startswith("const "))
+_GUARD_ELEMENTS = 1024
+_RUNTIME_LOCK = threading.Lock()  # the runtime keeps the running machine in a global
+
+
+class _Buffer(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("data", ctypes.c_void_p),
+        ("bytes", ctypes.c_uint64),
+        ("writable", ctypes.c_bool),
+    )
+
+
+class _Launch(ctypes.Structure):
+    _fields_ = (
+        ("arguments", ctypes.c_void_p),
+        ("buffers", ctypes.POINTER(_Buffer)),
+        ("seed", ctypes.c_uint64),
+        ("buffer_count", ctypes.c_uint32),
+        ("blocks", ctypes.c_uint32),
+        ("threads", ctypes.c_uint32),
+        ("shared_bytes", ctypes.c_uint32),
+        ("tick_cycles", ctypes.c_uint32),
+        ("deadlock_ticks", ctypes.c_uint32),
+    )
+
+
+class EmulatorLauncher:
+    def __init__(self, program: Program, options: KernelOptions, run_watchdog: bool) -> None:
+        self._program = program
+        self._run_watchdog = run_watchdog
+        self._path = build_library(decode_header(program, options.trace, options.jitter), options.kernels)
+        try:
+            self._library = library = ctypes.CDLL(str(self._path))
+        except OSError as error:
+            raise KernelError(f"cannot load the emulated kernel: {error}") from error
+        library.emu_create.restype = ctypes.c_void_p
+        library.emu_advance.restype = ctypes.c_char_p
+        self._run: _Run | None = None
+        self._report = ""
+
+    def poison(self, tensor: Tensor) -> None:
+        """Mark a contiguous tensor as unwritten."""
+        self._library.emu_poison(ctypes.c_void_p(tensor.data_ptr()), ctypes.c_uint64(tensor.nbytes))
+
+    def start(self, arguments: abi.Arguments, buffers: Mapping[str, Tensor]) -> None:
+        launch = _Launch(
+            seed=arguments.jitter_seed,
+            blocks=self._program.machine.workers,
+            threads=abi.THREADS,
+            shared_bytes=self._program.shared.total_bytes,
+            tick_cycles=abi.TICK_CYCLES,
+            deadlock_ticks=arguments.patience + 1 if self._run_watchdog else 0,
+        )
+        self._report = ""
+        self._run = _Run(self._library, launch, arguments, buffers)
+
+    def done(self) -> bool:
+        if self._run and (report := self._run.advance()) is not None:
+            self._run, self._report = None, report
+        return self._run is None
+
+    def wait(self) -> None:
+        while not self.done():
+            pass
+        report, self._report = self._report, ""
+        if report:
+            raise KernelError(explain(report, self._program, self._path))
+
+
+class _Run:
+    """One machine in the runtime, and everything that it points to."""
+
+    def __init__(
+        self, library: ctypes.CDLL, launch: _Launch, arguments: abi.Arguments, buffers: Mapping[str, Tensor]
+    ) -> None:
+        self._library = library
+        self._buffers = dict(buffers)
+        self._stand_ins = _separate(buffers)
+        self._arguments = abi.Arguments.from_buffer_copy(arguments)
+        launch.arguments = ctypes.addressof(self._arguments)
+        table = [_Buffer(b"arguments", launch.arguments, ctypes.sizeof(arguments), False)]
+        for name, buffer in (self._buffers | self._stand_ins).items():
+            setattr(self._arguments, name, buffer.data_ptr())
+            table.append(_Buffer(name.encode(), buffer.data_ptr(), buffer.nbytes, name not in _CONST_BUFFERS))
+        self._table = table, (_Buffer * len(table))(*table)
+        launch.buffers, launch.buffer_count = self._table[1], len(table)
+        with _RUNTIME_LOCK:
+            self._machine = ctypes.c_void_p(library.emu_create(ctypes.byref(launch)))
+        if not self._machine:
+            raise DeviceError(f"there is not enough memory to emulate {launch.blocks} SMs")
+        weakref.finalize(self, library.emu_destroy, self._machine).atexit = False
+
+    def advance(self) -> str | None:
+        """Run a slice. Once the launch has ended, returns the runtime's report, which is empty if all is well."""
+        with _RUNTIME_LOCK:
+            report: bytes | None = self._library.emu_advance(self._machine)
+        if report is None:
+            return None
+        for name in self._stand_ins.keys() - _CONST_BUFFERS:
+            self._buffers[name].copy_(self._stand_ins[name])
+        return report.decode()
+
+
+def _separate(buffers: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Padded copies of the buffers that share an allocation, where an overrun would land in a neighbour."""
+    allocations = [buffer.untyped_storage().data_ptr() for buffer in buffers.values()]
+    stand_ins = {}
+    for (name, buffer), allocation in zip(buffers.items(), allocations, strict=True):
+        if allocations.count(allocation) > 1:
+            padded = buffer.new_empty(buffer.numel() + 2 * _GUARD_ELEMENTS)
+            stand_ins[name] = padded[_GUARD_ELEMENTS:-_GUARD_ELEMENTS].view_as(buffer).copy_(buffer)
+    return stand_ins

@@ -1,0 +1,61 @@
+// The host twin of kernels/ptx/memory.cuh. Plain accesses need no call: the compiler hooks each one.
+#pragma once
+#include "ptx/types.cuh"
+
+namespace emu {
+
+// In runtime/posts.cpp. An access is `bytes` long, and each of its elements is atomic.
+void post(void* address, const void* value, u32 bytes, u32 element_bytes, bool is_for_host);
+void peek(const void* address, void* value, u32 bytes);
+void check_not_poison(const void* address, u32 word);
+
+template <class T>
+constexpr u32 ELEMENT_BYTES = sizeof(T);
+
+template <class T>
+constexpr u32 ELEMENT_BYTES<Vector2<T>> = sizeof(T);
+
+template <class T>
+constexpr u32 ELEMENT_BYTES<Vector4<T>> = sizeof(T);
+
+}  // namespace emu
+
+namespace ptx {
+
+template <class T>
+DEVICE T read(const T* address) {
+  return *address;
+}
+
+template <class T>
+DEVICE T read_once(const T* address) {
+  return *address;
+}
+
+template <class T>
+DEVICE void write(T* address, T value) {
+  *address = value;
+}
+
+DEVICE void write(float* address, float value) {
+  *address = value;
+  emu::check_not_poison(address, __builtin_bit_cast(u32, value));
+}
+
+enum class Scope { GPU, SYSTEM };
+
+template <Scope SCOPE = Scope::GPU, class T>
+DEVICE void post(T* address, decltype(T(*address)) words) {
+  emu::post(address, &words, sizeof(T), emu::ELEMENT_BYTES<T>, SCOPE == Scope::SYSTEM);
+}
+
+template <Scope = Scope::GPU, class T>
+DEVICE T peek(const T* address) {
+  T words;
+  emu::peek(address, &words, sizeof(T));
+  return words;
+}
+
+void post_max(u32* address, u32 word);
+
+}  // namespace ptx

@@ -1,0 +1,57 @@
+// The host twin of kernels/ptx/sync.cuh.
+#pragma once
+#include "ptx/types.cuh"
+
+namespace emu {
+
+// In runtime/barriers.cpp. Returns whether any of the `count` threads voted true.
+bool barrier(int id, int count, bool is_vote, bool vote);
+
+}  // namespace emu
+
+namespace ptx {
+
+// In runtime/barriers.cpp.
+void sync_block();
+void store_release(u32& flag, u32 value);
+u32 load_acquire(const u32& flag);
+
+template <int COUNT>
+DEVICE void sync_threads() {
+  emu::barrier(1, COUNT, false, false);
+}
+
+template <int COUNT>
+DEVICE bool sync_threads_any(bool mine) {
+  return emu::barrier(1, COUNT, true, mine);
+}
+
+struct alignas(8) Mbarrier {
+  u64 state;
+};
+
+// In runtime/mbarriers.cpp.
+void init(Mbarrier& barrier, u32 arrivals);
+void arrive(Mbarrier& barrier);
+void arrive_expecting(Mbarrier& barrier, u32 bytes);
+bool try_wait(Mbarrier& barrier, u32 parity);
+
+// In runtime/polling.cpp.
+void poll_failed();
+
+// In runtime/scheduler.cpp.
+void enter_task(int step, int record);
+void sleep(u32 nanoseconds);
+u64 long_cycles();
+u64 nanoseconds();
+
+DEVICE u32 cycles() { return long_cycles(); }
+
+// A fiber has no register budget.
+template <int COUNT>
+DEVICE void shrink_registers() {}
+
+template <int COUNT>
+DEVICE void grow_registers() {}
+
+}  // namespace ptx

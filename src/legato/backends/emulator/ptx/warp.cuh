@@ -1,0 +1,41 @@
+// The host twin of kernels/ptx/warp.cuh, defined in runtime/warp.cpp.
+#pragma once
+#include "ptx/types.cuh"
+
+namespace emu {
+
+// All lanes must reach these from the same `line`: the instructions are `.aligned`.
+Floats mma(Floats d, Words a, u32 b0, u32 b1, int line);
+Words load_matrices(const void* row, bool transposed, int line);
+
+}  // namespace emu
+
+namespace ptx {
+
+constexpr u32 ALL_LANES = 0xffffffffu;
+
+void sync_warp();
+float shuffle_xor(float value, int mask);
+u32 warp_max(u32 value);
+u32 warp_min(u32 value);
+u32 warp_or(u32 value);
+
+DEVICE void mma(float (&d)[4], const uint4& a, u32 b0, u32 b1, int line = __builtin_LINE()) {
+  emu::Floats sums = emu::mma(emu::Floats{d[0], d[1], d[2], d[3]}, emu::Words{a.x, a.y, a.z, a.w}, b0, b1, line);
+  d[0] = sums[0];
+  d[1] = sums[1];
+  d[2] = sums[2];
+  d[3] = sums[3];
+}
+
+DEVICE uint4 load_matrices(const void* row, int line = __builtin_LINE()) {
+  emu::Words m = emu::load_matrices(row, false, line);
+  return {m[0], m[1], m[2], m[3]};
+}
+
+DEVICE uint4 load_matrices_transposed(const void* row, int line = __builtin_LINE()) {
+  emu::Words m = emu::load_matrices(row, true, line);
+  return {m[0], m[1], m[2], m[3]};
+}
+
+}  // namespace ptx

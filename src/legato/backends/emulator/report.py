@@ -1,0 +1,105 @@
+"""Spells out the markers in the runtime's reports: tasks, mailboxes and source lines."""
+
+import re
+import shutil
+import subprocess
+from collections import Counter
+from pathlib import Path
+from typing import NamedTuple
+
+from legato.plan.abi import CONSUMER_WARPS, MAX_TAG, Op, Task
+from legato.plan.program import Program
+
+_THREAD = re.compile(r"<thread ([-\d ]+)>")
+_GLOBAL = re.compile(r"<global (\w+) (-?\d+) (\d+)>(?:<holding ([\d ]+)>)?")
+_SOURCE_LINE = re.compile(r"decode/(\w+\.cuh?:\d+)")
+_MAX_WAITERS = 12
+_MAX_FRAMES = 4
+
+
+class _Thread(NamedTuple):
+    sm: int
+    number: int
+    step: int
+    record: int  # of the task table; negative before the first task
+    code: int  # an offset in the library
+
+
+def explain(report: str, program: Program, library: Path) -> str:
+    """The report's first line states the fault. In a deadlock, a line follows for each waiting warp."""
+    speller = _Speller(program, library)
+    fault, *waiters = report.split("\n")
+    return "\n  ".join([speller.spell(fault), *speller.summarise(waiters)])
+
+
+class _Speller:
+    def __init__(self, program: Program, library: Path) -> None:
+        self._program = program
+        self._library = library
+        self._tasks = [task for queue in program.queues for task in queue]
+
+    def spell(self, line: str) -> str:
+        line = _GLOBAL.sub(lambda marker: self._name_global(marker, _first_thread(line)), line)
+        return _THREAD.sub(lambda marker: self._name_thread(_first_thread(marker[0])), line)
+
+    def summarise(self, waiters: list[str]) -> list[str]:
+        """One line for the warps of an SM that wait at one place. The earliest task, the likely cause, leads."""
+        first_at: dict[_Thread, str] = {}
+        warps: Counter[_Thread] = Counter()
+        for line in sorted(waiters, key=self._rank):
+            place = _first_thread(line)._replace(number=0)
+            first_at.setdefault(place, line)
+            warps[place] += 1
+        lines = [
+            self.spell(line) + (f" ({warps[place]} warps wait there)" if warps[place] > 1 else "")
+            for place, line in list(first_at.items())[:_MAX_WAITERS]
+        ]
+        if unlisted := sum(list(warps.values())[_MAX_WAITERS:]):
+            lines.append(f"and {unlisted} more warps")
+        return lines
+
+    def _rank(self, line: str) -> tuple[int, int, int, bool, bool]:
+        thread = _first_thread(line)
+        task = self._task(thread) or Task(Op.EMBED, layer=-1)
+        is_producer = thread.number // 32 >= CONSUMER_WARPS
+        return thread.step, task.layer, task.op, is_producer, "waits at barrier" in line
+
+    def _task(self, thread: _Thread) -> Task | None:
+        return self._tasks[thread.record] if 0 <= thread.record < len(self._tasks) else None
+
+    def _name_thread(self, thread: _Thread) -> str:
+        warp, lane = divmod(thread.number, 32)
+        task = self._task(thread)
+        context = [f"step {thread.step}, {task}" if task else "before any task", *self._source(thread.code)]
+        return f"SM {thread.sm} warp {warp} lane {lane} ({', '.join(context)})"
+
+    def _source(self, code: int) -> list[str]:
+        """The kernel's line and its inlined callers, where binutils can tell."""
+        if not (addr2line := shutil.which("addr2line")):
+            return []
+        command = [addr2line, "--inlines", "--exe", str(self._library), hex(code)]
+        frames = _SOURCE_LINE.findall(subprocess.run(command, capture_output=True, text=True).stdout)
+        return [" from ".join(frames[:_MAX_FRAMES])] if frames else []
+
+    def _name_global(self, marker: re.Match[str], thread: _Thread) -> str:
+        buffer, offset, size = marker[1], int(marker[2]), int(marker[3])
+        words = [int(word) for word in (marker[4] or "").split()]
+        for name, box in self._program.mailboxes.items():
+            if buffer == "mail" and 0 <= offset // 4 - box.offset < box.words:
+                return f"word {offset // 4 - box.offset} of mailbox {name}{self._tags(words, thread)}"
+        holding = f", which holds {', '.join(map(str, words))}" if words else ""
+        return f"byte {offset} of the {size} in {buffer}{holding}"
+
+    def _tags(self, words: list[int], thread: _Thread) -> str:
+        if not words or not (task := self._task(thread)):
+            return ""
+        is_wide = task.op in (Op.MERGE, Op.SAMPLE)  # a value takes a whole word, and its tag the one before
+        tags = words[::2] if is_wide else [word & MAX_TAG for word in words]
+        wanted = thread.step * self._program.tags_per_step + task.source_tag
+        return f" to carry tag {wanted}, and sees {', '.join(map(str, dict.fromkeys(tags)))}"
+
+
+def _first_thread(text: str) -> _Thread:
+    marker = _THREAD.search(text)
+    assert marker, text
+    return _Thread(*map(int, marker[1].split()))

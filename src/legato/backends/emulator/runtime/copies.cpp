@@ -1,0 +1,65 @@
+// Bulk copies. Each poisons its destination when it is issued, and lands later, in any order.
+#include <cstring>
+
+#include "runtime/runtime.h"
+
+namespace emu {
+
+constexpr u32 COPY_ALIGNMENT = 16;
+
+static void issue_copy(Thread& me, u8* to, const u8* from, u32 bytes, ptx::Mbarrier& word) {
+  if (bytes == 0 || bytes % COPY_ALIGNMENT) {
+    fail(me, "misaligned access", "copies " + std::to_string(bytes) + " bytes, which is no positive multiple of 16");
+  }
+  check_shared_bounds(me, to, bytes, COPY_ALIGNMENT);
+  check_global_bounds(me, from, bytes, COPY_ALIGNMENT, Use::READ);
+  Mbarrier& barrier = find_mbarrier(me, word);
+  if (!is_fenced(barrier.created, me, Known::SHARED_FENCED)) {
+    fail(me, "missing proxy fence", "copies towards " + name(&word, *me.block) + " with no fence after its init");
+  }
+  Stamp landed = barrier.phases;
+  ++landed.time;
+  Copy copy = {to, from, bytes, &barrier, {me.origin, landed, 0, Use::COPY, me.index}, &me};
+  check_copy_source(copy, true);
+  track_shared(me, to, bytes, copy.access);
+  poison(to, bytes);
+  barrier.last_copy = copy.access;
+  me.block->copies.push_back(copy);
+  enqueue(me.block->copier);
+  note_progress();
+  maybe_end_turn(me);
+}
+
+void land_some_copies(Block& block) {
+  Random& random = machine->schedule.random;
+  for (u32 left = 1 + random.below(block.copies.size()); left; --left) {
+    auto copy = block.copies.begin() + random.below(block.copies.size());
+    check_copy_source(*copy, false);
+    std::memcpy(copy->to, copy->from, copy->bytes);
+    count_landed(*copy);
+    block.copies.erase(copy);
+  }
+  if (!block.copies.empty()) {
+    enqueue(block.copier);
+  }
+}
+
+// That a copy happens to have landed is not enough: some thread must have waited for it.
+void check_copies_awaited(const Block& block) {
+  for (const Mbarrier& barrier : block.mbarriers) {
+    if (barrier.last_copy.stamp.time > barrier.phases_seen) {
+      fail("exit with copies in flight: nobody waited at " + name(barrier.address, block) + " for " +
+           name(barrier.last_copy));
+    }
+  }
+}
+
+}  // namespace emu
+
+void ptx::bulk_copy(void* to, const void* from, u32 bytes, Mbarrier& barrier, u64) {
+  emu::issue_copy(emu::caller(), static_cast<u8*>(to), static_cast<const u8*>(from), bytes, barrier);
+}
+
+void ptx::fence_shared_for_copies() { emu::fence(emu::caller(), emu::Known::SHARED_FENCED); }
+
+void ptx::fence_global_for_copies() { emu::fence(emu::caller(), emu::Known::GLOBAL_FENCED); }

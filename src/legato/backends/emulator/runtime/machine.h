@@ -1,0 +1,197 @@
+// The state of one launch.
+#pragma once
+#include <deque>
+#include <string>
+#include <unordered_map>
+
+#include "runtime/clock.h"
+#include "runtime/fiber.h"
+#include "runtime/interface.h"
+
+namespace emu {
+
+constexpr int LANES = 32;
+constexpr int BARRIERS = 16;
+constexpr u32 GRANULE_BYTES = 16;
+constexpr size_t STACK_BYTES = 64 << 10;
+
+struct Block;
+struct Warp;
+
+// A place in the kernel, for reports.
+struct Origin {
+  const void* code = nullptr;
+  int step = -1;
+  int record = -1;
+};
+
+enum class Use : u8 { READ, ATOMIC_READ, WRITE, ATOMIC_WRITE, COPY };
+
+struct Access {
+  Origin origin;
+  Stamp stamp;
+  u16 bytes;  // a bit for each byte of the granule
+  Use use;
+  u16 issuer = 0;  // of a copy, whose stamp is its mbarrier's
+};
+
+// The accesses to one granule that no later one stands for.
+using History = std::vector<Access>;
+
+enum class Waiting : u8 { NO, POLL, COLLECTIVE, BARRIER, EXITED };
+
+struct Thread {
+  Fiber fiber;
+  Warp* warp;
+  Block* block;
+  u8* stack;
+  u16 index;
+  Waiting waiting = Waiting::NO;
+  bool barrier_vote = false;
+  Origin origin;
+  int time = 1;
+  Snapshot known;
+  u32 news_seen = 0;  // Warp::news when its current round of polls began
+
+  int lane() const { return index % LANES; }
+};
+
+// What the scheduler gives turns to: a warp, or a block's copies or posts in flight.
+struct Actor {
+  Block* block;
+  int role;  // a warp's index, or one of these two
+  bool queued = false;
+  bool starved = false;
+
+  static constexpr int COPIES = -1;
+  static constexpr int POSTS = -2;
+};
+
+struct Warp : Actor {
+  Thread* lanes;
+  u32 runnable = ~0u;  // these three have a bit for each lane
+  u32 parked = 0;
+  u32 arrived = 0;  // at `collective`
+  u32 away = 0;     // how many lanes have exited or wait at a barrier
+  u32 news = 0;     // counts changes to anything that a lane has polled
+
+  const char* collective;
+  int collective_line;
+  void* operands[LANES];
+
+  // The last acquire, which the other lanes are about to repeat.
+  struct {
+    Snapshot before, acquired, after;
+  } last_acquire;
+};
+
+struct Barrier {
+  std::vector<Thread*> arrived;
+  int count;
+  bool is_vote;
+  bool any;
+};
+
+struct Mbarrier {
+  const void* address;
+  Stamp created;
+  Stamp phases;  // its time counts the finished ones
+  int arrivals;
+  int pending;
+  Clock released;      // by all arrivals so far
+  Snapshot finished;   // `released` when the last phase ended
+  int bytes_due = 0;
+  int phases_seen = 0;   // by a wait that succeeded
+  Access last_copy = {};  // its time is the phase count that shows it has landed
+};
+
+struct Copy {
+  u8* to;
+  const u8* from;
+  u32 bytes;
+  Mbarrier* barrier;
+  Access access;
+  Thread* issuer;
+};
+
+struct Post {
+  void* address;
+  u64 value;
+  u32 bytes;
+  bool is_for_host;
+};
+
+struct Block {
+  u16 index;
+  u8* shared;
+  int live_threads;
+  std::vector<Thread> threads;
+  std::vector<Warp> warps;
+  std::vector<History> histories;  // of shared memory
+  Barrier barriers[BARRIERS];
+  std::deque<Mbarrier> mbarriers;
+  std::unordered_map<const void*, Snapshot> flags;  // what each one's last store released
+  std::deque<Copy> copies;
+  std::deque<Post> posts;
+  Actor copier;
+  Actor poster;
+};
+
+class Random {
+ public:
+  explicit Random(u64 seed) : state_(seed) {}
+
+  u32 below(u32 bound) {
+    state_ = state_ * 6364136223846793005ull + 1442695040888963407ull;
+    return (state_ >> 32) * bound >> 32;
+  }
+
+ private:
+  u64 state_;
+};
+
+struct Schedule {
+  Random random;
+  Fiber fiber{};
+  std::vector<Actor*> ready{};
+  std::vector<Actor*> starved{};
+  u32 switches_left = 0;  // in this turn
+  u32 turns_left = 0;     // in this era
+  u32 stalls_left = 0;
+  u32 next_block = 0;  // to be starved
+  u32 next_role = 0;
+};
+
+struct Machine {
+  explicit Machine(const Launch& launch);
+
+  const Launch launch;
+  Pages stacks;
+  Pages shared;
+  std::vector<Block> blocks;
+  Schedule schedule;
+  std::unordered_map<uintptr_t, History> stores;                // to global memory, by granule
+  std::unordered_map<uintptr_t, std::vector<Warp*>> watchers;  // by the granule that they polled
+  std::unordered_map<const Thread*, std::vector<std::string>> failed_polls;  // only when `diagnosing`
+  u64 cycles = 0;
+  u64 idle_beats = 0;  // since any thread last got on with its work
+  u32 idle_ticks = 0;
+  bool diagnosing = false;
+  bool past_deadline = false;  // waits have been let run out, so races are to be expected
+  bool host_has_news = false;
+  std::string report;
+};
+
+// Python lets one machine advance at a time.
+inline Machine* machine;
+inline Thread* running;  // null while the scheduler runs
+
+// Every function that the kernel calls starts with this, so that a report can name the line.
+DEVICE Thread& caller() {
+  running->origin.code = __builtin_return_address(0);
+  return *running;
+}
+
+inline Stamp now(const Thread& thread) { return {thread.time, thread.index, thread.block->index}; }
+
+}  // namespace emu

@@ -1,0 +1,89 @@
+// Checks that each access is aligned, and lies in memory that the thread may use that way.
+#include <dlfcn.h>
+
+#include "cuda/poison.h"
+#include "runtime/runtime.h"
+
+namespace emu {
+
+static bool lies_in(const void* address, size_t bytes, const void* start, size_t length) {
+  size_t offset = uintptr_t(address) - uintptr_t(start);
+  return offset < length && bytes <= length - offset;
+}
+
+static bool is_shared(const Thread& me, const void* address, size_t bytes) {
+  return lies_in(address, bytes, me.block->shared, machine->launch.shared_bytes);
+}
+
+static const Buffer* find_buffer(const void* address, size_t bytes) {
+  for (const Buffer& buffer : std::span(machine->launch.buffers, machine->launch.buffer_count)) {
+    if (lies_in(address, bytes, buffer.data, buffer.bytes)) {
+      return &buffer;
+    }
+  }
+  return nullptr;
+}
+
+// A table of constants that the compiler put beside the kernel's code.
+static bool is_constant(const void* address) {
+  Dl_info found, library;
+  return dladdr(address, &found) && dladdr(SHARED_FIELDS, &library) && found.dli_fbase == library.dli_fbase;
+}
+
+[[noreturn, gnu::cold]] static void refuse(Thread& me, const char* kind, const void* address, size_t bytes) {
+  fail(me, kind, "touches " + std::to_string(bytes) + " bytes at " + name(address, *me.block));
+}
+
+static void check_alignment(Thread& me, const void* address, size_t bytes, size_t alignment) {
+  if (uintptr_t(address) & (alignment - 1)) {
+    refuse(me, "misaligned access", address, bytes);
+  }
+}
+
+void check_shared_bounds(Thread& me, const void* address, size_t bytes, size_t alignment) {
+  if (!is_shared(me, address, bytes)) {
+    refuse(me, "out-of-bounds access", address, bytes);
+  }
+  check_alignment(me, address, bytes, alignment);
+}
+
+void check_global_bounds(Thread& me, const void* address, size_t bytes, size_t alignment, Use use) {
+  const Buffer* buffer = find_buffer(address, bytes);
+  if (!buffer) {
+    refuse(me, "out-of-bounds access", address, bytes);
+  }
+  if (use >= Use::WRITE && !buffer->writable) {
+    refuse(me, "write to a const buffer", address, bytes);
+  }
+  check_alignment(me, address, bytes, alignment);
+}
+
+void check_shared(Thread& me, const void* address, size_t bytes, size_t alignment, Use use) {
+  check_shared_bounds(me, address, bytes, alignment);
+  track_shared(me, address, bytes, {me.origin, now(me), 0, use});
+}
+
+void check_global(Thread& me, const void* address, size_t bytes, size_t alignment, Use use) {
+  check_global_bounds(me, address, bytes, alignment, use);
+  track_global(me, address, bytes, {me.origin, now(me), 0, use});
+}
+
+void check_access(Thread& me, const void* address, size_t bytes, size_t alignment, Use use) {
+  if (is_shared(me, address, bytes)) {
+    check_shared(me, address, bytes, alignment, use);
+  } else if (lies_in(address, bytes, me.stack, STACK_BYTES)) {
+    check_alignment(me, address, bytes, alignment);
+  } else if (find_buffer(address, bytes) || use != Use::READ || !is_constant(address)) {
+    check_global(me, address, bytes, alignment, use);
+  }
+}
+
+void poison(void* data, size_t bytes) { std::fill_n(static_cast<u16*>(data), bytes / 2, POISON); }
+
+u32 thread_index() { return running->index; }
+
+u32 block_index() { return running->block->index; }
+
+}  // namespace emu
+
+u8* ptx::shared_memory() { return emu::running->block->shared; }

@@ -1,0 +1,46 @@
+// Parks a thread whose poll failed until something that its warp polled has changed.
+// Nobody spins, so a deadlock is simply a machine with nothing to run.
+#include "runtime/runtime.h"
+
+namespace emu {
+
+// Whole warps watch and wake, so that a loop in which one lane polls for all of them works too.
+void watch(Thread& me, const void* address) {
+  std::vector<Warp*>& warps = machine->watchers[uintptr_t(address) / GRANULE_BYTES];
+  if (std::find(warps.rbegin(), warps.rend(), me.warp) == warps.rend()) {
+    warps.push_back(me.warp);
+  }
+}
+
+static void wake(Warp& warp) {
+  ++warp.news;
+  for (; warp.parked; warp.parked &= warp.parked - 1) {
+    resume(warp.lanes[__builtin_ctz(warp.parked)]);
+  }
+}
+
+void changed(const void* address) {
+  if (auto found = machine->watchers.find(uintptr_t(address) / GRANULE_BYTES); found != machine->watchers.end()) {
+    for (Warp* warp : found->second) {
+      wake(*warp);
+    }
+    found->second.clear();
+  }
+}
+
+void wake_all_pollers() {
+  for (Block& block : machine->blocks) {
+    std::ranges::for_each(block.warps, wake);
+  }
+}
+
+}  // namespace emu
+
+void ptx::poll_failed() {
+  emu::Thread& me = emu::caller();
+  if (me.news_seen == me.warp->news) {
+    me.warp->parked |= 1u << me.lane();
+    emu::suspend(me, emu::Waiting::POLL);
+  }
+  me.news_seen = me.warp->news;
+}

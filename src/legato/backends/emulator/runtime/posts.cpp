@@ -1,0 +1,87 @@
+// Relaxed accesses to global memory. A post waits in its block, and its elements land one by one, in any order.
+#include <cstring>
+
+#include "cuda/poison.h"
+#include "ptx/memory.cuh"
+#include "runtime/runtime.h"
+
+namespace emu {
+
+constexpr size_t REORDER_WINDOW = 64;
+
+static bool overlaps(const Post& post, const void* address, u32 bytes) {
+  return uintptr_t(post.address) < uintptr_t(address) + bytes && uintptr_t(address) < uintptr_t(post.address) + post.bytes;
+}
+
+// Lands the oldest post to these bytes, since one address sees its stores in order. False if there is none.
+static bool land_oldest(Block& block, const void* address, u32 bytes) {
+  auto post = std::ranges::find_if(block.posts, [&](const Post& post) { return overlaps(post, address, bytes); });
+  if (post == block.posts.end()) {
+    return false;
+  }
+  std::memcpy(post->address, &post->value, post->bytes);
+  changed(post->address);
+  machine->host_has_news |= post->is_for_host;
+  block.posts.erase(post);
+  return true;
+}
+
+void land_some_posts(Block& block) {
+  Random& random = machine->schedule.random;
+  for (u32 left = 1 + random.below(2 * block.posts.size()); left && !block.posts.empty(); --left) {
+    Post chosen = block.posts[random.below(std::min(block.posts.size(), REORDER_WINDOW))];
+    land_oldest(block, chosen.address, chosen.bytes);
+  }
+  if (!block.posts.empty()) {
+    enqueue(block.poster);
+  }
+}
+
+// A block sees its own posts.
+static void land_own_posts(Block& block, const void* address, u32 bytes) {
+  while (land_oldest(block, address, bytes)) {
+  }
+}
+
+static void refuse_poison(Thread& me, const void* address, u32 word) {
+  if (is_poison(word) && !machine->past_deadline) {
+    fail(me, "unwritten memory", "writes " + name(address, *me.block) + ", computed from memory that nothing wrote");
+  }
+}
+
+void check_not_poison(const void* address, u32 word) { refuse_poison(caller(), address, word); }
+
+void post(void* address, const void* value, u32 bytes, u32 element_bytes, bool is_for_host) {
+  Thread& me = caller();
+  check_global(me, address, bytes, bytes, Use::ATOMIC_WRITE);
+  for (u32 offset = 0; offset < bytes; offset += element_bytes) {
+    Post post = {static_cast<u8*>(address) + offset, 0, element_bytes, is_for_host};
+    std::memcpy(&post.value, static_cast<const u8*>(value) + offset, element_bytes);
+    refuse_poison(me, post.address, element_bytes == 8 ? post.value >> 32 : post.value);
+    me.block->posts.push_back(post);
+  }
+  enqueue(me.block->poster);
+  maybe_yield(me);
+}
+
+void peek(const void* address, void* value, u32 bytes) {
+  Thread& me = caller();
+  check_global(me, address, bytes, bytes, Use::ATOMIC_READ);
+  maybe_yield(me);
+  land_own_posts(*me.block, address, bytes);
+  std::memcpy(value, address, bytes);
+  watch(me, address);
+  if (machine->diagnosing) {
+    machine->failed_polls[&me].push_back(name_words(address, bytes, *me.block));
+  }
+}
+
+}  // namespace emu
+
+void ptx::post_max(u32* address, u32 word) {
+  emu::Thread& me = emu::caller();
+  emu::check_global(me, address, sizeof word, sizeof word, emu::Use::ATOMIC_WRITE);
+  emu::land_own_posts(*me.block, address, sizeof word);
+  *address = std::max(*address, word);
+  emu::changed(address);
+}
