@@ -12,14 +12,14 @@ static void issue_copy(Thread& me, u8* to, const u8* from, u32 bytes, ptx::Mbarr
     fail(me, "misaligned access", "copies " + std::to_string(bytes) + " bytes, which is no positive multiple of 16");
   }
   check_shared_bounds(me, to, bytes, COPY_ALIGNMENT);
-  check_global_bounds(me, from, bytes, COPY_ALIGNMENT, Use::READ);
+  const Buffer& source = check_global_bounds(me, from, bytes, COPY_ALIGNMENT, Use::READ);
   Mbarrier& barrier = find_mbarrier(me, word);
   if (!is_fenced(barrier.created, me, Known::SHARED_FENCED)) {
     fail(me, "missing proxy fence", "copies towards " + name(&word, *me.block) + " with no fence after its init");
   }
   Stamp landed = barrier.phases;
   ++landed.time;
-  Copy copy = {to, from, bytes, &barrier, {me.origin, landed, 0, Use::COPY, me.index}, &me};
+  Copy copy = {to, from, bytes, &barrier, {me.origin, landed, 0, Use::COPY, me.index}, &me, source.writable};
   check_copy_source(copy, true);
   track_shared(me, to, bytes, copy.access);
   poison(to, bytes);

@@ -12,7 +12,7 @@ namespace emu {
 
 constexpr int LANES = 32;
 constexpr int BARRIERS = 16;
-constexpr u32 GRANULE_BYTES = 16;
+constexpr u32 GRANULE_BYTES = 64;
 constexpr size_t STACK_BYTES = 64 << 10;
 
 struct Block;
@@ -30,13 +30,16 @@ enum class Use : u8 { READ, ATOMIC_READ, WRITE, ATOMIC_WRITE, COPY };
 struct Access {
   Origin origin;
   Stamp stamp;
-  u16 bytes;  // a bit for each byte of the granule
+  u64 bytes;  // a bit for each byte of the granule
   Use use;
   u16 issuer = 0;  // of a copy, whose stamp is its mbarrier's
 };
 
-// The accesses to one granule that no later one stands for.
-using History = std::vector<Access>;
+// What has happened to each byte of one granule since its last write.
+struct History {
+  std::vector<Access> writes;
+  std::vector<Access> reads;
+};
 
 enum class Waiting : u8 { NO, POLL, COLLECTIVE, BARRIER, EXITED };
 
@@ -112,6 +115,7 @@ struct Copy {
   Mbarrier* barrier;
   Access access;
   Thread* issuer;
+  bool source_is_writable;
 };
 
 struct Post {
@@ -171,7 +175,7 @@ struct Machine {
   std::vector<Block> blocks;
   Schedule schedule;
   std::unordered_map<uintptr_t, History> stores;                // to global memory, by granule
-  std::unordered_map<uintptr_t, std::vector<Warp*>> watchers;  // by the granule that they polled
+  std::unordered_map<uintptr_t, std::vector<Warp*>> watchers;  // by the vector that they polled
   std::unordered_map<const Thread*, std::vector<std::string>> failed_polls;  // only when `diagnosing`
   u64 cycles = 0;
   u64 idle_beats = 0;  // since any thread last got on with its work

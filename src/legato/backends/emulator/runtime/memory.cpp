@@ -47,7 +47,7 @@ void check_shared_bounds(Thread& me, const void* address, size_t bytes, size_t a
   check_alignment(me, address, bytes, alignment);
 }
 
-void check_global_bounds(Thread& me, const void* address, size_t bytes, size_t alignment, Use use) {
+const Buffer& check_global_bounds(Thread& me, const void* address, size_t bytes, size_t alignment, Use use) {
   const Buffer* buffer = find_buffer(address, bytes);
   if (!buffer) {
     refuse(me, "out-of-bounds access", address, bytes);
@@ -56,6 +56,7 @@ void check_global_bounds(Thread& me, const void* address, size_t bytes, size_t a
     refuse(me, "write to a const buffer", address, bytes);
   }
   check_alignment(me, address, bytes, alignment);
+  return *buffer;
 }
 
 void check_shared(Thread& me, const void* address, size_t bytes, size_t alignment, Use use) {
@@ -64,8 +65,9 @@ void check_shared(Thread& me, const void* address, size_t bytes, size_t alignmen
 }
 
 void check_global(Thread& me, const void* address, size_t bytes, size_t alignment, Use use) {
-  check_global_bounds(me, address, bytes, alignment, use);
-  track_global(me, address, bytes, {me.origin, now(me), 0, use});
+  if (check_global_bounds(me, address, bytes, alignment, use).writable) {
+    track_global(me, address, bytes, {me.origin, now(me), 0, use});
+  }
 }
 
 void check_access(Thread& me, const void* address, size_t bytes, size_t alignment, Use use) {

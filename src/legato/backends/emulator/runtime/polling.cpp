@@ -4,9 +4,11 @@
 
 namespace emu {
 
+constexpr uintptr_t WATCHED_BYTES = 16;  // the widest poll
+
 // Whole warps watch and wake, so that a loop in which one lane polls for all of them works too.
 void watch(Thread& me, const void* address) {
-  std::vector<Warp*>& warps = machine->watchers[uintptr_t(address) / GRANULE_BYTES];
+  std::vector<Warp*>& warps = machine->watchers[uintptr_t(address) / WATCHED_BYTES];
   if (std::find(warps.rbegin(), warps.rend(), me.warp) == warps.rend()) {
     warps.push_back(me.warp);
   }
@@ -20,7 +22,7 @@ static void wake(Warp& warp) {
 }
 
 void changed(const void* address) {
-  if (auto found = machine->watchers.find(uintptr_t(address) / GRANULE_BYTES); found != machine->watchers.end()) {
+  if (auto found = machine->watchers.find(uintptr_t(address) / WATCHED_BYTES); found != machine->watchers.end()) {
     for (Warp* warp : found->second) {
       wake(*warp);
     }

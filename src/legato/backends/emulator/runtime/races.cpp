@@ -4,28 +4,28 @@
 
 namespace emu {
 
+constexpr size_t MANY_READS = 1024;
+
 static bool writes(Use use) { return use >= Use::WRITE; }
 
 static bool is_atomic(Use use) { return use == Use::ATOMIC_READ || use == Use::ATOMIC_WRITE; }
 
-static bool conflict(const Access& a, const Access& b) {
-  return a.bytes & b.bytes && (writes(a.use) || writes(b.use)) && !(is_atomic(a.use) && is_atomic(b.use));
-}
+static bool may_overlap(const Access& a, const Access& b) { return is_atomic(a.use) && is_atomic(b.use); }
 
 // Calls visit(granule's address, a bit for each byte of it that the range covers).
 template <class Visit>
-static void for_each_granule(const void* address, size_t bytes, Visit visit) {
+DEVICE void for_each_granule(const void* address, size_t bytes, Visit visit) {
   uintptr_t end = uintptr_t(address) + bytes;
   for (uintptr_t at = uintptr_t(address); at < end;) {
     uintptr_t granule = at - at % GRANULE_BYTES;
     uintptr_t stop = std::min(end, granule + GRANULE_BYTES);
-    visit(granule, u16((1u << (stop - granule)) - (1u << (at - granule))));
+    visit(granule, ~0ull >> (GRANULE_BYTES - (stop - at)) << (at - granule));
     at = stop;
   }
 }
 
-static std::string name_first_byte(uintptr_t granule, u16 bytes, const Block& block) {
-  return name(reinterpret_cast<const void*>(granule + __builtin_ctz(bytes)), block);
+static std::string name_first_byte(uintptr_t granule, u64 bytes, const Block& block) {
+  return name(reinterpret_cast<const void*>(granule + __builtin_ctzll(bytes)), block);
 }
 
 [[noreturn, gnu::cold]] static void refuse_race(Thread& me, uintptr_t granule, Access access, Access earlier) {
@@ -37,39 +37,50 @@ static std::string name_first_byte(uintptr_t granule, u16 bytes, const Block& bl
   fail(me, "data race", what + ", and nothing orders that after " + name(earlier));
 }
 
-// Returns which of the accessed bytes have ever been written.
-static u16 check_history(Thread& me, const History& history, uintptr_t granule, const Access& access) {
-  u16 written = 0;
-  for (const Access& earlier : history) {
-    if (conflict(earlier, access) && !is_ordered(earlier.stamp, me)) {
+// Returns which bytes the earlier accesses cover.
+DEVICE u64 check_against(Thread& me, const std::vector<Access>& accesses, uintptr_t granule, const Access& access) {
+  u64 covered = 0;
+  for (const Access& earlier : accesses) {
+    if (earlier.bytes & access.bytes && !is_ordered(earlier.stamp, me) && !may_overlap(earlier, access)) {
       refuse_race(me, granule, access, earlier);
     }
-    written |= writes(earlier.use) ? earlier.bytes : 0;
+    covered |= earlier.bytes;
   }
-  return written & access.bytes;
+  return covered;
 }
 
-// A write stands for all earlier accesses to its bytes, and a read for the reads that it follows.
-static void remember(Thread& me, History& history, const Access& access) {
-  for (size_t i = 0; i < history.size();) {
-    Access& earlier = history[i];
-    if (writes(access.use) || (earlier.use == access.use && is_ordered(earlier.stamp, me))) {
-      earlier.bytes &= ~access.bytes;
-    }
-    if (earlier.bytes) {
-      ++i;
-    } else {
-      earlier = history.back();
-      history.pop_back();
-    }
+static void forget(std::vector<Access>& accesses, u64 bytes) {
+  for (Access& access : accesses) {
+    access.bytes &= ~bytes;
   }
-  history.push_back(access);
+  std::erase_if(accesses, [](const Access& access) { return !access.bytes; });
 }
 
-static void check_fenced_before_overwrite(Thread& me, const History& history, uintptr_t granule) {
-  for (const Access& earlier : history) {
-    if (earlier.use == Use::WRITE && !is_fenced(earlier.stamp, me, Known::SHARED_FENCED)) {
-      std::string where = name_first_byte(granule, earlier.bytes, *me.block);
+static void remember_write(History& history, const Access& write) {
+  forget(history.reads, write.bytes);
+  forget(history.writes, write.bytes);
+  history.writes.push_back(write);
+}
+
+// A thread's later read stands for its earlier one. Searching on every read would cost too much, so this
+// looks at the last alone, and at all only once they are many.
+DEVICE void remember_read(std::vector<Access>& reads, const Access& read) {
+  auto is_repeated = [&](const Access& earlier) {
+    return earlier.stamp.agent == read.stamp.agent && earlier.bytes == read.bytes && earlier.use == read.use;
+  };
+  if (reads.size() >= MANY_READS) {
+    std::erase_if(reads, is_repeated);
+  } else if (!reads.empty() && is_repeated(reads.back())) {
+    reads.pop_back();
+  }
+  reads.push_back(read);
+}
+
+static void check_fenced(Thread& me, const History& history, uintptr_t granule, const Access& copy) {
+  for (const Access& earlier : history.writes) {
+    u64 both = earlier.bytes & copy.bytes;
+    if (both && earlier.use != Use::COPY && !is_fenced(earlier.stamp, me, Known::SHARED_FENCED)) {
+      std::string where = name_first_byte(granule, both, *me.block);
       fail(me, "missing proxy fence", "copies over " + where + " with no fence after " + name(earlier));
     }
   }
@@ -79,17 +90,21 @@ void track_shared(Thread& me, const void* address, size_t bytes, Access access) 
   if (machine->past_deadline) {
     return;
   }
-  for_each_granule(address, bytes, [&](uintptr_t granule, u16 touched) {
+  for_each_granule(address, bytes, [&](uintptr_t granule, u64 touched) {
     History& history = me.block->histories[(granule - uintptr_t(me.block->shared)) / GRANULE_BYTES];
     access.bytes = touched;
-    u16 unwritten = touched & ~check_history(me, history, granule, access);
-    if (unwritten && !writes(access.use)) {
+    u64 unwritten = touched & ~check_against(me, history.writes, granule, access);
+    if (writes(access.use)) {
+      check_against(me, history.reads, granule, access);
+      if (access.use == Use::COPY) {
+        check_fenced(me, history, granule, access);
+      }
+      remember_write(history, access);
+    } else if (unwritten) {
       fail(me, "unwritten memory", "reads " + name_first_byte(granule, unwritten, *me.block) + " before any write");
+    } else {
+      remember_read(history.reads, access);
     }
-    if (access.use == Use::COPY) {
-      check_fenced_before_overwrite(me, history, granule);
-    }
-    remember(me, history, access);
   });
 }
 
@@ -98,32 +113,32 @@ void track_global(Thread& me, const void* address, size_t bytes, Access access) 
   if (machine->past_deadline) {
     return;
   }
-  for_each_granule(address, bytes, [&](uintptr_t granule, u16 touched) {
+  for_each_granule(address, bytes, [&](uintptr_t granule, u64 touched) {
     access.bytes = touched;
     if (auto found = machine->stores.find(granule); found != machine->stores.end()) {
-      check_history(me, found->second, granule, access);
+      check_against(me, found->second.writes, granule, access);
     }
     if (writes(access.use)) {
-      remember(me, machine->stores[granule], access);
+      remember_write(machine->stores[granule], access);
     }
   });
 }
 
 void check_copy_source(const Copy& copy, bool at_issue) {
-  if (machine->past_deadline) {
+  if (machine->past_deadline || !copy.source_is_writable) {
     return;
   }
   const Thread& issuer = *copy.issuer;
-  for_each_granule(copy.from, copy.bytes, [&](uintptr_t granule, u16) {
+  for_each_granule(copy.from, copy.bytes, [&](uintptr_t granule, u64 touched) {
     auto found = machine->stores.find(granule);
     if (found == machine->stores.end()) {
       return;
     }
-    for (const Access& store : found->second) {
-      if (!is_fenced(store.stamp, issuer, Known::GLOBAL_FENCED)) {
+    for (const Access& store : found->second.writes) {
+      if (store.bytes & touched && !is_fenced(store.stamp, issuer, Known::GLOBAL_FENCED)) {
         bool ordered = at_issue && is_ordered(store.stamp, issuer);
         fail(std::string(ordered ? "missing proxy fence: " : "data race: ") + name(copy.access) + " reads " +
-             name_first_byte(granule, store.bytes, *issuer.block) + ", and no " + (ordered ? "fence" : "release") +
+             name_first_byte(granule, store.bytes & touched, *issuer.block) + ", and no " + (ordered ? "fence" : "release") +
              " orders that after " + name(store));
       }
     }

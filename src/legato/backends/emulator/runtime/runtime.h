@@ -30,7 +30,7 @@ void check_access(Thread& me, const void* address, size_t bytes, size_t alignmen
 void check_shared(Thread& me, const void* address, size_t bytes, size_t alignment, Use use);
 void check_global(Thread& me, const void* address, size_t bytes, size_t alignment, Use use);
 void check_shared_bounds(Thread& me, const void* address, size_t bytes, size_t alignment);
-void check_global_bounds(Thread& me, const void* address, size_t bytes, size_t alignment, Use use);
+const Buffer& check_global_bounds(Thread& me, const void* address, size_t bytes, size_t alignment, Use use);
 void poison(void* data, size_t bytes);
 
 // races.cpp

@@ -114,7 +114,7 @@ bool take_turn() {
 }
 
 // Lanes hand over to one another directly, which halves the switches.
-static void yield(Thread& me) {
+DEVICE void yield(Thread& me) {
   if (!me.warp->runnable || --machine->schedule.switches_left == 0) {
     me.fiber.switch_to(machine->schedule.fiber);
     return;

@@ -67,36 +67,68 @@ struct MmaOperands {
   u32 b[2];
 };
 
-// Each sum runs over k in order and depends on no other row. The layout is in kernels/ptx/warp.cuh.
-static void multiply_fragments(MmaOperands* const* lanes) {
-  float a[16][16];
-  Floats b[16][2];
-  for (int lane = 0; lane < LANES; ++lane) {
-    int group = lane / 4;
-    int pair = lane % 4 * 2;
-    for (int i = 0; i < 4; ++i) {
-      a[group + i % 2 * 8][pair + i / 2 * 8] = ptx::low_bf16(lanes[lane]->a[i]);
-      a[group + i % 2 * 8][pair + i / 2 * 8 + 1] = ptx::high_bf16(lanes[lane]->a[i]);
-    }
-    for (int i = 0; i < 2; ++i) {
-      b[pair + i * 8][group / 4][group % 4] = ptx::low_bf16(lanes[lane]->b[i]);
-      b[pair + i * 8 + 1][group / 4][group % 4] = ptx::high_bf16(lanes[lane]->b[i]);
+// The layout of all these is in kernels/ptx/warp.cuh.
+using MatrixB = Floats[16][2];
+
+// Rows g and g + 8 of a product, which lanes 4g to 4g + 3 hold.
+struct RowPair {
+  Floats upper[2];
+  Floats lower[2];
+};
+
+static Floats low_halves(Words pairs) { return std::bit_cast<Floats>(pairs << 16); }
+
+static Floats high_halves(Words pairs) { return std::bit_cast<Floats>(pairs & 0xffff0000u); }
+
+static void unpack_b(MmaOperands* const* lanes, MatrixB& b) {
+  for (int pair = 0; pair < 8; ++pair) {
+    for (int half = 0; half < 2; ++half) {
+      auto column = [&](int n) { return lanes[16 * half + 4 * n + pair % 4]->b[pair / 4]; };
+      Words pairs = {column(0), column(1), column(2), column(3)};
+      b[2 * pair][half] = low_halves(pairs);
+      b[2 * pair + 1][half] = high_halves(pairs);
     }
   }
-  for (int group = 0; group < 8; ++group) {
-    Floats upper[2] = {};
-    Floats lower[2] = {};
-    for (int k = 0; k < 16; ++k) {
+}
+
+// Each sum has a fixed order, and depends on no other row.
+static RowPair multiply_rows(MmaOperands* const* group, const MatrixB& b) {
+  RowPair rows = {};
+  for (int t = 0; t < 4; ++t) {
+    Floats a[2] = {low_halves(group[t]->a), high_halves(group[t]->a)};
+    for (int odd = 0; odd < 2; ++odd) {
+      int k = 2 * t + odd;
       for (int half = 0; half < 2; ++half) {
-        upper[half] += a[group][k] * b[k][half];
-        lower[half] += a[group + 8][k] * b[k][half];
+        rows.upper[half] += a[odd][0] * b[k][half] + a[odd][2] * b[k + 8][half];
+        rows.lower[half] += a[odd][1] * b[k][half] + a[odd][3] * b[k + 8][half];
       }
     }
-    for (int t = 0; t < 4; ++t) {
-      int half = t / 2;
-      int column = t % 2 * 2;
-      lanes[4 * group + t]->d +=
-          Floats{upper[half][column], upper[half][column + 1], lower[half][column], lower[half][column + 1]};
+  }
+  return rows;
+}
+
+static bool repeats_previous_rows(MmaOperands* const* group) {
+  Words differences = {};
+  for (int t = 0; t < 4; ++t) {
+    differences |= group[t]->a ^ group[t - 4]->a;
+  }
+  return !(differences[0] | differences[1] | differences[2] | differences[3]);
+}
+
+static void multiply_fragments(MmaOperands* const* lanes) {
+  MatrixB b;
+  unpack_b(lanes, b);
+  RowPair rows;
+  for (MmaOperands* const* group = lanes; group < lanes + LANES; group += 4) {
+    // In a small batch most rows are spare, and alike.
+    if (group == lanes || !repeats_previous_rows(group)) {
+      rows = multiply_rows(group, b);
+    }
+    for (int half = 0; half < 2; ++half) {
+      Floats upper = rows.upper[half];
+      Floats lower = rows.lower[half];
+      group[2 * half]->d += Floats{upper[0], upper[1], lower[0], lower[1]};
+      group[2 * half + 1]->d += Floats{upper[2], upper[3], lower[2], lower[3]};
     }
   }
 }
