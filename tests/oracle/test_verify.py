@@ -18,6 +18,7 @@ from legato.jit.sources import PACKAGED_KERNELS
 from legato.oracle.coverage import choose_coverage
 from legato.oracle.report import Status
 from legato.oracle.verify import verify
+from legato.plan import planner
 from legato.plan.abi import Op
 
 
@@ -104,14 +105,21 @@ def test_a_sampler_that_ignores_the_seed_fails(tiny_model, monkeypatch):
 
 
 def test_an_unsafe_program_fails_the_static_check(tiny_model, monkeypatch):
-    plan = torch_backend.plan
+    plan = planner.plan_unchecked
 
     def reversed_plan(*arguments):
         program = plan(*arguments)
         return replace(program, queues=tuple(queue[::-1] for queue in program.queues))
 
-    monkeypatch.setattr(torch_backend, "plan", reversed_plan)
+    monkeypatch.setattr(planner, "plan_unchecked", reversed_plan)
     assert list(verify(tiny_model("llama"), device="cpu", steps=4).failures) == ["static check"]
+
+
+def test_a_shape_that_the_kernel_refuses_is_still_judged(tmp_path):
+    folder = write_config(TINY["llama"] | {"head_dim": 32}, tmp_path)
+    report = verify(folder, device="cpu", load_format="dummy", steps=4)
+    assert report.passed, report.failures
+    assert report.checks["static check"].status is Status.NOT_APPLICABLE
 
 
 def test_a_mistake_in_legatos_tensor_names_is_caught(tiny_model, monkeypatch):

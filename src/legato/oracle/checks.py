@@ -21,7 +21,9 @@ from legato.oracle.sampling_check import check_sampling
 from legato.oracle.subject import Subject
 from legato.oracle.tolerance import Comparison, differing_bits, first_true
 from legato.plan.check.checker import check
+from legato.plan.limits import kernel_refusal
 
+STATIC_CHECK = "static check"
 _NO_KERNEL = Outcome(Status.NOT_APPLICABLE, "the torch backend runs no kernel")
 
 
@@ -40,7 +42,7 @@ class Checks:
 
     def __iter__(self) -> Iterator[tuple[str, Callable[[], Outcome]]]:
         yield "build", self._build
-        yield "static check", self._static_check
+        yield STATIC_CHECK, self._static_check
         for run in self._coverage.runs:
             name = "after prefill" if run.start else "decode alone"
             yield f"{name}, {describe_run(run)}", partial(self._accuracy, run)
@@ -56,7 +58,10 @@ class Checks:
         return Outcome(Status.PASSED, f"compiled for {self._subject.backend.program.machine.workers} SMs")
 
     def _static_check(self) -> Outcome:
-        proof = check(self._subject.backend.program)
+        program = self._subject.backend.program
+        if refusal := kernel_refusal(program.spec):
+            return Outcome(Status.NOT_APPLICABLE, refusal)
+        proof = check(program)
         return Outcome(Status.PASSED, f"{proof.tasks:,} tasks and {proof.waits:,} waits are safe")
 
     def _accuracy(self, run: range) -> Outcome:

@@ -10,7 +10,8 @@ from legato.errors import InputError
 from legato.plan.abi import SPAN_POSITIONS, STRIP_POSITIONS
 
 _LONGEST_DEFAULT_WINDOW = 4096
-_OTHER_SM_COUNTS = (1, 13, 12)  # one with no peer, and so many that a tiny model leaves some idle; a spare
+# On this many, a tiny model leaves some SMs idle, and a producer can run a whole step ahead.
+_MANY_SMS = 40
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ def stress_variants(plain: KernelOptions, backend: str, workers: int) -> list[Ke
     """Builds that must give the plain one's very bits."""
     variants = [replace(plain, jitter=True)]
     if backend == "emulator":
-        others = [count for count in _OTHER_SM_COUNTS if count != workers][:2]
+        others = [count + (count == workers) for count in (1, _MANY_SMS)]
         variants += [plain, *(replace(plain, num_sms=count) for count in others)]
     return [replace(options, schedule_seed=seed) for seed, options in enumerate(variants, 1)]
 

@@ -13,9 +13,10 @@ from legato.engine.checks import integer
 from legato.engine.memory import explain_out_of_memory, fit_context
 from legato.errors import InputError, KernelError
 from legato.jit.sources import read_sources
-from legato.oracle.checks import Checks
+from legato.oracle.checks import STATIC_CHECK, Checks
 from legato.oracle.coverage import choose_coverage
 from legato.oracle.report import Outcome, Report, Status
+from legato.plan.check.table import UnsafeProgramError
 
 
 def verify(
@@ -56,7 +57,9 @@ def _run(checks: Checks, fail_fast: bool) -> dict[str, Outcome]:
         try:
             outcomes[name] = check()
         except (KernelError, torch.AcceleratorError) as error:  # the second is a fault on the GPU
-            outcomes[name] = Outcome(Status.FAILED, str(error))
+            # The planner runs the checker too, so an unsafe program already stops the build.
+            blamed = STATIC_CHECK if isinstance(error, UnsafeProgramError) else name
+            outcomes[blamed] = Outcome(Status.FAILED, str(error))
             break
         if fail_fast and outcomes[name].status is Status.FAILED:
             break

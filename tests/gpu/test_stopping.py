@@ -1,0 +1,86 @@
+"""A hang, a dropped stream and Ctrl-C all end the kernel, and the process works afterwards."""
+
+import os
+import signal
+import threading
+import time
+from dataclasses import replace
+from functools import cache
+
+import pytest
+import torch
+from planted_faults import FAULTS, plant
+
+from legato import LLM, KernelError, SamplingParams
+from legato.backends.protocol import Row
+
+pytestmark = pytest.mark.gpu
+
+STOP_SECONDS = 0.05
+PROMPT = {"prompt_token_ids": list(range(100, 132))}
+SHORT = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
+LONG = replace(SHORT, max_tokens=3000)  # seconds of work
+
+
+@pytest.mark.parametrize("name", ["llama"])
+def test_a_hang_ends_as_an_error_that_names_the_task(name, open_cuda, tmp_path):
+    backend, pages = open_cuda(name, 64)
+    row, tokens, shipped = Row(0, pages), [5, 6, 7], backend.options
+    before = backend.logits(row, tokens)
+    backend.configure(replace(shipped, kernels=plant(FAULTS["hang"], tmp_path), deadline_seconds=0.2))
+    start = time.perf_counter()
+    with pytest.raises(KernelError, match="DOWN of layer 1") as caught:
+        backend.logits(row, tokens)
+    seconds = time.perf_counter() - start
+    print(f"\nafter {seconds:.2f} s: {caught.value}")
+    assert seconds < 5
+    backend.configure(shipped)
+    assert torch.equal(backend.logits(row, tokens), before)
+
+
+def _drop_a_stream(llm):
+    stream = llm.stream(PROMPT, LONG)
+    for _ in range(20):
+        next(stream)
+    asked = time.perf_counter()
+    del stream
+    return asked
+
+
+def _press_ctrl_c(llm):
+    asked = []
+
+    def press():
+        asked.append(time.perf_counter())
+        os.kill(os.getpid(), signal.SIGINT)
+
+    # A process that a shell started in the background ignores the signal.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    timer = threading.Timer(0.2, press)
+    try:
+        timer.start()
+        with pytest.raises(KeyboardInterrupt):
+            llm.generate(PROMPT, LONG)
+    finally:
+        timer.cancel()
+        signal.signal(signal.SIGINT, handler)
+    return asked[0]
+
+
+@pytest.fixture(scope="module")
+def load(locate):
+    return cache(lambda name: LLM(locate(name)[0], device="cuda", load_format="dummy", max_model_len=4096))
+
+
+@pytest.mark.parametrize("name", ["Llama-3.2-1B"])
+@pytest.mark.parametrize("interrupt", [_drop_a_stream, _press_ctrl_c])
+def test_an_interruption_stops_the_kernel_at_once(interrupt, name, load):
+    llm = load(name)
+    assert llm.backend.name == "cuda"
+    before = llm.generate(PROMPT, SHORT)[0].outputs[0].token_ids
+    asked = interrupt(llm)
+    torch.cuda.synchronize()  # waits for the kernel too, if it runs on
+    seconds = time.perf_counter() - asked
+    print(f"\n{interrupt.__name__}: the GPU was idle after {seconds * 1e3:.1f} ms")
+    assert seconds < STOP_SECONDS
+    assert llm.generate(PROMPT, SHORT)[0].outputs[0].token_ids == before

@@ -1,0 +1,46 @@
+"""`verify` on the emulator passes the shipped kernel, and catches each planted fault."""
+
+import pytest
+from planted_faults import FAULTS, Fault, copy_kernels, plant
+
+from legato.oracle.report import Status
+from legato.oracle.verify import verify
+
+
+def _verify(folder, kernels):
+    return verify(folder, device="emulator", kernels=kernels, num_sms=3, steps=4, fail_fast=True)
+
+
+def test_an_unchanged_copy_passes_every_check(tiny_model, tmp_path):
+    report = _verify(tiny_model("llama"), copy_kernels(tmp_path))
+    assert report.backend == "emulator"
+    assert {outcome.status for outcome in report.checks.values()} == {Status.PASSED}, report
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_planted_fault_is_caught(name, tiny_model, tmp_path):
+    fault = FAULTS[name]
+    report = _verify(tiny_model(fault.model), plant(fault, tmp_path))
+    assert report.checks["build"].status is Status.PASSED, report.checks["build"].detail
+    assert not report.passed
+    ((check, outcome),) = report.failures.items()
+    print(f"\n{name}: {check}: {outcome.departure or outcome.detail}")
+    assert check.startswith(fault.caught_by)
+    if fault.departs:
+        layer, op = fault.departs
+        assert outcome.departure, outcome.detail
+        assert outcome.departure.layer == layer
+        assert op in outcome.departure.ops
+
+
+def test_a_compile_error_is_a_failed_row(tiny_model, tmp_path):
+    kernels = plant(Fault("kernel.cu", "ptx::sync_block();", "no_such_function();"), tmp_path)
+    build, *rest = verify(tiny_model("llama"), device="emulator", kernels=kernels).checks.values()
+    assert build.status is Status.FAILED
+    assert "no_such_function" in build.detail
+    assert {outcome.status for outcome in rest} == {Status.NOT_RUN}
+
+
+def test_a_missing_anchor_is_loud(tmp_path):
+    with pytest.raises(AssertionError, match="0 times"):
+        plant(Fault("kernel.cu", "long gone", ""), tmp_path)
