@@ -29,6 +29,7 @@ _RUNTIME_FLAGS = (*_COMMON_FLAGS, "-O3")
 _KERNEL_FLAGS = (
     *_COMMON_FLAGS,
     "-O1",
+    "-gdwarf-4",  # addr2line can name the wrong file in version 5
     "-g1",
     "-fno-exceptions",
     "-fno-finite-loops",

@@ -2,7 +2,7 @@
 // <markers>, which report.py spells out.
 #include <dlfcn.h>
 
-#include <cstring>
+#include <climits>
 
 #include "runtime/runtime.h"
 
@@ -69,6 +69,9 @@ string name(const void* address, const Block& block) {
   }
   auto offset_in = [&](const Buffer& buffer) -> long long { return intptr_t(address) - intptr_t(buffer.data); };
   auto distance = [&](const Buffer& buffer) {
+    if (!buffer.data) {
+      return LLONG_MAX;
+    }
     return std::max({0ll, -offset_in(buffer), offset_in(buffer) + 1 - (long long)buffer.bytes});
   };
   const Buffer& nearest =

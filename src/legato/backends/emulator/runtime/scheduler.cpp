@@ -1,8 +1,8 @@
 // Decides, from the seed alone, who runs next.
 //
-// Actors get turns of random length, and within a warp's turn its lanes run in random order. A fair
-// schedule hides races, so time is cut into eras that each starve somebody: a starved actor gets no turn
-// until nothing else in the machine can run.
+// Actors get turns of random length, and within a warp's turn its lanes interleave. A fair schedule
+// hides races, so time is cut into eras that each starve somebody: a starved actor gets no turn until
+// nothing else in the machine can run.
 #include <bit>
 #include <utility>
 
@@ -77,8 +77,8 @@ static Actor* pick_actor() {
   return &spared;
 }
 
-static Thread& pick_lane(Warp& warp) {
-  int start = random_below(LANES);
+// The first runnable lane from `start` on.
+static Thread& pick_lane(Warp& warp, int start) {
   ++machine->cycles;
   return warp.lanes[(start + std::countr_zero(std::rotr(warp.runnable, start))) % LANES];
 }
@@ -86,7 +86,7 @@ static Thread& pick_lane(Warp& warp) {
 static void run_warp(Warp& warp) {
   machine->schedule.switches_left = 1 + random_below(2 << random_below(LONGEST_TURN_LOG2));
   warp.queued = true;  // or waking one of its own lanes would queue it while it runs
-  running = &pick_lane(warp);
+  running = &pick_lane(warp, random_below(LANES));
   machine->schedule.fiber.switch_to(running->fiber);
   running = nullptr;
   if (!machine->report.empty()) {
@@ -114,12 +114,12 @@ bool take_turn() {
 }
 
 // Lanes hand over to one another directly, which halves the switches.
-DEVICE void yield(Thread& me) {
+DEVICE void yield(Thread& me, int to_lane) {
   if (!me.warp->runnable || --machine->schedule.switches_left == 0) {
     me.fiber.switch_to(machine->schedule.fiber);
     return;
   }
-  running = &pick_lane(*me.warp);
+  running = &pick_lane(*me.warp, to_lane);
   if (running != &me) {
     me.fiber.switch_to(running->fiber);
   }
@@ -128,7 +128,7 @@ DEVICE void yield(Thread& me) {
 void suspend(Thread& me, Waiting why) {
   me.waiting = why;
   me.warp->runnable &= ~(1u << me.lane());
-  yield(me);
+  yield(me, me.lane());  // going round in order suits the host's caches
 }
 
 void resume(Thread& thread) {
@@ -139,7 +139,7 @@ void resume(Thread& thread) {
 
 void maybe_yield(Thread& me) {
   if (random_below(4) == 0) {
-    yield(me);
+    yield(me, random_below(LANES));
   }
 }
 
