@@ -150,6 +150,7 @@ def test_a_wrong_argument_gets_one_message(arguments, message, tiny_model):
 def test_runs_cross_the_edges_and_stay_in_the_context(tiny_model):
     spec = open_checkpoint(tiny_model("qwen2")).spec
     assert choose_coverage(spec, "emulator", None, ()).runs == (range(18), range(253, 259), range(297, 303))
+    assert choose_coverage(replace(spec, vocab=50_000), "emulator", None, ()).runs[1] == range(255, 258)
     assert choose_coverage(spec, "cuda", 8, (1, 4095)).runs == (range(8), range(1, 9), range(4088, 4096))
     assert choose_coverage(replace(spec, max_positions=100), "cuda", None, ()).runs == (
         range(100),

@@ -8,6 +8,7 @@ from legato.checkpoint.spec import ModelSpec
 from legato.engine import checks
 from legato.errors import InputError
 from legato.plan.abi import SPAN_POSITIONS, STRIP_POSITIONS
+from legato.plan.layout import WeightLayout
 
 _LONGEST_DEFAULT_WINDOW = 4096
 # On this many, a tiny model leaves some SMs idle, and a producer can run a whole step ahead.
@@ -27,6 +28,9 @@ _EFFORTS = {
     "torch": _Effort(80, steps_after_prefill=24, sampled_steps=8, repeats=1),
     "emulator": _Effort(STRIP_POSITIONS + 2, steps_after_prefill=6, sampled_steps=3, repeats=1),
 }
+# The emulator takes seconds a token for any but a tiny model.
+_TINY_MODEL_BYTES = 32 << 20
+_LEAST_EFFORT = _Effort(3, steps_after_prefill=3, sampled_steps=2, repeats=1)
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,8 @@ class Coverage:
 def choose_coverage(spec: ModelSpec, backend: str, steps: int | None, positions: Sequence[int]) -> Coverage:
     """Runs of `steps` tokens: one from the start, and one across each of `positions`."""
     effort, limit = _EFFORTS[backend], spec.max_positions
+    if backend == "emulator" and WeightLayout(spec).nbytes > _TINY_MODEL_BYTES:
+        effort = _LEAST_EFFORT
     if steps is not None:
         steps = checks.integer("steps", steps, 2)
         if steps >= limit:

@@ -114,7 +114,7 @@ class _Run:
         weakref.finalize(self, library.emu_destroy, self._machine).atexit = False
 
     def advance(self) -> str | None:
-        """Run a slice. Once the launch has ended, returns the runtime's report, which is empty if all is well."""
+        """Run a slice. Once the launch has ended, returns its report, which is empty if all is well."""
         with _RUNTIME_LOCK:
             report: bytes | None = self._library.emu_advance(self._machine)
         if report is None:

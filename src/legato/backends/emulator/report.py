@@ -43,7 +43,7 @@ class _Speller:
         return _THREAD.sub(lambda marker: self._name_thread(_first_thread(marker[0])), line)
 
     def summarise(self, waiters: list[str]) -> list[str]:
-        """One line for the warps of an SM that wait at one place. The earliest task, the likely cause, leads."""
+        """One line for an SM's warps that wait at one place. The earliest task, the likely cause, leads."""
         first_at: dict[_Thread, str] = {}
         warps: Counter[_Thread] = Counter()
         for line in sorted(waiters, key=self._rank):

@@ -53,7 +53,7 @@ void Fiber::prepare(void* stack, size_t bytes, void (*entry)()) {
   stack_pointer_ = top - SAVED_REGISTERS;
 }
 
-inline void Fiber::switch_to(Fiber& next) { emu_switch_stacks(&stack_pointer_, next.stack_pointer_); }
+void Fiber::switch_to(Fiber& next) { emu_switch_stacks(&stack_pointer_, next.stack_pointer_); }
 
 #endif
 

@@ -108,6 +108,9 @@ emu::Machine* emu_create(const emu::Launch* launch) {
 }
 
 const char* emu_advance(emu::Machine* machine) {
+  if (!machine->report.empty()) {
+    return machine->report.c_str();  // a Ctrl-C made Python miss it the first time
+  }
   emu::machine = machine;
   try {
     return emu::run_slice() ? "" : nullptr;

@@ -1,5 +1,6 @@
 // The state of one launch.
 #pragma once
+#include <cstdint>
 #include <deque>
 #include <string>
 #include <unordered_map>

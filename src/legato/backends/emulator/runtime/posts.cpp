@@ -10,7 +10,8 @@ namespace emu {
 constexpr size_t REORDER_WINDOW = 64;
 
 static bool overlaps(const Post& post, const void* address, u32 bytes) {
-  return uintptr_t(post.address) < uintptr_t(address) + bytes && uintptr_t(address) < uintptr_t(post.address) + post.bytes;
+  uintptr_t posted = uintptr_t(post.address);
+  return posted < uintptr_t(address) + bytes && uintptr_t(address) < posted + post.bytes;
 }
 
 // Lands the oldest post to these bytes, since one address sees its stores in order. False if there is none.

@@ -136,10 +136,11 @@ void check_copy_source(const Copy& copy, bool at_issue) {
     }
     for (const Access& store : found->second.writes) {
       if (store.bytes & touched && !is_fenced(store.stamp, issuer, Known::GLOBAL_FENCED)) {
-        bool ordered = at_issue && is_ordered(store.stamp, issuer);
-        fail(std::string(ordered ? "missing proxy fence: " : "data race: ") + name(copy.access) + " reads " +
-             name_first_byte(granule, store.bytes & touched, *issuer.block) + ", and no " + (ordered ? "fence" : "release") +
-             " orders that after " + name(store));
+        bool lacks_only_fence = at_issue && is_ordered(store.stamp, issuer);
+        std::string kind = lacks_only_fence ? "missing proxy fence: " : "data race: ";
+        std::string lack = lacks_only_fence ? ", and no fence" : ", and no release";
+        std::string where = name_first_byte(granule, store.bytes & touched, *issuer.block);
+        fail(kind + name(copy.access) + " reads " + where + lack + " orders that after " + name(store));
       }
     }
   });

@@ -29,7 +29,7 @@ DEVICE void collective(Thread& me, const char* operation, int line, Operands& mi
   Warp& warp = *me.warp;
   if (!warp.arrived) {
     if (warp.away) {
-      fail(me, "divergent warp", std::string("calls ") + operation + " while other lanes have exited or wait at a barrier");
+      fail(me, "divergent warp", std::string("calls ") + operation + " while other lanes are gone or at a barrier");
     }
     warp.collective = operation;
     warp.collective_line = line;
