@@ -18,6 +18,7 @@ from legato.jit.sources import PACKAGED_KERNELS
 from legato.oracle.coverage import choose_coverage
 from legato.oracle.report import Status
 from legato.oracle.verify import verify
+from legato.plan import planner
 from legato.plan.abi import Op
 
 
@@ -104,14 +105,21 @@ def test_a_sampler_that_ignores_the_seed_fails(tiny_model, monkeypatch):
 
 
 def test_an_unsafe_program_fails_the_static_check(tiny_model, monkeypatch):
-    plan = torch_backend.plan
+    plan = planner.plan_unchecked
 
     def reversed_plan(*arguments):
         program = plan(*arguments)
         return replace(program, queues=tuple(queue[::-1] for queue in program.queues))
 
-    monkeypatch.setattr(torch_backend, "plan", reversed_plan)
+    monkeypatch.setattr(planner, "plan_unchecked", reversed_plan)
     assert list(verify(tiny_model("llama"), device="cpu", steps=4).failures) == ["static check"]
+
+
+def test_a_shape_that_the_kernel_refuses_is_still_judged(tmp_path):
+    folder = write_config(TINY["llama"] | {"head_dim": 32}, tmp_path)
+    report = verify(folder, device="cpu", load_format="dummy", steps=4)
+    assert report.passed, report.failures
+    assert report.checks["static check"].status is Status.NOT_APPLICABLE
 
 
 def test_a_mistake_in_legatos_tensor_names_is_caught(tiny_model, monkeypatch):
@@ -142,6 +150,7 @@ def test_a_wrong_argument_gets_one_message(arguments, message, tiny_model):
 def test_runs_cross_the_edges_and_stay_in_the_context(tiny_model):
     spec = open_checkpoint(tiny_model("qwen2")).spec
     assert choose_coverage(spec, "emulator", None, ()).runs == (range(18), range(253, 259), range(297, 303))
+    assert choose_coverage(replace(spec, vocab=50_000), "emulator", None, ()).runs[1] == range(255, 258)
     assert choose_coverage(spec, "cuda", 8, (1, 4095)).runs == (range(8), range(1, 9), range(4088, 4096))
     assert choose_coverage(replace(spec, max_positions=100), "cuda", None, ()).runs == (
         range(100),

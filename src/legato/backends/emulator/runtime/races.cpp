@@ -1,0 +1,149 @@
+// Remembers who touched each byte, and refuses two conflicting accesses that nothing orders.
+// That catches a race on every schedule, and not only on those where it changes a result.
+#include "runtime/runtime.h"
+
+namespace emu {
+
+constexpr size_t MANY_READS = 1024;
+
+static bool writes(Use use) { return use >= Use::WRITE; }
+
+static bool is_atomic(Use use) { return use == Use::ATOMIC_READ || use == Use::ATOMIC_WRITE; }
+
+static bool may_overlap(const Access& a, const Access& b) { return is_atomic(a.use) && is_atomic(b.use); }
+
+// Calls visit(granule's address, a bit for each byte of it that the range covers).
+template <class Visit>
+DEVICE void for_each_granule(const void* address, size_t bytes, Visit visit) {
+  uintptr_t end = uintptr_t(address) + bytes;
+  for (uintptr_t at = uintptr_t(address); at < end;) {
+    uintptr_t granule = at - at % GRANULE_BYTES;
+    uintptr_t stop = std::min(end, granule + GRANULE_BYTES);
+    visit(granule, ~0ull >> (GRANULE_BYTES - (stop - at)) << (at - granule));
+    at = stop;
+  }
+}
+
+static std::string name_first_byte(uintptr_t granule, u64 bytes, const Block& block) {
+  return name(reinterpret_cast<const void*>(granule + __builtin_ctzll(bytes)), block);
+}
+
+[[noreturn, gnu::cold]] static void refuse_race(Thread& me, uintptr_t granule, Access access, Access earlier) {
+  std::string verb = access.use == Use::COPY ? "copies over " : writes(access.use) ? "writes " : "reads ";
+  std::string what = verb + name_first_byte(granule, access.bytes & earlier.bytes, *me.block);
+  if (earlier.use == Use::COPY) {
+    fail(me, "tile in flight", what + " without having waited for " + name(earlier));
+  }
+  fail(me, "data race", what + ", and nothing orders that after " + name(earlier));
+}
+
+// Returns which bytes the earlier accesses cover.
+DEVICE u64 check_against(Thread& me, const std::vector<Access>& accesses, uintptr_t granule, const Access& access) {
+  u64 covered = 0;
+  for (const Access& earlier : accesses) {
+    if (earlier.bytes & access.bytes && !is_ordered(earlier.stamp, me) && !may_overlap(earlier, access)) {
+      refuse_race(me, granule, access, earlier);
+    }
+    covered |= earlier.bytes;
+  }
+  return covered;
+}
+
+static void forget(std::vector<Access>& accesses, u64 bytes) {
+  for (Access& access : accesses) {
+    access.bytes &= ~bytes;
+  }
+  std::erase_if(accesses, [](const Access& access) { return !access.bytes; });
+}
+
+static void remember_write(History& history, const Access& write) {
+  forget(history.reads, write.bytes);
+  forget(history.writes, write.bytes);
+  history.writes.push_back(write);
+}
+
+// A thread's later read stands for its earlier one. Searching on every read would cost too much, so this
+// looks at the last alone, and at all only once they are many.
+DEVICE void remember_read(std::vector<Access>& reads, const Access& read) {
+  auto is_repeated = [&](const Access& earlier) {
+    return earlier.stamp.agent == read.stamp.agent && earlier.bytes == read.bytes && earlier.use == read.use;
+  };
+  if (reads.size() >= MANY_READS) {
+    std::erase_if(reads, is_repeated);
+  } else if (!reads.empty() && is_repeated(reads.back())) {
+    reads.pop_back();
+  }
+  reads.push_back(read);
+}
+
+static void check_fenced(Thread& me, const History& history, uintptr_t granule, const Access& copy) {
+  for (const Access& earlier : history.writes) {
+    u64 both = earlier.bytes & copy.bytes;
+    if (both && earlier.use != Use::COPY && !is_fenced(earlier.stamp, me, Known::SHARED_FENCED)) {
+      std::string where = name_first_byte(granule, both, *me.block);
+      fail(me, "missing proxy fence", "copies over " + where + " with no fence after " + name(earlier));
+    }
+  }
+}
+
+void track_shared(Thread& me, const void* address, size_t bytes, Access access) {
+  if (machine->past_deadline) {
+    return;
+  }
+  for_each_granule(address, bytes, [&](uintptr_t granule, u64 touched) {
+    History& history = me.block->histories[(granule - uintptr_t(me.block->shared)) / GRANULE_BYTES];
+    access.bytes = touched;
+    u64 unwritten = touched & ~check_against(me, history.writes, granule, access);
+    if (writes(access.use)) {
+      check_against(me, history.reads, granule, access);
+      if (access.use == Use::COPY) {
+        check_fenced(me, history, granule, access);
+      }
+      remember_write(history, access);
+    } else if (unwritten) {
+      fail(me, "unwritten memory", "reads " + name_first_byte(granule, unwritten, *me.block) + " before any write");
+    } else {
+      remember_read(history.reads, access);
+    }
+  });
+}
+
+// Only stores are remembered: most of global memory is read by everyone and written by no one.
+void track_global(Thread& me, const void* address, size_t bytes, Access access) {
+  if (machine->past_deadline) {
+    return;
+  }
+  for_each_granule(address, bytes, [&](uintptr_t granule, u64 touched) {
+    access.bytes = touched;
+    if (auto found = machine->stores.find(granule); found != machine->stores.end()) {
+      check_against(me, found->second.writes, granule, access);
+    }
+    if (writes(access.use)) {
+      remember_write(machine->stores[granule], access);
+    }
+  });
+}
+
+void check_copy_source(const Copy& copy, bool at_issue) {
+  if (machine->past_deadline || !copy.source_is_writable) {
+    return;
+  }
+  const Thread& issuer = *copy.issuer;
+  for_each_granule(copy.from, copy.bytes, [&](uintptr_t granule, u64 touched) {
+    auto found = machine->stores.find(granule);
+    if (found == machine->stores.end()) {
+      return;
+    }
+    for (const Access& store : found->second.writes) {
+      if (store.bytes & touched && !is_fenced(store.stamp, issuer, Known::GLOBAL_FENCED)) {
+        bool lacks_only_fence = at_issue && is_ordered(store.stamp, issuer);
+        std::string kind = lacks_only_fence ? "missing proxy fence: " : "data race: ";
+        std::string lack = lacks_only_fence ? ", and no fence" : ", and no release";
+        std::string where = name_first_byte(granule, store.bytes & touched, *issuer.block);
+        fail(kind + name(copy.access) + " reads " + where + lack + " orders that after " + name(store));
+      }
+    }
+  });
+}
+
+}  // namespace emu
