@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from legato.checkpoint.spec import ExpertsSpec
-from legato.ops.experts import Routing, group_by_expert, mix_experts, route
+from legato.ops.experts import Routing, group_by_expert, mix_experts, route, router_logits
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -26,6 +26,17 @@ def test_routing_is_the_plain_rule(renormalize, device):
 def test_logits_that_are_nan_still_give_distinct_experts(device):
     logits = torch.full((1, 8), torch.nan, device=device)
     assert route(logits, ExpertsSpec(5, 3, 32, True)).experts.tolist() == [[0, 1, 2]]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("tokens", [1, 2, 33])
+def test_equal_router_rows_tie_exactly(tokens, device):
+    generator = torch.Generator().manual_seed(0)
+    for experts in range(5, 24):
+        rows = torch.randn(tokens + 1, 2048, generator=generator).bfloat16().to(device)
+        logits = router_logits(rows[1:], rows[0].repeat(experts, 1))
+        assert logits.dtype == torch.float32
+        assert (logits == logits[:, :1]).all()
 
 
 def test_groups_keep_every_choice_but_padding():

@@ -11,7 +11,7 @@ from torch import Tensor
 from legato.backends.protocol import Pick, Row
 from legato.checkpoint.spec import ExpertsSpec, ModelSpec
 from legato.ops.attention import attend, first_seen
-from legato.ops.experts import RouteObserver, Routing, mix_experts, route
+from legato.ops.experts import RouteObserver, Routing, mix_experts, route, router_logits
 from legato.ops.kv_cache import KvStore, covering_pages, page_slots
 from legato.ops.layer import (
     clipped,
@@ -128,7 +128,7 @@ class Prefill:
         normed = self._add_and_norm(stream, update, self._gain(at + "mlp_norm"))
         if not isinstance(mlp, ExpertsSpec):
             return self._project(self._swiglu(self._project(normed, at + "gate_up")), at + "down")
-        routing = route(F.linear(normed.float(), self._matrix(at + "router").float()), mlp)
+        routing = route(router_logits(normed, self._matrix(at + "router")), mlp)
         if self.route_observer:
             self.route_observer(layer, chunk.start, routing.experts[: chunk.count])
         return self._mix_experts(normed, routing, at, mlp)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from legato.checkpoint.spec import ExpertsSpec
 from legato.ops.attention import attend_one, first_seen
-from legato.ops.experts import route
+from legato.ops.experts import route, router_logits
 from legato.ops.kv_cache import PlainKvCache
 from legato.ops.layer import clipped, head_gains, qk_normed, rms_norm, split_heads, swiglu, turned_heads
 from legato.plan.abi import BLOCK_ROWS, NONE, PROJECTIONS, Op, Task
@@ -125,8 +125,7 @@ class TaskBinder:
     def _router(self, task: Task) -> Action:
         inputs, scores = self._inputs(task), self._scores(task.target, task.layer)[_rows(task)]
         matrix = self._weights.matrix(_matrix_name(task))[_rows(task)]
-        # Not `mv`, whose float32 sums on the CPU depend on a row's place: equal rows must tie.
-        return lambda step: scores.copy_((matrix * inputs().float()).sum(1))
+        return lambda step: scores.copy_(router_logits(inputs(), matrix))
 
     def _route(self, task: Task) -> Action:
         scores, experts = self._scores(task.source, task.layer)[None], self._experts(task)

@@ -29,6 +29,13 @@ class Groups(NamedTuple):
     bounds: Tensor
 
 
+def router_logits(inputs: Tensor, router: Tensor) -> Tensor:
+    """inputs @ router.T, in float32."""
+    # On the CPU the order of a sum depends on its row's place, and in float32 equal rows would not tie.
+    wide = torch.float64 if inputs.is_cpu else torch.float32
+    return F.linear(inputs.to(wide), router.to(wide)).float()
+
+
 def route(logits: Tensor, spec: ExpertsSpec) -> Routing:
     """From the router's float32 [tokens, padded experts] logits. Ties go to the lowest expert."""
     logits = logits[:, : spec.count]

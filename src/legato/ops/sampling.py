@@ -58,7 +58,7 @@ def adjust(logits: Tensor, member: Member, position: int) -> Tensor:
 def _penalize(logits: Tensor, member: Member) -> None:
     draw = member.draw
     history = torch.tensor(member.token_ids, dtype=torch.int64, device=logits.device)
-    seen, reply = history[history < len(logits)].unique(), history[member.prompt_length :]
+    seen, reply = torch.unique(history[history < len(logits)]), history[member.prompt_length :]
     counts = torch.bincount(reply, minlength=len(logits))[seen].float()
     values = logits[seen]
     values = torch.where(values > 0, values * (1 / draw.repetition_penalty), values * draw.repetition_penalty)
