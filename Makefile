@@ -1,6 +1,7 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= What does legato mean in music? Answer in a few sentences.
+JOBS ?= 2
 
 VENV := .venv
 BIN := $(VENV)/bin
@@ -14,7 +15,7 @@ run: $(INSTALLED)
 	$(BIN)/legato generate "$(MODEL)" "$$PROMPT" --temperature 0 --max-tokens 200
 
 test: lint
-	$(BIN)/pytest $(PYTEST_ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(JOBS) --dist loadfile $(PYTEST_ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check
