@@ -7,14 +7,14 @@ import asyncio
 import http.client
 import json
 import multiprocessing
-import statistics
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
 from pathlib import Path
+from statistics import median
 
-ROUNDS, TOKENS, STEP_SECONDS = 15, 500, 800e-6
+ROUNDS, TOKENS, STEP_SECONDS = 40, 250, 800e-6
 MESSAGES = [{"role": "user", "content": "Hello"}]
 
 
@@ -60,8 +60,11 @@ def main(folder):
                 before = time.process_time()
                 rounds[name].append((*run(), (time.process_time() - before) / TOKENS))
     for name, results in rounds.items():
-        first, each, cpu = map(statistics.median, zip(*results, strict=True))
-        print(f"{name}: first token {first * 1e3:.2f} ms, then {each * 1e6:.1f} µs (CPU: {cpu * 1e6:.0f})")
+        firsts, paces, cpu = zip(*results, strict=True)
+        print(
+            f"{name}: first token {median(firsts) * 1e3:.2f} ms (best {min(firsts) * 1e3:.2f}), "
+            f"then {median(paces) * 1e6:.1f} µs a token, with {median(cpu) * 1e6:.0f} µs of CPU"
+        )
 
 
 if __name__ == "__main__":

@@ -70,6 +70,7 @@ def test_a_chat_is_the_same_whole_and_streamed(client):
     assert chunks[-1].usage.total_tokens == whole.usage.total_tokens
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # the client deprecates this endpoint
 def test_a_seed_draws_the_same_alone_and_among_others(client):
     def sample(seed):
         reply = client.completions.create(

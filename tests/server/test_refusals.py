@@ -54,6 +54,7 @@ def refusal(response):
         (COMPLETIONS, {"prompt": [5, "a"]}, "prompt"),
         (COMPLETIONS, {"prompt": [5, 99999]}, "99999"),
         (COMPLETIONS, {"prompt": ["a", "b"], "n": limits.MAX_CHOICES}, "choices"),
+        (COMPLETIONS, {"prompt": [5] * 2000, "n": 128, "echo": True, "logprobs": 20}, "5,376,000"),
         (COMPLETIONS, {"max_tokens": 0}, "max_tokens"),
         (COMPLETIONS, {"suffix": "a"}, "suffix"),
         (COMPLETIONS, {"best_of": 2}, "best_of"),
@@ -102,6 +103,10 @@ def test_a_large_body_is_refused_whether_declared_or_chunked(toy):
     assert refusal(toy.fetch(COMPLETIONS, b"", declared_but_unsent))[0] == 413
     assert refusal(toy.fetch(COMPLETIONS, iter([b" " * limits.MAX_BODY_BYTES, b"{}"])))[0] == 413
     assert toy.fetch(COMPLETIONS, iter([b'{"prompt"', b': "a"}'])).status == 200
+
+
+def test_a_small_body_of_very_many_lists_is_refused(toy):
+    assert refusal(toy.fetch(COMPLETIONS, {"prompt": "a", "x": [[]] * limits.MAX_BRACKETS}))[0] == 413
 
 
 def test_the_context_is_counted_exactly(start):

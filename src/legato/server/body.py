@@ -6,7 +6,7 @@ from pydantic_core import from_json
 from starlette.requests import ClientDisconnect, Request
 
 from legato.server.errors import ApiError
-from legato.server.limits import MAX_BODY_BYTES, MAX_NESTING
+from legato.server.limits import MAX_BODY_BYTES, MAX_BRACKETS, MAX_NESTING
 
 
 async def read_body(request: Request) -> bytes:
@@ -22,6 +22,8 @@ async def read_body(request: Request) -> bytes:
 
 
 def parse_object(body: bytes) -> dict[str, Any]:
+    if body.count(b"[") + body.count(b"{") > MAX_BRACKETS:
+        raise ApiError(f"the body has more than {MAX_BRACKETS:,} opening brackets", 413)
     try:
         # Unlike the json module, this refuses lone surrogates, which no reply could repeat.
         value = from_json(body, allow_inf_nan=False)

@@ -4,7 +4,7 @@ from legato.engine import checks
 from legato.engine.events import FinishEvent, TokenEvent
 from legato.engine.request import Prompt
 from legato.server.errors import ApiError
-from legato.server.limits import MAX_CHOICES
+from legato.server.limits import MAX_CHOICES, MAX_REPEATED_TOKENS
 from legato.server.openai_api.logprobs import CompletionLogprobs, ranked_logprobs
 from legato.server.openai_api.schema import CompletionBody
 from legato.server.openai_api.translation import Json, OpenAiTranslation, join
@@ -29,6 +29,8 @@ class CompletionTranslation(OpenAiTranslation):
             prompt_logprobs=max((count for count in wanted if count is not None), default=None),
         )
         super().__init__(body, model, [service.llm.prompt_request(prompt, params) for prompt in prompts])
+        if body.echo or body.return_token_ids or body.prompt_logprobs is not None:
+            _check_repeats(self._prompt_tokens * body.n * (1 + (params.prompt_logprobs or 0)))
         token_bytes = service.llm.token_bytes
         self._echoes = [
             request.prompt or b"".join(map(token_bytes, request.prompt_token_ids)).decode(errors="replace")
@@ -65,6 +67,13 @@ class CompletionTranslation(OpenAiTranslation):
         if body.return_token_ids:
             part["prompt_token_ids"] = token_ids
         return part
+
+
+def _check_repeats(count: int) -> None:
+    """Repeating a prompt costs the engine next to nothing, so only this bounds the reply's size."""
+    if count > MAX_REPEATED_TOKENS:
+        message = f"the reply would list {count:,} tokens for its prompts, of at most {MAX_REPEATED_TOKENS:,}"
+        raise ApiError(message, param="prompt")
 
 
 def _prompts(body: CompletionBody) -> list[Prompt]:
