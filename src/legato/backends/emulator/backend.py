@@ -3,8 +3,9 @@
 import torch
 
 from legato.backends.emulator.launcher import EmulatorLauncher
-from legato.backends.kernel_backend import KernelBackend, Launcher
+from legato.backends.kernel_backend import KernelBackend
 from legato.backends.kernel_options import KernelOptions
+from legato.backends.kernel_variant import Launcher
 from legato.checkpoint.checkpoint import Checkpoint
 from legato.errors import InputError
 from legato.plan.program import Machine, Program
@@ -32,8 +33,8 @@ class EmulatorBackend(KernelBackend):
     ) -> None:
         self._run_watchdog = run_watchdog
         super().__init__(checkpoint, torch.device("cpu"), pool_pages, max_positions, options)
-        assert isinstance(self._launcher, EmulatorLauncher)
-        self._launcher.poison(self.kv.data)
+        assert isinstance(self.variant.launcher, EmulatorLauncher)
+        self.variant.launcher.poison(self.kv.data)
 
     def _machine(self, options: KernelOptions) -> Machine:
         sms = DEFAULT_SMS if options.num_sms is None else options.num_sms

@@ -7,12 +7,13 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
-from legato.plan.abi import CONSUMER_WARPS, MAX_TAG, Op, Task
+from legato.plan.abi import CONSUMER_WARPS, MAX_TAG, NONE, Op, Task
 from legato.plan.program import Program
 
 _THREAD = re.compile(r"<thread ([-\d ]+)>")
 _GLOBAL = re.compile(r"<global (\w+) (-?\d+) (\d+)>(?:<holding ([\d ]+)>)?")
 _SOURCE_LINE = re.compile(r"decode/(\w+\.cuh?:\d+)")
+_WIDE_READERS = (Op.MERGE, Op.ROUTE, Op.SAMPLE)  # of 64-bit words, whose lower half has the tag
 _MAX_WAITERS = 12
 _MAX_FRAMES = 4
 
@@ -86,17 +87,20 @@ class _Speller:
         words = [int(word) for word in (marker[4] or "").split()]
         for name, box in self._program.mailboxes.items():
             if buffer == "mail" and 0 <= offset // 4 - box.offset < box.words:
-                return f"word {offset // 4 - box.offset} of mailbox {name}{self._tags(words, thread)}"
+                return f"word {offset // 4 - box.offset} of mailbox {name}{self._awaited(words, thread)}"
         holding = f", which holds {', '.join(map(str, words))}" if words else ""
         return f"byte {offset} of the {size} in {buffer}{holding}"
 
-    def _tags(self, words: list[int], thread: _Thread) -> str:
+    def _awaited(self, words: list[int], thread: _Thread) -> str:
         if not words or not (task := self._task(thread)):
             return ""
-        is_wide = task.op in (Op.MERGE, Op.SAMPLE)  # a value takes a whole word, and its tag the one before
-        tags = words[::2] if is_wide else [word & MAX_TAG for word in words]
-        wanted = thread.step * self._program.tags_per_step + task.source_tag
-        return f" to carry tag {wanted}, and sees {', '.join(map(str, dict.fromkeys(tags)))}"
+        if task.counter != NONE:
+            return f" to reach {(thread.step + 1) * task.arrivals}, and sees {words[0]}"
+        tagged = words[::2] if task.op in _WIDE_READERS else words
+        seen = ", ".join(dict.fromkeys(str(word & MAX_TAG) for word in tagged))
+        if task.op == Op.SAMPLE:
+            return f" to carry its round's number, and sees {seen}"
+        return f" to carry tag {thread.step * self._program.tags_per_step + task.source_tag}, and sees {seen}"
 
 
 def _first_thread(text: str) -> _Thread:

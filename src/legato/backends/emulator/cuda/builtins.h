@@ -38,6 +38,19 @@ DEVICE float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits);
 
 DEVICE u32 __float_as_uint(float value) { return __builtin_bit_cast(u32, value); }
 
+DEVICE float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
+
+DEVICE int __float_as_int(float value) { return __builtin_bit_cast(int, value); }
+
+// Saturates, and turns a NaN into 0.
+DEVICE u32 __float2uint_rn(float x) { return x >= 0x1p32f ? ~0u : x > 0.0f ? u32(__builtin_rintf(x)) : 0; }
+
+DEVICE u32 __byte_perm(u32 low, u32 high, u32 selector) {
+  u64 bytes = u64(high) << 32 | low;
+  return u8(bytes >> 8 * (selector & 7)) | u8(bytes >> 8 * (selector >> 4 & 7)) << 8 |
+         u8(bytes >> 8 * (selector >> 8 & 7)) << 16 | u32(u8(bytes >> 8 * (selector >> 12 & 7))) << 24;
+}
+
 DEVICE int __popc(u32 bits) { return __builtin_popcount(bits); }
 
 DEVICE int __ffs(u32 bits) { return __builtin_ffs(bits); }

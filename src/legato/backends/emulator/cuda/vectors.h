@@ -27,7 +27,7 @@ struct alignas(2 * sizeof(T)) Vector2 {
   T x, y;
 
   Vector2() = default;
-  DEVICE Vector2(T x, T y) : x(x), y(y) {}
+  DEVICE constexpr Vector2(T x, T y) : x(x), y(y) {}
   DEVICE Vector2(const Vector2& other) { move_whole(*this, other); }
   DEVICE void operator=(const Vector2& other) { move_whole(*this, other); }
 };
@@ -37,7 +37,7 @@ struct alignas(4 * sizeof(T)) Vector4 {
   T x, y, z, w;
 
   Vector4() = default;
-  DEVICE Vector4(T x, T y, T z, T w) : x(x), y(y), z(z), w(w) {}
+  DEVICE constexpr Vector4(T x, T y, T z, T w) : x(x), y(y), z(z), w(w) {}
   DEVICE Vector4(const Vector4& other) { move_whole(*this, other); }
   DEVICE void operator=(const Vector4& other) { move_whole(*this, other); }
 };

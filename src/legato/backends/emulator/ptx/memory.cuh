@@ -8,6 +8,10 @@ namespace emu {
 void post(void* address, const void* value, u32 bytes, u32 element_bytes, bool is_for_host);
 void peek(const void* address, void* value, u32 bytes);
 void check_not_poison(const void* address, u32 word);
+void check_no_poison_among_bf16(const void* address, u32 bytes);
+
+// In runtime/counters.cpp.
+void check_published(const void* address, u32 bytes);
 
 template <class T>
 constexpr u32 ELEMENT_BYTES = sizeof(T);
@@ -29,6 +33,11 @@ DEVICE T read(const T* address) {
 
 template <class T>
 DEVICE T read_once(const T* address) {
+  return *address;
+}
+
+template <class T>
+DEVICE T read_back(const T* address) {
   return *address;
 }
 
@@ -57,5 +66,20 @@ DEVICE T peek(const T* address) {
 }
 
 void post_max(u32* address, u32 word);
+
+template <class T>
+DEVICE void publish(T* address, T value) {
+  *address = value;
+  emu::check_no_poison_among_bf16(address, sizeof(T));
+}
+
+void signal(u32* counter);
+u32 count(const u32* counter);
+
+DEVICE uint4 fetch(const uint4* address) {
+  uint4 words = *address;
+  emu::check_published(address, sizeof words);
+  return words;
+}
 
 }  // namespace ptx

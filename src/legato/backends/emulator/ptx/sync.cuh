@@ -36,6 +36,8 @@ void arrive(Mbarrier& barrier);
 void arrive_expecting(Mbarrier& barrier, u32 bytes);
 bool try_wait(Mbarrier& barrier, u32 parity);
 
+DEVICE bool test_wait(Mbarrier& barrier, u32 parity) { return try_wait(barrier, parity); }
+
 // In runtime/polling.cpp.
 void poll_failed();
 

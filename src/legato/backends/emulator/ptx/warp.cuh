@@ -16,8 +16,11 @@ constexpr u32 ALL_LANES = 0xffffffffu;
 
 void sync_warp();
 float shuffle_xor(float value, int mask);
+int shuffle(int value, int lane);
+u32 ballot(bool mine);
 u32 warp_max(u32 value);
 u32 warp_min(u32 value);
+u32 warp_add(u32 value);
 u32 warp_or(u32 value);
 
 DEVICE void mma(float (&d)[4], const uint4& a, u32 b0, u32 b1, int line = __builtin_LINE()) {

@@ -22,6 +22,10 @@ static float flush_subnormal(float x) { return std::fpclassify(x) == FP_SUBNORMA
 
 u32 ptx::pack_bf16(float low, float high) { return emu::round_to_bf16(low) | emu::round_to_bf16(high) << 16; }
 
+u32 ptx::multiply_bf16(u32 pair, u32 factors) {
+  return pack_bf16(low_bf16(pair) * low_bf16(factors), high_bf16(pair) * high_bf16(factors));
+}
+
 float ptx::exp2(float x) { return emu::flush_subnormal(std::exp2(x)); }
 
 float ptx::reciprocal(float x) { return emu::flush_subnormal(1.0f / emu::flush_subnormal(x)); }

@@ -49,7 +49,7 @@ void ptx::sync_block() { emu::meet(emu::caller(), 0, emu::machine->launch.thread
 void ptx::store_release(u32& flag, u32 value) {
   emu::Thread& me = emu::caller();
   emu::check_shared(me, &flag, sizeof flag, sizeof flag, emu::Use::ATOMIC_WRITE);
-  auto released = std::make_shared<emu::Clock>(emu::machine->launch.threads);
+  auto released = std::make_shared<emu::Clock>(emu::blank_clock());
   emu::release(me, *released);
   me.block->flags[&flag] = std::move(released);
   flag = value;

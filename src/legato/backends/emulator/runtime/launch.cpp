@@ -29,7 +29,7 @@ static void build_block(Machine& owner, Block& block, u16 index) {
   block.warps.resize(launch.threads / LANES);
   block.copier = {&block, Actor::COPIES};
   block.poster = {&block, Actor::POSTS};
-  Snapshot nothing = std::make_shared<Clock>(launch.threads);
+  Snapshot nothing = std::make_shared<Clock>(blank_clock());
   for (u32 i = 0; i < launch.threads; ++i) {
     Thread& thread = block.threads[i];
     thread.index = i;

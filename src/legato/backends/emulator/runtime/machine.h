@@ -136,6 +136,7 @@ struct Block {
   Barrier barriers[BARRIERS];
   std::deque<Mbarrier> mbarriers;
   std::unordered_map<const void*, Snapshot> flags;  // what each one's last store released
+  std::vector<Clock> signals;                       // what each one released, with those before it
   std::deque<Copy> copies;
   std::deque<Post> posts;
   Actor copier;
@@ -178,6 +179,7 @@ struct Machine {
   std::unordered_map<uintptr_t, History> stores;                // to global memory, by granule
   std::unordered_map<uintptr_t, std::vector<Warp*>> watchers;  // by the vector that they polled
   std::unordered_map<const Thread*, std::vector<std::string>> failed_polls;  // only when `diagnosing`
+  std::unordered_map<const u32*, Snapshot> counters;  // the signals that each has had
   u64 cycles = 0;
   u64 idle_beats = 0;  // since any thread last got on with its work
   u32 idle_ticks = 0;
@@ -196,6 +198,8 @@ DEVICE Thread& caller() {
   running->origin.code = __builtin_return_address(0);
   return *running;
 }
+
+inline Clock blank_clock() { return Clock(machine->launch.threads, machine->launch.blocks); }
 
 inline Stamp now(const Thread& thread) { return {thread.time, thread.index, thread.block->index}; }
 

@@ -18,7 +18,7 @@ static void create_mbarrier(Thread& me, ptx::Mbarrier& word, int arrivals) {
   if (all.size() == MAX_MBARRIERS) {
     fail(me, "emulator limit", "initialises more than " + std::to_string(MAX_MBARRIERS) + " mbarriers");
   }
-  Clock nothing(machine->launch.threads);
+  Clock nothing = blank_clock();
   Stamp phase = {0, u16(machine->launch.threads + all.size()), me.block->index};
   word.state = all.size();
   all.push_back({&word, now(me), phase, arrivals, arrivals, nothing, std::make_shared<Clock>(nothing)});

@@ -3,13 +3,21 @@
 
 namespace emu {
 
-// Nothing that the kernel does orders the accesses of two blocks.
 static bool knows(const Thread& me, Stamp earlier, Known how) {
-  return earlier.block == me.block->index && me.known->covers(earlier, how);
+  if (earlier.block == me.block->index && me.known->covers(earlier, how)) {
+    return true;
+  }
+  int signals = me.known->signals_of(earlier.block);
+  return signals && machine->blocks[earlier.block].signals[signals - 1].covers(earlier, how);
 }
 
 bool is_ordered(Stamp earlier, const Thread& me) {
   return knows(me, earlier, Known::HAPPENED) || (earlier.agent == me.index && earlier.block == me.block->index);
+}
+
+bool is_signalled(Stamp earlier) {
+  const std::vector<Clock>& signals = machine->blocks[earlier.block].signals;
+  return !signals.empty() && signals.back().covers(earlier, Known::HAPPENED);
 }
 
 bool is_fenced(Stamp earlier, const Thread& me, Known fence) { return knows(me, earlier, fence); }
@@ -22,6 +30,16 @@ static void release_own_accesses(Thread& me, Clock& into) {
 void release(Thread& me, Clock& into) {
   into.join(*me.known);
   release_own_accesses(me, into);
+}
+
+void release_to_blocks(Thread& me, Snapshot& counter) {
+  std::vector<Clock>& signals = me.block->signals;
+  signals.push_back(signals.empty() ? blank_clock() : signals.back());
+  release(me, signals.back());
+  auto joined = std::make_shared<Clock>(counter ? *counter : blank_clock());
+  joined->join_signals(*me.known);
+  joined->learn_signals(me.block->index, signals.size());
+  counter = std::move(joined);
 }
 
 void acquire(Thread& me, const Snapshot& released) {

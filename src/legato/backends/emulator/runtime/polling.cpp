@@ -30,6 +30,15 @@ void changed(const void* address) {
   }
 }
 
+// Lanes that vote on a poll must all park or all poll again, or some would wait for the rest in the next vote.
+void poll_as_one(Warp& warp) {
+  std::span lanes(warp.lanes, LANES);
+  u32 oldest = std::ranges::min_element(lanes, {}, &Thread::news_seen)->news_seen;
+  for (Thread& lane : lanes) {
+    lane.news_seen = oldest;
+  }
+}
+
 void wake_all_pollers() {
   for (Block& block : machine->blocks) {
     std::ranges::for_each(block.warps, wake);

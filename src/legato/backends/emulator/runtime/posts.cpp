@@ -38,6 +38,12 @@ void land_some_posts(Block& block) {
   }
 }
 
+void land_all_posts(Block& block) {
+  while (!block.posts.empty()) {
+    land_oldest(block, block.posts.front().address, block.posts.front().bytes);
+  }
+}
+
 // A block sees its own posts.
 static void land_own_posts(Block& block, const void* address, u32 bytes) {
   while (land_oldest(block, address, bytes)) {
@@ -52,21 +58,30 @@ static void refuse_poison(Thread& me, const void* address, u32 word) {
 
 void check_not_poison(const void* address, u32 word) { refuse_poison(caller(), address, word); }
 
+void check_no_poison_among_bf16(const void* address, u32 bytes) {
+  Thread& me = caller();
+  for (const bf16& value : std::span(static_cast<const bf16*>(address), bytes / sizeof(bf16))) {
+    refuse_poison(me, &value, u32(value) << 16);
+  }
+}
+
 void post(void* address, const void* value, u32 bytes, u32 element_bytes, bool is_for_host) {
   Thread& me = caller();
   check_global(me, address, bytes, bytes, Use::ATOMIC_WRITE);
   for (u32 offset = 0; offset < bytes; offset += element_bytes) {
     Post post = {static_cast<u8*>(address) + offset, 0, element_bytes, is_for_host};
     std::memcpy(&post.value, static_cast<const u8*>(value) + offset, element_bytes);
-    refuse_poison(me, post.address, element_bytes == 8 ? post.value >> 32 : post.value);
+    // A 64-bit word may hold any integer. If it holds a poisoned sum, its reader's result is poisoned too.
+    if (element_bytes == sizeof(u32)) {
+      refuse_poison(me, post.address, post.value);
+    }
     me.block->posts.push_back(post);
   }
   enqueue(me.block->poster);
   maybe_yield(me);
 }
 
-void peek(const void* address, void* value, u32 bytes) {
-  Thread& me = caller();
+void poll_global(Thread& me, const void* address, void* value, u32 bytes) {
   check_global(me, address, bytes, bytes, Use::ATOMIC_READ);
   maybe_yield(me);
   land_own_posts(*me.block, address, bytes);
@@ -76,6 +91,8 @@ void peek(const void* address, void* value, u32 bytes) {
     machine->failed_polls[&me].push_back(name_words(address, bytes, *me.block));
   }
 }
+
+void peek(const void* address, void* value, u32 bytes) { poll_global(caller(), address, value, bytes); }
 
 }  // namespace emu
 

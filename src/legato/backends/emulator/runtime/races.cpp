@@ -10,7 +10,16 @@ static bool writes(Use use) { return use >= Use::WRITE; }
 
 static bool is_atomic(Use use) { return use == Use::ATOMIC_READ || use == Use::ATOMIC_WRITE; }
 
-static bool may_overlap(const Access& a, const Access& b) { return is_atomic(a.use) && is_atomic(b.use); }
+// The order of a mailbox's reuse may rest on a data dependency, which no clock sees. So another block may
+// overwrite a store once it is signalled. If that is too early, the race is with the load that comes late.
+static bool reuses_mailbox(const Access& earlier, const Access& later) {
+  return earlier.use == Use::WRITE && later.use == Use::WRITE && earlier.stamp.block != later.stamp.block &&
+         is_signalled(earlier.stamp);
+}
+
+static bool may_overlap(const Access& earlier, const Access& later) {
+  return (is_atomic(earlier.use) && is_atomic(later.use)) || reuses_mailbox(earlier, later);
+}
 
 // Calls visit(granule's address, a bit for each byte of it that the range covers).
 template <class Visit>
@@ -122,6 +131,17 @@ void track_global(Thread& me, const void* address, size_t bytes, Access access) 
       remember_write(machine->stores[granule], access);
     }
   });
+}
+
+bool is_stored(const void* address, size_t bytes) {
+  bool stored = true;
+  for_each_granule(address, bytes, [&](uintptr_t granule, u64 unwritten) {
+    for (const Access& store : machine->stores[granule].writes) {
+      unwritten &= ~store.bytes;
+    }
+    stored &= !unwritten;
+  });
+  return stored;
 }
 
 void check_copy_source(const Copy& copy, bool at_issue) {

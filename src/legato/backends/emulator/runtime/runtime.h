@@ -19,8 +19,10 @@ void beat();
 
 // ordering.cpp
 bool is_ordered(Stamp earlier, const Thread& me);
+bool is_signalled(Stamp earlier);
 bool is_fenced(Stamp earlier, const Thread& me, Known fence);
 void release(Thread& me, Clock& into);
+void release_to_blocks(Thread& me, Snapshot& counter);
 void acquire(Thread& me, const Snapshot& released);
 void synchronize(std::span<Thread* const> threads);
 void fence(Thread& me, Known kind);
@@ -36,11 +38,13 @@ void poison(void* data, size_t bytes);
 // races.cpp
 void track_shared(Thread& me, const void* address, size_t bytes, Access access);
 void track_global(Thread& me, const void* address, size_t bytes, Access access);
+bool is_stored(const void* address, size_t bytes);
 void check_copy_source(const Copy& copy, bool at_issue);
 
 // polling.cpp
 void watch(Thread& me, const void* address);
 void changed(const void* address);
+void poll_as_one(Warp& warp);
 void wake_all_pollers();
 
 // warp.cpp
@@ -56,6 +60,8 @@ void check_copies_awaited(const Block& block);
 
 // posts.cpp
 void land_some_posts(Block& block);
+void land_all_posts(Block& block);
+void poll_global(Thread& me, const void* address, void* value, u32 bytes);
 
 // report.cpp
 struct Stopped {};

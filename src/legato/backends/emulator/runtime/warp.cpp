@@ -48,16 +48,19 @@ DEVICE void collective(Thread& me, const char* operation, int line, Operands& mi
 }
 
 template <class Fold>
+DEVICE void fold_lanes(u32* const* lanes, Fold fold) {
+  u32 result = *lanes[0];
+  for (int lane = 1; lane < LANES; ++lane) {
+    result = fold(result, *lanes[lane]);
+  }
+  for (int lane = 0; lane < LANES; ++lane) {
+    *lanes[lane] = result;
+  }
+}
+
+template <class Fold>
 DEVICE u32 reduce(Thread& me, const char* operation, u32 value, Fold fold) {
-  collective(me, operation, ANY_LINE, value, [&](u32* const* lanes) {
-    u32 result = *lanes[0];
-    for (int lane = 1; lane < LANES; ++lane) {
-      result = fold(result, *lanes[lane]);
-    }
-    for (int lane = 0; lane < LANES; ++lane) {
-      *lanes[lane] = result;
-    }
-  });
+  collective(me, operation, ANY_LINE, value, [&](u32* const* lanes) { fold_lanes(lanes, fold); });
   return value;
 }
 
@@ -178,6 +181,15 @@ static u32 shuffle(Thread& me, u32 value, int source) {
   return mine.result;
 }
 
+static u32 ballot(Thread& me, bool vote) {
+  u32 votes = u32(vote) << me.lane();
+  collective(me, "ballot", ANY_LINE, votes, [&](u32* const* lanes) {
+    fold_lanes(lanes, std::bit_or());
+    poll_as_one(*me.warp);
+  });
+  return votes;
+}
+
 }  // namespace emu
 
 // The only collective that orders memory.
@@ -192,8 +204,14 @@ float ptx::shuffle_xor(float value, int mask) {
   return std::bit_cast<float>(emu::shuffle(me, std::bit_cast<u32>(value), me.lane() ^ mask));
 }
 
+int ptx::shuffle(int value, int lane) { return emu::shuffle(emu::caller(), value, lane); }
+
+u32 ptx::ballot(bool mine) { return emu::ballot(emu::caller(), mine); }
+
 u32 ptx::warp_max(u32 value) { return emu::reduce(emu::caller(), "warp_max", value, std::ranges::max); }
 
 u32 ptx::warp_min(u32 value) { return emu::reduce(emu::caller(), "warp_min", value, std::ranges::min); }
+
+u32 ptx::warp_add(u32 value) { return emu::reduce(emu::caller(), "warp_add", value, std::plus()); }
 
 u32 ptx::warp_or(u32 value) { return emu::reduce(emu::caller(), "warp_or", value, std::bit_or()); }
