@@ -22,7 +22,7 @@ LONGEST_BAR = 0.97 * AXIS_END
 def draw(reports: list[dict]) -> Figure:
     """A group of bars for each model and prompt length, all in units of that group's ceiling."""
     cases = [(report, decode) for report in reports for decode in report["decode"]]
-    rows = sum(len(decode["per_token"]) + 1 for _, decode in cases)
+    rows = sum(len(RUNNERS.keys() & decode["per_token"]) + 1 for _, decode in cases)
     figure = Figure(figsize=(9, 1.5 + 0.24 * rows), dpi=160, layout="constrained")
     axes = figure.subplots()
     top, ticks = 0, {}
@@ -44,7 +44,7 @@ def draw(reports: list[dict]) -> Figure:
     figure.suptitle(f"Time per token on {cards}: bf16, batch 1, shorter is better", fontweight="bold")
     shown = [RUNNERS[runner] for runner in RUNNERS if any(runner in d["per_token"] for _, d in cases)]
     legend = [Patch(color=colour, label=label) for label, colour in shown]
-    legend.append(Line2D([], [], label="a plain read of the weights and KV", **CEILING_STYLE))
+    legend.append(Line2D([], [], label="a plain read of a step's weights and KV", **CEILING_STYLE))
     figure.legend(handles=legend, loc="outside lower center", ncols=len(legend), frameon=False, fontsize=9)
     return figure
 
@@ -71,7 +71,9 @@ def draw_bar(axes, row: int, runner: str, seconds: float, ceiling: float) -> Non
 
 def case_name(report: dict, decode: dict) -> str:
     name = Path(report["model"]).name
-    return name if decode is report["decode"][0] else f"{name} at {decode['position']:,}"
+    if decode is not report["decode"][0]:
+        return f"{name} at {decode['position']:,}"
+    return f"{name}\n({decode['experts_used']:g} experts a layer)" if decode.get("experts_used") else name
 
 
 def read_report(path: str) -> dict:

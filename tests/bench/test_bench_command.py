@@ -1,24 +1,27 @@
 import json
 import runpy
 import sys
+import weakref
 from dataclasses import asdict
 from pathlib import Path
 
 import pytest
+from tiny_models import TINY, write_config
 from typer.testing import CliRunner
 
-from legato.bench.report import Decode, FirstToken, KernelCosts, Report, Seconds
+from legato.bench import run, serving
+from legato.bench.report import CachedPrefix, Decode, FirstToken, KernelCosts, Pause, Report, Runs, Seconds
 from legato.bench.table import print_report
 from legato.cli.main import app
 
-CHART = Path(__file__).parents[2] / "benchmarks" / "chart.py"
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 QUICK = ("--new-tokens", "4", "--repeats", "2")
 
 
 @pytest.fixture
 def bench(tiny_model):
-    return lambda *arguments: CliRunner().invoke(
-        app, ["bench", str(tiny_model("llama3")), *QUICK, *arguments]
+    return lambda *arguments, model="llama3": CliRunner().invoke(
+        app, ["bench", str(tiny_model(model)), *QUICK, *arguments]
     )
 
 
@@ -26,10 +29,17 @@ def bench(tiny_model):
 def gpu_report():
     """Invented figures, in the form that a GPU gives."""
     per_token = {"legato": Seconds(1e-3, 0.99e-3, 1.01e-3), "transformers": Seconds.of([0.016])}
-    decode = [Decode(32, 2_400_000_000, per_token, 0.8e-3, 0.8)]
-    first_token = [FirstToken(4096, {"legato": Seconds.of([0.018])})]
-    costs = KernelCosts(7.0, 0.004, 1_250_000_000)
-    return Report("org/model", "dummy", "cuda", "Card", {"torch": "2"}, 128, 5, decode, first_token, costs)
+    report = Report("org/model", "dummy", "cuda", "Card", {"torch": "2"}, 128, 5, Runs(16, 3))
+    reads = {"step_bytes": 2_400_000_000, "experts_used": 8, "ceiling_seconds": 0.8e-3, "share": 0.8}
+    report.decode = [Decode(32, per_token | {"http": Seconds.of([1.02e-3])}, **reads)]
+    report.first_token = [FirstToken(32, {"legato": Seconds.of([0.018]), "http": Seconds.of([0.0195])})]
+    batch = report.add_batch(8, Seconds.of([1.25e-3]))
+    batch.experts_used, batch.share = 51.5, 0.91
+    report.sampling = {"greedy": Seconds.of([1e-3]), "top_k": Seconds.of([1.013e-3])}
+    report.cached_prefix = CachedPrefix(4096, 32, Seconds.of([0.0044]))
+    report.pause = Pause(16_000, Seconds.of([0.077]))
+    report.kernel = KernelCosts(7.0, 0.004, 1_250_000_000)
+    return report
 
 
 def test_a_cpu_is_timed_beside_transformers(bench):
@@ -53,6 +63,71 @@ def test_the_table_of_a_gpu_has_every_figure(gpu_report, capsys):
     print_report(gpu_report)
     words = capsys.readouterr().out.split()
     assert {"1,000.0", "2.0%", "80.0%", "16.00x", "3.00", "18.00", "7.0", "0.004", "1.25"} <= set(words)
+    assert {"6,400.0", "1.250x", "51.5", "91.0%", "+1.3%", "+2.0%", "+1.50", "4.40", "77.0"} <= set(words)
+
+
+def test_a_batch_of_an_expert_model_reads_more_experts(bench):
+    result = bench("--device", "cpu", "--batch", "2", "--json", model="olmoe")
+    report = json.loads(result.stdout)
+    (alone,), (batch,) = report["decode"], report["batches"]
+    assert alone["experts_used"] == 3 < batch["experts_used"] <= 6
+    assert batch["step_bytes"] > alone["step_bytes"]
+    assert batch["ratio"] == batch["step"]["median"] / alone["per_token"]["legato"]["median"]
+    assert batch["tokens_per_second"] == 2 / batch["step"]["median"]
+
+
+def test_the_graph_refuses_experts(bench):
+    assert "dense models only" in bench("--device", "cpu", "--compare", "graph", model="olmoe").stderr
+
+
+def test_only_the_prefix_case_hits_the_cache_and_the_model_is_freed(tmp_path, monkeypatch):
+    seen, measure = {}, run.Subject.measure
+
+    def watched(subject, *arguments):
+        measure(subject, *arguments)
+        seen.update(stats=subject._llm.stats(), weights=weakref.ref(subject._llm._backend.weights))
+
+    monkeypatch.setattr(run.Subject, "measure", watched)
+    folder = write_config(TINY["llama"] | {"max_position_embeddings": 512}, tmp_path)
+    workload = run.Workload(batches=[2], serving=["sampling", "prefix", "pause"], new_tokens=4, repeats=2)
+    report = run.run_benchmark(str(folder), workload, "cpu", "dummy")
+    assert report.failures == {}
+    assert list(report.sampling) == ["greedy", "top_k", "no_top_k"]
+    assert (report.cached_prefix.cached_tokens, report.cached_prefix.fresh_tokens) == (448, 32)
+    assert report.pause.prompt_tokens == 511
+    assert (seen["stats"].cached_tokens_total, seen["stats"].preemptions_total) == (3 * 448, 0)
+    assert seen["weights"]() is None
+
+
+def test_a_part_that_fails_spares_the_others(bench, monkeypatch):
+    monkeypatch.setattr(serving, "time_sampling", lambda *_: 1 / 0)
+    result = bench("--device", "cpu", "--serving", "sampling", "--json")
+    assert result.exit_code == 1
+    assert "sampling failed: ZeroDivisionError" in result.stderr
+    assert json.loads(result.stdout)["decode"][0]["step_bytes"] > 0
+
+
+@pytest.mark.slow
+def test_a_real_server_is_timed(bench):
+    report = json.loads(bench("--device", "cpu", "--serving", "http", "--json").stdout)
+    assert report["failures"] == {}
+    assert report["decode"][0]["per_token"]["http"]["median"] > 0
+    assert report["first_token"][0]["wait"]["http"]["median"] > 0
+
+
+def test_run_all_goes_on_after_a_failure(tmp_path, monkeypatch):
+    main = runpy.run_path(str(BENCHMARKS / "run_all.py"))["main"]
+    write_config(TINY["olmoe"], tmp_path / "OLMoE-1B-7B")
+    monkeypatch.setitem(main.__globals__, "SHAPES", tmp_path)
+    monkeypatch.setitem(main.__globals__, "compile_kernels", lambda models: None)
+    monkeypatch.setattr("gc.freeze", lambda: None)
+    models = ["--model", "Qwen3-8B", "--model", "OLMoE-1B-7B"]
+    monkeypatch.setattr(sys, "argv", ["run_all.py", str(tmp_path / "out"), *models, "--device=cpu", *QUICK])
+    with pytest.raises(SystemExit, match="True"):
+        main()
+    (written,) = (tmp_path / "out").iterdir()
+    assert written.name == "OLMoE-1B-7B.json"
+    assert json.loads(written.read_text())["decode"][0]["experts_used"] == 3
 
 
 @pytest.mark.parametrize(
@@ -64,6 +139,8 @@ def test_the_table_of_a_gpu_has_every_figure(gpu_report, capsys):
         (("--position", "0"), "at least 1"),
         (("--new-tokens", "1"), "at least 2"),
         (("--repeats", "0"), "at least 1"),
+        (("--batch", "65"), "at most 64"),
+        (("--serving", "fast"), "http or all"),
     ],
 )
 def test_a_bad_option_gets_one_line(bench, arguments, message):
@@ -77,18 +154,20 @@ def test_the_chart_is_drawn_from_the_json(gpu_report, tmp_path, monkeypatch):
     report, picture = tmp_path / "report.json", tmp_path / "chart.png"
     report.write_text(json.dumps(asdict(gpu_report)))
     monkeypatch.setattr(sys, "argv", ["chart.py", str(report), "--output", str(picture)])
-    runpy.run_path(str(CHART), run_name="__main__")
+    runpy.run_path(str(BENCHMARKS / "chart.py"), run_name="__main__")
     assert picture.read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.gpu
 @pytest.mark.slow
 def test_a_gpu_reports_every_figure(bench):
-    result = bench("--device", "cuda", "--compare", "graph", "--compare", "transformers", "--json")
+    peers = "--compare", "graph", "--compare", "transformers"
+    result = bench("--device", "cuda", *peers, "--batch", "8", "--serving", "all", "--json")
     assert result.exception is None
     report = json.loads(result.stdout)
     (decode,) = report["decode"]
-    assert set(decode["per_token"]) == {"legato", "transformers", "graph"}
+    assert set(decode["per_token"]) == {"legato", "http", "transformers", "graph"}
+    assert report["batches"][0]["share"] > 0
     assert decode["share"] == decode["ceiling_seconds"] / decode["per_token"]["legato"]["median"]
     assert [first["prompt_tokens"] for first in report["first_token"]] == [32, 4096]
     assert report["kernel"]["cached_compile_seconds"] < 0.5

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from tiny_models import TINY
+from tiny_models import DENSE
 
 from legato.bench.graph import StaticDecoder, compiled_layer, layer
 from legato.checkpoint.checkpoint import open_checkpoint
@@ -25,8 +25,8 @@ def assert_matches_transformers(checkpoint, decoder, steps):
     assert ours.max() <= 3 * theirs.max()
 
 
-@pytest.mark.parametrize("name", TINY)
-def test_it_decodes_every_family(tiny_model, name):
+@pytest.mark.parametrize("name", DENSE)
+def test_it_decodes_every_dense_family(tiny_model, name):
     checkpoint = open_checkpoint(tiny_model(name))
     assert_matches_transformers(checkpoint, StaticDecoder(checkpoint, CPU, 96), steps=90)  # past two windows
 

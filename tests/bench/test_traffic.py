@@ -27,3 +27,10 @@ def test_kv_is_that_of_the_mean_position():
 def test_a_window_caps_its_own_layers_alone(tiny_model):
     key_and_value = 2 * 2 * 128 * 2
     assert step_kv_bytes(spec_of(tiny_model("qwen3")), range(999, 1000)) == (1000 + 70 + 1000) * key_and_value
+
+
+def test_only_the_experts_in_use_are_read():
+    spec, expert = spec_of(SHAPES / "Qwen3-30B-A3B"), 2 * 3 * 2048 * 768
+    assert step_weight_bytes(spec, 128) == stored_weight_bytes(spec) - 2 * 151_936 * 2048
+    assert step_weight_bytes(spec, 128) - step_weight_bytes(spec) == 48 * 120 * expert
+    assert step_weight_bytes(spec, 8.5) - step_weight_bytes(spec) == 24 * expert

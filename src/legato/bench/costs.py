@@ -1,5 +1,7 @@
 """What the kernel costs apart from its running time: compiling, and memory."""
 
+import gc
+
 import torch
 
 from legato.backends.cuda import CudaBackend
@@ -7,6 +9,17 @@ from legato.bench.report import KernelCosts
 from legato.bench.traffic import stored_weight_bytes
 from legato.jit.compiler import compile_kernel
 from legato.jit.header import DECODE_ENTRY, decode_header
+
+
+def release_memory(device: torch.device) -> int:
+    """Give back what has been dropped, and count the peak afresh. Returns what torch still has on a GPU."""
+    gc.collect()
+    if device.type != "cuda":
+        return 0
+    torch.cuda.synchronize(device)
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats(device)
+    return torch.cuda.memory_reserved(device)
 
 
 def kernel_costs(backend: CudaBackend) -> KernelCosts:

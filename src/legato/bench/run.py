@@ -1,155 +1,163 @@
-"""One benchmark of one model: Legato, the read ceiling and the peers, all in the same process."""
+"""One benchmark of one model: Legato, its read ceiling, its server and its peers, in the same run."""
 
-import gc
-import sys
-from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, closing
 
 import torch
-from rich.console import Console
 
-from legato.backends.cuda import CudaBackend
-from legato.backends.select import choose_backend
-from legato.bench.ceiling import ceiling_seconds
-from legato.bench.costs import kernel_costs
+from legato.backends.select import BackendChoice, choose_backend
+from legato.bench import serving
+from legato.bench.costs import release_memory
 from legato.bench.hardware import hardware, versions
-from legato.bench.report import Decode, FirstToken, Report, Seconds
-from legato.bench.runners import graph_runner, legato_runner, transformers_runner
-from legato.bench.timing import Runner, Timings, time_runners
-from legato.bench.traffic import step_kv_bytes, step_weight_bytes
-from legato.checkpoint.checkpoint import Checkpoint, open_checkpoint
-from legato.engine import checks
+from legato.bench.progress import progress
+from legato.bench.report import Report, Runs
+from legato.bench.runners import graph_runner, transformers_runner
+from legato.bench.server_process import ServerProcess
+from legato.bench.subject import Subject
+from legato.bench.timing import Runners, Stopwatch
+from legato.bench.traffic import stored_weight_bytes
+from legato.bench.workload import (
+    FEWEST_TOKENS,
+    LONG_PROMPT,
+    LONGEST_BATCH_PROMPT,
+    SHORT_PROMPT,
+    Prompts,
+    Workload,
+)
+from legato.checkpoint.checkpoint import open_checkpoint
 from legato.engine.llm import LLM
 from legato.engine.memory import explain_out_of_memory
-from legato.errors import InputError
+from legato.engine.pages import pages_for
+from legato.errors import DeviceError, InputError
+from legato.ops.kv_cache import KvCache
 
-PEERS = ("transformers", "graph")
-SHORT_PROMPT = 32
-LONG_PROMPT = 4096
-
-_FEWEST_TOKENS = 2  # a time per token needs a first and a last
+_TRANSFORMERS_RUNS = Runs(new_tokens=16, repeats=3)  # on a GPU, where each of its tokens takes many of ours
+_SPARE_PAGES = 2  # for each sequence, so that none ever waits or is paused for want of one
+_LIBRARY_BYTES = 500 * 10**6  # cuBLAS and its like keep workspaces that outlive a model
 
 
-def run_benchmark(
-    model: str,
-    *,
-    device: str = "auto",
-    load_format: str = "auto",
-    positions: Sequence[int] = (),
-    compare: Collection[str] = (),
-    new_tokens: int = 128,
-    repeats: int = 5,
-) -> Report:
-    """Time decoding after a short prompt and after each of `positions`. Peers decode after the short one."""
-    checks.integer("new_tokens", new_tokens, _FEWEST_TOKENS)
-    checks.integer("repeats", repeats, 1)
-    positions = sorted({SHORT_PROMPT, *(checks.integer("a position", p, 1) for p in positions)})
-    for peer in compare:
-        if peer not in PEERS:
-            raise InputError(f"the peer to compare with must be {' or '.join(PEERS)}, not {peer!r}")
-    choice = choose_backend(device)
-    place = torch.device(choice.device)
-    on_gpu = place.type == "cuda"
-    if "graph" in compare and not on_gpu:
-        raise InputError(f"a CUDA graph needs a GPU, and {choice.reason}")
-
-    checkpoint = open_checkpoint(model, load_format)
-    context, limit = positions[-1] + new_tokens, checkpoint.spec.max_positions
-    if context > limit:
-        raise InputError(
-            f"{new_tokens} tokens after position {positions[-1]:,} pass the model's limit of {limit:,}"
-        )
-    long_prompt = on_gpu and limit >= LONG_PROMPT + _FEWEST_TOKENS  # a CPU would take minutes
-    if long_prompt:
-        context = max(context, LONG_PROMPT + _FEWEST_TOKENS)
-    llm = LLM(model, device=device, load_format=load_format, max_model_len=context)
-
-    with torch.cuda.device(place) if on_gpu else nullcontext(), explain_out_of_memory("benchmarking"):
-        benchmark = _Benchmark(llm, checkpoint, new_tokens, repeats, long_prompt)
-        benchmark.time_legato(positions)
-        # Peers come last, since their memory would count against Legato's.
-        costs = kernel_costs(llm._backend) if isinstance(llm._backend, CudaBackend) else None
-        benchmark.time_ceilings()
-        if on_gpu:
-            benchmark.time_peers(compare)
-    return Report(
-        model=model,
-        load_format=load_format,
-        backend=llm.backend.name,
-        hardware=hardware(place),
-        versions=versions(place),
-        new_tokens=new_tokens,
-        repeats=repeats,
-        decode=[benchmark.decode(position) for position in positions],
-        first_token=[FirstToken(*item) for item in sorted(benchmark.first_token.items())],
-        kernel=costs,
-    )
+def run_benchmark(model: str, workload: Workload, device: str = "auto", load_format: str = "auto") -> Report:
+    benchmark = _Benchmark(model, workload, device, load_format)
+    with explain_out_of_memory("benchmarking"):
+        benchmark.run()
+    return benchmark.report
 
 
 class _Benchmark:
-    """Gathers timings, each kind keyed by the prompt's length."""
+    """On a GPU, one copy of the weights is loaded at a time, since a second may not fit."""
 
-    def __init__(
-        self, llm: LLM, checkpoint: Checkpoint, new_tokens: int, repeats: int, long_prompt: bool
-    ) -> None:
-        self._llm = llm
-        self._checkpoint = checkpoint
-        self._device = torch.device(llm.backend.device)
-        self._new_tokens = new_tokens
-        self._repeats = repeats
-        self._long_prompt = long_prompt
-        self.first_token: defaultdict[int, dict[str, Seconds]] = defaultdict(dict)
-        self._per_token: defaultdict[int, dict[str, Seconds]] = defaultdict(dict)
-        self._ceilings: dict[int, float] = {}
+    def __init__(self, model: str, workload: Workload, device: str, load_format: str) -> None:
+        choice = choose_backend(device)
+        self._model, self._device, self._load_format = model, device, load_format
+        self._workload = workload
+        self._checkpoint = open_checkpoint(model, load_format)
+        self._spec = spec = self._checkpoint.spec
+        self._place = place = torch.device(choice.device)
+        self._on_gpu = place.type == "cuda"
+        # A CPU would take minutes.
+        self._long_prompt = self._on_gpu and spec.max_positions >= LONG_PROMPT + FEWEST_TOKENS
+        self._check_graph(choice)
+        self._context = self._longest_context()
+        backend, runs = choice.for_model(spec).name, workload.runs
+        self.report = Report(
+            model, load_format, backend, hardware(place), versions(place), runs.new_tokens, runs.repeats
+        )
+        self._prompts = Prompts(range(spec.vocab), seed=0)
+        self._stopwatch = Stopwatch(self.report, self._prompts)
 
-    def time_legato(self, positions: Sequence[int]) -> None:
-        legato = {"legato": legato_runner(self._llm)}
+    def run(self) -> None:
+        workload, server = self._workload, None
+        with ExitStack() as stack:
+            if self._on_gpu:
+                stack.enter_context(torch.cuda.device(self._place))
+                if "http" in workload.serving:  # it imports while we work; on a CPU they would slow us
+                    server = stack.enter_context(closing(self._server()))
+            self._time_legato()
+            if "http" in workload.serving:
+                progress("Starting legato serve")
+                with self.report.attempt("http"), closing(server or self._server()) as started:
+                    self._stopwatch.short_prompt({"http": started.start().run}, workload.runs)
+            for peer, time_peer in (("transformers", self._time_transformers), ("graph", self._time_graph)):
+                if self._on_gpu and peer in workload.compare:
+                    with self.report.attempt(peer):
+                        time_peer()
+                    release_memory(self._place)
+
+    def _check_graph(self, choice: BackendChoice) -> None:
+        if "graph" in self._workload.compare and self._spec.experts:
+            raise InputError(f"the CUDA graph runs dense models only, and {self._model} has experts")
+        if "graph" in self._workload.compare and not self._on_gpu:
+            raise InputError(f"a CUDA graph needs a GPU, and {choice.reason}")
+
+    def _longest_context(self) -> int:
+        workload, limit = self._workload, self._spec.max_positions
+        position = max(*workload.positions, LONGEST_BATCH_PROMPT if workload.batches else 0)
+        if position + workload.new_tokens > limit:
+            raise InputError(
+                f"{workload.new_tokens} tokens after position {position:,} "
+                f"pass the model's limit of {limit:,}"
+            )
+        # These cases shorten their prompts for a model that has no room for them.
+        wishes = {"prefix": serving.PREFIX_CONTEXT, "pause": serving.ARRIVING_PROMPT + 1}
+        contexts = [min(wish, limit) for case, wish in wishes.items() if case in workload.serving]
+        return max(
+            position + workload.new_tokens, (LONG_PROMPT + FEWEST_TOKENS) * self._long_prompt, *contexts
+        )
+
+    def _kv_bytes(self) -> int:
+        """What the largest case needs, where the engine by itself would take most of the card."""
+        workload = self._workload
+        cases = [
+            [self._context, serving.PAUSED_CONTEXT * ("pause" in workload.serving)],
+            [LONGEST_BATCH_PROMPT + workload.new_tokens] * max(workload.batches, default=0),
+        ]
+        pages = max(sum(pages_for(length) + _SPARE_PAGES for length in lengths) for lengths in cases)
+        return pages * KvCache.page_bytes(self._spec)
+
+    def _time_legato(self) -> None:
+        held = release_memory(self._place)
         # A CPU has no ceiling to stand beside, and its speed drifts: transformers runs turn about.
-        beside = self._transformers() if self._device.type == "cpu" else {}
-        self._time_prompts(legato | beside)
-        for position in positions:
-            if position != SHORT_PROMPT:
-                self._per_token[position] |= self._time(legato, position, self._new_tokens).per_token
+        beside = {} if self._on_gpu else self._transformers()
+        Subject(self._load(), self._workload, self.report, self._prompts).measure(beside, self._long_prompt)
+        left = release_memory(self._place) - held
+        progress("Freed the model" + f", but for {left / 1e9:.2f} GB of GPU memory" * self._on_gpu)
+        with self.report.attempt("freeing the model"):
+            if left > max(_LIBRARY_BYTES, stored_weight_bytes(self._spec) // 2):
+                raise DeviceError(f"{left / 1e9:.2f} GB of GPU memory outlived it")
 
-    def time_ceilings(self) -> None:
-        if isinstance(backend := self._llm._backend, CudaBackend):
-            for position in self._per_token:
-                self._ceilings[position] = ceiling_seconds(backend.weights.tiles, *self._bytes(position))
+    def _load(self) -> LLM:
+        progress(f"Loading {self._model}")
+        return LLM(
+            self._model,
+            device=self._device,
+            load_format=self._load_format,
+            max_model_len=self._context,
+            kv_cache_memory_bytes=self._kv_bytes(),
+        )
 
-    def time_peers(self, peers: Collection[str]) -> None:
-        """One at a time, as each holds its own copy of the weights."""
-        if "transformers" in peers:
-            self._time_prompts(self._transformers())
-            gc.collect()
-        if "graph" in peers:
-            with Console(stderr=True).status("Compiling and tuning the CUDA graph"):
-                graph = graph_runner(self._checkpoint, self._device, SHORT_PROMPT + self._new_tokens)
-            timings = self._time({"graph": graph}, SHORT_PROMPT, self._new_tokens)
-            self._per_token[SHORT_PROMPT] |= timings.per_token
+    def _server(self) -> ServerProcess:
+        """It gets one short stream, so it need not compile batches or warm up long prompts."""
+        options = {
+            "--device": self._device,
+            "--load-format": self._load_format,
+            "--max-model-len": SHORT_PROMPT + self._workload.new_tokens,
+            "--max-num-seqs": 1,
+        }
+        return ServerProcess(self._model, [f"{name}={value}" for name, value in options.items()])
 
-    def decode(self, position: int) -> Decode:
-        per_token, ceiling = self._per_token[position], self._ceilings.get(position)
-        share = ceiling and ceiling / per_token["legato"].median
-        return Decode(position, sum(self._bytes(position)), per_token, ceiling, share)
+    def _transformers(self) -> Runners:
+        progress("Loading the model into transformers")
+        return {"transformers": transformers_runner(self._checkpoint, self._place)}
 
-    def _bytes(self, position: int) -> tuple[int, int]:
-        """Of weights and of KV. The step that makes the first token is not among the timed ones."""
-        spec, timed = self._checkpoint.spec, range(position, position + self._new_tokens - 1)
-        return step_weight_bytes(spec), step_kv_bytes(spec, timed)
-
-    def _transformers(self) -> dict[str, Runner]:
-        with Console(stderr=True).status("Loading the model into transformers"):
-            return {"transformers": transformers_runner(self._checkpoint, self._device)}
-
-    def _time_prompts(self, runners: Mapping[str, Runner]) -> None:
-        timings = self._time(runners, SHORT_PROMPT, self._new_tokens)
-        self._per_token[SHORT_PROMPT] |= timings.per_token
-        self.first_token[SHORT_PROMPT] |= timings.first_token
+    def _time_transformers(self) -> None:
+        asked, most = self._workload.runs, _TRANSFORMERS_RUNS
+        runs = Runs(min(asked.new_tokens, most.new_tokens), min(asked.repeats, most.repeats))
+        self.report.transformers_runs = runs
+        peer = self._transformers()
+        self._stopwatch.short_prompt(peer, runs)
         if self._long_prompt:
-            self.first_token[LONG_PROMPT] |= self._time(runners, LONG_PROMPT, _FEWEST_TOKENS).first_token
+            self._stopwatch.long_prompt(peer, runs.repeats)
 
-    def _time(self, runners: Mapping[str, Runner], prompt_tokens: int, new_tokens: int) -> Timings:
-        # A plain line: a spinner's thread would take the interpreter from the one being timed.
-        print(f"Timing {' and '.join(runners)} after {prompt_tokens:,} prompt tokens", file=sys.stderr)
-        return time_runners(runners, self._checkpoint.spec.vocab, prompt_tokens, new_tokens, self._repeats)
+    def _time_graph(self) -> None:
+        progress("Compiling and tuning the CUDA graph")
+        graph = graph_runner(self._checkpoint, self._place, SHORT_PROMPT + self._workload.new_tokens)
+        self._stopwatch.decode_at(SHORT_PROMPT, {"graph": graph}, self._workload.runs)

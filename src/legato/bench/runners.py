@@ -1,25 +1,50 @@
 """Legato and what a user would run instead, each as a Runner."""
 
 import time
+from dataclasses import replace
+from typing import Any
 
 import torch
 from transformers import GenerationConfig
 from transformers.generation.streamers import BaseStreamer
 
+from legato.bench.batch import BatchRunner, Stream
 from legato.bench.graph import StaticDecoder, compiled_layer
-from legato.bench.timing import Runner
+from legato.bench.timing import Runner, Timing
 from legato.checkpoint.checkpoint import Checkpoint
+from legato.engine.events import TokenEvent
 from legato.engine.llm import LLM
 from legato.engine.params import SamplingParams
 from legato.errors import LegatoError
 from legato.oracle.transformers_model import transformers_model
 
 
-def legato_runner(llm: LLM) -> Runner:
-    def run(prompt: list[int], new_tokens: int) -> tuple[float, float]:
-        params = SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True)
+def greedy(new_tokens: int) -> SamplingParams:
+    return SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True)
+
+
+def legato_runner(llm: LLM, **sampling: Any) -> Runner:
+    def run(prompt: list[int], new_tokens: int) -> Timing:
+        params, sent = replace(greedy(new_tokens), **sampling), time.perf_counter()
         arrivals = [time.perf_counter() for _ in llm.stream({"prompt_token_ids": prompt}, params)]
-        return _first_and_last(arrivals, new_tokens)
+        return _timing(sent, arrivals, new_tokens)
+
+    return run
+
+
+def legato_batch_runner(llm: LLM) -> BatchRunner:
+    """It reads the events that `LLM.generate` reads, and notes when each token comes."""
+
+    def run(prompts: list[list[int]], new_tokens: int) -> list[Stream]:
+        requests = [
+            llm._requests.from_prompt({"prompt_token_ids": ids}, greedy(new_tokens)) for ids in prompts
+        ]
+        streams = [Stream(prompt) for prompt in prompts]
+        for index, event in llm._events(requests):
+            if isinstance(event, TokenEvent):
+                streams[index].arrivals.append(time.perf_counter())
+                streams[index].reply.append(event.token_id)
+        return streams
 
     return run
 
@@ -30,10 +55,11 @@ def transformers_runner(checkpoint: Checkpoint, device: torch.device) -> Runner:
     # The default is greedy, with no end token.
     model.generation_config = GenerationConfig()  # type: ignore[no-untyped-call]
 
-    def run(prompt: list[int], new_tokens: int) -> tuple[float, float]:
+    def run(prompt: list[int], new_tokens: int) -> Timing:
+        sent = time.perf_counter()
         ids, clock = torch.tensor([prompt], device=device), _Clock()
         model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=new_tokens, streamer=clock)
-        return _first_and_last(clock.arrivals[1:], new_tokens)  # a streamer gets the prompt first
+        return _timing(sent, clock.arrivals[1:], new_tokens)  # a streamer gets the prompt first
 
     return run
 
@@ -49,7 +75,8 @@ def graph_runner(checkpoint: Checkpoint, device: torch.device, positions: int) -
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         decoder.step()
 
-    def run(prompt: list[int], new_tokens: int) -> tuple[float, float]:
+    def run(prompt: list[int], new_tokens: int) -> Timing:
+        sent = time.perf_counter()
         decoder.position.zero_()
         for token in prompt:
             decoder.token.fill_(token)
@@ -59,7 +86,7 @@ def graph_runner(checkpoint: Checkpoint, device: torch.device, positions: int) -
         for _ in range(new_tokens - 1):
             graph.replay()
         torch.cuda.synchronize()
-        return first, time.perf_counter()
+        return Timing(first - sent, (time.perf_counter() - first) / (new_tokens - 1))
 
     return run
 
@@ -75,7 +102,7 @@ class _Clock(BaseStreamer):
         """The last token has been put already."""
 
 
-def _first_and_last(arrivals: list[float], new_tokens: int) -> tuple[float, float]:
+def _timing(sent: float, arrivals: list[float], new_tokens: int) -> Timing:
     if len(arrivals) != new_tokens:
         raise LegatoError(f"a timed run made {len(arrivals)} tokens in place of {new_tokens}")
-    return arrivals[0], arrivals[-1]
+    return Timing.of(sent, arrivals)

@@ -1,40 +1,75 @@
-"""Times generation by the wall clock, the same way for every runner."""
+"""Times one sequence by the wall clock, the same way for every runner."""
 
-import random
-import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
 
-from legato.bench.report import Seconds
+from legato.bench.progress import progress
+from legato.bench.report import Report, Runs, Seconds
+from legato.bench.workload import FEWEST_TOKENS, LONG_PROMPT, SHORT_PROMPT, Prompts
 
-# Given a prompt and a count, generates that many tokens greedily. It returns the `time.perf_counter()`
-# at which the first and the last reached the host.
-Runner = Callable[[list[int], int], tuple[float, float]]
+_WARM_UP_TOKENS = 4
 
 
-@dataclass(frozen=True)
-class Timings:
+class Timing(NamedTuple):
+    first_token: float
+    per_token: float
+
+    @classmethod
+    def of(cls, sent: float, arrivals: Sequence[float]) -> "Timing":
+        return cls(arrivals[0] - sent, (arrivals[-1] - arrivals[0]) / (len(arrivals) - 1))
+
+
+class Timings(NamedTuple):
     """By runner."""
 
     first_token: dict[str, Seconds]
     per_token: dict[str, Seconds]
 
 
-def time_runners(
-    runners: Mapping[str, Runner], vocab: int, prompt_tokens: int, new_tokens: int, repeats: int
-) -> Timings:
-    """One round to warm up, then `repeats`. Runners take turns, so a busy spell slows them all alike."""
-    first_token: dict[str, list[float]] = {name: [] for name in runners}
-    per_token: dict[str, list[float]] = {name: [] for name in runners}
-    for round_ in range(1 + repeats):
-        prompt = random.Random(round_).choices(range(vocab), k=prompt_tokens)  # new, so no KV can be reused
-        for name, run in runners.items():
-            start = time.perf_counter()
-            first, last = run(prompt, new_tokens)
-            first_token[name].append(first - start)
-            per_token[name].append((last - first) / (new_tokens - 1))
+Runner = Callable[[list[int], int], Timing]  # generates so many tokens after a prompt
+Runners = Mapping[str, Runner]
 
-    def after_warm_up(samples: dict[str, list[float]]) -> dict[str, Seconds]:
-        return {name: Seconds.of(times[1:]) for name, times in samples.items()}
 
-    return Timings(after_warm_up(first_token), after_warm_up(per_token))
+def time_runners(runners: Runners, next_prompt: Callable[[], list[int]], runs: Runs) -> Timings:
+    """A short round to warm up, then the repeats. Runners take turns, so a busy spell slows all alike."""
+    for run in runners.values():
+        run(next_prompt(), min(runs.new_tokens, _WARM_UP_TOKENS))
+    rounds = [
+        {name: run(next_prompt(), runs.new_tokens) for name, run in runners.items()}
+        for _ in range(runs.repeats)
+    ]
+    return Timings(
+        {name: Seconds.of([round_[name].first_token for round_ in rounds]) for name in runners},
+        {name: Seconds.of([round_[name].per_token for round_ in rounds]) for name in runners},
+    )
+
+
+class Stopwatch:
+    """Times the cases that Legato, its peers and any server have in common, and writes them in a report."""
+
+    def __init__(self, report: Report, prompts: Prompts) -> None:
+        self._report = report
+        self._prompts = prompts
+
+    def short_prompt(self, runners: Runners, runs: Runs) -> None:
+        _announce(runners, SHORT_PROMPT)
+        timings = time_runners(runners, partial(self._prompts.fresh, SHORT_PROMPT), runs)
+        self._report.add_decode(SHORT_PROMPT, timings.per_token)
+        self._report.add_first_token(SHORT_PROMPT, timings.first_token)
+
+    def long_prompt(self, runners: Runners, repeats: int) -> None:
+        _announce(runners, LONG_PROMPT)
+        runs = Runs(FEWEST_TOKENS, repeats)
+        timings = time_runners(runners, partial(self._prompts.fresh, LONG_PROMPT), runs)
+        self._report.add_first_token(LONG_PROMPT, timings.first_token)
+
+    def decode_at(self, position: int, runners: Runners, runs: Runs) -> None:
+        """The wait for the first token is not reported, so one prompt serves all runs from the cache."""
+        _announce(runners, position)
+        timings = time_runners(runners, self._prompts.fresh(position).copy, runs)
+        self._report.add_decode(position, timings.per_token)
+
+
+def _announce(runners: Runners, prompt_tokens: int) -> None:
+    progress(f"Timing {' and '.join(runners)} after {prompt_tokens:,} prompt tokens")

@@ -7,6 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from legato.cli import options
+from legato.errors import LegatoError
 
 
 def bench(
@@ -14,12 +15,28 @@ def bench(
     position: Annotated[
         list[int] | None, Option(help="Also time decoding after a prompt of this length. May repeat.")
     ] = None,
+    batch: Annotated[
+        list[int] | None, Option(help="Also time this many sequences at once, up to 64. May repeat.")
+    ] = None,
+    serving: Annotated[
+        list[str] | None,
+        Option(
+            help="Also time sampling (against greedy), prefix (a first token from the cache), pause (of a "
+            "stream while a long prompt arrives), http (through legato serve), or all. May repeat."
+        ),
+    ] = None,
     compare: Annotated[
         list[str] | None,
         Option(help="Also time transformers, or graph (torch.compile in a CUDA graph). May repeat."),
     ] = None,
+    url: Annotated[
+        str | None,
+        Option(
+            help="Time MODEL on this OpenAI-compatible server instead. Its key is read from LEGATO_API_KEY."
+        ),
+    ] = None,
     new_tokens: Annotated[int, Option(help="The tokens that each run generates.")] = 128,
-    repeats: Annotated[int, Option(help="The timed runs, after one to warm up.")] = 5,
+    repeats: Annotated[int, Option(help="The timed runs of each case.")] = 5,
     as_json: options.Json = False,
     device: options.Device = "auto",
     load_format: options.LoadFormat = "auto",
@@ -29,19 +46,21 @@ def bench(
     Share is the time of a plain read of the weights and KV that a step needs, over the time per token.
     On a CPU, the comparison is with transformers.
     """
-    from legato.bench.run import run_benchmark
     from legato.bench.table import print_report
+    from legato.bench.workload import Workload
 
-    report = run_benchmark(
-        model,
-        device=device,
-        load_format=load_format,
-        positions=position or (),
-        compare=compare or (),
-        new_tokens=new_tokens,
-        repeats=repeats,
-    )
+    workload = Workload(position or (), batch or (), serving or (), compare or (), new_tokens, repeats)
+    if url is None:
+        from legato.bench.run import run_benchmark
+
+        report = run_benchmark(model, workload, device, load_format)
+    else:
+        from legato.bench.remote import run_remote_benchmark
+
+        report = run_remote_benchmark(model, url, workload)
     if as_json:
         print(json.dumps(asdict(report)))
     else:
         print_report(report)
+    if report.failures:
+        raise LegatoError("; ".join(f"{part} failed: {why}" for part, why in report.failures.items()))

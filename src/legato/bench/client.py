@@ -1,0 +1,135 @@
+"""Times streamed completions from any OpenAI-compatible server."""
+
+import json
+import math
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http import HTTPStatus
+from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
+from typing import Any
+from urllib.parse import urlsplit
+
+from legato.bench.batch import Stream
+from legato.bench.timing import Timing
+from legato.bench.workload import FEWEST_TOKENS
+from legato.errors import InputError, LegatoError
+
+API_KEY_VARIABLE = "LEGATO_API_KEY"
+
+_CONNECTIONS = {"http": HTTPConnection, "https": HTTPSConnection}
+_SILENCE_SECONDS = 300
+_QUOTED_BYTES = 2000
+
+_Events = list[tuple[float, bytes]]  # each with its time of arrival
+
+
+class Client:
+    """`run` is a Runner and `run_batch` a BatchRunner. Prompts are token ids, and decoding is greedy."""
+
+    def __init__(self, url: str, model: str, api_key: str | None = None) -> None:
+        try:
+            parts = urlsplit(url)
+            self._address = parts.hostname or "", parts.port
+            self._connection_type = _CONNECTIONS[parts.scheme]
+        except (ValueError, KeyError):
+            raise InputError(f"the URL must be like http://127.0.0.1:8000, not {url!r}") from None
+        if not parts.hostname or "@" in parts.netloc or parts.query:
+            raise InputError(
+                f"the URL must have a host, and no user or query; a key goes in {API_KEY_VARIABLE}"
+            )
+        self._path = (
+            parts.path.rstrip("/").removesuffix("/completions").removesuffix("/v1") + "/v1/completions"
+        )
+        self._url = f"{parts.scheme}://{parts.netloc}{self._path}"
+        self._model = model
+        self._headers = {"Content-Type": "application/json"}
+        if api_key:
+            if not (api_key.isascii() and api_key.isprintable()):
+                raise InputError(f"{API_KEY_VARIABLE} must be printable ASCII")
+            self._headers["Authorization"] = f"Bearer {api_key}"
+
+    def run(self, prompt: list[int], new_tokens: int) -> Timing:
+        sent, events = self._complete(prompt, new_tokens)
+        return Timing.of(sent, self._arrivals(events))
+
+    def run_batch(self, prompts: list[list[int]], new_tokens: int) -> list[Stream]:
+        with ThreadPoolExecutor(len(prompts)) as threads:
+            replies = list(threads.map(lambda prompt: self._complete(prompt, new_tokens)[1], prompts))
+        return [
+            Stream(prompt, self._arrivals(events)) for prompt, events in zip(prompts, replies, strict=True)
+        ]
+
+    def _complete(self, prompt: list[int], new_tokens: int) -> tuple[float, _Events]:
+        """When the request left, and what came back. It is parsed later, so as not to delay any reading."""
+        request = {"model": self._model, "prompt": prompt, "max_tokens": new_tokens, "temperature": 0}
+        body = json.dumps(
+            request | {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
+        )
+        try:
+            with closing(self._connection_type(*self._address, timeout=_SILENCE_SECONDS)) as connection:
+                connection.connect()  # untimed, since real clients keep their connections
+                sent = time.perf_counter()
+                connection.request("POST", self._path, body.encode(), self._headers)
+                with connection.getresponse() as response:
+                    self._check(response)
+                    return sent, [
+                        (time.perf_counter(), line) for line in response if line.startswith(b"data:")
+                    ]
+        except ConnectionRefusedError:
+            raise LegatoError(f"{self._url} refused the connection: is a server running there?") from None
+        except (OSError, HTTPException, UnicodeError) as error:
+            raise LegatoError(f"the request to {self._url} failed: {error!r}") from None
+
+    def _check(self, response: HTTPResponse) -> None:
+        if response.status != HTTPStatus.OK:
+            hint = f" (the key is read from {API_KEY_VARIABLE})" * (
+                response.status == HTTPStatus.UNAUTHORIZED
+            )
+            told = _error_message(response.read(_QUOTED_BYTES))
+            raise LegatoError(
+                f"{self._url} answered {response.status} for the model {self._model!r}: {told}{hint}"
+            )
+        kind = response.headers.get_content_type()
+        if kind != "text/event-stream":
+            raise LegatoError(f"{self._url} did not stream its reply, which is {kind}")
+
+    def _arrivals(self, events: _Events) -> list[float]:
+        """A time for each token. The first chunk counts as one token, and the others share the rest."""
+        chunks, tokens = [], None
+        for arrival, line in events:
+            if (data := line.removeprefix(b"data:").strip()) in (b"", b"[DONE]"):
+                continue
+            match _parsed(data):
+                case {"usage": {"completion_tokens": int(tokens)}} as event:
+                    chunks += [arrival] * bool(event.get("choices"))
+                case {"choices": list(choices)}:
+                    chunks += [arrival] * bool(choices)
+                case _:
+                    raise LegatoError(f"{self._url} broke off its reply with: {_error_message(data)}")
+        if tokens is None:
+            raise LegatoError(f"{self._url} sent no usage in its stream, so its tokens cannot be counted")
+        if tokens < FEWEST_TOKENS:
+            raise LegatoError(
+                f"{self._url} made too few tokens to time ({tokens}): it must honour ignore_eos"
+            )
+        if len(chunks) < FEWEST_TOKENS:
+            raise LegatoError(f"{self._url} did not stream its reply: all {tokens} tokens came in one chunk")
+        return [chunks[math.ceil(token * (len(chunks) - 1) / (tokens - 1))] for token in range(tokens)]
+
+
+def _parsed(data: bytes) -> Any:
+    try:
+        return json.loads(data)
+    except ValueError:
+        return None
+
+
+def _error_message(body: bytes) -> str:
+    """A server's own words, as one short line."""
+    match _parsed(body):
+        case {"error": {"message": str(text)}} | {"error": str(text)} | {"message": str(text)}:
+            message = text
+        case _:
+            message = body.decode(errors="replace")
+    return "".join(filter(str.isprintable, " ".join(message.split())))[:300]

@@ -1,0 +1,54 @@
+"""A real `legato serve` for the benchmark's own use: another process, on a free loopback port."""
+
+import os
+import re
+import secrets
+import subprocess
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import IO, cast
+
+from legato.bench.client import API_KEY_VARIABLE, Client
+from legato.errors import LegatoError
+
+# `python -m legato`, with a stop between its slow imports and its first use of the device.
+_IMPORT_THEN_WAIT = """
+import runpy, sys
+import legato.engine.async_llm, legato.server.lifecycle
+if sys.stdin.readline():
+    runpy.run_module("legato", run_name="__main__")
+"""
+
+
+class ServerProcess:
+    """It imports from the moment it is made, but takes no GPU memory or time until `start`."""
+
+    def __init__(self, model: str, options: Sequence[str]) -> None:
+        self._model = model
+        self._api_key = secrets.token_hex()
+        arguments = ["serve", "--host", "127.0.0.1", "--port", "0", *options, "--", model]
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-c", _IMPORT_THEN_WAIT, *arguments],
+            env=os.environ | {API_KEY_VARIABLE: self._api_key},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            bufsize=0,
+        )
+
+    def start(self) -> Client:
+        """Have it load the model, and wait until it is warm."""
+        with suppress(BrokenPipeError):  # it has died, and its last words say why
+            cast(IO[bytes], self._process.stdin).write(b"\n")
+        said = ""
+        for line in cast(IO[bytes], self._process.stderr):
+            said = line.decode(errors="replace").strip() or said
+            if ready := re.search(r"serving .* at (http://127\.0\.0\.1:\d+);", said):
+                return Client(ready[1], self._model, self._api_key)
+        raise LegatoError(f"legato serve did not start: {said}")
+
+    def close(self) -> None:
+        """Idempotent. Once it returns, the server's memory is free."""
+        with self._process:
+            self._process.kill()

@@ -1,0 +1,95 @@
+"""Everything that is timed while Legato holds the model."""
+
+from contextlib import closing
+
+import torch
+
+from legato.backends.cuda import CudaBackend
+from legato.bench import serving
+from legato.bench.batch import time_batch
+from legato.bench.ceiling import ceiling_seconds
+from legato.bench.costs import kernel_costs
+from legato.bench.progress import progress
+from legato.bench.report import Report, Seconds, StepReads
+from legato.bench.routes import experts_used
+from legato.bench.runners import legato_batch_runner, legato_runner
+from legato.bench.timing import Runners, Stopwatch
+from legato.bench.traffic import step_kv_bytes, step_weight_bytes
+from legato.bench.workload import Prompts, Workload
+from legato.engine.llm import LLM
+
+
+class Subject:
+    """Nothing that it writes in the report refers to the model, so dropping it frees the model."""
+
+    def __init__(self, llm: LLM, workload: Workload, report: Report, prompts: Prompts) -> None:
+        self._llm = llm
+        self._spec = llm._checkpoint.spec
+        self._workload = workload
+        self._report = report
+        self._prompts = prompts
+        self._timed: list[tuple[StepReads, Seconds, list[range]]] = []  # with each sequence's positions
+
+    def measure(self, beside: Runners, long_prompt: bool) -> None:
+        """Time all that the workload asks, and close the engine. `beside` take turns with Legato."""
+        with closing(self._llm):
+            self._time_one_sequence(beside, long_prompt)
+            for sequences in self._workload.batches:
+                with self._report.attempt(f"batch {sequences}"):
+                    self._time_batch(sequences)
+            self._time_serving()
+            if isinstance(self._llm._backend, CudaBackend):  # now, as the ceiling's buffers would count
+                self._report.kernel = kernel_costs(self._llm._backend)
+                progress("Timing the read ceilings")
+            for timed in self._timed:
+                self._weigh(*timed)
+
+    def _time_one_sequence(self, beside: Runners, long_prompt: bool) -> None:
+        legato, runs = {"legato": legato_runner(self._llm)}, self._workload.runs
+        stopwatch = Stopwatch(self._report, self._prompts)
+        stopwatch.short_prompt({**legato, **beside}, runs)
+        if long_prompt:
+            with self._report.attempt("the long prompt"):
+                stopwatch.long_prompt(legato, runs.repeats)
+        for position in self._workload.positions[1:]:
+            with self._report.attempt(f"position {position:,}"):
+                stopwatch.decode_at(position, legato, runs)
+        for decode in self._report.decode:
+            decode.experts_used = self._spec.experts.chosen if self._spec.experts else None
+            # The step that makes the first token is not among the timed ones.
+            positions = range(decode.position, decode.position + runs.new_tokens - 1)
+            self._timed.append((decode, decode.per_token["legato"], [positions]))
+
+    def _time_batch(self, sequences: int) -> None:
+        step, run = time_batch(legato_batch_runner(self._llm), self._prompts, sequences, self._workload.runs)
+        batch = self._report.add_batch(sequences, step)
+        if self._spec.experts:
+            batch.experts_used = experts_used(self._llm, run)
+        # A reply's first token comes of the input at its prompt's last position.
+        lasts = (len(stream.prompt) - 1 for stream in run.streams)
+        positions = [
+            range(last + span.start, last + span.stop) for last, span in zip(lasts, run.timed, strict=True)
+        ]
+        self._timed.append((batch, step, positions))
+
+    def _time_serving(self) -> None:
+        report, cases, runs = self._report, self._workload.serving, self._workload.runs
+        if "sampling" in cases:
+            with report.attempt("sampling"):
+                report.sampling = serving.time_sampling(self._llm, self._prompts, runs)
+        if "prefix" in cases:
+            with report.attempt("prefix"):
+                report.cached_prefix = serving.time_cached_prefix(self._llm, self._prompts, runs.repeats)
+        if "pause" in cases:
+            with report.attempt("pause"):
+                report.pause = serving.time_pause(self._llm, self._prompts, runs.repeats)
+
+    def _weigh(self, reads: StepReads, step: Seconds, positions: list[range]) -> None:
+        weight_bytes = step_weight_bytes(self._spec, reads.experts_used)
+        kv_bytes = sum(step_kv_bytes(self._spec, own) for own in positions)
+        reads.step_bytes = weight_bytes + kv_bytes
+        if isinstance(backend := self._llm._backend, CudaBackend):
+            torch.cuda.empty_cache()  # what prefill has left may be the room that the read needs
+            with self._report.attempt("a read ceiling"):
+                reads.ceiling_seconds = ceiling_seconds(backend.weights.tiles, weight_bytes, kv_bytes)
+                reads.share = reads.ceiling_seconds / step.median
