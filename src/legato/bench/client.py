@@ -101,7 +101,8 @@ class Client:
             if (data := line.removeprefix(b"data:").strip()) in (b"", b"[DONE]"):
                 continue
             match _parsed(data):
-                case {"usage": {"completion_tokens": int(tokens)}} as event:
+                case {"usage": {"completion_tokens": int(count)}} as event:
+                    tokens = count
                     chunks += [arrival] * bool(event.get("choices"))
                 case {"choices": list(choices)}:
                     chunks += [arrival] * bool(choices)
