@@ -51,9 +51,20 @@ def test_the_kernels_write_the_same_kv_as_torch(tiny_model, runner, name):
     rig, plain = rigs(tiny_model, name, runner, 700)
     with recorded_routes(plain.prefill, plain.spec, 700) as routes:
         expected = plain.run(700)
+    if rig.spec.experts:
+        rig.prefill.route_observer = lambda *heard: None  # a graph would replay one chunk's forced routes
     with forced_routes(routes):
         # A first chunk; later ones that read the pages in place; one that gathers them; a long past.
         assert_same_kv(rig.run(5, 6, 77, 670, 700), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["qwen3-moe", "olmoe"])
+def test_graphs_route_as_single_launches_do(tiny_model, name):
+    rig, cuts = Rig(open_checkpoint(tiny_model(name)), 700, *GPU), (5, 6, 77, 670, 700)
+    replayed = rig.run(*cuts)
+    rig.prefill.route_observer = lambda *heard: None
+    assert_same_kv(rig.run(*cuts), replayed, tolerance=1e-6)
 
 
 @runners("qwen3-moe", "olmoe", gpu_names=["qwen3-moe", "olmoe", "mixtral", "granite-moe"])

@@ -10,11 +10,9 @@ import sys
 import threading
 import time
 from contextlib import closing, contextmanager
-from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
-import legato
 from legato.server.lifecycle import Server
 from legato.server.listener import bind
 from legato.server.service import Service
@@ -107,7 +105,7 @@ def serve_in_thread(llm, wait=True, api_key=None, shutdown_timeout=30, **parsers
 def serve_in_process(model, *options, log, **environment):
     """`legato serve`, once it has said that it is ready. Its stderr goes to the file `log`."""
     command = [sys.executable, "-m", "legato", "serve", str(model), "--port", "0", *options]
-    environment = os.environ | {"PYTHONPATH": str(Path(legato.__file__).parent.parent)} | environment
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | environment
     with log.open("w") as stderr, subprocess.Popen(command, env=environment, stderr=stderr) as process:
 
         def announcement():
