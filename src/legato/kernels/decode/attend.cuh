@@ -145,7 +145,8 @@ DEVICE void post_attention(Consumer& me, const Task& task, int row, int kv_head,
     float4 share = reinterpret_cast<const float4*>(me.shared.scratch[warp])[(query * HEAD_PITCH + dim) / 4];
     float weight = ptx::exp2(softmax.x - maximum);
     total = fmaf(weight, softmax.y, total);
-    y = {fmaf(weight, share.x, y.x), fmaf(weight, share.y, y.y), fmaf(weight, share.z, y.z), fmaf(weight, share.w, y.w)};
+    y = {fmaf(weight, share.x, y.x), fmaf(weight, share.y, y.y),
+         fmaf(weight, share.z, y.z), fmaf(weight, share.w, y.w)};
   }
   int head = kv_head * QUERY_GROUP + query;
   if (!is_split) {

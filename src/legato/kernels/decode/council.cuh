@@ -115,7 +115,8 @@ struct Council {
     if (me.lane < 2) {
       u64 low = me.lane ? mine.fields[2] : mine.fields[0];
       u64 high = me.lane ? mine.fields[3] : mine.fields[1];
-      ptx::post(me.mailbox<ulonglong2>(task.target) + set + 2 * blockIdx.x + me.lane, {low << 16 | tag, high << 16 | tag});
+      ulonglong2* target = me.mailbox<ulonglong2>(task.target) + set + 2 * blockIdx.x + me.lane;
+      ptx::post(target, {low << 16 | tag, high << 16 | tag});
     }
     ulonglong2 words[2 * Round::PER_LANE];
     const ulonglong2* source = me.mailbox<ulonglong2>(task.source) + set + 2 * me.lane;
@@ -124,7 +125,9 @@ struct Council {
     Round heard;
 #pragma unroll
     for (int i = 0; i < Round::PER_LANE; ++i) {
-      heard.messages[i] = {{words[2 * i].x >> 16, words[2 * i].y >> 16, words[2 * i + 1].x >> 16, words[2 * i + 1].y >> 16}};
+      ulonglong2 low = words[2 * i];
+      ulonglong2 high = words[2 * i + 1];
+      heard.messages[i] = {{low.x >> 16, low.y >> 16, high.x >> 16, high.y >> 16}};
     }
     return heard;
   }

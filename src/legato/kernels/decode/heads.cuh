@@ -70,7 +70,8 @@ DEVICE void stage_heads(Consumer& me, const Task& task, int row, int kv_head, bo
   if (me.warp * LANES >= heads * PIECES) {
     return;
   }
-  int column = HEAD_DIM * (head < NEW_KEY ? kv_head * QUERY_GROUP + head : HEADS + (head - NEW_KEY) * KV_HEADS + kv_head);
+  int head_of_qkv = head < NEW_KEY ? kv_head * QUERY_GROUP + head : HEADS + (head - NEW_KEY) * KV_HEADS + kv_head;
+  int column = head_of_qkv * HEAD_DIM;
   const float4* rope = reinterpret_cast<const float4*>(me.args.rope + u64(me.position(row)) * HEAD_DIM + dim);
   float4 cosine = ptx::read(rope);
   float4 sine = ptx::read(rope + HALF / 4);

@@ -56,7 +56,8 @@ struct TaggedInput {
   }
 
   // For an input as long as the residual stream, which is the only kind that a norm applies to.
-  DEVICE void stage_with_gain(Consumer& me, const Task& task, const Product& product, const uint4* source, u32* staged) {
+  DEVICE void stage_with_gain(Consumer& me, const Task& task, const Product& product, const uint4* source,
+                              u32* staged) {
     u32 present = present_chunks<HIDDEN_CHUNKS>(product, 0);
     const uint2* gain = reinterpret_cast<const uint2*>(me.args.vectors + task.gain) + threadIdx.x;
     uint2 gains[HIDDEN_CHUNKS];
@@ -75,7 +76,8 @@ struct TaggedInput {
     }
   }
 
-  DEVICE static void stage_plain(Consumer& me, const Task& task, const Product& product, const uint4* source, u32* staged) {
+  DEVICE static void stage_plain(Consumer& me, const Task& task, const Product& product, const uint4* source,
+                                 u32* staged) {
 #pragma unroll 1
     for (int first = 0; first < product.chunks; first += AT_ONCE) {
       uint4 words[AT_ONCE];

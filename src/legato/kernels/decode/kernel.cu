@@ -1,5 +1,5 @@
 // The decode loop. Each block is a worker that runs its queue of tasks once for every token:
-// eight consumer warps compute, and one thread of a ninth streams weights and KV to them.
+// eight consumer warps compute, and one thread of a third warpgroup streams weights and KV to them.
 #include "decode/attend.cuh"
 #include "decode/embed.cuh"
 #include "decode/merge.cuh"

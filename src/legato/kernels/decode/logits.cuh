@@ -76,7 +76,9 @@ DEVICE void offer_logits(Consumer& me, int row, int token, float2 products, bool
     bool known = present && token + i < draw.vocab_limit;
     finite &= !known || isfinite(logit);
     if (draw.adjusted) {
-      logit = adjusted(logit, i ? adjustments.z : adjustments.x, i ? adjustments.w : adjustments.y, draw, me.position(row));
+      u32 history = i ? adjustments.z : adjustments.x;
+      u32 bias = i ? adjustments.w : adjustments.y;
+      logit = adjusted(logit, history, bias, draw, me.position(row));
     }
     float score = logit;
     if (draw.inverse_temperature != 0.0f) {

@@ -7,7 +7,8 @@ constexpr int QKV_HEADS = HEADS + 2 * KV_HEADS;
 
 // `head` counts the key heads and then the value heads.
 DEVICE u64 stored_place(const Chunk& chunk, u32 position, u32 head, u32 piece) {
-  return chunk.page_place(position / PAGE_POSITIONS, head % KV_HEADS) + place_in_page(position, head >= KV_HEADS, piece);
+  return chunk.page_place(position / PAGE_POSITIONS, head % KV_HEADS) +
+         place_in_page(position, head >= KV_HEADS, piece);
 }
 
 DEVICE void rotate(Floats& low, Floats& high, const Floats& cosines, const Floats& sines) {
