@@ -22,22 +22,17 @@ class Fault:
 FAULTS = {
     # Synchronisation
     "removed wait for a tile": Fault(
-        "consumer.cuh", "ptx::try_wait(shared.full[ring.slot], ring.lap_parity)", "true"),
-    "removed wait for an activation": Fault("consumer.cuh", "!is_fresh(words[i], tag)", "false"),
+        "consumer.cuh", "ptx::try_wait(shared.full[place.slot], place.lap_parity)", "true"),
+    "removed wait for an activation": Fault("consumer.cuh", "ptx::ballot(any) == 0", "true"),
     "removed wait for the last step's KV": Fault(
-        "producer.cuh", "ptx::load_acquire(shared.sealed_steps) >= step", "true", caught_by="stress"),
-    "wrong mbarrier phase": Fault("shared.cuh", "lap_parity ^= 1;", "lap_parity = 1;"),
-    "missing barrier after a product": Fault(
-        "project.cuh", "me.sync(); if (finishes)", "if (finishes)"),
-    "slot released early": Fault(
-        "consumer.cuh", "ptx::sync_warp(); if (lane == 0)", "if (lane == 0)"),
+        "producer.cuh", "ptx::load_acquire(shared.sealed_steps) >= step", "true"),
     "removed wait for a free slot": Fault(
         "producer.cuh", "ptx::try_wait(shared.empty[next.slot], next.lap_parity ^ 1)", "true"),
-    "slot released by one warp for all": Fault(
-        "kernel.cu", "shared.empty[slot], CONSUMER_WARPS", "shared.empty[slot], 1"),
-    "hang": Fault(
-        "project.cuh", "me.tag(task.source_tag)",
-        "me.tag(task.source_tag) + (task.op == Op::DOWN && task.layer == 1)"),
+    "wrong mbarrier phase": Fault("shared.cuh", "lap_parity ^= 1;", "lap_parity = 1;"),
+    "missing barrier after a product": Fault("project.cuh", "me.sync(); me.for_own_rows", "me.for_own_rows"),
+    "slot released early": Fault("consumer.cuh", "ptx::sync_warp(); if (lane == 0)", "if (lane == 0)"),
+    "hang": Fault(  # DOWN of layer 1 never sees its tag
+        "consumer.cuh", "activation_word(value, tag(", "activation_word(value, 7 * task.layer + tag("),
     # Arithmetic
     "off-by-one causal mask": Fault(
         "attend.cuh", "position <= context.newest", "position <= context.newest + 1", (0, "ATTEND")),
@@ -45,21 +40,38 @@ FAULTS = {
         "context.cuh", "position - task.window + 1", "position - task.window + 2", (1, "ATTEND"),
         caught_by="after prefill", model="qwen3"),
     "wrong RoPE pair": Fault(
-        "attend.cuh", "float4 unturned = low;", "float4 unturned = {low.y, low.x, low.w, low.z};",
+        "heads.cuh", "float4 unturned = low;", "float4 unturned = {low.y, low.x, low.w, low.z};",
         (0, "ATTEND")),
     "splits merged without their maxima": Fault(
-        "merge.cuh", "ptx::exp2(softmax.x - max_lanes<LANES>(softmax.x))", "1.0f", (0, "MERGE"),
-        caught_by="after prefill"),
+        "merge.cuh", "ptx::exp2(softmax.x - ordered_value(ptx::warp_max(ordered_bits(softmax.x))))", "weighs",
+        (0, "MERGE"), caught_by="after prefill"),
     "dropped bias": Fault(
         "project.cuh", "task.bias != NONE", "task.bias != NONE && (task.op != Op::OUT || task.layer != 2)",
         (2, "OUT"), model="llama-biases"),
-    "wrong sigmoid": Fault("project.cuh", "-LOG2_E * y.x", "-y.x", (0, "GATE_UP")),
-    "norm over the wrong width": Fault("project.cuh", "1.0f / HIDDEN", "1.0f / (HIDDEN + 32)", (0, "QKV")),
+    # Batches
+    "counter that ignores the step": Fault(
+        "consumer.cuh", "(step + 1) * task.arrivals", "task.arrivals", caught_by="batch"),
+    "another order of sums in a batch": Fault(
+        "input.cuh", "(sums[0] + sums[1]) + (sums[2] + sums[3])", "sums[0] + (sums[1] + (sums[2] + sums[3]))",
+        caught_by="batch"),
+    # Experts
+    "removed wait for the routing": Fault(
+        "producer.cuh", "ptx::try_wait(shared.routed, routing_parity)", "true", model="olmoe"),
+    "an expert that is never chosen": Fault(
+        "route.cuh", "keys[i] = expert_at(i) < EXPERTS", "keys[i] = expert_at(i) < EXPERTS - 1",
+        caught_by="routing", model="olmoe"),
+    "expert weights renormalised": Fault(
+        "route.cuh", "(!RENORMALIZE)", "(false)", (0, "ROUTE"), model="olmoe"),
     # Sampling
     "noise that ignores the position": Fault(
-        "sample.cuh", "args.seed, me.position()", "args.seed, 0", caught_by="sampling"),
+        "logits.cuh", "draw.seed, me.position(row)", "draw.seed, 0", caught_by="sampling"),
     "wrong token fed back": Fault(
-        "sample.cuh", "me.token = winner.token;", "me.token = winner.token / 2;", caught_by="sampling"),
+        "sample.cuh", "int token = winner.token;", "int token = winner.token / 2;", caught_by="sampling"),
+    "off-by-one top-k": Fault(
+        "filter.cuh", "top_k_floor(council, draw.top_k,", "top_k_floor(council, draw.top_k - 1,",
+        caught_by="sampling"),
+    "top-p of the wrong total": Fault(
+        "filter.cuh", "draw.top_p * float(heard.sum(3))", "draw.top_p * MASS_OF_TOP", caught_by="sampling"),
 }
 # fmt: on
 

@@ -1,97 +1,111 @@
-"""GPU time is dear, so compiling and the sanitizer's slow start overlap with other work."""
+"""GPU time is dear, so these tests are made to share one card: `pytest tests/gpu -n 8`."""
 
-import multiprocessing
-import os
-import shutil
-import signal
-import subprocess
-import sys
-from concurrent.futures import ProcessPoolExecutor
-from functools import cache
+import fcntl
+import gc
+import time
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import cycle
 from pathlib import Path
 
 import pytest
 import torch
 from tiny_models import TINY, write_config
 
-from legato.backends.cuda_prefill import prefill_header
 from legato.backends.kernel_options import KernelOptions
 from legato.backends.select import choose_backend, open_backend
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.engine.pages import pages_for
-from legato.jit.compiler import compile_kernel
-from legato.jit.header import DECODE_ENTRY, decode_header
-from legato.plan.planner import plan_unchecked
-from legato.plan.program import Machine
+from legato.oracle.report import Status
+from legato.oracle.table import print_report
+from legato.oracle.verify import verify
+from legato.plan.layout import WeightLayout
 
 SHAPES = Path(__file__).parents[2] / "benchmarks" / "shapes"
 
+# Tests with real shapes share out this much. The rest of 80 GB holds every process's context and tiny model.
+SHARES, SHARE_BYTES = 17, 4 * 10**9
+
 
 @pytest.fixture(scope="session")
-def locate(request, tiny_model, tmp_path_factory):
-    """`locate(name)` is a folder and its load format."""
+def reserved(tmp_path_factory):
+    """`with reserved(nbytes)` waits until the other workers leave room for that much, and for workspace."""
+    folder = tmp_path_factory.getbasetemp().parent  # the same for all workers
 
-    @cache
-    def find(name):
+    def take_shares(count, files):
+        free = [files.enter_context((folder / f"gpu-share-{index}").open("w")) for index in range(SHARES)]
+        held = set()
+        for share in cycle(free):
+            with suppress(BlockingIOError):
+                fcntl.flock(share, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                held.add(share)
+            if len(held) == count:
+                return
+            time.sleep(0.005)
+
+    @contextmanager
+    def reserve(nbytes):
+        with ExitStack() as files:
+            # One worker collects at a time, so two never wait with half of what each needs.
+            with (folder / "gpu-turn").open("w") as turn:
+                fcntl.flock(turn, fcntl.LOCK_EX)
+                take_shares(min(SHARES, 1 + -(-nbytes // SHARE_BYTES)), files)
+            yield
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    return reserve
+
+
+@pytest.fixture
+def room(reserved):
+    """`room(nbytes)` reserves that much until the test ends."""
+    with ExitStack() as stack:
+        yield lambda nbytes: stack.enter_context(reserved(nbytes))
+
+
+@pytest.fixture
+def locate(request, tiny_model, tmp_path, room):
+    """`locate(name)` is a folder and its load format. A test may load one model with a real shape."""
+
+    def find(name, routing="spread"):
         if name in TINY:
-            return tiny_model(name), "auto"
+            return tiny_model(name, routing), "auto"
         if name == "llama-long":
-            config = TINY["llama"] | {"max_position_embeddings": 40_000}
-            return write_config(config, tmp_path_factory.mktemp(name)), "dummy"
-        if name == "trained":
-            return request.getfixturevalue("smollm2"), "auto"
-        return SHAPES / name, "dummy"
+            return write_config(TINY["llama"] | {"max_position_embeddings": 40_000}, tmp_path), "dummy"
+        place = (
+            (request.getfixturevalue("smollm2"), "auto") if name == "trained" else (SHAPES / name, "dummy")
+        )
+        room(WeightLayout(open_checkpoint(*place).spec).nbytes)
+        return place
 
     return find
 
 
-@pytest.fixture(scope="session")
-def memcheck(tiny_model, tmp_path_factory):
-    """compute-sanitizer's running process and the file of its output, or None if it is not installed."""
-    tool = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path="/usr/local/cuda/bin")
-    if tool is None:
-        yield None
-        return
-    log = tmp_path_factory.mktemp("memcheck") / "log"
-    # Libraries probe the driver with calls that may fail, and those are no memory errors.
-    command = [tool, "--tool=memcheck", "--error-exitcode=9", "--report-api-errors=no"]
-    command += [sys.executable, Path(__file__).with_name("memcheck_target.py"), tiny_model("qwen3")]
-    # In torch's pools, an overrun would land in a neighbouring tensor and go unseen.
-    env = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
-    with log.open("w") as output:
-        process = subprocess.Popen(command, env=env, stdout=output, stderr=output, start_new_session=True)
-    yield process, log
-    if process.poll() is None:
-        os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
-
-
-@pytest.fixture(scope="session", autouse=True)
-def _head_start(request, _private_cache, locate):
-    """Starts the sanitizer, and fills the kernel cache on every core, for the tests that were selected."""
-    tests = [test for test in request.session.items if test.path.parent == Path(__file__).parent]
-    if any("memcheck" in test.fixturenames for test in tests):
-        request.getfixturevalue("memcheck")
-    names = {test.callspec.params["name"] for test in tests if "name" in test.fixturenames}
-    machine = Machine(torch.cuda.get_device_properties(0).multi_processor_count)
-    # A compile that fails here fails again in the test that needs it, which reports it.
-    with ProcessPoolExecutor(min(16, os.cpu_count()), multiprocessing.get_context("spawn")) as pool:
-        for name in sorted(names):
-            spec = open_checkpoint(*locate(name)).spec
-            program = plan_unchecked(spec, machine)
-            for jitter in (False, True):
-                pool.submit(compile_kernel, DECODE_ENTRY, decode_header(program, jitter=jitter))
-            pool.submit(compile_kernel, "prefill/prefill.cu", prefill_header(spec))
-
-
-@pytest.fixture(scope="session")
+@pytest.fixture
 def open_cuda(locate):
     """`open_cuda(name, positions)` is a CUDA backend, and the pages of a row that long."""
 
-    def open_model(name, positions):
+    def open_model(name, positions, pool_pages=None):
         checkpoint, pages = open_checkpoint(*locate(name)), range(pages_for(positions))
-        backend = open_backend(choose_backend("cuda"), checkpoint, len(pages), positions, KernelOptions())
+        choice = choose_backend("cuda")
+        backend = open_backend(choice, checkpoint, pool_pages or len(pages), positions, KernelOptions())
         assert backend.name == "cuda"
         return backend, pages
 
     return open_model
+
+
+@pytest.fixture
+def assert_verifies(locate):
+    """Every check must pass: none may be skipped or not applicable."""
+
+    def run(name, routing="spread", positions=()):
+        folder, load_format = locate(name, routing)
+        start = time.perf_counter()
+        report = verify(folder, device="cuda", load_format=load_format, positions=positions)
+        print(f"\n{name}: {time.perf_counter() - start:.1f} s")
+        print_report(report)
+        assert report.backend == "cuda"
+        assert {outcome.status for outcome in report.checks.values()} == {Status.PASSED}, report.failures
+
+    return run

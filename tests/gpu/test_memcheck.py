@@ -1,17 +1,34 @@
 """compute-sanitizer finds no bad access in a tiny model's prefill and decode."""
 
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 
 pytestmark = pytest.mark.gpu
 
+TOOL = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path="/usr/local/cuda/bin")
 
-def test_memcheck_is_clean(memcheck):
-    if memcheck is None:
-        pytest.skip("needs compute-sanitizer")
-    process, log = memcheck
-    status = process.wait(timeout=150)
-    output = log.read_text()
+
+@pytest.mark.skipif(TOOL is None, reason="needs compute-sanitizer")
+def test_memcheck_is_clean(tiny_model):
+    # Libraries probe the driver with calls that may fail, and those are no memory errors.
+    command = [TOOL, "--tool=memcheck", "--error-exitcode=9", "--report-api-errors=no"]
+    command += [sys.executable, Path(__file__).with_name("memcheck_target.py"), tiny_model("qwen3")]
+    # In torch's pools, an overrun would land in a neighbouring tensor and go unseen.
+    env = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(command, env=env, start_new_session=True, **pipes) as process:
+        try:
+            output, _ = process.communicate(timeout=150)
+        finally:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)  # the tool's child too
     print(f"\n{output[-4000:]}")
-    assert status == 0
+    assert process.returncode == 0
     assert "the cuda backend made 3 tokens" in output
     assert "ERROR SUMMARY: 0 errors" in output

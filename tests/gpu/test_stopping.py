@@ -4,8 +4,8 @@ import os
 import signal
 import threading
 import time
+from contextlib import closing
 from dataclasses import replace
-from functools import cache
 
 import pytest
 import torch
@@ -22,9 +22,8 @@ SHORT = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
 LONG = replace(SHORT, max_tokens=3000)  # seconds of work
 
 
-@pytest.mark.parametrize("name", ["llama"])
-def test_a_hang_ends_as_an_error_that_names_the_task(name, open_cuda, tmp_path):
-    backend, pages = open_cuda(name, 64)
+def test_a_hang_ends_as_an_error_that_names_the_task(open_cuda, tmp_path):
+    backend, pages = open_cuda("llama", 64)
     row, tokens, shipped = Row(0, pages), [5, 6, 7], backend.options
     before = backend.logits(row, tokens)
     backend.configure(replace(shipped, kernels=plant(FAULTS["hang"], tmp_path), deadline_seconds=0.2))
@@ -67,20 +66,16 @@ def _press_ctrl_c(llm):
     return asked[0]
 
 
-@pytest.fixture(scope="module")
-def load(locate):
-    return cache(lambda name: LLM(locate(name)[0], device="cuda", load_format="dummy", max_model_len=4096))
-
-
-@pytest.mark.parametrize("name", ["Llama-3.2-1B"])
-@pytest.mark.parametrize("interrupt", [_drop_a_stream, _press_ctrl_c])
-def test_an_interruption_stops_the_kernel_at_once(interrupt, name, load):
-    llm = load(name)
-    assert llm.backend.name == "cuda"
-    before = llm.generate(PROMPT, SHORT)[0].outputs[0].token_ids
-    asked = interrupt(llm)
-    torch.cuda.synchronize()  # waits for the kernel too, if it runs on
-    seconds = time.perf_counter() - asked
-    print(f"\n{interrupt.__name__}: the GPU was idle after {seconds * 1e3:.1f} ms")
-    assert seconds < STOP_SECONDS
-    assert llm.generate(PROMPT, SHORT)[0].outputs[0].token_ids == before
+def test_an_interruption_stops_the_kernel_at_once(locate):
+    # A cached prefix would change the prefill's sums, and so perhaps the tokens.
+    settings = {"max_model_len": 4096, "kv_cache_memory_bytes": 1 << 28, "enable_prefix_caching": False}
+    with closing(LLM(locate("Llama-3.2-1B")[0], device="cuda", load_format="dummy", **settings)) as llm:
+        assert llm.backend.name == "cuda"
+        before = llm.generate(PROMPT, SHORT)[0].outputs[0].token_ids
+        for interrupt in (_drop_a_stream, _press_ctrl_c):
+            asked = interrupt(llm)
+            torch.cuda.synchronize()  # waits for the kernel too, if it runs on
+            seconds = time.perf_counter() - asked
+            print(f"\n{interrupt.__name__}: the GPU was idle after {seconds * 1e3:.1f} ms")
+            assert seconds < STOP_SECONDS
+            assert llm.generate(PROMPT, SHORT)[0].outputs[0].token_ids == before

@@ -12,7 +12,7 @@ def _verify(folder, kernels):
 
 
 def test_an_unchanged_copy_passes_every_check(tiny_model, tmp_path):
-    report = _verify(tiny_model("llama"), copy_kernels(tmp_path))
+    report = _verify(tiny_model("olmoe"), copy_kernels(tmp_path))
     assert report.backend == "emulator"
     assert {outcome.status for outcome in report.checks.values()} == {Status.PASSED}, report
 

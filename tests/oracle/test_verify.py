@@ -6,15 +6,16 @@ from dataclasses import replace
 
 import pytest
 from smollm2_slice import save_slice
-from tiny_models import TINY, write_config
+from tiny_models import EXPERT, TINY, write_config
 from typer.testing import CliRunner
 
-from legato.backends import torch_backend
+from legato.backends import prefill, torch_backend, torch_step
 from legato.backends.torch_backend import TorchBackend
-from legato.checkpoint import families
+from legato.checkpoint import naming
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.cli.main import app
 from legato.jit.sources import PACKAGED_KERNELS
+from legato.ops.experts import Routing, route
 from legato.oracle.coverage import choose_coverage
 from legato.oracle.report import Status
 from legato.oracle.verify import verify
@@ -39,8 +40,64 @@ def _damage(monkeypatch, layer, op, damage):
 
 @pytest.mark.parametrize("name", TINY)
 def test_every_tiny_model_passes(name, tiny_model):
-    report = verify(tiny_model(name), device="cpu")
+    report = verify(tiny_model(name), device="cpu", steps=3)
     assert report.passed, report.failures
+    assert ("routing" in report.checks) == (name in EXPERT)
+
+
+@pytest.mark.parametrize(("name", "routing"), [("qwen3-moe", "tied"), ("granite-moe", "same")])
+def test_extreme_routings_pass(name, routing, tiny_model):
+    report = verify(tiny_model(name, routing), device="cpu", steps=3, positions=[20])
+    assert report.passed, report.failures
+
+
+def _second_best(logits, spec):
+    return route(logits.scatter(1, logits[:, : spec.count].argmax(1, keepdim=True), -99.0), spec)
+
+
+def _ties_to_the_highest(logits, spec):
+    experts, weights = route(logits[:, : spec.count].flip(1), spec)
+    return Routing(spec.count - 1 - experts.flip(1), weights.flip(1))
+
+
+@pytest.mark.parametrize(
+    ("module", "choose", "routing", "complaint", "evidence"),
+    [
+        (torch_step, _second_best, "spread", "decode chose wrongly", "leads by more"),
+        (prefill, _second_best, "spread", "the prefill chose wrongly", "leads by more"),
+        (torch_step, _ties_to_the_highest, "tied", "decode chose wrongly", "lowest expert"),
+    ],
+)
+def test_a_wrong_choice_fails_the_routing_and_not_the_arithmetic(
+    module, choose, routing, complaint, evidence, tiny_model, monkeypatch
+):
+    monkeypatch.setattr(module, "route", choose)
+    report = verify(tiny_model("qwen3-moe", routing), device="cpu", steps=3, positions=[20], fail_fast=True)
+    assert list(report.failures) == ["routing"]
+    assert complaint in report.failures["routing"].detail
+    assert evidence in report.failures["routing"].departure.evidence
+
+
+@pytest.mark.parametrize("op", [Op.ROUTER, Op.EXPERT_GATE_UP, Op.EXPERT_DOWN])
+def test_a_departure_names_the_expert_op(op, tiny_model, monkeypatch):
+    _damage(monkeypatch, 1, op, lambda out: out.mul_(3))
+    report = verify(tiny_model("granite-moe"), device="cpu", steps=3, positions=[4], fail_fast=True)
+    (outcome,) = report.failures.values()
+    assert (outcome.departure.layer, outcome.departure.ops[0]) == (1, op.name)
+
+
+def test_a_row_that_depends_on_its_batch_fails(tiny_model, monkeypatch):
+    batch_logits = TorchBackend.batch_logits
+
+    def crowded(self, rows, token_ids):
+        logits = batch_logits(self, rows, token_ids)
+        logits[8:] *= 1 + 1e-6
+        return logits
+
+    monkeypatch.setattr(TorchBackend, "batch_logits", crowded)
+    report = verify(tiny_model("llama"), device="cpu", steps=3, positions=[4])
+    assert list(report.failures) == ["batch of 9"]
+    assert "row 8 of 9" in report.failures["batch of 9"].detail
 
 
 @pytest.mark.slow
@@ -62,6 +119,8 @@ def test_what_needs_a_kernel_is_not_shown_as_passed(tmp_path):
         "top-1": "passed",
         "sampling": "passed",
         "repetition": "passed",
+        "batch of 3": "passed",
+        "batch of 9": "passed",
         "stress": "not applicable",
     }
 
@@ -71,9 +130,8 @@ def test_what_needs_a_kernel_is_not_shown_as_passed(tmp_path):
     [(0, Op.EMBED), (1, Op.QKV), (2, Op.ATTEND), (1, Op.OUT), (2, Op.GATE_UP), (0, Op.DOWN), (3, Op.HEAD)],
 )
 def test_the_table_names_the_op_that_departs(layer, op, tiny_model, monkeypatch):
-
     _damage(monkeypatch, layer, op, lambda out: out.neg_())
-    result = _command(tiny_model("qwen3"), "--steps", 4)
+    result = _command(tiny_model("qwen3"), "--steps", 4, "--position", 4, "--fail-fast")
     assert result.exit_code == 1
     assert "torch backend on cpu" in result.stdout
     assert f"decode alone, 0-3: at position 0, {op.name} of layer {layer} departs first" in result.stdout
@@ -92,14 +150,21 @@ def test_a_drift_within_tolerance_fails_repetition(tiny_model, monkeypatch):
     calls = itertools.count()
     _damage(monkeypatch, 2, Op.HEAD, lambda logits: logits.mul_(1 + 1e-6 * next(calls)))
     report = verify(tiny_model("llama"), device="cpu", steps=4)
-    assert list(report.failures) == ["repetition"]
+    assert list(report.failures) == ["repetition", "batch of 3", "batch of 9"]
     assert report.failures["repetition"].departure.ops == ("HEAD",)
 
 
-def test_a_sampler_that_ignores_the_seed_fails(tiny_model, monkeypatch):
-    sample = torch_backend.sample
-    monkeypatch.setattr(torch_backend, "sample", lambda row, draw, at: sample(row, replace(draw, seed=0), at))
-    report = verify(tiny_model("llama"), device="cpu", steps=4, fail_fast=True)
+@pytest.mark.parametrize(
+    "ignored", [{"seed": 0}, {"top_k": 0}, {"top_p": 1}, {"min_p": 0}, {"presence_penalty": 0}], ids=str
+)
+def test_a_sampler_that_ignores_a_setting_fails(ignored, tiny_model, monkeypatch):
+    pick = torch_backend.pick
+
+    def careless(logits, member, position):
+        return pick(logits, replace(member, draw=replace(member.draw, **ignored)), position)
+
+    monkeypatch.setattr(torch_backend, "pick", careless)
+    report = verify(tiny_model("llama"), device="cpu", steps=8, fail_fast=True)
     assert list(report.failures) == ["sampling"]
     assert report.checks["repetition"].status is Status.NOT_RUN
 
@@ -115,6 +180,15 @@ def test_an_unsafe_program_fails_the_static_check(tiny_model, monkeypatch):
     assert list(verify(tiny_model("llama"), device="cpu", steps=4).failures) == ["static check"]
 
 
+def test_the_static_check_reaches_the_widest_program(tiny_model, monkeypatch):
+    def careless_plan(*arguments, width):
+        program = planner.plan_unchecked(*arguments, width=width)
+        return replace(program, queues=tuple(queue[width == 16 :] for queue in program.queues))
+
+    monkeypatch.setattr("legato.oracle.checks.plan_unchecked", careless_plan)
+    assert list(verify(tiny_model("llama"), device="cpu", steps=4).failures) == ["static check"]
+
+
 def test_a_shape_that_the_kernel_refuses_is_still_judged(tmp_path):
     folder = write_config(TINY["llama"] | {"head_dim": 32}, tmp_path)
     report = verify(folder, device="cpu", load_format="dummy", steps=4)
@@ -123,8 +197,8 @@ def test_a_shape_that_the_kernel_refuses_is_still_judged(tmp_path):
 
 
 def test_a_mistake_in_legatos_tensor_names_is_caught(tiny_model, monkeypatch):
-    monkeypatch.setitem(families._LAYER_MODULES, "gate", "mlp.up_proj")
-    monkeypatch.setitem(families._LAYER_MODULES, "up", "mlp.gate_proj")
+    monkeypatch.setitem(naming._LAYER_MODULES, "gate", "mlp.up_proj")
+    monkeypatch.setitem(naming._LAYER_MODULES, "up", "mlp.gate_proj")
     (outcome,) = verify(tiny_model("llama"), device="cpu", steps=4, fail_fast=True).failures.values()
     assert (outcome.departure.layer, outcome.departure.ops) == (0, ("GATE_UP",))
 

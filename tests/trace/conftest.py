@@ -1,5 +1,6 @@
 import random
-from itertools import groupby
+from dataclasses import replace
+from itertools import groupby, pairwise
 
 import pytest
 
@@ -24,6 +25,21 @@ def small_trace():
 
 
 @pytest.fixture(scope="session")
+def expert_trace(small_trace):
+    """One layer with experts on two SMs. Its routing gap lasts from 20 to 45 µs."""
+    ops = Op.QKV, Op.OUT, Op.ROUTER, Op.ROUTE, Op.EXPERT_GATE_UP, Op.EXPERT_DOWN
+    ends_by_sm = (0, 10, 20, 30, 44, 80, 100), (0, 10, 18, 30, 48, 80, 100)
+    tracks = [
+        [
+            Span(Task(op), start, start + 1, 2, end)
+            for op, (start, end) in zip(ops, pairwise(ends), strict=True)
+        ]
+        for ends in ends_by_sm
+    ]
+    return replace(small_trace, tracks=tracks)
+
+
+@pytest.fixture(scope="session")
 def large_trace():
     """Invented times for a real program: 32 layers on 132 SMs."""
     mixer = AttentionSpec(32, 8, 64, 0.125, RopeSpec((1.0,) * 32))
@@ -40,6 +56,6 @@ def large_trace():
                 wait = max(0, tiles - 8) * chance.uniform(0.55, 0.6)
                 tracks[sm].append(Span(task, start, ready, wait, ready + wait + 0.1 * tiles + 0.6))
         arrival = max(track[-1].end for track in tracks if track)
-    op_bytes = bytes_by_op(spec, 128)
+    op_bytes = bytes_by_op(spec, [128], {})
     ceiling, per_token = 0.85 * arrival, TokenTimes(arrival, arrival / 1.01)
     return Trace("invented/model", "cuda", "Card", 128, tracks, op_bytes, ceiling, per_token)

@@ -9,7 +9,7 @@ from matplotlib.image import imread
 
 from legato.oracle.trace.outputs import check_output, write_output
 from legato.oracle.trace.perfetto import render_events
-from legato.oracle.trace.timeline import STATE_COLOURS, STATES
+from legato.oracle.trace.timeline import GAP_COLOUR, STATE_COLOURS, STATES
 
 
 def slices_by_track(trace):
@@ -54,6 +54,24 @@ def test_the_picture_gives_each_state_its_share_of_the_area(small_trace, tmp_pat
     areas = np.array([(abs(pixels - to_rgb(colour)).max(-1) < 0.01).sum() for colour in STATE_COLOURS])
     times = np.sum([span.split for track in small_trace.tracks for span in track], axis=0)
     assert areas / areas.sum() == pytest.approx(times / times.sum(), abs=0.01)
+
+
+def test_the_picture_of_a_full_gpu_shows_every_state_within_its_margins(large_trace, tmp_path):
+    path = tmp_path / "step.png"
+    write_output(large_trace, path)
+    pixels = imread(path)[..., :3]
+    assert path.stat().st_size < 500_000  # small enough for a README
+    assert all(edge.min() == 1 for edge in (pixels[0], pixels[-1], pixels[:, 0], pixels[:, -1]))
+    for colour in STATE_COLOURS:
+        assert (abs(pixels - to_rgb(colour)).max(-1) < 0.01).mean() > 0.01
+
+
+def test_perfetto_and_the_picture_show_the_routing_gap(expert_trace, tmp_path):
+    assert slices_by_track(expert_trace)["Routing"] == [("routing gap", 20_000, 45_000)]
+    write_output(expert_trace, tmp_path / "step.png")
+    pixels = imread(tmp_path / "step.png")[..., :3]
+    longest_line = (abs(pixels - to_rgb(GAP_COLOUR)).max(-1) < 0.01).mean(axis=1).max()
+    assert longest_line == pytest.approx(0.25 * 0.9, abs=0.005)  # the chart takes 90% of the width
 
 
 def test_checking_a_path_neither_makes_a_file_nor_changes_one(tmp_path):

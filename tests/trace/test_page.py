@@ -7,7 +7,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from legato.oracle.trace.outputs import write_output
 from legato.oracle.trace.summary import table
-from legato.oracle.trace.timeline import STATE_COLOURS, STATES
+from legato.oracle.trace.timeline import GAP_COLOUR, STATE_COLOURS, STATES
 
 GUTTER, TOP, ROW = 64, 62, 48  # of the chart, when it has few tracks
 NEXT_FRAME = "() => new Promise(requestAnimationFrame)"
@@ -64,6 +64,12 @@ def test_the_page_shows_the_legend_the_summary_and_each_state_in_its_place(show,
     expect(page.locator("#findings")).to_contain_text("tracing costs +2.0%")
     colours = [colour_at(page, share, row=1) for share in (0.05, 0.2, 0.38, 0.42)]
     assert colours == [*STATE_COLOURS, "#ffffff"]
+
+
+def test_a_bar_above_the_tracks_marks_the_routing_gap(show, expert_trace):
+    page, just_above = show(expert_trace), -0.5 - 4 / ROW
+    marked = [colour_at(page, share, just_above) == GAP_COLOUR for share in (0.19, 0.21, 0.44, 0.46)]
+    assert marked == [False, True, True, False]
 
 
 def test_hovering_describes_the_task_under_the_pointer(show, small_trace):

@@ -41,12 +41,12 @@ def kernel(request, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def kernel_trace(kernel):
-    return record(kernel, Row(8, PAGES), steps=2)
+    return record(kernel, [Row(8, PAGES)], steps=2)
 
 
 def test_torch_is_traced_op_by_op_and_left_as_it_was(tmp_path):
     backend = load("cpu", tmp_path, KernelOptions())
-    trace = record(backend, Row(8, PAGES), steps=3)
+    trace = record(backend, [Row(8, PAGES)], steps=3)
     assert [stage.op for stage in trace.stages] == [Op.EMBED, *LAYER, *LAYER, Op.HEAD, Op.SAMPLE]
     assert trace.track_names == [op.name for op in (Op.EMBED, *LAYER, Op.HEAD, Op.SAMPLE)]
     assert trace.position == 10
@@ -74,8 +74,19 @@ def test_no_sm_has_its_inputs_before_the_sms_that_make_them_had_theirs(kernel, k
 
 
 def test_a_long_context_adds_the_merge(kernel):
-    trace = record(kernel, Row(SPAN_POSITIONS + 4, PAGES), steps=2)
+    trace = record(kernel, [Row(SPAN_POSITIONS + 4, PAGES)], steps=2)
     assert [stage.layer for stage in trace.stages if stage.op is Op.MERGE] == [0, 1]
+
+
+@pytest.mark.parametrize("device", ["cpu", "emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("routing", ["same", "spread"])
+def test_a_batch_counts_each_chosen_expert_once(device, routing, tiny_model):
+    trace = trace_model(str(tiny_model("olmoe", routing)), 3, batch=4, device=device, num_sms=3)
+    layers, expert_bytes = 2, 2 * 256 * 70
+    used = trace.op_bytes[Op.EXPERT_DOWN] / layers / expert_bytes
+    assert used == 3 if routing == "same" else 3 < used <= 4 * 3
+    assert [end > start for start, end in trace.routing_gaps] == [True] * layers
+    assert len(trace.layer_bounds) == layers
 
 
 def test_the_emulator_claims_no_speed(kernel_trace):

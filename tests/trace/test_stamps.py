@@ -12,15 +12,12 @@ TIMES = np.array([[[0, 1, 5, 8], [0, 3, 2, 10]], [[8, 14, 1, 21], [10, 12, 6, 20
 EXPECTED = np.array([[0, 3, 2, 10], [10, 14, 1, 21]])
 
 
-def buffers(times, *, gigahertz=2.0, cycles_at_zero=10**7, anchor=21.0, launch_cycles_off=0):
+def buffers(times, *, gigahertz=2.0, date=DATE, anchor=21.0):
     """What an SM writes for `times`, in a launch that began 1,000 µs before them."""
-    cycles = np.rint(np.asarray(times) * 1e3 * gigahertz).astype(np.int64)
-    cycles[..., [0, 1, 3]] += cycles_at_zero
-    clocks = [
-        [DATE + round(time * 1e3), cycles_at_zero + round(time * 1e3 * gigahertz)] for time in (-1000, anchor)
-    ]
-    clocks[0][1] += launch_cycles_off
-    return cycles.astype(np.int32), np.array(clocks)
+    stamps = np.rint(np.asarray(times) * 1e3 * [1, 1, gigahertz, 1]).astype(np.int64)
+    stamps[..., [0, 1, 3]] += date
+    clocks = [[date + round(time * 1e3), 10**7 + round(time * 1e3 * gigahertz)] for time in (-1000, anchor)]
+    return stamps.astype(np.int32), np.array(clocks)
 
 
 def decoded(*sms, queue=QUEUE):
@@ -34,12 +31,12 @@ def test_a_task_is_ready_with_its_last_warp_and_takes_that_warps_tile_wait():
 
 
 @pytest.mark.parametrize("boundary", [2**31, 2**32, 7 * 2**32])
-@pytest.mark.parametrize("cycles_before", [1, 5_000, 19_000, 41_999])
-def test_the_counter_may_wrap_anywhere(boundary, cycles_before):
-    assert decoded(buffers(TIMES, cycles_at_zero=boundary - cycles_before))[0] == pytest.approx(EXPECTED)
+@pytest.mark.parametrize("before", [1, 5_000, 9_500, 20_999])
+def test_the_low_bits_may_wrap_anywhere(boundary, before):
+    assert decoded(buffers(TIMES, date=boundary - before))[0] == pytest.approx(EXPECTED)
 
 
-def test_the_counter_may_wrap_more_than_once_in_a_step():
+def test_the_low_bits_may_wrap_more_than_once_in_a_step():
     slow = 250_000
     assert decoded(buffers(TIMES * slow, anchor=21 * slow))[0] == pytest.approx(EXPECTED * slow)
 
@@ -48,20 +45,14 @@ def test_a_warp_may_end_after_the_anchor():
     assert decoded(buffers(TIMES, anchor=20))[0] == pytest.approx(EXPECTED)
 
 
-def test_sms_with_different_rates_and_offsets_share_one_axis():
+def test_sms_with_different_rates_and_ends_share_one_axis():
     lag = np.array([0.064, 0.064, 0, 0.064])
     first, second = decoded(
         buffers(TIMES, gigahertz=1.98),
-        buffers(TIMES + lag, gigahertz=1.5, cycles_at_zero=5 * 2**32 - 900, anchor=23),
+        buffers(TIMES + lag, gigahertz=1.5, anchor=23),
     )
     assert first == pytest.approx(EXPECTED, abs=1e-3)
     assert second == pytest.approx(EXPECTED + lag, abs=1e-3)
-
-
-def test_drift_earlier_in_the_launch_barely_moves_the_last_step():
-    ten_microseconds = 20_000
-    steady, drifted = decoded(buffers(TIMES), buffers(TIMES, launch_cycles_off=ten_microseconds))
-    assert drifted == pytest.approx(steady, abs=0.25)
 
 
 def test_idle_attention_is_left_out_and_the_three_states_never_exceed_a_task():

@@ -35,9 +35,16 @@ def test_the_rows_add_up_to_the_step_and_to_the_ceiling(large_trace):
 @pytest.mark.parametrize("name", TINY)
 def test_the_ops_share_out_the_bytes_that_bench_counts(name, tmp_path):
     spec = open_checkpoint(write_config(TINY[name], tmp_path), "dummy").spec
-    op_bytes = bytes_by_op(spec, 500)
-    assert sum(op_bytes.values()) == step_weight_bytes(spec) + step_kv_bytes(spec, range(500, 501))
+    used = {index: 4 for index, layer in enumerate(spec.layers) if layer.mlp == spec.experts}
+    op_bytes = bytes_by_op(spec, [500, 500], used)
+    assert sum(op_bytes.values()) == step_weight_bytes(spec, 4) + 2 * step_kv_bytes(spec, range(500, 501))
+    assert (Op.EXPERT_DOWN in op_bytes) == bool(spec.experts)
     assert op_bytes[Op.HEAD] == 2 * (spec.vocab + 1) * spec.hidden
+
+
+def test_the_routing_gap_runs_from_the_last_end_of_out_to_the_first_expert_tile(expert_trace):
+    assert expert_trace.routing_gaps == [(20, 45)]
+    assert "25.00 µs a layer, 25.0% of the step" in summary(expert_trace)
 
 
 def test_the_summary_gives_the_time_above_the_ceiling_and_the_cost_of_tracing(small_trace):

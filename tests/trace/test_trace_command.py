@@ -19,9 +19,15 @@ def on_cpu(tmp_path):
 
 def test_one_run_prints_the_breakdown_and_writes_every_file(on_cpu, tmp_path):
     events, page, picture = (tmp_path / f"step.{suffix}" for suffix in ("json", "html", "png"))
-    result = trace(*on_cpu, "--position", 70, "-o", events, "-o", page, "--output", picture)
+    result = trace(*on_cpu, "--position", 70, "--batch", 2, "-o", events, "-o", page, "--output", picture)
     assert result.exit_code == 0, result.output
-    for phrase in ("random weights", "position 70", "GATE_UP", "Read ceiling", "tracing costs"):
+    for phrase in (
+        "random weights",
+        "position 70, in a batch of 2",
+        "GATE_UP",
+        "Read ceiling",
+        "tracing costs",
+    ):
         assert phrase in result.stdout
     assert json.loads(events.read_text())["summary"] == result.stdout.rstrip()
     assert "position 70" in page.read_text(encoding="utf-8")
@@ -37,6 +43,7 @@ def test_the_earliest_position_needs_no_prompt(on_cpu):
     [
         ("--position", 0, "position must be"),
         ("--position", 4096, "last is 4,095"),
+        ("--batch", 17, "batch must be"),
         ("--num-sms", 0, "num_sms"),
     ],
 )

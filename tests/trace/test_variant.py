@@ -12,7 +12,7 @@ from legato.plan.program import Machine
 
 
 @pytest.mark.parametrize("tracing", [False, True])
-def test_only_the_tracing_kernel_reads_the_trace_arguments_and_the_common_clock(tracing, tmp_path):
+def test_only_the_tracing_kernel_reads_the_trace_arguments(tracing, tmp_path):
     program = plan(open_checkpoint(write_config(TINY["llama"], tmp_path), "dummy").spec, Machine(4))
     cubin = compile_kernel(DECODE_ENTRY, decode_header(program, trace=tracing))
     # With line information, a cubin carries the PTX that it was assembled from.
@@ -20,5 +20,4 @@ def test_only_the_tracing_kernel_reads_the_trace_arguments_and_the_common_clock(
     assert Arguments.mail.offset in read
     assert (Arguments.trace.offset in read) == tracing
     assert (Arguments.trace_clocks.offset in read) == tracing
-    assert (b"%globaltimer" in cubin.image) == tracing
     assert cubin.spill_bytes == 0  # a spill would distort what the trace measures

@@ -70,14 +70,6 @@ class Checkpoint:
         """What a key holds in any layout of the model's family, or None if it has no such key."""
         return next((keys[key] for keys in self._layouts if key in keys), None)
 
-    def stored_name(self, name: str) -> str:
-        """The one of `state_keys` that holds a tensor."""
-        return self._state_key_of[name]
-
-    @cached_property
-    def _state_key_of(self) -> dict[str, str]:
-        return {name: key for key, bundle in self.state_keys.items() for name in bundle.names}
-
     @cached_property
     def _shapes(self) -> dict[str, tuple[int, ...]]:
         return self.spec.tensor_shapes()

@@ -18,6 +18,7 @@ def trace(
         ),
     ] = None,
     position: Annotated[int, Option(help="The tokens that come before the traced step.")] = 128,
+    batch: Annotated[int, Option(metavar="N", help="The sequences that share the step, up to 16.")] = 1,
     device: options.Device = "auto",
     load_format: options.LoadFormat = "auto",
     num_sms: options.NumSms = None,
@@ -34,7 +35,9 @@ def trace(
     from legato.oracle.trace.run import trace_model
     from legato.oracle.trace.summary import summary
 
-    recorded = trace_model(model, position, device=device, load_format=load_format, num_sms=num_sms)
+    recorded = trace_model(
+        model, position, batch=batch, device=device, load_format=load_format, num_sms=num_sms
+    )
     print(summary(recorded), flush=True)
     for path in output or ():
         write_output(recorded, path)

@@ -2,9 +2,10 @@
 
 import random
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from concurrent.futures import Future, wait
 from functools import cached_property, partial
 from itertools import product
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,18 +14,29 @@ from legato.backends.kernel_options import KernelOptions
 from legato.backends.select import BackendChoice
 from legato.checkpoint.checkpoint import Checkpoint
 from legato.errors import KernelError
+from legato.jit.compiler import Cubin
+from legato.oracle.batch_check import Batches
 from legato.oracle.coverage import Coverage, describe_run, stress_variants
-from legato.oracle.departure import departure_from_plain, departure_from_reference
-from legato.oracle.reference import Reference
+from legato.oracle.departure import departure_from_reference, departure_in_bits, failed
+from legato.oracle.head_start import start_compiling
+from legato.oracle.reference import Answers, Question, Reference
 from legato.oracle.report import Departure, Outcome, Status
+from legato.oracle.routing_check import Routes, check_routing, usable_routes
 from legato.oracle.sampling_check import check_sampling
 from legato.oracle.subject import Subject
 from legato.oracle.tolerance import Comparison, differing_bits, first_true
+from legato.plan.abi import WIDTHS
 from legato.plan.check.checker import check
 from legato.plan.limits import kernel_refusal
+from legato.plan.planner import plan_unchecked
 
 STATIC_CHECK = "static check"
 _NO_KERNEL = Outcome(Status.NOT_APPLICABLE, "the torch backend runs no kernel")
+
+
+class _Result(NamedTuple):
+    logits: Tensor
+    routes: Routes | None
 
 
 class Checks:
@@ -38,7 +50,8 @@ class Checks:
         self._reference = Reference(checkpoint, torch.device(choice.device), token_ids)
         self._backend = choice.name
         self._coverage = coverage
-        self._plain: dict[range, Tensor] = {}
+        self._checkpoint = checkpoint
+        self._builds: list[Future[Cubin]] = []
 
     def __iter__(self) -> Iterator[tuple[str, Callable[[], Outcome]]]:
         yield "build", self._build
@@ -47,12 +60,17 @@ class Checks:
             name = "after prefill" if run.start else "decode alone"
             yield f"{name}, {describe_run(run)}", partial(self._accuracy, run)
         yield "top-1", self._top1
+        if self._checkpoint.spec.experts:
+            yield "routing", self._routing
         yield "sampling", lambda: check_sampling(self._subject, self._coverage.sampled)
         yield "repetition", self._repetition
+        for size in self._coverage.batch_sizes:
+            yield f"batch of {size}", partial(self._batch, size)
         yield "stress", self._stress
 
     def _build(self) -> Outcome:
         self._subject = self._open()
+        self._batches = Batches(self._subject, self._coverage)
         if self._backend == "torch":
             return _NO_KERNEL
         return Outcome(Status.PASSED, f"compiled for {self._subject.backend.program.machine.workers} SMs")
@@ -61,18 +79,23 @@ class Checks:
         program = self._subject.backend.program
         if refusal := kernel_refusal(program.spec):
             return Outcome(Status.NOT_APPLICABLE, refusal)
-        proof = check(program)
-        return Outcome(Status.PASSED, f"{proof.tasks:,} tasks and {proof.waits:,} waits are safe")
+        widths = [width for width in WIDTHS if width <= self._subject.backend.max_rows]
+        programs = [program, *(plan_unchecked(program.spec, program.machine, width=w) for w in widths[1:])]
+        if self._backend == "cuda":
+            self._builds = start_compiling(programs, self._subject.options.kernels)
+        proofs = list(map(check, programs))
+        tasks, waits = sum(proof.tasks for proof in proofs), sum(proof.waits for proof in proofs)
+        detail = f"{tasks:,} tasks and {waits:,} waits are safe, at widths {', '.join(map(str, widths))}"
+        return Outcome(Status.PASSED, detail)
 
     def _accuracy(self, run: range) -> Outcome:
-        self._plain[run] = self._subject.logits(run)
         comparison = self._compare(run)
         figures = comparison.figures()
         detail = "error: median {median:.1e} (bf16 {bf16_median:.1e}), max {maximum:.1e} ({bf16_maximum:.1e})"
         outcome = Outcome(Status.PASSED, detail.format(**figures), figures)
         if (row := comparison.first_beyond_tolerance()) is None:
             return outcome
-        return _fail(
+        return failed(
             outcome, lambda: departure_from_reference(self._subject, self._reference, run[: row + 1])
         )
 
@@ -89,12 +112,20 @@ class Checks:
                 return Outcome(Status.FAILED, f"{detail}; position {run[row]} is no near tie", figures)
         return Outcome(Status.PASSED, detail, figures)
 
+    def _routing(self) -> Outcome:
+        runs = {run: (routes, self._expected[run]) for run, (_, routes) in self._plain.items() if routes}
+        return check_routing(self._checkpoint, runs)
+
     def _repetition(self) -> Outcome:
         self._subject.move_pages()
         for relaunch, how in ((False, "on a rerun"), (True, "across a relaunch")):
             if failure := self._rerun(self._subject.options, how, relaunch):
                 return failure
         return Outcome(Status.PASSED, "the same bits on other pages, and across a relaunch")
+
+    def _batch(self, size: int) -> Outcome:
+        wait(self._builds)
+        return self._batches.check(size)
 
     def _stress(self) -> Outcome:
         if self._backend == "torch":
@@ -105,44 +136,50 @@ class Checks:
             how = f"with schedule {variant.schedule_seed} on {variant.num_sms or workers} SMs"
             how += " and delays" * variant.jitter
             try:
-                if failure := self._rerun(variant, how):
+                if failure := self._rerun(variant, how) or self._rerun_batches(variant, how):
                     return failure
             except KernelError as error:
                 raise KernelError(f"{how}: {error}") from error
         counts = ", ".join(map(str, sorted({variant.num_sms or workers for variant in variants})))
         others = f", and under {len(variants)} schedules on {counts} SMs" * (len(variants) > 1)
-        return Outcome(Status.PASSED, f"the same bits with delays injected{others}")
+        return Outcome(Status.PASSED, f"the same bits with delays injected, alone and in batches{others}")
 
     def _rerun(self, variant: KernelOptions, how: str, relaunch: bool = False) -> Outcome | None:
         """A failure, unless every run after a prefill gives the plain one's bits again."""
         for run, _ in product(self._coverage.after_prefill, range(self._coverage.repeats)):
-            row = first_true(differing_bits(self._subject.logits(run, variant, relaunch), self._plain[run]))
-            if row is not None:
+            logits = self._subject.logits(run, variant, relaunch)
+            if (row := first_true(differing_bits(logits, self._plain[run].logits))) is not None:
                 outcome = Outcome(Status.FAILED, f"the bits at position {run[row]} differ {how}")
-                return _fail(outcome, partial(departure_from_plain, self._subject, variant, run[: row + 1]))
+                return failed(outcome, partial(self._departure_from_plain, run[: row + 1], variant))
         return None
 
+    def _rerun_batches(self, variant: KernelOptions, how: str) -> Outcome | None:
+        if variant.num_sms != self._subject.options.num_sms:
+            return None  # each SM count would cost two more builds
+        for size, _ in product(self._coverage.batch_sizes, range(self._coverage.repeats)):
+            fits = size <= self._subject.backend.max_rows
+            if fits and (failure := self._batches.wrong_bits(size, variant, how)):
+                return failure
+        return None
+
+    def _departure_from_plain(self, run: range, variant: KernelOptions) -> Departure | None:
+        subject = self._subject
+        return departure_in_bits(subject, run, subject.activations(run), subject.activations(run, variant))
+
     def _compare(self, run: range) -> Comparison:
-        return Comparison(self._plain[run], *self._expected[run])
+        exact, bf16 = self._expected[run]
+        return Comparison(self._plain[run].logits, exact.logits, bf16.logits)
 
     @cached_property
-    def _expected(self) -> dict[range, tuple[Tensor, Tensor]]:
-        """Each run's logits in float32 and in bf16. One pass over the weights serves all runs."""
-        runs = self._coverage.runs
-        positions = [position for run in runs for position in run]
-        exact, bf16 = (
-            self._reference.logits(positions, dtype).split_with_sizes([len(run) for run in runs])
-            for dtype in (torch.float32, torch.bfloat16)
-        )
-        if not all(logits.isfinite().all() for logits in (*exact, *bf16)):
+    def _plain(self) -> dict[range, _Result]:
+        """All runs come before the reference, which needs their routes and passes over the weights once."""
+        subject = self._subject
+        return {run: _Result(subject.logits(run), subject.routes(run)) for run in self._coverage.runs}
+
+    @cached_property
+    def _expected(self) -> dict[range, Answers]:
+        questions = [Question(run, usable_routes(result.routes)) for run, result in self._plain.items()]
+        answers = self._reference.answer(questions)
+        if not all(answer.logits.isfinite().all() for pair in answers for answer in pair):
             raise KernelError("transformers' own logits are not finite: check the weights")
-        return dict(zip(runs, zip(exact, bf16, strict=True), strict=True))
-
-
-def _fail(outcome: Outcome, find_departure: Callable[[], Departure | None]) -> Outcome:
-    try:
-        departure = find_departure()
-        note = "" if departure else "; no one op departs in a replay"
-    except KernelError as error:
-        departure, note = None, f"; a replay failed: {error}"
-    return replace(outcome, status=Status.FAILED, detail=outcome.detail + note, departure=departure)
+        return dict(zip(self._plain, answers, strict=True))

@@ -1,5 +1,6 @@
 """Which positions a verification decodes, and under which disturbances."""
 
+import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -7,7 +8,7 @@ from legato.backends.kernel_options import KernelOptions
 from legato.checkpoint.spec import ModelSpec
 from legato.engine import checks
 from legato.errors import InputError
-from legato.plan.abi import SPAN_POSITIONS, STRIP_POSITIONS
+from legato.plan.abi import MAX_ROWS, PAGE_POSITIONS, SPAN_POSITIONS, STRIP_POSITIONS
 from legato.plan.layout import WeightLayout
 
 _LONGEST_DEFAULT_WINDOW = 4096
@@ -21,10 +22,19 @@ class _Effort:
     steps_after_prefill: int
     sampled_steps: int
     repeats: int
+    batch_sizes: tuple[int, ...] = (3, 9)  # one for each wider build, neither of them full
+    batch_steps: int = 2
 
 
 _EFFORTS = {
-    "cuda": _Effort(SPAN_POSITIONS + STRIP_POSITIONS, steps_after_prefill=24, sampled_steps=16, repeats=3),
+    "cuda": _Effort(
+        SPAN_POSITIONS + STRIP_POSITIONS,
+        steps_after_prefill=24,
+        sampled_steps=8,
+        repeats=3,
+        batch_sizes=(3, 8, 9, 16),
+        batch_steps=6,
+    ),
     "torch": _Effort(80, steps_after_prefill=24, sampled_steps=8, repeats=1),
     "emulator": _Effort(STRIP_POSITIONS + 2, steps_after_prefill=6, sampled_steps=3, repeats=1),
 }
@@ -41,6 +51,8 @@ class Coverage:
     after_prefill: tuple[range, ...]
     sampled: range
     repeats: int
+    batch_sizes: tuple[int, ...]
+    batch_steps: int
 
     @property
     def runs(self) -> tuple[range, ...]:
@@ -49,6 +61,15 @@ class Coverage:
     @property
     def length(self) -> int:
         return max(run.stop for run in self.runs)
+
+    @property
+    def batch_positions(self) -> list[int]:
+        """Where each row of the largest batch starts: some at the edges, and the others anywhere."""
+        last = self.length - self.batch_steps
+        edges = [last, 0, SPAN_POSITIONS - 1, PAGE_POSITIONS - 1, STRIP_POSITIONS - 1]
+        edges += [run[len(run) // 2] - 1 for run in self.after_prefill]
+        anywhere = random.Random(0).choices(range(last + 1), k=MAX_ROWS)
+        return [*dict.fromkeys(min(edge, last) for edge in edges), *anywhere][: max(self.batch_sizes)]
 
 
 def choose_coverage(spec: ModelSpec, backend: str, steps: int | None, positions: Sequence[int]) -> Coverage:
@@ -67,7 +88,8 @@ def choose_coverage(spec: ModelSpec, backend: str, steps: int | None, positions:
     starts = {max(1, min(edge - count // 2, limit - count)) for edge in positions or _default_edges(spec)}
     runs = tuple(range(start, start + count) for start in sorted(starts))
     alone = range(steps or min(effort.steps_alone, limit))
-    return Coverage(alone, runs, runs[0][: effort.sampled_steps], effort.repeats)
+    sampled, batch_steps = runs[0][: effort.sampled_steps], min(effort.batch_steps, count)
+    return Coverage(alone, runs, sampled, effort.repeats, effort.batch_sizes, batch_steps)
 
 
 def _default_edges(spec: ModelSpec) -> set[int]:
@@ -80,8 +102,8 @@ def stress_variants(plain: KernelOptions, backend: str, workers: int) -> list[Ke
     """Builds that must give the plain one's very bits."""
     variants = [replace(plain, jitter=True)]
     if backend == "emulator":
-        others = [count + (count == workers) for count in (1, _MANY_SMS)]
-        variants += [plain, *(replace(plain, num_sms=count) for count in others)]
+        others = [count + (count == workers) for count in (_MANY_SMS, 1)]
+        variants = [plain, *(replace(plain, num_sms=count) for count in others), *variants]
     return [replace(options, schedule_seed=seed) for seed, options in enumerate(variants, 1)]
 
 

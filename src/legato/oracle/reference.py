@@ -2,8 +2,9 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from typing import Any
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,52 +14,62 @@ from transformers import AutoModel
 
 from legato.checkpoint.checkpoint import Checkpoint
 from legato.oracle.reference_weights import EMBEDDING, HEAD, ReferenceWeights
-from legato.plan.abi import Op
-
-# What each op of each layer hands on, in the order that a step runs them.
-Activations = dict[tuple[int, Op], Tensor]
+from legato.oracle.routing import forced_routing, recorded_routing
+from legato.oracle.taps import Activations, tapped
 
 HEAD_SLICE_ELEMENTS = 1 << 26
 
+_DTYPES = (torch.float32, torch.bfloat16)
+
+
+class Question(NamedTuple):
+    positions: range
+    routes: Tensor | None = None  # the experts to use: [position from 0, layer, chosen]
+    every_op: bool = False  # whether to keep `activations`
+
+
+@dataclass
+class Answer:
+    """All in float32, whatever type made them."""
+
+    logits: Tensor = field(init=False)  # [position, vocab]
+    router_logits: dict[int, Tensor] = field(default_factory=dict)  # by layer: [position from 0, expert]
+    activations: Activations = field(default_factory=dict)
+
+
+class Answers(NamedTuple):
+    exact: Answer
+    bf16: Answer
+
 
 class Reference:
-    """Runs one sequence of tokens, in any type, and returns a row for each position asked for."""
+    """Runs the start of one sequence of tokens, in float32 and in bf16."""
 
     def __init__(self, checkpoint: Checkpoint, device: torch.device, token_ids: Sequence[int]) -> None:
-        self._config = checkpoint.config
+        self._config = config = checkpoint.config
         self._weights = ReferenceWeights(checkpoint, device)
         self._device = device
         self._token_ids = token_ids
+        # Granite's other multipliers are inside the part of the model that transformers runs here.
+        self._logit_divisor = config.logits_scaling if config.model_type.startswith("granite") else 1
 
-    def logits(self, positions: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """float32 [position, vocab]."""
-        with _full_precision():
-            normed = self._forward(self._empty_model(), positions, dtype)
-            slices = torch.split(self._weights[HEAD], max(1, HEAD_SLICE_ELEMENTS // normed.shape[1]))
-            return torch.cat([F.linear(normed, rows.to(normed)).float() for rows in slices], dim=1)
-
-    def activations(self, positions: Sequence[int], dtype: torch.dtype) -> Activations:
-        """float32 [position, width] for each op. QKV's come before the head norms and RoPE."""
-        parts: dict[tuple[int, Op], list[Tensor]] = {}
-
-        def tap(layer: int, op: Op, module: nn.Module, of_input: bool = False) -> None:
-            kept = parts.setdefault((layer, op), [])
-            module.register_forward_hook(
-                lambda _, inputs, output: kept.append((inputs[0] if of_input else output)[0, list(positions)])
-            )
-
+    def answer(self, questions: Sequence[Question]) -> list[Answers]:
+        """Each weight is read once, for all questions and both types."""
         model = self._empty_model()
-        tap(0, Op.EMBED, model.layers[0].input_layernorm, of_input=True)
-        for index, layer in enumerate(model.layers):
-            for projection in (layer.self_attn.q_proj, layer.self_attn.k_proj, layer.self_attn.v_proj):
-                tap(index, Op.QKV, projection)
-            tap(index, Op.ATTEND, layer.self_attn.o_proj, of_input=True)
-            tap(index, Op.OUT, layer.post_attention_layernorm, of_input=True)
-            tap(index, Op.GATE_UP, layer.mlp.down_proj, of_input=True)
-            tap(index, Op.DOWN, layer)
+        tokens = list(self._token_ids[: max(question.positions.stop for question in questions)])
+        embedded = self._weights[EMBEDDING][tokens].to(self._device)
+        passes = {dtype: [_Pass(model, each, embedded.to(dtype)) for each in questions] for dtype in _DTYPES}
         with _full_precision():
-            self._forward(model, positions, dtype)
-        return {place: torch.cat(kept, dim=1).float() for place, kept in parts.items()}
+            for index, layer in enumerate(model.layers):
+                for dtype in self._lend_weights(layer, f"model.layers.{index}."):
+                    for each in passes[dtype]:
+                        each.cross(layer)
+            head = self._weights[HEAD]
+            for dtype in self._lend_weights(model.norm, "model.norm."):
+                for each in passes[dtype]:
+                    normed = model.norm(each.stream[0, list(each.question.positions)])
+                    each.answer.logits = self._logits(normed, head)
+        return [Answers(exact.answer, bf16.answer) for exact, bf16 in zip(*passes.values(), strict=True)]
 
     def _empty_model(self) -> Any:
         with torch.device("meta"):
@@ -67,29 +78,51 @@ class Reference:
         model.rotary_emb = type(model.rotary_emb)(model.config).to(self._device)
         return model.eval().requires_grad_(False)
 
-    def _forward(self, model: Any, positions: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """The output of the final norm."""
-        for index, layer in enumerate(model.layers):
-            self._lend_weights(layer, f"model.layers.{index}.", dtype)
-        self._lend_weights(model.norm, "model.norm.", dtype)
-        embedded = self._weights[EMBEDDING][list(self._token_ids[: max(positions) + 1])]
-        with _UngroupedAttention() if dtype is torch.float32 else nullcontext():
-            output = model(inputs_embeds=embedded.to(self._device, dtype)[None], use_cache=False)
-        normed: Tensor = output.last_hidden_state[0, list(positions)]
-        return normed
+    def _lend_weights(self, module: nn.Module, prefix: str) -> Iterator[torch.dtype]:
+        """Has `module` hold its weights in each type in turn, and then none."""
+        stored = {key: self._weights[prefix + key].to(self._device) for key in module.state_dict()}
+        for dtype in _DTYPES:
+            module.load_state_dict({key: tensor.to(dtype) for key, tensor in stored.items()}, assign=True)
+            yield dtype
+        module.to("meta")
 
-    def _lend_weights(self, module: nn.Module, prefix: str, dtype: torch.dtype) -> None:
-        """Have `module` hold its weights only while it runs."""
+    def _logits(self, normed: Tensor, head: Tensor) -> Tensor:
+        slices = torch.split(head, max(1, HEAD_SLICE_ELEMENTS // normed.shape[1]))
+        products = torch.cat([F.linear(normed, rows.to(normed)) for rows in slices], dim=1)
+        logits: Tensor = products / self._logit_divisor
+        return logits.float()
 
-        def load(*_: object) -> None:
-            state = {key: self._weights[prefix + key].to(self._device, dtype) for key in module.state_dict()}
-            module.load_state_dict(state, assign=True)
 
-        def unload(*_: object) -> None:
-            module.to("meta")
+class _Pass:
+    """One question in one type, on its way through the layers."""
 
-        module.register_forward_pre_hook(load)
-        module.register_forward_hook(unload)
+    def __init__(self, model: Any, question: Question, embedded: Tensor) -> None:
+        self.question = question
+        self.answer = Answer()
+        # With its layers skipped, the model shows what it gives each: the stream, a mask and the rotations.
+        self._calls: list[tuple[tuple[Any, ...], dict[str, Any]]] = []
+        with ExitStack() as undo:
+            for module in (*model.layers, model.norm):
+                module.forward = self._note_call
+                undo.callback(delattr, module, "forward")
+            inputs = embedded[None, : question.positions.stop]
+            self.stream: Tensor = model(inputs_embeds=inputs, use_cache=False).last_hidden_state
+
+    def _note_call(self, stream: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        self._calls.append((args, kwargs))
+        return stream
+
+    def cross(self, layer: Any) -> None:
+        args, kwargs = self._calls[layer.self_attn.layer_idx]
+        with ExitStack() as stack:
+            stack.enter_context(forced_routing(layer, self.question.routes))
+            routings = stack.enter_context(recorded_routing(layer))
+            if self.question.every_op:
+                stack.enter_context(tapped(layer, self.question.positions, self.answer.activations))
+            if self.stream.dtype is torch.float32:
+                stack.enter_context(_UngroupedAttention())
+            self.stream = layer(self.stream, *args, **kwargs)
+        self.answer.router_logits |= {index: routing.logits for index, routing in routings.items()}
 
 
 class _UngroupedAttention(TorchFunctionMode):

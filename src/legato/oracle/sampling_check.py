@@ -2,8 +2,11 @@
 
 from dataclasses import replace
 
-from legato.backends.protocol import Draw
-from legato.ops.sampling import sample
+from torch import Tensor
+
+from legato.backends.kernel_backend import KernelBackend
+from legato.backends.protocol import Draw, Member
+from legato.ops.sampling import pick
 from legato.oracle.report import Outcome, Status
 from legato.oracle.subject import Subject
 from legato.oracle.tolerance import differing_bits
@@ -12,30 +15,65 @@ _TEMPERATURE = 1.7  # hot enough for the noise to matter, even to a confident mo
 _SEED = 0xFEDC_BA98_7654_3210  # needs all 64 bits
 
 
+def draws(vocab: int) -> dict[str, Draw]:
+    """Each filter is narrow enough to overrule the noise on most steps."""
+    hot = Draw(vocab, _TEMPERATURE, _SEED)
+    return {
+        "greedy": Draw(vocab),
+        "all filters": replace(hot, top_k=40, top_p=0.5, min_p=0.05),
+        "sampled": replace(hot, vocab_limit=max(1, vocab // 3)),
+        "top-k": replace(hot, top_k=2),
+        "top-p": replace(hot, top_p=0.1),
+        "min-p": replace(hot, min_p=0.5),
+        # These favour the tokens so far, which a large vocabulary would otherwise never draw again.
+        "penalties": replace(hot, repetition_penalty=0.5, presence_penalty=-2.0, frequency_penalty=-1.0),
+    }
+
+
 def check_sampling(subject: Subject, run: range) -> Outcome:
-    vocab = subject.backend.program.spec.vocab
-    draws = {"greedy": Draw(vocab), "sampled": Draw(max(1, vocab // 3), _TEMPERATURE, _SEED)}
-    for name, draw in draws.items():
-        if complaint := _complaint(subject, run, draw):
+    kinds = draws(subject.spec.vocab)
+    for name, draw in kinds.items():
+        if complaint := _wrong_token(subject, run, draw):
             return Outcome(Status.FAILED, f"{name}: {complaint}")
-    return Outcome(Status.PASSED, f"{len(run)} greedy and {len(run)} sampled tokens follow from the logits")
+    if complaint := _missed_stop(subject, run, kinds["sampled"]):
+        return Outcome(Status.FAILED, complaint)
+    return Outcome(Status.PASSED, f"{len(run)} tokens follow from the logits: {', '.join(kinds)}")
 
 
-def _complaint(subject: Subject, run: range, draw: Draw) -> str | None:
-    tokens, last_logits = subject.generate(run, draw)
-    if len(tokens) != len(run):
-        return f"{len(tokens)} tokens came, not {len(run)}"
+def _wrong_token(subject: Subject, run: range, draw: Draw) -> str | None:
+    member = _member(subject, run, draw)
+    tokens, last_logits = _generate(subject, member, len(run))
     if strays := [token for token in tokens if not 0 <= token < draw.vocab_limit]:
         return f"token {strays[0]} was picked, though the limit is {draw.vocab_limit}"
-    logits = subject.logits_of(run.start, [subject.token_ids[run.start], *tokens[:-1]])
+    if len(tokens) != len(run):
+        return f"{len(tokens)} tokens came, not {len(run)}"
+    history = [*member.token_ids, *tokens]
+    logits = subject.backend.logits(subject.begin(run.start), history[run.start : run.stop])
     for position, token, row in zip(run, tokens, logits, strict=True):
-        if token != (wanted := sample(row, draw, position)):
-            return f"position {position} gave token {token}, but its logits give {wanted}"
+        wanted = pick(row, replace(member, token_ids=history[: position + 1]), position)
+        if token != wanted.token:
+            return f"position {position} gave token {token}, but its logits give {wanted.token}"
     if last_logits is not None and differing_bits(last_logits, logits[-1]):
         return "the last logits differ from those of the same tokens fed by the host"
-
-    # The host stops reading at a stop token anyway. Only the logits show whether the kernel ran on.
-    stopped, last_logits = subject.generate(run, replace(draw, stop_tokens=tokens[:1]))
-    if stopped != tokens[:1] or (last_logits is not None and differing_bits(last_logits, logits[0])):
-        return f"decoding did not end at the stop token {tokens[0]}"
     return None
+
+
+def _missed_stop(subject: Subject, run: range, draw: Draw) -> str | None:
+    """The host stops reading at a stop token anyway. Only the logits show whether the kernel ran on."""
+    first, first_logits = _generate(subject, _member(subject, run, draw), 1)
+    stopping = _member(subject, run, replace(draw, stop_tokens=first))
+    tokens, logits = _generate(subject, stopping, len(run))
+    ran_on = logits is not None and first_logits is not None and differing_bits(logits, first_logits)
+    return f"decoding did not end at the stop token {first[0]}" if tokens != first or ran_on else None
+
+
+def _member(subject: Subject, run: range, draw: Draw) -> Member:
+    """The second half of its tokens counts as its reply."""
+    return Member(subject.begin(run.start), subject.token_ids[: run.start + 1], draw, 1 + run.start // 2)
+
+
+def _generate(subject: Subject, member: Member, steps: int) -> tuple[list[int], Tensor | None]:
+    """The tokens, and the last step's logits if the backend keeps them."""
+    backend = subject.backend
+    tokens = [picked.token for (picked,) in backend.decode_batch([member], steps)]
+    return tokens, backend.last_logits() if isinstance(backend, KernelBackend) else None

@@ -2,92 +2,57 @@
 
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 
 from legato.backends.kernel_backend import KernelBackend
 from legato.backends.kernel_options import KernelOptions
-from legato.backends.protocol import Draw, Row
+from legato.backends.protocol import Row
 from legato.backends.select import BackendChoice, open_backend
 from legato.backends.torch_backend import TorchBackend
 from legato.checkpoint.checkpoint import Checkpoint
 from legato.engine.pages import pages_for
 from legato.ops.kv_cache import page_slots
-from legato.oracle.reference import Activations
-from legato.plan.abi import PAGE_POSITIONS, Op, Task
+from legato.oracle.activations import from_mailboxes, from_observer
+from legato.oracle.routing_check import Routes
+from legato.oracle.taps import Activations
+from legato.plan.abi import MAX_ROWS, PAGE_POSITIONS, Op
 
-_SPARE_PAGES = 3
-_MAILBOXES = {Op.QKV: "qkv", Op.ATTEND: "attended", Op.OUT: "mixed", Op.GATE_UP: "gated"}
+_BRANCH_PAGES = 2  # a branch may run across the end of one
 
 
 class Subject:
     def __init__(
         self, checkpoint: Checkpoint, choice: BackendChoice, options: KernelOptions, token_ids: Sequence[int]
     ) -> None:
-        self.options = options
+        self.spec = spec = checkpoint.spec
+        self.options = replace(options, record_routes=True)
         self.token_ids = token_ids
-        self._pool_pages = pages_for(len(token_ids)) + _SPARE_PAGES
+        self._pool = list(range(pages_for(len(token_ids)) + MAX_ROWS * _BRANCH_PAGES))
         self._random = random.Random(0)
         self._prefilled: Row | None = None  # kept, since a prefill can cost more than the run after it
-        backend = open_backend(choice, checkpoint, self._pool_pages, len(token_ids), options)
+        backend = open_backend(choice, checkpoint, len(self._pool), len(token_ids), self.options)
         assert isinstance(backend, KernelBackend | TorchBackend)
         self.backend = backend
+        shape = len(token_ids), len(spec.layers), spec.experts.chosen if spec.experts else 0
+        self._routes = routes = torch.full(shape, -1, device=backend.device)
+
+        def note_routes(layer: int, start: int, experts: Tensor) -> None:
+            routes[start : start + len(experts), layer] = experts
+
+        if spec.experts:  # an observer costs the GPU's prefill its graphs
+            backend._prefill.route_observer = note_routes
 
     def move_pages(self) -> None:
         """Have the next run prefill again, on other pages."""
         self._prefilled = None
 
-    def logits(self, run: range, variant: KernelOptions | None = None, relaunch: bool = False) -> Tensor:
-        """Teacher-forced. With `relaunch`, the first token has a launch to itself."""
-        pages = self._begin(run.start, variant).pages
-        return torch.cat(
-            [
-                self.backend.logits(Row(part.start, pages), self.token_ids[part.start : part.stop])
-                for part in ((run[:1], run[1:]) if relaunch else (run,))
-            ]
-        )
-
-    def logits_of(self, start: int, token_ids: Sequence[int]) -> Tensor:
-        """Teacher-forced, with other tokens from `start` on."""
-        return self.backend.logits(self._begin(start), token_ids)
-
-    def generate(self, run: range, draw: Draw) -> tuple[list[int], Tensor | None]:
-        """The tokens, and the last step's logits if the backend keeps them."""
-        backend = self.backend
-        tokens = list(backend.decode(self._begin(run.start), self.token_ids[run.start], len(run), draw))
-        return tokens, backend.last_logits() if isinstance(backend, KernelBackend) else None
-
-    def activations(self, run: range, variant: KernelOptions | None = None) -> Activations:
-        """What each op handed on in the run's last step, padding included. HEAD hands on the logits."""
-        backend, layers = self.backend, len(self.backend.program.spec.layers)
-        if isinstance(backend, TorchBackend):
-            return self._observe(backend, run)
-        logits = self.logits(run, replace(variant or self.options, keep_activations=True))
-        found = {(0, Op.EMBED): backend.read_mailbox("layers.0.stream")}
-        for layer in range(layers):
-            for op, kind in _MAILBOXES.items():
-                found[layer, op] = backend.read_mailbox(f"layers.{layer}.{kind}")
-            found[layer, Op.DOWN] = backend.read_mailbox(f"layers.{layer + 1}.stream")
-        return found | {(layers, Op.HEAD): logits[-1]}
-
-    def _observe(self, backend: TorchBackend, run: range) -> Activations:
-        found: Activations = {}
-
-        def keep(task: Task, produced: Tensor | None) -> None:
-            if produced is not None:  # its one worker runs each op as one task
-                found[task.layer, task.op] = produced.to(torch.float32, copy=True)
-
-        backend.observer = keep
-        try:
-            self.logits(run)
-        finally:
-            backend.observer = None
-        return found
-
-    def _begin(self, start: int, variant: KernelOptions | None = None) -> Row:
+    def begin(self, start: int, variant: KernelOptions | None = None) -> Row:
+        """The row, with the KV of the tokens before `start` and no other."""
         backend, options = self.backend, variant or self.options
         if isinstance(backend, KernelBackend) and backend.options != options:
             backend.configure(options)
@@ -96,16 +61,65 @@ class Subject:
             return self._prefilled
         for layer in backend.kv.data:
             layer.fill_(math.nan)
-        pages = self._random.sample(range(self._pool_pages), self._pool_pages - _SPARE_PAGES)
+        self._routes.fill_(-1)
+        self._random.shuffle(self._pool)
+        pages = self._pool[: pages_for(len(self.token_ids))]
         if start:
             backend.prefill(Row(0, pages), self.token_ids[:start])
         self._prefilled = Row(start, pages)
         return self._prefilled
 
+    def branch(self, positions: Sequence[int], variant: KernelOptions | None = None) -> list[Row]:
+        """Rows that go on from these positions. They share whole pages, and each has a copy of its last."""
+        trunk, kv = self.begin(len(self.token_ids), variant).pages, self.backend.kv
+        spare = iter(self._pool[len(trunk) :])
+        rows, sources, copies = [], [], []
+        for position in positions:
+            whole, rest = divmod(position, PAGE_POSITIONS)
+            own = [next(spare) for _ in range(_BRANCH_PAGES)]
+            rows.append(Row(position, [*trunk[:whole], *own]))
+            sources.append(page_slots(trunk[whole:], rest))
+            copies.append(page_slots(own, rest))
+        source, copy = (torch.cat(slots).to(self.backend.device) for slots in (sources, copies))
+        for layer in range(len(self.spec.layers)):
+            kv.write(layer, copy, *kv.read(layer, source))
+        poison_kv(self.backend, *rows)
+        return rows
 
-def poison_kv(backend: KernelBackend | TorchBackend, row: Row) -> None:
-    """Fill the row's KV with NaN from its position on, so that an early read finds no earlier run's."""
-    slots = page_slots(row.pages, len(row.pages) * PAGE_POSITIONS)[row.position :].to(backend.device)
+    def logits(self, run: range, variant: KernelOptions | None = None, relaunch: bool = False) -> Tensor:
+        """Teacher-forced. With `relaunch`, the first token has a launch to itself."""
+        backend, pages, logits = self.backend, self.begin(run.start, variant).pages, []
+        # The kernel keeps the routes of one launch.
+        starts = {*run[:: backend.program.max_steps], *run[1 : 1 + relaunch]}
+        for start, stop in pairwise([*sorted(starts), run.stop]):
+            logits.append(backend.logits(Row(start, pages), self.token_ids[start:stop]))
+            if isinstance(backend, KernelBackend) and backend.routes is not None:
+                self._routes[start:stop] = backend.routes[:, :, 0]
+        return torch.cat(logits)
+
+    def routes(self, run: range) -> Routes | None:
+        """Those of a run that has just given its `logits`, and of its prefill. None for a dense model."""
+        return self.spec.experts and Routes(self._routes[: run.stop].clone(), self.spec.experts.count)
+
+    def activations(self, run: range, variant: KernelOptions | None = None) -> Activations:
+        """What each op handed on in the run's last step. HEAD hands on the logits."""
+        return self.replay(lambda options: self.logits(run, options)[-1], variant)
+
+    def replay(
+        self, last_logits: Callable[[KernelOptions], Tensor], variant: KernelOptions | None, row: int = 0
+    ) -> Activations:
+        """The activations of `row` in the last step that `last_logits` runs with the given options."""
+        options = replace(variant or self.options, keep_activations=True)
+        if isinstance(self.backend, TorchBackend):
+            return from_observer(self.backend, lambda: last_logits(options))
+        logits = last_logits(options)
+        return from_mailboxes(self.backend.variant, row) | {(len(self.spec.layers), Op.HEAD): logits}
+
+
+def poison_kv(backend: KernelBackend | TorchBackend, *rows: Row) -> None:
+    """Fill each row's KV with NaN from its position on, so that an early read finds no earlier run's."""
+    unwritten = (page_slots(row.pages, len(row.pages) * PAGE_POSITIONS)[row.position :] for row in rows)
+    slots = torch.cat(list(unwritten)).to(backend.device)
     for index, layer in enumerate(backend.program.spec.layers):
         shape = len(slots), layer.mixer.kv_heads, layer.mixer.head_dim
         heads = torch.full(shape, math.nan, dtype=torch.bfloat16, device=backend.device)

@@ -5,7 +5,7 @@ from importlib.resources import files
 from string import Template
 
 from legato.oracle.trace.summary import findings, key, setting, table
-from legato.oracle.trace.timeline import STATE_COLOURS, STATES, Trace
+from legato.oracle.trace.timeline import GAP_COLOUR, STATE_COLOURS, STATES, Trace
 
 
 def render_page(trace: Trace) -> bytes:
@@ -34,5 +34,7 @@ def _data(trace: Trace) -> dict[str, object]:
         "duration": trace.duration,
         "layers": [(index, *bounds) for index, bounds in enumerate(trace.layer_bounds)],
         "stages": [(stage.op.name, stage.start, stage.end) for stage in trace.stages],
+        "gaps": trace.routing_gaps,
+        "gapColour": GAP_COLOUR,
         "tracks": tracks,
     }

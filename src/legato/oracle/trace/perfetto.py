@@ -26,6 +26,11 @@ def _events(trace: Trace) -> Iterator[_Event]:
         yield {"ph": "M", "pid": _PROCESS, "tid": thread, "name": "thread_name", "args": {"name": name}}
     for stage in trace.stages:
         yield from _slice(_STAGES_THREAD, stage.op.name, stage.start, stage.end, layer=stage.layer)
+    if gaps := trace.routing_gaps:
+        last = _STAGES_THREAD + 1 + len(trace.tracks)
+        yield {"ph": "M", "pid": _PROCESS, "tid": last, "name": "thread_name", "args": {"name": "Routing"}}
+        for start, end in gaps:
+            yield from _slice(last, "routing gap", start, end)
     for thread, track in enumerate(trace.tracks, _STAGES_THREAD + 1):
         for span in track:
             yield from _task_slices(thread, span)

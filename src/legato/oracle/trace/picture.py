@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
 from legato.oracle.trace.summary import findings, setting
-from legato.oracle.trace.timeline import STATE_COLOURS, STATES, Trace, Track
+from legato.oracle.trace.timeline import GAP_COLOUR, STATE_COLOURS, STATES, Trace, Track
 from legato.plan.abi import Op
 
 _INCHES = (11, 7.2)
@@ -34,17 +34,21 @@ def render_picture(trace: Trace) -> bytes:
     layers = trace.layer_bounds
     overview = [(str(index), *bounds) for index, bounds in enumerate(layers)]
     overview += [(stage.op.name, stage.start, stage.end) for stage in trace.stages if stage.op is Op.HEAD]
-    whole = _draw_tracks(figure, trace, (0, trace.duration), bottom=0.61, height=0.2)
+    whole = _draw_tracks(figure, trace, (0, trace.duration), bottom=0.61, height=0.19)
     _draw_band(whole, "layer", overview, height=0.03)
 
     first = max(0, (len(layers) - _CLOSE_LAYERS) // 2)
     shown = layers[first : first + _CLOSE_LAYERS]
     window = shown[0][0], shown[-1][1]
-    close = _draw_tracks(figure, trace, window, bottom=0.095, height=0.375)
-    stages = [(stage.op.name, stage.start, stage.end) for stage in trace.stages]
-    _mark_window(whole, _draw_band(close, "op", stages, height=0.068), window)
+    close = _draw_tracks(figure, trace, window, bottom=0.095, height=0.365)
+    stages = [(s.op.name.replace("EXPERT_", "EXPERT\n"), s.start, s.end) for s in trace.stages]
+    band = _draw_band(close, "op", stages, height=0.082)
+    _mark_window(whole, band, window)
 
     patches = [Patch(color=colour, label=state) for state, colour in zip(STATES, STATE_COLOURS, strict=True)]
+    if gaps := trace.routing_gaps:
+        band.broken_barh([(start, end - start) for start, end in gaps], (0, 0.08), facecolor=GAP_COLOUR)
+        patches.append(Patch(color=GAP_COLOUR, label="routing gap"))
     figure.legend(handles=patches, loc="lower center", ncols=len(patches), frameon=False, labelcolor=_INK)
     picture = io.BytesIO()
     figure.savefig(picture, format="png")
@@ -89,6 +93,7 @@ def _draw_band(chart: Axes, title: str, intervals: Iterable[_Interval], height: 
     band = chart.figure.add_axes((_LEFT, chart.get_position().y1 + 0.003, _WIDTH, height))
     first, last = chart.get_xlim()
     band.set_xlim(first, last)
+    band.set_ylim(0, 1)
     band.set_axis_off()
     band.text(-0.008, 0.5, title, transform=band.transAxes, ha="right", va="center", size=8, color=_QUIET)
     for index, (name, start, end) in enumerate(intervals):

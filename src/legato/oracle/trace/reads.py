@@ -3,13 +3,14 @@
 import math
 import time
 from collections import Counter
+from collections.abc import Mapping, Sequence
 
 import torch
 
 from legato.backends.kernel_backend import KernelBackend
 from legato.backends.protocol import Backend
 from legato.bench.ceiling import ceiling_seconds
-from legato.bench.traffic import step_kv_bytes, step_weight_bytes
+from legato.bench.traffic import step_kv_bytes
 from legato.checkpoint.spec import ModelSpec
 from legato.plan.abi import Op
 
@@ -18,35 +19,37 @@ _READERS = {
     **dict.fromkeys(("q_norm", "k_norm"), Op.ATTEND),
     "out": Op.OUT,
     **dict.fromkeys(("mlp_norm", "gate", "up"), Op.GATE_UP),
+    "router": Op.ROUTER,
     "down": Op.DOWN,
     **dict.fromkeys(("final_norm", "head", "embedding"), Op.HEAD),
 }
+_EXPERT_READERS = {Op.GATE_UP: Op.EXPERT_GATE_UP, Op.DOWN: Op.EXPERT_DOWN}
 _LARGEST_PLAIN_READ = 1 << 30  # far beyond any cache
 _PLAIN_READS = 5
 
 
-def bytes_by_op(spec: ModelSpec, position: int) -> dict[Op, int]:
-    """They add up to the bytes that `legato bench` counts for a step."""
-    read = Counter({Op.ATTEND: _kv_bytes(spec, position)})
+def bytes_by_op(spec: ModelSpec, positions: Sequence[int], experts_used: Mapping[int, int]) -> dict[Op, int]:
+    """Of a step with a row at each of `positions`. `experts_used` is how many any row chose, by layer."""
+    read = Counter({Op.ATTEND: sum(step_kv_bytes(spec, range(at, at + 1)) for at in positions)})
     for name, shape in spec.tensor_shapes().items():
-        if name != "embedding" or spec.tied_head:
-            reader = _READERS[name.rpartition(".")[2].removesuffix("_bias")]
+        *place, role = name.removesuffix("_bias").split(".")
+        reader = _READERS[role]
+        if place and int(place[1]) in experts_used:
+            reader = _EXPERT_READERS.get(reader, reader)
+        # Experts are all of one size, so the first few stand for the chosen.
+        unchosen = "experts" in place and int(place[3]) >= experts_used[int(place[1])]
+        if not unchosen and (name != "embedding" or spec.tied_head):
             read[reader] += torch.bfloat16.itemsize * math.prod(shape)
     return dict(read)
 
 
-def ceiling_microseconds(backend: Backend, position: int) -> float:
+def ceiling_microseconds(backend: Backend, op_bytes: Mapping[Op, int]) -> float:
     """Measures a plain read of one step's bytes on the backend's device."""
-    spec = backend.program.spec
-    weight_bytes, kv_bytes = step_weight_bytes(spec), _kv_bytes(spec, position)
+    total, kv_bytes = sum(op_bytes.values()), op_bytes[Op.ATTEND]
     if isinstance(backend, KernelBackend):
         with torch.cuda.device(backend.device):
-            return 1e6 * ceiling_seconds(backend.weights.tiles, weight_bytes, kv_bytes)
-    return 1e6 * _torch_read_seconds(weight_bytes + kv_bytes, backend.device)
-
-
-def _kv_bytes(spec: ModelSpec, position: int) -> int:
-    return step_kv_bytes(spec, range(position, position + 1))
+            return 1e6 * ceiling_seconds(backend.weights.tiles, total - kv_bytes, kv_bytes)
+    return 1e6 * _torch_read_seconds(total, backend.device)
 
 
 def _torch_read_seconds(nbytes: int, device: torch.device) -> float:

@@ -2,12 +2,14 @@
 
 import statistics
 import time
+from collections.abc import Sequence
 
 from legato.backends.kernel_backend import KernelBackend
-from legato.backends.protocol import Backend, Draw, Row
+from legato.backends.protocol import Backend, Draw, Member, Row
 from legato.backends.torch_backend import TorchBackend
 from legato.bench.hardware import hardware
 from legato.engine import checks
+from legato.errors import KernelError
 from legato.oracle.trace.reads import bytes_by_op, ceiling_microseconds
 from legato.oracle.trace.recorders import KernelRecorder, TorchRecorder
 from legato.oracle.trace.timeline import TokenTimes, Trace, Track
@@ -19,47 +21,49 @@ _ROUNDS = 3
 _RUNS = 2  # timed in each round, for each variant, after one to warm up
 
 
-def record(backend: Backend, row: Row, *, steps: int | None = None, model: str = "model") -> Trace:
-    """Decode `steps` tokens from `row`, several times over, and trace the last.
+def record(backend: Backend, rows: Sequence[Row], *, steps: int | None = None, model: str = "model") -> Trace:
+    """Decode `steps` tokens from each of `rows` in one batch, several times over, and trace the last.
 
-    The row's pages must cover those steps, whose KV is overwritten. The backend keeps its settings.
+    The rows' pages must cover those steps, whose KV is overwritten. The backend keeps its settings.
     """
     steps = STEPS[backend.name] if steps is None else checks.integer("steps", steps, 2)
-    spec, position = backend.program.spec, row.position + steps - 1
-    recorder = _recorder(backend)
-    ceiling = per_token = None
+    positions = [row.position + steps - 1 for row in rows]
+    recorder, emulated = _recorder(backend, len(rows)), backend.name == "emulator"
+    per_token = None
     try:
-        if backend.name == "emulator":
+        if emulated:
             recorder.switch(True)
-            _time_run(backend, row, steps)
+            _time_run(backend, rows, steps)
             tracks = recorder.tracks()
         else:
-            tracks, per_token = _compare_variants(backend, recorder, row, steps)
-            ceiling = ceiling_microseconds(backend, position)
+            tracks, per_token = _compare_variants(backend, recorder, rows, steps)
+        # Every run draws the same tokens, and so the same experts.
+        op_bytes = bytes_by_op(backend.program.spec, positions, recorder.experts_used())
     finally:
         recorder.restore()
     return Trace(
         model=model,
         backend=backend.name,
         hardware=hardware(backend.device),
-        position=position,
+        position=max(positions),
         tracks=tracks,
-        op_bytes=bytes_by_op(spec, position),
-        ceiling=ceiling,
+        op_bytes=op_bytes,
+        ceiling=None if emulated else ceiling_microseconds(backend, op_bytes),
         per_token=per_token,
+        rows=len(rows),
     )
 
 
-def _recorder(backend: Backend) -> KernelRecorder | TorchRecorder:
+def _recorder(backend: Backend, rows: int) -> KernelRecorder | TorchRecorder:
     if isinstance(backend, KernelBackend):
         return KernelRecorder(backend)
     if isinstance(backend, TorchBackend):
-        return TorchRecorder(backend)
+        return TorchRecorder(backend, rows)
     raise TypeError(f"the {backend.name} backend cannot be traced")
 
 
 def _compare_variants(
-    backend: Backend, recorder: KernelRecorder | TorchRecorder, row: Row, steps: int
+    backend: Backend, recorder: KernelRecorder | TorchRecorder, rows: Sequence[Row], steps: int
 ) -> tuple[list[Track], TokenTimes]:
     """The variants take turns, so that heat or a busy spell slows both alike."""
     times: dict[bool, list[float]] = {True: [], False: []}
@@ -67,8 +71,8 @@ def _compare_variants(
     for _ in range(_ROUNDS):
         for tracing, own_times in times.items():
             recorder.switch(tracing)
-            _time_run(backend, row, steps)
-            own_times += [_time_run(backend, row, steps) for _ in range(_RUNS)]
+            _time_run(backend, rows, steps)
+            own_times += [_time_run(backend, rows, steps) for _ in range(_RUNS)]
             if tracing:
                 recordings.append(recorder.tracks())
     # Any one step may have been disturbed, so keep the one of median length.
@@ -76,8 +80,13 @@ def _compare_variants(
     return recordings[_ROUNDS // 2], TokenTimes(*map(statistics.median, times.values()))
 
 
-def _time_run(backend: Backend, row: Row, steps: int) -> float:
-    """Microseconds per token, from the first token's arrival to the last's."""
-    tokens = backend.decode(row, 0, steps, Draw(backend.program.spec.vocab))
-    arrivals = [time.perf_counter() for _ in tokens]
-    return 1e6 * (arrivals[-1] - arrivals[0]) / (steps - 1)
+def _time_run(backend: Backend, rows: Sequence[Row], steps: int) -> float:
+    """Microseconds per step, from the first step's arrival to the last's."""
+    vocab, arrivals = backend.program.spec.vocab, []
+    members = [Member(row, [index % vocab], Draw(vocab)) for index, row in enumerate(rows)]
+    for picks in backend.decode_batch(members, steps):
+        arrivals.append(time.perf_counter())
+        faults = [pick.fault for pick in picks if pick.fault]
+    if faults:  # which end a run
+        raise KernelError(faults[0])
+    return 1e6 * (arrivals[-1] - arrivals[0]) / (len(arrivals) - 1)

@@ -14,13 +14,21 @@ from legato.engine.pages import pages_for
 from legato.errors import InputError
 from legato.oracle.trace.record import STEPS, record
 from legato.oracle.trace.timeline import Trace
+from legato.plan.abi import MAX_ROWS
 
 
 def trace_model(
-    model: str, position: int, *, device: str = "auto", load_format: str = "auto", num_sms: int | None = None
+    model: str,
+    position: int,
+    *,
+    batch: int = 1,
+    device: str = "auto",
+    load_format: str = "auto",
+    num_sms: int | None = None,
 ) -> Trace:
-    """A prompt of random tokens and a run of decode steps lead up to `position`."""
+    """In each row, a prompt of its own random tokens and a run of decode steps lead up to `position`."""
     context = checks.integer("position", position, 1) + 1
+    batch = checks.integer("batch", batch, 1, MAX_ROWS)
     options = KernelOptions(num_sms=None if num_sms is None else checks.integer("num_sms", num_sms, 1))
     choice = choose_backend(device)
     checkpoint = open_checkpoint(model, load_format)
@@ -30,11 +38,14 @@ def trace_model(
     choice = choice.for_model(spec)
     fit_context(spec, context, torch.device(choice.device))
 
-    pages, steps = list(range(pages_for(context))), min(STEPS[choice.name], context)
-    prompt = random.Random(0).choices(range(spec.vocab), k=context - steps)
+    pages, steps = pages_for(context), min(STEPS[choice.name], context)
+    rows = [Row(context - steps, range(index * pages, (index + 1) * pages)) for index in range(batch)]
     name = f"{model}, random weights" if checkpoint.dummy else model
     with explain_out_of_memory("tracing"):
-        backend = open_backend(choice, checkpoint, len(pages), context, options)
-        if prompt:
-            backend.prefill(Row(0, pages), prompt)
-        return record(backend, Row(len(prompt), pages), steps=steps, model=name)
+        backend = open_backend(choice, checkpoint, batch * pages, context, options)
+        if batch > backend.max_rows:
+            raise InputError(f"batch is {batch}, and shared memory holds {backend.max_rows} on so few SMs")
+        for seed, row in enumerate(rows):
+            if prompt := random.Random(seed).choices(range(spec.vocab), k=row.position):
+                backend.prefill(Row(0, row.pages), prompt)
+        return record(backend, rows, steps=steps, model=name)

@@ -1,4 +1,4 @@
-"""Turns the kernel's cycle stamps, each SM's in a clock of its own, into tracks on one time axis."""
+"""Turns the kernel's stamps into tracks on one time axis."""
 
 from collections.abc import Sequence
 
@@ -28,9 +28,8 @@ def read_tracks(
         nanoseconds, cycles = launch_end[0] - launch_start[0], launch_end[1] - launch_start[1]
         if nanoseconds <= 0 or cycles <= 0:
             raise KernelError(f"the trace is unusable: the clocks of SM {worker} did not advance")
-        # An SM's rate drifts with power. The traced step is the last, so the nearest anchor is the end.
-        microseconds = _unwrap(own, anchor=launch_end[1]) * (nanoseconds / cycles / 1e3)
-        microseconds[..., [_START, _READY, _END]] += (launch_end[0] - last_nanoseconds) / 1e3
+        microseconds = _unwrap(own, anchor=last_nanoseconds) / 1e3
+        microseconds[..., _TILE_WAIT] *= nanoseconds / cycles  # it alone is counted in the SM's cycles
         times.append(microseconds)
     origin = min(float(own[..., _START].min()) for own in times)
     for own in times:
@@ -39,14 +38,14 @@ def read_tracks(
 
 
 def _unwrap(stamps: _Integers, anchor: int) -> _Integers:
-    """One SM's [task][warp][field], with its moments as cycles after `anchor`.
+    """One SM's [task][warp][field], with its moments as nanoseconds after `anchor`.
 
-    A warp's moments only go forward, so each gap is known even if the counter wraps many times in a step.
+    A warp's moments only go forward, so each gap is known even if its 32 bits wrap many times in a step.
     """
     tasks, warps, _ = stamps.shape
     moments = stamps[..., [_START, _READY, _END]].transpose(1, 0, 2).reshape(warps, -1)
     elapsed = np.cumsum(np.diff(moments, prepend=moments[:, :1]) % _WRAP, axis=1)
-    # Signed: one warp takes the anchor, and another may end just after.
+    # Signed: a warp may end just after the anchor was taken.
     last = (moments[:, -1:] - anchor + _WRAP // 2) % _WRAP - _WRAP // 2
     unwrapped = stamps.copy()
     after_anchor = elapsed - elapsed[:, -1:] + last

@@ -13,7 +13,8 @@ def summary(trace: Trace) -> str:
 
 def setting(trace: Trace) -> str:
     sms = f", SMs: {len(trace.tracks)}" if trace.sees_waits else ""
-    return f"{trace.backend} backend on {trace.hardware}{sms}; the step at position {trace.position:,}"
+    step = f"the step at position {trace.position:,}" + f", in a batch of {trace.rows}" * (trace.rows > 1)
+    return f"{trace.backend} backend on {trace.hardware}{sms}; {step}"
 
 
 def table(trace: Trace) -> list[list[str]]:
@@ -44,14 +45,22 @@ def key(trace: Trace) -> list[str]:
 
 def findings(trace: Trace) -> list[str]:
     if trace.ceiling is None or trace.per_token is None:
-        return [EMULATOR_CAVEAT]
+        return [*_routing_gap(trace), EMULATOR_CAVEAT]
     step_bytes, (traced, untraced) = sum(trace.op_bytes.values()), trace.per_token
     return [
         f"Read ceiling: {step_bytes / 1e6:,.1f} MB in {trace.ceiling:,.1f} µs "
         f"({step_bytes / trace.ceiling / 1e3:,.1f} GB/s), {trace.ceiling / trace.duration:.1%} of the step",
+        *_routing_gap(trace),
         f"Per token: {untraced:,.1f} µs untraced, {traced:,.1f} µs traced "
         f"(tracing costs {traced / untraced - 1:+.1%})",
     ]
+
+
+def _routing_gap(trace: Trace) -> list[str]:
+    if not (gaps := [end - start for start, end in trace.routing_gaps]):
+        return []
+    mean, share = sum(gaps) / len(gaps), sum(gaps) / trace.duration
+    return [f"Routing gap (end of OUT to first expert tile): {mean:,.2f} µs a layer, {share:.1%} of the step"]
 
 
 def _against_ceiling(wall: float, read: float | None) -> dict[str, str]:

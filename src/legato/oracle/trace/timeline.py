@@ -10,6 +10,7 @@ from legato.plan.abi import Op, Task
 
 STATES = ("waiting for inputs", "waiting for weights or KV", "computing")
 STATE_COLOURS = ("#f0a23c", "#a9cdea", "#1d4477")  # told apart by lightness as well as by hue
+GAP_COLOUR = "#8a2be2"
 
 
 class Span(NamedTuple):
@@ -63,6 +64,7 @@ class Trace:
     # The emulator has neither of these, as its clock says nothing about speed.
     ceiling: float | None = None  # a plain read of all those bytes
     per_token: TokenTimes | None = None
+    rows: int = 1  # of the batch
 
     @cached_property
     def stages(self) -> list[Stage]:
@@ -85,8 +87,18 @@ class Trace:
     def layer_bounds(self) -> list[tuple[float, float]]:
         """The start and end of each layer. The embedding and the head lie outside them."""
         starts = [stage.start for stage in self.stages if stage.op is Op.QKV]
-        ends = [stage.end for stage in self.stages if stage.op is Op.DOWN]
+        ends = [stage.end for stage in self.stages if stage.op in (Op.DOWN, Op.EXPERT_DOWN)]
         return list(zip(starts, ends, strict=True))
+
+    @property
+    def routing_gaps(self) -> list[tuple[float, float]]:
+        """In each layer with experts: from the end of OUT until the first SM turns to an expert's tile."""
+        ends = {stage.layer: stage.end for stage in self.stages if stage.op is Op.OUT}
+        return [
+            (ends[stage.layer], min(span.ready for span in stage.spans))
+            for stage in self.stages
+            if stage.op is Op.EXPERT_GATE_UP
+        ]
 
     @property
     def sees_waits(self) -> bool:

@@ -118,6 +118,11 @@ function drawBand(title, top, intervals) {
   pen.fillText(title, GUTTER - 6, top + BAND / 2 + 1);
 }
 
+function drawRoutingGaps() {
+  pen.fillStyle = trace.gapColour;
+  for (const [start, end] of trace.gaps) pen.fillRect(clampedX(start), TOP - 5, clampedX(end) - clampedX(start), 4);
+}
+
 function drawAxis() {
   const least = (view.length / plotWidth()) * 90;
   const power = Math.floor(Math.log10(least));
@@ -177,6 +182,7 @@ function draw() {
   drawAxis();
   drawBand("layer", BAND, trace.layers);
   drawBand("op", 2 * BAND, trace.stages);
+  drawRoutingGaps();
   drawTracks();
   drawHover();
   document.getElementById("range").value = `${figure(view.start)} to ${figure(view.start + view.length)} µs`;

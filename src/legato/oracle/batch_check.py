@@ -1,0 +1,74 @@
+"""Checks that rows at different positions have, in a batch, the very bits that they have alone."""
+
+import random
+from functools import cached_property, partial
+from itertools import cycle
+
+import torch
+from torch import Tensor
+
+from legato.backends.kernel_backend import KernelBackend
+from legato.backends.kernel_options import KernelOptions
+from legato.backends.protocol import Member
+from legato.ops.sampling import pick
+from legato.oracle.coverage import Coverage
+from legato.oracle.departure import departure_in_bits, failed
+from legato.oracle.report import Departure, Outcome, Status
+from legato.oracle.sampling_check import draws
+from legato.oracle.subject import Subject
+from legato.oracle.tolerance import differing_bits
+
+
+class Batches:
+    """A batch of n holds the first n rows. Each has tokens of its own, and so experts of its own."""
+
+    def __init__(self, subject: Subject, coverage: Coverage) -> None:
+        self._subject = subject
+        self._steps = coverage.batch_steps
+        self._positions = coverage.batch_positions
+        chance, vocab = random.Random(1), range(subject.spec.vocab)
+        self._tokens = [chance.choices(vocab, k=self._steps) for _ in self._positions]
+
+    def check(self, size: int) -> Outcome:
+        if size > (most := self._subject.backend.max_rows):
+            return Outcome(Status.NOT_APPLICABLE, f"shared memory holds {most} rows on so few SMs")
+        passed = Outcome(Status.PASSED, "each row has the bits and the draw that it has alone")
+        return self.wrong_bits(size, None, "in the batch") or self._wrong_draw(size) or passed
+
+    def wrong_bits(self, size: int, variant: KernelOptions | None, how: str) -> Outcome | None:
+        alone = self._alone[:size]
+        differing = differing_bits(self._logits(slice(size), self._steps, variant), alone).T.nonzero()
+        if not len(differing):
+            return None
+        step, row = differing[0].tolist()
+        detail = f"the bits of row {row} of {size} at position {self._positions[row] + step} differ {how}"
+        outcome = Outcome(Status.FAILED, detail)
+        if not isinstance(self._subject.backend, KernelBackend):
+            return outcome  # torch keeps only its last row's activations
+        return failed(outcome, partial(self._departure, size, row, step + 1, variant))
+
+    @cached_property
+    def _alone(self) -> Tensor:
+        rows = self._subject.branch(self._positions)
+        return torch.stack(list(map(self._subject.backend.logits, rows, self._tokens)))
+
+    def _logits(self, rows: slice, steps: int, variant: KernelOptions | None) -> Tensor:
+        branches = self._subject.branch(self._positions[rows], variant)
+        return self._subject.backend.batch_logits(branches, [own[:steps] for own in self._tokens[rows]])
+
+    def _wrong_draw(self, size: int) -> Outcome | None:
+        """Neighbours draw in different ways, so their filters take different numbers of rounds."""
+        rows, kinds = self._subject.branch(self._positions[:size]), draws(self._subject.spec.vocab).values()
+        members = list(map(Member, rows, (own[:1] for own in self._tokens), cycle(kinds)))
+        (picks,) = self._subject.backend.decode_batch(members, 1)
+        for index, (member, picked) in enumerate(zip(members, picks, strict=True)):
+            if picked != (wanted := pick(self._alone[index, 0], member, member.row.position)):
+                detail = f"row {index} drew token {picked.token}, but its logits give {wanted.token}"
+                return Outcome(Status.FAILED, detail)
+        return None
+
+    def _departure(self, size: int, row: int, steps: int, variant: KernelOptions | None) -> Departure | None:
+        replay, start = self._subject.replay, self._positions[row]
+        alone = replay(lambda options: self._logits(slice(row, row + 1), steps, options)[0, -1], None)
+        batched = replay(lambda options: self._logits(slice(size), steps, options)[row, -1], variant, row)
+        return departure_in_bits(self._subject, range(start, start + steps), alone, batched)
