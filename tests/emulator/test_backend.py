@@ -14,7 +14,7 @@ from legato.backends.protocol import Draw, Row
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.errors import DeviceError, InputError, KernelError
 from legato.jit.sources import PACKAGED_KERNELS
-from legato.plan.abi import TASK_WORDS, Op, Task
+from legato.plan.abi import NONE, TASK_WORDS, Op, Task
 
 START = Row(0, [0, 1, 2, 3])
 GREEDY = Draw(1003)
@@ -29,12 +29,12 @@ def load(tiny_model):
     return load
 
 
-def plant_a_stall(backend):
-    """Make layer 1's OUT on SM 2 wait for a tag that nobody writes, and return that task."""
-    queue = backend.program.queues[2]
+def plant_a_stall(backend, field="source_tag", value=99):
+    """Spoil layer 1's OUT on SM 2, and return that task. By default it waits for a tag that nobody writes."""
+    queue = backend.variant.program.queues[2]
     task = next(task for task in queue if (task.op, task.layer) == (Op.OUT, 1))
-    record = backend.program.queue_starts()[2] + queue.index(task)
-    backend.buffers["tasks"].view(-1, TASK_WORDS)[record, Task._fields.index("source_tag")] = 99
+    record = backend.variant.program.queue_starts()[2] + queue.index(task)
+    backend.variant.buffers["tasks"].view(-1, TASK_WORDS)[record, Task._fields.index(field)] = value
     return task
 
 
@@ -49,26 +49,34 @@ def test_a_deadlock_says_who_waits_for_what(load):
     task = plant_a_stall(backend)
     with pytest.raises(KernelError) as report:
         backend.logits(START, [5])
-    headline, first, *others = str(report.value).splitlines()
+    headline, first, *_ = str(report.value).splitlines()
     assert headline.startswith("deadlock")
     assert first.startswith("  SM 2 warp ")
     assert f"(step 0, {task}" in first
     assert "of mailbox attended to carry tag" in first
     assert "and sees 2" in first
-    assert any(
-        "GATE_UP of layer 1" in line and "mailbox mixed to carry tag 2, and sees 1" in line for line in others
-    )
+    report.match("GATE_UP of layer 1.* mailbox mixed to carry tag 2, and sees 1")
+
+
+def test_a_deadlock_in_a_batch_says_what_a_counter_lacks(load):
+    backend = load()
+    rows, inputs = [Row(0, [0]), Row(0, [1])], [[5], [6]]
+    backend.batch_logits(rows, inputs)
+    plant_a_stall(backend, "signal", NONE)
+    lack = r"mailbox layers.1.mixed.counter to reach 4, and sees 3"
+    with pytest.raises(KernelError, match=rf"^deadlock.*\n  SM \d warp 0 .*GATE_UP of layer 1.* {lack}"):
+        backend.batch_logits(rows, inputs)
 
 
 def test_the_watchdog_names_the_stalled_task_and_the_backend_recovers(load):
     backend = load(run_watchdog=True, deadline_seconds=0.05)
     expected = list(backend.decode(START, 5, 2, GREEDY))
-    table = backend.buffers["tasks"].clone()
+    table = backend.variant.buffers["tasks"].clone()
     task = plant_a_stall(backend)
     with pytest.raises(KernelError) as report:
         list(backend.decode(START, 5, 2, GREEDY))
     assert str(report.value) == f"the kernel stalled in step 0: {task} on SM 2 gave up waiting"
-    backend.buffers["tasks"].copy_(table)
+    backend.variant.buffers["tasks"].copy_(table)
     assert list(backend.decode(START, 5, 2, GREEDY)) == expected
 
 

@@ -9,12 +9,14 @@ import torch
 
 from legato.backends.emulator.backend import EmulatorBackend
 from legato.backends.kernel_options import KernelOptions
-from legato.backends.protocol import Row
+from legato.backends.protocol import Draw, Row
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.errors import KernelError
 
 PLANTED = Path(__file__).parent / "planted"
 CASES = re.findall(r"^  void (\w+)\(\)", (PLANTED / "kernel.cu").read_text(), re.MULTILINE)
+
+UNORDERED_FETCH = r"warp 1 lane 0 .* reads word \d+ of mailbox .* write by SM 0 warp 1"
 
 # What each report starts with, and what else it must say.
 REPORTS = {
@@ -27,6 +29,12 @@ REPORTS = {
     "missing_barrier": ("data race", r"warp 1 lane 0 .* reads shared\.words\[3\].* write by SM 1 warp 0"),
     "missing_sync_warp": ("data race", r"warp 0 lane 1 .* reads shared\.words\[3\].* warp 0 lane 0"),
     "plain_read_across_sms": ("data race", r"reads word \d+ of mailbox \w+.* write by SM 0"),
+    "missing_acquire": ("data race", UNORDERED_FETCH),
+    "missing_barrier_after_acquire": ("data race", UNORDERED_FETCH),
+    "missing_release": ("data race", UNORDERED_FETCH),
+    "missing_barrier_before_release": ("data race", UNORDERED_FETCH),
+    "fetch_before_any_publish": ("unwritten memory", r"fetches word \d+ of mailbox \w+ before any write"),
+    "published_poison": ("unwritten memory", r"writes word 0 of mailbox"),
     "unawaited_tile": ("tile in flight", r"reads shared\.ring\[0\] without having waited"),
     "early_release": ("data race", r"copies over shared\.ring\[0\].* read by SM 1 warp 1"),
     "unexpected_bytes": (
@@ -38,10 +46,10 @@ REPORTS = {
     "uninitialised_mbarrier": ("unwritten memory", r"uses shared\.words\[0\]"),
     "unwritten_shared": ("unwritten memory", r"reads shared\.words\[9\]"),
     "poison_through_a_maximum": ("unwritten memory", r"writes word \d+ of mailbox"),
-    "read_past_a_buffer": ("out-of-bounds access", "4 bytes at byte 4 of the 4 in pages"),
+    "read_past_a_buffer": ("out-of-bounds access", "4 bytes at byte 12 of the 12 in queue_starts"),
     "post_before_a_buffer": ("out-of-bounds access", "byte -4 of the 8 in stalls"),
     "null_pointer": ("out-of-bounds access", "far from every buffer"),
-    "copy_past_a_buffer": ("out-of-bounds access", "256 bytes at byte 0 of the 4 in pages"),
+    "copy_past_a_buffer": ("out-of-bounds access", "256 bytes at byte 0 of the 12 in queue_starts"),
     "write_past_shared": ("out-of-bounds access", r"byte (\d+) of the \1 in shared memory"),
     "index_past_an_array": ("out-of-bounds access", "indexes an array with 64"),
     "misaligned_global": ("misaligned access", r"16 bytes at byte 8 of the \d+ in tiles"),
@@ -79,7 +87,13 @@ def test_a_fault_is_reported_on_every_schedule(backend, case):
         with pytest.raises(KernelError, match=f"(?s)^{kind}: .*{detail}") as report:
             run(backend, case)
         report.match(rf"SM 1 warp \d+ lane \d+ \(step 0, {task}")
-        run(backend, "sound_hand_over")
+    run(backend, "sound_hand_over")
+
+
+@pytest.mark.parametrize("case", ["sound_hand_over", "sound_publication", "integer_like_poison"])
+def test_a_sound_case_passes_on_every_schedule(backend, case):
+    for _ in range(20):
+        assert len(list(backend.decode(Row(0, [0]), CASES.index(case), 1, Draw(1)))) == 1
 
 
 @pytest.mark.skipif(not shutil.which("addr2line"), reason="needs binutils")

@@ -1,29 +1,101 @@
 """The kernel's results are tested alike on the emulator and on a GPU."""
 
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
 import pytest
 import torch
+from kernel.rig import BATCH_SIZES, MAX_POSITIONS, OTHER_SMS, POOL_PAGES, SAMPLER, VARIANTS
+from tiny_models import TINY, write_config
 
 from legato.backends.kernel_options import KernelOptions
 from legato.backends.select import BackendChoice, open_backend
 from legato.checkpoint.checkpoint import open_checkpoint
+from legato.jit.compiler import compile_kernel
+from legato.jit.header import DECODE_ENTRY, decode_header
+from legato.plan.abi import WIDTHS
+from legato.plan.planner import plan_unchecked
+from legato.plan.program import Machine
+from legato.weights.update import update_weights
 
 
-@pytest.fixture(params=["emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
+@pytest.fixture(scope="session", params=["emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, _private_cache, dummy):
+    if request.param == "cuda":
+        compile_on_every_core(dummy)
     return request.param
 
 
-@pytest.fixture
-def load(device):
-    """`load(folder, **options)` is a backend with a pool of 24 pages."""
-
-    def load(folder, **options):
-        choice = BackendChoice(device, "cuda:0" if device == "cuda" else "cpu", "under test")
-        return open_backend(choice, open_checkpoint(folder), 24, 1536, KernelOptions(**options))
-
-    return load
-
-
-@pytest.fixture
+@pytest.fixture(scope="session")
 def most_sms(device):
     return torch.cuda.get_device_properties(0).multi_processor_count if device == "cuda" else 148
+
+
+@pytest.fixture(scope="session")
+def dummy(tmp_path_factory):
+    """`dummy(config)` is a checkpoint with dummy weights."""
+    return lambda config: open_checkpoint(write_config(config, tmp_path_factory.mktemp("dummy")), "dummy")
+
+
+@pytest.fixture(scope="session")
+def open_kernel(device):
+    """`open_kernel(checkpoint, **options)` is a backend that records its routes."""
+    choice = BackendChoice(device, "cuda:0" if device == "cuda" else "cpu", "under test")
+
+    def open_kernel(checkpoint, **options):
+        options = KernelOptions(record_routes=True, **options)
+        return open_backend(choice, checkpoint, POOL_PAGES, MAX_POSITIONS, options)
+
+    return open_kernel
+
+
+@pytest.fixture(scope="session")
+def load(open_kernel):
+    """`load(folder, **options)` is such a backend for a saved model."""
+    return lambda folder, **options: open_kernel(open_checkpoint(folder), **options)
+
+
+@pytest.fixture(scope="session")
+def load_sampler(open_kernel, dummy):
+    """`load_sampler(weights, **options)` is one for `rig.SAMPLER`, with some of its weights replaced."""
+    checkpoint = dummy(SAMPLER)
+
+    def load_sampler(weights=(), **options):
+        backend = open_kernel(checkpoint, **options)
+        update_weights(backend.weights, checkpoint, weights)
+        return backend
+
+    return load_sampler
+
+
+@pytest.fixture(scope="session")
+def sampler(load_sampler):
+    return load_sampler()
+
+
+def compile_on_every_core(dummy):
+    """GPU time is dear. A compile that fails here fails again in the test that needs it, which reports it."""
+    from legato.backends.cuda_prefill import prefill_header
+
+    all_sms = torch.cuda.get_device_properties(0).multi_processor_count
+    specs = {name: dummy(config).spec for name, config in (TINY | {"sampler": SAMPLER}).items()}
+
+    def header(name, sms=all_sms, width=1, keep_activations=False, **instruments):
+        return decode_header(
+            plan_unchecked(specs[name], Machine(sms), keep_activations, width), **instruments
+        )
+
+    headers = {
+        *(header(name) for name in specs),
+        *(header(name, sms) for name, sms in OTHER_SMS.items()),
+        *(header(name, width=width) for name in [*BATCH_SIZES, "sampler"] for width in WIDTHS),
+        *(header("sampler", **variant) for variant in VARIANTS),
+        header("olmoe", OTHER_SMS["olmoe"], width=8),
+    }
+    with ProcessPoolExecutor(
+        min(16, multiprocessing.cpu_count()), multiprocessing.get_context("spawn")
+    ) as pool:
+        for text in headers:
+            pool.submit(compile_kernel, DECODE_ENTRY, text)
+        for spec in specs.values():
+            pool.submit(compile_kernel, "prefill/prefill.cu", prefill_header(spec))

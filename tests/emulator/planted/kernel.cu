@@ -7,6 +7,12 @@
 
 constexpr u32 TILE_BYTES = sizeof(Shared::ring[0]);
 
+// Words of `mail` that the first SM writes.
+constexpr int PUBLISHED = 400;
+constexpr int SIGNALLED = 416;
+constexpr int SIGNALLED_EARLY = 417;
+constexpr int ALL_DONE = 418;
+
 struct Case {
   const Arguments& args;
   Shared& shared;
@@ -57,6 +63,46 @@ struct Case {
     }
   }
 
+  // What the first SM does here is in `observe`.
+  DEVICE void take_published(int counter, bool acquires, bool meets) {
+    if (thread == 0) {
+      wait([&] { return acquires ? ptx::count(args.mail + counter) : ptx::peek(args.mail + counter); });
+      keep(1);
+    }
+    if (meets) {
+      ptx::sync_block();
+    }
+    if (thread == 32) {
+      wait([&] { return ptx::peek(args.mail) && ptx::peek(args.mail + ALL_DONE); });
+      keep(ptx::fetch(reinterpret_cast<const uint4*>(args.mail + PUBLISHED)).x);
+    }
+  }
+
+  void sound_publication() { take_published(SIGNALLED, true, true); }
+
+  void missing_acquire() { take_published(SIGNALLED, false, true); }
+
+  void missing_barrier_after_acquire() { take_published(SIGNALLED, true, false); }
+
+  void missing_release() { take_published(ALL_DONE, true, true); }
+
+  void missing_barrier_before_release() { take_published(SIGNALLED_EARLY, true, true); }
+
+  void fetch_before_any_publish() { keep(ptx::fetch(reinterpret_cast<const uint4*>(args.mail + PUBLISHED) + 1).x); }
+
+  void published_poison() {
+    if (thread == 0) {
+      ptx::publish(args.mail, ptx::read(reinterpret_cast<const u32*>(args.kv) + 1) & 0xffff);
+    }
+  }
+
+  void integer_like_poison() {
+    if (thread == 0) {
+      u64 word = ptx::read(reinterpret_cast<const u64*>(args.kv) + 1);
+      ptx::post(reinterpret_cast<ulonglong2*>(args.mail), {word, word});
+    }
+  }
+
   void sound_hand_over() { hand_over_kv(true, true); }
 
   void unfenced_source() { hand_over_kv(false, true); }
@@ -68,8 +114,8 @@ struct Case {
   void missing_sync_warp() { hand_over_word(1); }
 
   void plain_read_across_sms() {
-    wait([&] { return ptx::peek(args.mail + 1000); });
-    keep(ptx::read(args.mail + 1000));
+    wait([&] { return ptx::peek(args.mail + ALL_DONE); });
+    keep(ptx::read(args.mail + ALL_DONE));
   }
 
   void unfenced_destination() {
@@ -121,13 +167,13 @@ struct Case {
     keep(ptx::pack_bf16(0.0f, fmaxf(1.0f, 0.0f * ptx::read(reinterpret_cast<const float*>(args.kv) + 1))));
   }
 
-  void read_past_a_buffer() { keep(args.pages[one]); }
+  void read_past_a_buffer() { keep(args.queue_starts[WORKERS + one]); }
 
   void post_before_a_buffer() { ptx::post(args.stalls - one, 1u); }
 
   void null_pointer() { keep(*args.trace); }
 
-  void copy_past_a_buffer() { ptx::bulk_copy(shared.ring[0], args.pages, TILE_BYTES, shared.full[0], 0); }
+  void copy_past_a_buffer() { ptx::bulk_copy(shared.ring[0], args.queue_starts, TILE_BYTES, shared.full[0], 0); }
 
   void write_past_shared() { ptx::shared_memory()[SHARED_BYTES] = 1; }
 
@@ -204,7 +250,17 @@ constexpr void (Case::*CASES[])() = {
 
 // The first SM only gives the last something to see, and watches its posts.
 DEVICE void observe(const Arguments& args, bool watches_posts) {
-  ptx::post(args.mail + 1000, 1u);
+  if (threadIdx.x == 32) {
+    ptx::publish(reinterpret_cast<uint4*>(args.mail + PUBLISHED), uint4{1, 2, 3, 4});
+  } else if (threadIdx.x == 0) {
+    ptx::signal(args.mail + SIGNALLED_EARLY);
+  }
+  ptx::sync_block();
+  if (threadIdx.x != 0) {
+    return;
+  }
+  ptx::signal(args.mail + SIGNALLED);
+  ptx::post(args.mail + ALL_DONE, 1u);
   if (watches_posts) {
     Case::wait([&] { return ptx::peek(args.mail + 1); });
     ptx::write(args.logits, float(ptx::peek(args.mail) == 0));
@@ -222,10 +278,10 @@ extern "C" __global__ void decode(const Arguments args) {
   }
   ptx::sync_block();
   ptx::enter_task(0, ptx::read(args.queue_starts + blockIdx.x) + 1);
-  auto chosen = CASES[ptx::read(args.tokens_in)];
+  auto chosen = CASES[ptx::read(args.inputs)];
   if (blockIdx.x == WORKERS - 1) {
     (Case{args, shared}.*chosen)();
-  } else if (threadIdx.x == 0) {
+  } else {
     observe(args, chosen == &Case::post_order);
   }
 }

@@ -179,7 +179,7 @@ struct Machine {
   std::unordered_map<uintptr_t, History> stores;                // to global memory, by granule
   std::unordered_map<uintptr_t, std::vector<Warp*>> watchers;  // by the vector that they polled
   std::unordered_map<const Thread*, std::vector<std::string>> failed_polls;  // only when `diagnosing`
-  std::unordered_map<const u32*, Snapshot> counters;  // the signals that each has had
+  std::unordered_map<const u32*, Snapshot> counters;                         // the signals that each has had
   u64 cycles = 0;
   u64 idle_beats = 0;  // since any thread last got on with its work
   u32 idle_ticks = 0;

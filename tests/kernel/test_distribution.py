@@ -1,0 +1,73 @@
+"""The kernel's draws follow the filtered distribution, which is found here by sorting, in float64."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from kernel.rig import SAMPLER, VOCAB
+
+from legato.backends.protocol import Draw, Member, Row
+from legato.plan.abi import MAX_ROWS
+
+LAUNCHES_AND_STEPS = {"emulator": (1, 8), "cuda": (64, 64)}  # 128 and 65,536 draws
+SIGNIFICANCE = 1e-3
+FEWEST_EXPECTED = 8  # draws in a bin
+
+DRAWS = {
+    "unfiltered": Draw(VOCAB, 1.0),
+    "top-p": Draw(VOCAB, 0.7, top_p=0.8),
+    "all-filters": Draw(VOCAB, 1.5, min_p=0.02, top_k=40, top_p=0.9),
+}
+
+
+@pytest.fixture(scope="module")
+def backend(load_sampler):
+    """All tokens have one embedding and attention adds nothing, so every step has the same logits."""
+    hidden = SAMPLER["hidden_size"]
+    head = torch.randn(VOCAB, hidden, generator=torch.Generator().manual_seed(0)) / 4
+    return load_sampler(
+        {
+            "model.embed_tokens.weight": torch.ones(VOCAB, hidden),
+            "model.layers.0.self_attn.o_proj.weight": torch.zeros(hidden, hidden),
+            "lm_head.weight": head,
+        }
+    )
+
+
+def probabilities(descending_logits, draw):
+    masses = (descending_logits.double() / draw.temperature).softmax(0)
+    masses[masses < draw.min_p * masses[0]] = 0
+    masses[draw.top_k or len(masses) :] = 0
+    masses[masses.cumsum(0) - masses >= draw.top_p * masses.sum()] = 0
+    return masses / masses.sum()
+
+
+def p_value(counts, shares):
+    """Of Pearson's chi-square. Neighbouring ranks are pooled until a bin expects enough draws."""
+    bins = [[0.0, 0.0]]
+    for seen, expected in zip(counts.tolist(), (shares * counts.sum()).tolist(), strict=True):
+        if bins[-1][1] >= FEWEST_EXPECTED:
+            bins.append([0.0, 0.0])
+        bins[-1] = [bins[-1][0] + seen, bins[-1][1] + expected]
+    *full, rest = torch.tensor(bins, dtype=torch.float64)
+    seen, expected = torch.stack([*full[:-1], full[-1] + rest]).T
+    statistic = ((seen - expected) ** 2 / expected).sum()
+    return torch.special.gammaincc(torch.tensor((len(seen) - 1) / 2), statistic / 2)
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_draws_follow_the_exact_distribution(backend, device, name):
+    draw = DRAWS[name]
+    launches, steps = LAUNCHES_AND_STEPS[device]
+    tokens = []
+    for seeds in torch.arange(launches * MAX_ROWS).view(launches, -1).tolist():
+        members = [Member(Row(0, [page]), [0], replace(draw, seed=seed)) for page, seed in enumerate(seeds)]
+        tokens += [picked.token for picks in backend.decode_batch(members, steps) for picked in picks]
+    assert len(tokens) == launches * steps * MAX_ROWS
+    logits, ranking = backend.last_logits().cpu().sort(descending=True)
+    counts = torch.bincount(torch.tensor(tokens), minlength=VOCAB)[ranking]
+    exact = probabilities(logits, draw)
+    assert counts[exact == 0].sum() == 0
+    assert p_value(counts, exact) > SIGNIFICANCE
+    colder = probabilities(logits, replace(draw, temperature=draw.temperature / 2))
+    assert p_value(counts, colder) < SIGNIFICANCE, "too few draws to tell distributions apart"
