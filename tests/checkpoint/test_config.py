@@ -101,6 +101,16 @@ def test_all_rope_spellings_agree(opened, spelling):
     assert opened(**spelling).spec.layers[0].mixer.rope.inv_freq == pytest.approx(expected, rel=1e-5)
 
 
+def test_a_theta_that_transformers_ignores_is_pointed_out(opened, caplog):
+    saved = {"rope_theta": ABSENT, "rope_parameters": {"rope_type": "default", "rope_theta": 5e5}}
+    opened(**saved)
+    assert "ignored" not in caplog.text
+    assert_describes_transformers_model(opened(**saved, rope_scaling=YARN))
+    assert "rope_theta of 500000.0 is ignored, and 10000.0 is used" in caplog.text
+    opened(**saved | {"rope_theta": 1e6})
+    assert "rope_theta of 1000000.0 is ignored, and 500000.0 is used" in caplog.text
+
+
 def test_yarn_scales_attention_and_stretches_the_context(opened):
     spec = opened(rope_scaling=YARN).spec
     assert spec.layers[0].mixer.rope.scale == pytest.approx(1 + 0.1 * math.log(4))

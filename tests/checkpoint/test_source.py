@@ -86,7 +86,8 @@ def test_shards_are_downloaded_by_the_index(hub):
     assert open_checkpoint(MODEL).tensor("final_norm", torch.device("cpu")).shape == (192,)
 
 
-def test_dummy_downloads_no_weights(hub):
+def test_dummy_downloads_no_weights(hub, monkeypatch):
+    monkeypatch.setattr("legato.checkpoint.tokenizer_files.find_spec", lambda name: True)
     hub.files["tokenizer.model"] = b"pieces"
     assert open_checkpoint(MODEL, "dummy").dummy
     assert sorted(hub.downloads) == ["config.json", "generation_config.json", "tokenizer.model"]
@@ -97,6 +98,24 @@ def test_an_unsupported_model_is_refused_before_its_weights_download(hub):
     with pytest.raises(CheckpointError, match="'bert' are not supported"):
         open_checkpoint(MODEL)
     assert hub.downloads == ["config.json"]
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "cause"),
+    [
+        ("tokenizer.model", b"pieces", "pip install sentencepiece protobuf"),
+        ("tokenizer.json", b"version https://git-lfs.github.com", "tokenizer.json is a Git LFS pointer"),
+        ("chat_template.jinja", b"", "chat_template.jinja is empty"),
+        ("tokenizer_config.json", b'{"a": 1,}', "tokenizer_config.json is not valid JSON"),
+        ("tokenizer_config.json", "{}".encode("utf-8-sig"), "tokenizer_config.json must be saved as UTF-8"),
+    ],
+)
+def test_an_unusable_tokenizer_is_refused_before_the_weights_download(hub, monkeypatch, file, content, cause):
+    monkeypatch.setattr("legato.checkpoint.tokenizer_files.find_spec", lambda name: None)
+    hub.files[file] = content
+    with pytest.raises(CheckpointError, match=cause):
+        open_checkpoint(MODEL)
+    assert "model.safetensors" not in hub.downloads
 
 
 def test_the_cache_serves_when_the_hub_is_down(hub, caplog):
@@ -131,8 +150,9 @@ def test_a_hub_that_withholds_the_model_is_explained(hub, state, cause):
         ("/absent/folder", "no folder /absent/folder"),
         ("x" * 5000, "no folder"),
         ("", "name is empty"),
+        (f"https://huggingface.co/{MODEL}/tree/main", f"give the model's id, {MODEL}$"),
     ],
-    ids=["id", "relative", "absolute", "long", "empty"],
+    ids=["id", "relative", "absolute", "long", "empty", "address"],
 )
 def test_a_wrong_name_is_explained(name, cause):
     with pytest.raises(CheckpointError, match=cause):

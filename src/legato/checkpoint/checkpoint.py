@@ -19,20 +19,13 @@ from legato.checkpoint.naming import Bundle, every_layout
 from legato.checkpoint.source import CONFIG, Source, locate
 from legato.checkpoint.spec import ModelSpec
 from legato.checkpoint.stored import StoredWeights
+from legato.checkpoint.tokenizer_files import fetch_tokenizer
 from legato.errors import CheckpointError, InputError
 
 LOAD_FORMATS = ("auto", "safetensors", "dummy")
 
 _GROUPED_MM_MULTIPLE = 8  # torch.grouped_mm needs rows of whole 16 bytes
 _GENERATION_CONFIG = "generation_config.json"
-_TOKENIZER = "tokenizer.json"
-_TOKENIZER_PARTS = ("tokenizer.model", "vocab.json", "merges.txt")  # what tokenizer.json is built from
-_TOKENIZER_SETTINGS = (
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-)
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,8 +100,7 @@ def open_checkpoint(model: str | os.PathLike[str], load_format: str = "auto") ->
     with _blaming(source, _GENERATION_CONFIG):
         end_tokens |= generation.end_tokens(settings, spec.vocab)
         sampling_defaults = generation.sampling_defaults(settings)
-    source.fetch([_TOKENIZER] if _TOKENIZER in source.files else _TOKENIZER_PARTS)
-    source.fetch(_TOKENIZER_SETTINGS)
+    fetch_tokenizer(source)
 
     weights: StoredWeights | DummyWeights
     if load_format == "dummy":

@@ -7,7 +7,7 @@ from typing import Any
 from transformers import AutoConfig, PreTrainedConfig
 
 from legato.checkpoint.families import FAMILIES, Family
-from legato.checkpoint.rope import check_rope_block, context_length, describe_rope
+from legato.checkpoint.rope import check_rope_block, context_length, describe_rope, warn_of_ignored_theta
 from legato.checkpoint.spec import AttentionSpec, ExpertsSpec, LayerSpec, MlpSpec, ModelSpec
 from legato.checkpoint.values import require_count, require_positive
 from legato.errors import CheckpointError
@@ -36,15 +36,16 @@ def normalise(settings: dict[str, Any]) -> PreTrainedConfig:
     _refuse_unsupported(settings)
     _check_sizes(settings)
     check_rope_block(settings)
-    settings = copy.deepcopy(settings)  # transformers edits the RoPE block in place
-    if settings.get("head_dim") is None:
-        settings.pop("head_dim", None)  # null means the family's default, as absence does
+    arguments = copy.deepcopy(settings)  # transformers edits the RoPE block in place
+    if arguments.get("head_dim") is None:
+        arguments.pop("head_dim", None)  # null means the family's default, as absence does
     try:
-        config: PreTrainedConfig = AutoConfig.for_model(**settings)
+        config: PreTrainedConfig = AutoConfig.for_model(**arguments)
     except Exception as error:  # its validators raise anything from KeyError to classes of their own
         raise CheckpointError(" ".join(str(error.__cause__ or error).split())) from error
     if getattr(config, "head_dim", 0) is None:  # Mixtral leaves it null, which scaled RoPE cannot read
         config.head_dim = config.hidden_size // config.num_attention_heads
+    warn_of_ignored_theta(settings, config)
     return config
 
 

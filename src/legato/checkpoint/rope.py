@@ -11,6 +11,7 @@ from legato.checkpoint.spec import RopeSpec
 from legato.checkpoint.values import require_count, require_positive
 from legato.errors import CheckpointError
 
+_BLOCKS = ("rope_scaling", "rope_parameters")
 _KINDS = ("default", "linear", "llama3", "yarn", "dynamic")
 _POSITIVE_KEYS = ("factor", "attention_factor", "low_freq_factor", "high_freq_factor")
 
@@ -19,12 +20,25 @@ _log = logging.getLogger("legato")
 
 def check_rope_block(settings: dict[str, Any]) -> None:
     """Runs before transformers, whose own complaints about these shapes name no cause."""
-    for key in ("rope_scaling", "rope_parameters"):
+    for key in _BLOCKS:
         block = settings.get(key) or {}
         if not isinstance(block, dict):
             raise CheckpointError(f"{key} must be a JSON object or null, not {block!r}")
         if block.keys() & {"full_attention", "sliding_attention"}:
             raise CheckpointError("RoPE parameters for each layer type are not supported")
+
+
+def warn_of_ignored_theta(settings: dict[str, Any], config: PreTrainedConfig) -> None:
+    """An added rope_scaling replaces all of rope_parameters, and a wrong theta shows only in long texts."""
+    used = config.rope_parameters["rope_theta"]
+    for place in (settings, *(settings.get(key) or {} for key in _BLOCKS)):
+        if (stated := place.get("rope_theta")) not in (None, used):
+            _log.warning(
+                "The config's rope_theta of %s is ignored, and %s is used, as in transformers. "
+                "To choose, keep all RoPE settings in rope_parameters.",
+                stated,
+                used,
+            )
 
 
 def describe_rope(config: PreTrainedConfig, head_dim: int) -> RopeSpec:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
@@ -16,6 +17,7 @@ from legato.errors import CheckpointError
 
 CONFIG = "config.json"
 _LISTING_TIMEOUT_SECONDS = 10
+_HUB_PAGE = re.compile(r"(?:https?://)?(?:huggingface|hf)\.co/([\w.-]+/[\w.-]+)")
 
 _LORA = "is a LoRA adapter, not a whole model; merge it into its base model first (PEFT's merge_and_unload)"
 _GGUF = "is in GGUF format, which is not supported; use the model's safetensors release"
@@ -65,6 +67,8 @@ def locate(name: str) -> Source:
         if path.suffix.lower() == ".gguf":
             raise CheckpointError(f"{name} {_GGUF}")
         raise CheckpointError(f"{name} is a file; give the folder that holds {CONFIG} and the weights")
+    if page := _HUB_PAGE.match(name):
+        raise CheckpointError(f"{name} is a web address; give the model's id, {page[1]}")
     try:
         validate_repo_id(name)
     except hub_errors.HFValidationError:
