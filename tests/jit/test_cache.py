@@ -51,10 +51,10 @@ def test_a_failed_build_leaves_nothing(cache):
     assert not cache.exists()
 
 
-def test_an_unwritable_cache_is_a_warning(cache):
+def test_an_unwritable_cache_is_a_warning(cache, caplog):
     cache.write_text("a file stands where the folder should be")
-    with pytest.warns(UserWarning, match="LEGATO_CACHE_DIR"):
-        assert cached_file(["source"], ".so", lambda: b"code").read_bytes() == b"code"
+    assert cached_file(["source"], ".so", lambda: b"code").read_bytes() == b"code"
+    assert "LEGATO_CACHE_DIR" in caplog.text
 
 
 def test_the_default_folder_follows_xdg(monkeypatch, tmp_path):

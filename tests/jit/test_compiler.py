@@ -77,3 +77,13 @@ def test_a_missing_nvrtc_says_what_to_install(kernels, monkeypatch):
     bindings.nvrtc.cache_clear()
     with pytest.raises(DeviceError, match="pip install 'nvidia-cuda-nvrtc"):
         compile_kernel(ENTRY, GENERATED, kernels(SOURCES))
+
+
+def test_the_spinner_leaves_stdout_to_the_caller(kernels, capsys, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")  # rich then takes stderr for a terminal
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr("legato.jit.compiler._run_nvrtc", lambda *_: print("a token") or (b"image", "log"))
+    compile_kernel(ENTRY, GENERATED, kernels(SOURCES))
+    printed = capsys.readouterr()
+    assert printed.out == "a token\n"
+    assert "Compiling" in printed.err

@@ -8,14 +8,16 @@ import atexit
 import functools
 import hashlib
 import json
+import logging
 import os
 import shutil
 import tempfile
 import uuid
-import warnings
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
+
+_log = logging.getLogger("legato")
 
 
 def cache_folder() -> Path:
@@ -34,10 +36,9 @@ def cached_file(key_parts: Iterable[str], suffix: str, build: Callable[[], bytes
     try:
         return _store(root / key, suffix, contents)
     except OSError as error:
-        warnings.warn(
+        _log.warning(
             f"cannot write to the cache in {root} ({error.strerror}), so every run will compile again; "
-            "set LEGATO_CACHE_DIR to a writable folder",
-            stacklevel=1,
+            "set LEGATO_CACHE_DIR to a writable folder"
         )
         return _store(_scratch_folder() / key, suffix, contents)
 

@@ -8,6 +8,8 @@ from itertools import chain
 from pathlib import Path
 
 from rich.console import Console
+from rich.live import Live
+from rich.spinner import Spinner
 
 from legato.errors import InputError, KernelError
 from legato.jit.bindings import call, nvrtc, nvrtc_version
@@ -66,7 +68,7 @@ def compile_kernel(entry: str, generated: str, kernels: Path | None = None) -> C
         """A line of JSON about the compile, then the image."""
         nonlocal cached
         cached = False
-        with Console(stderr=True).status("Compiling the kernel (once for each model shape)"):
+        with _spinner("Compiling the kernel (once for each model shape)"):
             image, log = _run_nvrtc(entry, sources)
         report = {"log": log, "compile_seconds": time.perf_counter() - start}
         return json.dumps(report).encode() + b"\n" + image
@@ -74,6 +76,11 @@ def compile_kernel(entry: str, generated: str, kernels: Path | None = None) -> C
     key = [f"NVRTC {nvrtc_version()}", *_FLAGS, entry, *chain.from_iterable(sources.items())]
     report, _, image = cached_file(key, ".kernel", build).read_bytes().partition(b"\n")
     return Cubin(image, seconds=time.perf_counter() - start, cached=cached, **json.loads(report))
+
+
+def _spinner(text: str) -> Live:
+    """Console.status would send to stderr whatever the caller's threads print to stdout meanwhile."""
+    return Live(Spinner("dots", text), console=Console(stderr=True), transient=True, redirect_stdout=False)
 
 
 def _run_nvrtc(entry: str, sources: dict[str, str]) -> tuple[bytes, str]:
