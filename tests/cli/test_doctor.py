@@ -12,7 +12,7 @@ def test_doctor_names_the_card_and_why_it_goes_unused(legato, monkeypatch):
         monkeypatch.setattr(f"{module}.probe_gpu", lambda index=None: report)
     rows = dict(re.split(" {2,}", line) for line in legato("doctor").stdout.splitlines())
     assert rows["card"] == "H100 (compute capability 9.0, 132 SMs, 85 GB)"
-    assert (rows["driver"], rows["NVRTC"]) == ("12.4", "not found")
+    assert (rows["driver"], rows["NVRTC"]) == ("for CUDA 12.4", "not found")
     assert (rows["backend"], rows["why"]) == ("torch on cpu", "the driver is too old")
 
 

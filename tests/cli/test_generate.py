@@ -132,3 +132,11 @@ def test_a_real_process_leaves_quietly(toy_model, disturb, status):
         errors = process.stderr.read().decode()
     assert process.returncode == status
     assert not re.search("Traceback|Exception|Error", errors)
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_a_full_disk_gets_one_message():
+    with open("/dev/full", "w") as full:
+        command = [sys.executable, "-m", "legato", "--version"]
+        result = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True, check=False)
+    assert (result.returncode, result.stderr) == (1, "legato: error: [Errno 28] No space left on device\n")

@@ -3,17 +3,19 @@
 import logging
 import re
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import torch
 
 from legato.backends.kernel_options import KernelOptions
 from legato.backends.protocol import Backend
-from legato.checkpoint.checkpoint import Checkpoint
 from legato.checkpoint.spec import ModelSpec
 from legato.errors import CheckpointError, DeviceError, InputError
 from legato.jit.probe import probe_gpu
 from legato.plan.limits import kernel_refusal
+
+if TYPE_CHECKING:  # it brings transformers, which `legato doctor` does without
+    from legato.checkpoint.checkpoint import Checkpoint
 
 _log = logging.getLogger("legato")
 
@@ -59,7 +61,11 @@ def choose_backend(device: str) -> BackendChoice:
 
 
 def open_backend(
-    choice: BackendChoice, checkpoint: Checkpoint, pool_pages: int, max_positions: int, options: KernelOptions
+    choice: BackendChoice,
+    checkpoint: "Checkpoint",
+    pool_pages: int,
+    max_positions: int,
+    options: KernelOptions,
 ) -> Backend:
     """Load the model. A backend is imported only when chosen, as not every machine can import them all."""
     device = torch.device(choice.device)

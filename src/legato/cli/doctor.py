@@ -27,7 +27,7 @@ def doctor(as_json: options.Json = False) -> None:
     rows = {
         **versions,
         "card": card,
-        "driver": gpu.driver,
+        "driver": gpu.driver and f"for CUDA {gpu.driver}",
         "NVRTC": gpu.nvrtc,
         "backend": f"{choice.name} on {choice.device}",
         "why": choice.reason,

@@ -2,6 +2,7 @@
 
 import io
 import logging
+import os
 import sys
 from typing import Annotated, Any
 
@@ -70,4 +71,14 @@ def _legato(
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a model may write what the terminal cannot encode
-    app(prog_name="legato")
+    try:
+        try:
+            app(prog_name="legato")
+        finally:
+            if sys.stdout:
+                sys.stdout.flush()  # a failure would otherwise come at exit, where nothing explains it
+    except OSError as error:  # a full disk, above all
+        if not isinstance(error, BrokenPipeError):
+            print(f"legato: error: {error}", file=sys.stderr)
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python flushes what is left once more
+        sys.exit(1)
