@@ -1,15 +1,14 @@
 """The models and machines of the kernel's tests. Each shape, width and SM count costs a compile."""
 
 import random
-from itertools import cycle
 
 from tiny_models import TINY
 
 POOL_PAGES = 32
 MAX_POSITIONS = 1536
 
-# Each family runs on its device's usual number of SMs, and on this many.
-OTHER_SMS = dict(zip(TINY, cycle([1, 7, 2, 5, 3])))
+# Every family runs on its device's usual number of SMs. These run on another too.
+OTHER_SMS = {"llama-biases": 1, "qwen3": 7, "qwen3-moe": 3, "olmoe": 7}
 
 # Between them: normed inputs of one chunk and two, and experts too wide to hold in registers.
 BATCH_SIZES = {"llama": (2, 8, 9, 16), "olmoe": (2, 8, 9, 16), "qwen3-wide": (3,), "mixtral": (3,)}

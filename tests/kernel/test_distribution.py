@@ -16,19 +16,23 @@ FEWEST_EXPECTED = 8  # draws in a bin
 DRAWS = {
     "unfiltered": Draw(VOCAB, 1.0),
     "top-p": Draw(VOCAB, 0.7, top_p=0.8),
-    "all-filters": Draw(VOCAB, 1.5, min_p=0.02, top_k=40, top_p=0.9),
+    "all-filters": Draw(VOCAB, 1.0, min_p=0.02, top_k=20, top_p=0.9),
 }
 
 
 @pytest.fixture(scope="module")
 def backend(load_sampler):
-    """All tokens have one embedding and attention adds nothing, so every step has the same logits."""
+    """The head's input is all ones at every step, and its logits follow a power law in a shuffled order."""
     hidden = SAMPLER["hidden_size"]
-    head = torch.randn(VOCAB, hidden, generator=torch.Generator().manual_seed(0)) / 4
+    ranks = torch.randperm(VOCAB, generator=torch.Generator().manual_seed(0))
+    head = torch.zeros(VOCAB, hidden)
+    head[:, 0] = -1.5 * (ranks + 2).log()
     return load_sampler(
         {
             "model.embed_tokens.weight": torch.ones(VOCAB, hidden),
             "model.layers.0.self_attn.o_proj.weight": torch.zeros(hidden, hidden),
+            "model.layers.0.mlp.down_proj.weight": torch.zeros(hidden, SAMPLER["intermediate_size"]),
+            "model.norm.weight": torch.ones(hidden),
             "lm_head.weight": head,
         }
     )
@@ -69,5 +73,5 @@ def test_draws_follow_the_exact_distribution(backend, device, name):
     exact = probabilities(logits, draw)
     assert counts[exact == 0].sum() == 0
     assert p_value(counts, exact) > SIGNIFICANCE
-    colder = probabilities(logits, replace(draw, temperature=draw.temperature / 2))
-    assert p_value(counts, colder) < SIGNIFICANCE, "too few draws to tell distributions apart"
+    hotter = probabilities(logits, replace(draw, temperature=draw.temperature * 2))
+    assert p_value(counts, hotter) < SIGNIFICANCE, "too few draws to tell distributions apart"

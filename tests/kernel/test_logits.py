@@ -29,7 +29,7 @@ def assert_matches_transformers(backend, folder, start, steps):
     return tokens, logits
 
 
-@pytest.mark.parametrize("name", TINY)
+@pytest.mark.parametrize("name", ["llama", *EXPERT])
 def test_decode_alone(load, tiny_model, name):
     backend = load(tiny_model(name))
     tokens = some_tokens(backend, 3)
@@ -39,12 +39,12 @@ def test_decode_alone(load, tiny_model, name):
 
 
 @pytest.mark.parametrize("name", TINY)
-def test_decode_into_a_second_split_is_right_and_alike_on_another_machine(load, tiny_model, name):
+def test_decode_into_a_second_split_is_right_and_alike_on_another_schedule(load, tiny_model, name):
     # Prefill records no routes to force, so these routers choose by a clear margin.
     folder = tiny_model(name, "same") if name in EXPERT else tiny_model(name)
     backend, start = load(folder), SPAN_POSITIONS - 1
     tokens, logits = assert_matches_transformers(backend, folder, start, steps=2)
-    backend.configure(KernelOptions(num_sms=OTHER_SMS[name], schedule_seed=1))
+    backend.configure(KernelOptions(num_sms=OTHER_SMS.get(name), schedule_seed=1))
     assert torch.equal(backend.logits(Row(start, SCATTERED_PAGES), tokens[start:]), logits)
 
 

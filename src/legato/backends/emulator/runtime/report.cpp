@@ -108,6 +108,16 @@ static string describe_polls(const Thread& thread) {
   return text.empty() ? "waits without polling anything" : text;
 }
 
+// Lanes that vote on a poll all park, even those that lack nothing themselves.
+static const Thread& first_poller(const Warp& warp) {
+  for (u32 lanes = warp.parked; lanes; lanes &= lanes - 1) {
+    if (const Thread& lane = warp.lanes[__builtin_ctz(lanes)]; machine->failed_polls.contains(&lane)) {
+      return lane;
+    }
+  }
+  return warp.lanes[__builtin_ctz(warp.parked)];
+}
+
 // A line for each waiting warp. A lane that polls says the most, since the others wait for it.
 string describe_deadlock() {
   string text = "deadlock: no thread can run";
@@ -115,7 +125,7 @@ string describe_deadlock() {
     for (const Warp& warp : block.warps) {
       std::span lanes(warp.lanes, LANES);
       if (warp.parked) {
-        const Thread& poller = lanes[__builtin_ctz(warp.parked)];
+        const Thread& poller = first_poller(warp);
         text += "\n" + name(poller, poller.origin) + " " + describe_polls(poller);
       } else if (auto lane = std::ranges::find(lanes, Waiting::BARRIER, &Thread::waiting); lane != lanes.end()) {
         text += "\n" + name(*lane, lane->origin) + " " + describe_barrier_wait(*lane);
