@@ -1,6 +1,7 @@
 """What a request may ask for, and what it gets where it is silent."""
 
 import math
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -84,6 +85,30 @@ def test_a_bad_request_is_refused_before_any_work_and_the_next_is_served(toy, pr
     assert len(llm.generate(ids(1))[0].outputs[0].token_ids) == 16
 
 
+def test_a_hopeless_text_is_refused_from_its_start(toy):
+    tokenizer = toy[0]._tokenizer
+    with (
+        patch.object(tokenizer, "encode", wraps=tokenizer.encode) as encode,
+        pytest.raises(InputError, match=r"4,000,000 characters, .* more tokens than the 100"),
+    ):
+        toy[0].generate("cat " * 10**6)
+    assert sum(len(call.args[0]) for call in encode.call_args_list) < 20_000
+
+
+def test_a_long_text_of_long_tokens_may_fill_the_context(scripted):
+    llm, _ = scripted(max_model_len=1000)
+    word = "xyz" * 33
+    llm.get_tokenizer().add_tokens([word])
+    assert len(llm.generate(word * 998, SamplingParams(max_tokens=1))[0].prompt_token_ids) == 999
+
+
+def test_a_callers_truncation_does_not_stick_to_the_tokenizer(toy):
+    whole = toy[0].generate("Hello world the cat")[0].prompt_token_ids
+    assert whole == toy[0].get_tokenizer().encode("Hello world the cat")
+    toy[0].get_tokenizer()("Hello world", truncation=True, max_length=2)
+    assert toy[0].generate("Hello world the cat")[0].prompt_token_ids == whole
+
+
 def test_params_must_be_one_or_one_each(toy):
     with pytest.raises(InputError, match="3 prompts and 2 SamplingParams"):
         toy[0].generate(["a", "b", "c"], [SamplingParams()] * 2)
@@ -121,6 +146,7 @@ def test_unset_fields_come_from_the_generation_config(scripted):
     assert sampling(temperature=2, top_k=0, min_p=0.1) == (2, 0, 0.9, 0.1, 1.1)
     assert sampling(top_k=-1, top_p=1, repetition_penalty=1) == (0.6, 0, 1, 0, 1)
     assert sampling(temperature=0)[0] == sampling(temperature=1e-40)[0] == 0
+    assert np.float32(1 / sampling(temperature=1e308)[0]) > 0  # the kernel takes 0 for greedy
 
 
 def test_a_stream_is_one_reply(toy):

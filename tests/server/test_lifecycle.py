@@ -3,6 +3,7 @@
 import asyncio
 import signal
 import socket
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -12,7 +13,7 @@ import pytest
 from server.harness import CHAT, COMPLETIONS, HELLO, read_events, serve_in_thread, wait_until
 from server.puppet import puppet_llm, write_toy
 
-from legato.errors import KernelError
+from legato.errors import InputError, KernelError
 from legato.server import limits
 from legato.server.lifecycle import Server
 from legato.server.listener import bind
@@ -73,6 +74,33 @@ def test_large_prompts_hold_up_no_small_one(toy, monkeypatch):
         assert toy.fetch(COMPLETIONS, large).status == 429
         release.set()
         assert first.result().status == 400
+
+
+@pytest.mark.parametrize(
+    ("fields", "on_the_loop"),
+    [
+        ({}, True),
+        ({"prompt": [5, 6]}, True),
+        ({"prompt": ["a", "b"]}, False),
+        ({"user": "a" * limits.TINY_BODY_BYTES}, False),
+        ({"response_format": {"type": "json_object"}}, False),
+    ],
+)
+def test_only_a_tiny_plain_request_is_prepared_on_the_loop(toy, fields, on_the_loop):
+    def refuse(*_):
+        raise InputError(threading.current_thread().name)
+
+    with patch.object(toy.llm, "prompt_request", refuse):
+        thread = toy.post(COMPLETIONS, 400, **{"prompt": "a"} | fields)["error"]["message"]
+    assert thread.startswith("legato-prepare") != on_the_loop
+    assert sys.getswitchinterval() < 1e-3  # or else the other threads would hold up every token
+
+
+def test_a_port_that_was_taken_while_the_model_loaded_is_refused(toy):
+    with bind("127.0.0.1", 0) as slower, bind(*slower.getsockname()) as faster:
+        faster.listen()
+        with pytest.raises(InputError, match="cannot listen"):
+            asyncio.run(Server(Service(toy.llm, ["toy"])).serve_on(slower, on_ready=Mock()))
 
 
 def test_a_fault_fails_the_running_requests_and_the_engine_recovers(toy):

@@ -2,6 +2,7 @@
 
 import json
 from contextlib import closing
+from http.client import HTTPConnection
 
 import pytest
 from server.harness import CHAT, COMPLETIONS, HELLO, wait_until
@@ -12,6 +13,7 @@ from legato.server import limits
 
 TOOL = {"type": "function", "function": {"name": "f"}}
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
+BOTTOMLESS_CALL = [{"role": "assistant", "tool_calls": [{"function": {"arguments": "[" * 100_000}}]}]
 
 
 def refusal(response):
@@ -27,6 +29,10 @@ def refusal(response):
         (CHAT, {"messages": []}, "messages"),
         (CHAT, {"messages": IMAGE}, "image_url"),
         (CHAT, {"messages": [{"role": "narrator", "content": "a"}]}, "no narrators"),
+        (CHAT, {"messages": BOTTOMLESS_CALL}, "arguments"),
+        (CHAT, {"max_tokens": 1.5}, "max_tokens"),
+        (CHAT, {"stop_token_ids": [5] * (limits.MAX_LISTED_TOKENS + 1)}, "stop_token_ids"),
+        (CHAT, {"logit_bias": dict.fromkeys(range(limits.MAX_LISTED_TOKENS + 1), 1)}, "at most 1024"),
         (CHAT, {"temperature": "hot"}, "temperature"),
         (CHAT, {"temperature": -1}, "temperature"),
         (CHAT, {"max_tokens": 0}, "max_tokens"),
@@ -79,6 +85,15 @@ def test_unknown_null_and_neutral_fields_are_tolerated(toy):
     assert toy.post(CHAT, messages=HELLO, max_tokens=1, temperature=1, **fields)["model"] == "toy"
 
 
+def test_the_habits_of_editors_and_shells_are_tolerated(toy):
+    body = json.dumps({"messages": HELLO, "max_tokens": 2.0, "top_k": 40.0, "stop": ""}).encode("utf-8-sig")
+    response = toy.fetch(CHAT, body, {"Content-Type": "application/x-www-form-urlencoded"})
+    assert json.loads(response.body)["usage"]["completion_tokens"] == 2
+    with closing(HTTPConnection("127.0.0.1", toy.port)) as probe:
+        probe.request("HEAD", "/health")
+        assert probe.getresponse().status == 200
+
+
 @pytest.mark.parametrize(
     "body",
     [b"{", b"[]", b"\xff", rb'{"prompt": "\ud800"}', b'{"prompt": "a", "top_p": NaN}', b"[" * 100_000],
@@ -105,14 +120,18 @@ def test_a_large_body_is_refused_whether_declared_or_chunked(toy):
     assert toy.fetch(COMPLETIONS, iter([b'{"prompt"', b': "a"}'])).status == 200
 
 
-def test_a_small_body_of_very_many_lists_is_refused(toy):
-    assert refusal(toy.fetch(COMPLETIONS, {"prompt": "a", "x": [[]] * limits.MAX_BRACKETS}))[0] == 413
+def test_a_small_body_of_very_many_values_is_refused(toy):
+    structures, commas = limits.MAX_MARKS.values()
+    for many in ([[]] * structures, dict.fromkeys(range(structures), 0), [0] * (commas + 1)):
+        status, message = refusal(toy.fetch(COMPLETIONS, {"prompt": "a", "x": many}))
+        assert (status, "characters" in message) == (413, True)
 
 
 def test_the_context_is_counted_exactly(start):
     client = start(engine={"max_model_len": 100})
-    message = client.post(COMPLETIONS, 400, prompt=[5] * 90, max_tokens=11, stream=True)["error"]["message"]
-    assert all(number in message for number in ("90", "100", "11"))
+    error = client.post(COMPLETIONS, 400, prompt=[5] * 90, max_tokens=11, stream=True)["error"]
+    assert all(number in error["message"] for number in ("90", "100", "11"))
+    assert error["code"] == "context_length_exceeded"
     assert client.post(COMPLETIONS, prompt=[5] * 99, max_tokens=1)["usage"]["total_tokens"] == 100
     assert client.post(CHAT, messages=HELLO)["usage"]["total_tokens"] == 100
 

@@ -9,6 +9,10 @@ from typing import Any
 
 from legato.errors import InputError
 
+# The plain types come first, as a test against an abstract one is slow, and a request makes dozens.
+_INTEGERS = (int, Integral)
+_NUMBERS = (float, int, Real)
+
 
 def must_be(name: str, expected: str, value: object) -> InputError:
     return InputError(f"{name} must be {expected}, not {reprlib.repr(value)}")
@@ -21,7 +25,7 @@ def flag(name: str, value: object) -> bool:
 
 
 def integer(name: str, value: object, minimum: int | None = None, maximum: int | None = None) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral):
+    if isinstance(value, bool) or not isinstance(value, _INTEGERS):
         raise must_be(name, "an integer", value)
     if minimum is not None and int(value) < minimum:
         raise must_be(name, f"at least {minimum}", value)
@@ -31,7 +35,7 @@ def integer(name: str, value: object, minimum: int | None = None, maximum: int |
 
 
 def number(name: str, value: object, minimum: float, maximum: float = math.inf) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not _is_finite(value):
+    if isinstance(value, bool) or not isinstance(value, _NUMBERS) or not _is_finite(value):
         raise must_be(name, "a finite number", value)
     if not minimum <= float(value) <= maximum:
         span = f"at least {minimum}" if maximum == math.inf else f"from {minimum} to {maximum}"
@@ -64,7 +68,7 @@ def token_ids(name: str, values: object, vocab: int) -> list[int]:
     return ids
 
 
-def _is_finite(value: Real) -> bool:
+def _is_finite(value: float | Real) -> bool:
     try:
         return math.isfinite(value)
     except OverflowError:  # an integer beyond any float

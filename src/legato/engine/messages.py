@@ -1,6 +1,7 @@
 """Chat messages in OpenAI's form become what chat templates expect."""
 
 import json
+import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -28,7 +29,7 @@ def _message(message: object) -> dict[str, Any]:
             raise checks.must_be("tool_calls", "a list", calls)
         plain["tool_calls"] = [_tool_call(call) for call in calls]
     elif "content" not in message:
-        raise InputError(f'a {message["role"]} message has no "content"')
+        raise InputError(f'a message with the role {reprlib.repr(message["role"])} has no "content"')
     return plain
 
 
@@ -55,6 +56,6 @@ def _tool_call(call: Any) -> Any:
         case {"function": {"arguments": str(arguments)} as function}:
             try:
                 return {**call, "function": {**function, "arguments": json.loads(arguments or "{}")}}
-            except ValueError:
+            except (ValueError, RecursionError):
                 raise checks.must_be("a tool call's arguments", "valid JSON", arguments) from None
     return call

@@ -19,6 +19,11 @@ Prompt = str | Mapping[str, Sequence[int]]
 
 _NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 _GREEDY_BELOW = 1e-5  # dividing logits by a smaller temperature could overflow float32
+_HOTTEST = 1e9  # as good as uniform; the inverse of a far larger one is 0 in float32, which means greedy
+
+
+class TooLongError(InputError):
+    """A prompt and its reply do not fit the context."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +61,7 @@ class RequestBuilder:
             case "":
                 raise InputError("the prompt is empty")
             case str(text):
-                return self._build(text, self._text().encode(text, add_special_tokens=True), params)
+                return self._build(text, self._encode(text, add_special_tokens=True), params)
             case {"prompt_token_ids": token_ids}:
                 return self._build(None, token_ids, params)
         raise checks.must_be("a prompt", 'a string or {"prompt_token_ids": [...]}', prompt)
@@ -66,7 +71,7 @@ class RequestBuilder:
     ) -> Request:
         text = self._text().render_chat(messages, tools, variables)
         # The template writes BOS itself, if the model wants one.
-        return self._build(text, self._text().encode(text, add_special_tokens=False), params)
+        return self._build(text, self._encode(text, add_special_tokens=False), params)
 
     def check_prompt(self, token_ids: object, reply_tokens: int) -> list[int]:
         """The ids as a list, if they are in the vocabulary and leave room for `reply_tokens`."""
@@ -77,9 +82,17 @@ class RequestBuilder:
         if room < reply_tokens:
             sizes = f"the prompt has {len(ids):,} tokens and the context holds {self._max_model_len:,}"
             if room > 0:
-                raise InputError(f"{sizes}, so max_tokens can be at most {room:,}, not {reply_tokens:,}")
-            raise InputError(f"{sizes}, which leaves no room for a reply" if room == 0 else sizes)
+                sizes += f", so max_tokens can be at most {room:,}, not {reply_tokens:,}"
+            raise TooLongError(f"{sizes}, which leaves no room for a reply" if room == 0 else sizes)
         return ids
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        if self._text().surely_exceeds(text, self._max_model_len):
+            raise TooLongError(
+                f"the prompt has {len(text):,} characters, "
+                f"which make more tokens than the {self._max_model_len:,} that the context holds"
+            )
+        return self._text().encode(text, add_special_tokens)
 
     def _text(self) -> Tokenizer:
         if self._tokenizer is None:
@@ -114,7 +127,7 @@ class RequestBuilder:
         checks.token_ids("logit_bias", [*(params.logit_bias or ())], self._vocab)
         return Draw(
             vocab_limit=self._vocab_limit,
-            temperature=temperature if temperature >= _GREEDY_BELOW else 0.0,
+            temperature=min(temperature, _HOTTEST) if temperature >= _GREEDY_BELOW else 0.0,
             seed=secrets.randbits(64) if params.seed is None else params.seed % 2**64,
             stop_tokens=tuple(sorted(stop_tokens)),
             top_k=top_k if 0 < top_k < self._vocab_limit else 0,

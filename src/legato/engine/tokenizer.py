@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,10 @@ from legato.errors import CheckpointError, InputError
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
+
+_SUSPICIOUS_CHARACTERS_PER_TOKEN = 8  # twice those of prose, so that hardly any prompt is read twice
+_PIECE_CHARACTERS = 2**14
+_TOKENS_PER_CUT = 128  # far more than cutting a text in two can add
 
 # How a raw byte is spelled in a token's name: by SentencePiece, and by byte-level BPE.
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -32,7 +37,23 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise InputError(f"the prompt is not valid Unicode at character {error.start}") from None
-        return list(self.inner.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+        # The wrapper is slower, but it undoes any truncation or padding that the backend was left with.
+        backend = self.inner.backend_tokenizer if self.inner.is_fast else None
+        if backend is None or backend.truncation or backend.padding:
+            return list(self.inner.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+        (encoding,) = backend.encode_batch_fast(
+            [text], add_special_tokens=add_special_tokens
+        )  # frees the GIL
+        token_ids: list[int] = encoding.ids
+        return token_ids
+
+    def surely_exceeds(self, text: str, tokens: int) -> bool:
+        """Reads only as much of a suspiciously long text as it takes to tell, and none of any other."""
+        if len(text) <= max(2 * _PIECE_CHARACTERS, _SUSPICIOUS_CHARACTERS_PER_TOKEN * tokens):
+            return False
+        pieces = (text[at : at + _PIECE_CHARACTERS] for at in range(0, len(text), _PIECE_CHARACTERS))
+        counts = (len(self.encode(piece, add_special_tokens=False)) - _TOKENS_PER_CUT for piece in pieces)
+        return any(total > tokens for total in accumulate(counts))
 
     def render_chat(self, messages: object, tools: object, variables: object) -> str:
         if not self.inner.chat_template:

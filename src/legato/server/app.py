@@ -20,7 +20,7 @@ def create_app(service: Service, api_key: str | None = None) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     app.include_router(_openai_routes(service), dependencies=[Depends(_guard(api_key))] if api_key else [])
 
-    @app.get("/health")
+    @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
         service.check_health()
         return Response()

@@ -1,12 +1,13 @@
 """A request's body, within the limits on its size and nesting."""
 
+from codecs import BOM_UTF8
 from typing import Any
 
 from pydantic_core import from_json
 from starlette.requests import ClientDisconnect, Request
 
 from legato.server.errors import ApiError
-from legato.server.limits import MAX_BODY_BYTES, MAX_BRACKETS, MAX_NESTING
+from legato.server.limits import MAX_BODY_BYTES, MAX_MARKS, MAX_NESTING
 
 
 async def read_body(request: Request) -> bytes:
@@ -22,11 +23,12 @@ async def read_body(request: Request) -> bytes:
 
 
 def parse_object(body: bytes) -> dict[str, Any]:
-    if body.count(b"[") + body.count(b"{") > MAX_BRACKETS:
-        raise ApiError(f"the body has more than {MAX_BRACKETS:,} opening brackets", 413)
+    for marks, most in MAX_MARKS.items():
+        if len(body) > most and sum(map(body.count, marks.encode())) > most:
+            raise ApiError(f"the body has more than {most:,} of the characters {marks!r}", 413)
     try:
         # Unlike the json module, this refuses lone surrogates, which no reply could repeat.
-        value = from_json(body, allow_inf_nan=False)
+        value = from_json(body.removeprefix(BOM_UTF8), allow_inf_nan=False)
     except ValueError as error:
         raise ApiError(f"the body is not valid JSON: {error}") from None
     if not isinstance(value, dict):

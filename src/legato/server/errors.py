@@ -7,6 +7,7 @@ from typing import Any
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
+from legato.engine.request import TooLongError
 from legato.errors import EngineClosedError, InputError, LegatoError, QueueFullError
 
 _log = logging.getLogger(__name__)
@@ -45,6 +46,8 @@ def as_api_error(error: Exception) -> ApiError:
             return error
         case HTTPException():
             return ApiError(error.detail, error.status_code, headers=error.headers)
+        case TooLongError():  # on this code, clients shorten the history and try again
+            return ApiError(str(error), code="context_length_exceeded")
         case InputError():
             return ApiError(str(error))
         case QueueFullError():

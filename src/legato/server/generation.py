@@ -12,7 +12,7 @@ from legato.server.metrics import Metrics
 
 Batch = list[tuple[int, Event]]  # each event with the index of its prompt
 
-_MAX_BATCH = 64  # so that a reader who catches up on a backlog holds the loop only briefly
+MAX_BATCH = 64  # so that a reader who catches up on a backlog holds the loop only briefly
 
 
 class Generation:
@@ -42,7 +42,7 @@ class Generation:
             await self._news.wait()
             self._news.clear()
             while self._backlog:
-                yield [self._backlog.popleft() for _ in range(min(len(self._backlog), _MAX_BATCH))]
+                yield [self._backlog.popleft() for _ in range(min(len(self._backlog), MAX_BATCH))]
                 if self._backlog:
                     await asyncio.sleep(0)
             if self._error:

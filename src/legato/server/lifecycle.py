@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import sys
 import time
 from collections.abc import Callable
 from types import FrameType
@@ -9,11 +10,14 @@ from types import FrameType
 import uvicorn
 
 from legato.server.app import create_app
+from legato.server.listener import listen
 from legato.server.service import Service
 
 _KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep a connection, so none meets a closing one
 _LAST_WRITES_SECONDS = 5  # for slow readers, once the engine has stopped
 _POLL_SECONDS = 0.1
+# A token takes the GIL several times on its way out. By default, a busy thread keeps it 5 ms each time.
+_SWITCH_SECONDS = 250e-6
 
 
 class Server(uvicorn.Server):
@@ -35,6 +39,7 @@ class Server(uvicorn.Server):
 
     async def serve_on(self, listener: socket.socket, on_ready: Callable[[], None]) -> None:
         """Serve until a signal. Meanwhile /health fails until the warm-up ends, whose error is raised."""
+        listen(listener)
         serving = asyncio.create_task(self.serve([listener]))
         try:
             await self._service.warm_up()
@@ -51,6 +56,14 @@ class Server(uvicorn.Server):
         if self.should_exit:
             self._shutdown_timeout = 0
         self.should_exit = True
+
+    async def main_loop(self) -> None:
+        usual = sys.getswitchinterval()
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        try:
+            await super().main_loop()
+        finally:
+            sys.setswitchinterval(usual)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """The port stays open during the drain, so that a load balancer sees /health fail."""

@@ -23,6 +23,14 @@ def bind(host: str, port: int) -> socket.socket:
     return listener
 
 
+def listen(listener: socket.socket) -> None:
+    """Two servers that load at the same time can both bind a port, and the slower finds out here."""
+    try:
+        listener.listen()
+    except OSError as error:
+        raise InputError(f"cannot listen on {url_of(listener)}: {error}") from None
+
+
 def url_of(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

@@ -1,8 +1,8 @@
 """Sends a generation to its client, whole or as server-sent events, for as long as the client stays."""
 
 import asyncio
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -10,7 +10,10 @@ from starlette.types import Receive, Scope, Send
 from legato.engine.events import PromptEvent
 from legato.engine.request import Request
 from legato.server.errors import ApiError, as_api_error
-from legato.server.generation import Batch, Generation
+from legato.server.generation import MAX_BATCH, Batch, Generation
+
+if TYPE_CHECKING:
+    from legato.server.service import Service
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -21,6 +24,12 @@ _STREAM_HEADERS = [
 
 class Translation(Protocol):
     """One HTTP request in some API's dialect: what the engine is to run, and how to write its events."""
+
+    def __init__(self, service: "Service", data: dict[str, Any]) -> None: ...
+
+    @staticmethod
+    def is_plain(data: dict[str, Any]) -> bool:
+        """Whether a body has one prompt and no schema, so that its size bounds the time to prepare it."""
 
     @property
     def requests(self) -> Sequence[Request]: ...
@@ -66,7 +75,7 @@ class GenerationResponse(Response):
     async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             events = [event async for batch in self._generation.batches() for event in batch]
-            body = await asyncio.to_thread(self._translation.whole, events)
+            body = await _write(self._translation.whole, events)
             response = Response(body, media_type="application/json")
         except Exception as error:
             response = as_api_error(error).response()
@@ -77,12 +86,15 @@ class GenerationResponse(Response):
         failure = None
         try:
             async for batch in self._generation.batches():
-                if any(isinstance(event, PromptEvent) for _, event in batch):  # as long as the prompt
-                    body = await asyncio.to_thread(self._translation.chunks, batch)
-                else:
-                    body = self._translation.chunks(batch)
-                if body:
+                if body := await _write(self._translation.chunks, batch):
                     await send({"type": "http.response.body", "body": body, "more_body": True})
         except Exception as error:
             failure = as_api_error(error)
         await send({"type": "http.response.body", "body": self._translation.closing(failure)})
+
+
+async def _write(translate: Callable[[Batch], bytes], events: Batch) -> bytes:
+    """On the loop if it is brief. A `PromptEvent` is as long as its prompt."""
+    if len(events) > MAX_BATCH or any(isinstance(event, PromptEvent) for _, event in events):
+        return await asyncio.to_thread(translate, events)
+    return translate(events)

@@ -3,10 +3,9 @@
 import asyncio
 import reprlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any
 
 from starlette.requests import Request
 
@@ -16,12 +15,10 @@ from legato.errors import EngineClosedError, InputError, QueueFullError
 from legato.server.body import parse_object, read_body
 from legato.server.errors import ApiError
 from legato.server.generation import Generation
-from legato.server.limits import LARGE_BODY_BYTES, MAX_LARGE_BODIES
+from legato.server.limits import LARGE_BODY_BYTES, MAX_LARGE_BODIES, TINY_BODY_BYTES
 from legato.server.metrics import Metrics
 from legato.server.parsing.markup import Markup
 from legato.server.responses import GenerationResponse, Translation
-
-Dialect = Callable[["Service", dict[str, Any]], Translation]
 
 
 class Service:
@@ -57,7 +54,7 @@ class Service:
             raise ApiError(message, 404, param="model", code="model_not_found")
         return asked or self.names[0]
 
-    async def answer(self, request: Request, dialect: Dialect) -> GenerationResponse:
+    async def answer(self, request: Request, dialect: type[Translation]) -> GenerationResponse:
         """All that can be refused is refused here, before any byte of a stream."""
         arrival = time.perf_counter()
         self.check_health()
@@ -74,8 +71,10 @@ class Service:
             any_object = SamplingParams(structured_outputs=StructuredOutputsParams(json_object=True))
             self.llm.prompt_request("Hello", any_object)
 
-    async def _prepare(self, body: bytes, dialect: Dialect) -> Translation:
-        """Templates, tokenizers and schemas can take seconds, so they run beside the loop."""
+    async def _prepare(self, body: bytes, dialect: type[Translation]) -> Translation:
+        """Templates, tokenizers and schemas can take seconds, so all but the least run beside the loop."""
+        if len(body) <= TINY_BODY_BYTES and dialect.is_plain(data := parse_object(body)):
+            return dialect(self, data)
         large = len(body) > LARGE_BODY_BYTES
         if large and self._large_bodies >= MAX_LARGE_BODIES:
             raise QueueFullError(f"{MAX_LARGE_BODIES} large requests are already waiting to be read")

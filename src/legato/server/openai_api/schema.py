@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from legato.engine.params import SamplingParams, StructuredOutputsParams
 from legato.plan.abi import MAX_LOGPROBS
 from legato.server.errors import ApiError
-from legato.server.limits import MAX_CHOICES, MAX_STOP_LENGTH, MAX_STOP_STRINGS
+from legato.server.limits import MAX_CHOICES, MAX_LISTED_TOKENS, MAX_STOP_LENGTH, MAX_STOP_STRINGS
 
 _FAIL_FAST = Field(fail_fast=True)  # or a long list of wrong items would make as many errors
 _StopString = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
@@ -18,14 +18,20 @@ _Unsupported = dict[str, tuple[object, ...]]
 
 
 class _Fields(BaseModel):
-    """Unknown fields are ignored, and null means the default."""
+    """Unknown fields are ignored, null means the default, and 5.0 is an integer, as in JSON Schema."""
 
-    model_config = ConfigDict(strict=True)
+    model_config = ConfigDict(strict=True, frozen=True)  # frozen defaults are not copied for each request
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_nulls(cls, data: Any) -> Any:
-        return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
+    def _tidy(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        return {
+            name: int(value) if isinstance(value, float) and abs(value) < 2**53 and value % 1 == 0 else value
+            for name, value in data.items()
+            if value is not None
+        }
 
 
 class StreamOptions(_Fields):
@@ -95,10 +101,10 @@ class GenerationBody(_Fields):
     repetition_penalty: float | None = None
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
-    logit_bias: dict[int, Any] | None = None
+    logit_bias: dict[int, Any] = Field(default={}, max_length=MAX_LISTED_TOKENS)
     min_tokens: int = 0
     stop: Annotated[list[_StopString], _FAIL_FAST] = Field(default=[], max_length=MAX_STOP_STRINGS)
-    stop_token_ids: Annotated[list[int], _FAIL_FAST] = []
+    stop_token_ids: Annotated[list[int], _FAIL_FAST] = Field(default=[], max_length=MAX_LISTED_TOKENS)
     ignore_eos: bool = False
     skip_special_tokens: bool = True
 
@@ -126,7 +132,7 @@ class GenerationBody(_Fields):
     @field_validator("stop", mode="before")
     @classmethod
     def _as_list(cls, stop: Any) -> Any:
-        return [stop] if isinstance(stop, str) else stop
+        return [] if stop == "" else [stop] if isinstance(stop, str) else stop  # forms send a blank field
 
     @field_validator("logit_bias", mode="before")
     @classmethod

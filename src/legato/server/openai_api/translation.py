@@ -44,6 +44,13 @@ class OpenAiTranslation(ABC):
         self._cached_tokens = [0] * len(requests)
         self._completion_tokens = 0
 
+    @staticmethod
+    def is_plain(data: Json) -> bool:
+        match data:
+            case {"prompt": [str() | list(), _, *_]}:
+                return False
+        return not (data.get("response_format") or data.get("tools"))
+
     @abstractmethod
     def _token_part(self, index: int, event: TokenEvent) -> Json | None:
         """What a token adds to choice `index`."""
