@@ -5,7 +5,18 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+from tiny_models import TINY
+
 from legato.jit.sources import PACKAGED_KERNELS
+
+# The emulator's time grows with the rows of the matrices, so these have as few as will do.
+_SMALL = {"hidden_size": 128, "intermediate_size": 32, "vocab_size": 131, "num_hidden_layers": 2}
+_SMALL |= {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 64, "attention_bias": True}
+_WINDOW_IN_LAYER_1 = {"layer_types": ["full_attention", "sliding_attention"], "sliding_window": 5}
+MODELS = {
+    "dense": TINY["qwen3"] | _SMALL | _WINDOW_IN_LAYER_1,
+    "experts": TINY["olmoe"] | _SMALL | {"hidden_size": 64, "num_experts": 5, "num_experts_per_tok": 2},
+}
 
 
 @dataclass(frozen=True)
@@ -15,7 +26,7 @@ class Fault:
     replacement: str
     departs: tuple[int, str] | None = None  # the layer and op to blame, for a fault of arithmetic
     caught_by: str = ""  # the start of a check's name, where only that one can see it
-    model: str = "llama"
+    model: str = "dense"  # of MODELS
 
 
 # fmt: off
@@ -38,7 +49,7 @@ FAULTS = {
         "attend.cuh", "position <= context.newest", "position <= context.newest + 1", (0, "ATTEND")),
     "off-by-one window": Fault(
         "context.cuh", "position - task.window + 1", "position - task.window + 2", (1, "ATTEND"),
-        caught_by="after prefill", model="qwen3"),
+        caught_by="after prefill"),
     "wrong RoPE pair": Fault(
         "heads.cuh", "float4 unturned = low;", "float4 unturned = {low.y, low.x, low.w, low.z};",
         (0, "ATTEND")),
@@ -46,22 +57,23 @@ FAULTS = {
         "merge.cuh", "ptx::exp2(softmax.x - ordered_value(ptx::warp_max(ordered_bits(softmax.x))))", "weighs",
         (0, "MERGE"), caught_by="after prefill"),
     "dropped bias": Fault(
-        "project.cuh", "task.bias != NONE", "task.bias != NONE && (task.op != Op::OUT || task.layer != 2)",
-        (2, "OUT"), model="llama-biases"),
+        "project.cuh", "task.bias != NONE", "task.bias != NONE && (task.op != Op::OUT || task.layer != 1)",
+        (1, "OUT")),
     # Batches
     "counter that ignores the step": Fault(
         "consumer.cuh", "(step + 1) * task.arrivals", "task.arrivals", caught_by="batch"),
     "another order of sums in a batch": Fault(
-        "input.cuh", "(sums[0] + sums[1]) + (sums[2] + sums[3])", "sums[0] + (sums[1] + (sums[2] + sums[3]))",
-        caught_by="batch"),
+        "project.cuh", "ptx::mma(upper[panel], x[panel][i], weights[i].x, weights[i].y);",
+        "int j = WIDTH > 1 ? i ^ 2 : i; ptx::mma(upper[panel], x[panel][j], weights[j].x, weights[j].y);",
+        (2, "HEAD"), caught_by="batch"),
     # Experts
     "removed wait for the routing": Fault(
-        "producer.cuh", "ptx::try_wait(shared.routed, routing_parity)", "true", model="olmoe"),
+        "producer.cuh", "ptx::try_wait(shared.routed, routing_parity)", "true", model="experts"),
     "an expert that is never chosen": Fault(
         "route.cuh", "keys[i] = expert_at(i) < EXPERTS", "keys[i] = expert_at(i) < EXPERTS - 1",
-        caught_by="routing", model="olmoe"),
+        caught_by="routing", model="experts"),
     "expert weights renormalised": Fault(
-        "route.cuh", "(!RENORMALIZE)", "(false)", (0, "ROUTE"), model="olmoe"),
+        "route.cuh", "(!RENORMALIZE)", "(false)", (0, "ROUTE"), model="experts"),
     # Sampling
     "noise that ignores the position": Fault(
         "logits.cuh", "draw.seed, me.position(row)", "draw.seed, 0", caught_by="sampling"),

@@ -1,26 +1,29 @@
 """`verify` on the emulator passes the shipped kernel, and catches each planted fault."""
 
 import pytest
-from planted_faults import FAULTS, Fault, copy_kernels, plant
+from planted_faults import FAULTS, MODELS, Fault, copy_kernels, plant
+from tiny_models import write_config
 
 from legato.oracle.report import Status
 from legato.oracle.verify import verify
 
 
-def _verify(folder, kernels):
-    return verify(folder, device="emulator", kernels=kernels, num_sms=3, steps=4, fail_fast=True)
+def _verify(model, kernels):
+    folder = write_config(MODELS[model], kernels.parent / "model")
+    options = {"load_format": "dummy", "num_sms": 3, "steps": 3, "fail_fast": True}
+    return verify(folder, device="emulator", kernels=kernels, **options)
 
 
-def test_an_unchanged_copy_passes_every_check(tiny_model, tmp_path):
-    report = _verify(tiny_model("olmoe"), copy_kernels(tmp_path))
+def test_an_unchanged_copy_passes_every_check(tmp_path):
+    report = _verify("experts", copy_kernels(tmp_path))
     assert report.backend == "emulator"
     assert {outcome.status for outcome in report.checks.values()} == {Status.PASSED}, report
 
 
 @pytest.mark.parametrize("name", FAULTS)
-def test_a_planted_fault_is_caught(name, tiny_model, tmp_path):
+def test_a_planted_fault_is_caught(name, tmp_path):
     fault = FAULTS[name]
-    report = _verify(tiny_model(fault.model), plant(fault, tmp_path))
+    report = _verify(fault.model, plant(fault, tmp_path))
     assert report.checks["build"].status is Status.PASSED, report.checks["build"].detail
     assert not report.passed
     ((check, outcome),) = report.failures.items()
@@ -33,9 +36,9 @@ def test_a_planted_fault_is_caught(name, tiny_model, tmp_path):
         assert op in outcome.departure.ops
 
 
-def test_a_compile_error_is_a_failed_row(tiny_model, tmp_path):
+def test_a_compile_error_is_a_failed_row(tmp_path):
     kernels = plant(Fault("kernel.cu", "ptx::sync_block();", "no_such_function();"), tmp_path)
-    build, *rest = verify(tiny_model("llama"), device="emulator", kernels=kernels).checks.values()
+    build, *rest = _verify("dense", kernels).checks.values()
     assert build.status is Status.FAILED
     assert "no_such_function" in build.detail
     assert {outcome.status for outcome in rest} == {Status.NOT_RUN}

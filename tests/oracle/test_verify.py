@@ -80,7 +80,7 @@ def test_a_wrong_choice_fails_the_routing_and_not_the_arithmetic(
 
 @pytest.mark.parametrize("op", [Op.ROUTER, Op.EXPERT_GATE_UP, Op.EXPERT_DOWN])
 def test_a_departure_names_the_expert_op(op, tiny_model, monkeypatch):
-    _damage(monkeypatch, 1, op, lambda out: out.mul_(3))
+    _damage(monkeypatch, 1, op, lambda out: out.neg_())
     report = verify(tiny_model("granite-moe"), device="cpu", steps=3, positions=[4], fail_fast=True)
     (outcome,) = report.failures.values()
     assert (outcome.departure.layer, outcome.departure.ops[0]) == (1, op.name)

@@ -16,13 +16,15 @@ class Routes(NamedTuple):
     """The experts that a backend chose, up to the end of a run."""
 
     experts: Tensor  # int64 [position from 0, layer, chosen], with -1 where none was recorded
-    count: int  # that each layer has
+    offered: int  # how many experts each layer has
 
     @property
     def valid(self) -> Tensor:
         """[position, layer]: whether the choice is of distinct experts that exist."""
         ordered = self.experts.sort(dim=2).values
-        return (ordered[..., 0] >= 0) & (ordered[..., -1] < self.count) & (ordered.diff(dim=2) > 0).all(dim=2)
+        return (
+            (ordered[..., 0] >= 0) & (ordered[..., -1] < self.offered) & (ordered.diff(dim=2) > 0).all(dim=2)
+        )
 
 
 def usable_routes(routes: Routes | None) -> Tensor | None:

@@ -99,7 +99,8 @@ class Subject:
 
     def routes(self, run: range) -> Routes | None:
         """Those of a run that has just given its `logits`, and of its prefill. None for a dense model."""
-        return self.spec.experts and Routes(self._routes[: run.stop].clone(), self.spec.experts.count)
+        experts = self.spec.experts
+        return Routes(self._routes[: run.stop].clone(), experts.count) if experts else None
 
     def activations(self, run: range, variant: KernelOptions | None = None) -> Activations:
         """What each op handed on in the run's last step. HEAD hands on the logits."""

@@ -32,9 +32,9 @@ def read_tracks(
         microseconds[..., _TILE_WAIT] *= nanoseconds / cycles  # it alone is counted in the SM's cycles
         times.append(microseconds)
     origin = min(float(own[..., _START].min()) for own in times)
-    for own in times:
-        own[..., [_START, _READY, _END]] -= origin
-    return [_join_warps(queue, own) for queue, own in zip(queues, times, strict=True)]
+    for worker_times in times:
+        worker_times[..., [_START, _READY, _END]] -= origin
+    return list(map(_join_warps, queues, times))
 
 
 def _unwrap(stamps: _Integers, anchor: int) -> _Integers:
