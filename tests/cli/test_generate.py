@@ -140,3 +140,13 @@ def test_a_full_disk_gets_one_message():
         command = [sys.executable, "-m", "legato", "--version"]
         result = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True, check=False)
     assert (result.returncode, result.stderr) == (1, "legato: error: [Errno 28] No space left on device\n")
+
+
+def test_ctrl_c_while_the_process_ends_is_quiet():
+    script = (
+        "import atexit, signal; from legato.cli.main import main; "
+        "signal.signal(signal.SIGINT, signal.default_int_handler); "  # background jobs ignore it
+        "atexit.register(signal.raise_signal, signal.SIGINT); main()"
+    )
+    result = subprocess.run([sys.executable, "-c", script, "--version"], capture_output=True, check=False)
+    assert (result.returncode, result.stderr) == (-signal.SIGINT, b"")

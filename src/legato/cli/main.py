@@ -3,6 +3,7 @@
 import io
 import logging
 import os
+import signal
 import sys
 from typing import Annotated, Any
 
@@ -82,3 +83,7 @@ def main() -> None:
             print(f"legato: error: {error}", file=sys.stderr)
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python flushes what is left once more
         sys.exit(1)
+    finally:
+        # Exit waits for the engine's last step. A further Ctrl-C should end that wait without a traceback.
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
