@@ -107,6 +107,7 @@ def test_an_unsupported_model_is_refused_before_its_weights_download(hub):
         ("tokenizer.json", b"version https://git-lfs.github.com", "tokenizer.json is a Git LFS pointer"),
         ("chat_template.jinja", b"", "chat_template.jinja is empty"),
         ("tokenizer_config.json", b'{"a": 1,}', "tokenizer_config.json is not valid JSON"),
+        ("tokenizer_config.json", b'{"model_max_length": "8192"}', "model_max_length must be a number"),
         ("tokenizer_config.json", "{}".encode("utf-8-sig"), "tokenizer_config.json must be saved as UTF-8"),
     ],
 )
