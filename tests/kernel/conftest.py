@@ -9,6 +9,7 @@ from kernel.rig import BATCH_SIZES, MAX_POSITIONS, OTHER_SMS, POOL_PAGES, SAMPLE
 from tiny_models import TINY, write_config
 
 from legato.backends.kernel_options import KernelOptions
+from legato.backends.prefill_kernels import PREFILL_ENTRY, prefill_header
 from legato.backends.select import BackendChoice, open_backend
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.jit.compiler import compile_kernel
@@ -75,8 +76,6 @@ def sampler(load_sampler):
 
 def compile_on_every_core(dummy):
     """GPU time is dear. A compile that fails here fails again in the test that needs it, which reports it."""
-    from legato.backends.cuda_prefill import prefill_header
-
     all_sms = torch.cuda.get_device_properties(0).multi_processor_count
     specs = {name: dummy(config).spec for name, config in (TINY | {"sampler": SAMPLER}).items()}
 
@@ -98,4 +97,4 @@ def compile_on_every_core(dummy):
         for text in headers:
             pool.submit(compile_kernel, DECODE_ENTRY, text)
         for spec in specs.values():
-            pool.submit(compile_kernel, "prefill/prefill.cu", prefill_header(spec))
+            pool.submit(compile_kernel, PREFILL_ENTRY, prefill_header(spec))

@@ -3,16 +3,17 @@
 
 namespace emu {
 
-static bool knows(const Thread& me, Stamp earlier, Known how) {
-  if (earlier.block == me.block->index && me.known->covers(earlier, how)) {
-    return true;
-  }
+[[gnu::noinline]] static bool knows_by_signal(const Thread& me, Stamp earlier, Known how) {
   int signals = me.known->signals_of(earlier.block);
   return signals && machine->blocks[earlier.block].signals[signals - 1].covers(earlier, how);
 }
 
+DEVICE bool knows(const Thread& me, Stamp earlier, Known how) {
+  return (earlier.block == me.block->index && me.known->covers(earlier, how)) || knows_by_signal(me, earlier, how);
+}
+
 bool is_ordered(Stamp earlier, const Thread& me) {
-  return knows(me, earlier, Known::HAPPENED) || (earlier.agent == me.index && earlier.block == me.block->index);
+  return (earlier.agent == me.index && earlier.block == me.block->index) || knows(me, earlier, Known::HAPPENED);
 }
 
 bool is_signalled(Stamp earlier) {
