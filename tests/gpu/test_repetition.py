@@ -13,7 +13,7 @@ pytestmark = pytest.mark.gpu
 
 @pytest.mark.parametrize("name", ["SmolLM2-135M", "Llama-3.2-1B"])
 def test_a_thousand_generations_end_in_the_same_logits(name, open_cuda):
-    assert_generations_repeat(open_cuda, name, steps=8)
+    assert_generations_repeat(open_cuda, name, steps=32)
 
 
 def test_a_generation_beyond_the_tags_equals_one_of_short_launches(open_cuda):
