@@ -10,9 +10,12 @@ from typer.testing import CliRunner
 
 from legato.cli.main import app
 from legato.server import limits
+from legato.server.body import parse_object
+from legato.server.errors import ApiError
 
 TOOL = {"type": "function", "function": {"name": "f"}}
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
+HUGE_SCHEMA = {"schema": {"const": "a" * limits.MAX_SCHEMA_CHARACTERS}}
 BOTTOMLESS_CALL = [{"role": "assistant", "tool_calls": [{"function": {"arguments": "[" * 100_000}}]}]
 
 
@@ -52,6 +55,7 @@ def refusal(response):
             {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": 1}}}},
             "compile",
         ),
+        (CHAT, {"response_format": {"type": "json_schema", "json_schema": HUGE_SCHEMA}}, "262,144"),
         (CHAT, {"tool_choice": "required"}, "no tools"),
         (CHAT, {"tools": [TOOL], "tool_choice": TOOL | {"function": {"name": "g"}}}, "tool_choice"),
         (CHAT, {"tools": [TOOL, TOOL]}, "same name"),
@@ -102,6 +106,17 @@ def test_the_habits_of_editors_and_shells_are_tolerated(toy):
 def test_a_body_must_be_a_json_object(toy, body):
     status, message = refusal(toy.fetch(COMPLETIONS, body))
     assert (status, "JSON" in message) == (400, True)
+
+
+def test_a_body_of_many_values_is_read_alike_without_holding_the_gil(monkeypatch):
+    good = json.dumps({"a": [1, -2.5e3, None, True, {"\N{GRINNING FACE}": "é\n\N{GRINNING FACE}"}]}).encode()
+    expected = parse_object(good)
+    monkeypatch.setattr("legato.server.body.VALUES_AT_ONCE", -1)
+    monkeypatch.delattr("legato.server.body.from_json")
+    assert parse_object(good) == expected
+    for bad in (b"{", b"\xff", rb'{"a": "\ud800"}', rb'{"\ud800": 1}', b'{"a": NaN}', b"[" * 100_000):
+        with pytest.raises(ApiError, match="not valid JSON"):
+            parse_object(bad)
 
 
 def test_nesting_is_limited(toy):

@@ -1,5 +1,6 @@
 """The fields of a request. Their types are checked here, and their ranges by `SamplingParams`."""
 
+import json
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
@@ -7,7 +8,13 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from legato.engine.params import SamplingParams, StructuredOutputsParams
 from legato.plan.abi import MAX_LOGPROBS
 from legato.server.errors import ApiError
-from legato.server.limits import MAX_CHOICES, MAX_LISTED_TOKENS, MAX_STOP_LENGTH, MAX_STOP_STRINGS
+from legato.server.limits import (
+    MAX_CHOICES,
+    MAX_LISTED_TOKENS,
+    MAX_SCHEMA_CHARACTERS,
+    MAX_STOP_LENGTH,
+    MAX_STOP_STRINGS,
+)
 
 _FAIL_FAST = Field(fail_fast=True)  # or a long list of wrong items would make as many errors
 _StopString = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
@@ -125,7 +132,7 @@ class GenerationBody(_Fields):
 
     def sampling_params(self, schema: dict[str, Any] | None, **specific: Any) -> SamplingParams:
         shared = GenerationBody.model_fields.keys() & SamplingParams.__dataclass_fields__.keys()
-        structure = None if schema is None else StructuredOutputsParams(json=schema)
+        structure = None if schema is None else StructuredOutputsParams(json=_schema_text(schema))
         fields = {name: getattr(self, name) for name in shared} | specific
         return SamplingParams(structured_outputs=structure, **fields)
 
@@ -138,6 +145,15 @@ class GenerationBody(_Fields):
     @classmethod
     def _by_token_id(cls, biases: Any) -> Any:
         return {int(token): bias for token, bias in biases.items()} if isinstance(biases, dict) else biases
+
+
+def _schema_text(schema: dict[str, Any]) -> str:
+    text = json.dumps(schema, ensure_ascii=False)
+    if len(text) > MAX_SCHEMA_CHARACTERS:
+        raise ApiError(
+            f"the reply's schema has {len(text):,} characters, of at most {MAX_SCHEMA_CHARACTERS:,}"
+        )
+    return text
 
 
 class CompletionBody(GenerationBody):
