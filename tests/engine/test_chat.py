@@ -97,6 +97,19 @@ def test_the_template_file_wins_over_the_tokenizer_config(tmp_path):
     assert llm.chat(HELLO, SamplingParams(max_tokens=1))[0].prompt == "from the file"
 
 
+def test_a_template_that_cannot_be_parsed_is_the_models_fault(tmp_path):
+    llm = LLM(write_model(tmp_path, template="fine\n{% if %}"), device="cpu", load_format="dummy")
+    with pytest.raises(CheckpointError, match="chat template is broken on line 2"):
+        llm.chat(HELLO)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_the_tokenizer_loads_however_the_config_was_saved(tmp_path, encoding):
+    config = write_model(tmp_path) / "config.json"
+    config.write_text(config.read_text(), encoding=encoding)
+    assert LLM(tmp_path, device="cpu", load_format="dummy").chat(HELLO, SamplingParams(max_tokens=1))
+
+
 def test_a_truncated_tokenizer_is_named(tmp_path):
     file = write_model(tmp_path) / "tokenizer.json"
     file.write_bytes(file.read_bytes()[:500])

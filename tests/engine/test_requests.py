@@ -60,7 +60,7 @@ def test_a_parameter_changed_afterwards_is_checked_too(toy):
     [
         ("", None, "the prompt is empty"),
         (ids(0), None, "the prompt is empty"),
-        ("a\udcff", None, "not valid Unicode at character 1"),
+        ("a\udcff", None, "not valid Unicode at the end of 'a"),
         (None, None, "a prompt must be a string or"),
         ({"prompt_token_ids": [1.0]}, None, "list of integers"),
         ({"prompt_token_ids": [5, 1003]}, None, "id 1003 in the prompt is outside the vocabulary, 0 to 1002"),

@@ -104,7 +104,7 @@ def test_an_engine_that_cannot_recover_says_so(scripted):
 def test_a_stream_goes_on_from_fresh_kv_after_a_weight_update(scripted, monkeypatch):
     llm, backend = scripted()
     backend.weights, backend.step_seconds, busy = None, 0.002, []
-    monkeypatch.setattr("legato.engine.llm.update_weights", lambda *_: busy.append(backend.busy))
+    monkeypatch.setattr("legato.engine.llm.write_update", lambda *_: busy.append(backend.busy))
     stream = llm.stream(prompt(100), LONG)
     first = next(stream)
     llm.update_weights({})

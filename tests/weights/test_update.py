@@ -11,7 +11,7 @@ from legato.oracle.transformers_model import transformers_model
 from legato.plan.layout import WeightLayout
 from legato.weights.plain import PlainWeights
 from legato.weights.tiled import TiledWeights
-from legato.weights.update import update_weights
+from legato.weights.update import checked_update, write_update
 
 EMBEDDING, HEAD, NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"
 DOWN = "model.layers.0.block_sparse_moe.experts.down_proj"
@@ -26,7 +26,7 @@ class Model:
         self._memory = self.weights.storage.matrices, self.weights.storage.vectors
 
     def update(self, named_tensors):
-        update_weights(self.weights, self.checkpoint, named_tensors)
+        write_update(self.weights, checked_update(self.checkpoint, named_tensors))
 
     def contents(self):
         return torch.cat(self._memory)

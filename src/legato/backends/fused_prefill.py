@@ -1,5 +1,6 @@
 """Prefill's walk over packed tiles and pages, with a kernel in place of each run of torch operators."""
 
+from array import array
 from collections.abc import Callable, Sequence
 from ctypes import c_uint32
 from functools import cached_property
@@ -8,7 +9,14 @@ import torch
 from torch import Tensor
 
 from legato.backends.prefill import Chunk, Prefill
-from legato.backends.prefill_kernels import THREADS, TILE_OUTPUTS, TILE_ROWS, UNPACK_PIECES
+from legato.backends.prefill_kernels import (
+    FEW_BLOCKS,
+    FEW_ROWS,
+    THREADS,
+    TILE_OUTPUTS,
+    TILE_ROWS,
+    UNPACK_PIECES,
+)
 from legato.checkpoint.spec import ExpertsSpec, ModelSpec
 from legato.jit.launch import Kernel
 from legato.ops.experts import Routing, group_by_expert
@@ -26,6 +34,7 @@ _LENGTHS = SHORT_LENGTHS + MEDIUM_LENGTHS + LONG_LENGTHS
 
 _KERNELS = (
     "unpack",
+    "project_few",
     "add_and_norm",
     "rotate_and_store",
     "gather_kv",
@@ -80,7 +89,8 @@ class FusedPrefill(Prefill):
 
     def _stage_padded(self, token_ids: Sequence[int], length: int, start: int, pages: Sequence[int]) -> Chunk:
         """Padding comes last, so no token attends to it."""
-        tokens = torch.tensor([*token_ids, *[0] * (length - len(token_ids))])
+        padded = array("q", [*token_ids, *[0] * (length - len(token_ids))])
+        tokens = torch.frombuffer(padded, dtype=torch.int64)  # torch.tensor takes several times as long
         words = torch.tensor([start, len(token_ids), *pages], dtype=torch.int32)
         self._tokens[:length].copy_(tokens, non_blocking=True)
         self._chunk[: len(words)].copy_(words, non_blocking=True)
@@ -89,6 +99,16 @@ class FusedPrefill(Prefill):
     def _launch(self, name: str, grid: int | tuple[int, ...], *arguments: Tensor | int | None) -> None:
         values = (c_uint32(value) if isinstance(value, int) else value for value in arguments)
         self._kernels[name].launch(grid, THREADS, *values)
+
+    def _project(self, inputs: Tensor, name: str) -> Tensor:
+        if len(inputs) > 2 * FEW_ROWS:
+            return super()._project(inputs, name)
+        matrix, bias = self._matrices[name], self._weights.vector(name + "_bias")
+        outputs = inputs.new_empty(len(inputs), matrix.rows)
+        grid = len(inputs) // FEW_ROWS, _ceil_div(matrix.blocks, FEW_BLOCKS), 1
+        sizes = matrix.columns // FRAGMENT_COLUMNS, matrix.blocks
+        self._launch("project_few", grid, inputs.contiguous(), self._tiles[name], bias, outputs, *sizes)
+        return outputs
 
     def _matrix(self, name: str) -> Tensor:
         return self._unpack(self._tiles[name], self._matrices[name].columns)

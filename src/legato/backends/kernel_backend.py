@@ -15,6 +15,7 @@ from legato.backends.prefill import Prefill
 from legato.backends.protocol import Backend, Draw, Member, Pick, Row
 from legato.checkpoint.checkpoint import Checkpoint
 from legato.errors import CheckpointError, KernelError
+from legato.ops.experts import RouteObserver
 from legato.ops.kv_cache import KvCache
 from legato.ops.rope import rope_table
 from legato.plan import abi
@@ -62,6 +63,15 @@ class KernelBackend(Backend):
 
     def _compile(self, program: Program, options: KernelOptions) -> Launcher:
         raise NotImplementedError
+
+    @property
+    def route_observer(self) -> RouteObserver | None:
+        """Hears of the experts that prefill chooses. With one set, prefill uses no CUDA graph."""
+        return self._prefill.route_observer
+
+    @route_observer.setter
+    def route_observer(self, observer: RouteObserver | None) -> None:
+        self._prefill.route_observer = observer
 
     def configure(self, options: KernelOptions) -> None:
         """Plan and compile anew, keeping the weights and the KV."""

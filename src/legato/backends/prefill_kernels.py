@@ -10,6 +10,8 @@ PREFILL_ENTRY = "prefill/prefill.cu"
 
 THREADS = 256
 UNPACK_PIECES = 4  # that one thread moves
+FEW_ROWS = 32  # the positions, and the row blocks, that a block of `project_few` takes
+FEW_BLOCKS = 4
 TILE_ROWS = 128  # the queries, or the inputs of an expert, that a block takes at a time
 TILE_OUTPUTS = 256  # the rows of an expert's matrix that a block takes
 
@@ -25,6 +27,8 @@ def prefill_header(spec: ModelSpec) -> str:
         "QK_NORM_WHOLE": int(mixer.qk_norm and mixer.qk_norm_whole),
         "THREADS": THREADS,
         "UNPACK_PIECES": UNPACK_PIECES,
+        "FEW_ROWS": FEW_ROWS,
+        "FEW_BLOCKS": FEW_BLOCKS,
         "TILE_ROWS": TILE_ROWS,
         "PIECE_ELEMENTS": PIECE_ELEMENTS,
         "SWIZZLE_PERIOD": SWIZZLE_PERIOD,

@@ -70,7 +70,7 @@ class BaseLLM:
         self.backend = choice.for_model(checkpoint.spec)
         place = torch.device(self.backend.device)
         self.max_model_len, pages = size_pool(checkpoint.spec, limits, place)
-        self._tokenizer = open_tokenizer(checkpoint.folder)
+        self._tokenizer = open_tokenizer(checkpoint)
         self._requests = RequestBuilder(checkpoint, self._tokenizer, self.max_model_len)
         # Tensors made in the caller's inference mode could not be written on the engine's thread.
         with explain_out_of_memory("loading the model"), torch.inference_mode(False):

@@ -20,7 +20,7 @@ from legato.engine.params import SamplingParams
 from legato.engine.request import Prompt, Request
 from legato.engine.scheduler import Scheduler
 from legato.errors import InputError
-from legato.weights.update import NamedTensors, update_weights
+from legato.weights.update import NamedTensors, checked_update, write_update
 
 if TYPE_CHECKING:
     from legato.backends.kernel_backend import KernelBackend
@@ -100,12 +100,12 @@ class LLM(BaseLLM):
 
         It happens between two tokens. Unfinished requests go on, from KV computed anew.
         """
-        scheduler, checkpoint = self._worker.scheduler, self._checkpoint
+        scheduler, checked = self._worker.scheduler, checked_update(self._checkpoint, named_tensors)
         weights = cast("KernelBackend | TorchBackend", self._backend).weights
 
         def update() -> None:
             scheduler.forget_kv()  # first, in case the update fails halfway
-            update_weights(weights, checkpoint, named_tensors)
+            write_update(weights, checked)
 
         if self._backend.device.type == "cuda":
             torch.cuda.current_stream(self._backend.device).synchronize()  # the engine's stream is another

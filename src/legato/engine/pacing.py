@@ -26,7 +26,7 @@ class Pacing:
         per_position = sum(2 * layer.mixer.q_width for layer in spec.layers)
         doubling_position = weights / (per_position * _ATTENTION_SLOWDOWN)
         if device.type == "cpu":
-            return cls(among_streams=128, alone=512, per_call=16, doubling_position=doubling_position)
+            return cls(among_streams=128, alone=128, per_call=16, doubling_position=doubling_position)
         return cls(among_streams=2048, alone=16384, per_call=384, doubling_position=doubling_position)
 
     def tokens(self, work: float, start: int) -> int:

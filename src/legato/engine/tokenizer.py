@@ -3,12 +3,13 @@
 import re
 from collections.abc import Mapping
 from itertools import accumulate
-from pathlib import Path
 from typing import Any
 
+from jinja2 import TemplateSyntaxError
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from legato.checkpoint.checkpoint import Checkpoint
 from legato.engine import checks
 from legato.engine.messages import normalise
 from legato.errors import CheckpointError, InputError
@@ -36,7 +37,8 @@ class Tokenizer:
         try:
             text.encode()
         except UnicodeEncodeError as error:
-            raise InputError(f"the prompt is not valid Unicode at character {error.start}") from None
+            near = ascii(text[max(0, error.start - 12) : error.end])
+            raise InputError(f"the prompt is not valid Unicode at the end of {near}") from None
         # The wrapper is slower, but it undoes any truncation or padding that the backend was left with.
         backend = self.inner.backend_tokenizer if self.inner.is_fast else None
         if backend is None or backend.truncation or backend.padding:
@@ -61,6 +63,8 @@ class Tokenizer:
         conversation, options = normalise(messages), _template_options(tools, variables)
         try:
             return str(self.inner.apply_chat_template(conversation, tokenize=False, **options))
+        except TemplateSyntaxError as error:
+            raise CheckpointError(f"the chat template is broken on line {error.lineno}: {error}") from error
         except Exception as error:  # a template is a program, and may raise anything
             raise InputError(f"the chat template rejected these messages: {error}") from error
 
@@ -106,12 +110,16 @@ def _template_options(tools: object, variables: object) -> dict[str, Any]:
     return options
 
 
-def open_tokenizer(folder: Path) -> Tokenizer | None:
+def open_tokenizer(checkpoint: Checkpoint) -> Tokenizer | None:
     """None if the folder has no vocabulary, for which transformers would make up an empty tokenizer."""
+    folder = checkpoint.folder
     if not any((folder / name).exists() for name in _VOCABULARY_FILES):
         return None
     try:
-        return Tokenizer(AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
+        # Given the config, transformers does not read config.json again, in fewer encodings than we do.
+        return Tokenizer(
+            AutoTokenizer.from_pretrained(folder, config=checkpoint.config, trust_remote_code=False)
+        )
     except Exception as error:  # the tokenizers library raises plain Exception
         cause = " ".join(str(error).split())
         raise CheckpointError(f"cannot read the tokenizer in {folder}: {cause}") from error

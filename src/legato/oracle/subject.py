@@ -45,7 +45,7 @@ class Subject:
             routes[start : start + len(experts), layer] = experts
 
         if spec.experts:  # an observer costs the GPU's prefill its graphs
-            backend._prefill.route_observer = note_routes
+            backend.route_observer = note_routes
 
     def move_pages(self) -> None:
         """Have the next run prefill again, on other pages."""

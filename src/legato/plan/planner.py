@@ -1,5 +1,6 @@
 """Deals the work of one decode step to the workers."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 from legato.checkpoint.spec import ExpertsSpec, ModelSpec
@@ -32,6 +33,7 @@ class _Value(NamedTuple):
     arrivals: int = 0
 
 
+@lru_cache(maxsize=8)  # the check takes a second, and the oracle builds several variants of each program
 def plan(spec: ModelSpec, machine: Machine, keep_activations: bool = False, width: int = 1) -> Program:
     """The Program for one step. `keep_activations` gives each layer its own mailboxes, to read afterwards."""
     program = plan_unchecked(spec, machine, keep_activations, width)

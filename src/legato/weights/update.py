@@ -16,24 +16,25 @@ NamedTensors = Iterable[tuple[str, Tensor]] | Mapping[str, Tensor]
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
-def update_weights(weights: Weights, checkpoint: Checkpoint, named_tensors: NamedTensors) -> None:
-    """Overwrite some or all weights, rounding to bf16. If any tensor is refused, nothing is written.
+def write_update(weights: Weights, update: Mapping[str, Tensor]) -> None:
+    """Overwrite some or all weights with a `checked_update`, rounding to bf16.
 
     No address changes. Nothing may be reading the weights meanwhile, and the writes are complete on return.
-    An iterator is exhausted before the first write, so it must not reuse one buffer for several tensors.
     """
     storage = weights.storage
     device = storage.matrices.device
-    values = _checked(checkpoint, named_tensors)
     with torch.inference_mode():  # the storage may have been made in this mode
-        for name, tensor in values.items():
+        for name, tensor in update.items():
             storage.write(name, sliced(tensor, device))
     if device.type == "cuda":
         torch.cuda.synchronize(device)
 
 
-def _checked(checkpoint: Checkpoint, named_tensors: NamedTensors) -> dict[str, Tensor]:
-    """Views of the new values, under the names of `ModelSpec.tensor_shapes()`."""
+def checked_update(checkpoint: Checkpoint, named_tensors: NamedTensors) -> dict[str, Tensor]:
+    """Views of the new values, under the names of `ModelSpec.tensor_shapes()`.
+
+    It exhausts an iterator, which therefore must not reuse one buffer for several tensors.
+    """
     values: dict[str, Tensor] = {}
     keys: dict[str, str] = {}
     for key, tensor in _collected(named_tensors):

@@ -2,6 +2,7 @@
 #include "prefill/attend.cuh"
 #include "prefill/kv.cuh"
 #include "prefill/norm.cuh"
+#include "prefill/project.cuh"
 #include "prefill/swiglu.cuh"
 #include "prefill/unpack.cuh"
 
