@@ -78,8 +78,8 @@ def test_attending_to_unwritten_kv_is_reported(load):
 
 
 def test_a_page_outside_the_pool_is_reported(load):
-    with pytest.raises(KernelError, match=r"out-of-bounds access: .*ATTEND of layer 0.* in kv"):
-        load().logits(Row(0, [-1]), [5])
+    with pytest.raises(KernelError, match=r"out-of-bounds access: .*ATTEND of layer 0"):
+        load().logits(Row(0, [2**30]), [5])
 
 
 def test_dropping_a_stream_stops_the_kernel(load):

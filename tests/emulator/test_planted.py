@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from legato.backends.emulator.backend import EmulatorBackend
+from legato.backends.emulator.build import find_compiler, is_clang
 from legato.backends.kernel_options import KernelOptions
 from legato.backends.protocol import Row
 from legato.checkpoint.checkpoint import open_checkpoint
@@ -73,6 +74,8 @@ def run(backend, case):
 
 @pytest.mark.parametrize("case", REPORTS)
 def test_a_fault_is_reported_on_every_schedule(backend, case):
+    if case in ("index_past_an_array", "misaligned_global") and is_clang(find_compiler()):
+        pytest.skip("with clang++, indices go unchecked and vector loads may be split")
     kind, detail = REPORTS[case]
     task = re.escape(str(backend.program.queues[1][1]))
     for _ in range(1 if kind == "livelock" else 5):

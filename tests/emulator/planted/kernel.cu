@@ -133,7 +133,10 @@ struct Case {
 
   void index_past_an_array() { shared.ring[0][64 * one] = 1; }
 
-  void misaligned_global() { keep(ptx::read(reinterpret_cast<const uint4*>(args.tiles + 8 * one)).y); }
+  void misaligned_global() {
+    uint4 words = ptx::read(reinterpret_cast<const uint4*>(args.tiles + 8 * one));
+    keep(words.x ^ words.y ^ words.z ^ words.w);
+  }
 
   void misaligned_shared() { *reinterpret_cast<uint2*>(shared.words + one) = {1, 2}; }
 

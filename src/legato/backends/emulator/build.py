@@ -39,6 +39,10 @@ _KERNEL_FLAGS = (
     "-fsanitize=thread,bounds,integer-divide-by-zero",
     "-fsanitize-coverage=trace-pc",
 )
+_CLANG_FLAGS = (
+    "-fsanitize-coverage=no-prune",  # or an empty loop has no hook, and never ends
+    "-fno-sanitize=bounds",  # it also refuses a pointer that leaves its array only midway through a sum
+)
 _SHARED_STRUCT = re.compile(r"^struct Shared \{$(.*?)^\};", re.MULTILINE | re.DOTALL)
 _MEMBER = re.compile(r"^  (?!static|using)\w[^=/{;]*?(\w+)(?:\[[^\]]*\])*;", re.MULTILINE)
 
@@ -49,14 +53,15 @@ def build_library(header: str, kernels: Path | None = None) -> Path:
     own = _own_sources()
     sources = {path: text for path, text in read_sources(kernels).items() if path.startswith("decode/")}
     sources |= own | {GENERATED: header, "shared_fields.h": _shared_fields(sources)}
+    flags = (*_KERNEL_FLAGS, *(_CLANG_FLAGS if is_clang(compiler) else ()))
 
     def build() -> bytes:
         runtime = _runtime_object(compiler, own)
-        compile_kernel = [*_KERNEL_FLAGS, "-c", "entry.cpp", "-o", "kernel.o"]
+        compile_kernel = [*flags, "-c", "entry.cpp", "-o", "kernel.o"]
         link = ["-shared", "kernel.o", str(runtime), "-ldl", "-o", "output"]
         return _run(compiler, sources, [compile_kernel, link], KernelError, "the kernel")
 
-    return cached_file(_key(compiler, (*_RUNTIME_FLAGS, *_KERNEL_FLAGS), sources), ".so", build)
+    return cached_file(_key(compiler, (*_RUNTIME_FLAGS, *flags), sources), ".so", build)
 
 
 def find_compiler() -> tuple[str, ...]:
@@ -71,6 +76,10 @@ def find_compiler() -> tuple[str, ...]:
         if path := shutil.which(name):
             return (path,)
     raise DeviceError("the emulator needs a C++ compiler: install g++ or clang++, or name one in CXX")
+
+
+def is_clang(compiler: tuple[str, ...]) -> bool:
+    return "clang" in _version(compiler)
 
 
 def _own_sources() -> dict[str, str]:
