@@ -136,14 +136,21 @@ def _refuse_unsupported(settings: dict[str, Any]) -> None:
     if architectures and "ForCausalLM" not in str(architectures):
         raise CheckpointError(f"{architectures} does not generate text; use a ...ForCausalLM model")
     if quantisation := settings.get("quantization_config") or settings.get("quantization"):
-        method = (
-            quantisation.get("quant_method", quantisation) if isinstance(quantisation, dict) else quantisation
-        )
+        method = _quantisation_name(quantisation)
         raise CheckpointError(f"quantised weights ({method}) are not supported; use the unquantised model")
     if settings.get("is_causal") is False:
         raise CheckpointError("attention that is not causal (is_causal) is not supported")
     if settings.get("per_layer_config"):
         raise CheckpointError("per_layer_config is not supported")
+
+
+def _quantisation_name(block: object) -> str:
+    """Never the whole block, which may list every module of every expert."""
+    if isinstance(block, dict):
+        for key, form in (("quant_method", "{}"), ("quant_algo", "{}"), ("bits", "{} bits")):
+            if block.get(key):
+                return form.format(block[key])
+    return block if isinstance(block, str) else "of an unknown kind"
 
 
 def _check_sizes(settings: dict[str, Any]) -> None:
