@@ -32,10 +32,10 @@ def random_tokens(backend, count):
     return torch.randint(backend.program.spec.vocab, (count,), generator=generator).tolist()
 
 
-def judge(folder, length, cuts=(0,), device="cpu", workers=1):
+def judge(folder, length, cuts=(0,), device="cpu", workers=1, tokens=None):
     """Prefill from cut to cut, decode the rest, and hold its logits and all routing to the reference."""
     backend = poisoned_backend(folder, device, workers)
-    spec, tokens = backend.program.spec, random_tokens(backend, length)
+    spec, tokens = backend.program.spec, tokens or random_tokens(backend, length)
     with recorded_routes(backend, spec, length) as routes:
         for start, stop in itertools.pairwise(cuts):
             backend.prefill(Row(start, PAGES), tokens[start:stop])
@@ -116,6 +116,13 @@ def test_trained_weights(smollm2, prefilled):
     backend.prefill(START, tokens[:prefilled])
     logits = backend.logits(Row(prefilled, PAGES), tokens[prefilled:])
     assert_within_tolerance(logits, smollm2, tokens, start=prefilled)
+
+
+@pytest.mark.slow
+def test_trained_experts(granite):
+    text = "The tide comes in twice a day, because the moon pulls the near sea."
+    tokens = AutoTokenizer.from_pretrained(granite).encode(text)
+    judge(granite, len(tokens), (0, len(tokens) - 8), tokens=tokens)
 
 
 @pytest.mark.parametrize("temperature", [0.0, 1.5])

@@ -4,6 +4,7 @@ import time
 from unittest.mock import patch
 
 import pytest
+from tiny_models import TINY
 from toy_text import EOS, write_model
 from transformers import AutoTokenizer
 
@@ -64,6 +65,14 @@ def test_a_full_context_ends_a_script_but_not_a_persons_chat(talk):
     assert result.exit_code == 0
     assert "the context holds 100" in result.stderr
     assert prompt == "<s>user: one<end>assistant: 1<end>user: two<end>assistant"
+
+
+def test_a_model_with_experts_starts_afresh_after_clear(legato, tmp_path):
+    model = write_model(tmp_path, **TINY["olmoe"]), "--load-format", "dummy", "--device", "cpu"
+    result = legato("chat", *model, "--temperature", 0, "--max-tokens", 3, stdin="one\n/clear\none\n")
+    assert result.exit_code == 0
+    half = len(result.stdout) // 2
+    assert result.stdout[:half] == result.stdout[half:] != "\n"
 
 
 def test_a_base_model_is_sent_to_generate(legato, tmp_path):

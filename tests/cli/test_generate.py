@@ -58,6 +58,15 @@ def test_json_is_all_of_stdout(legato, toy_model, scripted_backend):
     }
 
 
+@pytest.mark.slow
+def test_a_trained_model_with_experts_answers(legato, granite):
+    question = "What is the capital of France? Answer in one word."
+    flags = "--device cpu --temperature 0 --max-tokens 8 --max-model-len 128"
+    result = legato("generate", granite, question, *flags.split())
+    assert result.exit_code == 0
+    assert "Paris" in result.stdout
+
+
 def test_a_schema_shapes_the_reply(legato, toy_model):
     result = legato("generate", *toy_model, "Hello", "--json-schema", '{"enum": ["yes", "no"]}')
     assert json.loads(result.stdout) in ("yes", "no")
