@@ -126,7 +126,10 @@ def test_an_impossible_machine_is_refused(load, sms):
         load(num_sms=sms)
 
 
-@pytest.mark.parametrize(("cxx", "advice"), [("", "install g"), ("no-such-compiler", "CXX names no-such")])
+@pytest.mark.parametrize(
+    ("cxx", "advice"),
+    [("", "install g"), ("no-such-compiler", "CXX names no-such"), ('"c++', "not a command")],
+)
 def test_a_missing_compiler_is_explained(load, monkeypatch, tmp_path, cxx, advice):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setenv("CXX", cxx)

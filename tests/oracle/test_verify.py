@@ -155,7 +155,19 @@ def test_a_drift_within_tolerance_fails_repetition(tiny_model, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "ignored", [{"seed": 0}, {"top_k": 0}, {"top_p": 1}, {"min_p": 0}, {"presence_penalty": 0}], ids=str
+    "ignored",
+    [
+        {"seed": 0},
+        {"top_k": 0},
+        {"top_p": 1},
+        {"min_p": 0},
+        {"presence_penalty": 0},
+        {"frequency_penalty": 0},
+        {"repetition_penalty": 1},
+        {"logit_bias": {}},
+        {"min_position": 0},
+    ],
+    ids=str,
 )
 def test_a_sampler_that_ignores_a_setting_fails(ignored, tiny_model, monkeypatch):
     pick = torch_backend.pick

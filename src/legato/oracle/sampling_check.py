@@ -30,14 +30,26 @@ def draws(vocab: int) -> dict[str, Draw]:
     }
 
 
+def _overruling_draws(vocab: int, position: int) -> dict[str, Draw]:
+    """Each adjustment is strong enough to decide a step alone, where a mild one may hide in the noise."""
+    hot = Draw(vocab, _TEMPERATURE, _SEED)
+    biased = replace(hot, logit_bias={0: 100.0, vocab - 1: 50.0})
+    return {
+        "repetition penalty": replace(hot, repetition_penalty=0.02),
+        "frequency penalty": replace(hot, frequency_penalty=-50.0),
+        "bias and min_tokens": replace(biased, stop_tokens=[0], min_position=position + 1),
+    }
+
+
 def check_sampling(subject: Subject, run: range) -> Outcome:
     kinds = draws(subject.spec.vocab)
-    for name, draw in kinds.items():
-        if complaint := _wrong_token(subject, run, draw):
+    overruling = _overruling_draws(subject.spec.vocab, run.start)
+    for name, draw in (kinds | overruling).items():
+        if complaint := _wrong_token(subject, run[:1] if name in overruling else run, draw):
             return Outcome(Status.FAILED, f"{name}: {complaint}")
     if complaint := _missed_stop(subject, run, kinds["sampled"]):
         return Outcome(Status.FAILED, complaint)
-    return Outcome(Status.PASSED, f"{len(run)} tokens follow from the logits: {', '.join(kinds)}")
+    return Outcome(Status.PASSED, f"{len(run)} tokens follow from the logits: {', '.join(kinds)}, bias")
 
 
 def _wrong_token(subject: Subject, run: range, draw: Draw) -> str | None:

@@ -66,7 +66,11 @@ def build_library(header: str, kernels: Path | None = None) -> Path:
 
 def find_compiler() -> tuple[str, ...]:
     """The command in $CXX, or else the first usual name on the PATH."""
-    if chosen := shlex.split(os.environ.get("CXX", "")):
+    try:
+        chosen = shlex.split(os.environ.get("CXX", ""))
+    except ValueError as error:
+        raise DeviceError(f"CXX is not a command: {error}") from error
+    if chosen:
         if not shutil.which(chosen[0]):
             raise DeviceError(
                 f"the emulator needs a C++ compiler, but CXX names {chosen[0]}, which is missing"
