@@ -1,12 +1,16 @@
 // The host twin of kernels/ptx/warp.cuh, defined in runtime/warp.cpp.
 #pragma once
 #include "ptx/types.cuh"
+#include "runtime/fiber.h"
 
 namespace emu {
 
 // All lanes must reach these from the same `line`: the instructions are `.aligned`.
-Floats mma(Floats d, Words a, u32 b0, u32 b1, int line);
 Words load_matrices(const void* row, bool transposed, int line);
+Handover begin_mma(Words a, u32 b0, u32 b1, int line);
+
+// Ready once the handover has come back.
+Floats mma_product();
 
 }  // namespace emu
 
@@ -24,11 +28,13 @@ u32 warp_add(u32 value);
 u32 warp_or(u32 value);
 
 DEVICE void mma(float (&d)[4], const uint4& a, u32 b0, u32 b1, int line = __builtin_LINE()) {
-  emu::Floats sums = emu::mma(emu::Floats{d[0], d[1], d[2], d[3]}, emu::Words{a.x, a.y, a.z, a.w}, b0, b1, line);
-  d[0] = sums[0];
-  d[1] = sums[1];
-  d[2] = sums[2];
-  d[3] = sums[3];
+  // Most switches happen here, so they are made in the kernel's own code.
+  emu::begin_mma(emu::Words{a.x, a.y, a.z, a.w}, b0, b1, line).make();
+  emu::Floats product = emu::mma_product();
+  d[0] += product[0];
+  d[1] += product[1];
+  d[2] += product[2];
+  d[3] += product[3];
 }
 
 DEVICE uint4 load_matrices(const void* row, int line = __builtin_LINE()) {

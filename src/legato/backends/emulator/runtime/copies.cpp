@@ -21,7 +21,7 @@ static void issue_copy(Thread& me, u8* to, const u8* from, u32 bytes, ptx::Mbarr
   ++landed.time;
   Copy copy = {to, from, bytes, &barrier, {me.origin, landed, 0, Use::COPY, me.index}, &me, source.writable};
   check_copy_source(copy, true);
-  track_shared(me, to, bytes, copy.access);
+  track_shared_write(me, to, bytes, copy.access);
   poison(to, bytes);
   barrier.last_copy = copy.access;
   me.block->copies.push_back(copy);

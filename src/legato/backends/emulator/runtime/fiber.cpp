@@ -15,45 +15,20 @@ void Fiber::prepare(void* stack, size_t bytes, void (*entry)()) {
   makecontext(&context_, entry, 0);
 }
 
-void Fiber::switch_to(Fiber& next) { swapcontext(&context_, &next.context_); }
+void Fiber::switch_to(Fiber& next) {
+  if (&next != this) {
+    swapcontext(&context_, &next.context_);
+  }
+}
 
 #else
-
-constexpr int SAVED_REGISTERS = 6;
-
-extern "C" void emu_switch_stacks(void** save, void* resume);
-
-asm(R"(
-  .pushsection .text
-  .globl emu_switch_stacks
-  .hidden emu_switch_stacks
-emu_switch_stacks:
-  push %rbp
-  push %rbx
-  push %r12
-  push %r13
-  push %r14
-  push %r15
-  mov %rsp, (%rdi)
-  mov %rsi, %rsp
-  pop %r15
-  pop %r14
-  pop %r13
-  pop %r12
-  pop %rbx
-  pop %rbp
-  ret
-  .popsection
-)");
 
 void Fiber::prepare(void* stack, size_t bytes, void (*entry)()) {
   void** top = reinterpret_cast<void**>(static_cast<char*>(stack) + bytes);
   *--top = nullptr;  // where a call would have left its return address
-  *--top = reinterpret_cast<void*>(entry);
-  stack_pointer_ = top - SAVED_REGISTERS;
+  stack_pointer_ = top;
+  code_ = entry;
 }
-
-void Fiber::switch_to(Fiber& next) { emu_switch_stacks(&stack_pointer_, next.stack_pointer_); }
 
 #endif
 

@@ -71,6 +71,13 @@ struct Actor {
   static constexpr int POSTS = -2;
 };
 
+// By lane. Their layout is in kernels/ptx/warp.cuh.
+struct MmaOperands {
+  Words a[LANES];
+  u32 b[2][LANES];
+  Floats products[LANES];
+};
+
 struct Warp : Actor {
   Thread* lanes;
   u32 runnable = ~0u;  // these three have a bit for each lane
@@ -82,6 +89,7 @@ struct Warp : Actor {
   const char* collective;
   int collective_line;
   void* operands[LANES];
+  MmaOperands mma;
 
   // The last acquire, which the other lanes are about to repeat.
   struct {

@@ -61,7 +61,11 @@ const Buffer& check_global_bounds(Thread& me, const void* address, size_t bytes,
 
 void check_shared(Thread& me, const void* address, size_t bytes, size_t alignment, Use use) {
   check_shared_bounds(me, address, bytes, alignment);
-  track_shared(me, address, bytes, {me.origin, now(me), 0, use});
+  if (use < Use::WRITE) {
+    track_shared_read(me, address, bytes, use);
+  } else {
+    track_shared_write(me, address, bytes, {me.origin, now(me), 0, use});
+  }
 }
 
 void check_global(Thread& me, const void* address, size_t bytes, size_t alignment, Use use) {

@@ -5,6 +5,9 @@
 namespace emu {
 
 constexpr size_t MANY_READS = 1024;
+constexpr size_t PREFETCH_GRANULES = 4;
+constexpr size_t PREFETCH_LINES = 3;
+constexpr size_t HOST_LINE_BYTES = 64;
 
 static bool writes(Use use) { return use >= Use::WRITE; }
 
@@ -46,23 +49,23 @@ static std::string name_first_byte(uintptr_t granule, u64 bytes, const Block& bl
   fail(me, "data race", what + ", and nothing orders that after " + name(earlier));
 }
 
-// Returns which bytes the earlier accesses cover.
-DEVICE u64 check_against(Thread& me, const std::vector<Access>& accesses, uintptr_t granule, const Access& access) {
-  u64 covered = 0;
+DEVICE void check_against(Thread& me, const std::vector<Access>& accesses, uintptr_t granule, const Access& access) {
   for (const Access& earlier : accesses) {
     if (earlier.bytes & access.bytes && !is_ordered(earlier.stamp, me) && !may_overlap(earlier, access)) {
       refuse_race(me, granule, access, earlier);
     }
-    covered |= earlier.bytes;
   }
-  return covered;
 }
 
 static void forget(std::vector<Access>& accesses, u64 bytes) {
-  for (Access& access : accesses) {
-    access.bytes &= ~bytes;
+  auto kept = accesses.begin();
+  for (const Access& access : accesses) {
+    if (u64 left = access.bytes & ~bytes) {
+      *kept = access;
+      kept++->bytes = left;
+    }
   }
-  std::erase_if(accesses, [](const Access& access) { return !access.bytes; });
+  accesses.erase(kept, accesses.end());
 }
 
 static void remember_write(History& history, const Access& write) {
@@ -73,16 +76,21 @@ static void remember_write(History& history, const Access& write) {
 
 // A thread's later read stands for its earlier one. Searching on every read would cost too much, so this
 // looks at the last alone, and at all only once they are many.
-DEVICE void remember_read(std::vector<Access>& reads, const Access& read) {
+DEVICE void remember_read(std::vector<Access>& reads, const Thread& me, u64 bytes, Use use) {
   auto is_repeated = [&](const Access& earlier) {
-    return earlier.stamp.agent == read.stamp.agent && earlier.bytes == read.bytes && earlier.use == read.use;
+    return earlier.stamp.agent == me.index && earlier.bytes == bytes && earlier.use == use;
   };
   if (reads.size() >= MANY_READS) {
     std::erase_if(reads, is_repeated);
   } else if (!reads.empty() && is_repeated(reads.back())) {
     reads.pop_back();
   }
-  reads.push_back(read);
+  // Filled in place: copying a struct that was just built stalls the host.
+  Access& read = reads.emplace_back();
+  read.origin = me.origin;
+  read.stamp = now(me);
+  read.bytes = bytes;
+  read.use = use;
 }
 
 static void check_fenced(Thread& me, const History& history, uintptr_t granule, const Access& copy) {
@@ -95,25 +103,50 @@ static void check_fenced(Thread& me, const History& history, uintptr_t granule, 
   }
 }
 
-void track_shared(Thread& me, const void* address, size_t bytes, Access access) {
+// Accesses run through memory in order, and the lists lie all over the host's heap.
+DEVICE History& shared_history(Block& block, uintptr_t granule) {
+  size_t index = (granule - uintptr_t(block.shared)) / GRANULE_BYTES;
+  const History& soon = block.histories[std::min(index + PREFETCH_GRANULES, block.histories.size() - 1)];
+  __builtin_prefetch(soon.writes.data());
+  for (size_t line = 0; line < PREFETCH_LINES; ++line) {
+    __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(soon.reads.data()) + line * HOST_LINE_BYTES));
+  }
+  return block.histories[index];
+}
+
+void track_shared_read(Thread& me, const void* address, size_t bytes, Use use) {
   if (machine->past_deadline) {
     return;
   }
   for_each_granule(address, bytes, [&](uintptr_t granule, u64 touched) {
-    History& history = me.block->histories[(granule - uintptr_t(me.block->shared)) / GRANULE_BYTES];
-    access.bytes = touched;
-    u64 unwritten = touched & ~check_against(me, history.writes, granule, access);
-    if (writes(access.use)) {
-      check_against(me, history.reads, granule, access);
-      if (access.use == Use::COPY) {
-        check_fenced(me, history, granule, access);
+    History& history = shared_history(*me.block, granule);
+    u64 unwritten = touched;
+    for (const Access& write : history.writes) {
+      if (write.bytes & touched && !is_ordered(write.stamp, me) && !(is_atomic(write.use) && is_atomic(use))) {
+        refuse_race(me, granule, {me.origin, now(me), touched, use}, write);
       }
-      remember_write(history, access);
-    } else if (unwritten) {
-      fail(me, "unwritten memory", "reads " + name_first_byte(granule, unwritten, *me.block) + " before any write");
-    } else {
-      remember_read(history.reads, access);
+      unwritten &= ~write.bytes;
     }
+    if (unwritten) {
+      fail(me, "unwritten memory", "reads " + name_first_byte(granule, unwritten, *me.block) + " before any write");
+    }
+    remember_read(history.reads, me, touched, use);
+  });
+}
+
+void track_shared_write(Thread& me, const void* address, size_t bytes, Access access) {
+  if (machine->past_deadline) {
+    return;
+  }
+  for_each_granule(address, bytes, [&](uintptr_t granule, u64 touched) {
+    History& history = shared_history(*me.block, granule);
+    access.bytes = touched;
+    check_against(me, history.writes, granule, access);
+    check_against(me, history.reads, granule, access);
+    if (access.use == Use::COPY) {
+      check_fenced(me, history, granule, access);
+    }
+    remember_write(history, access);
   });
 }
 

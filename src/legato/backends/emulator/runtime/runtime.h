@@ -10,6 +10,7 @@ namespace emu {
 // scheduler.cpp
 bool take_turn();  // false if nothing can run
 void enqueue(Actor& actor);
+Handover begin_suspend(Thread& me, Waiting why);
 void suspend(Thread& me, Waiting why);
 void resume(Thread& thread);
 void maybe_yield(Thread& me);
@@ -36,7 +37,8 @@ const Buffer& check_global_bounds(Thread& me, const void* address, size_t bytes,
 void poison(void* data, size_t bytes);
 
 // races.cpp
-void track_shared(Thread& me, const void* address, size_t bytes, Access access);
+void track_shared_read(Thread& me, const void* address, size_t bytes, Use use);
+void track_shared_write(Thread& me, const void* address, size_t bytes, Access access);
 void track_global(Thread& me, const void* address, size_t bytes, Access access);
 bool is_stored(const void* address, size_t bytes);
 void check_copy_source(const Copy& copy, bool at_issue);

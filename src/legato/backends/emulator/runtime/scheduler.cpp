@@ -114,22 +114,21 @@ bool take_turn() {
 }
 
 // Lanes hand over to one another directly, which halves the switches.
-DEVICE void yield(Thread& me, int to_lane) {
+DEVICE Handover yield(Thread& me, int to_lane) {
   if (!me.warp->runnable || --machine->schedule.switches_left == 0) {
-    me.fiber.switch_to(machine->schedule.fiber);
-    return;
+    return {&me.fiber, &machine->schedule.fiber};
   }
   running = &pick_lane(*me.warp, to_lane);
-  if (running != &me) {
-    me.fiber.switch_to(running->fiber);
-  }
+  return {&me.fiber, &running->fiber};
 }
 
-void suspend(Thread& me, Waiting why) {
+Handover begin_suspend(Thread& me, Waiting why) {
   me.waiting = why;
   me.warp->runnable &= ~(1u << me.lane());
-  yield(me, me.lane());  // going round in order suits the host's caches
+  return yield(me, me.lane());  // going round in order suits the host's caches
 }
+
+void suspend(Thread& me, Waiting why) { begin_suspend(me, why).make(); }
 
 void resume(Thread& thread) {
   thread.waiting = Waiting::NO;
@@ -139,7 +138,7 @@ void resume(Thread& thread) {
 
 void maybe_yield(Thread& me) {
   if (random_below(4) == 0) {
-    yield(me, random_below(LANES));
+    yield(me, random_below(LANES)).make();
   }
 }
 

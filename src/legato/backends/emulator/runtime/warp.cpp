@@ -23,9 +23,8 @@ void leave_collectives(Thread& me, const char* action) {
   ++me.warp->away;
 }
 
-// Waits for the whole warp. `combine` gets a pointer to each lane's `mine`, and leaves the results there.
-template <class Operands, class Combine>
-DEVICE void collective(Thread& me, const char* operation, int line, Operands& mine, Combine combine) {
+// Returns whether this lane is the last to arrive, which lets them all go on.
+DEVICE bool join_collective(Thread& me, const char* operation, int line) {
   Warp& warp = *me.warp;
   if (!warp.arrived) {
     if (warp.away) {
@@ -36,15 +35,24 @@ DEVICE void collective(Thread& me, const char* operation, int line, Operands& mi
   } else if (warp.collective != operation || warp.collective_line != line) {
     refuse_divergence(me, std::string("calls ") + operation);
   }
-  warp.operands[me.lane()] = &mine;
   warp.arrived |= 1u << me.lane();
   if (warp.arrived != ptx::ALL_LANES) {
-    suspend(me, Waiting::COLLECTIVE);
-    return;
+    return false;
   }
-  combine(reinterpret_cast<Operands* const*>(warp.operands));
   warp.arrived = 0;
   warp.runnable = ptx::ALL_LANES;
+  return true;
+}
+
+// Waits for the whole warp. `combine` gets a pointer to each lane's `mine`, and leaves the results there.
+template <class Operands, class Combine>
+DEVICE void collective(Thread& me, const char* operation, int line, Operands& mine, Combine combine) {
+  me.warp->operands[me.lane()] = &mine;
+  if (join_collective(me, operation, line)) {
+    combine(reinterpret_cast<Operands* const*>(me.warp->operands));
+  } else {
+    suspend(me, Waiting::COLLECTIVE);
+  }
 }
 
 template <class Fold>
@@ -64,13 +72,6 @@ DEVICE u32 reduce(Thread& me, const char* operation, u32 value, Fold fold) {
   return value;
 }
 
-struct MmaOperands {
-  Floats d;
-  Words a;
-  u32 b[2];
-};
-
-// The layout of all these is in kernels/ptx/warp.cuh.
 using MatrixB = Floats[16][2];
 
 // Rows g and g + 8 of a product, which lanes 4g to 4g + 3 hold.
@@ -83,10 +84,10 @@ static Floats low_halves(Words pairs) { return std::bit_cast<Floats>(pairs << 16
 
 static Floats high_halves(Words pairs) { return std::bit_cast<Floats>(pairs & 0xffff0000u); }
 
-static void unpack_b(MmaOperands* const* lanes, MatrixB& b) {
+static void unpack_b(const MmaOperands& mma, MatrixB& b) {
   for (int pair = 0; pair < 8; ++pair) {
     for (int half = 0; half < 2; ++half) {
-      auto column = [&](int n) { return lanes[16 * half + 4 * n + pair % 4]->b[pair / 4]; };
+      auto column = [&](int n) { return mma.b[pair / 4][16 * half + 4 * n + pair % 4]; };
       Words pairs = {column(0), column(1), column(2), column(3)};
       b[2 * pair][half] = low_halves(pairs);
       b[2 * pair + 1][half] = high_halves(pairs);
@@ -95,10 +96,10 @@ static void unpack_b(MmaOperands* const* lanes, MatrixB& b) {
 }
 
 // Each sum has a fixed order, and depends on no other row.
-static RowPair multiply_rows(MmaOperands* const* group, const MatrixB& b) {
+static RowPair multiply_rows(const Words* group, const MatrixB& b) {
   RowPair rows = {};
   for (int t = 0; t < 4; ++t) {
-    Floats a[2] = {low_halves(group[t]->a), high_halves(group[t]->a)};
+    Floats a[2] = {low_halves(group[t]), high_halves(group[t])};
     for (int odd = 0; odd < 2; ++odd) {
       int k = 2 * t + odd;
       for (int half = 0; half < 2; ++half) {
@@ -110,37 +111,46 @@ static RowPair multiply_rows(MmaOperands* const* group, const MatrixB& b) {
   return rows;
 }
 
-static bool repeats_previous_rows(MmaOperands* const* group) {
+static bool repeats_previous_rows(const Words* group) {
   Words differences = {};
   for (int t = 0; t < 4; ++t) {
-    differences |= group[t]->a ^ group[t - 4]->a;
+    differences |= group[t] ^ group[t - 4];
   }
   return !(differences[0] | differences[1] | differences[2] | differences[3]);
 }
 
-static void multiply_fragments(MmaOperands* const* lanes) {
+[[gnu::noinline]] static void multiply_fragments(MmaOperands& mma) {
   MatrixB b;
-  unpack_b(lanes, b);
+  unpack_b(mma, b);
   RowPair rows;
-  for (MmaOperands* const* group = lanes; group < lanes + LANES; group += 4) {
+  for (int lane = 0; lane < LANES; lane += 4) {
     // In a small batch most rows are spare, and alike.
-    if (group == lanes || !repeats_previous_rows(group)) {
-      rows = multiply_rows(group, b);
+    if (lane == 0 || !repeats_previous_rows(mma.a + lane)) {
+      rows = multiply_rows(mma.a + lane, b);
     }
     for (int half = 0; half < 2; ++half) {
       Floats upper = rows.upper[half];
       Floats lower = rows.lower[half];
-      group[2 * half]->d += Floats{upper[0], upper[1], lower[0], lower[1]};
-      group[2 * half + 1]->d += Floats{upper[2], upper[3], lower[2], lower[3]};
+      mma.products[lane + 2 * half] = Floats{upper[0], upper[1], lower[0], lower[1]};
+      mma.products[lane + 2 * half + 1] = Floats{upper[2], upper[3], lower[2], lower[3]};
     }
   }
 }
 
-Floats mma(Floats d, Words a, u32 b0, u32 b1, int line) {
-  MmaOperands mine = {d, a, {b0, b1}};
-  collective(caller(), "mma", line, mine, multiply_fragments);
-  return mine.d;
+Handover begin_mma(Words a, u32 b0, u32 b1, int line) {
+  Thread& me = caller();
+  MmaOperands& mma = me.warp->mma;
+  mma.a[me.lane()] = a;
+  mma.b[0][me.lane()] = b0;
+  mma.b[1][me.lane()] = b1;
+  if (!join_collective(me, "mma", line)) {
+    return begin_suspend(me, Waiting::COLLECTIVE);
+  }
+  multiply_fragments(mma);
+  return {&me.fiber, &me.fiber};
 }
+
+Floats mma_product() { return running->warp->mma.products[running->lane()]; }
 
 struct MatrixOperands {
   u16 row[8];
