@@ -80,6 +80,13 @@ def test_the_graph_refuses_experts(bench):
     assert "dense models only" in bench("--device", "cpu", "--compare", "graph", model="olmoe").stderr
 
 
+def test_a_model_that_cannot_fit_is_refused_before_any_peer_loads(tmp_path):
+    folder = write_config(TINY["llama"] | {"hidden_size": 2**20, "intermediate_size": 2**20}, tmp_path)
+    result = CliRunner().invoke(app, ["bench", str(folder), "--load-format", "dummy", "--device", "cpu"])
+    assert result.exit_code == 1
+    assert "not enough memory" in result.stderr
+
+
 def test_only_the_prefix_case_hits_the_cache_and_the_model_is_freed(tmp_path, monkeypatch):
     seen, measure = {}, run.Subject.measure
 

@@ -25,7 +25,7 @@ from legato.bench.workload import (
 )
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.engine.llm import LLM
-from legato.engine.memory import explain_out_of_memory
+from legato.engine.memory import explain_out_of_memory, fit_context
 from legato.engine.pages import pages_for
 from legato.errors import DeviceError, InputError
 from legato.ops.kv_cache import KvCache
@@ -115,9 +115,11 @@ class _Benchmark:
 
     def _time_legato(self) -> None:
         held = release_memory(self._place)
+        subject = Subject(self._load(), self._workload, self.report, self._prompts)
         # A CPU has no ceiling to stand beside, and its speed drifts: transformers runs turn about.
         beside = {} if self._on_gpu else self._transformers()
-        Subject(self._load(), self._workload, self.report, self._prompts).measure(beside, self._long_prompt)
+        subject.measure(beside, self._long_prompt)
+        del subject
         left = release_memory(self._place) - held
         progress("Freed the model" + f", but for {left / 1e9:.2f} GB of GPU memory" * self._on_gpu)
         with self.report.attempt("freeing the model"):
@@ -146,6 +148,8 @@ class _Benchmark:
 
     def _transformers(self) -> Runners:
         progress("Loading the model into transformers")
+        if not self._on_gpu:  # where running out of memory kills the process
+            fit_context(self._spec, self._context, self._place)
         return {"transformers": transformers_runner(self._checkpoint, self._place)}
 
     def _time_transformers(self) -> None:
