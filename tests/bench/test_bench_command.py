@@ -67,7 +67,7 @@ def test_the_table_of_a_gpu_has_every_figure(gpu_report, capsys):
 
 
 def test_a_batch_of_an_expert_model_reads_more_experts(bench):
-    result = bench("--device", "cpu", "--batch", "2", "--json", model="olmoe")
+    result = bench("--device", "cpu", "--batch", "2", "--new-tokens", "8", "--json", model="olmoe")
     report = json.loads(result.stdout)
     (alone,), (batch,) = report["decode"], report["batches"]
     assert alone["experts_used"] == 3 < batch["experts_used"] <= 6
@@ -81,7 +81,7 @@ def test_the_graph_refuses_experts(bench):
 
 
 def test_a_model_that_cannot_fit_is_refused_before_any_peer_loads(tmp_path):
-    folder = write_config(TINY["llama"] | {"hidden_size": 2**20, "intermediate_size": 2**20}, tmp_path)
+    folder = write_config(TINY["llama"] | {"intermediate_size": 2**30}, tmp_path)
     result = CliRunner().invoke(app, ["bench", str(folder), "--load-format", "dummy", "--device", "cpu"])
     assert result.exit_code == 1
     assert "not enough memory" in result.stderr
@@ -96,7 +96,7 @@ def test_only_the_prefix_case_hits_the_cache_and_the_model_is_freed(tmp_path, mo
 
     monkeypatch.setattr(run.Subject, "measure", watched)
     folder = write_config(TINY["llama"] | {"max_position_embeddings": 512}, tmp_path)
-    workload = run.Workload(batches=[2], serving=["sampling", "prefix", "pause"], new_tokens=4, repeats=2)
+    workload = run.Workload(batches=[2], serving=["sampling", "prefix", "pause"], new_tokens=8, repeats=2)
     report = run.run_benchmark(str(folder), workload, "cpu", "dummy")
     assert report.failures == {}
     assert list(report.sampling) == ["greedy", "top_k", "no_top_k"]

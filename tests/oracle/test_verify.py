@@ -189,6 +189,7 @@ def test_an_unsafe_program_fails_the_static_check(tiny_model, monkeypatch):
         return replace(program, queues=tuple(queue[::-1] for queue in program.queues))
 
     monkeypatch.setattr(planner, "plan_unchecked", reversed_plan)
+    planner.plan.cache_clear()
     assert list(verify(tiny_model("llama"), device="cpu", steps=4).failures) == ["static check"]
 
 

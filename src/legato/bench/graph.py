@@ -11,12 +11,14 @@ from legato.checkpoint.spec import AttentionSpec
 from legato.ops.rope import rope_table
 
 Tensors = dict[str, Tensor]
-Layer = Callable[[Tensor, Tensor, Tensors, AttentionSpec, float], Tensor]
+Layer = Callable[[Tensor, Tensor, Tensors, AttentionSpec, float, float], Tensor]
 
 _FUSED = {"qkv": ("q", "k", "v"), "gate_up": ("gate", "up")}
 
 
-def layer(stream: Tensor, position: Tensor, tensors: Tensors, mixer: AttentionSpec, eps: float) -> Tensor:
+def layer(
+    stream: Tensor, position: Tensor, tensors: Tensors, mixer: AttentionSpec, eps: float, branch_scale: float
+) -> Tensor:
     """The [1, hidden] stream after one layer, whose KV it extends at `position`."""
 
     def norm(inputs: Tensor, name: str) -> Tensor:
@@ -44,10 +46,10 @@ def layer(stream: Tensor, position: Tensor, tensors: Tensors, mixer: AttentionSp
     age = position - torch.arange(keys.shape[1], device=keys.device)
     unseen = (age < 0) | (age >= mixer.window) if mixer.window else age < 0
     attended = (scores.masked_fill(unseen, -torch.inf).softmax(-1)[..., None] * values[:, None]).sum(2)
-    stream = stream + project(attended.to(stream.dtype).view(1, -1), "out")
+    stream = stream + branch_scale * project(attended.to(stream.dtype).view(1, -1), "out")
 
     gate, up = project(norm(stream, "mlp_norm"), "gate_up").chunk(2, dim=-1)
-    return stream + project(F.silu(gate) * up, "down")
+    return stream + branch_scale * project(F.silu(gate) * up, "down")
 
 
 def compiled_layer() -> Layer:
@@ -74,12 +76,15 @@ class StaticDecoder:
     def step(self) -> Tensor:
         """Feed `token` at `position`, advance both, and return the logits."""
         spec, stream = self._spec, self._embedding[self.token]
+        if spec.embedding_scale != 1:  # outside the compiled layers, each operator is a launch
+            stream = stream * spec.embedding_scale
+        scalars = spec.norm_eps, spec.residual_scale
         for tensors, layer_spec in zip(self._layers, spec.layers, strict=True):
-            stream = self._run_layer(stream, self.position, tensors, layer_spec.mixer, spec.norm_eps)
+            stream = self._run_layer(stream, self.position, tensors, layer_spec.mixer, *scalars)
         logits = F.linear(F.rms_norm(stream, (spec.hidden,), self._final_norm, spec.norm_eps), self._head)
         torch.argmax(logits, dim=-1, out=self.token)
         self.position += 1
-        return logits[0]
+        return logits[0] if spec.logit_scale == 1 else logits[0] * spec.logit_scale
 
 
 def _load_layer(checkpoint: Checkpoint, index: int, device: torch.device, positions: int) -> Tensors:

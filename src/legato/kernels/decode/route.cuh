@@ -33,7 +33,6 @@ DEVICE void choose_experts(Consumer& me, const Task& task, int row) {
   // Lane r keeps the r-th best, and counts the chosen experts below it.
   u32 own_expert = EXPERTS;
   u32 own_key = 0;
-  u32 chosen[CHOSEN];
 #pragma unroll
   for (int rank = 0; rank < CHOSEN; ++rank) {
     u32 key = 0;
@@ -44,18 +43,18 @@ DEVICE void choose_experts(Consumer& me, const Task& task, int row) {
       key = max(key, keys[i]);
     }
     u32 best = ptx::warp_max(key);
-    chosen[rank] = ptx::warp_min(key == best ? expert : EXPERTS);
+    u32 chosen = ptx::warp_min(key == best ? expert : EXPERTS);
 #pragma unroll
     for (int i = 0; i < 2 * LANE_PAIRS; ++i) {
-      keys[i] = expert_at(i) == chosen[rank] ? 0 : keys[i];
+      keys[i] = expert_at(i) == chosen ? 0 : keys[i];
     }
-    own_expert = me.lane == rank ? chosen[rank] : own_expert;
+    own_expert = me.lane == rank ? chosen : own_expert;
     own_key = me.lane == rank ? best : own_key;
   }
   int slot = 0;
 #pragma unroll
   for (int rank = 0; rank < CHOSEN; ++rank) {
-    slot += chosen[rank] < own_expert;
+    slot += u32(ptx::shuffle(own_expert, rank)) < own_expert;
   }
   bool holds_choice = me.lane < CHOSEN;
   if constexpr (WIDTH == 1) {
