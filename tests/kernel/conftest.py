@@ -1,6 +1,7 @@
 """The kernel's results are tested alike on the emulator and on a GPU."""
 
 import multiprocessing
+import os
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
@@ -76,6 +77,8 @@ def sampler(load_sampler):
 
 def compile_on_every_core(dummy):
     """GPU time is dear. A compile that fails here fails again in the test that needs it, which reports it."""
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        return  # the workers fill the cores already, and a pool for each would starve them
     all_sms = torch.cuda.get_device_properties(0).multi_processor_count
     specs = {name: dummy(config).spec for name, config in (TINY | {"sampler": SAMPLER}).items()}
 
