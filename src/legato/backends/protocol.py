@@ -57,7 +57,7 @@ class Member:
     """One sequence of a batch. No two members write to the same page."""
 
     row: Row
-    token_ids: Sequence[int]  # the last is the next input; only penalties read the others
+    token_ids: Sequence[int]  # the last is the next input; only penalties and a Lookup read the others
     draw: Draw
     prompt_length: int = 1  # of `token_ids`; the rest is the reply so far
     # Which tokens may come next, as bit t % 32 of int32 word t // 32. It is called while the layers run.
@@ -73,6 +73,31 @@ class Pick(NamedTuple):
     fault: str | None = None  # why there is no token; the other members are unharmed
 
 
+@dataclass(frozen=True)
+class Lookup:
+    """Drafts from a sequence's own text.
+
+    Its last n tokens are sought earlier in it, for the largest n from `shortest` to `longest` that has a
+    match. The drafts are what followed the latest such match. Where that runs into the end of the text, the
+    drafts so far continue it, so a loop goes on looping.
+    """
+
+    drafts: int  # for each member in each pass, if there is a match
+    shortest: int
+    longest: int
+
+
+# A Lookup, or each member's drafts for a single pass.
+Drafting = Lookup | Sequence[Sequence[int]]
+
+
+class Run(NamedTuple):
+    """What one pass gave one member."""
+
+    picks: list[Pick]  # one more than the drafts that were accepted
+    drafted: int
+
+
 class Backend(Protocol):
     """Runs one call at a time: close a generator before the next call. Callers validate token ids.
 
@@ -85,8 +110,11 @@ class Backend(Protocol):
     program: Program  # of width 1
     max_rows: int  # the most members of a batch
 
-    def prepare(self, rows: int) -> None:
+    def prepare(self, rows: int, speculative: bool = False) -> None:
         """Do now whatever a batch of up to `rows` would otherwise do on first use."""
+
+    def update_weights(self, update: Mapping[str, Tensor]) -> None:
+        """Take the values of a `checked_update`. They are in place on return."""
 
     def prefill(self, row: Row, token_ids: Sequence[int]) -> None:
         """Write the KV of `token_ids`, all at once."""
@@ -110,6 +138,21 @@ class Backend(Protocol):
 
         It ends after a step in which any member met a stop token or a fault; after one step if any has a
         mask; soon after `should_stop()` is true or `seconds` have passed; or at the backend's own limit.
+        """
+
+    def speculate(
+        self,
+        members: Sequence[Member],
+        drafting: Drafting,
+        tokens: int,
+        should_stop: Callable[[], bool] | None = None,
+        seconds: float | None = None,
+    ) -> Generator[list[Run], None, None]:
+        """Like `decode_batch`, with the very same picks, but a pass also checks drafts of the next tokens.
+
+        A draft is accepted if it and all before it are what was picked, and no stop token. Members take a
+        row each and as many more as the most drafts of any; all must fit `max_rows`. None may have a mask.
+        None gets more than `tokens` picks, for which drafts are cut short, and it ends once any has so many.
         """
 
     def batch_logits(self, rows: Sequence[Row], token_ids: Sequence[Sequence[int]]) -> Tensor:

@@ -1,0 +1,54 @@
+"""Weights as e4m3 codes with scales."""
+
+from enum import Enum
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+BLOCK = 128  # rows and columns that share a scale under `Scaling.BLOCKS`
+
+_LARGEST_CODE = 448.0
+_SMALLEST_SCALE = 2.0**-100
+
+
+class Scaling(Enum):
+    ROWS = "rows"  # one scale for the whole tensor is the same for each row
+    BLOCKS = "blocks"
+
+
+class Fp8Tensor(NamedTuple):
+    """A weight is its code times its scale."""
+
+    codes: Tensor  # float8_e4m3fn [rows, columns]
+    scales: Tensor  # float32: [rows, 1], or by blocks [rows, ceil(columns / BLOCK)]
+
+    def dequantize(self) -> Tensor:
+        """In float32."""
+        scales = self.scales if self.scales.shape[1] == 1 else self.scales.repeat_interleave(BLOCK, dim=1)
+        return self.codes.float().mul_(scales[:, : self.codes.shape[1]])
+
+
+def quantize(rows: Tensor, scaling: Scaling) -> Fp8Tensor:
+    """Scales are powers of two. That costs a floating-point code no precision, and bf16 holds each product.
+
+    A weight that is not finite spoils its scale, so that it still shows in the logits.
+    """
+    count, columns = rows.shape
+    magnitudes = rows.abs()
+    if scaling is Scaling.ROWS:
+        largest = magnitudes.amax(1, keepdim=True).float()
+    else:
+        blocks = F.pad(magnitudes, (0, -columns % BLOCK, 0, -count % BLOCK))
+        largest = blocks.unflatten(1, (-1, BLOCK)).unflatten(0, (-1, BLOCK)).amax((1, 3)).float()
+        largest = largest.repeat_interleave(BLOCK, dim=0)[:count]
+    scales = _next_power_of_two((largest / _LARGEST_CODE).clamp_min(_SMALLEST_SCALE))
+    scales = scales.where(largest.isfinite(), torch.nan)
+    spread = scales if scaling is Scaling.ROWS else scales.repeat_interleave(BLOCK, dim=1)[:, :columns]
+    return Fp8Tensor((rows / spread).to(torch.float8_e4m3fn), scales)
+
+
+def _next_power_of_two(values: Tensor) -> Tensor:
+    mantissa_bits = (1 << 23) - 1
+    return ((values.view(torch.int32) + mantissa_bits) & ~mantissa_bits).view(torch.float32)
