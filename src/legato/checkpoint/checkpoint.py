@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -15,7 +15,9 @@ from legato.checkpoint.config import describe, normalise
 from legato.checkpoint.dummy import DummyWeights
 from legato.checkpoint.families import FAMILIES
 from legato.checkpoint.files import read_json
+from legato.checkpoint.fp8 import Fp8Tensor, Scaling
 from legato.checkpoint.naming import Bundle, every_layout
+from legato.checkpoint.quantized import Fp8Weights, quantizable, quantizing
 from legato.checkpoint.source import CONFIG, Source, locate
 from legato.checkpoint.spec import ModelSpec
 from legato.checkpoint.stored import StoredWeights
@@ -23,6 +25,7 @@ from legato.checkpoint.tokenizer_files import fetch_tokenizer
 from legato.errors import CheckpointError, InputError
 
 LOAD_FORMATS = ("auto", "safetensors", "dummy")
+QUANTIZATIONS = ("none", "lossless", "fp8")
 
 _GROUPED_MM_MULTIPLE = 8  # torch.grouped_mm needs rows of whole 16 bytes
 _GENERATION_CONFIG = "generation_config.json"
@@ -37,27 +40,55 @@ class Checkpoint:
     end_tokens: frozenset[int]  # of both configs; the tokenizer may have another
     sampling_defaults: Mapping[str, float | int]  # the fields of SamplingParams that the model sets
     _weights: StoredWeights | DummyWeights = field(repr=False)
+    _fp8: Fp8Weights | None = field(default=None, repr=False)  # stands in for those of `_weights` it names
+    quantization: str = "none"  # how a backend is to hold the weights: one of QUANTIZATIONS
 
     @property
     def dummy(self) -> bool:
         return isinstance(self._weights, DummyWeights)
 
+    def with_quantization(self, name: str) -> "Checkpoint":
+        """A view of the same files. Weights that are FP8 here keep their values under any other name."""
+        if name not in QUANTIZATIONS:
+            raise InputError(f"quantization must be one of {', '.join(QUANTIZATIONS)}, not {name!r}")
+        if name == "fp8" and self._fp8 is None:
+            fp8 = quantizing(self._weights.slices, quantizable(self.spec), Scaling.ROWS)
+            return replace(self, _fp8=fp8, quantization=name)
+        return replace(self, quantization=name)
+
+    @property
+    def fp8_scaling(self) -> Scaling | None:
+        return self._fp8.scaling if self._fp8 and self.quantization == "fp8" else None
+
+    @property
+    def fp8_names(self) -> frozenset[str]:
+        """Those of `spec.tensor_shapes()` that are to be held in FP8."""
+        return self._fp8.names if self._fp8 and self.quantization == "fp8" else frozenset()
+
+    def fp8_slices(self, name: str, device: torch.device) -> Iterator[Fp8Tensor]:
+        """One of `fp8_names`, as fresh runs of rows."""
+        if self._fp8 is None or name not in self._fp8.names:
+            raise KeyError(f"{name} is not an FP8 tensor of {self.name}")
+        return self._fp8.slices(name, device)
+
     def slices(self, name: str, device: torch.device) -> Iterator[torch.Tensor]:
         """One of `spec.tensor_shapes()` in bf16, as fresh runs of rows of a few dozen megabytes at most."""
-        return self._weights.slices(name, device)
+        return (rows.bfloat16() for rows in self._exact_slices(name, device))
 
     def tensor(self, name: str, device: torch.device) -> torch.Tensor:
         """A fresh bf16 copy of one of `spec.tensor_shapes()`."""
-        return self._gather(Bundle((name,), self._shapes[name]), device)
+        return self._gather(Bundle((name,), self._shapes[name]), device, torch.bfloat16)
 
     @property
     def state_keys(self) -> Mapping[str, Bundle]:
         """What each key of a transformers state dict holds. Experts are fused, and a tied head is absent."""
         return self._layouts[0]
 
-    def state_tensor(self, key: str, device: torch.device) -> torch.Tensor:
-        """A fresh bf16 copy of one of `state_keys`, however the files store it."""
-        return self._gather(self.state_keys[key], device)
+    def state_tensor(
+        self, key: str, device: torch.device, dtype: torch.dtype = torch.bfloat16
+    ) -> torch.Tensor:
+        """A fresh copy of one of `state_keys`, however it is stored. float32 leaves FP8 weights unrounded."""
+        return self._gather(self.state_keys[key], device, dtype)
 
     def bundle(self, key: str) -> Bundle | None:
         """What a key holds in any layout of the model's family, or None if it has no such key."""
@@ -71,11 +102,16 @@ class Checkpoint:
     def _layouts(self) -> list[dict[str, Bundle]]:
         return every_layout(self.spec, FAMILIES[self.config.model_type].expert_layouts)
 
-    def _gather(self, bundle: Bundle, device: torch.device) -> torch.Tensor:
-        whole = torch.empty(bundle.shape, dtype=torch.bfloat16, device=device)
+    def _exact_slices(self, name: str, device: torch.device) -> Iterator[torch.Tensor]:
+        if self._fp8 and name in self._fp8.names:
+            return (rows.dequantize() for rows in self._fp8.slices(name, device))
+        return self._weights.slices(name, device)
+
+    def _gather(self, bundle: Bundle, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+        whole = torch.empty(bundle.shape, dtype=dtype, device=device)
         unfilled = whole.flatten(0, 1) if whole.ndim == 3 else whole
         for name in bundle.names:
-            for rows in self.slices(name, device):
+            for rows in self._exact_slices(name, device):
                 unfilled[: len(rows)] = rows
                 unfilled = unfilled[len(rows) :]
         return whole

@@ -1,0 +1,51 @@
+"""Which of a model's matrices are FP8, and how to make them so as they load."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from legato.checkpoint.fp8 import BLOCK, Fp8Tensor, Scaling, quantize
+from legato.checkpoint.spec import ModelSpec
+
+
+@dataclass(frozen=True)
+class Fp8Weights:
+    scaling: Scaling
+    names: frozenset[str]  # among `spec.tensor_shapes()`
+    slices: Callable[[str, torch.device], Iterator[Fp8Tensor]]
+
+
+def quantizable(spec: ModelSpec) -> frozenset[str]:
+    """The matrices that every step reads, but for the routers, where rounding would change a choice."""
+    matrices = {name for name, shape in spec.tensor_shapes().items() if len(shape) == 2}
+    if not spec.tied_head:
+        matrices.remove("embedding")
+    return frozenset(name for name in matrices if not name.endswith(".router"))
+
+
+def quantizing(
+    read: Callable[[str, torch.device], Iterator[Tensor]], names: frozenset[str], scaling: Scaling
+) -> Fp8Weights:
+    """Those of the bf16 matrices that `read` gives, quantised a run of rows at a time."""
+
+    def slices(name: str, device: torch.device) -> Iterator[Fp8Tensor]:
+        runs = read(name, device)
+        if scaling is Scaling.BLOCKS:
+            runs = _in_whole_blocks(runs)
+        return (quantize(rows, scaling) for rows in runs)
+
+    return Fp8Weights(scaling, names, slices)
+
+
+def _in_whole_blocks(runs: Iterable[Tensor]) -> Iterator[Tensor]:
+    """The same rows, cut so that no block lies in two runs."""
+    left: list[Tensor] = []
+    for run in runs:
+        rows = torch.cat([*left, run]) if left else run
+        whole = len(rows) // BLOCK * BLOCK
+        if whole:
+            yield rows[:whole]
+        left = [rows[whole:]] if whole < len(rows) else []
+    yield from left
