@@ -6,7 +6,7 @@ from tiny_models import TINY, write_config
 
 from legato import LLM, DeviceError, InputError, SamplingParams
 from legato.checkpoint.checkpoint import open_checkpoint
-from legato.engine.memory import MemoryLimits, size_pool
+from legato.engine.memory import Footprint, MemoryLimits, size_pool
 from legato.ops.kv_cache import KvCache
 from legato.plan.abi import PAGE_POSITIONS
 from legato.plan.layout import WeightLayout
@@ -80,7 +80,7 @@ def on_an_80_gb_card(tmp_path, monkeypatch):
     def size(free=79 * 10**9, max_model_len=None, max_num_seqs=64, share=None, nbytes=None):
         monkeypatch.setattr("legato.engine.memory.free_bytes", lambda device: free)
         limits = MemoryLimits(max_model_len, max_num_seqs, share, nbytes)
-        context, pages = size_pool(spec, limits, torch.device("cuda"))
+        context, pages = size_pool([Footprint(spec, WeightLayout(spec).nbytes)], limits, torch.device("cuda"))
         return context, pages * PAGE_POSITIONS
 
     return size

@@ -1,12 +1,23 @@
 """The arguments and options that several subcommands take."""
 
-from typing import Annotated
+import json
+from typing import Annotated, Any
 
 from typer import Argument, Option
+
+from legato.engine import checks
+from legato.errors import InputError
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A Hugging Face hub id or a folder.")]
 Device = Annotated[str, Option(help="auto, cuda, cuda:N, cpu, or emulator (the CUDA source on the CPU).")]
 LoadFormat = Annotated[str, Option(help="auto, or dummy for random weights from config.json alone.")]
+Quantization = Annotated[
+    str | None,
+    Option(
+        help="How the weights are held: none (bf16), lossless (12 bits, the same logits) or fp8 (lossy).",
+        show_default="the fastest that changes nothing",
+    ),
+]
 MaxModelLen = Annotated[
     int | None, Option(help="The most tokens of prompt and reply.", show_default="the model's limit")
 ]
@@ -17,6 +28,16 @@ MaxLaunchSeconds = Annotated[
     Option(help="How soon the kernel gives way to other work on the GPU.", show_default="no limit"),
 ]
 Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
+
+SpeculativeConfig = Annotated[
+    str | None,
+    Option(metavar="JSON", help='Speculate: {"method": "ngram"} or {"model": DRAFT}, with any settings.'),
+]
+SpecMethod = Annotated[str | None, Option(help="ngram drafts from the text itself, with no second model.")]
+SpecModel = Annotated[str | None, Option(help="Draft with this smaller model, of the same tokenizer.")]
+SpecTokens = Annotated[
+    int | None, Option(help="The most drafts in a pass, up to 15.", show_default="7; 3 with experts")
+]
 
 MaxTokens = Annotated[
     int | None, Option(help="The most tokens in a reply.", show_default="to the end of the context")
@@ -33,3 +54,22 @@ RepetitionPenalty = Annotated[
     float | None, Option(help="Above 1 discourages tokens already in the text.", show_default="the model's")
 ]
 Seed = Annotated[int | None, Option(help="Makes sampling repeatable.", show_default="random")]
+
+
+def speculation(
+    config: str | None, method: str | None, model: str | None, tokens: int | None
+) -> dict[str, Any] | None:
+    """The `speculative_config` that --speculative-config and the three --spec flags make together."""
+    flags = {"method": method, "model": model, "num_speculative_tokens": tokens}
+    given = {key: value for key, value in flags.items() if value is not None}
+    if config is None:
+        return given or None
+    try:
+        settings = json.loads(config)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"--speculative-config is not valid JSON: {error}") from None
+    if not isinstance(settings, dict):
+        raise checks.must_be("--speculative-config", "a JSON object", config)
+    if twice := sorted(given.keys() & settings.keys()):
+        raise InputError(f"{twice[0]} is given both in --speculative-config and by a --spec flag")
+    return settings | given

@@ -11,13 +11,14 @@ from legato.backends.select import choose_backend, open_backend
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.engine import checks
 from legato.engine.events import Stats
-from legato.engine.memory import MemoryLimits, explain_out_of_memory, size_pool
+from legato.engine.memory import Footprint, MemoryLimits, explain_out_of_memory, size_pool
 from legato.engine.pacing import Pacing
 from legato.engine.pages import PagePool
 from legato.engine.request import RequestBuilder
 from legato.engine.scheduler import MAX_NUM_SEQS, Scheduler
 from legato.engine.tokenizer import open_tokenizer
 from legato.engine.worker import Worker
+from legato.plan.layout import WeightLayout
 
 
 class BaseLLM:
@@ -69,7 +70,9 @@ class BaseLLM:
         self._checkpoint = checkpoint = open_checkpoint(model, load_format)
         self.backend = choice.for_model(checkpoint.spec)
         place = torch.device(self.backend.device)
-        self.max_model_len, pages = size_pool(checkpoint.spec, limits, place)
+        self.max_model_len, pages = size_pool(
+            [Footprint(checkpoint.spec, WeightLayout(checkpoint.spec).nbytes)], limits, place
+        )
         self._tokenizer = open_tokenizer(checkpoint)
         self._requests = RequestBuilder(checkpoint, self._tokenizer, self.max_model_len)
         # Tensors made in the caller's inference mode could not be written on the engine's thread.

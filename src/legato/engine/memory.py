@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,15 +41,24 @@ class MemoryLimits:
             self.kv_cache_memory_bytes = checks.integer("kv_cache_memory_bytes", nbytes, 1)
 
 
-class _Room:
-    """The memory that a model may take, and the pages of KV that its weights and workspace leave of it."""
+@dataclass(frozen=True)
+class Footprint:
+    """A model, and the memory that its weights take in the form that they are held in."""
 
-    def __init__(self, spec: ModelSpec, device: torch.device) -> None:
-        self._spec = spec
-        self._weights = WeightLayout(spec).nbytes
-        self._workspace = min(self._weights, _MAX_WORKSPACE_BYTES)
+    spec: ModelSpec
+    weight_bytes: int
+
+
+class _Room:
+    """The memory that a model and any draft may take, and the pages that weights and workspace leave."""
+
+    def __init__(self, models: Sequence[Footprint], device: torch.device) -> None:
+        self._spec = models[0].spec
+        self._who_needs = "the model needs" if len(models) == 1 else "the model and its draft need"
+        self._weights = sum(model.weight_bytes for model in models)
+        self._workspace = sum(min(model.weight_bytes, _MAX_WORKSPACE_BYTES) for model in models)
         self.fixed_bytes = self._weights + self._workspace
-        self.page_bytes = KvCache.page_bytes(spec)
+        self.page_bytes = sum(KvCache.page_bytes(model.spec) for model in models)
         free = free_bytes(device)
         self.pages = (free - self.fixed_bytes) // self.page_bytes
         self._bound = f"{device} has {_size(free)} free"
@@ -60,7 +69,7 @@ class _Room:
 
     def shortage(self, kv_bytes: int, purpose: str) -> str:
         return (
-            f"{self._bound}, and the model needs {_size(self._weights)} of weights, "
+            f"{self._bound}, and {self._who_needs} {_size(self._weights)} of weights, "
             f"{_size(self._workspace)} to work in and {_size(kv_bytes)} of KV for {purpose}"
         )
 
@@ -81,14 +90,20 @@ class _Room:
         return length
 
 
-def fit_context(spec: ModelSpec, max_model_len: int | None, device: torch.device) -> int:
-    """`max_model_len` if it fits; for None, the model's limit, lowered with a notice if it must be."""
-    return _Room(spec, device).context(max_model_len, _DEFAULT_KV_SHARE)
+def fit_context(
+    spec: ModelSpec, max_model_len: int | None, device: torch.device, weight_bytes: int | None = None
+) -> int:
+    """`max_model_len` if it fits; for None, the model's limit, lowered with a notice if it must be.
+
+    Without `weight_bytes`, the weights are taken to be bf16.
+    """
+    model = Footprint(spec, WeightLayout(spec).nbytes if weight_bytes is None else weight_bytes)
+    return _Room([model], device).context(max_model_len, _DEFAULT_KV_SHARE)
 
 
-def size_pool(spec: ModelSpec, limits: MemoryLimits, device: torch.device) -> tuple[int, int]:
-    """The context length and the pool's pages, which hold at least one whole context."""
-    room = _Room(spec, device)
+def size_pool(models: Sequence[Footprint], limits: MemoryLimits, device: torch.device) -> tuple[int, int]:
+    """The first model's context length, and the pages of each one's pool: at least one whole context."""
+    room = _Room(models, device)
     if (nbytes := limits.kv_cache_memory_bytes) is not None:
         if nbytes // room.page_bytes > room.pages:
             raise DeviceError(f"not enough memory: {room.shortage(nbytes, 'kv_cache_memory_bytes')}")
