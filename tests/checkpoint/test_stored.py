@@ -187,7 +187,7 @@ def test_an_adapter_beside_whole_weights_gets_a_notice(folder, caplog):
         ({f"{QUERY}.weight": None}, f"lacks tensors.*{QUERY}.weight"),
         ({f"{QUERY}.bias": torch.ones(192)}, f"does not explain: {QUERY}.bias"),
         ({f"{QUERY}.weight": torch.ones(192, 8)}, r"shape \(192, 8\).*calls for \(192, 192\)"),
-        ({f"{QUERY}.weight": torch.ones(192, 192).to(torch.float8_e4m3fn)}, "F8_E4M3.*quantised"),
+        ({f"{QUERY}.weight": torch.ones(192, 192).to(torch.float8_e4m3fn)}, "in FP8, so it needs"),
         (
             {f"{QUERY}.weight": None, f"{QUERY}.qweight": torch.ones(24, 192).int()},
             "qweight as I32.*quantised",

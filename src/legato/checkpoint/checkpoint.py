@@ -12,6 +12,7 @@ from transformers import PreTrainedConfig
 
 from legato.checkpoint import generation
 from legato.checkpoint.config import describe, normalise
+from legato.checkpoint.declared import declared_fp8
 from legato.checkpoint.dummy import DummyWeights
 from legato.checkpoint.families import FAMILIES
 from legato.checkpoint.files import read_json
@@ -60,10 +61,12 @@ class Checkpoint:
     def fp8_scaling(self) -> Scaling | None:
         return self._fp8.scaling if self._fp8 and self.quantization == "fp8" else None
 
-    @property
+    @cached_property
     def fp8_names(self) -> frozenset[str]:
-        """Those of `spec.tensor_shapes()` that are to be held in FP8."""
-        return self._fp8.names if self._fp8 and self.quantization == "fp8" else frozenset()
+        """Those of `spec.tensor_shapes()` that are to be held in FP8. A router stored so is not."""
+        if self._fp8 and self.quantization == "fp8":
+            return self._fp8.names & quantizable(self.spec)
+        return frozenset()
 
     def fp8_slices(self, name: str, device: torch.device) -> Iterator[Fp8Tensor]:
         """One of `fp8_names`, as fresh runs of rows."""
@@ -129,6 +132,7 @@ def open_checkpoint(model: str | os.PathLike[str], load_format: str = "auto") ->
     settings = read_json(source.folder / CONFIG)
     with _blaming(source, CONFIG):
         config = normalise(settings)
+        declared = declared_fp8(settings)
         spec = describe(config)
         end_tokens = generation.end_tokens(settings, spec.vocab)
     source.fetch([_GENERATION_CONFIG])
@@ -139,15 +143,22 @@ def open_checkpoint(model: str | os.PathLike[str], load_format: str = "auto") ->
     fetch_tokenizer(source)
 
     weights: StoredWeights | DummyWeights
+    layouts, fp8 = FAMILIES[config.model_type].expert_layouts, None
     if load_format == "dummy":
         weights = DummyWeights(spec)
+        with _blaming(source, CONFIG):
+            if declared and (names := declared.names(every_layout(spec, layouts)) & quantizable(spec)):
+                fp8 = quantizing(weights.slices, names, declared.scaling)
     else:
-        weights = StoredWeights(source, spec, FAMILIES[config.model_type].expert_layouts)
-        spec = weights.spec
+        weights = StoredWeights(source, spec, layouts, declared)
+        spec, fp8 = weights.spec, weights.fp8
         config.tie_word_embeddings = spec.tied_head
     if spec.experts and (spec.hidden % _GROUPED_MM_MULTIPLE or spec.experts.width % _GROUPED_MM_MULTIPLE):
         config._experts_implementation = "eager"  # transformers' default would fail on this model
-    return Checkpoint(source.name, source.folder, spec, config, end_tokens, sampling_defaults, weights)
+    quantization = "fp8" if fp8 else "none"
+    return Checkpoint(
+        source.name, source.folder, spec, config, end_tokens, sampling_defaults, weights, fp8, quantization
+    )
 
 
 @contextmanager

@@ -6,6 +6,7 @@ from typing import Any
 
 from transformers import AutoConfig, PreTrainedConfig
 
+from legato.checkpoint.declared import QUANTIZATION_KEYS
 from legato.checkpoint.families import FAMILIES, Family
 from legato.checkpoint.rope import check_rope_block, context_length, describe_rope, warn_of_ignored_theta
 from legato.checkpoint.spec import AttentionSpec, ExpertsSpec, LayerSpec, MlpSpec, ModelSpec
@@ -36,7 +37,9 @@ def normalise(settings: dict[str, Any]) -> PreTrainedConfig:
     _refuse_unsupported(settings)
     _check_sizes(settings)
     check_rope_block(settings)
-    arguments = copy.deepcopy(settings)  # transformers edits the RoPE block in place
+    # transformers is only ever given dequantised weights.
+    arguments = {key: value for key, value in settings.items() if key not in QUANTIZATION_KEYS}
+    arguments = copy.deepcopy(arguments)  # transformers edits the RoPE block in place
     if arguments.get("head_dim") is None:
         arguments.pop("head_dim", None)  # null means the family's default, as absence does
     try:
@@ -135,22 +138,10 @@ def _refuse_unsupported(settings: dict[str, Any]) -> None:
     architectures = settings.get("architectures")
     if architectures and "ForCausalLM" not in str(architectures):
         raise CheckpointError(f"{architectures} does not generate text; use a ...ForCausalLM model")
-    if quantisation := settings.get("quantization_config") or settings.get("quantization"):
-        method = _quantisation_name(quantisation)
-        raise CheckpointError(f"quantised weights ({method}) are not supported; use the unquantised model")
     if settings.get("is_causal") is False:
         raise CheckpointError("attention that is not causal (is_causal) is not supported")
     if settings.get("per_layer_config"):
         raise CheckpointError("per_layer_config is not supported")
-
-
-def _quantisation_name(block: object) -> str:
-    """Never the whole block, which may list every module of every expert."""
-    if isinstance(block, dict):
-        for key, form in (("quant_method", "{}"), ("quant_algo", "{}"), ("bits", "{} bits")):
-            if block.get(key):
-                return form.format(block[key])
-    return block if isinstance(block, str) else "of an unknown kind"
 
 
 def _check_sizes(settings: dict[str, Any]) -> None:

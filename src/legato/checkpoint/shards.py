@@ -16,7 +16,8 @@ from legato.checkpoint.source import Source, explain_absence
 from legato.checkpoint.values import some
 from legato.errors import CheckpointError
 
-DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+E4M3 = "F8_E4M3"
+DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, E4M3: torch.float8_e4m3fn}
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"

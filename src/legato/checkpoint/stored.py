@@ -6,7 +6,10 @@ from dataclasses import replace
 
 import torch
 
+from legato.checkpoint.declared import Declared, common_scaling
 from legato.checkpoint.naming import EMBEDDING_KEY, HEAD_KEY, ExpertKeys, every_layout
+from legato.checkpoint.quantized import Fp8Weights
+from legato.checkpoint.scaled import ScaledEntry, pair_with_scales
 from legato.checkpoint.shards import DTYPES, Entry, read_entries
 from legato.checkpoint.source import Source
 from legato.checkpoint.spec import ModelSpec
@@ -17,32 +20,45 @@ _log = logging.getLogger("legato")
 
 
 class StoredWeights:
-    def __init__(self, source: Source, spec: ModelSpec, layouts: Sequence[ExpertKeys]) -> None:
+    def __init__(
+        self, source: Source, spec: ModelSpec, layouts: Sequence[ExpertKeys], declared: Declared | None
+    ) -> None:
         """Fetch and check the files. `self.spec` is `spec`, untied if they hold a distinct head."""
-        entries = read_entries(source)
-        _check_dtypes(source.name, entries)
+        stored = read_entries(source)
+        _check_dtypes(source.name, stored)
+        entries = pair_with_scales(source.name, stored, declared)
         self.spec = _settle_tie(spec, entries)
-        self._entries = _match(source.name, self.spec, layouts, entries)
-        if dtypes := {DTYPES[entry.dtype] for entry in entries.values()} - {torch.bfloat16}:
+        places = _match(source.name, self.spec, layouts, entries)
+        self._entries = {name: entry for name, entry in places.items() if isinstance(entry, Entry)}
+        self.fp8 = _fp8({name: entry for name, entry in places.items() if isinstance(entry, ScaledEntry)})
+        if dtypes := {DTYPES[entry.dtype] for entry in self._entries.values()} - {torch.bfloat16}:
             rounded = " and ".join(sorted(str(dtype).removeprefix("torch.") for dtype in dtypes))
             _log.warning("Rounding the %s weights of %s to bfloat16.", rounded, source.name)
         if "adapter_config.json" in source.files:
             _log.warning("The LoRA adapter beside the weights of %s is not applied.", source.name)
 
     def slices(self, name: str, device: torch.device) -> Iterator[torch.Tensor]:
+        """Of a tensor that is not among `self.fp8`."""
         return (rows.bfloat16() for rows in self._entries[name].slices(device))
+
+
+def _fp8(entries: dict[str, ScaledEntry]) -> Fp8Weights | None:
+    if not entries:
+        return None
+    scaling = common_scaling(entry.strategy for entry in entries.values())
+    return Fp8Weights(scaling, frozenset(entries), lambda name, device: entries[name].slices(scaling, device))
 
 
 def _check_dtypes(model: str, entries: dict[str, Entry]) -> None:
     for key, entry in entries.items():
         if entry.dtype not in DTYPES:
             raise CheckpointError(
-                f"{model} stores {key} as {entry.dtype}; only BF16, F16 and F32 are supported, "
-                "not quantised weights"
+                f"{model} stores {key} as {entry.dtype}; only BF16, F16, F32 and F8_E4M3 are supported, "
+                "not weights quantised in any other way"
             )
 
 
-def _settle_tie(spec: ModelSpec, entries: dict[str, Entry]) -> ModelSpec:
+def _settle_tie(spec: ModelSpec, entries: dict[str, Entry | ScaledEntry]) -> ModelSpec:
     """Follow transformers where a tied model stores a head. If it stays tied, `entries` loses the head."""
     if not spec.tied_head or HEAD_KEY not in entries:
         return spec
@@ -55,8 +71,10 @@ def _settle_tie(spec: ModelSpec, entries: dict[str, Entry]) -> ModelSpec:
     return replace(spec, tied_head=False)
 
 
-def _same_values(one: Entry, other: Entry) -> bool:
+def _same_values(one: Entry | ScaledEntry, other: Entry | ScaledEntry) -> bool:
     """The one question that headers cannot answer."""
+    if isinstance(one, ScaledEntry) or isinstance(other, ScaledEntry):
+        return False  # each was quantised on its own
     if one.shape != other.shape or len(one.shape) != 2 or 0 in one.shape:
         return False  # `_match` will refuse them
     host = torch.device("cpu")
@@ -64,8 +82,8 @@ def _same_values(one: Entry, other: Entry) -> bool:
 
 
 def _match(
-    model: str, spec: ModelSpec, layouts: Sequence[ExpertKeys], entries: dict[str, Entry]
-) -> dict[str, Entry]:
+    model: str, spec: ModelSpec, layouts: Sequence[ExpertKeys], entries: dict[str, Entry | ScaledEntry]
+) -> dict[str, Entry | ScaledEntry]:
     """Where each of the spec's tensors lies, by the layout that explains most of the files' keys."""
     expected = max(every_layout(spec, layouts), key=lambda keys: len(keys.keys() & entries.keys()))
     if missing := [key for key in expected if key not in entries]:
@@ -75,7 +93,7 @@ def _match(
             f"{model} has tensors that its config.json does not explain: {some(unexplained)}"
         )
     shapes = spec.tensor_shapes()
-    places: dict[str, Entry] = {}
+    places: dict[str, Entry | ScaledEntry] = {}
     for key, bundle in expected.items():
         entry = entries[key]
         if entry.shape != bundle.shape:

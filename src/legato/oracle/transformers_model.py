@@ -17,7 +17,7 @@ def transformers_model(
     device = torch.device(device)
     with torch.device("meta"):  # nothing is allocated or initialised only to be overwritten
         model = AutoModelForCausalLM.from_config(copy.deepcopy(checkpoint.config), dtype=dtype)  # type: ignore[no-untyped-call]
-    weights = {key: checkpoint.state_tensor(key, device).to(dtype) for key in checkpoint.state_keys}
+    weights = {key: checkpoint.state_tensor(key, device, dtype) for key in checkpoint.state_keys}
     if checkpoint.spec.tied_head:
         weights[HEAD_KEY] = weights[EMBEDDING_KEY]
     model.load_state_dict(weights, assign=True)
