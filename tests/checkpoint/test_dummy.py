@@ -9,6 +9,9 @@ from transformers import AutoModelForCausalLM
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.oracle.routing import recorded_routing
 from legato.oracle.transformers_model import transformers_model
+from legato.plan.formats import Format
+from legato.plan.layout import WeightLayout
+from legato.weights.packed import pack
 
 TOKENS = torch.randint(256, (96,), generator=torch.Generator().manual_seed(0)).tolist()
 
@@ -30,6 +33,23 @@ def test_tensors_depend_on_their_name_alone(tmp_path, device):
         assert torch.equal(tensor, checkpoint.tensor(name, device))
     assert not torch.equal(tensors["layers.0.gate"], tensors["layers.1.gate"])
     assert torch.equal(global_state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_lossless_packing_meets_more_escapes_than_in_trained_weights(tmp_path, device):
+    config = TINY["llama"] | {
+        "hidden_size": 2048,
+        "head_dim": 64,
+        "num_attention_heads": 4,
+        "vocab_size": 8192,
+    }
+    checkpoint = open_checkpoint(write_config(config, tmp_path), "dummy")
+    rows = checkpoint.tensor("embedding", torch.device(device))
+    packed = pack(rows, WeightLayout(checkpoint.spec).matrices["embedding"], Format.LOSSLESS)
+    assert 1.15e-4 < packed.escapes / rows.numel() < 1.45e-4  # SmolLM2 has 1.035e-4
+    assert (packed.format, packed.extended_tiles) == (Format.LOSSLESS, 0)
+    row, column = (rows.abs() < 2**-19 * rows.std()).nonzero().T
+    assert len((row % 8 * 4 + column % 32 // 8).unique()) == 32  # every lane of a warp has some
 
 
 @pytest.mark.parametrize("name", ["llama-biases", "qwen3", "granite"])

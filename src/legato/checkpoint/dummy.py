@@ -18,6 +18,11 @@ _BRANCH_SUM_STD = 1.0  # of all attentions or all MLPs, relative to the embeddin
 _BIAS_SHARE = 0.25  # of the projection's output
 _GAIN_SPREAD = 0.2
 
+# Lossless packing keeps tiny weights apart, at a cost. Of a million trained weights about 104 are that
+# small, and of Gaussian ones 70 to 97, by their scale. These add 43, so that timings do not flatter it.
+_TINY_STRIDE = 23_003  # odd, so that they visit every column
+_TINY_FACTOR = 2.0**-20
+
 
 class DummyWeights:
     def __init__(self, spec: ModelSpec) -> None:
@@ -26,7 +31,8 @@ class DummyWeights:
 
     def slices(self, name: str, device: torch.device) -> Iterator[torch.Tensor]:
         mean, std = self._distribution(name)
-        generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
+        seed = zlib.crc32(name.encode())
+        generator = torch.Generator(device).manual_seed(seed)
         # Drawing straight into bf16 would use only a few hundred distinct random values on a CPU.
         dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
         for shape in slice_shapes(self._shapes[name]):
@@ -35,6 +41,8 @@ class DummyWeights:
                 # The input's embedding is still in the stream. With gains of one sign, a tied head would
                 # find it there and only repeat the input.
                 rows[::2].neg_()
+            if rows.ndim == 2:
+                rows.view(-1)[seed % _TINY_STRIDE :: _TINY_STRIDE].mul_(_TINY_FACTOR)
             yield rows.bfloat16()
 
     def _distribution(self, name: str) -> tuple[float, float]:
