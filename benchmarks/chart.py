@@ -1,4 +1,4 @@
-"""Draw time per token against the read ceiling, from the output of `legato bench --json`."""
+"""Draw time per token against the read ceiling of bf16, from the output of `legato bench --json`."""
 
 import argparse
 import json
@@ -9,54 +9,65 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 RUNNERS = {
-    "legato": ("Legato", "#0b6bcb"),
+    "fp8": ("Legato, FP8 (lossy)", "#4fb3a5"),
+    "lossless": ("Legato, lossless", "#0b6bcb"),
+    "none": ("Legato, bf16", "#8fc0ee"),
     "graph": ("torch.compile, CUDA graph", "#8d99a6"),
     "transformers": ("transformers", "#ccd3da"),
 }
 CEILING_STYLE = {"color": "#c2410c", "linestyle": "--", "linewidth": 1.3}
 # In ceilings. transformers lies so far beyond that a bar to scale would flatten the others.
-AXIS_END = 4.0
+AXIS_END = 3.0
 LONGEST_BAR = 0.97 * AXIS_END
 
 
 def draw(reports: list[dict]) -> Figure:
-    """A group of bars for each model and prompt length, all in units of that group's ceiling."""
-    cases = [(report, decode) for report in reports for decode in report["decode"]]
-    rows = sum(len(RUNNERS.keys() & decode["per_token"]) + 1 for _, decode in cases)
+    """A group of bars for each model and prompt length, all in units of that group's bf16 ceiling."""
+    cases = [(report, decode, times(report, decode)) for report in reports for decode in report["decode"]]
+    rows = sum(len(bars) + 1 for *_, bars in cases)
     figure = Figure(figsize=(9, 1.5 + 0.24 * rows), dpi=160, layout="constrained")
     axes = figure.subplots()
     top, ticks = 0, {}
-    for report, decode in cases:
-        runners = [runner for runner in RUNNERS if runner in decode["per_token"]]
-        for row, runner in enumerate(runners, top):
-            draw_bar(axes, row, runner, decode["per_token"][runner]["median"], decode["ceiling_seconds"])
-        ticks[top + (len(runners) - 1) / 2] = case_name(report, decode)
-        top += len(runners) + 1
+    for report, decode, bars in cases:
+        for row, (runner, seconds) in enumerate(bars.items(), top):
+            draw_bar(axes, row, runner, seconds, decode["bf16_ceiling_seconds"])
+        ticks[top + (len(bars) - 1) / 2] = case_name(report, decode)
+        top += len(bars) + 1
     axes.axvline(1, **CEILING_STYLE)
     axes.set(
-        xlim=(0, AXIS_END), ylim=(top - 1, -1), xlabel="Time per token, in multiples of the read ceiling"
+        xlim=(0, AXIS_END), ylim=(top - 1, -1), xlabel="Time per token, in multiples of the bf16 ceiling"
     )
     axes.set_xticks(range(int(AXIS_END) + 1))
     axes.set_yticks(list(ticks), list(ticks.values()))
     axes.tick_params(left=False)
     axes.spines[["top", "right"]].set_visible(False)
     cards = " and ".join(sorted({report["hardware"] for report in reports}))
-    figure.suptitle(f"Time per token on {cards}: bf16, batch 1, shorter is better", fontweight="bold")
-    shown = [RUNNERS[runner] for runner in RUNNERS if any(runner in d["per_token"] for _, d in cases)]
+    figure.suptitle(f"Time per token on {cards}: batch 1, shorter is better", fontweight="bold")
+    shown = [RUNNERS[runner] for runner in RUNNERS if any(runner in bars for *_, bars in cases)]
     legend = [Patch(color=colour, label=label) for label, colour in shown]
-    legend.append(Line2D([], [], label="a plain read of a step's weights and KV", **CEILING_STYLE))
-    figure.legend(handles=legend, loc="outside lower center", ncols=len(legend), frameon=False, fontsize=9)
+    legend.append(Line2D([], [], label="a plain read of a step's bf16 weights and KV", **CEILING_STYLE))
+    figure.legend(handles=legend, loc="outside lower center", ncols=3, frameon=False, fontsize=9)
     return figure
+
+
+def times(report: dict, decode: dict) -> dict[str, float]:
+    """Of each format and peer that was timed at the position of `decode`, in the order of RUNNERS."""
+    found = dict(decode["per_token"])
+    for own in (report, *report["other_formats"]):
+        for case in own["decode"]:
+            if case["position"] == decode["position"]:
+                found[own["weights"]["quantization"]] = case["per_token"]["legato"]
+    return {runner: found[runner]["median"] for runner in RUNNERS if runner in found}
 
 
 def draw_bar(axes, row: int, runner: str, seconds: float, ceiling: float) -> None:
     length, colour = seconds / ceiling, RUNNERS[runner][1]
-    label = f"{seconds * 1e6:,.0f} µs, {ceiling / seconds:.0%} of the ceiling"
+    label = f"{seconds * 1e6:,.0f} µs, {ceiling / seconds:.0%} of the bf16 ceiling"
     axes.barh(row, min(length, LONGEST_BAR), height=0.88, color=colour)
     if length > LONGEST_BAR:
         axes.plot(LONGEST_BAR, row, marker=">", markersize=13, markeredgewidth=0, color=colour)
         label = f"{label}; the bar would reach {length:.1f}"
-    inside = length > 0.7 * AXIS_END
+    inside = length > 0.65 * AXIS_END
     axes.annotate(
         label,
         (min(length, LONGEST_BAR) if inside else max(length, 1), row),
@@ -65,7 +76,7 @@ def draw_bar(axes, row: int, runner: str, seconds: float, ceiling: float) -> Non
         ha="right" if inside else "left",
         va="center",
         fontsize=9,
-        fontweight="bold" if runner == "legato" else "normal",
+        fontweight="bold" if runner == "lossless" else "normal",
     )
 
 
@@ -79,7 +90,7 @@ def case_name(report: dict, decode: dict) -> str:
 def read_report(path: str) -> dict:
     try:
         report = json.loads(Path(path).read_text())
-        has_ceilings = all(decode["ceiling_seconds"] for decode in report["decode"])
+        has_ceilings = all(decode["bf16_ceiling_seconds"] for decode in report["decode"])
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise argparse.ArgumentTypeError(f"{path} is no output of legato bench --json: {error}") from error
     if not has_ceilings:

@@ -13,6 +13,7 @@ import shlex
 import signal
 import sys
 import traceback
+from collections.abc import Sequence
 from contextlib import redirect_stdout
 from itertools import pairwise
 from pathlib import Path
@@ -20,37 +21,54 @@ from pathlib import Path
 from legato.bench.progress import progress
 
 SHAPES = Path(__file__).parent / "shapes"
-EVERY_MODEL = "--load-format dummy --compare transformers --json"
-BATCHES = "--batch 8 --batch 16 --batch 32 --batch 64"
+EVERY_MODEL = "--load-format dummy --repeats 3 --json"
+FORMATS = ("lossless", "none", "fp8")  # speculation, serving and the peers go with the first
+SMALL, DENSE, EXPERTS = "Llama-3.2-1B", "Qwen3-8B", "Qwen3-30B-A3B"
 MODELS = {
-    "Llama-3.2-1B": f"--position 4096 --position 32768 {BATCHES} --serving all",
-    "Qwen3-30B-A3B": "--position 32768 --batch 8 --repeats 3",
-    "Qwen3-8B": f"{BATCHES} --serving pause --repeats 3",
-    "Llama-3.1-8B": "--repeats 3",
-    "OLMoE-1B-7B": "",
-    "Qwen3-0.6B": "",
-    "Qwen2.5-0.5B": "",
+    **dict.fromkeys(
+        (SMALL, DENSE, EXPERTS, "Llama-3.1-8B", "OLMoE-1B-7B", "Qwen3-0.6B", "Qwen2.5-0.5B"), FORMATS
+    ),
+    "Mixtral-8x7B": ("fp8",),
 }
+# The options that each part adds, by model. Every command times one sequence, and the first token.
+PARTS = {
+    "formats": {},
+    "batches": dict.fromkeys((SMALL, DENSE), "--batch 8 --batch 16"),
+    "context": dict.fromkeys((SMALL, DENSE), "--position 4096"),
+    "speculation": dict.fromkeys((SMALL, DENSE), "--speculation"),
+    "expert-batches": {EXPERTS: "--batch 8 --batch 16"},
+    "large-batches": dict.fromkeys((SMALL, DENSE), "--batch 32 --batch 64"),
+    "long-context": dict.fromkeys((SMALL, EXPERTS), "--position 32768"),
+    "serving": {SMALL: "--serving all", DENSE: "--serving pause"},
+    "transformers": {model: "--compare transformers" for model in MODELS if "none" in MODELS[model]},
+}
+DEFAULT_PARTS = ("formats", "batches", "context", "speculation")
 
 
-def command(model: str, extra: list[str]) -> list[str]:
-    return ["bench", os.path.relpath(SHAPES / model), *f"{MODELS[model]} {EVERY_MODEL}".split(), *extra]
+def command(model: str, formats: list[str], parts: Sequence[str]) -> list[str]:
+    options = [f"--quantization {name}" for name in formats] + [PARTS[part].get(model, "") for part in parts]
+    return ["bench", os.path.relpath(SHAPES / model), *" ".join([*options, EVERY_MODEL]).split()]
 
 
-def compile_kernels(models: list[str]) -> None:
+def builds(words: list[str]) -> list[tuple[str, str, int | None, bool]]:
+    """What a command needs compiled, as the first arguments of `compile_one`."""
+    from legato.plan.abi import WIDTHS
+
+    formats = [name for option, name in pairwise(words) if option == "--quantization"]
+    batches = [int(size) for option, size in pairwise(words) if option == "--batch"]
+    widest = next((width for width in WIDTHS if width >= max(batches, default=1)), WIDTHS[-1])
+    widths = [*(width for width in WIDTHS if width <= widest), None]
+    plain = [(words[1], name, width, False) for name in formats for width in widths]
+    return plain + [(words[1], formats[0], width, True) for width in WIDTHS[1:] if "--speculation" in words]
+
+
+def compile_kernels(commands: list[list[str]]) -> None:
     """Fill the cache on all cores at once. One after another, the compiles would outlast the timings."""
     import torch
 
     from legato.backends.select import choose_backend
-    from legato.plan.abi import WIDTHS
 
-    jobs = []
-    for model in models:
-        words = MODELS[model].split()
-        batches = [int(size) for option, size in pairwise(words) if option == "--batch"]
-        widest = next((width for width in WIDTHS if width >= max(batches, default=1)), WIDTHS[-1])
-        jobs += [(model, width) for width in WIDTHS if width <= widest]
-    jobs += [(model, None) for model in models]
+    jobs = [job for words in commands for job in builds(words)]
     # Forked, so that they need not import; and before CUDA starts, which does not survive a fork.
     with multiprocessing.get_context("fork").Pool(min(len(jobs), os.cpu_count() or 1)) as pool:
         if (choice := choose_backend("auto")).name == "cuda":
@@ -59,20 +77,22 @@ def compile_kernels(models: list[str]) -> None:
             pool.starmap(compile_one, [(*job, sms) for job in jobs], chunksize=1)
 
 
-def compile_one(model: str, width: int | None, sms: int) -> None:
+def compile_one(folder: str, quantization: str, width: int | None, speculative: bool, sms: int) -> None:
     """The decode kernel of that batch width, or for None the kernels of prefill."""
     from legato.backends.prefill_kernels import compile_prefill
     from legato.checkpoint.checkpoint import open_checkpoint
     from legato.jit.compiler import compile_kernel
     from legato.jit.header import DECODE_ENTRY, decode_header
-    from legato.plan.planner import plan
+    from legato.plan.planner import plan_unchecked
     from legato.plan.program import Machine
+    from legato.weights.tiled import format_of
 
-    spec = open_checkpoint(SHAPES / model, "dummy").spec
+    checkpoint = open_checkpoint(folder, "dummy").with_quantization(quantization)
     if width is None:
-        compile_prefill(spec)
-    else:
-        compile_kernel(DECODE_ENTRY, decode_header(plan(spec, Machine(sms), width=width)))
+        compile_prefill(checkpoint.spec, format_of(checkpoint))
+    else:  # the command checks the program before it runs
+        program = plan_unchecked(checkpoint.spec, Machine(sms), width=width, speculative=speculative)
+        compile_kernel(DECODE_ENTRY, decode_header(program, format=format_of(checkpoint)))
 
 
 def run(arguments: list[str], output: Path) -> bool:
@@ -98,24 +118,29 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other options go to every command.")
     parser.add_argument("folder", type=Path, help="where the JSON files go")
     parser.add_argument("--model", action="append", choices=MODELS, help="only this one; may repeat")
+    parser.add_argument("--quantization", action="append", choices=FORMATS, help="only this one; may repeat")
+    part_help = f"may repeat; by default {', '.join(DEFAULT_PARTS)}"
+    parser.add_argument("--part", action="append", choices=PARTS, help=part_help)
     graph_help = "compare this model with the CUDA graph too, which is slow to compile; may repeat"
     parser.add_argument("--graph", action="append", choices=MODELS, default=[], help=graph_help)
     options, extra = parser.parse_known_args()
-    models = options.model or list(MODELS)
+    commands = {}
+    for model in options.model or MODELS:
+        if formats := [name for name in options.quantization or FORMATS if name in MODELS[model]]:
+            graph = ["--compare", "graph"] * (model in options.graph)
+            commands[model] = command(model, formats, options.part or DEFAULT_PARTS) + graph + extra
+    if not commands:
+        parser.error("none of these models is timed in these formats")
     options.folder.mkdir(parents=True, exist_ok=True)
 
     progress("Importing")
     importlib.import_module("legato.bench.run")
     gc.freeze()  # each model ends in a collection, which need not walk all of torch
     try:
-        compile_kernels(models)
+        compile_kernels([*commands.values()])
     except Exception:  # the command that needs the kernel will try again, and fail alone
         traceback.print_exc()
-    failed = []
-    for model in models:
-        graph = ["--compare", "graph"] * (model in options.graph)
-        if not run(command(model, graph + extra), options.folder / f"{model}.json"):
-            failed.append(model)
+    failed = [model for model, words in commands.items() if not run(words, options.folder / f"{model}.json")]
     progress(f"Failed, in whole or in part: {', '.join(failed)}" if failed else "Done")
     sys.exit(bool(failed))
 

@@ -10,7 +10,20 @@ from tiny_models import TINY, write_config
 from typer.testing import CliRunner
 
 from legato.bench import run, serving
-from legato.bench.report import CachedPrefix, Decode, FirstToken, KernelCosts, Pause, Report, Runs, Seconds
+from legato.bench.report import (
+    CachedPrefix,
+    Decode,
+    DraftedReply,
+    DraftPass,
+    FirstToken,
+    HeldWeights,
+    KernelCosts,
+    Pause,
+    Report,
+    Runs,
+    Seconds,
+    Speculation,
+)
 from legato.bench.table import print_report
 from legato.cli.main import app
 
@@ -31,7 +44,7 @@ def gpu_report():
     per_token = {"legato": Seconds(1e-3, 0.99e-3, 1.01e-3), "transformers": Seconds.of([0.016])}
     report = Report("org/model", "dummy", "cuda", "Card", {"torch": "2"}, 128, 5, Runs(16, 3))
     reads = {"step_bytes": 2_400_000_000, "experts_used": 8, "ceiling_seconds": 0.8e-3, "share": 0.8}
-    report.decode = [Decode(32, per_token | {"http": Seconds.of([1.02e-3])}, **reads)]
+    report.decode = [Decode(32, per_token | {"http": Seconds.of([1.02e-3])}, 1.06e-3, 1.06, **reads)]
     report.first_token = [FirstToken(32, {"legato": Seconds.of([0.018]), "http": Seconds.of([0.0195])})]
     batch = report.add_batch(8, Seconds.of([1.25e-3]))
     batch.experts_used, batch.share = 51.5, 0.91
@@ -39,6 +52,19 @@ def gpu_report():
     report.cached_prefix = CachedPrefix(4096, 32, Seconds.of([0.0044]))
     report.pause = Pause(16_000, Seconds.of([0.077]))
     report.kernel = KernelCosts(7.0, 0.004, 1_250_000_000)
+    report.weights = HeldWeights("lossless", 1_930_000_000, 2_500_000_000, ["head"], 1.27e-4, 17)
+    rejected = DraftedReply(7, Seconds.of([1.021e-3]), Seconds.of([1e-3]), 1.021, 0.992, 0.008, 14, 1)
+    loop = DraftedReply(7, Seconds.of([0.16e-3]), Seconds.of([1e-3]), 0.16, 1, 1, 108, 108)
+    passes = [DraftPass(32, 8, 7.94, Seconds.of([1.09e-3]), Seconds.of([1e-3]), 1.09)]
+    report.speculation = Speculation(passes, rejected, loop)
+
+    bf16 = Report("org/model", "dummy", "cuda", "Card", {"torch": "2"}, 128, 5)
+    bf16.weights = HeldWeights("none", 2_500_000_000, 2_500_000_000)
+    bf16.decode = [Decode(32, {"legato": Seconds.of([1.234e-3])}, 1.06e-3, 0.859, ceiling_seconds=1.06e-3)]
+    bf16.add_first_token(32, {"legato": Seconds.of([0.0171])})
+    bf16.add_batch(8, Seconds.of([11.25e-3]))
+    report.other_formats = [bf16]
+    report.compare_formats()
     return report
 
 
@@ -64,6 +90,51 @@ def test_the_table_of_a_gpu_has_every_figure(gpu_report, capsys):
     words = capsys.readouterr().out.split()
     assert {"1,000.0", "2.0%", "80.0%", "16.00x", "3.00", "18.00", "7.0", "0.004", "1.25"} <= set(words)
     assert {"6,400.0", "1.250x", "51.5", "91.0%", "+1.3%", "+2.0%", "+1.50", "4.40", "77.0"} <= set(words)
+
+
+def test_the_table_sets_the_formats_side_by_side(gpu_report, capsys):
+    print_report(gpu_report)
+    text = capsys.readouterr().out
+    lines = [" ".join(line.split()) for line in text.splitlines()]
+    assert "32 lossless 1,000.0 2.0% 1.234x 800.0 80.0% 106.0%" in lines
+    assert "8 lossless 1,250.0 0.0% 6,400.0 1.250x 9.000x 51.5 91.0%" in lines
+    assert lines.index("32 Legato none 17.10 0.0% 1.000x") > lines.index(
+        "32 Legato lossless 18.00 0.0% 0.950x"
+    )
+    assert "32 8 7.94 1,090.0 0.0% 1,000.0 1.090x" in lines
+    for phrase in (
+        "1,930.0 MB, 77.2% of bf16; matrices left in bf16: 1",
+        "escapes per weight: 1.27e-04; extended tiles: 17",
+        "rejected: +2.1% time per token",
+        "drafts at 99.2% of positions, and the first is right at 0.8%",
+        "Upper bound of speculation, a loop: 6.25 times as fast",
+    ):
+        assert phrase in text
+
+
+def test_a_lossless_default_is_timed_beside_none(bench, monkeypatch):
+    monkeypatch.setattr(run, "choose_quantization", lambda _, model, __: model.with_quantization("lossless"))
+    report = json.loads(bench("--device", "cpu", "--serving", "sampling", "--json").stdout)
+    (bf16,) = report["other_formats"]
+    assert [own["weights"]["quantization"] for own in (report, bf16)] == ["lossless", "none"]
+    for part, times in (("decode", "per_token"), ("first_token", "wait")):
+        (ours,), (theirs,) = report[part], bf16[part]
+        assert ours["speed_up"] == theirs[times]["legato"]["median"] / ours[times]["legato"]["median"]
+        assert list(theirs[times]) == ["legato"]
+    assert report["sampling"] != bf16["sampling"] == {}
+    assert report["weights"]["nbytes"] == bf16["weights"]["nbytes"]  # as torch holds bf16 either way
+
+
+def test_a_format_that_fails_spares_the_others(bench, monkeypatch):
+    load = run._Benchmark._load
+    monkeypatch.setattr(
+        run._Benchmark, "_load", lambda self, name: 1 / 0 if name == "none" else load(self, name)
+    )
+    result = bench("--device=cpu", "--quantization=fp8", "--quantization=none", "--json")
+    assert "quantization none failed: ZeroDivisionError" in result.stderr
+    report = json.loads(result.stdout)
+    assert (report["weights"]["quantization"], report["other_formats"]) == ("fp8", [])
+    assert report["decode"][0]["speed_up"] is None
 
 
 def test_a_batch_of_an_expert_model_reads_more_experts(bench):
@@ -126,15 +197,28 @@ def test_run_all_goes_on_after_a_failure(tmp_path, monkeypatch):
     main = runpy.run_path(str(BENCHMARKS / "run_all.py"))["main"]
     write_config(TINY["olmoe"], tmp_path / "OLMoE-1B-7B")
     monkeypatch.setitem(main.__globals__, "SHAPES", tmp_path)
-    monkeypatch.setitem(main.__globals__, "compile_kernels", lambda models: None)
+    monkeypatch.setitem(main.__globals__, "compile_kernels", lambda commands: None)
     monkeypatch.setattr("gc.freeze", lambda: None)
     models = ["--model", "Qwen3-8B", "--model", "OLMoE-1B-7B"]
-    monkeypatch.setattr(sys, "argv", ["run_all.py", str(tmp_path / "out"), *models, "--device=cpu", *QUICK])
+    options = ["--quantization=none", "--device=cpu", *QUICK]
+    monkeypatch.setattr(sys, "argv", ["run_all.py", str(tmp_path / "out"), *models, *options])
     with pytest.raises(SystemExit, match="True"):
         main()
     (written,) = (tmp_path / "out").iterdir()
     assert written.name == "OLMoE-1B-7B.json"
     assert json.loads(written.read_text())["decode"][0]["experts_used"] == 3
+
+
+def test_run_all_compiles_what_its_commands_need():
+    script = runpy.run_path(str(BENCHMARKS / "run_all.py"))
+
+    def builds(model, formats, parts):
+        return {job[1:] for job in script["builds"](script["command"](model, formats, parts))}
+
+    assert builds("Qwen3-8B", ["fp8"], ["formats"]) == {("fp8", 1, False), ("fp8", None, False)}
+    plain = {(name, width, False) for name in ("lossless", "none") for width in (1, 8, 16, None)}
+    speculative = {("lossless", 8, True), ("lossless", 16, True)}
+    assert builds("Qwen3-8B", ["lossless", "none"], script["DEFAULT_PARTS"]) == plain | speculative
 
 
 @pytest.mark.parametrize(
@@ -148,6 +232,8 @@ def test_run_all_goes_on_after_a_failure(tmp_path, monkeypatch):
         (("--repeats", "0"), "at least 1"),
         (("--batch", "65"), "at most 64"),
         (("--serving", "fast"), "http or all"),
+        (("--quantization", "none", "--quantization", "int4"), "'int4'"),
+        (("--position", "8180", "--speculation"), "19 tokens after position 8,180"),
     ],
 )
 def test_a_bad_option_gets_one_line(bench, arguments, message):
@@ -165,11 +251,17 @@ def test_the_chart_is_drawn_from_the_json(gpu_report, tmp_path, monkeypatch):
     assert picture.read_bytes().startswith(b"\x89PNG")
 
 
+def test_the_chart_has_a_bar_for_each_format_against_the_bf16_ceiling(gpu_report):
+    (axes,) = runpy.run_path(str(BENCHMARKS / "chart.py"))["draw"]([asdict(gpu_report)]).axes
+    assert [bar.get_width() for bar in axes.patches[:2]] == pytest.approx([1 / 1.06, 1.234 / 1.06])
+
+
 @pytest.mark.gpu
 @pytest.mark.slow
 def test_a_gpu_reports_every_figure(bench):
     peers = "--compare", "graph", "--compare", "transformers"
-    result = bench("--device", "cuda", *peers, "--batch", "8", "--serving", "all", "--json")
+    formats = "--quantization", "lossless", "--quantization", "none"
+    result = bench("--device", "cuda", *peers, *formats, "--batch", "8", "--serving", "all", "--json")
     assert result.exception is None
     report = json.loads(result.stdout)
     (decode,) = report["decode"]
@@ -179,3 +271,6 @@ def test_a_gpu_reports_every_figure(bench):
     assert [first["prompt_tokens"] for first in report["first_token"]] == [32, 4096]
     assert report["kernel"]["cached_compile_seconds"] < 0.5
     assert report["kernel"]["extra_memory_bytes"] > 0
+    assert report["weights"]["escape_rate"] > 0
+    assert decode["step_bytes"] < report["other_formats"][0]["decode"][0]["step_bytes"]
+    assert min(decode["bf16_share"], decode["speed_up"]) > 0

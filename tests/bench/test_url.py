@@ -92,5 +92,6 @@ def test_a_refused_connection_is_explained():
 def test_bad_options_send_nothing(server):
     assert "must be like" in bench(server.url.removeprefix("http://")).stderr
     assert "no user" in bench(server.url.replace("//", "//me:secret@")).stderr
-    assert "cannot go with --url" in bench(server.url, "--serving", "all").stderr
+    for option in ("--serving=all", "--quantization=fp8", "--speculation"):
+        assert "cannot go with --url" in bench(server.url, option).stderr
     assert server.requests == []

@@ -10,7 +10,7 @@ from legato.checkpoint.checkpoint import open_checkpoint
 from legato.oracle.trace.record import record
 from legato.oracle.trace.run import trace_model
 from legato.oracle.trace.summary import EMULATOR_CAVEAT, summary
-from legato.plan.abi import SPAN_POSITIONS, Op
+from legato.plan.abi import HEADER_BYTES, SPAN_POSITIONS, Op
 
 LAYER = [Op.QKV, Op.ATTEND, Op.OUT, Op.GATE_UP, Op.DOWN]
 PAGES = range(8)
@@ -81,12 +81,21 @@ def test_a_long_context_adds_the_merge(kernel):
 @pytest.mark.parametrize("device", ["cpu", "emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("routing", ["same", "spread"])
 def test_a_batch_counts_each_chosen_expert_once(device, routing, tiny_model):
-    trace = trace_model(str(tiny_model("olmoe", routing)), 3, batch=4, device=device, num_sms=3)
+    trace = trace_model(
+        str(tiny_model("olmoe", routing)), 3, batch=4, device=device, quantization="none", num_sms=3
+    )
     layers, expert_bytes = 2, 2 * 256 * 70
     used = trace.op_bytes[Op.EXPERT_DOWN] / layers / expert_bytes
     assert used == 3 if routing == "same" else 3 < used <= 4 * 3
     assert [end > start for start, end in trace.routing_gaps] == [True] * layers
     assert len(trace.layer_bounds) == layers
+
+
+@pytest.mark.parametrize("device", ["emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_bytes_are_those_of_the_format(device, tiny_model):
+    trace = trace_model(str(tiny_model("llama")), 3, device=device, quantization="lossless", num_sms=3)
+    layers, blocks = 2, 192 // 8
+    assert trace.op_bytes[Op.OUT] == layers * blocks * (8 * 192 * 12 // 8 + HEADER_BYTES)
 
 
 def test_the_emulator_claims_no_speed(kernel_trace):

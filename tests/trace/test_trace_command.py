@@ -34,6 +34,10 @@ def test_one_run_prints_the_breakdown_and_writes_every_file(on_cpu, tmp_path):
     assert picture.read_bytes().startswith(b"\x89PNG")
 
 
+def test_the_title_names_the_format(on_cpu):
+    assert "random weights, fp8\n" in trace(*on_cpu, "--position", 1, "--quantization", "fp8").stdout
+
+
 def test_the_earliest_position_needs_no_prompt(on_cpu):
     assert "the step at position 1\n" in trace(*on_cpu, "--position", 1).stdout
 
@@ -45,9 +49,10 @@ def test_the_earliest_position_needs_no_prompt(on_cpu):
         ("--position", 4096, "last is 4,095"),
         ("--batch", 17, "batch must be"),
         ("--num-sms", 0, "num_sms"),
+        ("--quantization", "int4", "'int4'"),
     ],
 )
-def test_a_number_out_of_range_is_refused(on_cpu, option, value, complaint):
+def test_a_value_out_of_range_is_refused(on_cpu, option, value, complaint):
     result = trace(*on_cpu, option, value)
     assert result.exit_code == 1
     assert complaint in result.stderr

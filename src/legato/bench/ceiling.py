@@ -6,6 +6,7 @@ import statistics
 import torch
 from torch import Tensor
 
+from legato.errors import DeviceError
 from legato.jit.compiler import compile_kernel
 from legato.jit.launch import Kernel
 
@@ -14,8 +15,10 @@ NEEDLE = 0x5EED5EED
 
 _VECTOR_BYTES = 16
 _SHAPES = ((32, 512), (4, 512), (256, 256))  # blocks for each SM, and threads; the fastest counts
-_READS = 8  # back to back in one timing
+_READS = 4  # back to back in one timing
 _TIMINGS = 3
+_FREE_SHARE = 0.8
+_FEWEST_BYTES = 10**9  # that may stand for more: twenty times the L2 cache
 
 
 class StreamingRead:
@@ -42,12 +45,24 @@ class StreamingRead:
         return float(start.elapsed_time(end)) / 1e3 / _READS
 
 
-def ceiling_seconds(weights: Tensor, weight_bytes: int, kv_bytes: int) -> float:
-    """The time to read that many bytes: of the loaded `weights`, and for the KV, of a random buffer.
+def ceiling_seconds(device: torch.device, weight_bytes: int, kv_bytes: int) -> float:
+    """The time to read that many random bytes, as zeros can read faster. `device` is the current GPU.
 
-    The KV pool itself will not do, as much of it is unwritten and zeros can read faster than real data.
+    If they do not fit beside the model, it reads as many as do, and scales the time.
     """
-    loaded = weights.view(torch.uint8)[: weight_bytes - weight_bytes % _VECTOR_BYTES]
-    rest = torch.empty(weight_bytes + kv_bytes - loaded.nbytes, dtype=torch.uint8, device=weights.device)
-    read = StreamingRead(loaded, rest.random_())
-    return min(statistics.median(read.seconds(*shape) for _ in range(_TIMINGS)) for shape in _SHAPES)
+    torch.cuda.empty_cache()  # what prefill has left is in pieces too small to be of use
+    fraction = fraction_that_fits(weight_bytes + kv_bytes, torch.cuda.mem_get_info(device)[0])
+    sizes = (round(fraction * nbytes) for nbytes in (weight_bytes, kv_bytes))
+    read = StreamingRead(*(torch.empty(size, dtype=torch.uint8, device=device).random_() for size in sizes))
+    fastest = min(statistics.median(read.seconds(*shape) for _ in range(_TIMINGS)) for shape in _SHAPES)
+    return fastest / fraction
+
+
+def fraction_that_fits(nbytes: int, free: int) -> float:
+    room, needed = _FREE_SHARE * free, min(nbytes, _FEWEST_BYTES)
+    if room < needed:
+        raise DeviceError(
+            f"timing a plain read takes {needed / _FREE_SHARE / 1e9:.2f} GB of GPU memory, "
+            f"and {free / 1e9:.2f} GB is free"
+        )
+    return min(room / nbytes, 1)

@@ -1,14 +1,18 @@
-"""What the kernel costs apart from its running time: compiling, and memory."""
+"""What a model costs apart from its running time: compiling, and memory."""
 
 import gc
+import math
 
 import torch
 
 from legato.backends.cuda import CudaBackend
-from legato.bench.report import KernelCosts
-from legato.bench.traffic import stored_weight_bytes
+from legato.backends.kernel_backend import KernelBackend
+from legato.backends.protocol import Backend
+from legato.bench.report import HeldWeights, KernelCosts
+from legato.bench.traffic import packed_matrices, stored_weight_bytes
 from legato.jit.compiler import compile_kernel
 from legato.jit.header import DECODE_ENTRY, decode_header
+from legato.plan.formats import Format
 
 
 def release_memory(device: torch.device) -> int:
@@ -22,10 +26,26 @@ def release_memory(device: torch.device) -> int:
     return torch.cuda.memory_reserved(device)
 
 
+def held_weights(backend: Backend, quantization: str) -> HeldWeights:
+    bf16_bytes = stored_weight_bytes(backend.program.spec)
+    if not isinstance(backend, KernelBackend):
+        return HeldWeights(quantization, bf16_bytes, bf16_bytes)
+    weights = backend.weights
+    held = HeldWeights(quantization, weights.nbytes, bf16_bytes)
+    if weights.format is not Format.BF16:
+        held.bf16_matrices = [name for name, own in weights.packed.items() if own.format is Format.BF16]
+    if lossless := [own for own in packed_matrices(backend) if own.format is Format.LOSSLESS]:
+        shapes = backend.program.spec.tensor_shapes()
+        count = sum(math.prod(shapes[name]) for own in lossless for name in own.matrix.parts)
+        held.escape_rate = sum(own.escapes for own in lossless) / count
+        held.extended_tiles = sum(own.extended_tiles for own in lossless)
+    return held
+
+
 def kernel_costs(backend: CudaBackend) -> KernelCosts:
     """Call it after the backend has done its work, and before anything else takes GPU memory."""
-    cubin = compile_kernel(DECODE_ENTRY, decode_header(backend.program))
-    weights_and_kv = stored_weight_bytes(backend.program.spec) + backend.kv.data.nbytes
+    cubin = compile_kernel(DECODE_ENTRY, decode_header(backend.program, format=backend.weights.format))
+    weights_and_kv = backend.weights.nbytes + backend.kv.data.nbytes
     return KernelCosts(cubin.compile_seconds, cubin.seconds, _peak_bytes(backend.device) - weights_and_kv)
 
 

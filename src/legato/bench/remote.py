@@ -14,9 +14,10 @@ _COMMON_IDS = range(10, 256)  # the model is only a name here, and every vocabul
 
 
 def run_remote_benchmark(model: str, url: str, workload: Workload) -> Report:
-    if workload.compare or workload.serving:
+    if workload.compare or workload.serving or workload.quantizations or workload.speculation:
         raise InputError(
-            "--compare and --serving need the model in this process, so they cannot go with --url"
+            "--compare, --serving, --quantization and --speculation need the model in this process, "
+            "so they cannot go with --url"
         )
     client, runs = Client(url, model, os.environ.get(API_KEY_VARIABLE)), workload.runs
     report = Report(model, None, "server", url, {"legato": __version__}, runs.new_tokens, runs.repeats)

@@ -35,6 +35,7 @@ class StepReads:
     experts_used: float | None = None  # by a layer that has any
     ceiling_seconds: float | None = None  # a plain read of `step_bytes`, where the kernel runs on a GPU
     share: float | None = None  # the ceiling over Legato's median
+    speed_up: float | None = None  # the time with quantization "none" over this one, if both were timed
 
 
 @dataclass
@@ -43,6 +44,8 @@ class Decode(StepReads):
 
     position: int
     per_token: dict[str, Seconds]  # by runner: legato, and any of http, transformers and graph; or server
+    bf16_ceiling_seconds: float | None = None  # a plain read of the same step with bf16 weights
+    bf16_share: float | None = None  # that over Legato's median: above 1, no bf16 engine can keep up
 
 
 @dataclass
@@ -59,6 +62,7 @@ class Batch(StepReads):
 class FirstToken:
     prompt_tokens: int
     wait: dict[str, Seconds]  # by runner
+    speed_up: float | None = None  # like a step's
 
 
 @dataclass(frozen=True)
@@ -84,7 +88,53 @@ class KernelCosts:
 
 
 @dataclass
+class HeldWeights:
+    quantization: str
+    nbytes: int
+    bf16_bytes: int  # what they take with quantization "none"
+    bf16_matrices: list[str] | None = None  # those left so, where a kernel was asked for another format
+    # Of the matrices that are lossless, if any is.
+    escape_rate: float | None = None  # escapes for each weight
+    extended_tiles: int | None = None
+
+
+@dataclass(frozen=True)
+class DraftPass:
+    """A pass of one sequence that checks drafts from a lookup, after a prompt of `position` tokens."""
+
+    position: int
+    drafts: int  # asked for; the pass has a row more
+    drafts_checked: float  # by the mean timed pass
+    per_pass: Seconds
+    plain_step: Seconds
+    ratio: float  # of the two
+
+
+@dataclass(frozen=True)
+class DraftedReply:
+    """The same reply through the engine with n-gram speculation and without, from request to last token."""
+
+    drafts: int  # the most in a pass
+    per_token: Seconds
+    plain_per_token: Seconds
+    ratio: float  # of the two
+    found: float  # the share of the reply's tokens for which a lookup has a draft
+    first_right: float  # and for which that draft is right
+    drafted: float  # the engine's own counts, for the mean timed reply
+    accepted: float
+
+
+@dataclass
+class Speculation:
+    passes: list[DraftPass] = field(default_factory=list)
+    rejected: DraftedReply | None = None  # a random text, whose drafts are found but wrong
+    upper_bound: DraftedReply | None = None  # a loop, whose every draft is right
+
+
+@dataclass
 class Report:
+    """Of one format of the weights. Serving, speculation and the peers are timed beside the first alone."""
+
     model: str
     load_format: str | None  # None for a server at a URL
     backend: str
@@ -101,6 +151,14 @@ class Report:
     pause: Pause | None = None
     kernel: KernelCosts | None = None
     failures: dict[str, str] = field(default_factory=dict)  # why a part that was asked for is missing
+    weights: HeldWeights | None = None  # None for a server at a URL
+    speculation: Speculation | None = None
+    other_formats: list["Report"] = field(default_factory=list)
+
+    @property
+    def formats(self) -> dict[str, "Report"]:
+        """This report and those of the other formats, by quantization. A server's has no name."""
+        return {own.weights.quantization if own.weights else "": own for own in (self, *self.other_formats)}
 
     def add_decode(self, position: int, per_token: dict[str, Seconds]) -> None:
         if known := next((decode for decode in self.decode if decode.position == position), None):
@@ -118,6 +176,24 @@ class Report:
         alone = next(iter(self.decode[0].per_token.values()))
         self.batches.append(Batch(sequences, step, step.median / alone.median, sequences / step.median))
         return self.batches[-1]
+
+    def compare_formats(self) -> None:
+        """Fill in the speed-ups, if quantization "none" is among the formats."""
+        if self.other_formats and (bf16 := self.formats.get("none")):
+            baseline = {case: seconds for case, _, seconds in bf16._cases()}
+            for report in self.formats.values():
+                for case, figures, seconds in report._cases():
+                    if case in baseline:
+                        figures.speed_up = baseline[case].median / seconds.median
+
+    def _cases(self) -> Iterator[tuple[tuple[str, int], StepReads | FirstToken, Seconds]]:
+        for decode in self.decode:
+            yield ("decode", decode.position), decode, decode.per_token["legato"]
+        for batch in self.batches:
+            yield ("batch", batch.sequences), batch, batch.step
+        for first in self.first_token:
+            if "legato" in first.wait:  # a peer may have managed a prompt that Legato did not
+                yield ("first token", first.prompt_tokens), first, first.wait["legato"]
 
     @contextmanager
     def attempt(self, part: str) -> Iterator[None]:

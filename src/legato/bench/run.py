@@ -1,11 +1,13 @@
 """One benchmark of one model: Legato, its read ceiling, its server and its peers, in the same run."""
 
 from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import partial
 
 import torch
 
-from legato.backends.select import BackendChoice, choose_backend
-from legato.bench import serving
+from legato.backends.select import BackendChoice, check_quantization, choose_backend, choose_quantization
+from legato.bench import passes, serving, speculation
 from legato.bench.costs import release_memory
 from legato.bench.hardware import hardware, versions
 from legato.bench.progress import progress
@@ -46,6 +48,8 @@ class _Benchmark:
     """On a GPU, one copy of the weights is loaded at a time, since a second may not fit."""
 
     def __init__(self, model: str, workload: Workload, device: str, load_format: str) -> None:
+        for quantization in workload.quantizations:
+            check_quantization(quantization)
         choice = choose_backend(device)
         self._model, self._device, self._load_format = model, device, load_format
         self._workload = workload
@@ -57,12 +61,12 @@ class _Benchmark:
         self._long_prompt = self._on_gpu and spec.max_positions >= LONG_PROMPT + FEWEST_TOKENS
         self._check_graph(choice)
         self._context = self._longest_context()
-        backend, runs = choice.for_model(spec).name, workload.runs
-        self.report = Report(
-            model, load_format, backend, hardware(place), versions(place), runs.new_tokens, runs.repeats
-        )
-        self._prompts = Prompts(range(spec.vocab), seed=0)
-        self._stopwatch = Stopwatch(self.report, self._prompts)
+        choice = choice.for_model(spec)
+        self._quantizations = workload.quantizations or self._default_quantizations(choice)
+        setting = (model, load_format, choice.name, hardware(place), versions(place))
+        self._new_report = partial(Report, *setting, workload.new_tokens, workload.repeats)
+        self.report = self._new_report()
+        self._stopwatch = Stopwatch(self.report, Prompts(range(spec.vocab), seed=0))
 
     def run(self) -> None:
         workload, server = self._workload, None
@@ -71,7 +75,8 @@ class _Benchmark:
                 stack.enter_context(torch.cuda.device(self._place))
                 if "http" in workload.serving:  # it imports while we work; on a CPU they would slow us
                     server = stack.enter_context(closing(self._server()))
-            self._time_legato()
+            self._time_legato(self._quantizations[0], workload, self.report, with_peers=True)
+            self._time_other_formats()
             if "http" in workload.serving:
                 progress("Starting legato serve")
                 with self.report.attempt("http"), closing(server or self._server()) as started:
@@ -82,6 +87,10 @@ class _Benchmark:
                         time_peer()
                     release_memory(self._place)
 
+    def _default_quantizations(self, choice: BackendChoice) -> list[str]:
+        default = choose_quantization(choice, self._checkpoint, None).quantization
+        return [default, "none"] if default == "lossless" else [default]
+
     def _check_graph(self, choice: BackendChoice) -> None:
         if "graph" in self._workload.compare and self._spec.experts:
             raise InputError(f"the CUDA graph runs dense models only, and {self._model} has experts")
@@ -91,17 +100,17 @@ class _Benchmark:
     def _longest_context(self) -> int:
         workload, limit = self._workload, self._spec.max_positions
         position = max(*workload.positions, LONGEST_BATCH_PROMPT if workload.batches else 0)
-        if position + workload.new_tokens > limit:
+        tokens = workload.new_tokens
+        if workload.speculation:
+            position, tokens = max(position, speculation.REPLY_PROMPT), tokens + max(passes.DRAFTS)
+        if position + tokens > limit:
             raise InputError(
-                f"{workload.new_tokens} tokens after position {position:,} "
-                f"pass the model's limit of {limit:,}"
+                f"{tokens} tokens after position {position:,} pass the model's limit of {limit:,}"
             )
         # These cases shorten their prompts for a model that has no room for them.
         wishes = {"prefix": serving.PREFIX_CONTEXT, "pause": serving.ARRIVING_PROMPT + 1}
         contexts = [min(wish, limit) for case, wish in wishes.items() if case in workload.serving]
-        return max(
-            position + workload.new_tokens, (LONG_PROMPT + FEWEST_TOKENS) * self._long_prompt, *contexts
-        )
+        return max(position + tokens, (LONG_PROMPT + FEWEST_TOKENS) * self._long_prompt, *contexts)
 
     def _kv_bytes(self) -> int:
         """What the largest case needs, where the engine by itself would take most of the card."""
@@ -113,25 +122,37 @@ class _Benchmark:
         pages = max(sum(pages_for(length) + _SPARE_PAGES for length in lengths) for lengths in cases)
         return pages * KvCache.page_bytes(self._spec)
 
-    def _time_legato(self) -> None:
+    def _time_other_formats(self) -> None:
+        workload = replace(self._workload, serving=(), speculation=False)
+        for quantization in self._quantizations[1:]:
+            report = self._new_report()
+            with self.report.attempt(f"quantization {quantization}"):
+                self._time_legato(quantization, workload, report, with_peers=False)
+                self.report.other_formats.append(report)
+            self.report.failures |= {f"{part} ({quantization})": why for part, why in report.failures.items()}
+        self.report.compare_formats()
+
+    def _time_legato(self, quantization: str, workload: Workload, report: Report, with_peers: bool) -> None:
         held = release_memory(self._place)
-        subject = Subject(self._load(), self._workload, self.report, self._prompts)
+        prompts = Prompts(range(self._spec.vocab), seed=0)
+        subject = Subject(self._load(quantization), workload, report, prompts)
         # A CPU has no ceiling to stand beside, and its speed drifts: transformers runs turn about.
-        beside = {} if self._on_gpu else self._transformers()
+        beside = self._transformers() if with_peers and not self._on_gpu else {}
         subject.measure(beside, self._long_prompt)
         del subject
         left = release_memory(self._place) - held
         progress("Freed the model" + f", but for {left / 1e9:.2f} GB of GPU memory" * self._on_gpu)
-        with self.report.attempt("freeing the model"):
-            if left > max(_LIBRARY_BYTES, stored_weight_bytes(self._spec) // 2):
+        with report.attempt("freeing the model"):
+            if left > max(_LIBRARY_BYTES, stored_weight_bytes(self._spec) // 4):
                 raise DeviceError(f"{left / 1e9:.2f} GB of GPU memory outlived it")
 
-    def _load(self) -> LLM:
-        progress(f"Loading {self._model}")
+    def _load(self, quantization: str) -> LLM:
+        progress(f"Loading {self._model} with quantization {quantization}")
         return LLM(
             self._model,
             device=self._device,
             load_format=self._load_format,
+            quantization=quantization,
             max_model_len=self._context,
             kv_cache_memory_bytes=self._kv_bytes(),
         )
@@ -141,6 +162,7 @@ class _Benchmark:
         options = {
             "--device": self._device,
             "--load-format": self._load_format,
+            "--quantization": self._quantizations[0],
             "--max-model-len": SHORT_PROMPT + self._workload.new_tokens,
             "--max-num-seqs": 1,
         }

@@ -2,19 +2,18 @@
 
 from contextlib import closing
 
-import torch
-
 from legato.backends.cuda import CudaBackend
 from legato.bench import serving
 from legato.bench.batch import time_batch
 from legato.bench.ceiling import ceiling_seconds
-from legato.bench.costs import kernel_costs
+from legato.bench.costs import held_weights, kernel_costs
 from legato.bench.progress import progress
-from legato.bench.report import Report, Seconds, StepReads
+from legato.bench.report import Decode, Report, Seconds, StepReads
 from legato.bench.routes import experts_used
 from legato.bench.runners import legato_batch_runner, legato_runner
+from legato.bench.speculation import time_speculation
 from legato.bench.timing import Runners, Stopwatch
-from legato.bench.traffic import step_kv_bytes, step_weight_bytes
+from legato.bench.traffic import packed_matrices, step_kv_bytes, step_weight_bytes
 from legato.bench.workload import Prompts, Workload
 from legato.engine.llm import LLM
 
@@ -33,11 +32,14 @@ class Subject:
     def measure(self, beside: Runners, long_prompt: bool) -> None:
         """Time all that the workload asks, and close the engine. `beside` take turns with Legato."""
         with closing(self._llm):
+            self._report.weights = held_weights(self._llm._backend, self._llm.quantization)
             self._time_one_sequence(beside, long_prompt)
             for sequences in self._workload.batches:
                 with self._report.attempt(f"batch {sequences}"):
                     self._time_batch(sequences)
             self._time_serving()
+            if self._workload.speculation:
+                time_speculation(self._llm, self._workload, self._report, self._prompts)
             if isinstance(self._llm._backend, CudaBackend):  # now, as the ceiling's buffers would count
                 self._report.kernel = kernel_costs(self._llm._backend)
                 progress("Timing the read ceilings")
@@ -85,11 +87,16 @@ class Subject:
                 report.pause = serving.time_pause(self._llm, self._prompts, runs.repeats)
 
     def _weigh(self, reads: StepReads, step: Seconds, positions: list[range]) -> None:
-        weight_bytes = step_weight_bytes(self._spec, reads.experts_used)
+        backend = self._llm._backend
+        weight_bytes = step_weight_bytes(self._spec, reads.experts_used, packed_matrices(backend))
         kv_bytes = sum(step_kv_bytes(self._spec, own) for own in positions)
         reads.step_bytes = weight_bytes + kv_bytes
-        if isinstance(backend := self._llm._backend, CudaBackend):
-            torch.cuda.empty_cache()  # what prefill has left may be the room that the read needs
-            with self._report.attempt("a read ceiling"):
-                reads.ceiling_seconds = ceiling_seconds(backend.weights.tiles, weight_bytes, kv_bytes)
-                reads.share = reads.ceiling_seconds / step.median
+        if not isinstance(backend, CudaBackend):
+            return
+        with self._report.attempt("a read ceiling"):
+            reads.ceiling_seconds = ceiling = ceiling_seconds(backend.device, weight_bytes, kv_bytes)
+            reads.share = ceiling / step.median
+            if isinstance(reads, Decode):
+                if (bf16_bytes := step_weight_bytes(self._spec)) != weight_bytes:
+                    ceiling = ceiling_seconds(backend.device, bf16_bytes, kv_bytes)
+                reads.bf16_ceiling_seconds, reads.bf16_share = ceiling, ceiling / step.median

@@ -1,12 +1,16 @@
 """A Report, for a person to read."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from operator import itemgetter
+from typing import TypeVar
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from legato.bench.report import Decode, Report, Seconds
+from legato.bench.report import Decode, DraftedReply, DraftPass, HeldWeights, Report, Seconds
+
+_Case = TypeVar("_Case")
 
 _RUNNERS = {"legato": "Legato", "http": "over HTTP", "graph": "compiled graph"}
 _SAMPLING = {"top_k": "top-k 50", "no_top_k": "no top-k"}
@@ -16,16 +20,24 @@ def print_report(report: Report) -> None:
     console = Console(markup=False, highlight=False)
     console.print("\n".join(_heading(report)), soft_wrap=True)
     console.print(_decode_table(report))
-    if report.batches:
+    if report.weights and list(report.formats) != ["none"]:
+        console.print(_format_table(report))
+    if any(own.batches for own in report.formats.values()):
         console.print(_batch_table(report))
     console.print(_first_token_table(report))
-    for line in (*_serving_lines(report), *_kernel_lines(report)):
+    if report.speculation and report.speculation.passes:
+        console.print(_pass_table(report.speculation.passes))
+    held = (_weights_line(own.weights) for own in report.formats.values() if own.weights)
+    for line in (*_speculation_lines(report), *_serving_lines(report), *held, *_kernel_lines(report)):
         console.print(line, soft_wrap=True)
 
 
 def _heading(report: Report) -> Iterator[str]:
     yield report.model + ", random weights" * (report.load_format == "dummy")
-    yield f"{report.backend} backend on {report.hardware}, bf16" if report.load_format else report.hardware
+    if report.weights:
+        yield f"{report.backend} backend on {report.hardware}, quantization {report.weights.quantization}"
+    else:
+        yield report.hardware
     yield ", ".join(f"{name} {version}" for name, version in report.versions.items())
     yield f"Greedy, {report.new_tokens} new tokens; medians of {report.repeats} runs"
     if runs := report.transformers_runs:
@@ -59,18 +71,37 @@ def _decode_row(decode: Decode, runner: str, seconds: float, spread: str) -> dic
     }
 
 
+def _format_table(report: Report) -> Table:
+    rows = [
+        {
+            "Prompt": f"{decode.position:,}",
+            "Format": name,
+            "µs/token": f"{decode.per_token['legato'].median * 1e6:,.1f}",
+            "Spread": _spread(decode.per_token["legato"]),
+            "Speed-up": _times(decode.speed_up),
+            "Read, µs": f"{decode.ceiling_seconds * 1e6:,.1f}" if decode.ceiling_seconds else "",
+            "Share": f"{decode.share:.1%}" if decode.share else "",
+            "bf16 share": f"{decode.bf16_share:.1%}" if decode.bf16_share else "",
+        }
+        for name, decode in _side_by_side(report, lambda own: {d.position: d for d in own.decode})
+    ]
+    return _table(rows)
+
+
 def _batch_table(report: Report) -> Table:
     rows = [
         {
             "Batch": str(batch.sequences),
+            "Format": name if report.other_formats else "",
             "µs/step": f"{batch.step.median * 1e6:,.1f}",
             "Spread": _spread(batch.step),
             "Tokens/s": f"{batch.tokens_per_second:,.1f}",
-            "Step vs batch 1": f"{batch.ratio:.3f}x",
-            "Experts a layer": f"{batch.experts_used:.1f}" if batch.experts_used else "",
+            "Vs one": _times(batch.ratio),
+            "Speed-up": _times(batch.speed_up),
+            "Experts": f"{batch.experts_used:.1f}" if batch.experts_used else "",
             "Share": f"{batch.share:.1%}" if batch.share else "",
         }
-        for batch in report.batches
+        for name, batch in _side_by_side(report, lambda own: {b.sequences: b for b in own.batches})
     ]
     return _table(rows)
 
@@ -80,13 +111,58 @@ def _first_token_table(report: Report) -> Table:
         {
             "Prompt": f"{first.prompt_tokens:,}",
             "Runner": _RUNNERS.get(runner, runner),
+            "Format": name if report.other_formats and runner == "legato" else "",
             "First token, ms": f"{seconds.median * 1e3:,.2f}",
             "Spread": _spread(seconds),
+            "Speed-up": _times(first.speed_up) if runner == "legato" else "",
         }
-        for first in report.first_token
+        for name, first in _side_by_side(report, lambda own: {f.prompt_tokens: f for f in own.first_token})
         for runner, seconds in first.wait.items()
     ]
     return _table(rows)
+
+
+def _pass_table(passes: list[DraftPass]) -> Table:
+    rows = [
+        {
+            "Prompt": f"{timed.position:,}",
+            "Drafts": str(timed.drafts),
+            "Really checked": f"{timed.drafts_checked:.2f}",
+            "µs/pass": f"{timed.per_pass.median * 1e6:,.1f}",
+            "Spread": _spread(timed.per_pass),
+            "µs/plain step": f"{timed.plain_step.median * 1e6:,.1f}",
+            "Ratio": _times(timed.ratio),
+        }
+        for timed in passes
+    ]
+    return _table(rows)
+
+
+def _speculation_lines(report: Report) -> Iterator[str]:
+    if report.speculation and (reply := report.speculation.rejected):
+        yield f"Drafts found but rejected: {reply.ratio - 1:+.1%} time per token; {_drafted(reply)}"
+    if report.speculation and (reply := report.speculation.upper_bound):
+        yield f"Upper bound of speculation, a loop: {1 / reply.ratio:.2f} times as fast; {_drafted(reply)}"
+
+
+def _drafted(reply: DraftedReply) -> str:
+    return (
+        f"{reply.per_token.median * 1e6:,.1f} µs against {reply.plain_per_token.median * 1e6:,.1f}. "
+        f"A lookup finds drafts at {reply.found:.1%} of positions, and the first is right at "
+        f"{reply.first_right:.1%}. With up to {reply.drafts} a pass, "
+        f"the engine checked {reply.drafted:.1f} in a reply and accepted {reply.accepted:.1f}"
+    )
+
+
+def _weights_line(weights: HeldWeights) -> str:
+    line = f"Weights, {weights.quantization}: {weights.nbytes / 1e6:,.1f} MB"
+    if weights.quantization != "none":
+        line += f", {weights.nbytes / weights.bf16_bytes:.1%} of bf16"
+    if weights.bf16_matrices is not None:
+        line += f"; matrices left in bf16: {len(weights.bf16_matrices)}"
+    if weights.escape_rate is not None:
+        line += f"; escapes per weight: {weights.escape_rate:.2e}; extended tiles: {weights.extended_tiles:,}"
+    return line
 
 
 def _serving_lines(report: Report) -> Iterator[str]:
@@ -116,6 +192,16 @@ def _kernel_lines(report: Report) -> Iterator[str]:
         yield f"GPU memory beyond weights and KV: {kernel.extra_memory_bytes / 1e9:.2f} GB at the peak"
 
 
+def _side_by_side(report: Report, cases: Callable[[Report], dict[int, _Case]]) -> list[tuple[str, _Case]]:
+    """Each format's name with each of its `cases`, in the order of their sizes."""
+    found = [(size, name, case) for name, own in report.formats.items() for size, case in cases(own).items()]
+    return [(name, case) for _, name, case in sorted(found, key=itemgetter(0))]
+
+
+def _times(ratio: float | None) -> str:
+    return f"{ratio:.3f}x" if ratio else ""
+
+
 def _spread(seconds: Seconds) -> str:
     """From the fastest run to the slowest, relative to the median."""
     return f"{(seconds.most - seconds.least) / seconds.median:.1%}"
@@ -126,9 +212,8 @@ def _table(rows: list[dict[str, str]]) -> Table:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     headings = [heading for heading in rows[0] if any(row[heading] for row in rows)]
     for heading in headings:
-        table.add_column(
-            heading, justify="left" if heading == "Runner" else "right", no_wrap=heading == "Runner"
-        )
+        is_name = heading in ("Runner", "Format")
+        table.add_column(heading, justify="left" if is_name else "right", no_wrap=is_name)
     for row in rows:
         table.add_row(*(row[heading] for heading in headings))
     return table

@@ -27,6 +27,8 @@ class Workload:
     compare: Collection[str] = ()
     new_tokens: int = 128
     repeats: int = 5
+    quantizations: Sequence[str] = ()  # by default the model's own, and after lossless, none as well
+    speculation: bool = False
 
     def __post_init__(self) -> None:
         checks.integer("new_tokens", self.new_tokens, FEWEST_TOKENS)
@@ -34,6 +36,7 @@ class Workload:
         positions = {checks.integer("a position", position, 1) for position in self.positions}
         self.positions = [SHORT_PROMPT, *sorted(positions - {SHORT_PROMPT})]
         self.batches = sorted({checks.integer("a batch", size, 1, MAX_BATCH) for size in self.batches})
+        self.quantizations = list(dict.fromkeys(self.quantizations))
         for peer in self.compare:
             if peer not in PEERS:
                 raise checks.must_be("the peer to compare with", " or ".join(PEERS), peer)
@@ -57,6 +60,11 @@ class Prompts:
 
     def fresh(self, length: int) -> list[int]:
         return self._random.choices(self._token_ids, k=length)
+
+    def covering(self, alphabet: int, length: int) -> list[int]:
+        """Ids below `alphabet`, each at least once if there is room."""
+        each = self._random.sample(range(alphabet), min(alphabet, length))
+        return each + self._random.choices(range(alphabet), k=length - len(each))
 
     def batch(self, sequences: int) -> list[list[int]]:
         """Evenly spread in length, so that each sequence is at its own position."""

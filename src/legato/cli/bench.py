@@ -29,6 +29,20 @@ def bench(
         list[str] | None,
         Option(help="Also time transformers, or graph (torch.compile in a CUDA graph). May repeat."),
     ] = None,
+    quantization: Annotated[
+        list[str] | None,
+        Option(
+            help="none, lossless or fp8. May repeat: each is loaded and timed in turn.",
+            show_default="the model's, and after lossless, none",
+        ),
+    ] = None,
+    speculation: Annotated[
+        bool,
+        Option(
+            "--speculation",
+            help="Also time passes that check drafts, and replies whose drafts are all wrong or all right.",
+        ),
+    ] = False,
     url: Annotated[
         str | None,
         Option(
@@ -49,7 +63,8 @@ def bench(
     from legato.bench.table import print_report
     from legato.bench.workload import Workload
 
-    workload = Workload(position or (), batch or (), serving or (), compare or (), new_tokens, repeats)
+    cases = position or (), batch or (), serving or (), compare or ()
+    workload = Workload(*cases, new_tokens, repeats, quantization or (), speculation)
     if url is None:
         from legato.bench.run import run_benchmark
 

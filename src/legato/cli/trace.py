@@ -21,6 +21,7 @@ def trace(
     batch: Annotated[int, Option(metavar="N", help="The sequences that share the step, up to 16.")] = 1,
     device: options.Device = "auto",
     load_format: options.LoadFormat = "auto",
+    quantization: options.Quantization = None,
     num_sms: options.NumSms = None,
 ) -> None:
     """Show where the time of one decode step goes.
@@ -36,7 +37,13 @@ def trace(
     from legato.oracle.trace.summary import summary
 
     recorded = trace_model(
-        model, position, batch=batch, device=device, load_format=load_format, num_sms=num_sms
+        model,
+        position,
+        batch=batch,
+        device=device,
+        load_format=load_format,
+        quantization=quantization,
+        num_sms=num_sms,
     )
     print(summary(recorded), flush=True)
     for path in output or ():

@@ -2,17 +2,18 @@
 
 import math
 import time
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
 from legato.backends.kernel_backend import KernelBackend
 from legato.backends.protocol import Backend
 from legato.bench.ceiling import ceiling_seconds
-from legato.bench.traffic import step_kv_bytes
+from legato.bench.traffic import step_kv_bytes, tensor_bytes
 from legato.checkpoint.spec import ModelSpec
 from legato.plan.abi import Op
+from legato.weights.packed import Packed
 
 _READERS = {
     **dict.fromkeys(("mixer_norm", "q", "k", "v"), Op.QKV),
@@ -28,10 +29,13 @@ _LARGEST_PLAIN_READ = 1 << 30  # far beyond any cache
 _PLAIN_READS = 5
 
 
-def bytes_by_op(spec: ModelSpec, positions: Sequence[int], experts_used: Mapping[int, int]) -> dict[Op, int]:
+def bytes_by_op(
+    spec: ModelSpec, positions: Sequence[int], experts_used: Mapping[int, int], packed: Iterable[Packed] = ()
+) -> dict[Op, int]:
     """Of a step with a row at each of `positions`. `experts_used` is how many any row chose, by layer."""
-    read = Counter({Op.ATTEND: sum(step_kv_bytes(spec, range(at, at + 1)) for at in positions)})
-    for name, shape in spec.tensor_shapes().items():
+    read: defaultdict[Op, float] = defaultdict(float)
+    read[Op.ATTEND] = sum(step_kv_bytes(spec, range(at, at + 1)) for at in positions)
+    for name, nbytes in tensor_bytes(spec, packed).items():
         *place, role = name.removesuffix("_bias").split(".")
         reader = _READERS[role]
         if place and int(place[1]) in experts_used:
@@ -39,8 +43,8 @@ def bytes_by_op(spec: ModelSpec, positions: Sequence[int], experts_used: Mapping
         # Experts are all of one size, so the first few stand for the chosen.
         unchosen = "experts" in place and int(place[3]) >= experts_used[int(place[1])]
         if not unchosen and (name != "embedding" or spec.tied_head):
-            read[reader] += torch.bfloat16.itemsize * math.prod(shape)
-    return dict(read)
+            read[reader] += nbytes
+    return {op: round(nbytes) for op, nbytes in read.items()}
 
 
 def ceiling_microseconds(backend: Backend, op_bytes: Mapping[Op, int]) -> float:
@@ -48,7 +52,7 @@ def ceiling_microseconds(backend: Backend, op_bytes: Mapping[Op, int]) -> float:
     total, kv_bytes = sum(op_bytes.values()), op_bytes[Op.ATTEND]
     if isinstance(backend, KernelBackend):
         with torch.cuda.device(backend.device):
-            return 1e6 * ceiling_seconds(backend.weights.tiles, total - kv_bytes, kv_bytes)
+            return 1e6 * ceiling_seconds(backend.device, total - kv_bytes, kv_bytes)
     return 1e6 * _torch_read_seconds(total, backend.device)
 
 

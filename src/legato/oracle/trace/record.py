@@ -8,6 +8,7 @@ from legato.backends.kernel_backend import KernelBackend
 from legato.backends.protocol import Backend, Draw, Member, Row
 from legato.backends.torch_backend import TorchBackend
 from legato.bench.hardware import hardware
+from legato.bench.traffic import packed_matrices
 from legato.engine import checks
 from legato.errors import KernelError
 from legato.oracle.trace.reads import bytes_by_op, ceiling_microseconds
@@ -38,7 +39,9 @@ def record(backend: Backend, rows: Sequence[Row], *, steps: int | None = None, m
         else:
             tracks, per_token = _compare_variants(backend, recorder, rows, steps)
         # Every run draws the same tokens, and so the same experts.
-        op_bytes = bytes_by_op(backend.program.spec, positions, recorder.experts_used())
+        op_bytes = bytes_by_op(
+            backend.program.spec, positions, recorder.experts_used(), packed_matrices(backend)
+        )
     finally:
         recorder.restore()
     return Trace(

@@ -6,7 +6,13 @@ import torch
 
 from legato.backends.kernel_options import KernelOptions
 from legato.backends.protocol import Row
-from legato.backends.select import choose_backend, open_backend
+from legato.backends.select import (
+    check_quantization,
+    choose_backend,
+    choose_quantization,
+    open_backend,
+    weight_bytes,
+)
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.engine import checks
 from legato.engine.memory import explain_out_of_memory, fit_context
@@ -24,23 +30,27 @@ def trace_model(
     batch: int = 1,
     device: str = "auto",
     load_format: str = "auto",
+    quantization: str | None = None,
     num_sms: int | None = None,
 ) -> Trace:
     """In each row, a prompt of its own random tokens and a run of decode steps lead up to `position`."""
     context = checks.integer("position", position, 1) + 1
     batch = checks.integer("batch", batch, 1, MAX_ROWS)
     options = KernelOptions(num_sms=None if num_sms is None else checks.integer("num_sms", num_sms, 1))
+    check_quantization(quantization)
     choice = choose_backend(device)
     checkpoint = open_checkpoint(model, load_format)
     spec = checkpoint.spec
     if context > spec.max_positions:
         raise InputError(f"position is {position:,}, and the model's last is {spec.max_positions - 1:,}")
     choice = choice.for_model(spec)
-    fit_context(spec, context, torch.device(choice.device))
+    checkpoint = choose_quantization(choice, checkpoint, quantization)
+    fit_context(spec, context, torch.device(choice.device), weight_bytes(choice, checkpoint))
 
     pages, steps = pages_for(context), min(STEPS[choice.name], context)
     rows = [Row(context - steps, range(index * pages, (index + 1) * pages)) for index in range(batch)]
     name = f"{model}, random weights" if checkpoint.dummy else model
+    name += f", {checkpoint.quantization}" * (checkpoint.quantization != "none")
     with explain_out_of_memory("tracing"):
         backend = open_backend(choice, checkpoint, batch * pages, context, options)
         if batch > backend.max_rows:

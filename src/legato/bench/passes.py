@@ -1,0 +1,87 @@
+"""Times passes that check drafts, against plain steps. It drives the backend, so nothing backs off."""
+
+import statistics
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from itertools import pairwise
+from typing import NamedTuple
+
+from legato.backends.protocol import Backend, Draw, Lookup, Member, Pick, Row
+from legato.bench.report import DraftPass, Runs, Seconds
+from legato.engine.scheduler import Scheduler
+from legato.errors import InputError, KernelError
+
+DRAFTS = (1, 2, 3, 7, 8, 15)  # 7 fill the narrower build, and 8 are the fewest that need the wider
+ALPHABET = 32  # the short prompt holds each of these ids, so the last token always has a match
+
+_MOST_TOKENS = 48
+_NGRAM_LENGTHS = 1, 4
+_PREFILL_CHUNK = 4096
+
+
+class _Launch(NamedTuple):
+    """Of its mean pass, leaving out the first, which waits for the launch."""
+
+    seconds: float
+    drafted: float
+
+
+def even_draw(alphabet: int) -> Draw:
+    """Whatever the model says, each id below `alphabet` is as likely as any other."""
+    return Draw(alphabet, temperature=1e4)
+
+
+def time_passes(scheduler: Scheduler, prompt: list[int], runs: Runs) -> list[DraftPass]:
+    """Each launch makes the same tokens after `prompt`. Call it on the engine's thread."""
+    backend, tokens = scheduler.backend, min(runs.new_tokens, _MOST_TOKENS)
+    counts = [drafts for drafts in DRAFTS if drafts < backend.max_rows]
+    with scheduler.borrow(len(prompt) + tokens + max(DRAFTS)) as pages:
+        for start in range(0, len(prompt) - 1, _PREFILL_CHUNK):
+            backend.prefill(Row(start, pages), prompt[:-1][start : start + _PREFILL_CHUNK])
+        member = Member(Row(len(prompt) - 1, pages), prompt, even_draw(ALPHABET), len(prompt))
+        # The counts take turns. Compiling is over before a launch's first pass, so none needs warming up.
+        rounds = [
+            [_plain_launch(backend, member, tokens)]
+            + [_drafting_launch(backend, member, tokens, drafts) for drafts in counts]
+            for _ in range(runs.repeats)
+        ]
+    plain, *drafting = zip(*rounds, strict=True)
+    step, passes = Seconds.of([launch.seconds for launch in plain]), []
+    for drafts, launches in zip(counts, drafting, strict=True):
+        checked = statistics.fmean(launch.drafted for launch in launches)
+        per_pass = Seconds.of([launch.seconds for launch in launches])
+        passes.append(DraftPass(len(prompt), drafts, checked, per_pass, step, per_pass.median / step.median))
+    return passes
+
+
+def _plain_launch(backend: Backend, member: Member, tokens: int) -> _Launch:
+    arrivals = []
+    for picks in backend.decode_batch([member], tokens):
+        arrivals.append(time.perf_counter())
+        _raise_fault(picks)
+    return _Launch(_mean_gap(arrivals), 0)
+
+
+def _drafting_launch(backend: Backend, member: Member, tokens: int, drafts: int) -> _Launch:
+    """It asks for more tokens than it times, since the last passes of a launch have their drafts cut."""
+    arrivals, drafted, picked = [], [], 0
+    with closing(backend.speculate([member], Lookup(drafts, *_NGRAM_LENGTHS), tokens + drafts)) as passes:
+        for (run,) in passes:
+            arrivals.append(time.perf_counter())
+            _raise_fault(run.picks)
+            drafted.append(run.drafted)
+            if (picked := picked + len(run.picks)) >= tokens:
+                break
+    return _Launch(_mean_gap(arrivals), statistics.fmean(drafted[1:]))
+
+
+def _mean_gap(arrivals: Sequence[float]) -> float:
+    if len(arrivals) < 2:
+        raise InputError("a launch ended after one pass: raise --new-tokens")
+    return statistics.fmean(later - earlier for earlier, later in pairwise(arrivals))
+
+
+def _raise_fault(picks: Sequence[Pick]) -> None:
+    if fault := picks[-1].fault:
+        raise KernelError(fault)

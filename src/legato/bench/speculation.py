@@ -1,0 +1,110 @@
+"""The worst and the best that n-gram speculation can do to a reply. Real text lies between the two."""
+
+import statistics
+import time
+from dataclasses import replace
+from functools import partial
+
+from legato.backends.kernel_options import KernelOptions
+from legato.backends.protocol import Lookup
+from legato.backends.select import weight_bytes
+from legato.bench.passes import ALPHABET, even_draw, time_passes
+from legato.bench.progress import progress
+from legato.bench.report import DraftedReply, Report, Runs, Speculation
+from legato.bench.runners import greedy
+from legato.bench.timing import Timing, time_runners
+from legato.bench.workload import Prompts, Workload
+from legato.engine.decoder import Decoder
+from legato.engine.events import FinishEvent, TokenEvent
+from legato.engine.llm import LLM
+from legato.engine.memory import Footprint
+from legato.engine.outputs import Acceptance
+from legato.engine.speculation.config import read_config
+from legato.engine.speculation.loading import open_decoder
+from legato.errors import LegatoError
+from legato.ops.lookup import Matcher
+
+_REJECTED_ALPHABET = 256  # so a draft is right once in so many
+REPLY_PROMPT = _REJECTED_ALPHABET + 1  # whole pages and the first input: once cached, it needs no prefill
+
+_CONFIG = read_config({"method": "ngram", "prompt_lookup_min": 1})
+
+
+def time_speculation(llm: LLM, workload: Workload, report: Report, prompts: Prompts) -> None:
+    """The passes come first, and so compile what the replies need."""
+    worker, runs, vocab = llm._worker, workload.runs, llm._checkpoint.spec.vocab
+    report.speculation = found = Speculation()
+    for position in workload.positions:
+        progress(f"Timing passes that check drafts after {position:,} prompt tokens")
+        with report.attempt(f"drafts at position {position:,}"):
+            prompt = prompts.covering(min(ALPHABET, vocab), position)
+            found.passes += worker.call(partial(time_passes, worker.scheduler, prompt, runs)).result()
+    progress("Timing replies with speculation and without")
+    with report.attempt("speculation"):
+        decoder, letters = _ngram_decoder(llm), prompts.covering(min(_REJECTED_ALPHABET, vocab), REPLY_PROMPT)
+        found.rejected = _time_reply(llm, decoder, letters, runs)
+        found.upper_bound = _time_reply(llm, decoder, [0] * REPLY_PROMPT, runs)
+
+
+def lookup_shares(prompt: list[int], reply: list[int], lookup: Lookup) -> tuple[float, float]:
+    """Of the reply's tokens: those for which the lookup has a draft, and those that are their first draft."""
+    matcher, found, right = Matcher(prompt, lookup), 0, 0
+    for token in reply:
+        found += matcher.first_draft is not None
+        right += matcher.first_draft == token
+        matcher.append(token)
+    return found / len(reply), right / len(reply)
+
+
+def _ngram_decoder(llm: LLM) -> Decoder:
+    """What `speculative_config` would have given it. A second LLM would need the weights again."""
+    model = Footprint(llm._checkpoint.spec, weight_bytes(llm.backend, llm._checkpoint))
+    placement = llm.backend, llm._worker.scheduler.pool, llm.max_model_len, KernelOptions()
+    return open_decoder(_CONFIG, llm._backend, model, None, *placement)
+
+
+def _time_reply(llm: LLM, decoder: Decoder, prompt: list[int], runs: Runs) -> DraftedReply:
+    """The reply is drawn evenly from the ids of `prompt`, which are all up to its highest."""
+    plain, drafting = _Replies(llm, llm._worker.scheduler.decoder), _Replies(llm, decoder)
+    timings = time_runners({"plain": plain.run, "drafting": drafting.run}, prompt.copy, runs).per_token
+    if drafting.replies != plain.replies:
+        raise LegatoError("speculation changed the tokens of a reply")
+    lookup, timed = _CONFIG.lookup(llm._checkpoint.spec), drafting.acceptances[-runs.repeats :]
+    return DraftedReply(
+        lookup.drafts,
+        timings["drafting"],
+        timings["plain"],
+        timings["drafting"].median / timings["plain"].median,
+        *lookup_shares(prompt, drafting.replies[-1], lookup),
+        drafted=statistics.fmean(acceptance.drafted for acceptance in timed),
+        accepted=statistics.fmean(acceptance.accepted for acceptance in timed),
+    )
+
+
+class _Replies:
+    """Has an idle engine use one decoder for a request, and keeps what comes of it."""
+
+    def __init__(self, llm: LLM, decoder: Decoder) -> None:
+        self.replies: list[list[int]] = []
+        self.acceptances: list[Acceptance] = []
+        self._llm = llm
+        self._decoder = decoder
+
+    def run(self, prompt: list[int], new_tokens: int) -> Timing:
+        """The time a token includes the wait for the first, since the first pass may make several."""
+        llm, scheduler = self._llm, self._llm._worker.scheduler
+        request = llm._requests.from_prompt({"prompt_token_ids": prompt}, greedy(new_tokens))
+        request = replace(request, draw=even_draw(max(prompt) + 1))
+        own, scheduler.decoder = scheduler.decoder, self._decoder
+        reply, arrivals, sent = [], [], time.perf_counter()
+        try:
+            for _, event in llm._events([request]):
+                if isinstance(event, TokenEvent):
+                    arrivals.append(time.perf_counter())
+                    reply.append(event.token_id)
+                elif isinstance(event, FinishEvent):
+                    self.acceptances.append(event.acceptance)
+        finally:
+            scheduler.decoder = own
+        self.replies.append(reply)
+        return Timing(arrivals[0] - sent, (arrivals[-1] - sent) / len(reply))
