@@ -122,6 +122,7 @@ def test_what_needs_a_kernel_is_not_shown_as_passed(tmp_path):
         "batch of 3": "passed",
         "batch of 9": "passed",
         "stress": "not applicable",
+        "speculation, 2 x 3": "passed",
     }
 
 
@@ -150,7 +151,7 @@ def test_a_drift_within_tolerance_fails_repetition(tiny_model, monkeypatch):
     calls = itertools.count()
     _damage(monkeypatch, 2, Op.HEAD, lambda logits: logits.mul_(1 + 1e-6 * next(calls)))
     report = verify(tiny_model("llama"), device="cpu", steps=4)
-    assert list(report.failures) == ["repetition", "batch of 3", "batch of 9"]
+    assert list(report.failures) == ["repetition", "batch of 3", "batch of 9", "speculation, 2 x 3"]
     assert report.failures["repetition"].departure.ops == ("HEAD",)
 
 
@@ -193,10 +194,13 @@ def test_an_unsafe_program_fails_the_static_check(tiny_model, monkeypatch):
     assert list(verify(tiny_model("llama"), device="cpu", steps=4).failures) == ["static check"]
 
 
-def test_the_static_check_reaches_the_widest_program(tiny_model, monkeypatch):
-    def careless_plan(*arguments, width):
-        program = planner.plan_unchecked(*arguments, width=width)
-        return replace(program, queues=tuple(queue[width == 16 :] for queue in program.queues))
+@pytest.mark.parametrize("faulty", [(16, False), (16, True)])
+def test_the_static_check_reaches_the_widest_programs(faulty, tiny_model, monkeypatch):
+    def careless_plan(*arguments, width, speculative):
+        program = planner.plan_unchecked(*arguments, width=width, speculative=speculative)
+        return replace(
+            program, queues=tuple(queue[(width, speculative) == faulty :] for queue in program.queues)
+        )
 
     monkeypatch.setattr("legato.oracle.checks.plan_unchecked", careless_plan)
     assert list(verify(tiny_model("llama"), device="cpu", steps=4).failures) == ["static check"]
@@ -221,6 +225,7 @@ def test_a_mistake_in_legatos_tensor_names_is_caught(tiny_model, monkeypatch):
     [
         (("--kernels", PACKAGED_KERNELS), "this is the torch backend"),
         (("--kernels", PACKAGED_KERNELS / "decode"), "has no decode/ folder"),
+        (("--quantization", "int8"), "quantization must be"),
         (("--steps", 1), "steps must be"),
         (("--steps", 4096), "limit of 4,096"),
         (("--position", 0), "position must be"),

@@ -24,6 +24,7 @@ def verify(
     as_json: options.Json = False,
     device: options.Device = "auto",
     load_format: options.LoadFormat = "auto",
+    quantization: options.Quantization = None,
     num_sms: options.NumSms = None,
 ) -> None:
     """Check a model's decoding against transformers, and for races.
@@ -37,6 +38,7 @@ def verify(
         model,
         device=device,
         load_format=load_format,
+        quantization=quantization,
         kernels=kernels,
         num_sms=num_sms,
         steps=steps,

@@ -1,5 +1,6 @@
 """The checks of a verification. Each returns an Outcome, or raises if the kernel cannot go on."""
 
+import gc
 import random
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
@@ -13,22 +14,26 @@ from torch import Tensor
 from legato.backends.kernel_options import KernelOptions
 from legato.backends.select import BackendChoice
 from legato.checkpoint.checkpoint import Checkpoint
-from legato.errors import KernelError
+from legato.engine.memory import fit_context
+from legato.errors import DeviceError, KernelError
 from legato.jit.compiler import Cubin
 from legato.oracle.batch_check import Batches
-from legato.oracle.coverage import Coverage, describe_run, stress_variants
+from legato.oracle.coverage import Coverage, Drafts, describe_run, stress_variants
 from legato.oracle.departure import departure_from_reference, departure_in_bits, failed
+from legato.oracle.divergence import measure_divergence
 from legato.oracle.head_start import start_compiling
 from legato.oracle.reference import Answers, Question, Reference
 from legato.oracle.report import Departure, Outcome, Status
 from legato.oracle.routing_check import Routes, check_routing, usable_routes
 from legato.oracle.sampling_check import check_sampling
+from legato.oracle.speculation_check import check_speculation
 from legato.oracle.subject import Subject
 from legato.oracle.tolerance import Comparison, differing_bits, first_true
 from legato.plan.abi import WIDTHS
 from legato.plan.check.checker import check
 from legato.plan.limits import kernel_refusal
 from legato.plan.planner import plan_unchecked
+from legato.weights.tiled import format_of
 
 STATIC_CHECK = "static check"
 _NO_KERNEL = Outcome(Status.NOT_APPLICABLE, "the torch backend runs no kernel")
@@ -43,14 +48,21 @@ class Checks:
     """Iterates over names and checks. Run them in that order: the later use the earlier ones' logits."""
 
     def __init__(
-        self, checkpoint: Checkpoint, choice: BackendChoice, options: KernelOptions, coverage: Coverage
+        self,
+        checkpoint: Checkpoint,
+        original: Checkpoint,
+        choice: BackendChoice,
+        options: KernelOptions,
+        coverage: Coverage,
     ) -> None:
+        """`checkpoint` is `original` with the quantization to judge."""
         token_ids = random.Random(0).choices(range(checkpoint.spec.vocab), k=coverage.length)
-        self._open = partial(Subject, checkpoint, choice, options, token_ids)
+        self._open = partial(Subject, choice=choice, options=options, token_ids=token_ids)
         self._reference = Reference(checkpoint, torch.device(choice.device), token_ids)
         self._backend = choice.name
         self._coverage = coverage
         self._checkpoint = checkpoint
+        self._original = original
         self._builds: list[Future[Cubin]] = []
 
     def __iter__(self) -> Iterator[tuple[str, Callable[[], Outcome]]]:
@@ -67,9 +79,15 @@ class Checks:
         for size in self._coverage.batch_sizes:
             yield f"batch of {size}", partial(self._batch, size)
         yield "stress", self._stress
+        for shape in self._coverage.speculations:
+            yield f"speculation, {shape.members} x {shape.drafts}", partial(self._speculation, shape)
+        if self._checkpoint.quantization == "fp8" and self._original.quantization != "fp8":
+            yield "divergence from bf16", self._divergence
+        if self._checkpoint.quantization == "lossless":
+            yield "lossless", self._lossless  # last, as it unloads the subject
 
     def _build(self) -> Outcome:
-        self._subject = self._open()
+        self._subject = self._open(self._checkpoint)
         self._batches = Batches(self._subject, self._coverage)
         if self._backend == "torch":
             return _NO_KERNEL
@@ -80,9 +98,11 @@ class Checks:
         if refusal := kernel_refusal(program.spec):
             return Outcome(Status.NOT_APPLICABLE, refusal)
         widths = [width for width in WIDTHS if width <= self._subject.backend.max_rows]
-        programs = [program, *(plan_unchecked(program.spec, program.machine, width=w) for w in widths[1:])]
+        wider = partial(plan_unchecked, program.spec, program.machine)
+        programs = [program, *(wider(width=w, speculative=s) for w, s in product(widths[1:], (False, True)))]
         if self._backend == "cuda":
-            self._builds = start_compiling(programs, self._subject.options.kernels)
+            format, kernels = format_of(self._checkpoint), self._subject.options.kernels
+            self._builds = start_compiling(programs, format, self._coverage.speculations, kernels)
         proofs = list(map(check, programs))
         tasks, waits = sum(proof.tasks for proof in proofs), sum(proof.waits for proof in proofs)
         detail = f"{tasks:,} tasks and {waits:,} waits are safe, at widths {', '.join(map(str, widths))}"
@@ -143,6 +163,30 @@ class Checks:
         counts = ", ".join(map(str, sorted({variant.num_sms or workers for variant in variants})))
         others = f", and under {len(variants)} schedules on {counts} SMs" * (len(variants) > 1)
         return Outcome(Status.PASSED, f"the same bits with delays injected, alone and in batches{others}")
+
+    def _speculation(self, shape: Drafts) -> Outcome:
+        return check_speculation(self._subject, self._coverage, shape)
+
+    def _divergence(self) -> Outcome:
+        return measure_divergence(self._subject, self._original, len(self._coverage.alone))
+
+    def _lossless(self) -> Outcome:
+        if self._backend == "torch":
+            return Outcome(Status.NOT_APPLICABLE, "the torch backend holds bf16")
+        packed, device = self._plain, self._subject.backend.device
+        del self._subject, self._batches  # both forms at once may not fit
+        gc.collect()
+        try:
+            fit_context(self._checkpoint.spec, self._coverage.length, device)
+        except DeviceError as error:
+            return Outcome(Status.NOT_APPLICABLE, f"the bf16 model does not fit: {error}")
+        unpacked = self._open(self._checkpoint.with_quantization("none"))
+        for run, result in packed.items():
+            if (row := first_true(differing_bits(result.logits, unpacked.logits(run)))) is not None:
+                return Outcome(
+                    Status.FAILED, f"the bits at position {run[row]} differ from those with bf16 weights"
+                )
+        return Outcome(Status.PASSED, "the same bits as with bf16 weights, alone and after a prefill")
 
     def _rerun(self, variant: KernelOptions, how: str, relaunch: bool = False) -> Outcome | None:
         """A failure, unless every run after a prefill gives the plain one's bits again."""

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from legato.backends.kernel_options import KernelOptions
 from legato.checkpoint.spec import ModelSpec
@@ -16,6 +17,23 @@ _LONGEST_DEFAULT_WINDOW = 4096
 _MANY_SMS = 40
 
 
+class Drafts(NamedTuple):
+    """The shape of a batch that speculates. Each costs a build."""
+
+    members: int
+    drafts: int  # for each
+    delayed: bool = False
+
+    @property
+    def rows(self) -> int:
+        return self.members * (1 + self.drafts)
+
+    @property
+    def tokens(self) -> int:
+        """Enough for a pass that accepts every draft, one that accepts half, and one with room for one."""
+        return (1 + self.drafts) + (1 + self.drafts // 2) + 2
+
+
 @dataclass(frozen=True)
 class _Effort:
     steps_alone: int
@@ -24,6 +42,7 @@ class _Effort:
     repeats: int
     batch_sizes: tuple[int, ...] = (3, 9)  # one for each wider build, neither of them full
     batch_steps: int = 2
+    speculations: tuple[Drafts, ...] = (Drafts(2, 3),)
 
 
 _EFFORTS = {
@@ -34,13 +53,14 @@ _EFFORTS = {
         repeats=3,
         batch_sizes=(3, 8, 9, 16),
         batch_steps=6,
+        speculations=(Drafts(1, 7), Drafts(3, 4, delayed=True)),
     ),
     "torch": _Effort(80, steps_after_prefill=24, sampled_steps=8, repeats=1),
     "emulator": _Effort(STRIP_POSITIONS + 2, steps_after_prefill=6, sampled_steps=3, repeats=1),
 }
 # The emulator takes seconds a token for any but a tiny model.
 _TINY_MODEL_BYTES = 32 << 20
-_LEAST_EFFORT = _Effort(3, steps_after_prefill=3, sampled_steps=2, repeats=1)
+_LEAST_EFFORT = _Effort(3, steps_after_prefill=3, sampled_steps=2, repeats=1, speculations=(Drafts(2, 1),))
 
 
 @dataclass(frozen=True)
@@ -53,14 +73,12 @@ class Coverage:
     repeats: int
     batch_sizes: tuple[int, ...]
     batch_steps: int
+    speculations: tuple[Drafts, ...]
+    length: int  # of the one sequence that all runs lie in
 
     @property
     def runs(self) -> tuple[range, ...]:
         return self.alone, *self.after_prefill
-
-    @property
-    def length(self) -> int:
-        return max(run.stop for run in self.runs)
 
     @property
     def batch_positions(self) -> list[int]:
@@ -70,6 +88,11 @@ class Coverage:
         edges += [run[len(run) // 2] - 1 for run in self.after_prefill]
         anywhere = random.Random(0).choices(range(last + 1), k=MAX_ROWS)
         return [*dict.fromkeys(min(edge, last) for edge in edges), *anywhere][: max(self.batch_sizes)]
+
+    def speculation_positions(self, shape: Drafts) -> list[int]:
+        """Where each member starts, so that the drafts of its first pass lie across an edge."""
+        last = self.length - shape.tokens
+        return [min(edge, last) for edge in (SPAN_POSITIONS - 2, PAGE_POSITIONS - 1, last)][: shape.members]
 
 
 def choose_coverage(spec: ModelSpec, backend: str, steps: int | None, positions: Sequence[int]) -> Coverage:
@@ -89,7 +112,12 @@ def choose_coverage(spec: ModelSpec, backend: str, steps: int | None, positions:
     runs = tuple(range(start, start + count) for start in sorted(starts))
     alone = range(steps or min(effort.steps_alone, limit))
     sampled, batch_steps = runs[0][: effort.sampled_steps], min(effort.batch_steps, count)
-    return Coverage(alone, runs, sampled, effort.repeats, effort.batch_sizes, batch_steps)
+    # A member that speculates needs a prompt to draft from, and room for its reply.
+    speculating = min(limit, 2 * max(shape.tokens for shape in effort.speculations))
+    length = max(alone.stop, runs[-1].stop, speculating)
+    return Coverage(
+        alone, runs, sampled, effort.repeats, effort.batch_sizes, batch_steps, effort.speculations, length
+    )
 
 
 def _default_edges(spec: ModelSpec) -> set[int]:

@@ -6,13 +6,23 @@ from pathlib import Path
 
 from legato.jit.compiler import Cubin, compile_kernel
 from legato.jit.header import DECODE_ENTRY, decode_header
+from legato.oracle.coverage import Drafts
+from legato.plan.formats import Format
 from legato.plan.program import Program
 
 
-def start_compiling(programs: Sequence[Program], kernels: Path | None) -> list[Future[Cubin]]:
-    """With and without delays. A compile that fails here fails again in its check, which reports it."""
-    headers = [decode_header(program, jitter=jitter) for program in programs for jitter in (False, True)]
+def start_compiling(
+    programs: Sequence[Program], format: Format, speculations: Sequence[Drafts], kernels: Path | None
+) -> list[Future[Cubin]]:
+    """`programs` go from narrow to wide. A compile that fails here fails again, aloud, in its check."""
+    builds = [(each, jitter, format) for each in programs if not each.speculative for jitter in (False, True)]
+    for shape in speculations:
+        fitting = [each for each in programs if each.speculative and each.width >= shape.rows]
+        builds += [(each, shape.delayed, format) for each in fitting[:1]]
+    if format is Format.LOSSLESS:
+        builds.append((programs[0], False, Format.BF16))
+    headers = [decode_header(program, jitter=jitter, format=own) for program, jitter, own in builds]
     pool = ThreadPoolExecutor(len(headers))
-    builds = [pool.submit(compile_kernel, DECODE_ENTRY, header, kernels) for header in headers]
+    futures = [pool.submit(compile_kernel, DECODE_ENTRY, header, kernels) for header in headers]
     pool.shutdown(wait=False)
-    return builds
+    return futures

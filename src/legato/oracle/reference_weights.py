@@ -9,6 +9,8 @@ from safetensors import safe_open
 from torch import Tensor
 
 from legato.checkpoint.checkpoint import Checkpoint
+from legato.checkpoint.fp8 import BLOCK, Scaling, quantize
+from legato.checkpoint.slicing import sliced
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
@@ -23,6 +25,7 @@ _SYNONYMS = {
     ".w3.": ".up_proj.",
     ".w2.": ".down_proj.",
 }
+_SCALE_ENDINGS = ("_scale", "_scale_inv")
 _FUSED_FROM = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
@@ -36,28 +39,55 @@ class ReferenceWeights:
         self._stored = {_plain(key): (path, key) for key, path in files.items()}
 
     def __getitem__(self, key: str) -> Tensor:
-        """In its stored type. If a file holds it whole, it is a view that costs memory only where read."""
+        """Exact: in its stored type, or float32 for FP8. If a file holds it so, it is mapped and not read."""
         keys = self._checkpoint.state_keys if self._checkpoint.dummy else self._stored
         if key not in keys:
             key = {HEAD: EMBEDDING, EMBEDDING: HEAD}.get(key, key)  # a tied pair is stored once
         if self._checkpoint.dummy:
             return self._checkpoint.state_tensor(key, self._device)  # each kind of device draws its own
         key = _plain(key)
-        return self._mapped(key) if key in self._stored else self._fused(key)
+        return self._exact(key) if key in self._stored else self._fused(key)
 
     def _fused(self, key: str) -> Tensor:
         """[expert, rows, columns], from files that hold each expert apart."""
         block, _, kind = key.rpartition(".")
         parts = ([f"{block}.{expert}.{part}.weight" for part in _FUSED_FROM[kind]] for expert in count())
         experts = list(takewhile(lambda keys: keys[0] in self._stored, parts))
-        rows = torch.cat([self._mapped(key).to(self._device) for keys in experts for key in keys])
+        rows = torch.cat([self._exact(key).to(self._device) for keys in experts for key in keys])
         return rows.view(len(experts), -1, rows.shape[1])
+
+    def _exact(self, key: str) -> Tensor:
+        stored = self._mapped(key)
+        if stored.dtype is torch.float8_e4m3fn:
+            (scales,) = (self._mapped(key + end) for end in _SCALE_ENDINGS if key + end in self._stored)
+            return _dequantized(stored.to(self._device), scales.to(self._device))
+        if not self._is_quantized_at_load(self._stored[key][1]):
+            return stored
+        # Which codes stand for a weight is Legato's own choice. bf16 holds their values exactly.
+        runs = sliced(stored.flatten(0, -2), self._device)
+        return torch.cat([quantize(rows, Scaling.ROWS).dequantize().bfloat16() for rows in runs]).view(
+            stored.shape
+        )
+
+    def _is_quantized_at_load(self, stored_key: str) -> bool:
+        bundle = self._checkpoint.bundle(stored_key) or self._checkpoint.state_keys[EMBEDDING]  # a tied head
+        return bundle.names[0] in self._checkpoint.fp8_names
 
     def _mapped(self, key: str) -> Tensor:
         path, stored_key = self._stored[key]
         with safe_open(path, framework="pt") as file:
             tensor: Tensor = file.get_tensor(stored_key)
         return tensor
+
+
+def _dequantized(codes: Tensor, scales: Tensor) -> Tensor:
+    """Each matrix has one scale, one for each row, or one for each block."""
+    *experts, rows, columns = codes.shape
+    grid = scales.float().reshape(*experts, -1, scales.shape[-1] if scales.ndim == codes.ndim else 1)
+    for dim, size in ((-2, rows), (-1, columns)):
+        if grid.shape[dim] not in (1, size):
+            grid = grid.repeat_interleave(BLOCK, dim).narrow(dim, 0, size)
+    return codes.float().mul_(grid)
 
 
 def _plain(key: str) -> str:

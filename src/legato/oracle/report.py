@@ -9,6 +9,7 @@ from enum import StrEnum
 class Status(StrEnum):
     PASSED = "passed"
     FAILED = "failed"
+    MEASURED = "measured"  # for information: it neither passes nor fails
     NOT_APPLICABLE = "not applicable"  # to this backend
     NOT_RUN = "not run"  # because of an earlier failure
 
@@ -37,6 +38,7 @@ class Outcome:
 class Report:
     model: str
     dummy_weights: bool
+    quantization: str  # the one that was judged
     backend: str  # the one that ran, which `device` alone does not settle
     device: str
     reason: str  # for that backend

@@ -7,12 +7,13 @@ from rich.text import Text
 
 from legato.oracle.report import Report, Status
 
-_STYLES = {Status.PASSED: "green", Status.FAILED: "bold red"}
+_STYLES = {Status.PASSED: "green", Status.FAILED: "bold red", Status.MEASURED: "cyan"}
 
 
 def print_report(report: Report) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     weights = ", random weights" * report.dummy_weights
+    weights += f", {report.quantization}" * (report.quantization != "none")
     kernels = f", kernels from {report.kernels}" * bool(report.kernels)
     console.print(f"{report.model}{weights}{kernels}", soft_wrap=True)
     console.print(f"{report.backend} backend on {report.device}: {report.reason}", soft_wrap=True)

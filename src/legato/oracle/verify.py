@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from legato.backends.kernel_options import KernelOptions
-from legato.backends.select import choose_backend
+from legato.backends.select import check_quantization, choose_backend, choose_quantization, weight_bytes
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.engine.checks import integer
 from legato.engine.memory import explain_out_of_memory, fit_context
@@ -24,6 +24,7 @@ def verify(
     *,
     device: str = "auto",
     load_format: str = "auto",
+    quantization: str | None = None,
     kernels: Path | None = None,
     num_sms: int | None = None,
     steps: int | None = None,
@@ -33,21 +34,32 @@ def verify(
     """Run every check. Whatever is wrong with the kernel is in the Report; a wrong argument raises."""
     options = KernelOptions(None if num_sms is None else integer("num_sms", num_sms, 1), kernels=kernels)
     choice = choose_backend(device)
+    check_quantization(quantization)
     read_sources(kernels)  # a wrong folder should fail before a download
-    checkpoint = open_checkpoint(model, load_format)
-    choice = choice.for_model(checkpoint.spec)
+    original = open_checkpoint(model, load_format)
+    choice = choice.for_model(original.spec)
+    checkpoint = choose_quantization(choice, original, quantization)
     if kernels is not None and choice.name == "torch":
         raise InputError(
             f"the kernels in {kernels} would not run, as this is the torch backend ({choice.reason}); "
             "use a Hopper GPU or the emulator"
         )
     coverage = choose_coverage(checkpoint.spec, choice.name, steps, positions)
-    fit_context(checkpoint.spec, coverage.length, torch.device(choice.device))
+    fit_context(
+        checkpoint.spec, coverage.length, torch.device(choice.device), weight_bytes(choice, checkpoint)
+    )
     with explain_out_of_memory("verifying the model"):
-        outcomes = _run(Checks(checkpoint, choice, options, coverage), fail_fast)
+        outcomes = _run(Checks(checkpoint, original, choice, options, coverage), fail_fast)
     copy = None if kernels is None else str(kernels)
     return Report(
-        checkpoint.name, checkpoint.dummy, choice.name, choice.device, choice.reason, copy, outcomes
+        checkpoint.name,
+        checkpoint.dummy,
+        checkpoint.quantization,
+        choice.name,
+        choice.device,
+        choice.reason,
+        copy,
+        outcomes,
     )
 
 
