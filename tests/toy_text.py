@@ -10,7 +10,8 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 from tokenizers.trainers import BpeTrainer
 from transformers import PreTrainedTokenizerFast
 
-from legato.backends.protocol import Backend, Pick
+from legato.backends.protocol import Backend, Lookup, Pick, Run
+from legato.ops.lookup import find_drafts
 from legato.plan.abi import PAGE_POSITIONS
 
 SPECIAL = ["<unk>", "<s>", "</s>", "<end>"]
@@ -80,7 +81,8 @@ class ScriptedBackend(Backend):
         self.gate.set()
         self.prefills = []
         self.launches = []  # the members, steps and seconds of each
-        self.prepared = 0
+        self.speculations = []  # the drafting of each such launch, and the runs of each of its passes
+        self.prepared, self.prepared_to_speculate = 0, False
         self._slots = {}
 
     def say(self, script):
@@ -97,8 +99,8 @@ class ScriptedBackend(Backend):
 
         self.next_token = next_token
 
-    def prepare(self, rows):
-        self.prepared = rows
+    def prepare(self, rows, speculative=False):
+        self.prepared, self.prepared_to_speculate = rows, speculative
 
     def prefill(self, row, token_ids):
         assert not self.busy
@@ -117,13 +119,7 @@ class ScriptedBackend(Backend):
         assert 1 <= len(members) <= self.max_rows
         self.launches.append((members, steps, seconds))
         steps = 1 if any(member.mask for member in members) else steps
-        # The kernel may have run all its steps by the time the host reads the first.
-        ahead = [_slot(each.row, each.row.position + step) for each in members for step in range(steps)]
-        assert len(set(ahead)) == len(ahead) > 0
-        self._slots |= dict.fromkeys(ahead, -1)
-        histories = [
-            [self._slots[_slot(each.row, at)] for at in range(each.row.position)] for each in members
-        ]
+        histories = self._begin(members, steps)
         inputs = [member.token_ids[-1] for member in members]
         self.busy = True
         try:
@@ -139,10 +135,64 @@ class ScriptedBackend(Backend):
         finally:
             self.busy = False
 
+    def speculate(self, members, drafting, tokens, should_stop=None, seconds=None):
+        assert not self.busy
+        assert not any(member.mask for member in members)
+        looks_up = isinstance(drafting, Lookup)
+        assert (
+            len(members) * (1 + (drafting.drafts if looks_up else max(map(len, drafting)))) <= self.max_rows
+        )
+        self.speculations.append((drafting, passes := []))
+        pairs = zip(self._begin(members, tokens), members, strict=True)
+        texts = [[*history, member.token_ids[-1]] for history, member in pairs]
+        assert not looks_up or texts == [member.token_ids for member in members]
+        self.busy = True
+        try:
+            while True:
+                stopping, runs = not looks_up or (should_stop and should_stop()), []
+                self._pass_gate()
+                for index, (member, text) in enumerate(zip(members, texts, strict=True)):
+                    left = member.row.position + tokens + 1 - len(text)
+                    drafts = find_drafts(text, drafting) if looks_up else drafting[index]
+                    runs.append(run := self._check(member, text, drafts[: left - 1]))
+                    last = run.picks[-1]
+                    stopping = (
+                        stopping
+                        or len(run.picks) == left
+                        or last.fault
+                        or last.token in member.draw.stop_tokens
+                    )
+                passes.append(runs)
+                yield runs
+                if stopping:
+                    return
+        finally:
+            self.busy = False
+
+    def text_before(self, row):
+        """What the KV holds."""
+        return [self._slots[_slot(row, at)] for at in range(row.position)]
+
     def batch_logits(self, rows, token_ids):
         for row, tokens in zip(rows, token_ids, strict=True):
             self.prefill(row, tokens)
         return torch.zeros(len(rows), len(token_ids[0]), TINY["llama"]["vocab_size"])
+
+    def _begin(self, members, steps):
+        # The kernel may have run all its steps by the time the host reads the first.
+        ahead = [_slot(each.row, each.row.position + step) for each in members for step in range(steps)]
+        assert len(set(ahead)) == len(ahead) > 0
+        self._slots |= dict.fromkeys(ahead, -1)
+        return [self.text_before(each.row) for each in members]
+
+    def _check(self, member, text, drafts):
+        picks = []
+        for draft in [*drafts, None]:
+            picks.append(pick := self._step(member, text[:-1], text[-1]))
+            text.append(pick.token)
+            if pick.token != draft or draft in member.draw.stop_tokens:
+                return Run(picks, len(drafts))
+        raise AssertionError("the last pick follows no draft")
 
     def _pass_gate(self):
         if not self.gate.is_set():

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from legato.engine.events import ErrorEvent, FinishEvent, PromptEvent, TokenEvent
-from legato.engine.outputs import CompletionOutput, Logprob, RequestOutput, TextPiece
+from legato.engine.outputs import Acceptance, CompletionOutput, Logprob, RequestOutput, TextPiece
 from legato.engine.params import SamplingParams, StructuredOutputsParams
 from legato.errors import (
     CheckpointError,
@@ -31,6 +31,7 @@ else:
 __version__ = "0.1.0"
 __all__ = [
     "LLM",
+    "Acceptance",
     "AsyncLLM",
     "CheckpointError",
     "CompletionOutput",

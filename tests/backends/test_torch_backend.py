@@ -8,7 +8,7 @@ from reference import assert_within_tolerance, reference_logits, reference_route
 from tiny_models import EXPERT, TINY, save_model
 from transformers import AutoTokenizer
 
-from legato.backends.protocol import Draw, Member, Row, none_allowed
+from legato.backends.protocol import Draw, Lookup, Member, Row, Run, none_allowed
 from legato.backends.torch_backend import TorchBackend
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.errors import KernelError
@@ -215,6 +215,32 @@ def test_what_ends_a_batch(tiny_model):
     assert list(backend.decode_batch([plain], 5, seconds=0)) == [[first]]
     with pytest.raises(ValueError, match="1 to 16 members, not 17"):
         next(backend.decode_batch([plain] * 17, 1))
+
+
+def test_a_pass_accepts_drafts_up_to_a_wrong_one_a_stop_token_or_the_last_token(tiny_model):
+    backend = poisoned_backend(tiny_model("llama"))
+    member = Member(Row(0, [0]), [5], Draw(1003, temperature=5, logprobs=1))
+    picks = [picked for (picked,) in backend.decode_batch([member], 4)]
+    right = [picked.token for picked in picks[:3]]
+    stopping = replace(member, row=Row(0, [1]), draw=replace(member.draw, stop_tokens=right[1:2]))
+    steps = []
+    backend.observer = lambda task, _: steps.append(task.op is Op.EMBED)
+    assert list(backend.speculate([member], [[right[0], 0, right[2]]], 9)) == [[Run(picks[:2], 3)]]
+    assert sum(steps) == 2
+    assert list(backend.speculate([member, stopping], [right, right], 9)) == [[(picks, 3), (picks[:2], 3)]]
+    assert list(backend.speculate([member, stopping], [right, []], 2)) == [[(picks[:2], 1), (picks[:1], 0)]]
+    with pytest.raises(ValueError, match="2 members of 9 rows each do not fit 16"):
+        next(backend.speculate([member, stopping], Lookup(8, 1, 1), 9))
+    with pytest.raises(ValueError, match="mask cannot speculate"):
+        next(backend.speculate([replace(member, mask=torch.zeros)], [right], 9))
+
+
+def test_a_lookup_runs_pass_after_pass(tiny_model):
+    backend = poisoned_backend(tiny_model("llama"))
+    member = Member(Row(0, [0]), [5], Draw(vocab_limit=1))
+    runs = [(len(run.picks), run.drafted) for (run,) in backend.speculate([member], Lookup(3, 1, 2), 12)]
+    assert runs == [(1, 0), (1, 0), (4, 3), (4, 3), (2, 1)]
+    assert len(list(backend.speculate([member], Lookup(3, 1, 2), 12, should_stop=lambda: True))) == 1
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+from speculating import priced_as_real
 from tiny_models import write_config
 from toy_text import EOS, write_model
 from transformers import AutoTokenizer
@@ -55,6 +56,8 @@ def test_json_is_all_of_stdout(legato, toy_model, scripted_backend):
         "finish_reason": "stop",
         "stop_reason": "cat",
         "backend": {"name": "torch", "device": "cpu", "reason": "the CPU was asked for"},
+        "quantization": "none",
+        "acceptance": {"drafted": 0, "accepted": 0, "rate": None},
     }
 
 
@@ -159,3 +162,39 @@ def test_ctrl_c_while_the_process_ends_is_quiet():
     )
     result = subprocess.run([sys.executable, "-c", script, "--version"], capture_output=True, check=False)
     assert (result.returncode, result.stderr) == (-signal.SIGINT, b"")
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--spec-method", "ngram", "--spec-tokens", "3"],
+        ["--speculative-config", '{"method": "ngram", "num_speculative_tokens": 3}'],
+    ],
+)
+def test_speculation_and_quantization_are_in_the_summary(legato, toy_model, scripted_backend, flags):
+    scripted_backend.say([50] * 40)
+    with priced_as_real():
+        result = legato(
+            "generate", *toy_model, "Hi", "--max-tokens=40", "--json", "--quantization=fp8", *flags
+        )
+    printed = json.loads(result.stdout)
+    assert [lookup.drafts for lookup, _ in scripted_backend.speculations] == [3]
+    assert (printed["acceptance"]["rate"], printed["quantization"]) == (1, "fp8")
+    assert re.search(r"; (2\d) of \1 drafts accepted \(100%\); .*, with fp8 weights", result.stderr)
+
+
+@pytest.mark.parametrize(
+    "command", [["generate", "./absent", "Hi"], ["chat", "./absent"], ["serve", "./absent", "--port=0"]]
+)
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        (["--speculative-config", "{method: ngram}"], "not valid JSON"),
+        (["--speculative-config", "[]"], "must be a JSON object"),
+        (["--speculative-config", '{"model": "a"}', "--spec-model", "b"], "model is given both"),
+        (["--spec-tokens", "3"], 'needs "method"'),
+        (["--quantization", "awq"], "quantization must be"),
+    ],
+)
+def test_wrong_speculation_or_quantization_is_refused(legato, command, flags, complaint):
+    assert_refused(legato(*command, *flags), complaint)

@@ -41,7 +41,7 @@ def test_concurrent_streams_are_whole_and_counted(serve):
         assert [event.token_id for event in events] == scripted_reply([9] * 70 + [last], 5)
         assert [event.last for event in events] == [False] * 4 + [True]
         assert finish == FinishEvent(0, "length", None, (71, 0 if last == 5 else 64, 5))
-    assert llm.stats() == (0, 0, 256, 0, 40 * 71, 39 * 64, 40 * 5, 0)
+    assert llm.stats() == (0, 0, 256, 0, 40 * 71, 39 * 64, 40 * 5, 0, 0, 0)
     assert backend.prepared == 64
 
 

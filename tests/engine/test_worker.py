@@ -101,10 +101,10 @@ def test_an_engine_that_cannot_recover_says_so(scripted):
         llm.generate(prompt(5))
 
 
-def test_a_stream_goes_on_from_fresh_kv_after_a_weight_update(scripted, monkeypatch):
+def test_a_stream_goes_on_from_fresh_kv_after_a_weight_update(scripted):
     llm, backend = scripted()
-    backend.weights, backend.step_seconds, busy = None, 0.002, []
-    monkeypatch.setattr("legato.engine.llm.write_update", lambda *_: busy.append(backend.busy))
+    backend.step_seconds, busy = 0.002, []
+    backend.update_weights = lambda update: busy.append(backend.busy)
     stream = llm.stream(prompt(100), LONG)
     first = next(stream)
     llm.update_weights({})

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -26,10 +28,10 @@ def test_the_longest_match_wins_then_the_latest_and_a_loop_goes_on():
 @given(st.lists(st.integers(0, 2), min_size=1, max_size=60), *(st.integers(1, 6) for _ in range(3)))
 def test_a_fresh_search_and_a_growing_one_follow_the_definition(text, drafts, one, other):
     lookup = Lookup(drafts, *sorted((one, other)))
-    matcher = Matcher(text[:1], lookup)
+    matcher, pending = Matcher(text[:1], lookup), []
     for length, token in enumerate(text[1:], 2):
         matcher.append(token)
-        expected = by_the_definition(text[:length], lookup)
-        assert matcher.drafts() == expected
-        assert matcher.first_draft == next(iter(expected), None)
-    assert find_drafts(text, lookup) == by_the_definition(text, lookup)
+        assert find_drafts(text[:length], lookup) == by_the_definition(text[:length], lookup)
+        endless = by_the_definition(text[:length], replace(lookup, drafts=len(text)))
+        pending = pending[1:] if pending[:1] == [token] else endless
+        assert matcher.guess == next(iter(pending), None)

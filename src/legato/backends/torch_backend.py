@@ -2,18 +2,19 @@
 
 import math
 import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from legato.backends.prefill import Prefill
-from legato.backends.protocol import Backend, Member, Pick, Row
+from legato.backends.protocol import Backend, Drafting, Lookup, Member, Pick, Row, Run
 from legato.backends.torch_step import Action, Step, TaskBinder
 from legato.checkpoint.checkpoint import Checkpoint
 from legato.ops.experts import RouteObserver
 from legato.ops.kv_cache import PlainKvCache, page_slots
+from legato.ops.lookup import find_drafts
 from legato.ops.rope import rope_table, rotation_matrix
 from legato.ops.sampling import pick
 from legato.plan.abi import MAX_ROWS, Op, Task
@@ -28,7 +29,8 @@ class TorchBackend(Backend):
     """A batch runs row by row, so a step of n rows takes n times as long as a step of one.
 
     Torch's matrix products order their sums by shape, so sharing the pass over the weights would make a
-    sequence's logits depend on its batch.
+    sequence's logits depend on its batch. For the same reason a draft takes a step of its own, unless one
+    before it was rejected: speculation gives the kernel's runs, in the time of plain decoding.
 
     `observer` is called after each task with what the task wrote: its part of the target mailbox, where
     the chosen experts' activations have no gaps between them; for HEAD its logits; for the first ROUTE
@@ -70,8 +72,11 @@ class TorchBackend(Backend):
     def route_observer(self, observer: RouteObserver | None) -> None:
         self._prefill.route_observer = observer
 
-    def prepare(self, rows: int) -> None:
+    def prepare(self, rows: int, speculative: bool = False) -> None:
         """Nothing is compiled or allocated on first use."""
+
+    def update_weights(self, update: Mapping[str, Tensor]) -> None:
+        self.weights.update(update)
 
     def prefill(self, row: Row, token_ids: Sequence[int]) -> None:
         self._prefill(row, token_ids)
@@ -88,21 +93,29 @@ class TorchBackend(Backend):
         should_stop: Callable[[], bool] | None = None,
         seconds: float | None = None,
     ) -> Generator[list[Pick], None, None]:
-        deadline = math.inf if seconds is None else time.perf_counter() + seconds
         steps = 1 if any(member.mask for member in members) else steps
-        slots = self._slots([member.row for member in members], steps)
-        histories = [list(member.token_ids) for member in members]
-        for step in range(steps):
-            picks, ended = [], False
-            for member, history, own_slots in zip(members, histories, slots, strict=True):
-                position = member.row.position + step
-                logits = self._step(history[-1], position, own_slots)
-                picks.append(picked := pick(logits, replace(member, token_ids=history), position))
-                history.append(picked.token)
-                ended |= picked.fault is not None or picked.token in member.draw.stop_tokens
-            yield picks
-            if ended or time.perf_counter() >= deadline or (should_stop and should_stop()):
-                return
+        for runs in self._passes(members, lambda index, history: (), steps, should_stop, seconds):
+            yield [run.picks[0] for run in runs]
+
+    def speculate(
+        self,
+        members: Sequence[Member],
+        drafting: Drafting,
+        tokens: int,
+        should_stop: Callable[[], bool] | None = None,
+        seconds: float | None = None,
+    ) -> Generator[list[Run], None, None]:
+        depth = 1 + (drafting.drafts if isinstance(drafting, Lookup) else max(map(len, drafting)))
+        if len(members) * depth > self.max_rows:
+            raise ValueError(f"{len(members)} members of {depth} rows each do not fit {self.max_rows} rows")
+        if any(member.mask for member in members):
+            raise ValueError("a member with a mask cannot speculate")
+        if isinstance(drafting, Lookup):
+            yield from self._passes(
+                members, lambda _, history: find_drafts(history, drafting), tokens, should_stop, seconds
+            )
+        else:
+            yield next(self._passes(members, lambda index, _: drafting[index], tokens, None, None))
 
     def batch_logits(self, rows: Sequence[Row], token_ids: Sequence[Sequence[int]]) -> Tensor:
         by_step = [*zip(*token_ids, strict=True)]
@@ -112,6 +125,42 @@ class TorchBackend(Backend):
             for index, (row, token) in enumerate(zip(rows, tokens, strict=True)):
                 logits[index, step] = self._step(token, row.position + step, slots[index])
         return logits
+
+    def _passes(
+        self,
+        members: Sequence[Member],
+        drafts_of: Callable[[int, list[int]], Sequence[int]],
+        tokens: int,
+        should_stop: Callable[[], bool] | None,
+        seconds: float | None,
+    ) -> Generator[list[Run], None, None]:
+        deadline = math.inf if seconds is None else time.perf_counter() + seconds
+        slots = self._slots([member.row for member in members], tokens)
+        histories = [list(member.token_ids) for member in members]
+        while True:
+            runs, ended = [], False
+            for index, (member, history) in enumerate(zip(members, histories, strict=True)):
+                left = tokens - (len(history) - len(member.token_ids))
+                runs.append(
+                    run := self._run(member, history, drafts_of(index, history)[: left - 1], slots[index])
+                )
+                last = run.picks[-1]
+                ended |= len(run.picks) == left or bool(last.fault) or last.token in member.draw.stop_tokens
+            yield runs
+            if ended or time.perf_counter() >= deadline or (should_stop and should_stop()):
+                return
+
+    def _run(self, member: Member, history: list[int], drafts: Sequence[int], slots: Tensor) -> Run:
+        """Step for as long as the picks are the drafts, and add them to `history`."""
+        picks = []
+        for draft in (*drafts, None):
+            position = member.row.position + len(history) - len(member.token_ids)
+            logits = self._step(history[-1], position, slots)
+            picks.append(picked := pick(logits, replace(member, token_ids=history), position))
+            history.append(picked.token)
+            if picked.token != draft or picked.token in member.draw.stop_tokens:
+                break
+        return Run(picks, len(drafts))
 
     def _slots(self, rows: Sequence[Row], steps: int) -> list[Tensor]:
         if not 1 <= len(rows) <= self.max_rows:

@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Option
 
 from legato.cli import options
-from legato.cli.streaming import note, read_reply
+from legato.cli.streaming import describe, note, read_reply
 from legato.engine.params import SamplingParams
 from legato.errors import InputError
 
@@ -28,6 +28,11 @@ def chat(
     device: options.Device = "auto",
     max_model_len: options.MaxModelLen = None,
     load_format: options.LoadFormat = "auto",
+    quantization: options.Quantization = None,
+    speculative_config: options.SpeculativeConfig = None,
+    spec_method: options.SpecMethod = None,
+    spec_model: options.SpecModel = None,
+    spec_tokens: options.SpecTokens = None,
     num_sms: options.NumSms = None,
     max_launch_seconds: options.MaxLaunchSeconds = None,
     enable_prefix_caching: options.EnablePrefixCaching = True,
@@ -42,6 +47,7 @@ def chat(
         seed=seed,
         max_tokens=max_tokens,
     )
+    speculation = options.speculation(speculative_config, spec_method, spec_model, spec_tokens)
 
     from legato import LLM
 
@@ -50,6 +56,8 @@ def chat(
         device=device,
         max_model_len=max_model_len,
         load_format=load_format,
+        quantization=quantization,
+        speculative_config=speculation,
         max_num_seqs=1,  # so the pool holds one context, and leaves the rest of the memory alone
         num_sms=num_sms,
         max_launch_seconds=max_launch_seconds,
@@ -58,7 +66,7 @@ def chat(
     tokenizer = llm.get_tokenizer()
     if tokenizer is None or not tokenizer.chat_template:
         raise InputError(f"{model} has no chat template, so use `legato generate`")
-    note(f"{model}, {llm.backend}. {_HELP}")
+    note(f"{model}, {describe(llm)}. {_HELP}")
 
     opening = [] if system is None else [{"role": "system", "content": system}]
     history = opening

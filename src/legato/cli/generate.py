@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from legato.cli import options
-from legato.cli.streaming import TimedReply, note, read_reply
+from legato.cli.streaming import TimedReply, describe, note, read_reply
 from legato.engine import checks
 from legato.engine.outputs import TextPiece
 from legato.engine.params import SamplingParams, StructuredOutputsParams
@@ -35,6 +35,11 @@ def generate(
     device: options.Device = "auto",
     max_model_len: options.MaxModelLen = None,
     load_format: options.LoadFormat = "auto",
+    quantization: options.Quantization = None,
+    speculative_config: options.SpeculativeConfig = None,
+    spec_method: options.SpecMethod = None,
+    spec_model: options.SpecModel = None,
+    spec_tokens: options.SpecTokens = None,
     num_sms: options.NumSms = None,
     max_launch_seconds: options.MaxLaunchSeconds = None,
 ) -> None:
@@ -57,6 +62,7 @@ def generate(
     if not prompt:
         raise InputError("the prompt is empty")
     ids = _parse_ids(prompt) if token_ids else None
+    speculation = options.speculation(speculative_config, spec_method, spec_model, spec_tokens)
 
     from legato import LLM
 
@@ -65,6 +71,8 @@ def generate(
         device=device,
         max_model_len=max_model_len,
         load_format=load_format,
+        quantization=quantization,
+        speculative_config=speculation,
         max_num_seqs=1,  # so the pool holds one context, and leaves the rest of the memory alone
         num_sms=num_sms,
         max_launch_seconds=max_launch_seconds,
@@ -81,8 +89,9 @@ def generate(
 
     reply = read_reply(stream, show=None if as_json else _show_ids if token_ids else str)
     if as_json:
-        print(json.dumps(_summary(reply) | {"backend": asdict(llm.backend)}), flush=True)
-    note(f"{reply}; {llm.backend}")
+        engine = {"backend": asdict(llm.backend), "quantization": llm.quantization}
+        print(json.dumps(_summary(reply) | engine), flush=True)
+    note(f"{reply}; {describe(llm)}")
 
 
 def _parse_ids(text: str) -> list[int]:
@@ -97,6 +106,7 @@ def _show_ids(piece: TextPiece) -> str:
 
 
 def _summary(reply: TimedReply) -> dict[str, Any]:
+    acceptance = reply.output.acceptance
     return {
         "text": reply.output.text,
         "token_ids": reply.output.token_ids,
@@ -104,4 +114,5 @@ def _summary(reply: TimedReply) -> dict[str, Any]:
         "stop_reason": reply.output.stop_reason,
         "first_token_seconds": reply.first_token_seconds,
         "tokens_per_second": reply.tokens_per_second,
+        "acceptance": acceptance._asdict() | {"rate": acceptance.rate},
     }

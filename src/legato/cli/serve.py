@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 from typer import Option
 
 from legato.cli import options
-from legato.cli.streaming import note
+from legato.cli.streaming import describe, note
 from legato.errors import InputError
 from legato.server.listener import bind, is_loopback, url_of
 
@@ -40,6 +40,11 @@ def serve(
     device: options.Device = "auto",
     max_model_len: options.MaxModelLen = None,
     load_format: options.LoadFormat = "auto",
+    quantization: options.Quantization = None,
+    speculative_config: options.SpeculativeConfig = None,
+    spec_method: options.SpecMethod = None,
+    spec_model: options.SpecModel = None,
+    spec_tokens: options.SpecTokens = None,
     max_num_seqs: Annotated[int, Option(help="The most sequences that run together.")] = 64,
     gpu_memory_utilization: Annotated[
         float | None, Option(help="The share of the device's memory to use.", show_default="by what is free")
@@ -56,6 +61,7 @@ def serve(
     """Serve a model over OpenAI's HTTP API."""
     if api_key == "":  # most likely an unset shell variable, which must not leave the server open
         raise InputError("the API key is empty")
+    speculation = options.speculation(speculative_config, spec_method, spec_model, spec_tokens)
     with bind(host, port) as listener:
         if api_key is None and not is_loopback(listener):
             note(f"legato: anyone who can reach {url_of(listener)} may use it: consider --api-key")
@@ -69,6 +75,8 @@ def serve(
             device=device,
             max_model_len=max_model_len,
             load_format=load_format,
+            quantization=quantization,
+            speculative_config=speculation,
             max_num_seqs=max_num_seqs,
             max_waiting_seqs=max_waiting_seqs,
             gpu_memory_utilization=gpu_memory_utilization,
@@ -80,7 +88,7 @@ def serve(
 
         def on_ready() -> None:
             gc.freeze()  # or each full collection would walk all of torch, and pause every stream
-            note(f"legato: serving {model} at {url_of(listener)}; {llm.backend}")
+            note(f"legato: serving {model} at {url_of(listener)}; {describe(llm)}")
 
         with closing(llm):
             service = Service(llm, served_model_name or [model], tool_call_parser, reasoning_parser)

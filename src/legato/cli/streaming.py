@@ -5,8 +5,12 @@ import time
 from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from legato.engine.outputs import CompletionOutput, TextPiece, join_pieces
+
+if TYPE_CHECKING:  # it brings torch
+    from legato.engine.base import BaseLLM
 
 
 @dataclass(frozen=True)
@@ -19,7 +23,10 @@ class TimedReply:
         count = len(self.output.token_ids)
         speed = f"{count:,} tokens at {self.tokens_per_second:,.1f} tokens/s" if count > 1 else "1 token"
         cut = ", cut off by the token limit" if self.output.finish_reason == "length" else ""
-        return f"{speed}{cut}; the first after {self.first_token_seconds * 1e3:,.1f} ms"
+        summary = f"{speed}{cut}; the first after {self.first_token_seconds * 1e3:,.1f} ms"
+        if (drafts := self.output.acceptance).drafted:
+            summary += f"; {drafts.accepted:,} of {drafts.drafted:,} drafts accepted ({drafts.rate:.0%})"
+        return summary
 
 
 def read_reply(
@@ -40,6 +47,10 @@ def read_reply(
             print(flush=True)
     speed = (len(pieces) - 1) / (times[-1] - times[1]) if len(pieces) > 1 else None
     return TimedReply(join_pieces(pieces), times[1] - times[0], speed)
+
+
+def describe(llm: "BaseLLM") -> str:
+    return str(llm.backend) + ("" if llm.quantization == "none" else f", with {llm.quantization} weights")
 
 
 def note(text: str) -> None:

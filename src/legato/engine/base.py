@@ -2,23 +2,33 @@
 
 import os
 import weakref
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from transformers import PreTrainedTokenizerBase
 
 from legato.backends.kernel_options import KernelOptions
-from legato.backends.select import choose_backend, open_backend
+from legato.backends.select import (
+    check_quantization,
+    choose_backend,
+    choose_quantization,
+    open_backend,
+    weight_bytes,
+)
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.engine import checks
+from legato.engine.decoder import Decoder
 from legato.engine.events import Stats
 from legato.engine.memory import Footprint, MemoryLimits, explain_out_of_memory, size_pool
 from legato.engine.pacing import Pacing
 from legato.engine.pages import PagePool
 from legato.engine.request import RequestBuilder
 from legato.engine.scheduler import MAX_NUM_SEQS, Scheduler
+from legato.engine.speculation.config import read_config
+from legato.engine.speculation.loading import open_decoder, open_draft
 from legato.engine.tokenizer import open_tokenizer
 from legato.engine.worker import Worker
-from legato.plan.layout import WeightLayout
 
 
 class BaseLLM:
@@ -29,6 +39,9 @@ class BaseLLM:
         device: "auto", "cuda", "cuda:N", "cpu", or "emulator" for the CUDA source on the CPU.
         max_model_len: The most tokens of prompt and reply. None is the model's limit, or what fits.
         load_format: "auto", or "dummy" for seeded random weights.
+        quantization: How the weights are held: "none" is bf16, "lossless" is 12 bits with the same logits,
+            and "fp8" is lossy. None is the fastest that leaves the checkpoint's values as they are.
+        speculative_config: {"method": "ngram"} or {"model": DRAFT}, with vLLM's keys. It changes no token.
         max_num_seqs: The most sequences that run together, up to 64. The rest queue.
         gpu_memory_utilization: The share of the device's memory for the weights, workspace and KV.
         kv_cache_memory_bytes: The size of the KV pool. With neither, it is sized from free memory.
@@ -40,6 +53,7 @@ class BaseLLM:
     Attributes:
         backend: What runs the model: its `name`, its `device`, and the `reason` for it.
         max_model_len: The context length in force.
+        quantization: The one in force.
     """
 
     def __init__(
@@ -49,6 +63,8 @@ class BaseLLM:
         device: str | torch.device = "auto",
         max_model_len: int | None = None,
         load_format: str = "auto",
+        quantization: str | None = None,
+        speculative_config: Mapping[str, Any] | None = None,
         max_num_seqs: int = MAX_NUM_SEQS,
         gpu_memory_utilization: float | None = None,
         kv_cache_memory_bytes: int | None = None,
@@ -66,20 +82,28 @@ class BaseLLM:
             num_sms=None if num_sms is None else checks.integer("num_sms", num_sms, 1),
             schedule_seed=checks.integer("schedule_seed", schedule_seed, 0),
         )
+        check_quantization(quantization)
+        speculation = None if speculative_config is None else read_config(speculative_config)
         choice = choose_backend(str(device))  # a wrong device should fail before a download
-        self._checkpoint = checkpoint = open_checkpoint(model, load_format)
-        self.backend = choice.for_model(checkpoint.spec)
-        place = torch.device(self.backend.device)
-        self.max_model_len, pages = size_pool(
-            [Footprint(checkpoint.spec, WeightLayout(checkpoint.spec).nbytes)], limits, place
-        )
+        checkpoint = open_checkpoint(model, load_format)
+        self.backend = choice = choice.for_model(checkpoint.spec)
+        self._checkpoint = checkpoint = choose_quantization(choice, checkpoint, quantization)
+        self.quantization = checkpoint.quantization
         self._tokenizer = open_tokenizer(checkpoint)
+        draft = open_draft(speculation, load_format, choice, self._tokenizer) if speculation else None
+        models = [Footprint(each.spec, weight_bytes(choice, each)) for each in (checkpoint, draft) if each]
+        place = torch.device(choice.device)
+        self.max_model_len, pages = size_pool(models, limits, place)
         self._requests = RequestBuilder(checkpoint, self._tokenizer, self.max_model_len)
+        pool, pacing = PagePool(pages, enable_prefix_caching), Pacing.of(checkpoint.spec, place)
         # Tensors made in the caller's inference mode could not be written on the engine's thread.
         with explain_out_of_memory("loading the model"), torch.inference_mode(False):
-            self._backend = open_backend(self.backend, checkpoint, pages, self.max_model_len, options)
-        pool, pacing = PagePool(pages, enable_prefix_caching), Pacing.of(checkpoint.spec, place)
-        self._worker = Worker(Scheduler(self._backend, pool, pacing, max_num_seqs, max_launch_seconds))
+            self._backend = backend = open_backend(choice, checkpoint, pages, self.max_model_len, options)
+            decoder = Decoder(backend)
+            if speculation:
+                placement = choice, pool, self.max_model_len, options
+                decoder = open_decoder(speculation, backend, models[0], draft, *placement)
+        self._worker = Worker(Scheduler(decoder, pool, pacing, max_num_seqs, max_launch_seconds))
         weakref.finalize(self, self._worker.close)  # at exit too
 
     def get_tokenizer(self) -> PreTrainedTokenizerBase | None:
@@ -88,9 +112,7 @@ class BaseLLM:
 
     def warm_up(self) -> None:
         """Compile every kernel variant and run a first token, so that no request waits for it. It blocks."""
-        worker = self._worker
-        worker.call(lambda: worker.scheduler.backend.prepare(worker.scheduler.max_num_seqs)).result()
-        worker.call(worker.trial_run).result()
+        self._worker.call(self._worker.warm_up).result()
 
     def stats(self) -> Stats:
         return self._worker.stats()

@@ -6,7 +6,7 @@ choices, each choice's `TokenEvent`s and one `FinishEvent`. An `ErrorEvent` ends
 
 from typing import NamedTuple
 
-from legato.engine.outputs import FinishReason, Logprobs, StopReason
+from legato.engine.outputs import Acceptance, FinishReason, Logprobs, StopReason
 
 
 class PromptEvent(NamedTuple):
@@ -34,6 +34,7 @@ class FinishEvent(NamedTuple):
     finish_reason: FinishReason
     stop_reason: StopReason
     usage: Usage
+    acceptance: Acceptance = Acceptance()  # of this choice
 
 
 class ErrorEvent(NamedTuple):
@@ -54,3 +55,5 @@ class Stats(NamedTuple):
     cached_tokens_total: int  # those of them found in the prefix cache
     generated_tokens_total: int
     preemptions_total: int
+    drafted_tokens_total: int = 0  # that speculation has checked
+    accepted_tokens_total: int = 0  # those of them that were generated

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
-from legato.backends.protocol import Member, Pick, Row
+from legato.backends.protocol import Member, Pick, Row, Run
 from legato.engine.events import ErrorEvent, Event, FinishEvent, PromptEvent, TokenEvent, Usage
 from legato.engine.grammar import Grammar
-from legato.engine.outputs import Logprobs
+from legato.engine.outputs import Acceptance, Logprobs
 from legato.engine.pages import PageTable
 from legato.engine.reply import Reply, describe_logprobs
 from legato.engine.request import Request
@@ -63,6 +63,7 @@ class Choice:
         self.scoring = index == 0 and job.request.params.prompt_logprobs is not None
         self._request = job.request
         self._outbox = outbox
+        self._drafted = self._accepted = 0
         self._prompt_logprobs: list[Logprobs | None] = [None]
 
     @cached_property
@@ -80,19 +81,46 @@ class Choice:
         return len(self.token_ids) - 1 - self.written
 
     @property
-    def tokens_left(self) -> int:
-        return len(self._request.prompt_token_ids) + self._request.max_tokens - len(self.token_ids)
+    def generated(self) -> int:
+        return len(self.token_ids) - len(self._request.prompt_token_ids)
 
-    def member(self) -> Member:
+    @property
+    def tokens_left(self) -> int:
+        return self._request.max_tokens - self.generated
+
+    def member(self, whole_text: bool = False) -> Member:
         row, draw = Row(self.written, self.table.pages), self._request.draw_for(self.index)
         prompt_length = len(self._request.prompt_token_ids)
         mask = partial(self._grammar.mask, self.token_ids, prompt_length) if self._grammar else None
-        if draw.penalized:
+        if whole_text or draw.penalized:
             return Member(row, self.token_ids[:], draw, prompt_length, mask)
         return Member(row, self.token_ids[-1:], draw, mask=mask)
 
-    def take(self, pick: Pick) -> bool:
-        """Report what a decode step picked. False if that is a failure, which ends the whole job."""
+    def take(self, run: Run) -> int:
+        """Report what a pass picked, up to the end of the reply, and count the tokens."""
+        self._drafted += run.drafted
+        for index, pick in enumerate(run.picks):
+            if not self.active:
+                return index
+            self._accepted += index + 1 < len(run.picks)
+            if not self._take(pick):
+                return index
+        return len(run.picks)
+
+    def take_scores(self, start: int, picks: list[Pick]) -> None:
+        """Keep the logprobs of the prompt tokens that follow position `start`."""
+        if fault := next((pick.fault for pick in picks if pick.fault), None):
+            self._outbox.fail(self.job, KernelError(fault))
+            return
+        tokenizer = self._request.tokenizer
+        self._prompt_logprobs[start + 1 :] = [describe_logprobs(pick, tokenizer) for pick in picks]
+
+    def report_scores(self) -> None:
+        self._outbox.post(self.job, PromptEvent(self._prompt_logprobs))
+        self.scoring = False
+
+    def _take(self, pick: Pick) -> bool:
+        """False if the pick is a failure, which ends the whole job."""
         job, reply = self.job, self._reply
         if self._grammar and self._grammar.error:
             self._outbox.fail(job, self._grammar.error)
@@ -108,24 +136,13 @@ class Choice:
         self._outbox.post(job, TokenEvent(self.index, pick.token, text, logprobs, bool(reply.finish_reason)))
         if reply.finish_reason:
             usage = Usage(len(self._request.prompt_token_ids), job.cached_tokens or 0, job.completion_tokens)
-            self._outbox.post(job, FinishEvent(self.index, reply.finish_reason, reply.stop_reason, usage))
+            ending = reply.finish_reason, reply.stop_reason, usage, Acceptance(self._drafted, self._accepted)
+            self._outbox.post(job, FinishEvent(self.index, *ending))
             self.finished = True
             job.choices_left -= 1
             if not job.choices_left:
                 job.over = True
         return True
-
-    def take_scores(self, start: int, picks: list[Pick]) -> None:
-        """Keep the logprobs of the prompt tokens that follow position `start`."""
-        if fault := next((pick.fault for pick in picks if pick.fault), None):
-            self._outbox.fail(self.job, KernelError(fault))
-            return
-        tokenizer = self._request.tokenizer
-        self._prompt_logprobs[start + 1 :] = [describe_logprobs(pick, tokenizer) for pick in picks]
-
-    def report_scores(self) -> None:
-        self._outbox.post(self.job, PromptEvent(self._prompt_logprobs))
-        self.scoring = False
 
     @cached_property
     def _reply(self) -> Reply:

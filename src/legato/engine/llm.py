@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
 from functools import partial
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any
 
 import torch
 from tqdm.auto import tqdm
@@ -20,11 +20,7 @@ from legato.engine.params import SamplingParams
 from legato.engine.request import Prompt, Request
 from legato.engine.scheduler import Scheduler
 from legato.errors import InputError
-from legato.weights.update import NamedTensors, checked_update, write_update
-
-if TYPE_CHECKING:
-    from legato.backends.kernel_backend import KernelBackend
-    from legato.backends.torch_backend import TorchBackend
+from legato.weights.update import NamedTensors, checked_update
 
 _Params = SamplingParams | Sequence[SamplingParams] | None
 _UseTqdm = bool | Callable[..., Any]
@@ -96,16 +92,15 @@ class LLM(BaseLLM):
         return torch.cat(parts)
 
     def update_weights(self, named_tensors: NamedTensors) -> None:
-        """Overwrite weights in place, by their names in the checkpoint, and clear the prefix cache.
+        """Overwrite weights, by their names in the checkpoint, and clear the prefix cache.
 
         It happens between two tokens. Unfinished requests go on, from KV computed anew.
         """
         scheduler, checked = self._worker.scheduler, checked_update(self._checkpoint, named_tensors)
-        weights = cast("KernelBackend | TorchBackend", self._backend).weights
 
         def update() -> None:
             scheduler.forget_kv()  # first, in case the update fails halfway
-            write_update(weights, checked)
+            scheduler.backend.update_weights(checked)
 
         if self._backend.device.type == "cuda":
             torch.cuda.current_stream(self._backend.device).synchronize()  # the engine's stream is another
@@ -136,6 +131,7 @@ class LLM(BaseLLM):
                         yield piece
                 elif isinstance(event, FinishEvent):
                     piece.finish_reason, piece.stop_reason = event.finish_reason, event.stop_reason
+                    piece.acceptance = event.acceptance
                     yield piece
 
     def _complete(self, requests: Sequence[Request], use_tqdm: _UseTqdm) -> list[RequestOutput]:
@@ -153,6 +149,7 @@ class LLM(BaseLLM):
                 elif isinstance(event, FinishEvent):
                     output = result.outputs[event.choice]
                     output.finish_reason, output.stop_reason = event.finish_reason, event.stop_reason
+                    output.acceptance = event.acceptance
                     result.num_cached_tokens = event.usage.cached_tokens
                     bar.update()
                 elif isinstance(event, PromptEvent):

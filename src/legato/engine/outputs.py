@@ -1,7 +1,7 @@
 """What a caller gets back."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Self
 
 FinishReason = Literal["stop", "length"]
@@ -17,6 +17,17 @@ class Logprob(NamedTuple):
 Logprobs = dict[int, Logprob]  # by token id: the token that stands there first, then the likeliest in order
 
 
+class Acceptance(NamedTuple):
+    """How speculation went."""
+
+    drafted: int = 0  # tokens that were checked
+    accepted: int = 0  # those of them that are in the reply
+
+    @property
+    def rate(self) -> float | None:
+        return self.accepted / self.drafted if self.drafted else None
+
+
 class TextPiece(str):
     """The text that one token adds to a stream. It is empty while that text is held back."""
 
@@ -24,6 +35,7 @@ class TextPiece(str):
     finish_reason: FinishReason | None  # set on the last piece only
     stop_reason: StopReason
     logprobs: Logprobs | None
+    acceptance: Acceptance | None = None  # of the whole reply, on the last piece only
 
     def __new__(
         cls,
@@ -52,6 +64,7 @@ class CompletionOutput:
     stop_reason: StopReason
     logprobs: list[Logprobs] | None = None
     cumulative_logprob: float | None = None
+    acceptance: Acceptance = field(default=Acceptance(), compare=False)  # it has no bearing on the reply
 
 
 @dataclass
@@ -65,4 +78,7 @@ class RequestOutput:
 
 def join_pieces(pieces: Sequence[TextPiece]) -> CompletionOutput:
     token_ids = [token for piece in pieces for token in piece.token_ids]
-    return CompletionOutput(0, "".join(pieces), token_ids, pieces[-1].finish_reason, pieces[-1].stop_reason)
+    last = pieces[-1]
+    output = CompletionOutput(0, "".join(pieces), token_ids, last.finish_reason, last.stop_reason)
+    output.acceptance = last.acceptance or Acceptance()
+    return output

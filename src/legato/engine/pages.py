@@ -40,6 +40,8 @@ class PagePool:
 
     def __init__(self, size: int, caching: bool) -> None:
         self.size = size
+        # A draft model's pool has the same page ids. These are the leading positions that it has of each.
+        self.draft_filled = [0] * size
         self._caching = caching
         self._free = list(reversed(range(size)))  # a stack, so that a CPU touches as few pages as it can
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
@@ -70,7 +72,7 @@ class PagePool:
         length = pages_for(positions)
         while len(table.pages) < length:
             page = self._free.pop() if self._free else self._evict()
-            self._holders[page] = 1
+            self._holders[page], self.draft_filled[page] = 1, 0
             table.pages.append(page)
         # Last page first: the end of a text is then evicted before its start, which it is useless without.
         while len(table.pages) > length:

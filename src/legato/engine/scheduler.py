@@ -6,7 +6,8 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from itertools import islice
 
-from legato.backends.protocol import Backend, Row
+from legato.backends.protocol import Row, Run
+from legato.engine.decoder import Decoder, Limits
 from legato.engine.job import Choice, Job, Outbox
 from legato.engine.memory import explain_out_of_memory
 from legato.engine.pacing import Pacing
@@ -30,6 +31,8 @@ class Totals:
     cached_tokens: int = 0
     generated_tokens: int = 0
     preemptions: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 class Scheduler:
@@ -39,9 +42,10 @@ class Scheduler:
     """
 
     def __init__(
-        self, backend: Backend, pool: PagePool, pacing: Pacing, max_num_seqs: int, seconds: float | None
+        self, decoder: Decoder, pool: PagePool, pacing: Pacing, max_num_seqs: int, seconds: float | None
     ) -> None:
-        self.backend = backend
+        self.decoder = decoder
+        self.backend = decoder.backend
         self.pool = pool
         self.max_num_seqs = max_num_seqs
         self.outbox = Outbox()
@@ -191,16 +195,16 @@ class Scheduler:
     def _decode(
         self, batch: list[Choice], steps: int, seconds: float | None, interrupted: Callable[[], bool]
     ) -> None:
-        members, active = [choice.member() for choice in batch], len(batch)
+        active = len(batch)
 
         def should_stop() -> bool:
             return active < len(batch) or interrupted()
 
-        with closing(self.backend.decode_batch(members, steps, should_stop, seconds)) as launch:
-            for picks in launch:
-                for choice, pick in zip(batch, picks, strict=True):
+        with closing(self.decoder.launch(batch, Limits(steps, should_stop, seconds))) as passes:
+            for runs in passes:
+                for choice, run in zip(batch, runs, strict=True):
                     if choice.active:
-                        self.totals.generated_tokens += choice.take(pick)
+                        self._take(choice, run)
                 if not (active := sum(choice.active for choice in batch)):
                     break  # the last events wait below, so whoever reads them finds the backend free
                 self.outbox.send()
@@ -210,6 +214,12 @@ class Scheduler:
         if active < len(batch):
             self.sweep()
         self.outbox.send()
+
+    def _take(self, choice: Choice, run: Run) -> None:
+        taken = choice.take(run)
+        self.totals.generated_tokens += taken
+        self.totals.drafted_tokens += run.drafted
+        self.totals.accepted_tokens += min(taken, len(run.picks) - 1)
 
     def _preempt_youngest(self) -> None:
         choice = self.running[-1]

@@ -4,14 +4,14 @@ import logging
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import closing, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from queue import SimpleQueue
 from typing import TypeVar
 
 import torch
 
-from legato.backends.protocol import Draw, Member, Row
+from legato.engine.decoder import trial_run
 from legato.engine.events import Stats
 from legato.engine.job import Job
 from legato.engine.memory import explain_out_of_memory
@@ -78,6 +78,8 @@ class Worker:
             cached_tokens_total=totals.cached_tokens,
             generated_tokens_total=totals.generated_tokens,
             preemptions_total=totals.preemptions,
+            drafted_tokens_total=totals.drafted_tokens,
+            accepted_tokens_total=totals.accepted_tokens,
         )
 
     def check_health(self) -> None:
@@ -94,13 +96,12 @@ class Worker:
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
-    def trial_run(self) -> None:
-        """Prefill a token and decode another, on the engine's thread. It raises if the backend cannot."""
-        backend = self.scheduler.backend
-        with self.scheduler.borrow(2) as pages:
-            backend.prefill(Row(0, pages), [0])
-            with closing(backend.decode_batch([Member(Row(1, pages), [0], Draw(vocab_limit=1))], 1)) as picks:
-                next(picks)
+    def warm_up(self) -> None:
+        """On the engine's thread."""
+        scheduler = self.scheduler
+        with scheduler.borrow(2) as pages:
+            scheduler.decoder.prepare(scheduler.max_num_seqs, pages)
+            trial_run(scheduler.backend, pages)
 
     def _check_room(self, count: int, capacity: int) -> None:
         if count > capacity:
@@ -153,7 +154,8 @@ class Worker:
             # The failed call may have left anything in the pages.
             scheduler.fail(scheduler.running, error)
             scheduler.forget_kv()
-            self.trial_run()
+            with scheduler.borrow(2) as pages:
+                trial_run(scheduler.backend, pages)
             scheduler.outbox.send()
 
     def _answer(self, work: Callable[[], _Result], future: "Future[_Result]") -> None:

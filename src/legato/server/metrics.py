@@ -46,6 +46,8 @@ class _EngineCollector(Collector):
             ("prefix_cache_hits", "Prompt tokens found in the prefix cache.", stats.cached_tokens_total),
             ("generation_tokens", "Generated tokens.", stats.generated_tokens_total),
             ("num_preemptions", "Times that a sequence paused for want of pages.", stats.preemptions_total),
+            ("spec_decode_num_draft_tokens", "Drafts that were checked.", stats.drafted_tokens_total),
+            ("spec_decode_num_accepted_tokens", "Drafts that were accepted.", stats.accepted_tokens_total),
         ]
         for name, meaning, value in gauges:
             yield GaugeMetricFamily(f"legato_{name}", meaning, value)

@@ -43,6 +43,7 @@ class OpenAiTranslation(ABC):
         self._prompt_tokens = sum(len(request.prompt_token_ids) for request in requests)
         self._cached_tokens = [0] * len(requests)
         self._completion_tokens = 0
+        self._drafted = self._accepted = 0  # by the choices that have finished
 
     @staticmethod
     def is_plain(data: Json) -> bool:
@@ -97,6 +98,8 @@ class OpenAiTranslation(ABC):
             elif isinstance(event, FinishEvent):
                 index = prompt * self._n + event.choice
                 self._cached_tokens[prompt] = event.usage.cached_tokens
+                self._drafted += event.acceptance.drafted
+                self._accepted += event.acceptance.accepted
                 part = join([self._last_tokens.pop(index, None), self._finish_part(index, event)])
                 yield {"index": index, "logprobs": None, "stop_reason": event.stop_reason, **part}
             elif isinstance(event, PromptEvent):
@@ -113,6 +116,10 @@ class OpenAiTranslation(ABC):
             "completion_tokens": self._completion_tokens,
             "total_tokens": self._prompt_tokens + self._completion_tokens,
             "prompt_tokens_details": {"cached_tokens": sum(self._cached_tokens)},
+            "completion_tokens_details": {
+                "accepted_prediction_tokens": self._accepted,
+                "rejected_prediction_tokens": self._drafted - self._accepted,
+            },
         }
 
 

@@ -1,0 +1,1 @@
+"""Speculative decoding: where drafts come from, and when checking them pays."""

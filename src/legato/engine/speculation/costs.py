@@ -1,0 +1,64 @@
+"""What a pass takes on an H100, in microseconds. Only ratios matter, and no choice depends on a clock."""
+
+import math
+
+from legato.engine.memory import Footprint
+from legato.ops.kv_cache import KvCache
+from legato.plan.abi import PAGE_POSITIONS, WIDTHS
+
+READ_BYTES_A_MICROSECOND = 3.15e6
+LAYER_MICROSECONDS = {1: 2.0, 8: 7.5, 16: 11.5}  # beyond its reads, by the width of the build
+SPECULATIVE_LAYER_MICROSECONDS = 1.0  # what a speculative build adds to a plain one as wide
+ROUTED_LAYER_MICROSECONDS = 4.5  # what a layer adds by waiting for its router
+DRAFT_KV_SHARE = 1.0  # how much of its member's KV a draft reads again
+DRAFT_EXPERT_SHARE = 1.0  # a draft's worth in rows that choose their experts independently
+
+LAUNCH_MICROSECONDS = 150.0
+LOOKUP_TOKEN_MICROSECONDS = 0.03  # a launch with a Lookup is handed its members' whole text
+PREFILL_LAYER_MICROSECONDS = 180.0  # however few the tokens
+PREFILL_WEIGHTS_A_MICROSECOND = 2.8e8  # for each token
+
+
+class Costs:
+    """`positions` is always the length of all members together."""
+
+    def __init__(self, model: Footprint) -> None:
+        spec = model.spec
+        sizes = {name: math.prod(shape) for name, shape in spec.tensor_shapes().items()}
+        self._bytes_a_weight = model.weight_bytes / sum(sizes.values())
+        self._expert_weights = sum(size for name, size in sizes.items() if ".experts." in name)
+        unread = 0 if spec.tied_head else sizes["embedding"]
+        self._shared_weights = sum(sizes.values()) - self._expert_weights - unread
+        self._chosen_share = spec.experts.chosen / spec.experts.count if spec.experts else 0.0
+        self._layers = len(spec.layers)
+        self._routed_layers = sum(name.endswith(".router") for name in sizes)
+        self._position_bytes = KvCache.page_bytes(spec) / PAGE_POSITIONS
+
+    def step(self, members: int, positions: int) -> float:
+        return self._pass(members, _width(members), positions)
+
+    def check(self, members: int, positions: int, depth: int, drafts: int) -> float:
+        """A pass with room for `depth` drafts of each member, who each have `drafts`."""
+        rows = members * (1 + drafts * DRAFT_EXPERT_SHARE)
+        plain = self._pass(rows, _width(members * (1 + depth)), positions * (1 + drafts * DRAFT_KV_SHARE))
+        return plain + self._layers * SPECULATIVE_LAYER_MICROSECONDS
+
+    def prefill(self, tokens: int) -> float:
+        work = tokens * self._weights_read(rows=1) / PREFILL_WEIGHTS_A_MICROSECOND
+        return self._layers * PREFILL_LAYER_MICROSECONDS + work
+
+    @staticmethod
+    def launch(lookup_positions: int = 0) -> float:
+        return LAUNCH_MICROSECONDS + lookup_positions * LOOKUP_TOKEN_MICROSECONDS
+
+    def _pass(self, rows: float, width: int, positions: float) -> float:
+        read = self._weights_read(rows) * self._bytes_a_weight + positions * self._position_bytes
+        waits = self._layers * LAYER_MICROSECONDS[width] + self._routed_layers * ROUTED_LAYER_MICROSECONDS
+        return read / READ_BYTES_A_MICROSECOND + waits
+
+    def _weights_read(self, rows: float) -> float:
+        return self._shared_weights + self._expert_weights * (1 - math.pow(1 - self._chosen_share, rows))
+
+
+def _width(rows: int) -> int:
+    return next(width for width in WIDTHS if width >= rows)

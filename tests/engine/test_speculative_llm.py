@@ -1,0 +1,162 @@
+"""`speculative_config` and `quantization` through LLM, on tiny models."""
+
+import pytest
+import torch
+from speculating import priced_as_real
+from tiny_models import TINY, write_config
+from toy_text import ScriptedBackend, write_model
+
+from legato import LLM, CheckpointError, DeviceError, InputError, SamplingParams
+from legato.backends.protocol import Lookup
+from legato.checkpoint.checkpoint import open_checkpoint
+from legato.engine.speculation.config import read_config
+from legato.ops.kv_cache import KvCache
+
+NGRAM = {"method": "ngram"}
+PROMPT = {"prompt_token_ids": [7, 8, 9, 10] * 3}
+FEW_TOKENS = {7: 100, 8: 98, 9: 96}  # so that a random model repeats itself
+PARAMS = [
+    SamplingParams(temperature=0, max_tokens=40, logit_bias=FEW_TOKENS, frequency_penalty=0.2, logprobs=2),
+    SamplingParams(seed=1, max_tokens=40, logit_bias=FEW_TOKENS, n=2, top_p=0.95, presence_penalty=1),
+]
+
+
+def speculating(folder, config, **options):
+    with priced_as_real():
+        return LLM(folder, speculative_config=config, **{"device": "cpu", "max_model_len": 128, **options})
+
+
+@pytest.mark.parametrize(
+    ("device", "model", "method"),
+    [
+        ("cpu", "llama", "ngram"),
+        ("cpu", "llama", "draft_model"),
+        pytest.param("emulator", "llama", "ngram", marks=pytest.mark.slow),
+        pytest.param("cuda", "llama", "ngram", marks=pytest.mark.gpu),
+        pytest.param("cuda", "llama", "draft_model", marks=pytest.mark.gpu),
+    ],
+)
+def test_replies_and_logprobs_are_those_of_plain_decoding(tiny_model, device, model, method):
+    # Under the bias, an unrelated model guesses right often but not always.
+    draft = {"model": tiny_model("mistral")} if method == "draft_model" else {}
+    llm = speculating(tiny_model(model), {"method": method, **draft}, device=device)
+    plain = LLM(tiny_model(model), device=device, max_model_len=128)
+    outputs = []
+    for params in PARAMS:
+        (result,) = llm.generate(PROMPT, params, use_tqdm=False)
+        assert [result] == plain.generate(PROMPT, params, use_tqdm=False)
+        outputs += result.outputs
+    drafted, accepted = map(sum, zip(*(output.acceptance for output in outputs), strict=True))
+    assert 0 < accepted < drafted
+    assert (llm.stats().drafted_tokens_total, llm.stats().accepted_tokens_total) == (drafted, accepted)
+    assert (llm.stats().kv_pages_used, plain.stats().drafted_tokens_total) == (0, 0)
+
+
+def test_a_draft_that_is_the_model_shares_its_noise_until_the_weights_change(tiny_model, caplog):
+    llm = speculating(tiny_model("llama"), {"model": tiny_model("llama"), "num_speculative_tokens": 3})
+    assert "the torch backend checks drafts one at a time" in caplog.text
+    llm.warm_up()
+    params = SamplingParams(temperature=3, seed=0, max_tokens=21, repetition_penalty=1.5, ignore_eos=True)
+    *_, last = llm.stream(PROMPT, params)
+    assert last.acceptance == (15, 15)
+    plain = LLM(tiny_model("llama"), device="cpu", max_model_len=128)
+    for each in (llm, plain):
+        each.update_weights({"model.norm.weight": torch.full([192], -9.0)})
+    (result,) = llm.generate(PROMPT, params)
+    assert [result] == plain.generate(PROMPT, params)
+    assert result.outputs[0].acceptance.rate < 0.5
+
+
+@pytest.mark.parametrize(("target", "draft"), [("llama", "mixtral"), ("mixtral", "llama")])
+def test_neither_model_is_fed_an_id_beyond_its_vocabulary(tiny_model, target, draft):
+    last = TINY[target]["vocab_size"] - 1
+    prompt = {"prompt_token_ids": [last, 5, last]}
+    params = SamplingParams(
+        seed=0, max_tokens=12, logit_bias={last: 100}, stop_token_ids=[last - 1], repetition_penalty=1.1
+    )
+    (output,) = (
+        speculating(tiny_model(target), {"model": tiny_model(draft)}).generate(prompt, params)[0].outputs
+    )
+    assert output.token_ids == [last] * 12
+    assert output.acceptance.drafted > 0
+
+
+def test_the_draft_shares_the_pools_bytes_and_warm_up_prepares_both(tmp_path, monkeypatch, caplog):
+    backends = {"base": ScriptedBackend(), "speculation.loading": ScriptedBackend()}
+    for module, backend in backends.items():
+        monkeypatch.setattr(f"legato.engine.{module}.open_backend", lambda *_, backend=backend: backend)
+    target = write_model(tmp_path / "target")
+    draft = write_model(tmp_path / "draft", num_hidden_layers=1, max_position_embeddings=100, vocab_size=512)
+    nbytes = 6 * KvCache.page_bytes(open_checkpoint(target, "dummy").spec)
+    options = {"load_format": "dummy", "max_model_len": 256, "kv_cache_memory_bytes": nbytes, "device": "cpu"}
+    llm = LLM(target, speculative_config={"model": draft}, **options)
+    assert llm.stats().kv_pages == 4
+    assert "drafts stop at 100 tokens" in caplog.text
+    assert "too slow beside the model for its drafts to pay" in caplog.text
+    llm.warm_up()
+    assert [(each.prepared, each.prepared_to_speculate) for each in backends.values()] == [
+        (64, True),
+        (8, False),
+    ]
+    assert all(each.prefills and each.launches for each in backends.values())
+    with pytest.raises(DeviceError, match="the model and its draft need"):
+        LLM(target, speculative_config={"model": draft}, **options | {"max_model_len": 300})
+
+
+def test_a_draft_with_another_tokenizer_or_a_shape_for_another_backend_is_refused(tmp_path):
+    target, other = write_model(tmp_path / "target"), write_model(tmp_path / "other", "sentencepiece")
+    with pytest.raises(CheckpointError, match=r"tokenizers differ: only one has .* as token 4"):
+        LLM(target, device="cpu", load_format="dummy", speculative_config={"model": other})
+    odd = write_config(TINY["llama"] | {"head_dim": 32}, tmp_path / "odd")
+    with pytest.raises(CheckpointError, match=r"cannot draft on the emulator.*head_dim"):
+        LLM(target, device="emulator", load_format="dummy", speculative_config={"model": odd})
+
+
+@pytest.mark.parametrize(
+    ("config", "dense", "experts"),
+    [
+        (NGRAM, Lookup(7, 1, 16), Lookup(3, 4, 16)),
+        ({"model": "ngram", "prompt_lookup_max": 2, "quantization": None}, Lookup(7, 1, 2), Lookup(3, 2, 2)),
+        (
+            NGRAM | {"num_speculative_tokens": 15, "prompt_lookup_min": 5},
+            Lookup(15, 5, 16),
+            Lookup(15, 5, 16),
+        ),
+    ],
+)
+def test_defaults_follow_the_model(tiny_model, config, dense, experts):
+    specs = [open_checkpoint(tiny_model(name)).spec for name in ("llama", "mixtral")]
+    assert [read_config(config).lookup(spec) for spec in specs] == [dense, experts]
+
+
+@pytest.mark.parametrize(
+    ("config", "complaint"),
+    [
+        ("ngram", "speculative_config must be a dict"),
+        ({}, 'needs "method": "ngram", or a draft "model"'),
+        ({"method": "draft_model"}, 'or a draft "model"'),
+        ({"method": "eagle", "model": "a/b"}, """must be "ngram" or "draft_model", not 'eagle'"""),
+        ({"method": ["ngram"]}, "the speculative method must be"),
+        ({"model": 5}, "the draft model must be a folder"),
+        (NGRAM | {"model": "a/b"}, "takes no model"),
+        (NGRAM | {"tokens": 3}, "no key 'tokens' for ngram; its keys are .*num_speculative_tokens"),
+        ({"model": "a/b", "prompt_lookup_max": 3}, "no key 'prompt_lookup_max' for draft_model"),
+        ({"model": "a/b", "quantization": "awq"}, "quantization must be .*awq"),
+        (NGRAM | {"num_speculative_tokens": 0}, "num_speculative_tokens must be at least 1"),
+        (NGRAM | {"num_speculative_tokens": 16}, "must be at most 15"),
+        (NGRAM | {"num_speculative_tokens": "3"}, "must be an integer"),
+        (NGRAM | {"prompt_lookup_max": 17}, "prompt_lookup_max must be at most 16"),
+        (NGRAM | {"prompt_lookup_min": 4, "prompt_lookup_max": 3}, "is 4, which is above"),
+    ],
+)
+def test_a_wrong_config_is_refused_before_the_model_is_sought(tmp_path, config, complaint):
+    with pytest.raises(InputError, match=complaint):
+        LLM(tmp_path / "absent", speculative_config=config)
+
+
+def test_quantization_is_checked_first_applied_and_told(tiny_model, tmp_path):
+    with pytest.raises(InputError, match=r"quantization must be .*awq"):
+        LLM(tmp_path / "absent", quantization="awq")
+    plain, fp8 = (LLM(tiny_model("llama"), device="cpu", quantization=name) for name in (None, "fp8"))
+    assert (plain.quantization, fp8.quantization) == ("none", "fp8")
+    assert not torch.equal(plain.logits([5, 6]), fp8.logits([5, 6]))
