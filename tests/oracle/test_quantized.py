@@ -1,6 +1,7 @@
 """`legato verify` on FP8 and lossless weights."""
 
 import json
+import weakref
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from legato.checkpoint.checkpoint import Checkpoint, open_checkpoint
 from legato.checkpoint.scaled import ScaledEntry
 from legato.cli.main import app
 from legato.engine import memory
+from legato.oracle import subject
 from legato.oracle.checks import Checks
 from legato.oracle.coverage import choose_coverage
 from legato.oracle.divergence import kl_divergences
@@ -110,6 +112,20 @@ def test_lossless_passes_until_one_weight_loses_a_bit(tmp_path, monkeypatch):
     monkeypatch.setattr(Checkpoint, "slices", lossy)
     outcome = _lossless_on_the_emulator(tmp_path)
     assert (outcome.status, "position 0 differ" in outcome.detail) == (Status.FAILED, True)
+
+
+def test_lossless_never_holds_both_models(tmp_path, monkeypatch):
+    open_backend, loaded = subject.open_backend, []
+
+    def open_alone(*given):
+        assert not any(weights() for weights in loaded)
+        backend = open_backend(*given)
+        loaded.append(weakref.ref(backend.weights))
+        return backend
+
+    monkeypatch.setattr(subject, "open_backend", open_alone)
+    _lossless_on_the_emulator(tmp_path)
+    assert len(loaded) == 2
 
 
 def test_lossless_is_not_judged_where_bf16_does_not_fit(tmp_path, monkeypatch):
