@@ -22,7 +22,7 @@ from legato.engine.outputs import Acceptance
 from legato.engine.speculation.config import read_config
 from legato.engine.speculation.loading import open_decoder
 from legato.errors import LegatoError
-from legato.ops.lookup import Matcher
+from legato.ops.lookup import find_drafts
 
 _REJECTED_ALPHABET = 256  # so a draft is right once in so many
 REPLY_PROMPT = _REJECTED_ALPHABET + 1  # whole pages and the first input: once cached, it needs no prefill
@@ -48,12 +48,9 @@ def time_speculation(llm: LLM, workload: Workload, report: Report, prompts: Prom
 
 def lookup_shares(prompt: list[int], reply: list[int], lookup: Lookup) -> tuple[float, float]:
     """Of the reply's tokens: those for which the lookup has a draft, and those that are their first draft."""
-    matcher, found, right = Matcher(prompt, lookup), 0, 0
-    for token in reply:
-        found += matcher.first_draft is not None
-        right += matcher.first_draft == token
-        matcher.append(token)
-    return found / len(reply), right / len(reply)
+    drafts = [find_drafts(prompt + reply[:index], lookup) for index in range(len(reply))]
+    right = (own[:1] == [token] for own, token in zip(drafts, reply, strict=True))
+    return statistics.fmean(map(bool, drafts)), statistics.fmean(right)
 
 
 def _ngram_decoder(llm: LLM) -> Decoder:
