@@ -222,6 +222,29 @@ def fewer_ranks(mutant):
         recount(mutant, task.signal, mutant.rng.choice([0, -1]))
 
 
+def seals(task):
+    """It has no HEAD before it, so it awaits a counter itself."""
+    return task.op is Op.SAMPLE and not task.count
+
+
+def early_seal(mutant):
+    """Those workers settle for an earlier counter."""
+    queue, i = mutant.pick(counts)
+    mutant.edit_all(seals, counter=queue[i].counter, arrivals=queue[i].arrivals)
+
+
+def miscounted_seal(mutant):
+    queue, i = mutant.pick(seals)
+    mutant.edit_all(seals, arrivals=mutant.rng.choice([0, queue[i].arrivals - 1, queue[i].arrivals + 1]))
+
+
+def uncounted_seal(mutant):
+    queue, i = mutant.pick(seals)
+    word = mutant.rng.choice([NONE, queue[i].source, mutant.base.mail_words])
+    queue[i] = queue[i]._replace(counter=word, arrivals=mutant.rng.choice([0, queue[i].arrivals]))
+
+
+SPECULATIVE_MUTATIONS = [early_seal, miscounted_seal, uncounted_seal]
 COUNTER_MUTATIONS = [dropped_signal, early_signal, wrong_arrivals, wrong_counter, shared_counter, wrong_pitch]
 EXPERT_MUTATIONS = [missing_route, misplaced_route, wrong_rank, fewer_ranks]
 MUTATIONS = [

@@ -70,7 +70,7 @@ shapes = st.builds(
 
 @st.composite
 def programs(draw):
-    """Unchecked, on 1 to 148 SMs, at any width that fits."""
+    """Unchecked, on 1 to 148 SMs, at any width that fits, with or without speculation."""
     spec, machine = draw(shapes), Machine(draw(st.integers(1, 148)))
     width = draw(st.sampled_from([width for width in WIDTHS if width <= widest(spec, machine)]))
-    return plan_unchecked(spec, machine, draw(st.booleans()), width)
+    return plan_unchecked(spec, machine, draw(st.booleans()), width, width > 1 and draw(st.booleans()))

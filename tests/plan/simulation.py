@@ -5,10 +5,12 @@ all that went into it, and a run is wrong if it hangs, leaves its memory, writes
 ends with other logits, routes and KV than a good program's.
 
 A worker is three generators: two warps and the producer. Each yields whether it made progress.
+It sees another's KV only once a counter has brought it word of that entry.
 """
 
 import random
 from collections import Counter, defaultdict
+from typing import NamedTuple
 
 from legato.plan import abi
 from legato.plan.abi import NONE, Op, Task
@@ -37,13 +39,47 @@ def ceil_to(value, multiple):
     return -(-value // multiple) * multiple
 
 
+class Seat(NamedTuple):
+    """A live row in one step."""
+
+    position: int
+    sequence: int
+    rank: int = 0  # among its sequence's rows
+    bundle: int = 1  # the rows that it leads
+    accepted: bool = True
+
+
+def plain_seats(program, positions):
+    positions = positions[: program.width]
+    return [{row: Seat(start + step, row) for row, start in enumerate(positions)} for step in range(STEPS)]
+
+
+def speculative_seats(program, positions):
+    """The positions decide how many drafts there are, how many are accepted, and the size of the bundles."""
+    dice, positions = random.Random(str(positions)), positions[: program.width // 2]
+    depth = min(4, program.width // len(positions))
+    steps = [{} for _ in range(STEPS)]
+    for sequence, position in enumerate(positions):
+        for seats in steps:
+            live, most = dice.randint(depth - 1, depth), dice.randint(1, min(depth, program.bundle_rows))
+            accepted = dice.randint(1, live)
+            for rank in range(live):
+                bundle = 0 if rank % most else min(most, live - rank)
+                seats[sequence * depth + rank] = Seat(
+                    position + rank, sequence, rank, bundle, rank < accepted
+                )
+            position += accepted
+    return steps
+
+
 class Worker:
     def __init__(self, index, queue):
         self.index, self.queue = index, queue
         self.arrivals = 0
         self.tiles = []  # all that were ever copied
         self.released = [0] * WARPS
-        self.sealed = 0
+        self.sealed = self.produced = 0  # steps
+        self.visible, self.copyable = set(), set()  # KV entries: to the warps, and to the producer
         self.inputs = {}  # by barrier and warp
         self.residual = {}
         self.tokens, self.rounds, self.logits = Counter(), Counter(), defaultdict(dict)  # by row
@@ -55,14 +91,14 @@ class Worker:
 class Warp:
     def __init__(self, run, worker, index):
         self.run, self.worker, self.index = run, worker, index
-        self.own_rows = run.rows[index::WARPS]
         self.barriers = self.step = 0
 
     def loop(self):
         ops = {Op.EMBED: self.embed, Op.ATTEND: self.attend, Op.MERGE: self.merge}
         ops |= {Op.ROUTE: self.route, Op.LISTEN: self.listen, Op.SAMPLE: self.sample}
         for step in range(STEPS):
-            self.step = step
+            self.step, self.seats = step, self.run.seats[step]
+            self.own_rows = [row for row in self.seats if row % WARPS == self.index]
             for task in self.worker.queue:
                 yield from ops.get(task.op, self.project)(task)
                 if self.run.wide and task.signal != NONE:
@@ -107,11 +143,14 @@ class Warp:
             yield True
             self.run.require_inside([task.signal])
             self.run.mail[task.signal] = self.run.mail[task.signal][0] + 1, 0
+            self.run.released[task.signal] |= self.worker.visible
 
     def await_counter(self, task):
         self.run.require_inside([task.counter])
         while self.index == 0 and self.run.mail[task.counter][0] < (self.step + 1) * task.arrivals:
             yield False
+        if self.index == 0:
+            self.worker.visible |= self.run.released[task.counter]
         yield from self.sync()
 
     def sync(self, mine=()):
@@ -166,9 +205,9 @@ class Warp:
         blocks, tiles_each = self.run.product(task, self.worker)
         if self.run.wide:
             yield from self.await_counter(task)
-        inputs, tiles = [], defaultdict(list)
-        for row in self.run.rows:
-            inputs.append((yield from self.read_input(task, row)))
+        inputs, tiles = {}, defaultdict(list)
+        for row in self.seats:
+            inputs[row] = yield from self.read_input(task, row)
         if not blocks:
             return
         for block in blocks:
@@ -217,45 +256,54 @@ class Warp:
         if run.wide:
             yield from self.sync()
         if self.index == 0:
-            worker.experts = sorted({expert for row in run.rows for expert in worker.choices[row]})
+            worker.experts = sorted({expert for row in self.seats for expert in worker.choices[row]})
             worker.routed_parity ^= 1
         yield from self.sync()
 
     def attend(self, task):
         run, mixer = self.run, self.run.mixer
-        for row, split, kv_head in run.active_units(task, self.step):
+        for bundle, split, kv_head in run.active_units(task, self.step):
             scratch = 4 * mixer.group * (mixer.head_dim + 8)
             require(scratch <= run.program.shared.scratch_bytes, "scratch too small")
-            position, tag = run.positions[row] + self.step, self.tag(task.source_tag)
+            rows = [row for row in bundle if split in run.splits_at_work(task, self.seats[row])]
             queries = range(kv_head * mixer.group, (kv_head + 1) * mixer.group)
-            new = [mixer.heads + kv_head, mixer.heads + mixer.kv_heads + kv_head]
-            appends = position // abi.SPAN_POSITIONS % run.program.splits == split
+            fresh = range(bundle.start - self.seats[bundle.start].rank, bundle.stop)
+            new = [row for row in fresh if run.split_at(self.seats[row].position) == split]
+            heads = [(row, head) for row in rows for head in queries]
+            heads += [(row, mixer.heads + at + kv_head) for row in new for at in (0, mixer.kv_heads)]
             staged = ()
-            whole = [range(mixer.heads + mixer.kv_heads)] if mixer.qk_norm_whole else []
-            for heads in (*whole, [*queries, *new] if appends else queries):
-                starts = (row * (mixer.q_width + 2 * mixer.kv_width) + h * mixer.head_dim for h in heads)
-                wanted = [cell for start in starts for cell in cells(task.source, start, mixer.head_dim)]
-                staged += yield from self.sync((yield from self.receive(self.mine(wanted), tag)))
+            for row in fresh if mixer.qk_norm_whole else ():
+                staged += yield from self.stage(task, [(row, h) for h in range(mixer.heads + mixer.kv_heads)])
+            staged += yield from self.stage(task, heads)
             y = hash((staged, task.gain, (yield from self.take_tile())))
-            for head in queries:
-                symbol = y, head, self.index
-                if len(run.splits_at_work(task, row, self.step)) > 1:
-                    out = run.partial(task.partials, row, head, split)
-                    yield from self.post(task, self.mine(out), tag, symbol)
-                else:
-                    yield from self.send(
-                        task, row, head * mixer.head_dim, mixer.head_dim, symbol, shared=True
-                    )
-            if appends and self.index == WARPS - 1:
-                run.result(("kv", task.layer, row, kv_head, position), hash(staged))
-            yield from self.sync()
+            for row in rows:
+                for head in queries:
+                    yield from self.post_attention(task, row, head, split, (y, row, head, self.index))
+                if row in new and self.index == WARPS - 1:
+                    run.result(entry := ("kv", self.step, task.layer, row, kv_head), hash(staged))
+                    self.worker.visible.add(entry)
+                yield from self.sync()
+
+    def stage(self, task, heads):
+        mixer = self.run.mixer
+        starts = (row * (mixer.q_width + 2 * mixer.kv_width) + head * mixer.head_dim for row, head in heads)
+        wanted = [cell for start in starts for cell in cells(task.source, start, mixer.head_dim)]
+        return (yield from self.sync((yield from self.receive(self.mine(wanted), self.tag(task.source_tag)))))
+
+    def post_attention(self, task, row, head, split, symbol):
+        run, head_dim = self.run, self.run.mixer.head_dim
+        if len(run.splits_at_work(task, self.seats[row])) > 1:
+            out = run.partial(task.partials, row, head, split)
+            yield from self.post(task, self.mine(out), self.tag(task.source_tag), symbol)
+        else:
+            yield from self.send(task, row, head * head_dim, head_dim, symbol, shared=True)
 
     def merge(self, task):
         run, mixer = self.run, self.run.mixer
-        for item in range(task.first, min(task.first + task.count, len(run.rows) * mixer.heads)):
+        for item in range(task.first, task.first + task.count):
             row, head = divmod(item, mixer.heads)
             require(row >= 0, "no such row")
-            if len(splits := run.splits_at_work(task, row, self.step)) > 1:
+            if row in self.seats and len(splits := run.splits_at_work(task, self.seats[row])) > 1:
                 records = [run.partial(task.source, row, head, split) for split in sorted(splits)]
                 wanted = [cell for record in records for cell in (record[-1], *self.mine(record[:-1]))]
                 y = yield from self.receive(wanted, self.tag(task.source_tag))
@@ -266,10 +314,12 @@ class Warp:
         yield True
 
     def sample(self, task):
-        worker = self.worker
+        worker, speculative = self.worker, self.run.program.speculative
+        if speculative and not task.count:
+            yield from self.await_counter(task)
         yield from self.sync()
-        if self.index == WARPS - 1:
-            worker.sealed = self.step + 1
+        if self.index == WARPS - 1 and not speculative:
+            self.seal()
         for row in self.own_rows:
             logits = worker.logits.pop(row, {})
             token = yield from self.exchange(task, row, frozenset(logits.values()))
@@ -278,6 +328,15 @@ class Warp:
                 token = yield from self.exchange(task, row, frozenset(hash((y, token)) for y in again))
             worker.tokens[row] = token
         yield from self.sync()
+        if speculative and self.step + 1 < STEPS:
+            while self.index == 0 and worker.produced <= self.step:
+                yield False
+            if self.index == 0:
+                self.seal()
+            yield from self.sync()
+
+    def seal(self):
+        self.worker.sealed, self.worker.copyable = self.step + 1, set(self.worker.visible)
 
     def exchange(self, task, row, message):
         worker, words, workers = self.worker, abi.MESSAGE_WORDS, len(self.run.workers)
@@ -292,8 +351,8 @@ class Warp:
 
 class Run:
     def __init__(self, program, positions, alike):
-        self.program, self.positions, self.alike = program, positions[: program.width], alike
-        self.rows, self.wide = range(len(self.positions)), program.width > 1
+        self.program, self.alike, self.wide = program, alike, program.width > 1
+        self.seats = (speculative_seats if program.speculative else plain_seats)(program, positions)
         self.mixer, self.experts = program.spec.layers[0].mixer, program.spec.experts
         if self.experts:
             self.chosen, self.expert_pitch = self.experts.chosen, ceil_to(self.experts.width, 1024)
@@ -302,6 +361,7 @@ class Run:
         tasks = [Task(*words[at : at + len(Task._fields)]) for at in range(0, len(words), abi.TASK_WORDS)]
         self.workers = [Worker(w, tasks[starts[w] : starts[w + 1]]) for w in range(len(starts) - 1)]
         self.mail, self.mail_words = defaultdict(lambda: (0, 0)), program.mail_words  # a tag and a symbol
+        self.released = defaultdict(set)  # the KV entries that each counter's signals cover
         self.results, self.written = {}, set()
         self.progressed = False
 
@@ -320,21 +380,25 @@ class Run:
         words = 2 * self.mixer.head_dim + 4
         return cells(mailbox, ((row * self.mixer.heads + head) * self.program.splits + split) * words, words)
 
-    def oldest(self, task, row, step):
-        return max(0, self.positions[row] + step - task.window + 1) if task.window else 0
+    def oldest(self, task, seat):
+        return max(0, seat.position - task.window + 1) if task.window else 0
 
-    def splits_at_work(self, task, row, step):
-        ends = self.oldest(task, row, step), self.positions[row] + step
-        first, last = (end // abi.SPAN_POSITIONS for end in ends)
+    def split_at(self, position):
+        return position // abi.SPAN_POSITIONS % self.program.splits
+
+    def splits_at_work(self, task, seat):
+        first, last = (end // abi.SPAN_POSITIONS for end in (self.oldest(task, seat), seat.position))
         return {span % self.program.splits for span in range(first, last + 1)}
 
     def active_units(self, task, step):
-        at_work, stride = [self.splits_at_work(task, row, step) for row in self.rows], self.program.row_stride
+        seats = self.seats[step]
+        bundles = (range(row, row + seat.bundle) for row, seat in seats.items() if seat.bundle)
+        at_work = {b: {s for row in b for s in self.splits_at_work(task, seats[row])} for b in bundles}
         for unit in range(task.first, task.first + task.count):
             slot, kv_head = divmod(unit, self.mixer.kv_heads)
-            for row in self.rows:
-                if (split := (slot - row * stride) % self.program.splits) in at_work[row]:
-                    yield row, split, kv_head
+            for bundle, splits in at_work.items():
+                if (split := (slot - bundle.start * self.program.row_stride) % self.program.splits) in splits:
+                    yield bundle, split, kv_head
 
     def product(self, task, worker):
         """A projection's blocks, and the tiles of each, by the worker's routing as it stands."""
@@ -366,6 +430,9 @@ class Run:
                         yield False
                     parity ^= 1
                     yield True
+                elif task.op == Op.SAMPLE:
+                    worker.produced = step + 1
+                    yield True
 
     def copy_weights(self, task, worker):
         blocks, tiles_each = self.product(task, worker)
@@ -379,13 +446,19 @@ class Run:
                 yield from self.copy(worker, (*place, task.weights, task.columns))
 
     def copy_kv(self, task, worker, step):
-        for row, split, kv_head in self.active_units(task, step):
-            while worker.sealed < step:
-                yield False
-            earlier = range(self.positions[row], self.positions[row] + step)
-            own = (p for p in earlier if p // abi.SPAN_POSITIONS % self.program.splits == split)
-            cached = (self.results.get(("kv", task.layer, row, kv_head, p), 0) for p in own)
-            yield from self.copy(worker, (self.oldest(task, row, step), *cached))
+        units = list(self.active_units(task, step))
+        while (units or self.program.speculative) and worker.sealed < step:
+            yield False
+        for bundle, split, kv_head in units:
+            first = self.seats[step][bundle.start]
+            entries = [
+                ("kv", earlier, task.layer, row, kv_head)
+                for earlier in range(step)
+                for row, seat in self.seats[earlier].items()
+                if seat.sequence == first.sequence and seat.accepted and self.split_at(seat.position) == split
+            ]
+            require(worker.copyable.issuperset(entries), "stale KV")
+            yield from self.copy(worker, (self.oldest(task, first), *(self.results[at] for at in entries)))
 
     def copy(self, worker, tile):
         slots = self.program.shared.slots if self.program.machine.tiles_in_flight else 0
@@ -424,7 +497,7 @@ class Run:
 
 
 def simulate(program, positions, alike, seed, suspects=()):
-    """The results of a run with a row at each of `positions` that fits. Raises MisbehavedError.
+    """The results of a run with a sequence at each of `positions` that fits. Raises MisbehavedError.
 
     If `alike`, all rows choose the same experts. One of `suspects` is starved.
     """

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from plan.mutations import Mutant, recount, rerank
+from plan.mutations import Mutant, recount, rerank, seals
 from plan.shapes import programs, shape
 
 from legato.errors import KernelError
@@ -26,12 +26,15 @@ def test_the_planners_programs_are_accepted(program):
     assert check(program).tasks == program.queue_starts()[-1]
 
 
-@pytest.mark.parametrize("width", WIDTHS)
-def test_a_narrow_model_is_accepted_on_every_count_of_sms(width):
+BUILDS = [*((width, False) for width in WIDTHS), (WIDTHS[-1], True)]
+
+
+@pytest.mark.parametrize(("width", "speculative"), BUILDS)
+def test_a_narrow_model_is_accepted_on_every_count_of_sms(width, speculative):
     """Most workers idle in most stages, so the fewest waits order them."""
     spec = shape(32, 32, 1, vocab=8, windows=(None, 300, 1), experts=(3, 2, 32), dense_layers=[1])
     for workers in range(1, 149, 1 if width == 1 else 7):
-        assert check(plan_unchecked(spec, Machine(workers), width=width)).waits > workers
+        assert check(plan_unchecked(spec, Machine(workers), False, width, speculative)).waits > workers
 
 
 def test_layers_of_different_widths_are_accepted():
@@ -46,8 +49,8 @@ def test_plan_checks_what_it_builds(monkeypatch):
         plan(shape(), Machine(4))
 
 
-@pytest.mark.parametrize("width", WIDTHS)
-def test_llama_8b_takes_under_two_seconds(width):
+@pytest.mark.parametrize(("width", "speculative"), BUILDS)
+def test_llama_8b_takes_under_two_seconds(width, speculative):
     config = json.loads(
         (Path(__file__).parents[2] / "benchmarks/shapes/Llama-3.1-8B/config.json").read_text()
     )
@@ -61,7 +64,7 @@ def test_llama_8b_takes_under_two_seconds(width):
         vocab=config["vocab_size"],
         windows=[None] * config["num_hidden_layers"],
     )
-    program = plan_unchecked(spec, Machine(132), width=width)
+    program = plan_unchecked(spec, Machine(132), width=width, speculative=speculative)
     started = time.process_time()  # which a busy machine's other processes do not add to
     assert check(program).tasks > 20_000
     assert time.process_time() - started < 2
@@ -88,6 +91,15 @@ def test_the_regimes_are_exactly_those_that_positions_reach(windows, splits):
     }
 
 
+def test_a_row_may_be_attended_in_the_slot_of_any_row_that_can_lead_its_bundle():
+    regimes = Regimes([0], splits=16, width=8, row_stride=2, bundle_rows=3)
+    for row in range(8):
+        slots = {slot for slot in range(16) if regimes.splits_of(slot)[0] & regimes.of_row(row)}
+        assert slots == {2 * leader for leader in range(max(0, row - 2), row + 1)}
+    bundled = regimes.splits_of(6)[0] & regimes.of_row(5) & regimes.guards[0].merged
+    assert regimes.describe(bundled) == "in row 5 of row 3's bundle at position 256"
+
+
 @pytest.fixture
 def mutant():
     """Two layers on 40 workers, most of which have no rows in a given stage."""
@@ -98,6 +110,12 @@ def mutant():
 def batch():
     """The same at width 8, with experts that have 16 blocks to deal when all rows choose alike."""
     return Mutant(plan(shape(hidden=32, kv_heads=1, vocab=8, experts=(4, 2, 32)), Machine(40), width=8))
+
+
+@pytest.fixture
+def drafts():
+    """Speculative, with 4 queries for a KV head. One worker has the HEAD."""
+    return Mutant(plan(shape(32, 32, 1, group=4, vocab=8), Machine(40), width=8, speculative=True))
 
 
 def stage(op, layer):
@@ -179,6 +197,9 @@ def test_residual_rows_cannot_move(mutant):
         (Op.DOWN, {"layer": 2}, r"DOWN of layer 2 \[0:1\] on SM 0 is no part of this model"),
         (Op.DOWN, {"op": 14}, "the kernel has no op 14"),
         (Op.DOWN, {"weights": 2**31}, "does not fit 32 bits"),
+        (Op.DOWN, {"tiles_low": 64}, r"DOWN of layer 1 \[0:1\] on SM 0 sets tiles_low"),
+        (Op.DOWN, {"tiles_high": 1}, "sets tiles_high"),
+        (Op.ATTEND, {"packed": 1}, "sets packed, which only its launcher may"),
     ],
 )
 def test_a_wrong_field_is_named(mutant, op, fields, message):
@@ -194,6 +215,7 @@ def test_a_wrong_field_is_named(mutant, op, fields, message):
         ({"tags_per_step": MAX_TAG + 1}, "a step has from 1 to 65535 tags"),
         ({"width": 4}, r"width is one of \(1, 8, 16\), not 4"),
         ({"machine": Machine(40, tiles_in_flight=0)}, "no tile may be in flight"),
+        ({"speculative": True}, "width 1 has none"),
         ({"splits": 33}, "from 1 to 32 splits"),
         ({"machine": Machine(41)}, "among 41 SMs"),
         ({"machine": Machine(40, shared_bytes=100_000)}, r"needs \d+ bytes of shared memory, and has 100000"),
@@ -274,6 +296,53 @@ def test_sample_must_have_its_own_workers_logits(mutant):
     assert_refused(mutant.program, r"SAMPLE of layer 2 .* does not have the blocks of that SM's one HEAD")
 
 
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        (
+            {"counter": NONE, "arrivals": 0},
+            r"SAMPLE of layer 2 on SM \d+ waits for word -1, which is no counter",
+        ),
+        ({"arrivals": 3}, r"SAMPLE of layer 2 on SM \d+ waits for 3 signals at word \d+, which has 4"),
+        ({"arrivals": 5}, "waits for 5 signals"),
+    ],
+)
+def test_a_wrong_wait_for_the_steps_kv_is_named(drafts, fields, message):
+    drafts.edit_all(seals, **fields)
+    assert_refused(drafts.program, message)
+
+
+def test_any_counter_after_the_last_attend_hands_its_kv_over_but_tagged_words_do_not(drafts):
+    def sealed_like(op):
+        queue, i = drafts.find(stage(op, 1))[0]
+        drafts.edit_all(seals, counter=queue[i].counter, arrivals=queue[i].arrivals)
+        return drafts.program
+
+    for op in (Op.OUT, Op.GATE_UP, Op.DOWN):
+        assert check(sealed_like(op)).tasks == drafts.base.queue_starts()[-1]
+    assert_refused(
+        sealed_like(Op.QKV), r"no chain of counters shows SAMPLE .* the KV that ATTEND of layer 1 .* appends"
+    )
+
+
+def test_speculation_needs_shared_memory_for_its_heads(drafts):
+    plain = plan_unchecked(drafts.base.spec, drafts.base.machine, width=8)
+    assert_refused(replace(drafts.base, shared=plain.shared), r"a worker needs \d+ bytes of shared memory")
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        (0, "from 1 to 8 rows, not 0"),
+        (9, "from 1 to 8 rows, not 9"),
+        (5, "needs 20 rows of an mma, and has 16"),
+    ],
+)
+def test_a_bundle_that_attention_cannot_take_is_refused(drafts, monkeypatch, rows, message):
+    monkeypatch.setattr(Program, "bundle_rows", rows)
+    assert_refused(drafts.program, message)
+
+
 def test_more_sms_than_sample_can_hear_are_refused():
     assert_refused(plan_unchecked(shape(), Machine(481)), "SAMPLE hears up to 480 SMs, not 481")
 
@@ -288,7 +357,13 @@ def test_a_queue_too_long_to_name_a_stall_is_refused(mutant):
     assert_refused(mutant.program, r"SM 0 has \d+ tasks")
 
 
-def test_overlapping_weights_are_refused(mutant):
+def test_matrices_cannot_share_an_index(mutant, monkeypatch):
     matrices = mutant.base.layout.matrices
-    matrices["layers.0.out"] = replace(matrices["layers.0.out"], offset=1)
-    assert_refused(mutant.program, r"layers\.0\.qkv overlaps layers\.0\.out")
+    monkeypatch.setitem(matrices, "layers.0.out", replace(matrices["layers.0.out"], index=0))
+    assert_refused(mutant.program, r"layers\.0\.out has the index of another matrix")
+
+
+def test_overlapping_vectors_are_refused(mutant, monkeypatch):
+    vectors = mutant.base.layout.vectors
+    monkeypatch.setitem(vectors, "layers.0.mlp_norm", replace(vectors["layers.0.mlp_norm"], offset=4))
+    assert_refused(mutant.program, r"layers\.0\.mixer_norm overlaps layers\.0\.mlp_norm")

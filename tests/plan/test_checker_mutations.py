@@ -5,7 +5,14 @@ from collections import Counter
 from functools import cache
 
 import pytest
-from plan.mutations import COUNTER_MUTATIONS, EXPERT_MUTATIONS, MUTATIONS, Mutant, idle_poller
+from plan.mutations import (
+    COUNTER_MUTATIONS,
+    EXPERT_MUTATIONS,
+    MUTATIONS,
+    SPECULATIVE_MUTATIONS,
+    Mutant,
+    idle_poller,
+)
 from plan.shapes import shape
 from plan.simulation import MisbehavedError, simulate
 
@@ -14,7 +21,7 @@ from legato.plan.check.checker import check
 from legato.plan.planner import plan
 from legato.plan.program import Machine
 
-# Each live row's position, and whether all choose the same experts. Rows at 255 and 511 cross into another
+# Each sequence's position, and whether all choose the same experts. Those at 255 and 511 cross into another
 # span within the run, and one at 554 leaves a window's first span.
 SCENES = [((255, 0), False), ((511, 554, 3), True), ((0,), False), ((554, 255), False)]
 FULL_BATCH = (tuple(range(0, 16 * 85, 85)), False)
@@ -36,9 +43,15 @@ PLANS = {
     "batch with a window": (WINDOWED, Machine(3), False, 16),
     "batch of experts": (EXPERTS, Machine(3), False, 16),
     "batch of both MLPs": (MIXED, Machine(5), False, 8),
+    "drafts with a window": (WINDOWED, Machine(4), False, 16, True),
+    "drafts of experts": (EXPERTS, Machine(4), False, 8, True),
 }
 # Only these have workers that sit out a whole layer. They are slow to simulate, so they are kept for them.
-SPARSE_PLANS = {"idle SMs": (DENSE, Machine(30)), "batch on idle SMs": (EXPERTS, Machine(30), False, 8)}
+SPARSE_PLANS = {
+    "idle SMs": (DENSE, Machine(30)),
+    "batch on idle SMs": (EXPERTS, Machine(30), False, 8),
+    "drafts on idle SMs": (DENSE, Machine(30), False, 8, True),
+}
 
 
 @cache
@@ -88,7 +101,9 @@ def trials():
             for trial in range(TRIALS):
                 yield mutate, trial, names[trial % len(names)]
     for trial in range(TRIALS // 3):
-        yield idle_poller, trial, [*SPARSE_PLANS][trial % len(SPARSE_PLANS)]
+        yield idle_poller, trial, ("idle SMs", "batch on idle SMs")[trial % 2]
+        for mutate in SPECULATIVE_MUTATIONS:
+            yield mutate, trial, "drafts on idle SMs"
 
 
 @pytest.mark.slow

@@ -79,6 +79,34 @@ def test_a_wait_that_may_be_skipped_teaches_later_tasks_nothing():
     assert_races([act(post=data(0)), act(hear, barrier=False), act(post=data(1))], *others)
 
 
+def borrowing(wait, **span):
+    return wait._replace(borrowed=data(0, **span).spans)
+
+
+def test_what_is_borrowed_must_be_posted_whatever_its_rows_regime():
+    reader = [act(borrowing(data(0, regimes=LONG)))]
+    prove([act(post=data(0))], reader, [act(data(0))])
+    with pytest.raises(KernelError, match=r"SM 1 waits for element 0 .* position 0, which nobody posts"):
+        prove([act(post=data(0, regimes=LONG))], reader)
+
+
+def test_a_borrower_does_not_show_that_a_post_has_landed():
+    with pytest.raises(KernelError, match="nobody waits for element 4 of `data`"):
+        prove([act(post=data(0))], [act(borrowing(data(0, stop=4), start=4))])
+
+
+def test_a_borrower_must_be_done_before_the_mailbox_is_reused():
+    reader, borrower = [act(data(0), reply(stop=4)), act(data(1))], borrowing(data(0)._replace(spans=()))
+    prove(WRITER, reader, [act(borrower, reply(start=4))])
+    assert_races(WRITER, reader, [act(post=reply(start=4)), act(borrower)])
+
+
+def test_borrowing_teaches_nothing():
+    others = [act(data(0), reply()), act(data(1))], [act(reply())]
+    prove([act(post=data(0)), act(reply(), data(1))], *others)
+    assert_races([act(post=data(0)), act(borrowing(reply()._replace(spans=())), data(1))], *others)
+
+
 def test_waits_and_posts_must_match_for_every_row_and_position():
     with pytest.raises(
         KernelError, match="element 0 of `data` of layer 0 in row 0 at position 0, which nobody"

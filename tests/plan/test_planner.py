@@ -23,10 +23,9 @@ def test_shares_cover_each_matrix_once_and_are_balanced(program):
     workers = program.machine.workers
     stages = [stage for stage in program.stages() if stage[0].op in PROJECTIONS - {Op.EXPERT_GATE_UP}]
     assert len(stages) == 4 * len(program.spec.layers) + 1
-    blocks = {matrix.offset: matrix.blocks for matrix in program.layout.matrices.values()}
     for stage in stages:
         dealt = [block for task in stage for block in range(task.first, task.first + task.count)]
-        assert dealt == list(range(blocks[stage[0].weights]))
+        assert dealt == list(range(program.layout.distinct[stage[0].weights].blocks))
         counts = [task.count for task in stage] + [0] * (workers - len(stage))
         assert max(counts) - min(counts) <= 1
 
@@ -67,6 +66,17 @@ def test_the_order_of_sums_depends_on_neither_workers_nor_width(program):
 
 
 @quick
+@given(programs().filter(lambda program: program.speculative))
+def test_speculation_changes_no_task_but_sample(program):
+    def work(program):
+        """Where mailboxes lie aside."""
+        tasks = ([task for task in queue if task.op is not Op.SAMPLE] for queue in program.queues)
+        return [[(*task[:4], task.weights, task.arrivals) for task in queue] for queue in tasks]
+
+    assert work(program) == work(plan_unchecked(program.spec, program.machine, width=program.width))
+
+
+@quick
 @given(programs())
 def test_the_ring_is_the_deepest_that_fits(program):
     shared = program.shared
@@ -80,6 +90,8 @@ def test_an_impossible_machine_is_refused():
         plan(shape(), Machine(0))
     with pytest.raises(InputError, match="width is one of"):
         plan(shape(), Machine(4), width=4)
+    with pytest.raises(InputError, match="no row for a draft"):
+        plan(shape(), Machine(4), speculative=True)
     with pytest.raises(DeviceError, match="no room for weight tiles in 30000 bytes"):
         plan(shape(), Machine(4, shared_bytes=30_000))
 
@@ -88,10 +100,10 @@ def test_an_impossible_machine_is_refused():
 def test_the_widest_batch_is_the_widest_that_can_be_planned(workers, expected):
     spec, machine = shape(hidden=4096), Machine(workers)
     assert widest(spec, machine) == expected
-    assert plan(spec, machine, width=expected).width == expected
+    assert plan(spec, machine, width=expected, speculative=True).width == expected
     for width in WIDTHS[WIDTHS.index(expected) + 1 :]:
         with pytest.raises(DeviceError, match=f"{width} rows of this model"):
-            plan(spec, machine, width=width)
+            plan(spec, machine, width=width, speculative=True)
 
 
 @pytest.mark.parametrize(

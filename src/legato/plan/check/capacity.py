@@ -2,7 +2,7 @@
 
 from itertools import pairwise
 
-from legato.plan.abi import BLOCK_ROWS, MAX_SPLITS, MAX_TAG, PLACE_BITS, SLOT_BYTES, WIDTHS
+from legato.plan.abi import BLOCK_ROWS, CONSUMER_WARPS, MAX_SPLITS, MAX_TAG, PLACE_BITS, SLOT_BYTES, WIDTHS
 from legato.plan.check.table import Placed, UnsafeProgramError
 from legato.plan.check.work import RESIDUAL_OPS
 from legato.plan.layout import WeightLayout
@@ -11,6 +11,7 @@ from legato.plan.program import Program
 from legato.plan.shared_memory import MIN_SLOTS, attention_bytes, fixed_bytes, input_bytes, staged_columns
 
 _MAX_WORKERS = 480  # a lane of SAMPLE has 31 bits for the halves of messages that it awaits
+_MMA_ROWS = 16
 _SCRATCH_ALIGNMENT = 16  # bytes
 _VECTOR_ALIGNMENT = 4  # elements: gains are loaded four at a time
 
@@ -19,6 +20,7 @@ def check_capacity(program: Program, queues: list[list[Placed]]) -> None:
     if refusal := kernel_refusal(program.spec):
         raise UnsafeProgramError(refusal)
     _check_constants(program)
+    _check_bundles(program)
     _check_ring(program)
     _check_shared_memory(program, queues)
     _check_layout(program.layout)
@@ -39,6 +41,17 @@ def _check_constants(program: Program) -> None:
         raise UnsafeProgramError(f"the place of a stall cannot count {program.max_steps} steps")
 
 
+def _check_bundles(program: Program) -> None:
+    if program.speculative and program.width == 1:
+        raise UnsafeProgramError("speculation needs counters to hand KV over, and width 1 has none")
+    # A warp appends each row's KV.
+    rows, most = program.bundle_rows, CONSUMER_WARPS if program.speculative else 1
+    if not 1 <= rows <= most:
+        raise UnsafeProgramError(f"a bundle has from 1 to {most} rows, not {rows}")
+    queries = rows * program.spec.layers[0].mixer.group
+    _check_fits(f"a bundle of {rows}", queries, _MMA_ROWS, "rows of an mma")
+
+
 def _check_ring(program: Program) -> None:
     """Given a slot and a copy, the ring adds no cycle to the waits: docs/checker.md says why."""
     if program.shared.slots < MIN_SLOTS:
@@ -57,7 +70,9 @@ def _check_shared_memory(program: Program, queues: list[list[Placed]]) -> None:
     if shared.scratch_bytes % _SCRATCH_ALIGNMENT:
         raise UnsafeProgramError(f"{shared.scratch_bytes} bytes of scratch misalign the second warp's")
     used = (
-        fixed_bytes(program.spec, program.width, shared.scratch_bytes, shared.residual_rows)
+        fixed_bytes(
+            program.spec, program.width, shared.scratch_bytes, shared.residual_rows, program.speculative
+        )
         + shared.slots * SLOT_BYTES
     )
     _check_fits("a worker", used, shared.total_bytes, "bytes of shared memory")
@@ -70,9 +85,9 @@ def _check_fits(user: Placed | str, needed: int, available: int, unit: str) -> N
 
 
 def _check_layout(layout: WeightLayout) -> None:
-    # A tied head is the embedding under a second name.
-    names = {matrix: name for name, matrix in layout.matrices.items()}
-    _check_packed([(m.offset, m.fragments, name) for m, name in names.items()], layout.fragments)
+    for name, matrix in layout.matrices.items():
+        if layout.distinct[matrix.index : matrix.index + 1] != [matrix]:
+            raise UnsafeProgramError(f"{name} has the index of another matrix")
     _check_packed([(v.offset, v.length, name) for name, v in layout.vectors.items()], layout.vector_elements)
     for name, vector in layout.vectors.items():
         if vector.offset % _VECTOR_ALIGNMENT:

@@ -10,6 +10,7 @@ from legato.plan.check.capacity import check_capacity
 from legato.plan.check.counters import check_counters
 from legato.plan.check.deadlock import schedule
 from legato.plan.check.effects import Effects
+from legato.plan.check.kv import check_kv_is_visible
 from legato.plan.check.mail import match_mail
 from legato.plan.check.memory import check_mailboxes, check_regions
 from legato.plan.check.order import OrderProof
@@ -24,7 +25,7 @@ class CheckReport:
     tasks: int
     waits: int
     posts: int
-    regimes: int  # the pairs of a row and a class of positions that the proof covers
+    regimes: int  # the ways to choose a row, its bundle and a class of positions that the proof covers
     seconds: float
 
 
@@ -49,12 +50,15 @@ def check(program: Program) -> CheckReport:
     check_work(program, queues)
 
     windows = (placed.task.window for queue in queues for placed in queue)
-    regimes = Regimes(windows, program.splits, program.width, program.row_stride)
+    regimes = Regimes(windows, program.splits, program.width, program.row_stride, program.bundle_rows)
     actions = list(map(Effects(program, regimes).of, queues))
     values = match_mail(actions, regimes)
     mailboxes = check_mailboxes(values, program.width, program.tags_per_step)
     check_regions(mailboxes + check_counters(queues, values), program.mail_words)
-    OrderProof(actions, values).run(schedule(actions, values))
+    order = schedule(actions, values)
+    OrderProof(actions, values).run(order)
+    if program.speculative:
+        check_kv_is_visible(actions, order)
     return CheckReport(
         tasks=sum(map(len, queues)),
         waits=sum(len(value.waits) for value in values.values()),

@@ -59,13 +59,14 @@ class Access(NamedTuple):
     value: tuple[str, int]  # its name and layer
     place: Place
     spans: Spans
+    borrowed: Spans = ()  # what the wait may also need of other rows, in regimes that it cannot know
 
 
 class Action(NamedTuple):
     """A task, or half of SAMPLE. It waits, then posts, perhaps many times over.
 
     No warp posts before it has heard from some writer of the awaited value, itself or across a barrier.
-    Once all the posts have landed, no warp is still reading that value.
+    Once all the posts have landed, no warp is still reading that value, nor what it borrows of it.
     """
 
     placed: Placed
@@ -98,7 +99,7 @@ class Effects:
     def __init__(self, program: Program, regimes: Regimes) -> None:
         self._mixer, self._experts = program.spec.layers[0].mixer, program.spec.experts
         self._splits, self._workers = program.splits, program.machine.workers
-        self._regimes = regimes
+        self._regimes, self._speculative = regimes, program.speculative
         self._inputs = ACTIVATIONS if program.width == 1 else COUNTED
         self._record = self._mixer.head_dim + 2  # a split's outputs for one head, its maximum and its total
         self._partials_pitch = self._mixer.heads * self._splits * self._record
@@ -115,7 +116,7 @@ class Effects:
         self._place = cache(lambda at, tag, pitch, kind: Place(at, tag * kind.tagged, pitch, kind))
         self._run = cache(lambda first, count, elements: _span(first, count, elements, regimes.always))
         self._units, self._heads = cache(self._unit_spans), cache(self._head_spans)
-        self._slots = cache(self._slot_spans)
+        self._slots, self._earlier_heads = cache(self._slot_spans), cache(self._earlier_head_spans)
 
     def of(self, queue: list[Placed]) -> list[Action]:
         return [action for placed in queue for action in self._by_op[placed.task.op](placed)]
@@ -151,6 +152,8 @@ class Effects:
             place = self._place(task.partials, task.source_tag, self._partials_pitch, SUMS)
             posts += (Access(("partials", task.layer), place, partial),)
         wait = self._wait(task, "qkv", ACTIVATIONS, mixer.q_width + 2 * mixer.kv_width, heads)
+        if wait and self._speculative:
+            wait = wait._replace(borrowed=self._earlier_heads(task.first, task.count))
         return [Action(placed, wait, posts)]
 
     def _merge(self, placed: Placed) -> list[Action]:
@@ -216,6 +219,20 @@ class Effects:
             for split, rows in self._regimes.splits_of(slot).items():
                 partial += (span for head in queries for span in self._partial(head, split, window, rows))
         return tuple(heads), tuple(finished), tuple(partial)
+
+    def _earlier_head_spans(self, first: int, count: int) -> Spans:
+        """What these units may wait for in the earlier rows of a sequence, whose KV is not cached yet.
+
+        They do so only for a bundle that they go on to post for, and those rows are live whenever it is.
+        """
+        mixer, always = self._mixer, self._regimes.always
+        heads: list[Span] = []
+        if mixer.qk_norm and mixer.qk_norm_whole:
+            heads += _span(0, mixer.heads + mixer.kv_heads, mixer.head_dim, always)
+        for kv_head in {unit % mixer.kv_heads for unit in range(first, first + count)}:
+            for new in (mixer.heads + kv_head, mixer.heads + mixer.kv_heads + kv_head):
+                heads += _span(new, 1, mixer.head_dim, always)
+        return tuple(heads)
 
     def _head_spans(self, first: int, count: int, window: int) -> tuple[Spans, Spans]:
         """What MERGE waits for, and what it posts."""

@@ -26,6 +26,7 @@ class Value:
     witness: Placed  # the task that gave the place
     posts: list[Party] = field(default_factory=list)
     waits: list[Party] = field(default_factory=list)
+    borrowings: list[Party] = field(default_factory=list)  # each is part of one of the waits
 
     def __str__(self) -> str:
         return f"`{self.name}` of layer {self.layer}"
@@ -40,7 +41,8 @@ def match_mail(actions: list[list[Action]], regimes: Regimes) -> Values:
     matched = set()
     for value in values.values():
         posted = tuple(sorted(id(post.spans) for post in value.posts))
-        pattern = posted, frozenset(id(wait.spans) for wait in value.waits)
+        awaited = frozenset(id(wait.spans) for wait in value.waits)
+        pattern = posted, awaited, frozenset(id(wait.spans) for wait in value.borrowings)
         if pattern not in matched:
             _match_elements(value, regimes)
             matched.add(pattern)
@@ -63,6 +65,8 @@ def _collect(actions: list[list[Action]]) -> Values:
         for turn, (placed, wait, posts, _) in enumerate(queue):
             if wait:
                 value_of(wait, placed).waits.append(Party(wait.spans, placed, turn))
+                if wait.borrowed:
+                    values[wait.value].borrowings.append(Party(wait.borrowed, placed, turn))
             for post in posts:
                 value_of(post, placed).posts.append(Party(post.spans, placed, turn))
     return values
@@ -70,9 +74,10 @@ def _collect(actions: list[list[Action]]) -> Values:
 
 def _match_elements(value: Value, regimes: Regimes) -> None:
     waits = {span: wait.placed for wait in value.waits for span in wait.spans}
+    borrowings = {span: wait.placed for wait in value.borrowings for span in wait.spans}
     posts = [(span, post.placed) for post in value.posts for span in post.spans]
     # A cell is a run of elements inside which no span starts or stops.
-    cuts = sorted({cut for span in (*waits, *(span for span, _ in posts)) for cut in span[:2]})
+    cuts = sorted({cut for span in (*waits, *borrowings, *(span for span, _ in posts)) for cut in span[:2]})
     cell_at = {cut: cell for cell, cut in enumerate(cuts)}
     posted, awaited = [0] * len(cuts), [0] * len(cuts)  # regimes
 
@@ -89,12 +94,15 @@ def _match_elements(value: Value, regimes: Regimes) -> None:
             if twice := posted[cell] & guard:
                 raise UnsafeProgramError(f"{writer(cell, twice)} and {placed} both post {where(cell, twice)}")
             posted[cell] |= guard
-    for (start, stop, guard), placed in waits.items():
+    for (start, stop, guard), placed in (borrowings | waits).items():
         for cell in range(cell_at[start], cell_at[stop]):
             if missing := guard & ~posted[cell]:
                 raise UnsafeProgramError(f"{placed} waits for {where(cell, missing)}, which nobody posts")
+    # Only a reader can show that a post has landed, and so cannot land on top of a later one. A borrower
+    # shows nothing, since it may never come.
+    for start, stop, guard in waits:
+        for cell in range(cell_at[start], cell_at[stop]):
             awaited[cell] |= guard
-    # Only a reader can show that a post has landed, and so cannot land on top of a later one.
     for cell in range(len(cuts)):
         if unread := posted[cell] & ~awaited[cell]:
             raise UnsafeProgramError(

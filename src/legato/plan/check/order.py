@@ -7,6 +7,7 @@ landed. That needs no word about which rows are live, which units are at work, o
   what its worker next posts from behind a barrier.
 - A value is complete once all its waits are over, since mail.py has shown that every post is awaited.
 - Whoever hears any of a value knows what all its writers knew. Whoever hears all of it knows it complete.
+- What a wait borrows of other rows must be over like the rest of it, but teaches nothing.
 
 A set of facts is an integer with a bit for each value.
 """
@@ -41,11 +42,11 @@ class OrderProof:
         for worker, turn in order:
             placed, wait, posts, barrier = self._actions[worker][turn]
             facts = known[worker]
-            if wait:
+            if wait and wait.spans:
                 facts |= common[wait.value]
                 if barrier:
                     known[worker] = facts = self._consequences(facts | self._fact[wait.value])
-            for key, _, spans in posts:
+            for key, _, spans, _ in posts:
                 if not spans:
                     continue
                 value = self._values[key]

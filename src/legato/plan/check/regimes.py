@@ -1,8 +1,8 @@
 """The finitely many ways in which a row of the batch can set attention's units to work.
 
-A regime is one row at one class of positions. Rows share no element of any mailbox, so what holds for each
-row alone holds for any number of them at any positions. A set of regimes is an integer with a bit for each,
-so that one pass proves something of them all.
+A regime is one row, in a bundle that one row leads, at one class of positions. Each element of a mailbox
+belongs to one row, so what holds for each row alone holds for any of them together, at any positions. A set
+of regimes is an integer with a bit for each, so that one pass proves something of them all.
 """
 
 from collections import defaultdict
@@ -34,8 +34,10 @@ class Guards(NamedTuple):
 
 
 class Regimes:
-    def __init__(self, windows: Iterable[int], splits: int, width: int = 1, row_stride: int = 1) -> None:
-        self._splits, self._width, self._row_stride = splits, width, row_stride
+    def __init__(
+        self, windows: Iterable[int], splits: int, width: int = 1, row_stride: int = 1, bundle_rows: int = 1
+    ) -> None:
+        self._splits, self._row_stride = splits, row_stride
         windows = sorted(set(windows))
         # Once the longest window is full and every split has started, the contexts go round in a circle.
         horizon = windows[-1] + 2 * splits * SPAN_POSITIONS
@@ -50,17 +52,24 @@ class Regimes:
         for position in sorted(changes):
             first_positions.setdefault(tuple(_Context.at(position, w, splits) for w in windows), position)
         self.positions = list(first_positions.values())  # the first of each class
-        self.always = (1 << width * len(self.positions)) - 1
+        # Each row, with each row that may lead its bundle.
+        self._seats = [(row, row - back) for row in range(width) for back in range(min(bundle_rows, row + 1))]
+        self._of_row, self._led_by = [0] * width, [0] * width
+        for seat, (row, leader) in enumerate(self._seats):
+            regimes = ((1 << len(self.positions)) - 1) << seat * len(self.positions)
+            self._of_row[row] |= regimes
+            self._led_by[leader] |= regimes
+        self.always = sum(self._of_row)
         self.guards = {window: self._guards(window, splits) for window in windows}
 
     def of_row(self, row: int) -> int:
-        return ((1 << len(self.positions)) - 1) << row * len(self.positions)
+        return self._of_row[row]
 
     def splits_of(self, slot: int) -> dict[int, int]:
         """Each split that a slot attends, with the regimes of the rows for which it does."""
         rows: dict[int, int] = defaultdict(int)
-        for row in range(self._width):
-            rows[(slot - row * self._row_stride) % self._splits] |= self.of_row(row)
+        for leader, regimes in enumerate(self._led_by):
+            rows[(slot - leader * self._row_stride) % self._splits] |= regimes
         return rows
 
     def in_slot(self, slot: int, by_split: list[int]) -> int:
@@ -69,14 +78,16 @@ class Regimes:
 
     def describe(self, regimes: int) -> str:
         """The first row and position that fall in any of `regimes`."""
-        row, index = divmod((regimes & -regimes).bit_length() - 1, len(self.positions))
-        return f"in row {row} at position {self.positions[index]}"
+        seat, index = divmod((regimes & -regimes).bit_length() - 1, len(self.positions))
+        row, leader = self._seats[seat]
+        bundle = f" of row {leader}'s bundle" if leader != row else ""
+        return f"in row {row}{bundle} at position {self.positions[index]}"
 
     def _guards(self, window: int, splits: int) -> Guards:
         merged, active, holds_newest = 0, [0] * splits, [0] * splits
-        every_row = self.always // self.of_row(0)  # the first bit of each
+        every_seat = self.always // self.of_row(0)  # the first bit of each
         for index, position in enumerate(self.positions):
-            context, regime = _Context.at(position, window, splits), every_row << index
+            context, regime = _Context.at(position, window, splits), every_seat << index
             merged |= regime if context.active > 1 else 0
             holds_newest[context.newest] |= regime
             for back in range(context.active):

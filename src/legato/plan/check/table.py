@@ -8,6 +8,7 @@ from legato.plan.abi import PLACE_BITS, TASK_WORDS, Op, Task
 from legato.plan.program import Program
 
 _OPS = {op.value: op for op in Op}
+_LINKED = ("tiles_low", "tiles_high", "packed")
 
 
 class UnsafeProgramError(KernelError):
@@ -47,4 +48,8 @@ def decode_queues(program: Program) -> list[list[Placed]]:
                 f"SM {worker} has {stop - start} tasks, and a queue holds from 1 to {1 << PLACE_BITS}"
             )
         queues.append([Placed(task, worker) for task in tasks[start:stop]])
+    for name in _LINKED:
+        if any(words[Task._fields.index(name) :: TASK_WORDS]):
+            linked = next(placed for queue in queues for placed in queue if getattr(placed.task, name))
+            raise UnsafeProgramError(f"{linked} sets {name}, which only its launcher may")
     return queues

@@ -59,7 +59,7 @@ def _stages(program: Program) -> dict[tuple[Op, int], _Stage]:
 
     def projection(name: str, gain: str = "") -> _Stage:
         matrix = layout.matrices[name]
-        operands = _Operands(matrix.offset, matrix.columns, vector(gain), vector(f"{name}_bias"))
+        operands = _Operands(matrix.index, matrix.columns, vector(gain), vector(f"{name}_bias"))
         return _Stage(matrix.blocks, "block", operands)
 
     stages = {(Op.EMBED, 0): projection("embedding")._replace(items=padded(spec.hidden) // BLOCK_ROWS)}
@@ -67,7 +67,7 @@ def _stages(program: Program) -> dict[tuple[Op, int], _Stage]:
         at, mixer = f"layers.{index}.", layer.mixer
         attention = _Operands(gain=vector(at + "qk_norm"), window=min(mixer.window or 0, spec.max_positions))
         stages[Op.QKV, index] = projection(at + "qkv", at + "mixer_norm")
-        # A unit owns its KV entries. So one task for each unit means one writer, which is the only reader.
+        # One task for each unit means one writer of a KV entry. Without speculation it is the only reader.
         stages[Op.ATTEND, index] = _Stage(program.splits * mixer.kv_heads, "unit", attention)
         if program.splits > 1:
             stages[Op.MERGE, index] = _Stage(

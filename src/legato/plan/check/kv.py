@@ -1,0 +1,52 @@
+"""With speculation, any worker may copy or overwrite in the next step the KV that any other appends in this.
+
+So a chain of releases and acquires must lead from every ATTEND to every worker's seal, in SAMPLE. Only
+counters make one: a tagged word orders nothing but itself.
+
+A set of workers is an integer with a bit for each.
+"""
+
+from collections import Counter, defaultdict
+
+from legato.plan.abi import NONE, Op
+from legato.plan.check.effects import COUNTED, Action
+from legato.plan.check.table import Placed, UnsafeProgramError
+
+
+def check_kv_is_visible(actions: list[list[Action]], order: list[tuple[int, int]]) -> None:
+    """counters.py has shown that a wait for a counter hears all its signals, and `order` has those first."""
+    # A worker's last ATTEND stands for its earlier ones.
+    writers = {a.placed.worker: a.placed for queue in actions for a in queue if a.placed.task.op is Op.ATTEND}
+    acquired = [0] * len(actions)  # by each worker: those whose KV it sees
+    released: dict[int, int] = defaultdict(int)  # by each counter
+    signals: Counter[int] = Counter()
+    for worker, turn in order:
+        placed, wait, _, _ = actions[worker][turn]
+        if wait and wait.place.encoding is COUNTED:
+            acquired[worker] |= released[placed.task.counter]
+        if placed is writers.get(worker):
+            acquired[worker] |= 1 << worker
+        if placed.task.signal != NONE:
+            released[placed.task.signal] |= acquired[worker]
+            signals[placed.task.signal] += 1
+
+    everyone = sum(1 << worker for worker in writers)
+    for queue, seen in zip(actions, acquired, strict=True):
+        sample = queue[-1].placed
+        if not sample.task.count:
+            _check_last_wait(sample, signals)
+            seen |= released[sample.task.counter]
+        if unseen := everyone & ~seen:
+            writer = writers[unseen.bit_length() - 1]
+            raise UnsafeProgramError(f"no chain of counters shows {sample} the KV that {writer} appends")
+
+
+def _check_last_wait(sample: Placed, signals: Counter[int]) -> None:
+    """A SAMPLE with no HEAD before it awaits a counter. That adds no cycle, as no signal follows a SAMPLE."""
+    counter, arrivals = sample.task.counter, sample.task.arrivals
+    if counter not in signals:
+        raise UnsafeProgramError(f"{sample} waits for word {counter}, which is no counter")
+    if arrivals != signals[counter]:
+        raise UnsafeProgramError(
+            f"{sample} waits for {arrivals} signals at word {counter}, which has {signals[counter]}"
+        )

@@ -1,0 +1,30 @@
+"""Whatever the shape and the format, a bulk copy can take each tile to a slot of the ring."""
+
+from itertools import pairwise
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from plan.shapes import shapes
+
+from legato.plan.abi import BLOCK_ROWS, EXTENSION_BYTES, HEADER_BYTES, SLOT_BYTES, TILE_COLUMNS
+from legato.plan.formats import Format
+from legato.plan.layout import WeightLayout
+
+COPY_ALIGNMENT = 16  # of a bulk copy's source, destination and size
+
+
+@settings(max_examples=40)
+@given(shapes, st.sampled_from(Format))
+def test_every_tile_is_aligned_and_fits_its_part_of_a_slot(spec, format):
+    room = SLOT_BYTES // 2 if format.is_fp8 else SLOT_BYTES
+    assert room % COPY_ALIGNMENT == 0
+    for matrix in WeightLayout(spec).distinct:
+        for start, stop in pairwise([*range(0, matrix.columns, TILE_COLUMNS), matrix.columns]):
+            size = format.block_bytes(stop) - format.block_bytes(start)
+            assert size == format.header_bytes + BLOCK_ROWS * (stop - start) * format.bits // 8
+            assert size % COPY_ALIGNMENT == 0
+            assert size <= room
+        tiles = matrix.experts * matrix.blocks * format.block_bytes(matrix.columns)
+        extensions, rest = divmod(format.nbytes(matrix) - tiles, EXTENSION_BYTES)
+        assert (extensions > 0, rest) == (format is Format.LOSSLESS, 0)
+        assert tiles % HEADER_BYTES == 0  # the unit in which a header names its extension
