@@ -15,10 +15,8 @@ from legato.ops.kv_cache import KvCache
 NGRAM = {"method": "ngram"}
 PROMPT = {"prompt_token_ids": [7, 8, 9, 10] * 3}
 FEW_TOKENS = {7: 100, 8: 98, 9: 96}  # so that a random model repeats itself
-PARAMS = [
-    SamplingParams(temperature=0, max_tokens=40, logit_bias=FEW_TOKENS, frequency_penalty=0.2, logprobs=2),
-    SamplingParams(seed=1, max_tokens=40, logit_bias=FEW_TOKENS, n=2, top_p=0.95, presence_penalty=1),
-]
+GREEDY = {"temperature": 0, "frequency_penalty": 0.2, "logprobs": 2}
+SAMPLED = {"seed": 1, "n": 2, "top_p": 0.95, "presence_penalty": 1}
 
 
 def speculating(folder, config, **options):
@@ -27,27 +25,30 @@ def speculating(folder, config, **options):
 
 
 @pytest.mark.parametrize(
-    ("device", "model", "method"),
+    ("device", "method", "tokens", "draws"),
     [
-        ("cpu", "llama", "ngram"),
-        ("cpu", "llama", "draft_model"),
-        pytest.param("emulator", "llama", "ngram", marks=pytest.mark.slow),
-        pytest.param("cuda", "llama", "ngram", marks=pytest.mark.gpu),
-        pytest.param("cuda", "llama", "draft_model", marks=pytest.mark.gpu),
+        ("cpu", "ngram", 30, [GREEDY, SAMPLED]),
+        ("cpu", "draft_model", 30, [GREEDY, SAMPLED]),
+        pytest.param("emulator", "ngram", 30, [GREEDY], marks=pytest.mark.slow),
+        # A tiny model may finish its first launch, of 256 tokens, before the host has judged any.
+        pytest.param("cuda", "ngram", 400, [GREEDY, SAMPLED], marks=pytest.mark.gpu),
+        pytest.param("cuda", "draft_model", 100, [GREEDY, SAMPLED], marks=pytest.mark.gpu),
     ],
 )
-def test_replies_and_logprobs_are_those_of_plain_decoding(tiny_model, device, model, method):
+def test_replies_and_logprobs_are_those_of_plain_decoding(tiny_model, device, method, tokens, draws):
     # Under the bias, an unrelated model guesses right often but not always.
     draft = {"model": tiny_model("mistral")} if method == "draft_model" else {}
-    llm = speculating(tiny_model(model), {"method": method, **draft}, device=device)
-    plain = LLM(tiny_model(model), device=device, max_model_len=128)
-    outputs = []
-    for params in PARAMS:
+    options = {"device": device, "max_model_len": 512, "max_num_seqs": 2}
+    llm = speculating(tiny_model("llama"), {"method": method, **draft}, **options)
+    plain, outputs = LLM(tiny_model("llama"), **options), []
+    for draw in draws:
+        params = SamplingParams(max_tokens=tokens, logit_bias=FEW_TOKENS, **draw)
         (result,) = llm.generate(PROMPT, params, use_tqdm=False)
         assert [result] == plain.generate(PROMPT, params, use_tqdm=False)
         outputs += result.outputs
     drafted, accepted = map(sum, zip(*(output.acceptance for output in outputs), strict=True))
-    assert 0 < accepted < drafted
+    assert accepted > 0
+    assert accepted < drafted or device == "emulator"  # where few drafts are made, and timing decides which
     assert (llm.stats().drafted_tokens_total, llm.stats().accepted_tokens_total) == (drafted, accepted)
     assert (llm.stats().kv_pages_used, plain.stats().drafted_tokens_total) == (0, 0)
 

@@ -64,8 +64,9 @@ class Forecast:
         self._start_afresh()
 
     def _start_afresh(self) -> None:
-        self._accepted, self._judged = _HOPED_RATE * _HOPED_DRAFTS, _HOPED_DRAFTS
-        self._saved = 0.0
+        self._accepted: float = _HOPED_RATE * _HOPED_DRAFTS
+        self._judged: float = _HOPED_DRAFTS
+        self._saved: float = 0.0  # since the probe began
         self._probing = False
 
     def _time_a_token(self, depth: int) -> float:
