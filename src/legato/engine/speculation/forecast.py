@@ -21,6 +21,10 @@ _LONGEST_REST = 4096
 class Forecast:
     """A draft is taken to be accepted at one rate, once those before it are. Only drafting measures it."""
 
+    _accepted: float  # drafts of a mean member, with older passes counting for less
+    _judged: float  # those, and the first rejected one of each pass
+    _saved: float  # since the probe began
+
     def __init__(self, target: Costs, draft: Costs) -> None:
         self.rest = 0  # the plain steps before the next probe; the caller counts them down
         self._target = target
@@ -64,9 +68,9 @@ class Forecast:
         self._start_afresh()
 
     def _start_afresh(self) -> None:
-        self._accepted: float = _HOPED_RATE * _HOPED_DRAFTS
-        self._judged: float = _HOPED_DRAFTS
-        self._saved: float = 0.0  # since the probe began
+        self._accepted = _HOPED_RATE * _HOPED_DRAFTS
+        self._judged = _HOPED_DRAFTS
+        self._saved = 0.0
         self._probing = False
 
     def _time_a_token(self, depth: int) -> float:
