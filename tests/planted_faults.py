@@ -36,7 +36,7 @@ FAULTS = {
         "consumer.cuh", "ptx::try_wait(shared.full[place.slot], place.lap_parity)", "true"),
     "removed wait for an activation": Fault("consumer.cuh", "ptx::ballot(any) == 0", "true"),
     "removed wait for the last step's KV": Fault(
-        "producer.cuh", "ptx::load_acquire(shared.sealed_steps) >= step", "true"),
+        "producer.cuh", "ptx::load_acquire(shared.sealed_steps) >= step + SPECULATIVE", "true"),
     "removed wait for a free slot": Fault(
         "producer.cuh", "ptx::try_wait(shared.empty[next.slot], next.lap_parity ^ 1)", "true"),
     "wrong mbarrier phase": Fault("shared.cuh", "lap_parity ^= 1;", "lap_parity = 1;"),
@@ -46,9 +46,9 @@ FAULTS = {
         "consumer.cuh", "activation_word(value, tag(", "activation_word(value, 7 * task.layer + tag("),
     # Arithmetic
     "off-by-one causal mask": Fault(
-        "attend.cuh", "position <= context.newest", "position <= context.newest + 1", (0, "ATTEND")),
+        "context.cuh", "&& position <= newest;", "&& position <= newest + 1;", (0, "ATTEND")),
     "off-by-one window": Fault(
-        "context.cuh", "position - task.window + 1", "position - task.window + 2", (1, "ATTEND"),
+        "context.cuh", "first - task.window + 1", "first - task.window + 2", (1, "ATTEND"),
         caught_by="after prefill"),
     "wrong RoPE pair": Fault(
         "heads.cuh", "float4 unturned = low;", "float4 unturned = {low.y, low.x, low.w, low.z};",

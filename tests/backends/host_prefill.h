@@ -14,6 +14,8 @@
 #define __launch_bounds__(threads)
 #define __shared__ static
 
+using u8 = unsigned char;
+using bf16 = unsigned short;
 using u32 = unsigned;
 using u64 = unsigned long long;
 
@@ -25,6 +27,16 @@ struct dim3 { u32 x, y, z; };
 inline dim3 threadIdx, blockIdx, gridDim;
 
 inline u32 min(u32 a, u32 b) { return b < a ? b : a; }
+
+inline int __ffs(u32 bits) { return __builtin_ffs(bits); }
+
+inline u32 __byte_perm(u32 low, u32 high, u32 selector) {
+  u32 picked = 0;
+  for (int i = 0; i < 4; ++i) {
+    picked |= u32(u8((u64(high) << 32 | low) >> 8 * (selector >> 4 * i & 7))) << 8 * i;
+  }
+  return picked;
+}
 
 namespace host {
 
@@ -142,11 +154,22 @@ inline u32 to_bf16(float value) {
 inline u32 pack_bf16(float low, float high) { return to_bf16(low) | to_bf16(high) << 16; }
 inline float low_bf16(u32 pair) { return std::bit_cast<float>(pair << 16); }
 inline float high_bf16(u32 pair) { return std::bit_cast<float>(pair & 0xffff0000u); }
+inline u32 multiply_bf16(u32 a, u32 b) { return pack_bf16(low_bf16(a) * low_bf16(b), high_bf16(a) * high_bf16(b)); }
 inline float exp2(float x) { return std::exp2(x); }
 inline float reciprocal(float x) { return 1 / x; }
 inline float rsqrt(float x) { return 1 / std::sqrt(x); }
 inline void sync_block() { host::pause(host::Stop::WITH_BLOCK); }
 inline float shuffle_xor(float value, int mask) { return host::exchange(value)[threadIdx.x % host::LANES ^ mask]; }
+inline int shuffle(int value, int lane) { return host::exchange(value)[lane]; }
+
+inline u32 ballot(bool mine) {
+  const bool* lanes = host::exchange(mine);
+  u32 bits = 0;
+  for (u32 lane = 0; lane < host::LANES; ++lane) {
+    bits |= u32(lanes[lane]) << lane;
+  }
+  return bits;
+}
 
 inline void mma(float (&d)[4], uint4 a, u32 b0, u32 b1) {
   struct Operands { u32 a[4], b[2]; };

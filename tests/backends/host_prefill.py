@@ -20,7 +20,8 @@ FLAGS = ["-std=c++20", "-O1", "-I.", "-shared", "-fPIC", "-fno-strict-aliasing",
 
 class HostPrefill(FusedPrefill):
     def __init__(self, spec, weights, kv, rope_table):
-        super().__init__(spec, weights, kv, rope_table, partial(HostKernel, build(prefill_header(spec))))
+        library = build(prefill_header(spec, weights.format))
+        super().__init__(spec, weights, kv, rope_table, partial(HostKernel, library))
 
 
 class HostKernel:

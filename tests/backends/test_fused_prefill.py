@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from awkward_weights import patterns_among_weights, same_bits, with_escapes
 from backends.host_prefill import HostPrefill
 from backends.prefill_rig import Rig, assert_same_kv, forced_routes, recorded_routes
 from tiny_models import TINY, write_config
@@ -14,9 +15,13 @@ from legato.backends.prefill_kernels import compile_prefill
 from legato.backends.protocol import Row
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.ops.experts import Routing
+from legato.plan.formats import Format
+from legato.plan.layout import Matrix
+from legato.weights.packed import pack
 
 SHAPES = Path(__file__).parents[2] / "benchmarks" / "shapes"
 HOST, GPU = (HostPrefill, "cpu"), (CudaPrefill, "cuda")
+ESCAPING = ("embedding", ".q", ".out", "experts.1.gate", "experts.1.down")
 
 
 def runners(*host_names, gpu_names=None):
@@ -40,10 +45,43 @@ def rigs(tiny_model, name, runner, positions):
     return Rig(checkpoint, positions, *runner), Rig(checkpoint, positions, device=runner[1])
 
 
-@pytest.mark.parametrize("shape", ["Llama-3.2-1B", "Qwen3-30B-A3B", "OLMoE-1B-7B"])
-def test_the_kernels_compile_without_spills(shape):
-    cubin = compile_prefill(open_checkpoint(SHAPES / shape, "dummy").spec)
+@pytest.mark.parametrize(
+    ("shape", "form"),
+    [
+        ("Llama-3.2-1B", Format.FP8_ROWS),
+        ("Qwen3-30B-A3B", Format.LOSSLESS),
+        ("OLMoE-1B-7B", Format.FP8_BLOCKS),
+    ],
+)
+def test_the_kernels_compile_without_spills(shape, form):
+    cubin = compile_prefill(open_checkpoint(SHAPES / shape, "dummy").spec, form)
     assert (cubin.spill_bytes, cubin.stack_bytes) == (0, 0)
+
+
+@runners("olmoe", gpu_names=["olmoe", "mixtral", "qwen3-wide"])
+@pytest.mark.parametrize("quantization", ["lossless", "fp8"])
+def test_narrow_weights_write_the_very_kv_of_bf16(tiny_model, runner, name, quantization):
+    original = open_checkpoint(tiny_model(name))
+    checkpoint = original.with_quantization(quantization)
+    narrow, plain = Rig(checkpoint, 100, *runner), Rig(original, 100, *runner)
+    values = {key: checkpoint.tensor(key, torch.device("cpu")) for key in original.spec.tensor_shapes()}
+    if quantization == "lossless":
+        values |= {key: with_escapes(value) for key, value in values.items() if key.endswith(ESCAPING)}
+        narrow.weights.update(values)
+        assert narrow.weights.packed["layers.0.qkv"].extended_tiles
+    plain.weights.update(values)
+    assert torch.equal(narrow.run(20, 100), plain.run(20, 100))
+
+
+@runners("olmoe")
+def test_unpacking_gives_back_every_pattern(tiny_model, runner, name):
+    rig = Rig(open_checkpoint(tiny_model(name)).with_quantization("lossless"), 64, *runner)
+    rows = patterns_among_weights().to(runner[1])
+    matrix = Matrix(("w",), False, *rows.shape, index=0)
+    rig.prefill._matrices, rig.prefill._packed = {"w": matrix}, {"w": pack(rows, matrix, Format.LOSSLESS)}
+    rig.prefill._unpacked = rows.new_zeros(rows.numel())
+    assert rig.prefill._packed["w"].format is Format.LOSSLESS
+    assert same_bits(rig.prefill._unpack("w", range(64)), rows[:512])
 
 
 @runners("mistral", "qwen3-moe", "olmoe", "granite-moe", gpu_names=TINY)
@@ -153,4 +191,4 @@ def test_the_longest_prompt_needs_under_2_gb(tmp_path, shape, positions):
     torch.cuda.reset_peak_memory_stats()
     rig.prefill.warm_up()
     rig.prefill(Row(0, rig.pages), rig.tokens)
-    assert torch.cuda.max_memory_reserved() - others - rig.weights.tiles.nbytes - rig.kv.data.nbytes < 2e9
+    assert torch.cuda.max_memory_reserved() - others - rig.weights.nbytes - rig.kv.data.nbytes < 2e9

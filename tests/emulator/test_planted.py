@@ -118,7 +118,7 @@ def test_posts_land_in_either_order_as_the_seed_decides(backend):
 
 
 def test_ldmatrix_and_mma_multiply_all_sixteen_rows(backend):
-    elements = backend.weights.tiles[:256].float()
+    elements = backend.weights.packed["embedding"].data.view(torch.bfloat16)[:256].float()
     expected = elements.view(16, 16) @ elements[:128].view(16, 8) + 1
     torch.testing.assert_close(
         run(backend, "matrix_product")[:128].view(16, 8), expected, atol=1e-6, rtol=1e-6

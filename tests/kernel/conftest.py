@@ -18,7 +18,7 @@ from legato.jit.header import DECODE_ENTRY, decode_header
 from legato.plan.abi import WIDTHS
 from legato.plan.planner import plan_unchecked
 from legato.plan.program import Machine
-from legato.weights.update import checked_update, write_update
+from legato.weights.update import checked_update
 
 
 @pytest.fixture(scope="session", params=["emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -64,7 +64,7 @@ def load_sampler(open_kernel, dummy):
 
     def load_sampler(weights=(), **options):
         backend = open_kernel(checkpoint, **options)
-        write_update(backend.weights, checked_update(checkpoint, weights))
+        backend.update_weights(checked_update(checkpoint, weights))
         return backend
 
     return load_sampler

@@ -11,25 +11,25 @@ from legato.oracle.transformers_model import transformers_model
 from legato.plan.layout import WeightLayout
 from legato.weights.plain import PlainWeights
 from legato.weights.tiled import TiledWeights
-from legato.weights.update import checked_update, write_update
+from legato.weights.update import checked_update
 
 EMBEDDING, HEAD, NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"
 DOWN = "model.layers.0.block_sparse_moe.experts.down_proj"
 
 
 class Model:
-    def __init__(self, folder, kind=TiledWeights, device="cpu"):
-        self.checkpoint = open_checkpoint(folder)
+    def __init__(self, folder, kind=TiledWeights, device="cpu", quantization="none"):
+        self.checkpoint = open_checkpoint(folder).with_quantization(quantization)
         self.weights = kind(self.checkpoint, WeightLayout(self.checkpoint.spec), device)
-        self.state = transformers_model(self.checkpoint, "cpu").state_dict()
+        self.state = transformers_model(open_checkpoint(folder), "cpu").state_dict()
         # Held from the start, as a kernel holds their addresses.
-        self._memory = self.weights.storage.matrices, self.weights.storage.vectors
+        self._memory = [self.weights.vectors, *(own.data for own in getattr(self.weights, "distinct", ()))]
 
     def update(self, named_tensors):
-        write_update(self.weights, checked_update(self.checkpoint, named_tensors))
+        self.weights.update(checked_update(self.checkpoint, named_tensors))
 
     def contents(self):
-        return torch.cat(self._memory)
+        return torch.cat([memory.view(torch.bfloat16) for memory in self._memory])
 
 
 @pytest.fixture
@@ -67,6 +67,21 @@ def test_a_partial_update_touches_nothing_else(tiny_model):
     assert (model.contents() != before).sum() == 1061 * 72
     ups = model.weights.matrix("layers.1.expert_gate_up").chunk(5)[3][1::2]
     assert (ups[:1061, :72] == 7).all()
+
+
+@pytest.mark.parametrize("kind", [TiledWeights, PlainWeights])
+@pytest.mark.parametrize("quantization", ["lossless", "fp8"])
+def test_narrow_weights_take_an_update_as_they_take_a_load(tiny_model, kind, quantization):
+    model = Model(tiny_model("mixtral"), kind, quantization=quantization)
+    names = model.weights.layout.matrices
+    before, bits = [model.weights.matrix(name).clone() for name in names], model.contents().view(torch.int16)
+    changed = {key: value for key, value in model.state.items() if "k_proj" in key or "down_proj" in key}
+    model.update({key: 2 * value for key, value in changed.items()})
+    factors = (model.weights.matrix("layers.1.qkv") / before[[*names].index("layers.1.qkv")]).nanmean(1)
+    assert factors.tolist() == [1] * 256 + [2] * 128 + [1] * 128
+    model.update(changed)
+    assert all(map(torch.equal, map(model.weights.matrix, names), before))
+    assert torch.equal(model.contents().view(torch.int16), bits)
 
 
 @pytest.mark.parametrize("keys", [[HEAD], [EMBEDDING], [HEAD, EMBEDDING]])

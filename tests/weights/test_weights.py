@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from tiny_models import TINY, write_config
 
 from legato.checkpoint import slicing
-from legato.checkpoint.checkpoint import open_checkpoint
+from legato.checkpoint.checkpoint import QUANTIZATIONS, open_checkpoint
 from legato.plan.layout import WeightLayout
 from legato.weights.plain import PlainWeights
 from legato.weights.tiled import TiledWeights
@@ -12,8 +12,8 @@ from legato.weights.tiled import TiledWeights
 CPU = torch.device("cpu")
 
 
-def load(kind, folder, device=CPU):
-    checkpoint = open_checkpoint(folder)
+def load(kind, folder, device=CPU, quantization="none"):
+    checkpoint = open_checkpoint(folder).with_quantization(quantization)
     layout = WeightLayout(checkpoint.spec)
     return checkpoint, layout, kind(checkpoint, layout, device)
 
@@ -33,10 +33,12 @@ def assert_holds_matrices(weights, checkpoint, layout, device=CPU):
             assert torch.equal(held, F.pad(source, padding)), (key, expert)
 
 
-@pytest.mark.parametrize("kind", [TiledWeights, PlainWeights])
+@pytest.mark.parametrize(
+    ("kind", "quantization"), [(PlainWeights, "none"), *((TiledWeights, each) for each in QUANTIZATIONS)]
+)
 @pytest.mark.parametrize("name", TINY)
-def test_every_tensor_is_fused_and_padded_with_zeros(tiny_model, name, kind):
-    checkpoint, layout, weights = load(kind, tiny_model(name))
+def test_every_tensor_is_fused_and_padded_with_zeros(tiny_model, name, kind, quantization):
+    checkpoint, layout, weights = load(kind, tiny_model(name), quantization=quantization)
     assert_holds_matrices(weights, checkpoint, layout)
     for key, vector in layout.vectors.items():
         source = joined(checkpoint, vector.parts, vector.interleaved)
@@ -47,23 +49,25 @@ def test_every_tensor_is_fused_and_padded_with_zeros(tiny_model, name, kind):
 
 
 @pytest.mark.parametrize("name", ["llama", "llama-biases", "granite-moe"])
-def test_tiles_and_vectors_lie_at_the_layouts_offsets(tiny_model, name):
+def test_tiles_and_vectors_have_the_contracts_layout(tiny_model, name):
     _, layout, weights = load(TiledWeights, tiny_model(name))
-    assert weights.tiles.nbytes + weights.vectors.nbytes == layout.nbytes
+    assert weights.nbytes == layout.nbytes
     for key, matrix in layout.matrices.items():
         fragments = weights.matrix(key).view(-1, 8, matrix.columns // 32, 32).permute(0, 2, 1, 3).flatten()
-        assert torch.equal(weights.tiles[matrix.offset * 256 :][: len(fragments)], fragments), key
+        assert torch.equal(weights.packed[key].data.view(torch.bfloat16), fragments), key
     for key, vector in layout.vectors.items():
         assert torch.equal(weights.vectors[vector.offset :][: vector.length], weights.vector(key)), key
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("name", ["llama-biases", "granite-moe"])
-def test_large_tensors_cross_in_slices(tiny_model, monkeypatch, name, device):
-    *_, whole = load(TiledWeights, tiny_model(name))
+@pytest.mark.parametrize("quantization", QUANTIZATIONS)
+def test_large_tensors_cross_in_slices(tiny_model, monkeypatch, name, device, quantization):
+    *_, whole = load(TiledWeights, tiny_model(name), CPU, quantization)
     monkeypatch.setattr(slicing, "SLICE_ELEMENTS", 2_750)
-    *_, sliced = load(TiledWeights, tiny_model(name), device)
-    assert torch.equal(sliced.tiles.cpu(), whole.tiles)
+    *_, sliced = load(TiledWeights, tiny_model(name), device, quantization)
+    for key, packed in whole.packed.items():
+        assert torch.equal(sliced.packed[key].data.cpu(), packed.data), key
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

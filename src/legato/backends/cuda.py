@@ -12,7 +12,7 @@ from legato.backends.kernel_variant import Launcher
 from legato.checkpoint.checkpoint import Checkpoint
 from legato.errors import DeviceError
 from legato.jit.compiler import compile_kernel
-from legato.jit.header import DECODE_ENTRY, decode_header
+from legato.jit.header import DECODE_ENTRY
 from legato.jit.launch import Kernel
 from legato.plan import abi
 from legato.plan.program import Machine, Program
@@ -38,16 +38,15 @@ class CudaBackend(KernelBackend):
             raise DeviceError(f"num_sms is {options.num_sms}, but this GPU has {sms} SMs")
         return Machine(sms if options.num_sms is None else options.num_sms)
 
-    def _compile(self, program: Program, options: KernelOptions) -> Launcher:
+    def _compile(self, program: Program, header: str, options: KernelOptions) -> Launcher:
         with torch.cuda.device(self.device):
-            return _CudaLauncher(program, options)
+            return _CudaLauncher(program, header, options)
 
 
 class _CudaLauncher:
     """Launches on a stream of its own, so that other work in the process need not wait for the kernel."""
 
-    def __init__(self, program: Program, options: KernelOptions) -> None:
-        header = decode_header(program, options.trace, options.jitter)
+    def __init__(self, program: Program, header: str, options: KernelOptions) -> None:
         cubin = compile_kernel(DECODE_ENTRY, header, options.kernels)
         self._kernel = Kernel(cubin, "decode", program.shared.total_bytes)
         self._workers = program.machine.workers

@@ -26,9 +26,15 @@ class CudaPrefill(FusedPrefill):
     def __init__(self, spec: ModelSpec, weights: TiledWeights, kv: KvCache, rope_table: Tensor) -> None:
         self._device = rope_table.device
         with torch.cuda.device(self._device):
-            super().__init__(spec, weights, kv, rope_table, partial(Kernel, compile_prefill(spec)))
+            super().__init__(
+                spec, weights, kv, rope_table, partial(Kernel, compile_prefill(spec, weights.format))
+            )
             self._capture_stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
         self._graphs: dict[tuple[int, bool], torch.cuda.CUDAGraph] = {}
+        self._graph_pool = torch.cuda.graph_pool_handle()
+
+    def forget_addresses(self) -> None:
+        self._graphs.clear()
         self._graph_pool = torch.cuda.graph_pool_handle()
 
     def _write_kv(self, chunk: Chunk) -> None:

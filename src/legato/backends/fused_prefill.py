@@ -15,7 +15,7 @@ from legato.backends.prefill_kernels import (
     THREADS,
     TILE_OUTPUTS,
     TILE_ROWS,
-    UNPACK_PIECES,
+    UNPACK_FRAGMENTS,
 )
 from legato.checkpoint.spec import ExpertsSpec, ModelSpec
 from legato.jit.launch import Kernel
@@ -23,7 +23,7 @@ from legato.ops.experts import Routing, group_by_expert
 from legato.ops.kv_cache import PIECE_ELEMENTS, KvCache
 from legato.ops.layer import project
 from legato.plan.abi import BLOCK_ROWS, FRAGMENT_COLUMNS, PAGE_POSITIONS
-from legato.weights.loading import elements
+from legato.plan.formats import Format
 from legato.weights.tiled import TiledWeights
 
 # A chunk is padded to one of these, so that every shape can be met before the first request.
@@ -33,6 +33,7 @@ LONG_LENGTHS = (2560, 3072, 3584, 4096)
 _LENGTHS = SHORT_LENGTHS + MEDIUM_LENGTHS + LONG_LENGTHS
 
 _KERNELS = (
+    "embed",
     "unpack",
     "project_few",
     "add_and_norm",
@@ -66,9 +67,11 @@ class FusedPrefill(Prefill):
         self._kernels = {name: load_kernel(name) for name in names}
         self._pages = kv.data.unbind()
         self._matrices = weights.layout.matrices
-        self._tiles = {name: elements(weights.tiles, matrix) for name, matrix in self._matrices.items()}
-        dense = [name for name in self._tiles if name.startswith("layers.") and ".expert_" not in name]
-        self._unpacked = weights.tiles.new_empty(max(len(self._tiles[name]) for name in dense))
+        self._packed = weights.packed
+        dense = [
+            m for name, m in self._matrices.items() if name.startswith("layers.") and ".expert_" not in name
+        ]
+        self._unpacked = weights.vectors.new_empty(max(matrix.elements for matrix in dense))
         self._rows = torch.arange(_LENGTHS[-1], dtype=torch.int32, device=rope_table.device)
         self._tokens = torch.zeros_like(self._rows, dtype=torch.int64)
         # The Chunk of chunk.cuh: start and count, followed by the page table.
@@ -100,6 +103,15 @@ class FusedPrefill(Prefill):
         values = (c_uint32(value) if isinstance(value, int) else value for value in arguments)
         self._kernels[name].launch(grid, THREADS, *values)
 
+    def _tiles(self, name: str) -> tuple[Tensor, int]:
+        """A matrix as the kernels take it: its bytes, and whether it is in their packed format."""
+        return self._packed[name].data, self._packed[name].format is not Format.BF16
+
+    def _embed(self, tokens: Tensor) -> Tensor:
+        rows = self._unpacked.new_empty(len(tokens), self._matrices["embedding"].columns)
+        self._launch_unpacking("embed", "embedding", tokens, len(tokens), rows)
+        return rows
+
     def _project(self, inputs: Tensor, name: str) -> Tensor:
         if len(inputs) > 2 * FEW_ROWS:
             return super()._project(inputs, name)
@@ -107,25 +119,32 @@ class FusedPrefill(Prefill):
         outputs = inputs.new_empty(len(inputs), matrix.rows)
         grid = len(inputs) // FEW_ROWS, _ceil_div(matrix.blocks, FEW_BLOCKS), 1
         sizes = matrix.columns // FRAGMENT_COLUMNS, matrix.blocks
-        self._launch("project_few", grid, inputs.contiguous(), self._tiles[name], bias, outputs, *sizes)
+        self._launch("project_few", grid, *self._tiles(name), *sizes, inputs.contiguous(), bias, outputs)
         return outputs
 
     def _matrix(self, name: str) -> Tensor:
-        return self._unpack(self._tiles[name], self._matrices[name].columns)
+        return self._unpack(name, range(self._matrices[name].blocks))
 
-    def _unpack(self, tiles: Tensor, columns: int) -> Tensor:
+    def _unpack(self, name: str, blocks: range) -> Tensor:
         """It lasts until the next one is asked for."""
-        pieces = len(tiles) // PIECE_ELEMENTS
-        blocks = _ceil_div(pieces, THREADS * UNPACK_PIECES)
-        self._launch("unpack", blocks, tiles, self._unpacked, pieces, columns // FRAGMENT_COLUMNS)
-        return self._unpacked[: len(tiles)].view(-1, columns)
+        columns = self._matrices[name].columns
+        rows = self._unpacked[: len(blocks) * BLOCK_ROWS * columns].view(-1, columns)
+        self._launch_unpacking("unpack", name, blocks.start, len(blocks), rows)
+        return rows
+
+    def _launch_unpacking(
+        self, kernel: str, name: str, which: Tensor | int, count: int, rows: Tensor
+    ) -> None:
+        fragments = self._matrices[name].columns // FRAGMENT_COLUMNS
+        grid = _ceil_div(count * _ceil_div(fragments, UNPACK_FRAGMENTS) * 32, THREADS)
+        self._launch(kernel, grid, *self._tiles(name), fragments, which, count, rows)
 
     def _head(self, inputs: Tensor) -> Tensor:
         """In slabs of row blocks, since it may be far larger than any matrix of a layer."""
-        columns = self._matrices["head"].columns
-        block = BLOCK_ROWS * columns
-        slabs = torch.split(self._tiles["head"], len(self._unpacked) // block * block)
-        return torch.cat([project(inputs, self._unpack(slab, columns), None) for slab in slabs], dim=1)
+        head = self._matrices["head"]
+        blocks, step = range(head.blocks), len(self._unpacked) // (BLOCK_ROWS * head.columns)
+        slabs = (self._unpack("head", blocks[first : first + step]) for first in blocks[::step])
+        return torch.cat([project(inputs, slab, None) for slab in slabs], dim=1)
 
     def _add_and_norm(self, stream: Tensor, update: Tensor | None, gain: Tensor) -> Tensor:
         outputs = torch.empty_like(stream)
@@ -181,7 +200,7 @@ class FusedPrefill(Prefill):
 
         def multiply(name: str, sources: Tensor, *rest: Tensor) -> None:
             grid = shares, _ceil_div(self._matrices[at + name].rows, TILE_OUTPUTS), experts.count
-            self._launch(name, grid, sources, self._tiles[at + name], *groups, *rest)
+            self._launch(name, grid, *self._tiles(at + name), sources, *groups, *rest)
 
         gated = inputs.new_empty(choices, self._matrices[at + "expert_down"].columns)
         multiply("expert_gate_up", inputs, routing.weights.contiguous(), gated)

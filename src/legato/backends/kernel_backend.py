@@ -2,8 +2,10 @@
 
 import math
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -12,19 +14,23 @@ from legato.backends.kernel_options import KernelOptions
 from legato.backends.kernel_rows import KernelRows, host_words
 from legato.backends.kernel_variant import Launcher, Variant
 from legato.backends.prefill import Prefill
-from legato.backends.protocol import Backend, Draw, Member, Pick, Row
+from legato.backends.protocol import Backend, Drafting, Draw, Lookup, Member, Pick, Row, Run
 from legato.checkpoint.checkpoint import Checkpoint
 from legato.errors import CheckpointError, KernelError
+from legato.jit.header import decode_header
 from legato.ops.experts import RouteObserver
 from legato.ops.kv_cache import KvCache
 from legato.ops.rope import rope_table
 from legato.plan import abi
+from legato.plan.layout import WeightLayout
 from legato.plan.limits import kernel_refusal, widest
 from legato.plan.planner import plan
 from legato.plan.program import Machine, Program
-from legato.weights.tiled import TiledWeights
+from legato.weights.tiled import TiledWeights, format_of
 
 _CYCLES_PER_SECOND = 1.8e9  # near enough for a deadline
+
+_Result = TypeVar("_Result")
 
 
 class KernelBackend(Backend):
@@ -47,8 +53,10 @@ class KernelBackend(Backend):
         if refusal := kernel_refusal(spec):
             raise CheckpointError(refusal)
         self.device = device
+        self._format = format_of(checkpoint)
+        self._compiled(options, 1, speculative=False)  # what cannot run should fail before a long load
+        self.weights = TiledWeights(checkpoint, WeightLayout(spec), device)
         self.configure(options)
-        self.weights = TiledWeights(checkpoint, self.program.layout, device)
         self.kv = KvCache(spec, pool_pages, device)
         self.routes: Tensor | None = None
         self._rope = rope_table(spec.layers[0].mixer.rope, max_positions, device)
@@ -61,7 +69,7 @@ class KernelBackend(Backend):
     def _machine(self, options: KernelOptions) -> Machine:
         raise NotImplementedError
 
-    def _compile(self, program: Program, options: KernelOptions) -> Launcher:
+    def _compile(self, program: Program, header: str, options: KernelOptions) -> Launcher:
         raise NotImplementedError
 
     @property
@@ -75,17 +83,29 @@ class KernelBackend(Backend):
 
     def configure(self, options: KernelOptions) -> None:
         """Plan and compile anew, keeping the weights and the KV."""
-        self.variant = self._build(options, width=1)
-        self._variants = {1: self.variant}
+        self.variant = self._build(options, 1, speculative=False)
+        self._variants = {(1, False): self.variant}
         self.program, self.options = self.variant.program, options
         self.max_rows = widest(self.spec, self.program.machine)
         self._launch_steps = min(options.max_launch_steps or abi.MAX_TAG, self.program.max_steps)
         self._launches = 0
 
-    def prepare(self, rows: int) -> None:
+    def prepare(self, rows: int, speculative: bool = False) -> None:
         for count in range(1, min(rows, self.max_rows) + 1):
-            self._variant_for(count)
+            self._variant_for(count, speculative=False)
+        for count in range(2, self.max_rows + 1) if speculative else ():
+            self._variant_for(count, speculative=True)
         self._prefill.warm_up()
+
+    def update_weights(self, update: Mapping[str, Tensor]) -> None:
+        places = [(packed.format, packed.data.data_ptr()) for packed in self.weights.distinct]
+        try:
+            self.weights.update(update)
+        finally:
+            if places != [(packed.format, packed.data.data_ptr()) for packed in self.weights.distinct]:
+                self._prefill.forget_addresses()
+                for variant in self._variants.values():
+                    variant.link(self.weights)
 
     def prefill(self, row: Row, token_ids: Sequence[int]) -> None:
         self._prefill(row, token_ids)
@@ -109,13 +129,54 @@ class KernelBackend(Backend):
         with self._launch(members, forced, steps, self._last_logits, seconds):
             self._rows.post_masks()
             for step in range(steps):
-                picks = self._await_picks(step, should_stop)
+                picks = self._await(self._rows.picks, step, should_stop)
                 if picks is None:
                     return
                 yield picks
-                for pick, member in zip(picks, members, strict=True):
-                    if pick.fault or pick.token in member.draw.stop_tokens:
-                        return
+                if any(map(_ends, members, picks)):
+                    return
+
+    def speculate(
+        self,
+        members: Sequence[Member],
+        drafting: Drafting,
+        tokens: int,
+        should_stop: Callable[[], bool] | None = None,
+        seconds: float | None = None,
+    ) -> Generator[list[Run], None, None]:
+        if any(member.mask for member in members):
+            raise ValueError("a member with a mask cannot speculate")
+        lookup = drafting if isinstance(drafting, Lookup) else None
+        drafts = [[abi.NONE] * drafting.drafts] * len(members) if isinstance(drafting, Lookup) else drafting
+        depth = 1 + max(1, *map(len, drafts))
+        inputs = [
+            token
+            for member, own in zip(members, drafts, strict=True)
+            for token in (member.token_ids[-1], *own, *[abi.NONE] * (depth - 1 - len(own)))
+        ]
+        tokens = min(tokens, abi.SPECULATED_TOKENS, self._launch_steps)
+        gained: list[list[int]] = [[] for _ in members]
+        with self._launch(members, [inputs], tokens, self._last_logits, seconds, lookup):
+            for step in range(tokens if lookup else 1):
+                runs = self._await(self._rows.runs, step, should_stop)
+                if runs is None:
+                    return
+                for own, run in zip(gained, runs, strict=True):
+                    own += (pick.token for pick in run.picks if not pick.fault)
+                last_picks = [run.picks[-1] for run in runs]
+                if not lookup or tokens in map(len, gained) or any(map(_ends, members, last_picks)):
+                    break
+                yield runs
+        assert runs
+        yield [*map(self._confirm_fault, members, gained, runs)]
+
+    def _confirm_fault(self, member: Member, gained: Sequence[int], run: Run) -> Run:
+        """A later draft's value that is not finite spoils its whole bundle, so a plain step has the last word."""
+        if not (run.picks[-1].fault and run.drafted):
+            return run
+        row = Row(member.row.position + len(gained), member.row.pages)
+        ((pick,),) = self.decode_batch([replace(member, row=row, token_ids=[*member.token_ids, *gained])], 1)
+        return Run([*run.picks[:-1], pick], run.drafted)
 
     def batch_logits(self, rows: Sequence[Row], token_ids: Sequence[Sequence[int]]) -> Tensor:
         by_step = [*zip(*token_ids, strict=True)]
@@ -124,7 +185,7 @@ class KernelBackend(Backend):
             forced = by_step[done : done + self._launch_steps]
             members = [Member(Row(row.position + done, row.pages), (), Draw(self.spec.vocab)) for row in rows]
             with self._launch(members, forced, len(forced), logits[done : done + len(forced)]):
-                if self._await_picks(len(forced) - 1) is None:
+                if self._await(self._rows.picks, len(forced) - 1) is None:
                     raise KernelError("the kernel ended before it had run all its steps")
         return logits.transpose(0, 1)
 
@@ -135,17 +196,23 @@ class KernelBackend(Backend):
     def read_mailbox(self, name: str, row: int = 0) -> Tensor:
         return self.variant.read_mailbox(name, row)
 
-    def _build(self, options: KernelOptions, width: int) -> Variant:
-        program = plan(self.spec, self._machine(options), options.keep_activations, width)
-        return Variant(program, self._compile(program, options), options.trace, self.device)
+    def _compiled(self, options: KernelOptions, width: int, speculative: bool) -> tuple[Program, Launcher]:
+        program = plan(self.spec, self._machine(options), options.keep_activations, width, speculative)
+        header = decode_header(program, options.trace, options.jitter, self._format)
+        return program, self._compile(program, header, options)
 
-    def _variant_for(self, rows: int) -> Variant:
+    def _build(self, options: KernelOptions, width: int, speculative: bool) -> Variant:
+        return Variant(*self._compiled(options, width, speculative), options.trace, self.weights)
+
+    def _variant_for(self, rows: int, speculative: bool) -> Variant:
         if not 1 <= rows <= self.max_rows:
-            raise ValueError(f"a batch has 1 to {self.max_rows} members, not {rows}")
-        width = next(width for width in abi.WIDTHS if width >= rows)
-        if width not in self._variants:
-            self._variants[width] = self._build(self.options, width)
-        return self._variants[width]
+            raise ValueError(
+                f"a batch has 1 to {self.max_rows} {'rows' if speculative else 'members'}, not {rows}"
+            )
+        kind = next(width for width in abi.WIDTHS if width >= rows), speculative
+        if kind not in self._variants:
+            self._variants[kind] = self._build(self.options, *kind)
+        return self._variants[kind]
 
     @contextmanager
     def _launch(
@@ -155,25 +222,28 @@ class KernelBackend(Backend):
         steps: int,
         logits: Tensor,
         seconds: float | None = None,
+        lookup: Lookup | None = None,
     ) -> Iterator[None]:
+        """`forced` is [step][row]. With more rows than members, the others are for drafts."""
+        rows = len(forced[0])
         if max(member.row.position for member in members) + steps > len(self._rope):
             raise ValueError(f"a row would pass the {len(self._rope)} positions of the RoPE table")
-        self.variant = variant = self._variant_for(len(members))
+        self.variant = variant = self._variant_for(rows, speculative=rows > len(members))
         self._launches += 1
         arguments = abi.Arguments(
             nanoseconds=0 if seconds is None else max(1, round(seconds * 1e9)),
             jitter_seed=hash((self.options.schedule_seed, self._launches)) % 2**32,
-            row_count=len(members),
+            row_count=rows,
+            depth=rows // len(members),
             steps=steps,
             forced=len(forced),
             logits_stride=logits.stride(0) if logits.dim() == 3 else 0,
             pool_pages=self.kv.data.shape[1],
             patience=math.ceil(self.options.deadline_seconds * _CYCLES_PER_SECOND / abi.TICK_CYCLES),
         )
-        self._rows.load(members, forced, steps, arguments)
+        self._rows.load(members, forced, lookup, arguments)
         buffers = {
             **self._rows.buffers,
-            "tiles": self.weights.tiles,
             "vectors": self.weights.vectors,
             "rope": self._rope,
             "kv": self.kv.data,
@@ -181,7 +251,7 @@ class KernelBackend(Backend):
             "stop_flag": self._stop_flag,
         }
         if self.options.record_routes and self.spec.experts:
-            shape = (steps, len(self.spec.layers), len(members), self.spec.experts.chosen)
+            shape = (steps, len(self.spec.layers), rows, self.spec.experts.chosen)
             buffers["routes"] = self.routes = torch.full(shape, -1, dtype=torch.int32, device=self.device)
         self._stop[0] = 0
         try:
@@ -191,20 +261,26 @@ class KernelBackend(Backend):
             self._stop[0] = 1
             variant.launcher.wait()
 
-    def _await_picks(self, step: int, should_stop: Callable[[], bool] | None = None) -> list[Pick] | None:
+    def _await(
+        self, read: Callable[[int], _Result | None], step: int, should_stop: Callable[[], bool] | None = None
+    ) -> _Result | None:
         """None if the kernel left in good order before this step."""
         while True:
             if should_stop and should_stop():
                 self._stop[0] = 1
-            if picks := self._rows.picks(step):
-                return picks
+            if result := read(step):
+                return result
             if self.variant.launcher.done():
                 break
             time.sleep(0)  # lets other threads have the interpreter
         self.variant.launcher.wait()
-        picks = self._rows.picks(step)
-        if picks is None and (stall := self.variant.stall()):
+        result = read(step)
+        if result is None and (stall := self.variant.stall()):
             raise KernelError(stall)
-        if picks is None and step == 0:
+        if result is None and step == 0:
             raise KernelError("the kernel ended without a token")
-        return picks
+        return result
+
+
+def _ends(member: Member, pick: Pick) -> bool:
+    return pick.fault is not None or pick.token in member.draw.stop_tokens

@@ -1,6 +1,7 @@
 """A batch's members as the kernel reads them, and its picks as the host reads them."""
 
 import math
+from array import array
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from legato.backends.protocol import Member, Pick, none_allowed, not_finite
+from legato.backends.protocol import Lookup, Member, Pick, Run, none_allowed, not_finite
 from legato.plan import abi
 from legato.plan.layout import round_up
 
@@ -23,7 +24,7 @@ def host_words(device: torch.device, count: int) -> Tensor:
 class KernelRows:
     """The buffers that hold something for each row of a launch."""
 
-    LOGPROB_STEPS = 256  # the longest launch that reports logprobs
+    LOGPROB_STEPS = abi.SPECULATED_TOKENS  # the longest launch that reports logprobs
 
     def __init__(self, vocab: int, max_steps: int, device: torch.device) -> None:
         self._vocab = vocab
@@ -43,20 +44,35 @@ class KernelRows:
         self._members: Sequence[Member] = ()
 
     def load(
-        self, members: Sequence[Member], forced: Sequence[Sequence[int]], steps: int, arguments: abi.Arguments
+        self,
+        members: Sequence[Member],
+        forced: Sequence[Sequence[int]],
+        lookup: Lookup | None,
+        arguments: abi.Arguments,
     ) -> None:
         """Get ready for a launch whose first steps take the `forced` tokens, given as [step][row]."""
-        self._members = members
-        inputs = [token for tokens in forced for token in tokens]
+        steps, depth = arguments.steps, arguments.depth
+        self._members, self._depth = members, depth
+        self._gained = [0] * len(members)  # the picks that `runs` has given each
+        if lookup:
+            if lookup.drafts < 1 or not 1 <= lookup.shortest <= lookup.longest <= abi.MAX_LOOKUP:
+                raise ValueError(f"{lookup} must draft something, and seek from 1 to {abi.MAX_LOOKUP} tokens")
+            arguments.lookup_shortest, arguments.lookup_longest = lookup.shortest, lookup.longest
+        inputs = array("i", [token for tokens in forced for token in tokens])
         for index, member in enumerate(members):
-            arguments.rows[index] = self._describe(index, member, steps, inputs)
-        self.buffers["inputs"] = torch.tensor(inputs, dtype=torch.int32).to(self._device, non_blocking=True)
-        self._tokens = self._all_tokens[: steps * len(members)].reshape(steps, -1)
+            own = self._describe(index * depth, member, steps, inputs)
+            if lookup:
+                own.text, own.text_length = len(inputs), len(member.token_ids)
+                inputs += array("i", member.token_ids)
+            arguments.rows[index * depth : (index + 1) * depth] = [own] * depth
+        words = torch.frombuffer(inputs, dtype=torch.int32)
+        self.buffers["inputs"] = words.to(self._device, non_blocking=True, copy=True)
+        self._tokens = self._all_tokens[: steps * arguments.row_count].reshape(steps, -1)
         self._tokens.fill(abi.TOKEN_PENDING)
         self._reporting = [index for index, member in enumerate(members) if member.draw.logprobs is not None]
         if self._reporting:
-            words = self._all_logprobs[: self._tokens.size * abi.LOGPROB_WORDS]
-            self._logprobs = words.reshape(steps, len(members), -1)
+            words_out = self._all_logprobs[: self._tokens.size * abi.LOGPROB_WORDS]
+            self._logprobs = words_out.reshape(steps, arguments.row_count, -1)
             self._logprobs.fill(abi.TOKEN_PENDING)  # as a float, a NaN that the kernel never makes
 
     def post_masks(self) -> None:
@@ -79,31 +95,48 @@ class KernelRows:
         tokens = self._tokens[step].tolist()
         if abi.TOKEN_PENDING in tokens:
             return None
-        picks = [
-            Pick(token) if token >= 0 else self._fault(index, step) for index, token in enumerate(tokens)
-        ]
-        for index in self._reporting:
-            if tokens[index] >= 0:
-                words = self._logprobs[step, index, : 1 + 2 * _ranks(self._members[index])].copy()
-                if (words == abi.TOKEN_PENDING).any():
-                    return None
-                sampled, *likeliest = words[::2].view(np.float32).tolist()
-                picks[index] = Pick(
-                    tokens[index], sampled, tuple(zip(words[1::2].tolist(), likeliest, strict=True))
-                )
-        return picks
+        if not self._reporting and min(tokens) >= 0:
+            return [*map(Pick, tokens)]
+        picks = [self._pick(step, row, token, step) for row, token in enumerate(tokens)]
+        return _complete(picks)
 
-    def _fault(self, index: int, step: int) -> Pick:
-        explain = not_finite if self._tokens[step, index] == abi.TOKEN_NOT_FINITE else none_allowed
-        return explain(self._members[index].row.position + step)
+    def runs(self, step: int) -> list[Run] | None:
+        """The same for a speculative launch, whose steps must be read in order, and once."""
+        tokens = self._tokens[step].tolist()
+        if abi.TOKEN_PENDING in tokens:
+            return None
+        runs = []
+        for first, gained in zip(range(0, len(tokens), self._depth), self._gained, strict=True):
+            live = [token for token in tokens[first : first + self._depth] if token != abi.TOKEN_UNUSED]
+            accepted = enumerate(token for token in live if token != abi.TOKEN_REJECTED)
+            picks = _complete([self._pick(step, first + i, token, gained + i) for i, token in accepted])
+            if picks is None:
+                return None
+            runs.append(Run(picks, len(live) - 1))
+        self._gained = [gained + len(run.picks) for gained, run in zip(self._gained, runs, strict=True)]
+        return runs
 
-    def _describe(self, index: int, member: Member, steps: int, inputs: list[int]) -> abi.RowArguments:
+    def _pick(self, step: int, row: int, token: int, earlier_picks: int) -> Pick | None:
+        """None while its logprobs are on their way."""
+        member = self._members[row // self._depth]
+        if token < 0:
+            explain = not_finite if token == abi.TOKEN_NOT_FINITE else none_allowed
+            return explain(member.row.position + earlier_picks)
+        if member.draw.logprobs is None:
+            return Pick(token)
+        words = self._logprobs[step, row, : 1 + 2 * _ranks(member)].copy()
+        if (words == abi.TOKEN_PENDING).any():
+            return None
+        sampled, *likeliest = words[::2].view(np.float32).tolist()
+        return Pick(token, sampled, tuple(zip(words[1::2].tolist(), likeliest, strict=True)))
+
+    def _describe(self, index: int, member: Member, steps: int, inputs: "array[int]") -> abi.RowArguments:
         row, draw = member.row, member.draw
         page_count = -(-(row.position + steps) // abi.PAGE_POSITIONS)
         if len(row.pages) < page_count:
             raise ValueError(f"position {row.position + steps - 1} lies beyond the row's pages")
         pages_at = len(inputs)
-        inputs += [*row.pages[:page_count], *draw.stop_tokens]
+        inputs.extend([*row.pages[:page_count], *draw.stop_tokens])
         adjusted = draw.penalized or bool(draw.logit_bias) or draw.min_position > row.position
         if adjusted:
             self._write_adjustments(self.buffers["adjustments"][index], member)
@@ -146,6 +179,11 @@ class KernelRows:
         words.view(np.float32)[np.searchsorted(tokens, biased), 1] = [*draw.logit_bias.values()]
         places, values = (torch.from_numpy(a).to(self._device, non_blocking=True) for a in (tokens, words))
         table.zero_().index_copy_(0, places, values)
+
+
+def _complete(picks: list[Pick | None]) -> list[Pick] | None:
+    arrived = [pick for pick in picks if pick]
+    return arrived if len(arrived) == len(picks) else None
 
 
 def _ranks(member: Member) -> int:

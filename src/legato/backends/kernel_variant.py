@@ -7,12 +7,16 @@ import torch
 from torch import Tensor
 
 from legato.plan import abi
+from legato.plan.formats import Format
 from legato.plan.program import Program
+from legato.weights.tiled import TiledWeights
+
+_WEIGHTS, _LINK = (abi.Task._fields.index(name) for name in ("weights", "tiles_low"))
 
 
 class Launcher(Protocol):
     def start(self, arguments: abi.Arguments, buffers: Mapping[str, Tensor]) -> None:
-        """Launch after all torch work queued so far. `buffers` are what the arguments point to, by name."""
+        """Launch after all torch work queued so far. `buffers` are what the arguments and tasks point to."""
 
     def done(self) -> bool: ...
 
@@ -20,28 +24,44 @@ class Launcher(Protocol):
 
 
 class Variant:
-    def __init__(self, program: Program, launcher: Launcher, trace: bool, device: torch.device) -> None:
+    def __init__(self, program: Program, launcher: Launcher, trace: bool, weights: TiledWeights) -> None:
+        device = weights.vectors.device
         self.program = program
         self.launcher = launcher
         workers, starts = program.machine.workers, program.queue_starts()
         # One allocation, so that one fill clears both.
         self._cleared = torch.zeros(program.mail_words + workers, dtype=torch.int32, device=device)
         self.buffers = {
-            "tasks": torch.frombuffer(program.table(), dtype=torch.int32).to(device, copy=True),
             "queue_starts": torch.tensor(starts, dtype=torch.int32, device=device),
             "mail": self._cleared[: program.mail_words],
             "stalls": self._cleared[program.mail_words :],
         }
+        if program.speculative:
+            self.buffers["added_text"] = self._cleared.new_empty(
+                workers, program.width // 2, abi.SPECULATED_TOKENS
+            )
         if trace:
             self.buffers["trace"] = self._cleared.new_zeros(starts[-1], abi.CONSUMER_WARPS, 4)
             self.buffers["trace_clocks"] = self._cleared.new_zeros(workers, 2, 2, dtype=torch.int64)
+        self.link(weights)
+
+    def link(self, weights: TiledWeights) -> None:
+        """Tell each task where its matrix lies, and in which format."""
+        links = torch.zeros(len(weights.distinct) + 1, 3, dtype=torch.int32)  # NONE takes the last
+        links[:-1, :2] = torch.tensor([[own.data.data_ptr()] for own in weights.distinct]).view(torch.int32)
+        links[:-1, 2] = torch.tensor([own.format is not Format.BF16 for own in weights.distinct])
+        tasks = torch.frombuffer(self.program.table(), dtype=torch.int32).view(-1, abi.TASK_WORDS)
+        tasks[:, _LINK : _LINK + 3] = links[tasks[:, _WEIGHTS]]
+        self.buffers["tasks"] = tasks.to(weights.vectors.device, copy=True)
+        names = {own: name for name, own in reversed(weights.packed.items())}
+        self._tiles = {name: own.data for own, name in names.items()}
 
     def start(self, arguments: abi.Arguments, buffers: Mapping[str, Tensor]) -> None:
         self._in_use = {**self.buffers, **buffers}  # the kernel outlives this call
         for name, buffer in self._in_use.items():
             setattr(arguments, name, buffer.data_ptr())
         self._cleared.zero_()
-        self.launcher.start(arguments, self._in_use)
+        self.launcher.start(arguments, self._in_use | self._tiles)
 
     def read_mailbox(self, name: str, row: int) -> Tensor:
         """The activations that the last step left in a mailbox, padding included, as float32."""

@@ -26,7 +26,7 @@ from legato.ops.layer import (
 from legato.ops.logprobs import score_tokens
 from legato.ops.rope import rotate
 from legato.plan.layout import padded
-from legato.weights.protocol import Weights
+from legato.weights.base import Weights
 
 
 @dataclass(frozen=True)
@@ -90,6 +90,9 @@ class Prefill:
     def warm_up(self) -> None:
         """Do now whatever a prefill would otherwise do on first use, which here is nothing. Writes no KV."""
 
+    def forget_addresses(self) -> None:
+        """A matrix has moved."""
+
     def _chunks(self, row: Row, token_ids: Sequence[int]) -> Iterator[Chunk]:
         stop = row.position + len(token_ids)
         if stop > len(self._rope):
@@ -107,7 +110,7 @@ class Prefill:
 
     def _until_last_attention(self, chunk: Chunk) -> tuple[Tensor, Tensor]:
         """The residual stream as it enters the last layer, and that layer's queries, keys and values."""
-        stream = self._weights.embed(chunk.tokens)
+        stream = self._embed(chunk.tokens)
         if self._spec.embedding_scale != 1:
             stream *= self._spec.embedding_scale
         qkv = self._start_layer(stream, None, 0, chunk)
@@ -137,6 +140,9 @@ class Prefill:
         gain = self._weights.vector(name)
         assert gain is not None
         return gain
+
+    def _embed(self, tokens: Tensor) -> Tensor:
+        return self._weights.embed(tokens)
 
     def _project(self, inputs: Tensor, name: str) -> Tensor:
         return project(inputs, self._matrix(name), self._weights.vector(name + "_bias"))

@@ -12,6 +12,8 @@ from legato.backends.protocol import Backend
 from legato.checkpoint.spec import ModelSpec
 from legato.errors import CheckpointError, DeviceError, InputError
 from legato.jit.probe import probe_gpu
+from legato.plan.formats import Format
+from legato.plan.layout import WeightLayout
 from legato.plan.limits import kernel_refusal
 
 if TYPE_CHECKING:  # it brings transformers, which `legato doctor` does without
@@ -58,6 +60,43 @@ def choose_backend(device: str) -> BackendChoice:
     if gpu.kernel_refusal:
         return BackendChoice("torch", f"cuda:{index}", gpu.kernel_refusal)
     return BackendChoice("cuda", f"cuda:{index}", f"{gpu.card} can run the persistent kernel")
+
+
+def check_quantization(requested: object) -> None:
+    from legato.checkpoint.checkpoint import QUANTIZATIONS
+
+    if requested is not None and requested not in QUANTIZATIONS:
+        names = ", ".join(map(repr, QUANTIZATIONS))
+        raise InputError(f"quantization must be one of {names}, or None for the default, not {requested!r}")
+
+
+def choose_quantization(
+    choice: BackendChoice, checkpoint: "Checkpoint", requested: str | None
+) -> "Checkpoint":
+    """The checkpoint as it is to be held. By default no weight changes, and the kernel reads the fewest bytes."""
+    check_quantization(requested)
+    if requested is None:
+        requested = checkpoint.quantization
+        if requested == "none" and choice.name == "cuda" and _packing_pays(checkpoint.spec):
+            requested = "lossless"
+    if choice.name == "torch" and requested != "none":
+        _log.warning(f"the {choice} holds weights in bf16, so {requested} saves it neither time nor memory")
+    return checkpoint.with_quantization(requested)
+
+
+def _packing_pays(spec: ModelSpec) -> bool:
+    return True
+
+
+def weight_bytes(choice: BackendChoice, checkpoint: "Checkpoint") -> int:
+    """The memory that the weights will take, unless some pack badly."""
+    from legato.weights.tiled import wanted_formats
+
+    layout = WeightLayout(checkpoint.spec)
+    if choice.name == "torch":
+        return layout.nbytes
+    formats = wanted_formats(checkpoint, layout)
+    return 2 * layout.vector_elements + sum(map(Format.nbytes, formats, layout.distinct))
 
 
 def open_backend(

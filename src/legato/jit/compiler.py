@@ -19,6 +19,7 @@ from legato.jit.sources import GENERATED, read_sources
 _FLAGS = (
     "--gpu-architecture=sm_90a",
     "--std=c++20",
+    "--device-as-default-execution-space",  # or a generic lambda counts as host code
     "--fmad=false",  # only the source may fuse, so that every variant of a kernel rounds alike
     "--generate-line-info",  # profilers and compute-sanitizer can name lines; the code is unchanged
     "--ptxas-options=--verbose",

@@ -10,14 +10,19 @@ NONE = -1  # an offset that a task does not use
 CONSUMER_WARPS = 8
 THREADS = 32 * (CONSUMER_WARPS + 4)  # the producer needs a whole warpgroup to give its registers away
 
-# A matrix is stored in fragments: what one warp loads with 16 bytes a lane. A tile is a run of
-# fragments of one block of rows, and fills one slot of the ring.
+# A matrix is stored in fragments, of which a warp's lane takes 8 weights. A tile is a run of fragments of
+# one block of rows, after a header unless it is bf16. A slot of the ring holds one tile, or two of FP8.
 BLOCK_ROWS = 8
 FRAGMENT_COLUMNS = 32
-FRAGMENT_BYTES = BLOCK_ROWS * FRAGMENT_COLUMNS * 2
 TILE_COLUMNS = 1024
-SLOT_BYTES = BLOCK_ROWS * TILE_COLUMNS * 2
+HEADER_BYTES = 64
+SLOT_BYTES = 2 * (HEADER_BYTES + BLOCK_ROWS * TILE_COLUMNS)
 GROUP_BLOCKS = 8  # row blocks that share each load of the input, and one barrier
+
+# A lossless header is its rows' scales, this word, and escapes: a weight above, the flag and its index below.
+EXTENSION_WORD = 4  # 0, or where the tile's extension lies in the matrix, in units of HEADER_BYTES
+ESCAPE_FLAG = 1 << 15
+EXTENSION_BYTES = BLOCK_ROWS * TILE_COLUMNS // 2  # the 4 bits that each code lacks
 
 # KV is stored in strips, dealt to warps. Spans of absolute positions are dealt to splits.
 STRIP_POSITIONS = 16
@@ -27,6 +32,9 @@ MAX_SPLITS = 32  # the merge gives each split a lane
 
 WIDTHS = (1, 8, 16)  # the compiled batch widths
 MAX_ROWS = WIDTHS[-1]
+
+SPECULATED_TOKENS = 256  # the most that a speculative launch gives a sequence
+MAX_LOOKUP = 127  # the longest match that a lookup seeks
 
 MAX_TAG = 0xFFFF  # at width 1 an activation's word holds bf16 above and the tag below
 MESSAGE_WORDS = 8  # what one worker says about one row in one round of SAMPLE
@@ -46,6 +54,8 @@ PLACE_BITS = 16  # a stall's place is its step above these bits, and the task's 
 TOKEN_PENDING = -1
 TOKEN_NOT_FINITE = -2
 TOKEN_NONE_ALLOWED = -3
+TOKEN_REJECTED = -4  # the row's input was a wrong draft, or followed one
+TOKEN_UNUSED = -5  # the row had no draft
 
 
 class Op(IntEnum):
@@ -93,7 +103,7 @@ class Task(NamedTuple):
     source_tag: int = 0
     target: int = NONE  # the mailbox that it writes a part of
     target_tag: int = 0
-    weights: int = NONE  # the matrix, in fragments
+    weights: int = NONE  # the index of the matrix
     columns: int = 0  # the matrix's padded width
     gain: int = NONE  # the norm's gain, in vector elements; ATTEND: the query's, then the key's
     bias: int = NONE
@@ -103,6 +113,10 @@ class Task(NamedTuple):
     counter: int = NONE  # `source` is ready when this word reaches (step + 1) * arrivals
     arrivals: int = 0
     signal: int = NONE  # the counter that it adds 1 to when it is done
+    # A Program leaves these to whoever launches it, and knows where `weights` lies and in which format.
+    tiles_low: int = 0
+    tiles_high: int = 0
+    packed: int = 0  # whether it has the build's FORMAT, and not bf16
 
     def __str__(self) -> str:
         span = f" [{self.first}:{self.first + self.count}]" if self.count else ""
@@ -120,6 +134,8 @@ ROW_ARGUMENTS = (
     ("pages", "int", "where the page table starts in `inputs`"),
     ("stop_tokens", "int", "where they start in `inputs`; sampling one ends the launch"),
     ("stop_token_count", "int", ""),
+    ("text", "int", "for a lookup: where the sequence's tokens start in `inputs`"),
+    ("text_length", "int", "the last is the first step's input"),
     ("vocab_limit", "int", "ids from here on are never sampled"),
     ("inverse_temperature", "float", "0 is greedy"),
     ("filtered", "int", "whether top_k, top_p and log_min_p apply"),
@@ -139,16 +155,16 @@ ROW_ARGUMENTS = (
 ARGUMENTS = (
     ("tasks", "const Task*", "every worker's queue, one after another"),
     ("queue_starts", "const int*", "worker w runs tasks[queue_starts[w]] up to tasks[queue_starts[w + 1]]"),
-    ("tiles", "const u8*", "the packed matrices"),
     ("vectors", "const bf16*", "gains and biases"),
     ("rope", "const float*", "[position][cosine, sine][HEAD_DIM / 2]"),
     ("kv", "u8*", "[layer][page][kv head][strip][key, value][position][HEAD_DIM], swizzled"),
     ("mail", "u32*", "the mailboxes and counters, zeroed before each launch"),
     ("stalls", "u32*", "[worker]: 0, or the complement of the earliest place where it gave up"),
-    ("inputs", "const int*", "[forced step][row]: the input tokens; then the rows' pages and stop tokens"),
+    ("inputs", "const int*", "[forced step][row]: the input tokens; then pages, stop tokens and texts"),
     ("logits", "float*", "[step * logits_stride + row * VOCAB + token]"),
     ("candidates", "u32*", "[row][padded token][scaled logit, score], as ordered bits; for filtered rows"),
     ("adjustments", "u32*", "[row][padded token][count and flags, bias as float32]"),
+    ("added_text", "int*", "for a lookup: [worker][sequence][SPECULATED_TOKENS], a copy for each worker"),
     ("routes", "int*", "null, or [step][layer][row][chosen]: the experts, in ascending order"),
     ("masks", "const u32*", "host memory: [row][mask word]"),
     ("tokens_out", "u32*", "host memory: [step][row]"),
@@ -163,7 +179,10 @@ ARGUMENTS = (
     ("nanoseconds", "u64", "0, or the launch ends with the first step whose layers end later than this"),
     ("jitter_seed", "u32", "JITTER only: keys the injected delays"),
     ("row_count", "int", "at most the width"),
-    ("steps", "int", "the most that this launch runs"),
+    ("steps", "int", "the most that this launch runs, and the most tokens that a sequence gets"),
+    ("depth", "int", "SPECULATIVE only: the consecutive rows of each sequence, all with its RowArguments"),
+    ("lookup_shortest", "int", ""),
+    ("lookup_longest", "int", "0: one step, whose drafts are in `inputs`, with NONE for an unused row"),
     ("forced", "int", "at least 1; later steps take the tokens sampled before them"),
     ("logits_stride", "int", "0 keeps only the last step"),
     ("pool_pages", "int", "pages in each layer of `kv`"),

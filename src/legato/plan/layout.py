@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from legato.checkpoint.spec import ExpertsSpec, ModelSpec
-from legato.plan.abi import BLOCK_ROWS, FRAGMENT_BYTES, FRAGMENT_COLUMNS, TILE_COLUMNS
+from legato.plan.abi import BLOCK_ROWS, FRAGMENT_COLUMNS, TILE_COLUMNS
 
 
 def round_up(value: int, multiple: int) -> int:
@@ -22,16 +22,13 @@ def expert_pitch(experts: ExpertsSpec) -> int:
 
 @dataclass(frozen=True)
 class Matrix:
-    """Checkpoint tensors joined by rows and padded with zeros at the end of both axes.
-
-    Packed, it is [row block][fragment][BLOCK_ROWS][FRAGMENT_COLUMNS] in bf16.
-    """
+    """Checkpoint tensors joined by rows and padded with zeros at the end of both axes."""
 
     parts: tuple[str, ...]
     interleaved: bool  # the parts' rows alternate, instead of following one another
     rows: int
     columns: int
-    offset: int  # in fragments
+    index: int  # in `WeightLayout.distinct`
     experts: int = 1  # so many such matrices follow one another; `parts` lists each one's in turn
 
     @property
@@ -40,8 +37,8 @@ class Matrix:
         return self.rows // BLOCK_ROWS
 
     @property
-    def fragments(self) -> int:
-        return self.experts * self.blocks * (self.columns // FRAGMENT_COLUMNS)
+    def elements(self) -> int:
+        return self.experts * self.rows * self.columns
 
 
 @dataclass(frozen=True)
@@ -64,8 +61,8 @@ class WeightLayout:
 
     def __init__(self, spec: ModelSpec) -> None:
         self.matrices: dict[str, Matrix] = {}
+        self.distinct: list[Matrix] = []  # each once
         self.vectors: dict[str, Vector] = {}
-        self.fragments = 0
         self.vector_elements = 0
         self._shapes = spec.tensor_shapes()
         hidden = padded(spec.hidden)
@@ -99,15 +96,16 @@ class WeightLayout:
 
     @property
     def nbytes(self) -> int:
-        return self.fragments * FRAGMENT_BYTES + 2 * self.vector_elements
+        """In bf16."""
+        return 2 * (sum(matrix.elements for matrix in self.distinct) + self.vector_elements)
 
     def _add_matrix(
         self, name: str, rows: int, parts: tuple[str, ...] = (), interleaved: bool = False, experts: int = 1
     ) -> None:
         parts = parts or (name,)
-        matrix = Matrix(parts, interleaved, rows, padded(self._shapes[parts[0]][1]), self.fragments, experts)
-        self.matrices[name] = matrix
-        self.fragments += matrix.fragments
+        columns = padded(self._shapes[parts[0]][1])
+        self.matrices[name] = Matrix(parts, interleaved, rows, columns, len(self.distinct), experts)
+        self.distinct.append(self.matrices[name])
         if f"{parts[0]}_bias" in self._shapes:
             self._add_vector(f"{name}_bias", rows, tuple(f"{part}_bias" for part in parts), interleaved)
 

@@ -39,5 +39,5 @@ def kernel_refusal(spec: ModelSpec) -> str | None:
 def widest(spec: ModelSpec, machine: Machine) -> int:
     """The widest batch that fits shared memory. On very few SMs, the residual streams crowd out the ring."""
     residual_rows = BLOCK_ROWS * -(-padded(spec.hidden) // BLOCK_ROWS // machine.workers)
-    fitting = [w for w in WIDTHS if budget(spec, w, residual_rows, machine.shared_bytes).slots >= MIN_SLOTS]
-    return max(fitting, default=0)
+    budgets = {w: budget(spec, w, residual_rows, machine.shared_bytes, speculative=w > 1) for w in WIDTHS}
+    return max((width for width, shared in budgets.items() if shared.slots >= MIN_SLOTS), default=0)

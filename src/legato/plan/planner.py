@@ -34,30 +34,45 @@ class _Value(NamedTuple):
 
 
 @lru_cache(maxsize=8)  # the check takes a second, and the oracle builds several variants of each program
-def plan(spec: ModelSpec, machine: Machine, keep_activations: bool = False, width: int = 1) -> Program:
+def plan(
+    spec: ModelSpec,
+    machine: Machine,
+    keep_activations: bool = False,
+    width: int = 1,
+    speculative: bool = False,
+) -> Program:
     """The Program for one step. `keep_activations` gives each layer its own mailboxes, to read afterwards."""
-    program = plan_unchecked(spec, machine, keep_activations, width)
+    program = plan_unchecked(spec, machine, keep_activations, width, speculative)
     if not kernel_refusal(spec):  # only the torch backend runs the others, one task at a time
         check(program)
     return program
 
 
 def plan_unchecked(
-    spec: ModelSpec, machine: Machine, keep_activations: bool = False, width: int = 1
+    spec: ModelSpec,
+    machine: Machine,
+    keep_activations: bool = False,
+    width: int = 1,
+    speculative: bool = False,
 ) -> Program:
     if machine.workers < 1:
         raise InputError(f"a program needs at least 1 SM, not {machine.workers}")
     if width not in WIDTHS:
         raise InputError(f"a program's width is one of {WIDTHS}, not {width}")
-    return _Planner(spec, machine, keep_activations, width).build()
+    if speculative and width == 1:
+        raise InputError("a program of width 1 has no row for a draft")
+    return _Planner(spec, machine, keep_activations, width, speculative).build()
 
 
 class _Planner:
-    def __init__(self, spec: ModelSpec, machine: Machine, keep_activations: bool, width: int) -> None:
+    def __init__(
+        self, spec: ModelSpec, machine: Machine, keep_activations: bool, width: int, speculative: bool
+    ) -> None:
         self.spec = spec
         self.machine = machine
         self.keep_activations = keep_activations
         self.width = width
+        self.speculative = speculative
         self.layout = WeightLayout(spec)
         self.queues: list[list[Task]] = [[] for _ in range(machine.workers)]
         self.load = [0] * machine.workers  # bytes dealt to each worker so far
@@ -70,14 +85,14 @@ class _Planner:
 
     def build(self) -> Program:
         residual_rows = BLOCK_ROWS * max(share.size for share in self.residual_shares)
-        shared = budget(self.spec, self.width, residual_rows, self.machine.shared_bytes)
+        shared = budget(self.spec, self.width, residual_rows, self.machine.shared_bytes, self.speculative)
         if shared.slots < MIN_SLOTS:
             raise DeviceError(
                 f"{self.width} rows of this model on {self.machine.workers} SMs leave no room for weight "
                 f"tiles in {self.machine.shared_bytes} bytes of shared memory"
             )
         table = self.layout.matrices["embedding"]
-        embed = Task(Op.EMBED, weights=table.offset, columns=table.columns)
+        embed = Task(Op.EMBED, weights=table.index, columns=table.columns)
         stream = self._produce(self._stream(0), embed, self.residual_shares)
         for index in range(len(self.spec.layers)):
             stream = self._add_layer(index, stream)
@@ -93,6 +108,7 @@ class _Planner:
             tags,
             shared,
             self.width,
+            self.speculative,
         )
 
     def _add_layer(self, index: int, stream: _Value) -> _Value:
@@ -116,7 +132,7 @@ class _Planner:
         gain = self._vector(f"layers.{index}.qk_norm")
         attend = _reading(qkv, Task(Op.ATTEND, index, gain=gain, partials=partials.mailbox, window=window))
         # A short context uses the first units alone: give those to the workers with the least to read.
-        # A unit keeps its worker from step to step, so KV never crosses SMs within a launch.
+        # A unit keeps its worker from step to step, so only speculation makes KV cross SMs in a launch.
         units = self._deal(self.splits * mixer.kv_heads, lightest_first=True)
         for worker, first, size in units if self.width == 1 else ():
             first_split_units = max(0, min(size, mixer.kv_heads - first))
@@ -146,13 +162,16 @@ class _Planner:
         last, head = len(self.spec.layers), self.layout.matrices["head"]
         shares = self._deal(head.blocks)
         self.queues[0].append(Task(Op.LISTEN, last))
-        task = Task(Op.HEAD, last, weights=head.offset, columns=head.columns, gain=self._vector("final_norm"))
+        task = Task(Op.HEAD, last, weights=head.index, columns=head.columns, gain=self._vector("final_norm"))
         self._assign(_reading(stream, task), shares)
         # Rounds alternate between two sets. Everyone speaks in each, so nobody is more than one behind.
         messages = self._mailbox("messages", self.width * 2 * self.machine.workers * MESSAGE_WORDS)
         everyone = {worker: _Share(worker, 0, 0) for worker in range(self.machine.workers)}
         everyone |= {share.worker: share for share in shares}
-        self._assign(Task(Op.SAMPLE, last, source=messages, target=messages), [*everyone.values()])
+        sample = Task(Op.SAMPLE, last, source=messages, target=messages)
+        if self.speculative:  # it makes the step's KV visible to a worker that has no HEAD to wait in
+            sample = sample._replace(counter=stream.counter, arrivals=stream.arrivals)
+        self._assign(sample, [*everyone.values()])
 
     def _project(self, op: Op, index: int, source: _Value, target: _Value, gain: str = "") -> _Value:
         task = _reading(source, self._projection(op, index, gain))
@@ -166,7 +185,7 @@ class _Planner:
         name = f"layers.{index}.{op.name.lower()}"
         matrix, bias = self.layout.matrices[name], self._vector(name + "_bias")
         gain_offset = self._vector(f"layers.{index}.{gain}")
-        return Task(op, index, weights=matrix.offset, columns=matrix.columns, gain=gain_offset, bias=bias)
+        return Task(op, index, weights=matrix.index, columns=matrix.columns, gain=gain_offset, bias=bias)
 
     def _produce(self, value: _Value, task: Task, shares: list[_Share]) -> _Value:
         """Has `shares` of `task` write `value`, whose readers must then wait for them too."""

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from itertools import accumulate, groupby
 
 from legato.checkpoint.spec import ModelSpec
-from legato.plan.abi import FRAGMENT_BYTES, MAX_TAG, SLOT_BYTES, Task
+from legato.plan.abi import BLOCK_ROWS, MAX_TAG, TILE_COLUMNS, Task
+from legato.plan.formats import Format
 from legato.plan.layout import WeightLayout
-from legato.plan.shared_memory import SharedMemory
+from legato.plan.shared_memory import SharedMemory, bundle_rows
 
 HOPPER_SHARED_BYTES = 227 * 1024
 
@@ -37,21 +38,33 @@ class Program:
     tags_per_step: int
     shared: SharedMemory
     width: int = 1  # the most rows that share a step
+    speculative: bool = False  # consecutive rows are one sequence's input and its drafts
 
     @property
     def row_stride(self) -> int:
-        """Split s of row r is attended in slot (s + r * row_stride) % splits, which spreads short rows."""
+        """Split s of row r is attended in slot (s + r * row_stride) % splits, which spreads short rows.
+
+        Rows that are attended as a bundle all take the slot of its first.
+        """
         return max(1, self.splits // self.width)
 
     @property
-    def tiles_while_held(self) -> int:
-        """The copies in flight while a worker waits for a hand-off.
+    def bundle_rows(self) -> int:
+        """The most consecutive rows of a sequence that attention takes together, to read their KV once."""
+        return bundle_rows(self.spec) if self.speculative else 1
+
+    def tiles_in_flight(self, format: Format) -> int:
+        """The slots that are being filled at once. A lossless tile fills only three quarters of one."""
+        return min(self.machine.tiles_in_flight + (format is Format.LOSSLESS), self.shared.slots)
+
+    def tiles_while_held(self, format: Format) -> int:
+        """The same while a worker waits for a hand-off.
 
         Where a layer all but fits the rings, its time is that of its hand-offs, so those come first.
         """
-        rings = self.machine.workers * self.shared.slots * SLOT_BYTES
-        layers = self.layout.matrices["embedding"].offset * FRAGMENT_BYTES  # the table follows them
-        return 1 if layers < 1.5 * rings * len(self.spec.layers) else min(2, self.machine.tiles_in_flight)
+        rings = self.machine.workers * self.shared.slots * BLOCK_ROWS * TILE_COLUMNS * (1 + format.is_fp8)
+        layers = sum(m.elements for name, m in self.layout.matrices.items() if name.startswith("layers."))
+        return 1 if layers < 1.5 * rings * len(self.spec.layers) else min(2, self.tiles_in_flight(format))
 
     @property
     def mail_words(self) -> int:

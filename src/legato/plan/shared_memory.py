@@ -12,6 +12,8 @@ HEAD_PADDING = 8  # elements after each head in shared memory, which keep heads 
 SUMS_PADDING = 8  # the same after each batch row's sums
 _SMALL_FIELDS_BYTES = 1024  # barriers, flags, softmax statistics; the kernel asserts that they fit
 _ROW_STATE_BYTES = 64
+_DRAFT_STATE_BYTES = 64  # for each row
+_BUNDLE_QUERIES = 16  # the rows of an mma
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,11 @@ def attention_bytes(spec: ModelSpec) -> int:
     return max(4 * layer.mixer.group * (layer.mixer.head_dim + HEAD_PADDING) for layer in spec.layers)
 
 
+def bundle_rows(spec: ModelSpec) -> int:
+    """Their queries fill an mma, and each has a warp to append its KV."""
+    return max(1, min(CONSUMER_WARPS, _BUNDLE_QUERIES // spec.layers[0].mixer.group))
+
+
 def staged_columns(spec: ModelSpec, width: int) -> int:
     """The longest vector in the scratch. Wide inputs go straight to registers, and only gains are staged."""
     longest = spec.hidden
@@ -42,20 +49,26 @@ def staged_columns(spec: ModelSpec, width: int) -> int:
     return longest
 
 
-def fixed_bytes(spec: ModelSpec, width: int, scratch_bytes: int, residual_rows: int) -> int:
+def fixed_bytes(
+    spec: ModelSpec, width: int, scratch_bytes: int, residual_rows: int, speculative: bool = False
+) -> int:
     """Everything but the ring."""
     sides = 2 if width == 1 else 1
     sums = sides * CONSUMER_WARPS * (GROUP_BLOCKS * BLOCK_ROWS + SUMS_PADDING + 1) * 4
     experts = spec.experts
     routing = round_up(experts.count, 32) + 6 * experts.chosen if experts else 64
-    per_row = sums + 4 * residual_rows + routing + _ROW_STATE_BYTES
-    heads = max(2 * (layer.mixer.group + 2) * (layer.mixer.head_dim + HEAD_PADDING) for layer in spec.layers)
+    per_row = sums + 4 * residual_rows + routing + _ROW_STATE_BYTES + speculative * _DRAFT_STATE_BYTES
+    queried, new = (bundle_rows(spec), width) if speculative else (1, 1)
+    mixers = (layer.mixer for layer in spec.layers)
+    heads = max(2 * (queried * mixer.group + 2 * new) * (mixer.head_dim + HEAD_PADDING) for mixer in mixers)
     return round_up(CONSUMER_WARPS * scratch_bytes + width * per_row + heads + _SMALL_FIELDS_BYTES, 128)
 
 
-def budget(spec: ModelSpec, width: int, residual_rows: int, available: int) -> SharedMemory:
+def budget(
+    spec: ModelSpec, width: int, residual_rows: int, available: int, speculative: bool = False
+) -> SharedMemory:
     """The deepest ring that fits in `available` bytes. It has no slots if nothing does."""
     scratch = round_up(max(input_bytes(staged_columns(spec, width)), attention_bytes(spec)), 16)
-    fixed = fixed_bytes(spec, width, scratch, residual_rows)
+    fixed = fixed_bytes(spec, width, scratch, residual_rows, speculative)
     slots = max(0, min(MAX_SLOTS, (available - fixed) // SLOT_BYTES))
     return SharedMemory(slots, scratch, residual_rows, fixed + slots * SLOT_BYTES)

@@ -1,34 +1,29 @@
-"""Weights in row-major order, for the torch backend."""
+"""Weights as row-major bf16, for the torch backend."""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from legato.checkpoint.checkpoint import Checkpoint
-from legato.plan.abi import BLOCK_ROWS, FRAGMENT_COLUMNS
+from legato.plan.abi import BLOCK_ROWS
 from legato.plan.layout import Matrix, WeightLayout
-from legato.weights.loading import elements, load
+from legato.weights.base import Weights
+from legato.weights.parts import PartWriter, Source
 
 
-class PlainWeights:
-    """Fused and padded like the tiles, so that a task's row blocks are a slice of a matrix."""
+class PlainWeights(Weights):
+    """Fused and padded like the tiles, so that a task's row blocks are a slice of a matrix. None ever moves."""
 
     def __init__(self, checkpoint: Checkpoint, layout: WeightLayout, device: torch.device | str) -> None:
-        self.storage = load(checkpoint, layout, torch.device(device), _blocks)
-        self.vectors = self.storage.vectors
-        self._matrices = {
-            name: elements(self.storage.matrices, matrix).view(-1, matrix.columns)
-            for name, matrix in layout.matrices.items()
-        }
+        super().__init__(checkpoint, layout, device)
+        self._matrices = [self.vectors.new_zeros(m.experts * m.rows, m.columns) for m in layout.distinct]
+        self._load()
 
     def matrix(self, name: str) -> Tensor:
-        return self._matrices[name]
+        return self._matrices[self.layout.matrices[name].index]
 
-    def vector(self, name: str) -> Tensor | None:
-        return self.storage.named_vectors.get(name)
-
-    def embed(self, token_ids: Tensor) -> Tensor:
-        return self._matrices["embedding"][token_ids]
-
-
-def _blocks(storage: Tensor, matrix: Matrix) -> Tensor:
-    return elements(storage, matrix).view(matrix.experts, matrix.blocks, BLOCK_ROWS, -1, FRAGMENT_COLUMNS)
+    def _write_matrix(self, matrix: Matrix, parts: Sequence[str], source: Source) -> None:
+        blocks = self._matrices[matrix.index].view(matrix.experts, matrix.blocks, BLOCK_ROWS, 1, -1)
+        for part in parts:
+            PartWriter(blocks, matrix, part, self._shapes).extend(source.slices(part, self._device))

@@ -1,33 +1,39 @@
-"""Replaces weights in place, from tensors under transformers' names."""
+"""New values for some weights, from tensors under transformers' names."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor
 
 from legato.checkpoint.checkpoint import Checkpoint
+from legato.checkpoint.fp8 import BLOCK, Fp8Tensor, quantize
 from legato.checkpoint.naming import DERIVED_SUFFIX, EMBEDDING_KEY, HEAD_KEY, Bundle
-from legato.checkpoint.slicing import sliced
+from legato.checkpoint.slicing import slice_shapes, sliced
 from legato.errors import InputError
-from legato.weights.protocol import Weights
+from legato.plan.layout import round_up
 
 NamedTensors = Iterable[tuple[str, Tensor]] | Mapping[str, Tensor]
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
-def write_update(weights: Weights, update: Mapping[str, Tensor]) -> None:
-    """Overwrite some or all weights with a `checked_update`, rounding to bf16.
+class UpdateSource:
+    """A `checked_update`, as `checkpoint` would give those values if they were its own."""
 
-    No address changes. Nothing may be reading the weights meanwhile, and the writes are complete on return.
-    """
-    storage = weights.storage
-    device = storage.matrices.device
-    with torch.inference_mode():  # the storage may have been made in this mode
-        for name, tensor in update.items():
-            storage.write(name, sliced(tensor, device))
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
+    def __init__(self, values: Mapping[str, Tensor], checkpoint: Checkpoint) -> None:
+        self._values = values
+        self._scaling, self._fp8_names = checkpoint.fp8_scaling, checkpoint.fp8_names
+
+    def slices(self, name: str, device: torch.device) -> Iterator[Tensor]:
+        if name in self._fp8_names:
+            return (rows.dequantize().bfloat16() for rows in self.fp8_slices(name, device))
+        return sliced(self._values[name], device)
+
+    def fp8_slices(self, name: str, device: torch.device) -> Iterator[Fp8Tensor]:
+        assert self._scaling
+        tensor = self._values[name]
+        for rows in torch.split(tensor, round_up(slice_shapes(tensor.shape)[0][0], BLOCK)):
+            yield quantize(rows.to(device, torch.bfloat16), self._scaling)
 
 
 def checked_update(checkpoint: Checkpoint, named_tensors: NamedTensors) -> dict[str, Tensor]:

@@ -1,5 +1,5 @@
 // Stands in for the decode kernel. The input token picks one small case, and the last SM runs it.
-#include "decode/shared.cuh"
+#include "decode/product.cuh"
 #include "generated.cuh"
 #include "ptx/copy.cuh"
 #include "ptx/memory.cuh"
@@ -16,6 +16,7 @@ constexpr int ALL_DONE = 418;
 struct Case {
   const Arguments& args;
   Shared& shared;
+  const u8* const tiles = tiles_of(ptx::read(args.tasks));  // the embedding
   const int thread = threadIdx.x;
   const int one = args.steps;  // which the compiler cannot see through
 
@@ -121,22 +122,22 @@ struct Case {
   void unfenced_destination() {
     if (thread == 0) {
       shared.ring[0][5] = 1;
-      copy(args.tiles);
+      copy(tiles);
     }
   }
 
   void unawaited_tile() {
     if (thread == 0) {
-      copy(args.tiles);
+      copy(tiles);
       keep(shared.ring[0][0]);
     }
   }
 
   void early_release() {
     if (thread == 0) {
-      copy(args.tiles);
+      copy(tiles);
       wait([&] { return ptx::load_acquire(shared.flag) && ptx::peek(args.mail + 32); });
-      copy(args.tiles, 1);
+      copy(tiles, 1);
     } else if (thread == 32) {
       wait_for_tile();
       ptx::store_release(shared.flag, 1);
@@ -146,14 +147,14 @@ struct Case {
 
   void unexpected_bytes() {
     if (thread == 0) {
-      copy(args.tiles, 0, TILE_BYTES - 16);
+      copy(tiles, 0, TILE_BYTES - 16);
       wait_for_tile();
     }
   }
 
   void undrained_copy() {
     if (thread == 0) {
-      copy(args.tiles);
+      copy(tiles);
     }
   }
 
@@ -180,13 +181,13 @@ struct Case {
   void index_past_an_array() { shared.ring[0][64 * one] = 1; }
 
   void misaligned_global() {
-    uint4 words = ptx::read(reinterpret_cast<const uint4*>(args.tiles + 8 * one));
+    uint4 words = ptx::read(reinterpret_cast<const uint4*>(tiles + 8 * one));
     keep(words.x ^ words.y ^ words.z ^ words.w);
   }
 
   void misaligned_shared() { *reinterpret_cast<uint2*>(shared.words + one) = {1, 2}; }
 
-  void write_to_const() { *const_cast<u8*>(args.tiles) = 1; }
+  void write_to_const() { *const_cast<u8*>(tiles) = 1; }
 
   void divide_by_zero() { keep(thread / (one - 1)); }
 
@@ -232,7 +233,7 @@ struct Case {
     const bf16* matrices = reinterpret_cast<const bf16*>(shared.ring);
     if (thread == 0) {
       ptx::arrive_expecting(shared.full[0], sizeof shared.ring);
-      ptx::bulk_copy(shared.ring, args.tiles, sizeof shared.ring, shared.full[0], 0);
+      ptx::bulk_copy(shared.ring, tiles, sizeof shared.ring, shared.full[0], 0);
     }
     wait_for_tile();
     uint4 a = ptx::load_matrices(matrices + thread % 16 * 16 + thread / 16 * 8);

@@ -42,5 +42,5 @@ class EmulatorBackend(KernelBackend):
             raise InputError(f"the emulator has 1 to {MAX_SMS} SMs, not {sms}")
         return Machine(sms)
 
-    def _compile(self, program: Program, options: KernelOptions) -> Launcher:
-        return EmulatorLauncher(program, options, self._run_watchdog)
+    def _compile(self, program: Program, header: str, options: KernelOptions) -> Launcher:
+        return EmulatorLauncher(program, header, options, self._run_watchdog)

@@ -16,6 +16,7 @@ from legato.jit.cache import cached_file
 from legato.jit.sources import GENERATED, read_sources
 
 _FOLDER = Path(__file__).parent
+_EMULATED = ("decode/", "tiles/")
 _COMPILERS = ("c++", "g++", "clang++")
 _COMMON_FLAGS = (
     "-std=c++20",
@@ -51,7 +52,7 @@ def build_library(header: str, kernels: Path | None = None) -> Path:
     """A shared library that holds the runtime, and the kernel as `header` configures it."""
     compiler = find_compiler()
     own = _own_sources()
-    sources = {path: text for path, text in read_sources(kernels).items() if path.startswith("decode/")}
+    sources = {path: text for path, text in read_sources(kernels).items() if path.startswith(_EMULATED)}
     sources |= own | {GENERATED: header, "shared_fields.h": _shared_fields(sources)}
     flags = (*_KERNEL_FLAGS, *(_CLANG_FLAGS if is_clang(compiler) else ()))
 

@@ -15,11 +15,11 @@ from legato.backends.emulator.build import build_library
 from legato.backends.emulator.report import explain
 from legato.backends.kernel_options import KernelOptions
 from legato.errors import DeviceError, KernelError
-from legato.jit.header import decode_header
 from legato.plan import abi
 from legato.plan.program import Program
 
-_CONST_BUFFERS = frozenset(name for name, kind, _ in abi.ARGUMENTS if kind.startswith("const "))
+_POINTERS = {name: kind for name, kind, _ in abi.ARGUMENTS if kind.endswith("*")}  # the rest are matrices
+_WRITABLE = frozenset(name for name, kind in _POINTERS.items() if not kind.startswith("const "))
 _GUARD_ELEMENTS = 1024
 _RUNTIME_LOCK = threading.Lock()  # the runtime keeps the running machine in a global
 
@@ -48,10 +48,10 @@ class _Launch(ctypes.Structure):
 
 
 class EmulatorLauncher:
-    def __init__(self, program: Program, options: KernelOptions, run_watchdog: bool) -> None:
+    def __init__(self, program: Program, header: str, options: KernelOptions, run_watchdog: bool) -> None:
         self._program = program
         self._run_watchdog = run_watchdog
-        self._path = build_library(decode_header(program, options.trace, options.jitter), options.kernels)
+        self._path = build_library(header, options.kernels)
         try:
             self._library = library = ctypes.CDLL(str(self._path))
         except OSError as error:
@@ -103,8 +103,9 @@ class _Run:
         launch.arguments = ctypes.addressof(self._arguments)
         table = [_Buffer(b"arguments", launch.arguments, ctypes.sizeof(arguments), False)]
         for name, buffer in (self._buffers | self._stand_ins).items():
-            setattr(self._arguments, name, buffer.data_ptr())
-            table.append(_Buffer(name.encode(), buffer.data_ptr(), buffer.nbytes, name not in _CONST_BUFFERS))
+            if name in _POINTERS:
+                setattr(self._arguments, name, buffer.data_ptr())
+            table.append(_Buffer(name.encode(), buffer.data_ptr(), buffer.nbytes, name in _WRITABLE))
         self._table = table, (_Buffer * len(table))(*table)
         launch.buffers, launch.buffer_count = self._table[1], len(table)
         with _RUNTIME_LOCK:
@@ -119,7 +120,7 @@ class _Run:
             report: bytes | None = self._library.emu_advance(self._machine)
         if report is None:
             return None
-        for name in self._stand_ins.keys() - _CONST_BUFFERS:
+        for name in self._stand_ins.keys() & _WRITABLE:
             self._buffers[name].copy_(self._stand_ins[name])
         return report.decode()
 

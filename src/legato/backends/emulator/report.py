@@ -12,7 +12,7 @@ from legato.plan.program import Program
 
 _THREAD = re.compile(r"<thread ([-\d ]+)>")
 _GLOBAL = re.compile(r"<global (\w+) (-?\d+) (\d+)>(?:<holding ([\d ]+)>)?")
-_SOURCE_LINE = re.compile(r"decode/(\w+\.cuh?:\d+)")
+_SOURCE_LINE = re.compile(r"(?:decode|tiles)/(\w+\.cuh?:\d+)")
 _WIDE_READERS = (Op.MERGE, Op.ROUTE, Op.SAMPLE)  # of 64-bit words, whose lower half has the tag
 _MAX_WAITERS = 12
 _MAX_FRAMES = 4

@@ -22,9 +22,17 @@ struct Consumer {
   Cursor ring{};
   int side = 0;  // of Shared::sums
   int step = 0;
+  u32 live = 0;  // SPECULATIVE: Drafts::live
   const int lane = threadIdx.x % LANES;
 
-  DEVICE int position(int row) const { return args.rows[row].position + step; }
+  DEVICE bool is_live(int row) const { return SPECULATIVE ? live >> row & 1 : row < row_count(args); }
+
+  DEVICE int position(int row) const {
+    return SPECULATIVE ? shared.drafts.positions[row] : args.rows[row].position + step;
+  }
+
+  // The first row of its sequence.
+  DEVICE int leader(int row) const { return SPECULATIVE ? row - shared.drafts.ranks[row] : row; }
 
   // Warp w finishes batch rows w and w + CONSUMER_WARPS.
   template <class Visit>
@@ -36,7 +44,9 @@ struct Consumer {
     } else {
 #pragma unroll 1
       for (int row = warp; row < args.row_count; row += CONSUMER_WARPS) {
-        visit(row);
+        if (is_live(row)) {
+          visit(row);
+        }
       }
     }
   }
@@ -50,7 +60,7 @@ struct Consumer {
       }
     } else {
 #pragma unroll 1
-      for (u32 rows = ptx::ballot(lane < args.row_count && is_active(lane)); rows; rows &= rows - 1) {
+      for (u32 rows = ptx::ballot(is_live(lane) && is_active(lane)); rows; rows &= rows - 1) {
         visit(__ffs(rows) - 1);
       }
     }

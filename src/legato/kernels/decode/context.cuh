@@ -12,13 +12,17 @@ constexpr int TILE_POSITIONS = TILE_STRIPS * STRIP_POSITIONS;
 static_assert(PAGE_POSITIONS % TILE_POSITIONS == 0, "a tile must not straddle pages");
 static_assert(SPAN_POSITIONS % TILE_POSITIONS == 0, "a tile must not straddle spans");
 
-// The positions that a query sees. Span s of them belongs to split s % SPLITS.
+// The positions that the queries from `first` to `last` see. Span s of them belongs to split s % SPLITS.
 struct Context {
   u32 oldest;
   u32 newest;
 
-  DEVICE Context(const Task& task, int position)
-      : oldest(task.window ? max(0, position - task.window + 1) : 0), newest(position) {}
+  Context() = default;
+
+  DEVICE Context(const Task& task, int first, int last)
+      : oldest(task.window ? max(0, first - task.window + 1) : 0), newest(last) {}
+
+  DEVICE bool holds(u32 position) const { return position >= oldest && position <= newest; }
 
   // With one split at work there is nothing to merge.
   DEVICE bool is_split() const { return SPLITS > 1 && oldest / SPAN_POSITIONS != newest / SPAN_POSITIONS; }
@@ -29,8 +33,6 @@ struct Context {
   }
 
   DEVICE bool is_active(u32 split) const { return first_position(split) <= newest; }
-
-  DEVICE bool holds_newest(u32 split) const { return newest / SPAN_POSITIONS % SPLITS == split; }
 
   // Calls `visit` with the first position of each of the split's tiles, oldest first.
   template <class Visit>
@@ -50,6 +52,8 @@ struct Context {
     return min(u32(TILE_STRIPS), (newest - start) / STRIP_POSITIONS + 1) * STRIP_BYTES;
   }
 };
+
+DEVICE bool is_in_split(u32 position, u32 split) { return position / SPAN_POSITIONS % SPLITS == split; }
 
 // Which split of a row a unit attends. Rows start at different units, so that short ones spread out.
 DEVICE u32 split_of(u32 unit, u32 row) { return (unit / KV_HEADS + SPLITS - row * ROW_STRIDE % SPLITS) % SPLITS; }

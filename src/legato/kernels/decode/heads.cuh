@@ -1,15 +1,14 @@
-// The start of ATTEND: one KV head's queries, new key and new value are normed, turned and staged.
+// The start of ATTEND: one KV head's queries, new keys and new values are normed, turned and staged.
 #pragma once
+#include "decode/bundle.cuh"
 #include "decode/consumer.cuh"
 
 constexpr int PIECES = HEAD_DIM / 8;  // 16-byte pieces in a head
-constexpr int NEW_KEY = QUERY_GROUP;  // rows of Shared::heads
-constexpr int NEW_VALUE = QUERY_GROUP + 1;
+constexpr int HEADS_AT_ONCE = CONSUMERS / PIECES;
+constexpr int THREAD_HEADS = (STAGED_HEADS + HEADS_AT_ONCE - 1) / HEADS_AT_ONCE;
 constexpr int QUERY_WIDTH = HEADS * HEAD_DIM;
 constexpr int KEY_WIDTH = KV_HEADS * HEAD_DIM;
 constexpr int QKV_WIDTH = QUERY_WIDTH + 2 * KEY_WIDTH;
-
-static_assert((QUERY_GROUP + 2) * PIECES <= CONSUMERS);
 
 // The mean squares of all a row's queries and of all its keys, for a norm that spans the heads.
 DEVICE float2 whole_mean_squares(Consumer& me, const Task& task, int row) {
@@ -59,55 +58,112 @@ DEVICE float4 turned(float4 a, float4 b, float4 cosine, float4 sine) {
           fmaf(a.w, cosine.w, b.w * sine.w)};
 }
 
-// Fills Shared::heads with the group's queries, and the new key and value if wanted.
-// PIECES lanes take a head; each takes 4 dimensions and their 4 partners in the other half.
-DEVICE void stage_heads(Consumer& me, const Task& task, int row, int kv_head, bool with_new) {
-  constexpr int HALF = HEAD_DIM / 2;
-  float2 whole = QK_NORM_WHOLE ? whole_mean_squares(me, task, row) : float2{};
-  int head = threadIdx.x / PIECES;
-  int dim = threadIdx.x % PIECES * 4;
-  int heads = with_new ? QUERY_GROUP + 2 : QUERY_GROUP;
-  if (me.warp * LANES >= heads * PIECES) {
+// A thread's part of one row of Shared::heads. PIECES lanes take a head; each takes 4 dimensions and their 4
+// partners in the other half.
+struct HeadPart {
+  static constexpr int HALF = HEAD_DIM / 2;
+  int slot;
+  int row;
+  int column;   // of qkv
+  bool wanted;  // the split needs it
+  float mean_square = 0.0f;
+  float4 cosine;
+  float4 sine;
+  uint2 gains[2] = {};
+
+  DEVICE static int dim() { return threadIdx.x % PIECES * 4; }
+
+  DEVICE bool is_query() const { return slot < NEW_KEYS; }
+
+  DEVICE bool is_value() const { return slot >= NEW_VALUES; }
+
+  DEVICE void locate(const Task& task, const Bundle& bundle, int kv_head, int split, int own_slot) {
+    slot = own_slot;
+    int index = is_query() ? slot / QUERY_GROUP : (slot - NEW_KEYS) % NEW_ROWS - (bundle.position - bundle.fresh);
+    row = bundle.row + (SPECULATIVE ? min(index, bundle.rows - 1) : 0);
+    u32 position = bundle.position_of(row);
+    int head = is_query() ? kv_head * QUERY_GROUP + slot % QUERY_GROUP : HEADS + is_value() * KV_HEADS + kv_head;
+    column = head * HEAD_DIM;
+    wanted = slot < STAGED_HEADS && (is_query() || is_in_split(position, split));
+    if constexpr (SPECULATIVE) {
+      wanted &= index < bundle.rows && (!is_query() || Context(task, position, position).is_active(split));
+    }
+  }
+
+  // These loads overlap the wait for the head itself.
+  DEVICE void prefetch(const Consumer& me, const Task& task, const Bundle& bundle) {
+    const float4* rope = reinterpret_cast<const float4*>(me.args.rope + u64(bundle.position_of(row)) * HEAD_DIM + dim());
+    cosine = ptx::read(rope);
+    sine = ptx::read(rope + HALF / 4);
+    if (task.gain != NONE && !is_value()) {
+      const bf16* gain = me.args.vectors + task.gain + (QK_NORM_WHOLE ? column : is_query() ? 0 : HEAD_DIM) + dim();
+      gains[0] = ptx::read_once(reinterpret_cast<const uint2*>(gain));
+      gains[1] = ptx::read_once(reinterpret_cast<const uint2*>(gain + HALF));
+    }
+  }
+
+  DEVICE const uint4* source(const Consumer& me, const Task& task, int half) const {
+    return me.mailbox<uint4>(task.source + row * QKV_WIDTH + column + dim() + half * HALF);
+  }
+
+  // The whole warp calls this. A query that is not wanted is staged as zeros.
+  DEVICE void stage(Consumer& me, const Task& task, float4 low, float4 high) {
+    if (task.gain != NONE) {
+      if constexpr (!QK_NORM_WHOLE) {
+        mean_square = sum_lanes<PIECES>(add_squares(0.0f, low) + add_squares(0.0f, high)) * (1.0f / HEAD_DIM);
+      }
+      float scale = ptx::rsqrt(mean_square + NORM_EPS);
+      low = is_value() ? low : normed_by(low, scale, gains[0]);
+      high = is_value() ? high : normed_by(high, scale, gains[1]);
+    }
+    if constexpr (CLIP > 0.0f) {
+      low = clipped(low);
+      high = clipped(high);
+    }
+    if (!is_value()) {
+      float4 unturned = low;
+      low = turned(unturned, scaled(high, -1.0f), cosine, sine);
+      high = turned(high, unturned, cosine, sine);
+    }
+    if (wanted || is_query()) {
+      *reinterpret_cast<uint2*>(me.shared.heads[slot] + dim()) = pack_bf16(low);
+      *reinterpret_cast<uint2*>(me.shared.heads[slot] + dim() + HALF) = pack_bf16(high);
+    }
+  }
+};
+
+// Fills Shared::heads with the bundle's queries, and with the new keys and values that lie in the split.
+DEVICE void stage_heads(Consumer& me, const Task& task, const Bundle& bundle, int kv_head, int split) {
+  HeadPart parts[THREAD_HEADS];
+  u32 wanted = 0;
+#pragma unroll
+  for (int i = 0; i < THREAD_HEADS; ++i) {
+    parts[i].locate(task, bundle, kv_head, split, i * HEADS_AT_ONCE + threadIdx.x / PIECES);
+    wanted |= parts[i].wanted * 0b11 << 2 * i;
+  }
+#pragma unroll 1
+  for (int row = me.leader(bundle.row); QK_NORM_WHOLE && row < bundle.row + bundle.rows; ++row) {
+    float2 whole = whole_mean_squares(me, task, row);
+#pragma unroll
+    for (HeadPart& part : parts) {
+      part.mean_square = part.row != row ? part.mean_square : part.is_query() ? whole.x : whole.y;
+    }
+    if constexpr (SPECULATIVE) {
+      // The warps' shares have been read before the next row's are written.
+      me.sync();
+    }
+  }
+  if (me.warp * LANES >= STAGED_HEADS * PIECES) {
     return;
   }
-  int head_of_qkv = head < NEW_KEY ? kv_head * QUERY_GROUP + head : HEADS + (head - NEW_KEY) * KV_HEADS + kv_head;
-  int column = head_of_qkv * HEAD_DIM;
-  const float4* rope = reinterpret_cast<const float4*>(me.args.rope + u64(me.position(row)) * HEAD_DIM + dim);
-  float4 cosine = ptx::read(rope);
-  float4 sine = ptx::read(rope + HALF / 4);
-  bool normed = task.gain != NONE;
-  uint2 gains[2] = {};
-  if (normed && head < NEW_VALUE) {
-    const bf16* gain = me.args.vectors + task.gain + (QK_NORM_WHOLE ? column : head < NEW_KEY ? 0 : HEAD_DIM) + dim;
-    gains[0] = ptx::read_once(reinterpret_cast<const uint2*>(gain));
-    gains[1] = ptx::read_once(reinterpret_cast<const uint2*>(gain + HALF));
+#pragma unroll
+  for (HeadPart& part : parts) {
+    part.prefetch(me, task, bundle);
   }
-  uint4 words[2];
-  const uint4* source = me.mailbox<uint4>(task.source + row * QKV_WIDTH + column + dim);
-  me.receive(words, head < heads ? 0b11 : 0, me.tag(task.source_tag), [&](int i) { return source + i * HALF / 4; });
-
-  float4 low = activations(words[0]);
-  float4 high = activations(words[1]);
-  if (normed) {
-    float mean_square = head < NEW_KEY ? whole.x : whole.y;
-    if constexpr (!QK_NORM_WHOLE) {
-      mean_square = sum_lanes<PIECES>(add_squares(0.0f, low) + add_squares(0.0f, high)) * (1.0f / HEAD_DIM);
-    }
-    float scale = ptx::rsqrt(mean_square + NORM_EPS);
-    low = head < NEW_VALUE ? normed_by(low, scale, gains[0]) : low;
-    high = head < NEW_VALUE ? normed_by(high, scale, gains[1]) : high;
-  }
-  if constexpr (CLIP > 0.0f) {
-    low = clipped(low);
-    high = clipped(high);
-  }
-  if (head < NEW_VALUE) {
-    float4 unturned = low;
-    low = turned(unturned, scaled(high, -1.0f), cosine, sine);
-    high = turned(high, unturned, cosine, sine);
-  }
-  if (head < heads) {
-    *reinterpret_cast<uint2*>(me.shared.heads[head] + dim) = pack_bf16(low);
-    *reinterpret_cast<uint2*>(me.shared.heads[head] + dim + HALF) = pack_bf16(high);
+  uint4 words[2 * THREAD_HEADS];
+  me.receive(words, wanted, me.tag(task.source_tag), [&](int i) { return parts[i / 2].source(me, task, i % 2); });
+#pragma unroll
+  for (int i = 0; i < THREAD_HEADS; ++i) {
+    parts[i].stage(me, task, activations(words[2 * i]), activations(words[2 * i + 1]));
   }
 }

@@ -179,7 +179,7 @@ struct CountedInput {
     for (int panel = 0; panel < PANELS; ++panel) {
       int row = panel * PANEL_ROWS + me.lane / ROW_LANES;
       int offset = row * task.columns;
-      bool live = row < me.args.row_count;
+      bool live = me.is_live(row);
       if (product.joins_experts && live) {
         int slot = me.shared.routing.slots[row][product.expert_of_chunk(chunk)];
         offset = (row * CHOSEN + slot) * EXPERT_PITCH;

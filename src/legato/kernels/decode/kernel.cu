@@ -9,8 +9,8 @@
 #include "decode/sample.cuh"
 
 // Each of the three warpgroups starts with 168 a thread.
-constexpr int CONSUMER_REGISTERS = 216;
-constexpr int PRODUCER_REGISTERS = 72;
+constexpr int CONSUMER_REGISTERS = 232;
+constexpr int PRODUCER_REGISTERS = 40;
 
 // A thread's own copy of a task.
 struct WholeRecord {
@@ -65,6 +65,8 @@ DEVICE void produce(const Arguments& args, Shared& shared) {
       me.copy_kv(task, step);
     } else if (HAS_EXPERTS && task.op == Op::ROUTE) {
       me.await_routing();
+    } else if (SPECULATIVE && task.op == Op::SAMPLE) {
+      ptx::store_release(shared.produced_steps, step + 1);
     }
     return me.stopped();
   });
@@ -117,6 +119,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) decode(const __grid_con
     ptx::init(shared.routed, 1);
     shared.started = args.nanoseconds ? ptx::nanoseconds() : 0;
     shared.sealed_steps = 0;
+    shared.produced_steps = 0;
     shared.leaving = 0;
     ptx::fence_shared_for_copies();
   }

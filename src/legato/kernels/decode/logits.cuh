@@ -31,7 +31,17 @@ DEVICE float* logits_of(const Consumer& me, int row) {
 // These two hold a pair of words for each token.
 DEVICE u32* candidates_of(const Consumer& me, int row) { return me.args.candidates + 2 * row * PADDED_VOCAB; }
 
-DEVICE u32* adjustments_of(const Consumer& me, int row) { return me.args.adjustments + 2 * row * PADDED_VOCAB; }
+DEVICE u32* adjustments_of(const Consumer& me, int row) {
+  return me.args.adjustments + 2 * me.leader(row) * PADDED_VOCAB;
+}
+
+// One thread of each worker calls this, and the worker that has the token in HEAD counts it.
+DEVICE void count_occurrence(const Consumer& me, const Task& task, int row, int token) {
+  if (u32(token - task.first * BLOCK_ROWS) < task.count * BLOCK_ROWS) {
+    u32* history = adjustments_of(me, row) + 2 * token;
+    ptx::write(history, ptx::read_back(history) + 1);
+  }
+}
 
 // The logit bias, then the penalties.
 DEVICE float adjusted(float logit, u32 history, u32 bias, const RowArguments& draw, int position) {
@@ -64,6 +74,12 @@ DEVICE void offer_logits(Consumer& me, int row, int token, float2 products, bool
   uint4 adjustments = {};
   if (draw.adjusted && present) {
     adjustments = ptx::read_back(reinterpret_cast<const uint4*>(adjustments_of(me, row) + 2 * token));
+    // For this row, the drafts up to its own are part of the reply.
+#pragma unroll 1
+    for (int draft = me.leader(row) + 1; draft <= row; ++draft) {
+      adjustments.x += me.shared.rows[draft].token == token;
+      adjustments.z += me.shared.rows[draft].token == token + 1;
+    }
   }
   Candidate pair[2];
   bool finite = true;

@@ -38,8 +38,8 @@ DEVICE void merge(Consumer& me, const Task& task) {
   for (u32 job = task.first * MERGE_PARTS + me.warp; int(job) < end; job += CONSUMER_WARPS) {
     int row = WIDTH == 1 ? 0 : job / MERGE_PARTS / HEADS;
     int head = job / MERGE_PARTS % HEADS;
-    Context context(task, me.position(row));
-    if (!context.is_split()) {
+    Context context(task, me.position(row), me.position(row));
+    if (!me.is_live(row) || !context.is_split()) {
       continue;
     }
     // Idle splits add exact zeros, so leaving them out changes nothing but the time.

@@ -3,7 +3,7 @@
 // Weights and old KV depend on no activation, so it runs ahead of the consumers across ops, layers and
 // tokens. That is what keeps memory busy while they wait for one another.
 #pragma once
-#include "decode/context.cuh"
+#include "decode/bundle.cuh"
 #include "decode/instruments.cuh"
 #include "decode/product.cuh"
 #include "decode/shared.cuh"
@@ -11,6 +11,13 @@
 #include "ptx/copy.cuh"
 
 static_assert(1 <= TILES_WHILE_HELD && TILES_WHILE_HELD <= TILES_IN_FLIGHT && TILES_IN_FLIGHT <= SLOTS);
+
+// Bytes for a slot of the ring.
+struct Copy {
+  const u8* source = nullptr;
+  u32 bytes = 0;
+  u32 offset = 0;  // in the slot
+};
 
 struct Producer {
   const Arguments& args;
@@ -43,7 +50,14 @@ struct Producer {
     watchdog.wait([&] { return ptx::try_wait(shared.full[oldest.slot], oldest.lap_parity); });
   }
 
-  DEVICE void copy_tile(const u8* source, u32 bytes) {
+  // Hand-offs queue behind copies, so few are in flight: TILES_IN_FLIGHT while the consumers keep up with
+  // them, and only TILES_WHILE_HELD while the consumers are held up by a hand-off.
+  DEVICE bool may_copy() {
+    return ptx::test_wait(shared.full[recent.slot], recent.lap_parity) |
+           ptx::test_wait(shared.empty[oldest.slot], oldest.lap_parity);
+  }
+
+  DEVICE void fill_slot(Copy first, Copy second = {}) {
     if (stopped()) {
       return;
     }
@@ -54,51 +68,85 @@ struct Producer {
     if (stopped()) {
       return;
     }
-    ptx::arrive_expecting(shared.full[next.slot], bytes);
-    // Hand-offs queue behind copies, so few are in flight: TILES_IN_FLIGHT while the consumers keep up
-    // with them, and only TILES_WHILE_HELD while the consumers are held up by a hand-off.
-    watchdog.wait([&] {
-      return ptx::test_wait(shared.full[recent.slot], recent.lap_parity) |
-             ptx::test_wait(shared.empty[oldest.slot], oldest.lap_parity);
-    });
-    ptx::bulk_copy(shared.ring[next.slot], source, bytes, shared.full[next.slot], policy);
+    ptx::arrive_expecting(shared.full[next.slot], first.bytes + second.bytes);
+    if (!SPECULATIVE || first.bytes) {
+      watchdog.wait([&] { return may_copy(); });
+      ptx::bulk_copy(shared.ring[next.slot], first.source, first.bytes, shared.full[next.slot], policy);
+    }
+    if (second.bytes) {
+      u8* place = shared.ring[next.slot] + second.offset;
+      ptx::bulk_copy(place, second.source, second.bytes, shared.full[next.slot], policy);
+    }
     next.advance();
     recent.advance();
     oldest.advance();
   }
 
   // In the order of `project`: by group of row blocks, then by chunk of columns, then by block.
-  DEVICE void copy_weights(const Task& task) {
-    Product product(task, shared.routing);
-    const u8* matrix = args.tiles + u64(task.weights) * FRAGMENT_BYTES;
+  template <class Codec>
+  DEVICE void copy_weights(const Product& product) {
 #pragma unroll 1
     for (int group = product.first; group < product.end; group += GROUP_BLOCKS) {
+      int end = min(group + GROUP_BLOCKS, product.end);
 #pragma unroll 1
       for (int chunk = 0; chunk < product.chunks; ++chunk) {
+        u32 bytes = product.tile_bytes<Codec>(chunk);
 #pragma unroll 1
-        for (int block = group; block < min(group + GROUP_BLOCKS, product.end); ++block) {
-          copy_tile(matrix + product.tile_offset(block, chunk), product.tile_bytes(chunk));
+        for (int block = group; block < end; block += SLOT_TILES<Codec>) {
+          Copy second;
+          if (SLOT_TILES<Codec> == 2 && block + 1 < end) {
+            second = {product.tile<Codec>(block + 1, chunk), bytes, SLOT_BYTES / 2};
+          }
+          fill_slot({product.tile<Codec>(block, chunk), bytes}, second);
         }
       }
     }
   }
 
+  DEVICE void copy_weights(const Task& task) {
+    Product product(task, shared.routing);
+    with_codec(product.packed, [&](auto codec) { copy_weights<decltype(codec)>(product); });
+  }
+
+  // The keys and values of all earlier steps are written, and speculation has placed this step's rows.
+  DEVICE void await_seal(int step) {
+    wait_for_consumers([&] { return ptx::load_acquire(shared.sealed_steps) >= step + SPECULATIVE; });
+  }
+
   DEVICE void copy_kv(const Task& task, int step) {
+    if constexpr (SPECULATIVE) {
+      await_seal(step);
+    }
 #pragma unroll 1
     for (u32 unit = task.first; unit < task.first + task.count; ++unit) {
 #pragma unroll 1
-      for (int row = 0; row < row_count(args); ++row) {
-        Context context(task, args.rows[row].position + step);
-        if (!context.is_active(split_of(unit, row)) || stopped()) {
+      for (int row = 0; row < row_count(args) && !stopped(); ++row) {
+        Bundle bundle(args, shared, step, row);
+        if (!bundle.needs(task, unit)) {
           continue;
         }
-        // The keys and values of all earlier steps are written. Only this worker wrote this unit's.
-        wait_for_consumers([&] { return ptx::load_acquire(shared.sealed_steps) >= step; });
+        if constexpr (!SPECULATIVE) {
+          await_seal(step);
+        }
+        Context context = bundle.context(task);
         context.for_each_tile(split_of(unit, row), [&](u32 start) {
-          copy_tile(strip_address(args, row, task.layer, unit % KV_HEADS, start), context.tile_bytes(start));
+          const u8* strips = strip_address(args, row, task.layer, unit % KV_HEADS, start);
+          if constexpr (SPECULATIVE) {
+            copy_cached(strips, min(max(int(bundle.fresh - start), 0), TILE_POSITIONS));
+          } else {
+            fill_slot({strips, context.tile_bytes(start)});
+          }
         });
       }
     }
+  }
+
+  // Just so many positions, since other workers are writing the later ones.
+  DEVICE void copy_cached(const u8* strips, u32 positions) {
+    u32 whole = positions / STRIP_POSITIONS * STRIP_BYTES;
+    u32 rest = positions % STRIP_POSITIONS * HEAD_BYTES;
+    u32 last_values = whole + STRIP_BYTES / 2;
+    fill_slot({strips, whole + rest}, {strips + last_values, rest, last_values});
   }
 
   // The one point where the weight stream depends on an activation. The consumers cannot route again

@@ -5,15 +5,25 @@
 // another, and their down columns beside one another. So DOWN's sum is also the combine.
 #pragma once
 #include "decode/shared.cuh"
+#include "tiles/matrix.cuh"
 
-constexpr int COLUMN_BYTES = FRAGMENT_BYTES / FRAGMENT_COLUMNS;
 constexpr int RESIDUAL_BLOCKS = (HIDDEN + FRAGMENT_COLUMNS - 1) / FRAGMENT_COLUMNS * FRAGMENT_COLUMNS / BLOCK_ROWS;
 constexpr int EXPERT_BLOCKS = 2 * EXPERT_WIDTH / BLOCK_ROWS;                    // of one expert's gate and up
 constexpr int EXPERT_CHUNKS = (EXPERT_WIDTH + TILE_COLUMNS - 1) / TILE_COLUMNS;  // of one expert's down
 constexpr int EXPERT_PITCH = EXPERT_CHUNKS * TILE_COLUMNS;                       // from slot to slot of the mailbox
 
+// Where two tiles fit a slot of the ring, those of neighbouring blocks share one, and so its barriers.
+template <class Codec>
+constexpr int SLOT_TILES = SLOT_BYTES / (Codec::HEADER + TILE_FRAGMENTS * Codec::FRAGMENT);
+
+DEVICE const u8* tiles_of(const Task& task) {
+  return reinterpret_cast<const u8*>(u64(u32(task.tiles_high)) << 32 | u32(task.tiles_low));
+}
+
 struct Product {
   const Routing& routing;
+  const u8* const matrix;
+  const bool packed;
   const bool stacks_experts;
   const bool joins_experts;
   const int columns;  // of one expert, if any
@@ -23,6 +33,8 @@ struct Product {
 
   DEVICE Product(const Task& task, const Routing& routing)
       : routing(routing),
+        matrix(tiles_of(task)),
+        packed(task.packed),
         stacks_experts(HAS_EXPERTS && task.op == Op::EXPERT_GATE_UP),
         joins_experts(HAS_EXPERTS && task.op == Op::EXPERT_DOWN),
         columns(task.columns),
@@ -51,14 +63,20 @@ struct Product {
     return chunk < chunks && (WHOLE_TILES || first_column(chunk) + column < columns);
   }
 
-  DEVICE u32 tile_bytes(int chunk) const { return min(TILE_COLUMNS, columns - first_column(chunk)) * COLUMN_BYTES; }
+  template <class Codec>
+  DEVICE u32 tile_bytes(int chunk) const {
+    u32 tile_columns = WHOLE_TILES ? TILE_COLUMNS : min(TILE_COLUMNS, columns - first_column(chunk));
+    return Codec::HEADER + tile_columns / FRAGMENT_COLUMNS * Codec::FRAGMENT;
+  }
 
-  DEVICE u64 tile_offset(u32 block, int chunk) const {
+  template <class Codec>
+  DEVICE const u8* tile(u32 block, int chunk) const {
     if (stacks_experts) {
       block = expert_of_block(block) * EXPERT_BLOCKS + block % EXPERT_BLOCKS;
     } else if (joins_experts) {
       block += expert_of_chunk(chunk) * RESIDUAL_BLOCKS;
     }
-    return (u64(block) * columns + first_column(chunk)) * COLUMN_BYTES;
+    return matrix + u64(block) * bytes_of<Codec>(u32(columns) / FRAGMENT_COLUMNS) +
+           u32(first_column(chunk)) / TILE_COLUMNS * bytes_of<Codec>(TILE_FRAGMENTS);
   }
 };

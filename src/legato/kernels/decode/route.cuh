@@ -100,7 +100,7 @@ DEVICE void list_experts(Consumer& me) {
     bool chosen = false;
 #pragma unroll
     for (int row = 0; row < WIDTH; ++row) {
-      chosen |= row < me.args.row_count && routing.slots[row][first + me.lane] != Routing::NOT_CHOSEN;
+      chosen |= me.is_live(row) && routing.slots[row][first + me.lane] != Routing::NOT_CHOSEN;
     }
     u32 lanes = ptx::ballot(chosen);
     if (chosen) {

@@ -2,16 +2,21 @@
 #pragma once
 #include "decode/filter.cuh"
 #include "decode/logprobs.cuh"
+#include "decode/speculate.cuh"
 #include "ptx/copy.cuh"
 
 DEVICE void start_rows(Consumer& me) {
-  me.for_own_rows([&](int row) {
-    if (me.lane == 0) {
-      me.shared.rows[row] = {.token = ptx::read(me.args.inputs + row)};
-    }
-  });
-  // The other lanes read the state too.
-  ptx::sync_warp();
+  if (threadIdx.x < row_count(me.args)) {
+    me.shared.rows[threadIdx.x] = {.token = ptx::read(me.args.inputs + threadIdx.x)};
+  }
+  if constexpr (SPECULATIVE) {
+    start_drafts(me);
+  }
+  // Other threads read that state.
+  me.sync();
+  if constexpr (SPECULATIVE) {
+    draft(me, 0);
+  }
 }
 
 // One worker looks at the host's flag and the clock, while it would be waiting for the last layer anyway.
@@ -25,15 +30,6 @@ DEVICE void listen(Consumer& me) {
   }
 }
 
-// The lane that finishes this token in HEAD is the only one that reads its count.
-DEVICE void count_occurrence(const Consumer& me, const Task& task, int row, int token) {
-  u32 own = token - task.first * BLOCK_ROWS;
-  if (own < task.count * BLOCK_ROWS && own / 2 % LANES == me.lane) {
-    u32* history = adjustments_of(me, row) + 2 * token;
-    ptx::write(history, ptx::read_back(history) + 1);
-  }
-}
-
 DEVICE bool is_stop_token(const Consumer& me, const RowArguments& draw, int token) {
   bool found = false;
 #pragma unroll 1
@@ -43,7 +39,20 @@ DEVICE bool is_stop_token(const Consumer& me, const RowArguments& draw, int toke
   return found;
 }
 
-// Picks a row's token, tells the host, and sets the next input. Returns whether this lane sees a reason to leave.
+// Sets the next input of a row that is a sequence. Returns whether this lane sees that the sequence has ended.
+DEVICE bool feed_back(Consumer& me, const Task& task, int row, int& token, int fault) {
+  const Arguments& args = me.args;
+  bool forced = me.step + 1 < args.forced;
+  if (forced) {
+    token = ptx::read(args.inputs + (me.step + 1) * row_count(args) + row);
+  }
+  if (args.rows[row].adjusted && me.lane == 0) {
+    count_occurrence(me, task, row, token);
+  }
+  return !forced && (fault || is_stop_token(me, args.rows[row], token));
+}
+
+// Picks a row's token, and tells the host or `accept`. Returns whether this lane sees a reason to leave.
 DEVICE bool sample_row(Consumer& me, const Task& task, int row, bool gave_up) {
   const Arguments& args = me.args;
   const RowArguments& draw = args.rows[row];
@@ -57,11 +66,20 @@ DEVICE bool sample_row(Consumer& me, const Task& task, int row, bool gave_up) {
   if (draw.filtered && !fault && !(flags & GAVE_UP)) {
     winner = filter(council, votes, winner);
   }
-  if (flags & GAVE_UP || council.broken()) {
+  bool broken = flags & GAVE_UP || council.broken();
+  int drawn = broken ? TOKEN_PENDING : fault ? fault : int(winner.token);
+  if constexpr (SPECULATIVE) {
+    bool ends = ptx::ballot(drawn < 0 || is_stop_token(me, draw, drawn));
+    if (me.lane == 0) {
+      me.shared.drafts.drawn[row] = drawn;
+      me.shared.drafts.ends[row] = ends;
+    }
+  }
+  if (broken) {
     return true;
   }
-  if (blockIdx.x == 0 && me.lane == 0) {
-    ptx::post<ptx::Scope::SYSTEM>(args.tokens_out + me.step * row_count(args) + row, fault ? fault : winner.token);
+  if (!SPECULATIVE && blockIdx.x == 0 && me.lane == 0) {
+    ptx::post<ptx::Scope::SYSTEM>(args.tokens_out + me.step * row_count(args) + row, drawn);
   }
   if (draw.logprobs != NONE && !fault) {
     report_logprobs(council, winner.token);
@@ -69,13 +87,10 @@ DEVICE bool sample_row(Consumer& me, const Task& task, int row, bool gave_up) {
 
   bool leave = flags & TIME_TO_LEAVE || me.watchdog.gave_up();
   int token = winner.token;
-  if (me.step + 1 < args.forced) {
-    token = ptx::read(args.inputs + (me.step + 1) * row_count(args) + row);
+  if constexpr (SPECULATIVE) {
+    token = state.token;  // `accept` compares it
   } else {
-    leave |= fault || is_stop_token(me, draw, token);
-  }
-  if (draw.adjusted) {
-    count_occurrence(me, task, row, token);
+    leave |= feed_back(me, task, row, token, fault);
   }
   // Every lane has read the old state.
   ptx::sync_warp();
@@ -87,15 +102,27 @@ DEVICE bool sample_row(Consumer& me, const Task& task, int row, bool gave_up) {
 
 // Returns, alike in all consumers of all workers, whether the launch ends with this step.
 DEVICE bool sample(Consumer& me, const Task& task) {
+  if (SPECULATIVE && task.count == 0) {
+    // Other workers wrote KV that this one will read, before the counter that HEAD would have awaited.
+    me.await_counter(task);
+  }
   // The fence, the barrier and the release put this step's new keys and values before the
   // producer's copies of them in the next.
   ptx::fence_global_for_copies();
   bool gave_up = ptx::sync_threads_any<CONSUMERS>(me.watchdog.gave_up());
-  if (threadIdx.x == CONSUMERS - 1) {
+  if (!SPECULATIVE && threadIdx.x == CONSUMERS - 1) {
     ptx::store_release(me.shared.sealed_steps, me.step + 1);
   }
   bool leave = false;
   me.for_own_rows([&](int row) { leave |= sample_row(me, task, row, gave_up); });
   // No warp starts the next step before the votes have shown that every worker is done with this one.
-  return ptx::sync_threads_any<CONSUMERS>(leave);
+  leave = ptx::sync_threads_any<CONSUMERS>(leave);
+  if constexpr (SPECULATIVE) {
+    // Every warp searches the tokens that were accepted.
+    leave |= ptx::sync_threads_any<CONSUMERS>(me.warp == 0 && accept(me, task));
+    if (!leave) {
+      draft(me, me.step + 1);
+    }
+  }
+  return leave;
 }

@@ -8,6 +8,12 @@ constexpr int CONSUMERS = CONSUMER_WARPS * LANES;
 constexpr int GROUP_ROWS = GROUP_BLOCKS * BLOCK_ROWS;
 constexpr int HEAD_PITCH = HEAD_DIM + HEAD_PADDING;
 
+// Shared::heads has a bundle's queries, then the keys of its sequence's rows, then their values.
+constexpr int NEW_ROWS = SPECULATIVE ? WIDTH : 1;
+constexpr int NEW_KEYS = BUNDLE_ROWS * QUERY_GROUP;
+constexpr int NEW_VALUES = NEW_KEYS + NEW_ROWS;
+constexpr int STAGED_HEADS = NEW_VALUES + NEW_ROWS;
+
 constexpr int SIDES = WIDTH == 1 ? 2 : 1;
 
 // A token, and two floats as bits whose unsigned order is the floats' order. 0 is below them all.
@@ -36,6 +42,20 @@ struct Routing {
   u8 slots[WIDTH][PADDED_EXPERTS];
 };
 
+// A speculative step's rows. Their inputs are in their RowState.
+struct Drafts {
+  static constexpr int SEQUENCES = (NEW_ROWS + 1) / 2;
+  u32 live;               // a bit for each row that has an input
+  int gained[SEQUENCES];  // tokens, in this launch
+  u32 matches[SEQUENCES][CONSUMER_WARPS];
+  int positions[NEW_ROWS];
+  int sequences[NEW_ROWS];
+  int ranks[NEW_ROWS];        // among their sequence's rows
+  int bundle_rows[NEW_ROWS];  // 0 unless the row leads a bundle
+  int drawn[NEW_ROWS];        // a token or a fault
+  int ends[NEW_ROWS];         // nothing can follow what was drawn
+};
+
 struct Shared {
   alignas(128) u8 ring[SLOTS][SLOT_BYTES];
   alignas(16) u8 scratch[CONSUMER_WARPS][SCRATCH_BYTES];
@@ -44,18 +64,20 @@ struct Shared {
   alignas(16) float sums[SIDES][CONSUMER_WARPS][WIDTH][GROUP_ROWS + SUMS_PADDING];
   alignas(16) float squares[SIDES][WIDTH][CONSUMER_WARPS];
 
-  alignas(16) bf16 heads[QUERY_GROUP + 2][HEAD_PITCH];  // one KV head's queries, new key and new value
+  alignas(16) bf16 heads[STAGED_HEADS][HEAD_PITCH];  // of one KV head
   alignas(8) float2 softmax[CONSUMER_WARPS][QUERY_GROUP];  // each warp's maximum and total
   alignas(8) float2 qk_squares[CONSUMER_WARPS];
-  alignas(8) float residual[WIDTH][RESIDUAL_ROWS];  // only the warp that finishes a row touches it
+  alignas(16) float residual[WIDTH][RESIDUAL_ROWS];  // only the warp that finishes a row touches it
   RowState rows[WIDTH];
   Routing routing;
+  Drafts drafts;
 
   ptx::Mbarrier full[SLOTS];   // the tile has landed
   ptx::Mbarrier empty[SLOTS];  // every consumer warp is done with it
   ptx::Mbarrier routed;        // `routing` lists the next layer's experts
   u64 started;                 // the launch's first nanosecond
-  u32 sealed_steps;            // steps whose keys and values a bulk copy may read
+  u32 sealed_steps;            // steps whose keys and values a bulk copy may read; SPECULATIVE: one more
+  u32 produced_steps;          // SPECULATIVE: steps that the producer is done with
   u32 leaving;                 // the consumers have left
 };
 

@@ -7,7 +7,7 @@
 #include "prefill/swiglu.cuh"
 
 // gated[choice] = weights[choice] * swiglu(the expert's gate and up of the token's input)
-KERNEL void expert_gate_up(const Piece* __restrict__ inputs, const Piece* __restrict__ tiles,
+KERNEL void expert_gate_up(const u8* __restrict__ tiles, u32 packed, const Piece* __restrict__ inputs,
                            const long long* __restrict__ choices, const long long* __restrict__ bounds,
                            const float* __restrict__ weights, uint2* __restrict__ gated) {
   auto finish = [&](u32 choice, u32 block, const Floats& products) {
@@ -16,17 +16,23 @@ KERNEL void expert_gate_up(const Piece* __restrict__ inputs, const Piece* __rest
     const u64 place = u64(choice) * (2 * EXPERT_WIDTH / BLOCK_ROWS) + block;
     gated[place] = {ptx::pack_bf16(at(0), at(1)), ptx::pack_bf16(at(2), at(3))};
   };
-  multiply_groups<2 * EXPERT_WIDTH, PADDED_HIDDEN, CHOSEN>(inputs, tiles, {choices, bounds}, finish);
+  __shared__ Stage stages[2];
+  with_codec(packed, [&](auto codec) {
+    multiply_groups<decltype(codec), 2 * EXPERT_WIDTH, PADDED_HIDDEN, CHOSEN>(tiles, inputs, {choices, bounds}, stages, finish);
+  });
 }
 
 // terms[choice] = the expert's down of gated[choice]
-KERNEL void expert_down(const Piece* __restrict__ gated, const Piece* __restrict__ tiles,
+KERNEL void expert_down(const u8* __restrict__ tiles, u32 packed, const Piece* __restrict__ gated,
                         const long long* __restrict__ choices, const long long* __restrict__ bounds,
                         Piece* __restrict__ terms) {
   auto finish = [&](u32 choice, u32 block, const Floats& products) {
     terms[u64(choice) * STREAM_PIECES + block] = narrow(products);
   };
-  multiply_groups<PADDED_HIDDEN, EXPERT_WIDTH, 1>(gated, tiles, {choices, bounds}, finish);
+  __shared__ Stage stages[2];
+  with_codec(packed, [&](auto codec) {
+    multiply_groups<decltype(codec), PADDED_HIDDEN, EXPERT_WIDTH, 1>(tiles, gated, {choices, bounds}, stages, finish);
+  });
 }
 
 // Adds a token's terms, in ascending order of expert. One block for each row. Padding gets zeros.

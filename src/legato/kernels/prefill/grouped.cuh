@@ -24,15 +24,17 @@ struct Groups {
 using Stage = uint4[STAGE_FRAGMENTS][PANELS][2][WARP_LANES];
 
 // One warp's sums for a tile of inputs.
-template <int FRAGMENTS>
+template <class Codec, int FRAGMENTS>
 struct TileProduct {
   const Piece* own_inputs[2];  // of the two rows that this lane stages, 8 apart
-  const Piece* own_weights;
+  const u8* tiles;
+  u32 first_block;
+  u32 last_block;  // of the expert: it stands in for those past the end
   Piece inputs[STAGE_FRAGMENTS][2];
-  Piece weights[STAGE_FRAGMENTS][WARP_BLOCKS];
+  Fetched<Codec, 1> fetched[STAGE_FRAGMENTS][WARP_BLOCKS];
   float sums[PANELS][WARP_BLOCKS][4] = {};
 
-  // Both loads give zeros past the last fragment.
+  // They are zeros past the last fragment.
   DEVICE void load_inputs(int first) {
 #pragma unroll
     for (int i = 0; i < 2 * STAGE_FRAGMENTS; ++i) {
@@ -41,12 +43,10 @@ struct TileProduct {
     }
   }
 
-  // Mma m takes rows 2m and 2m + 1 of each block, so that a lane's sums are the 8 rows of one block.
   DEVICE void load_weights(int first, int i) {
 #pragma unroll
     for (int m = 0; m < WARP_BLOCKS; ++m) {
-      const int place = (first + i) * FRAGMENT_PIECES + 2 * m * FRAGMENT_ROW_PIECES;
-      weights[i][m] = first + i < FRAGMENTS ? own_weights[place] : Piece{};
+      fetched[i][m].load(tiles, FRAGMENTS, min(first_block + m, last_block), first + i, lane());
     }
   }
 
@@ -59,7 +59,12 @@ struct TileProduct {
     }
   }
 
-  DEVICE void multiply(const Stage& stage, int i, int rows) {
+  DEVICE void multiply(const Stage& stage, int first, int i, int rows) {
+    Piece weights[WARP_BLOCKS][1];
+#pragma unroll
+    for (int m = 0; m < WARP_BLOCKS; ++m) {
+      fetched[i][m].weights(weights[m], tiles, first + i, lane());
+    }
 #pragma unroll
     for (int panel = 0; panel < PANELS; ++panel) {
       if (panel * PANEL_ROWS < rows) {
@@ -67,11 +72,11 @@ struct TileProduct {
         const uint4 late = stage[i][panel][1][lane()];
 #pragma unroll
         for (int m = 0; m < WARP_BLOCKS; ++m) {
-          ptx::mma(sums[panel][m], early, weights[i][m].x, weights[i][m].y);
+          ptx::mma(sums[panel][m], early, weights[m][0].x, weights[m][0].y);
         }
 #pragma unroll
         for (int m = 0; m < WARP_BLOCKS; ++m) {
-          ptx::mma(sums[panel][m], late, weights[i][m].z, weights[i][m].w);
+          ptx::mma(sums[panel][m], late, weights[m][0].z, weights[m][0].w);
         }
       }
     }
@@ -92,19 +97,34 @@ struct TileProduct {
       load_inputs(first + STAGE_FRAGMENTS);
 #pragma unroll
       for (int i = 0; i < STAGE_FRAGMENTS; ++i) {
-        multiply(stage, i, rows);
+        multiply(stage, first, i, rows);
         load_weights(first + STAGE_FRAGMENTS, i);
       }
     }
     ptx::sync_block();  // every warp is done with both stages before the next tile's first is written
   }
 
-  // This lane's 8 outputs for row 8 * octet + lane() / ROW_LANES of the tile.
+  // Row 8 * octet + lane() / ROW_LANES of the tile, times the 8 rows of block lane() % ROW_LANES. A lane has
+  // two rows of each block, so the lanes of a row trade pairs. The whole warp calls this.
   DEVICE Floats outputs(int octet) const {
     Floats values;
 #pragma unroll
     for (int i = 0; i < PIECE_ELEMENTS; ++i) {
       values.at[i] = sums[octet / 2][i / 2][octet % 2 * 2 + i % 2];
+    }
+#pragma unroll
+    for (int distance = 1; distance < ROW_LANES; distance *= 2) {
+#pragma unroll
+      for (int i = 0; i < PIECE_ELEMENTS; ++i) {
+        if (!(i / 2 & distance)) {
+          float& low = values.at[i];
+          float& high = values.at[i + 2 * distance];
+          const bool keeps_high = lane() & distance;
+          const float received = ptx::shuffle_xor(keeps_high ? low : high, distance);
+          low = keeps_high ? received : low;
+          high = keeps_high ? high : received;
+        }
+      }
     }
     return values;
   }
@@ -112,31 +132,32 @@ struct TileProduct {
 
 // An expert's matrix is OUTPUTS x COLUMNS, and SHARING choices in a row have the same row of `inputs`.
 // Calls finish(choice, row block, its 8 products) once for each.
-template <int OUTPUTS, int COLUMNS, int SHARING, class Finish>
-DEVICE void multiply_groups(const Piece* inputs, const Piece* tiles, Groups groups, Finish finish) {
+template <class Codec, int OUTPUTS, int COLUMNS, int SHARING, class Finish>
+DEVICE void multiply_groups(const u8* tiles, const Piece* inputs, Groups groups, Stage (&stages)[2], Finish finish) {
   constexpr int FRAGMENTS = COLUMNS / FRAGMENT_COLUMNS;
   constexpr u32 BLOCKS = OUTPUTS / BLOCK_ROWS;
-  __shared__ Stage stages[2];
   const u32 first_block = (blockIdx.y * WARPS + warp()) * WARP_BLOCKS;
   const u32 row = lane() / ROW_LANES;
   const u32 piece = lane() % ROW_LANES;
-  // The last block, and below the last choice, stand in for those past the end.
-  const u64 read_block = u64(blockIdx.z) * BLOCKS + min(first_block + row / 2, BLOCKS - 1);
-  const Piece* weights = tiles + read_block * FRAGMENTS * FRAGMENT_PIECES + row % 2 * FRAGMENT_ROW_PIECES + piece;
+  const u32 expert_start = blockIdx.z * BLOCKS;
   const u32 end = groups.bounds[blockIdx.z + 1];
   for (u32 first = groups.bounds[blockIdx.z] + blockIdx.x * TILE_ROWS; first < end; first += gridDim.x * TILE_ROWS) {
     auto input_of = [&](u32 tile_row) {
-      const u32 choice = groups.choices[min(first + tile_row, end - 1)];
+      const u32 choice = groups.choices[min(first + tile_row, end - 1)];  // the last stands in past the end
       return inputs + u64(choice / SHARING) * (COLUMNS / PIECE_ELEMENTS) + piece;
     };
     const u32 staged_row = warp() * PANEL_ROWS + row;
-    TileProduct<FRAGMENTS> product{{input_of(staged_row), input_of(staged_row + 8)}, weights};
+    TileProduct<Codec, FRAGMENTS> product{
+        {input_of(staged_row), input_of(staged_row + 8)}, tiles, expert_start + first_block, expert_start + BLOCKS - 1};
     product.run(stages, end - first);
 #pragma unroll
     for (int octet = 0; octet < TILE_ROWS / 8; ++octet) {
       const u32 member = first + 8 * octet + row;
-      if (member < end && first_block + piece < BLOCKS) {
-        finish(u32(groups.choices[member]), first_block + piece, product.outputs(octet));
+      if (first + 8 * octet < end) {
+        const Floats outputs = product.outputs(octet);
+        if (member < end && first_block + piece < BLOCKS) {
+          finish(u32(groups.choices[member]), first_block + piece, outputs);
+        }
       }
     }
   }

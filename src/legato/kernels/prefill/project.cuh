@@ -11,24 +11,28 @@ constexpr int FEW_FRAGMENTS = 4;  // that a warp has in flight
 
 using FewSums = float[FEW_OCTETS / 2][FEW_BLOCKS][4];
 
-// Adds this warp's fragments from `first` on, for the lane's rows of `inputs` and `tiles`.
-DEVICE void multiply_few(FewSums& sums, const Piece* inputs, const Piece* tiles, u32 first, u32 fragments,
-                         u32 blocks) {
+// Adds this warp's fragments from `first` on, for the lane's rows of `inputs`. Past the last fragment the
+// inputs are zeros, and the last row block stands in for those past the end.
+template <class Codec>
+DEVICE void multiply_few(FewSums& sums, const Piece* inputs, const u8* tiles, u32 first, u32 fragments, u32 blocks) {
   Piece x[FEW_FRAGMENTS][FEW_OCTETS];
-  Piece weights[FEW_FRAGMENTS][FEW_BLOCKS];
+  Fetched<Codec, FEW_FRAGMENTS> fetched[FEW_BLOCKS];
+#pragma unroll
+  for (int block = 0; block < FEW_BLOCKS; ++block) {
+    fetched[block].load(tiles, fragments, min(blockIdx.y * FEW_BLOCKS + block, blocks - 1), first, lane());
+  }
 #pragma unroll
   for (int i = 0; i < FEW_FRAGMENTS; ++i) {
-    const u32 fragment = first + i;
-#pragma unroll
-    for (int block = 0; block < FEW_BLOCKS; ++block) {
-      const bool present = fragment < fragments && block < blocks;
-      weights[i][block] = present ? tiles[(block * fragments + fragment) * FRAGMENT_PIECES] : Piece{};
-    }
 #pragma unroll
     for (int octet = 0; octet < FEW_OCTETS; ++octet) {
-      const u32 place = (8 * octet * fragments + fragment) * FRAGMENT_ROW_PIECES;
-      x[i][octet] = fragment < fragments ? inputs[place] : Piece{};
+      const u32 place = (8 * octet * fragments + first + i) * FRAGMENT_ROW_PIECES;
+      x[i][octet] = first + i < fragments ? inputs[place] : Piece{};
     }
+  }
+  Piece weights[FEW_BLOCKS][FEW_FRAGMENTS];
+#pragma unroll
+  for (int block = 0; block < FEW_BLOCKS; ++block) {
+    fetched[block].weights(weights[block], tiles, first, lane());
   }
 #pragma unroll
   for (int i = 0; i < FEW_FRAGMENTS; ++i) {
@@ -38,7 +42,7 @@ DEVICE void multiply_few(FewSums& sums, const Piece* inputs, const Piece* tiles,
       const Piece lower = x[i][2 * panel + 1];
 #pragma unroll
       for (int block = 0; block < FEW_BLOCKS; ++block) {
-        const Piece w = weights[i][block];
+        const Piece w = weights[block][i];
         ptx::mma(sums[panel][block], {upper.x, lower.x, upper.y, lower.y}, w.x, w.y);
         ptx::mma(sums[panel][block], {upper.z, lower.z, upper.w, lower.w}, w.z, w.w);
       }
@@ -47,19 +51,20 @@ DEVICE void multiply_few(FewSums& sums, const Piece* inputs, const Piece* tiles,
 }
 
 // outputs = inputs @ matrix.T + bias, where the matrix has `blocks` row blocks of `fragments` each.
-KERNEL void project_few(const Piece* __restrict__ inputs, const Piece* __restrict__ tiles,
-                        const Piece* __restrict__ bias, Piece* __restrict__ outputs, u32 fragments, u32 blocks) {
+KERNEL void project_few(const u8* __restrict__ tiles, u32 packed, u32 fragments, u32 blocks,
+                        const Piece* __restrict__ inputs, const Piece* __restrict__ bias, Piece* __restrict__ outputs) {
   __shared__ Floats shares[WARPS][FEW_ROWS][FEW_BLOCKS + 1];  // the spare keeps rows in different banks
   const u32 first_row = blockIdx.x * FEW_ROWS;
   const u32 first_block = blockIdx.y * FEW_BLOCKS;
   const u32 octet_row = lane() / ROW_LANES;
   inputs += (first_row + octet_row) * fragments * FRAGMENT_ROW_PIECES + lane() % ROW_LANES;
-  tiles += u64(first_block) * fragments * FRAGMENT_PIECES + lane();
   FewSums sums = {};
+  with_codec(packed, [&](auto codec) {
 #pragma unroll 1
-  for (u32 first = warp() * FEW_FRAGMENTS; first < fragments; first += WARPS * FEW_FRAGMENTS) {
-    multiply_few(sums, inputs, tiles, first, fragments, blocks - first_block);
-  }
+    for (u32 first = warp() * FEW_FRAGMENTS; first < fragments; first += WARPS * FEW_FRAGMENTS) {
+      multiply_few<decltype(codec)>(sums, inputs, tiles, first, fragments, blocks);
+    }
+  });
 #pragma unroll
   for (int octet = 0; octet < FEW_OCTETS; ++octet) {
 #pragma unroll

@@ -1,31 +1,49 @@
-// Tiles become a row-major matrix for cuBLAS: weights/tiled.py's `unpack` at the speed of a copy.
+// Tiles become row-major bf16: a matrix for cuBLAS, or some rows of the embedding. A warp takes
+// UNPACK_FRAGMENTS of one block of rows, which keeps enough bytes in flight.
 #pragma once
 #include "prefill/piece.cuh"
+#include "tiles/matrix.cuh"
 
 constexpr int FRAGMENT_ROW_PIECES = FRAGMENT_COLUMNS / PIECE_ELEMENTS;
-constexpr int FRAGMENT_PIECES = BLOCK_ROWS * FRAGMENT_ROW_PIECES;
 
-// Where the packed matrix's piece number `piece` lies in row-major order.
-DEVICE u32 unpacked_place(u32 piece, u32 row_fragments) {
-  const u32 fragment = piece / FRAGMENT_PIECES;
-  const u32 row = fragment / row_fragments * BLOCK_ROWS + piece % FRAGMENT_PIECES / FRAGMENT_ROW_PIECES;
-  return (row * row_fragments + fragment % row_fragments) * FRAGMENT_ROW_PIECES + piece % FRAGMENT_ROW_PIECES;
-}
-
-// Each thread moves UNPACK_PIECES. It loads all before it stores any, to keep enough bytes in flight.
-KERNEL void unpack(const Piece* __restrict__ tiles, Piece* __restrict__ matrix, u32 pieces, u32 row_fragments) {
-  const u32 first = blockIdx.x * UNPACK_PIECES * THREADS + threadIdx.x;
-  Piece loaded[UNPACK_PIECES];
-#pragma unroll
-  for (int i = 0; i < UNPACK_PIECES; ++i) {
-    const u32 piece = first + i * THREADS;
-    loaded[i] = piece < pieces ? tiles[piece] : Piece{};
+// Calls place(item) for this warp's item, to get a block and where this lane's row of it goes, if anywhere.
+template <class Place>
+DEVICE void unpack_items(const u8* tiles, bool packed, u32 fragments, u32 items, Place place) {
+  const u32 shares = (fragments + UNPACK_FRAGMENTS - 1) / UNPACK_FRAGMENTS;
+  const u32 job = blockIdx.x * WARPS + warp();
+  if (job >= items * shares) {
+    return;
   }
+  const u32 first = job % shares * UNPACK_FRAGMENTS;
+  const auto [block, row] = place(job / shares);
+  Piece weights[UNPACK_FRAGMENTS];
+  read_weights(weights, tiles, packed, fragments, block, first, lane());
 #pragma unroll
-  for (int i = 0; i < UNPACK_PIECES; ++i) {
-    const u32 piece = first + i * THREADS;
-    if (piece < pieces) {
-      matrix[unpacked_place(piece, row_fragments)] = loaded[i];
+  for (int i = 0; i < UNPACK_FRAGMENTS; ++i) {
+    if (row && first + i < fragments) {
+      row[(first + i) * FRAGMENT_ROW_PIECES + lane() % ROW_LANES] = weights[i];
     }
   }
+}
+
+struct BlockAndRow {
+  u32 block;
+  Piece* row;
+};
+
+KERNEL void unpack(const u8* __restrict__ tiles, u32 packed, u32 fragments, u32 first_block, u32 blocks,
+                   Piece* __restrict__ matrix) {
+  unpack_items(tiles, packed, fragments, blocks, [&](u32 block) {
+    const u64 row = block * BLOCK_ROWS + lane() / ROW_LANES;
+    return BlockAndRow{first_block + block, matrix + row * fragments * FRAGMENT_ROW_PIECES};
+  });
+}
+
+KERNEL void embed(const u8* __restrict__ tiles, u32 packed, u32 fragments, const long long* __restrict__ tokens,
+                  u32 count, Piece* __restrict__ rows) {
+  unpack_items(tiles, packed, fragments, count, [&](u32 index) {
+    const u32 token = tokens[index];
+    const bool holds_row = token % BLOCK_ROWS == lane() / ROW_LANES;
+    return BlockAndRow{token / BLOCK_ROWS, holds_row ? rows + index * fragments * FRAGMENT_ROW_PIECES : nullptr};
+  });
 }

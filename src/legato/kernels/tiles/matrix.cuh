@@ -1,0 +1,61 @@
+// A matrix in global memory: for each block of rows, its tiles from left to right.
+#pragma once
+#include "tiles/fp8.cuh"
+#include "tiles/lossless.cuh"
+
+// Calls visit(codec) with that of the build's FORMAT if a matrix is `packed`, and else with bf16's.
+template <class Visit>
+DEVICE void with_codec(bool packed, Visit visit) {
+  if (FORMAT == Format::BF16 || !packed) {
+    visit(Bf16Codec{});
+  } else if constexpr (FORMAT == Format::LOSSLESS) {
+    visit(LosslessCodec{});
+  } else if constexpr (FORMAT != Format::BF16) {
+    visit(Fp8Codec<FORMAT == Format::FP8_BLOCKS>{});
+  }
+}
+
+// Of the tiles that hold so many consecutive fragments of one block.
+template <class Codec>
+DEVICE u32 bytes_of(u32 fragments) {
+  return (fragments + TILE_FRAGMENTS - 1) / TILE_FRAGMENTS * Codec::HEADER + fragments * Codec::FRAGMENT;
+}
+
+// A lane's part of N fragments of one block, as loaded. Nothing waits for the loads until `weights`.
+template <class Codec, int N>
+struct Fetched {
+  typename Codec::Header header;
+  typename Codec::Codes codes[N];
+
+  // From fragment `first` on, a multiple of N. The block's last fragment stands in for those past its end.
+  DEVICE void load(const u8* matrix, u32 fragments, u32 block, u32 first, int lane) {
+    u32 last = fragments - 1;
+    u32 tile_start = min(first, last) / TILE_FRAGMENTS * TILE_FRAGMENTS;
+    const u8* tile = matrix + u64(block) * bytes_of<Codec>(fragments) + bytes_of<Codec>(tile_start);
+    header = Codec::header(tile, first % TILE_FRAGMENTS, lane);
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      codes[i] = Codec::codes(tile + Codec::HEADER + (min(first + i, last) - tile_start) * Codec::FRAGMENT, lane);
+    }
+  }
+
+  // In bf16. The whole warp calls this.
+  DEVICE void weights(uint4 (&out)[N], const u8* matrix, u32 first, int lane) const {
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      out[i] = Codec::scale_weights(Codec::widen(codes[i], header), header);
+    }
+    Codec::patch(out, header, first % TILE_FRAGMENTS, matrix, lane);
+  }
+};
+
+// Both steps at once, for any format.
+template <int N>
+DEVICE void read_weights(uint4 (&out)[N], const u8* matrix, bool packed, u32 fragments, u32 block, u32 first,
+                         int lane) {
+  with_codec(packed, [&](auto codec) {
+    Fetched<decltype(codec), N> fetched;
+    fetched.load(matrix, fragments, block, first, lane);
+    fetched.weights(out, matrix, first, lane);
+  });
+}

@@ -1,0 +1,90 @@
+"""A model's weights, however its matrices are stored: loading them, replacing them, and reading them."""
+
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+import torch
+from rich.console import Console
+from rich.progress import DownloadColumn, Progress
+from torch import Tensor
+
+from legato.checkpoint.checkpoint import Checkpoint
+from legato.plan.layout import Matrix, WeightLayout
+from legato.weights.parts import Source, place_vectors
+from legato.weights.update import UpdateSource
+
+
+class Weights:
+    """Names and shapes are those of the WeightLayout: fused, and padded with zeros.
+
+    `vectors` holds every gain and bias: flat bf16, at the layout's offsets.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, layout: WeightLayout, device: torch.device | str) -> None:
+        self.layout = layout
+        self.vectors = torch.zeros(layout.vector_elements, dtype=torch.bfloat16, device=device)
+        self._device = self.vectors.device
+        self._checkpoint = checkpoint
+        self._shapes = checkpoint.spec.tensor_shapes()
+        self._vector_places = place_vectors(self.vectors, layout, self._shapes)
+        self._named_vectors = {
+            name: self.vectors.narrow(0, vector.offset, vector.length)
+            for name, vector in layout.vectors.items()
+        }
+
+    def matrix(self, name: str) -> Tensor:
+        """Row-major bf16 [experts * rows, columns]."""
+        raise NotImplementedError
+
+    def vector(self, name: str) -> Tensor | None:
+        """A gain or bias, or None if the model has none of that name."""
+        return self._named_vectors.get(name)
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        """A new [tokens, columns] tensor of the embedding's rows."""
+        return self.matrix("embedding")[token_ids]
+
+    def update(self, values: Mapping[str, Tensor]) -> None:
+        """Overwrite some or all weights with a `checked_update`, rounded or quantised as at load.
+
+        Nothing may be reading the weights meanwhile, and the writes are complete on return.
+        """
+        with torch.inference_mode():  # the weights may have been made in this mode
+            self._write(UpdateSource(values, self._checkpoint), values.keys(), lambda nbytes: None)
+
+    def _load(self) -> None:
+        with _progress_bar() as progress:
+            bar = progress.add_task("Loading weights", total=self._bf16_bytes(self._shapes))
+            self._write(self._checkpoint, self._shapes, lambda nbytes: progress.advance(bar, nbytes))
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()  # the allocator would keep the temporaries' memory
+
+    def _write(self, source: Source, names: Collection[str], advance: Callable[[int], None]) -> None:
+        for name, place in self._vector_places.items():
+            if name in names:
+                place.copy_(torch.cat(list(source.slices(name, self._device))))
+        for matrix in self.layout.distinct:
+            if parts := [part for part in matrix.parts if part in names]:
+                self._write_matrix(matrix, parts, source)
+                advance(self._bf16_bytes(parts))
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)  # the kernel will read them on a stream of its own
+
+    def _write_matrix(self, matrix: Matrix, parts: Sequence[str], source: Source) -> None:
+        """Take these parts from `source`, and keep the others."""
+        raise NotImplementedError
+
+    def _bf16_bytes(self, names: Collection[str]) -> int:
+        return sum(2 * math.prod(self._shapes[name]) for name in names)
+
+
+def _progress_bar() -> Progress:
+    console = Console(stderr=True)
+    return Progress(
+        *Progress.get_default_columns(),
+        DownloadColumn(),
+        console=console,
+        transient=True,
+        redirect_stdout=False,
+        disable=not console.is_terminal,
+    )

@@ -1,0 +1,104 @@
+"""Packing into 12 bits loses nothing, whatever the weights are."""
+
+import logging
+
+import pytest
+import torch
+from awkward_weights import every_pattern, patterns_among_weights, same_bits, with_escapes
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from legato.checkpoint.checkpoint import open_checkpoint
+from legato.plan.formats import Format
+from legato.plan.layout import Matrix, WeightLayout
+from legato.weights import lossless
+from legato.weights.packed import pack
+from legato.weights.tiled import TiledWeights
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def packed(rows):
+    return pack(rows, Matrix(("w",), False, *rows.shape, index=0), Format.LOSSLESS)
+
+
+def through_the_codec(tiles):
+    encoded = lossless.encode(tiles, extensions_at=64)
+    matrix = torch.cat([encoded.extensions.new_zeros(64), encoded.extensions.flatten()])
+    return lossless.decode(encoded.headers, encoded.payloads, matrix), encoded
+
+
+@settings(max_examples=12)
+@given(top=st.integers(0, 255), seed=st.integers(0, 2**16), per_tile=st.sampled_from([8, 64]))
+def test_every_pattern_round_trips_beside_any_largest_weight(top, seed, per_tile):
+    """With 8 patterns in a tile, those that are no code are escapes; with 64, most tiles need an extension."""
+    patterns = every_pattern()[torch.randperm(2**16, generator=torch.Generator().manual_seed(seed))]
+    tiles = torch.zeros(2**16 // per_tile, 1, 8, 32, dtype=torch.bfloat16)
+    tiles.view(torch.int16)[..., 31] = top << 7
+    tiles[..., : per_tile // 8] = patterns.view(len(tiles), 1, 8, -1)
+    decoded, encoded = through_the_codec(tiles)
+    assert same_bits(decoded, tiles)
+    assert len(encoded.extensions) > 0 if per_tile == 64 else encoded.escapes > 0
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_matrix_with_every_pattern_round_trips(device):
+    rows = patterns_among_weights().to(device)
+    own = packed(rows)
+    assert (own.format, own.extended_tiles > 16, own.escapes > 1000) == (Format.LOSSLESS, True, True)
+    assert same_bits(own.unpack(), rows)
+    assert torch.equal(own.data.cpu(), packed(rows.cpu()).data)
+
+
+def test_zeros_cost_no_escapes_and_a_weight_costs_12_bits():
+    rows = torch.randn(64, 4096, generator=torch.Generator().manual_seed(0)).bfloat16()
+    rows[rows.abs() < 0.7] = 0
+    rows[:, ::5] = -0.0
+    own = packed(rows)
+    assert (own.escapes, own.extended_tiles) == (0, 0)
+    assert 8 * own.data.nbytes / rows.numel() < 12.2
+    assert same_bits(own.unpack(), rows)
+
+
+def test_flushing_subnormals_does_no_harm():
+    rows = with_escapes(torch.randn(256, 64).bfloat16())
+    torch.set_flush_denormal(True)
+    try:
+        assert same_bits(packed(rows).unpack(), rows)
+    finally:
+        torch.set_flush_denormal(False)
+
+
+def test_a_matrix_that_packs_badly_stays_bf16_until_it_packs_well(tiny_model, caplog):
+    checkpoint = open_checkpoint(tiny_model("llama")).with_quantization("lossless")
+    weights = TiledWeights(checkpoint, WeightLayout(checkpoint.spec), "cpu")
+    good, before = (
+        checkpoint.tensor("layers.0.k", torch.device("cpu")),
+        weights.packed["layers.0.qkv"].data.clone(),
+    )
+    wide = good * torch.exp2(torch.arange(good.shape[1]) % 40).bfloat16()
+
+    with caplog.at_level(logging.WARNING, "legato"):
+        weights.update({"layers.0.k": wide})
+    assert [name for name, own in weights.packed.items() if own.format is Format.BF16] == ["layers.0.qkv"]
+    assert same_bits(weights.matrix("layers.0.qkv")[192:256], wide)
+    assert "1 of 9 matrices pack badly" in caplog.text
+
+    weights.update({"layers.0.k": good})
+    assert torch.equal(weights.packed["layers.0.qkv"].data, before)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["smollm2", "granite"])
+def test_every_trained_weight_round_trips(request, model):
+    checkpoint = open_checkpoint(request.getfixturevalue(model))
+    layout = WeightLayout(checkpoint.spec)
+    plain = TiledWeights(checkpoint, layout, "cpu")
+    weights = TiledWeights(checkpoint.with_quantization("lossless"), layout, "cpu")
+    for own, original in zip(weights.distinct, plain.distinct, strict=True):
+        assert own.format is Format.LOSSLESS
+        assert same_bits(own.read_bf16(), original.read_bf16()), own.matrix.parts[0]
+    rate = sum(own.escapes for own in weights.distinct) / (layout.nbytes / 2)
+    print(f"{model}: {rate:.3e} escapes a weight, {weights.nbytes / layout.nbytes:.4f} of the bytes")
+    assert 0.9e-4 < rate < 1.1e-4
+    assert weights.nbytes < 0.77 * layout.nbytes
