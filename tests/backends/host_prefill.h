@@ -5,6 +5,7 @@
 #pragma once
 #include <ucontext.h>
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <utility>
@@ -27,8 +28,6 @@ struct dim3 { u32 x, y, z; };
 inline dim3 threadIdx, blockIdx, gridDim;
 
 inline u32 min(u32 a, u32 b) { return b < a ? b : a; }
-
-inline int __ffs(u32 bits) { return __builtin_ffs(bits); }
 
 inline u32 __byte_perm(u32 low, u32 high, u32 selector) {
   u32 picked = 0;
@@ -160,15 +159,10 @@ inline float reciprocal(float x) { return 1 / x; }
 inline float rsqrt(float x) { return 1 / std::sqrt(x); }
 inline void sync_block() { host::pause(host::Stop::WITH_BLOCK); }
 inline float shuffle_xor(float value, int mask) { return host::exchange(value)[threadIdx.x % host::LANES ^ mask]; }
-inline int shuffle(int value, int lane) { return host::exchange(value)[lane]; }
 
-inline u32 ballot(bool mine) {
-  const bool* lanes = host::exchange(mine);
-  u32 bits = 0;
-  for (u32 lane = 0; lane < host::LANES; ++lane) {
-    bits |= u32(lanes[lane]) << lane;
-  }
-  return bits;
+inline u32 warp_max(u32 value) {
+  const u32* lanes = host::exchange(value);
+  return *std::max_element(lanes, lanes + host::LANES);
 }
 
 inline void mma(float (&d)[4], uint4 a, u32 b0, u32 b1) {

@@ -43,6 +43,7 @@ def test_the_logits_are_bitwise_those_of_bf16(open_kernel, tiny_model, case):
     original = open_checkpoint(tiny_model(name))
     checkpoint = original.with_quantization(quantization)
     narrow, plain = open_kernel(checkpoint), open_kernel(original)
+    assert narrow.weights.nbytes < (0.85 if quantization == "lossless" else 0.7) * plain.weights.nbytes
     values = tensors_of(checkpoint)
     if quantization == "lossless":
         values |= {
@@ -56,7 +57,6 @@ def test_the_logits_are_bitwise_those_of_bf16(open_kernel, tiny_model, case):
         assert narrow.weights.packed["embedding"].extended_tiles
         assert narrow.weights.packed["layers.0.out"].extended_tiles
     plain.update_weights(values)
-    assert narrow.weights.nbytes < (0.85 if quantization == "lossless" else 0.7) * plain.weights.nbytes
     expected = logits_of(plain)
     assert torch.equal(logits_of(narrow), expected)
     for rows in batches:

@@ -19,9 +19,11 @@ HEADER_BYTES = 64
 SLOT_BYTES = 2 * (HEADER_BYTES + BLOCK_ROWS * TILE_COLUMNS)
 GROUP_BLOCKS = 8  # row blocks that share each load of the input, and one barrier
 
-# A lossless header is its rows' scales, this word, and escapes: a weight above, the flag and its index below.
-EXTENSION_WORD = 4  # 0, or where the tile's extension lies in the matrix, in units of HEADER_BYTES
-ESCAPE_FLAG = 1 << 15
+# A lossless header is its rows' scales, a word for an extension, and words for escapes. Unused words are 0.
+EXTENSION_WORD = 4
+FLAG_BITS = 2
+EXTENDED_FLAG = 1  # above the flags: where the extension lies in the matrix, in units of HEADER_BYTES
+ESCAPE_FLAG = 2  # above the flags: the weight's index in the tile, and in the upper half the weight
 EXTENSION_BYTES = BLOCK_ROWS * TILE_COLUMNS // 2  # the 4 bits that each code lacks
 
 # KV is stored in strips, dealt to warps. Spans of absolute positions are dealt to splits.

@@ -55,7 +55,7 @@ class Program:
 
     def tiles_in_flight(self, format: Format) -> int:
         """The slots that are being filled at once. A lossless tile fills only three quarters of one."""
-        return min(self.machine.tiles_in_flight + (format is Format.LOSSLESS), self.shared.slots)
+        return min(self.machine.tiles_in_flight, self.shared.slots)
 
     def tiles_while_held(self, format: Format) -> int:
         """The same while a worker waits for a hand-off.

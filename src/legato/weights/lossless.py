@@ -14,8 +14,10 @@ from torch import Tensor
 from legato.plan.abi import (
     BLOCK_ROWS,
     ESCAPE_FLAG,
+    EXTENDED_FLAG,
     EXTENSION_BYTES,
     EXTENSION_WORD,
+    FLAG_BITS,
     FRAGMENT_COLUMNS,
     HEADER_BYTES,
 )
@@ -51,7 +53,7 @@ def encode(tiles: Tensor, extensions_at: int) -> Encoded:
     headers = bits.new_zeros(len(bits), HEADER_BYTES // 4, dtype=torch.int32)
     tile = escapes // bits[0].numel()
     rank = torch.arange(len(tile), device=tile.device) - torch.searchsorted(tile, tile)
-    words = bits.view(-1)[escapes].int() << 16 | ESCAPE_FLAG | (escapes % bits[0].numel()).int()
+    words = bits.view(-1)[escapes].int() << 16 | (escapes % bits[0].numel()).int() << FLAG_BITS | ESCAPE_FLAG
     headers[tile, _FIRST_ESCAPE + rank.clamp_max(_MAX_ESCAPES - 1)] = words
 
     crowded = tile[rank == _MAX_ESCAPES]
@@ -61,7 +63,7 @@ def encode(tiles: Tensor, extensions_at: int) -> Encoded:
         codes[crowded] = bits[crowded] & (_SIGN | (1 << _CODE_BITS) - 1)
         headers[crowded] = 0
         places = extensions_at + EXTENSION_BYTES * torch.arange(len(crowded), device=tile.device)
-        headers[crowded, EXTENSION_WORD] = (places // HEADER_BYTES).int()
+        headers[crowded, EXTENSION_WORD] = (places // HEADER_BYTES << FLAG_BITS | EXTENDED_FLAG).int()
         extensions = _pack_extensions(magnitudes[crowded] >> _CODE_BITS)
     headers[:, :EXTENSION_WORD] = ((powers + _BIAS) << _MANTISSA_BITS).view(torch.int32)
     return Encoded(headers, _pack_codes(codes), extensions, len(escapes))
@@ -75,10 +77,10 @@ def decode(headers: Tensor, payloads: Tensor, matrix: Tensor) -> Tensor:
 
     tile, rank = headers[:, _FIRST_ESCAPE:].nonzero(as_tuple=True)
     words = headers[tile, _FIRST_ESCAPE + rank]
-    bits.flatten(1)[tile, words & ESCAPE_FLAG - 1] = (words >> 16).short()
+    bits.flatten(1)[tile, (words & 0xFFFF) >> FLAG_BITS] = (words >> 16).short()
 
     (crowded,) = headers[:, EXTENSION_WORD].nonzero(as_tuple=True)
-    starts = headers[crowded, EXTENSION_WORD].long() * HEADER_BYTES
+    starts = (headers[crowded, EXTENSION_WORD].long() >> FLAG_BITS) * HEADER_BYTES
     extensions = matrix[starts[:, None] + torch.arange(bits[0].numel() // 2, device=matrix.device)]
     bits[crowded] |= _unpack_extensions(extensions).view(-1, *bits.shape[1:]) << _CODE_BITS
     return bits.view(torch.bfloat16)

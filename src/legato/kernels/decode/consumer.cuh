@@ -162,7 +162,11 @@ struct Consumer {
     Cursor place = ring;
     ring.advance();
     tracer.time_tile_wait([&] {
-      watchdog.wait([&] { return ptx::try_wait(shared.full[place.slot], place.lap_parity); });
+      auto landed = [&] { return ptx::try_wait(shared.full[place.slot], place.lap_parity); };
+      // It usually has, and even to prepare for a wait costs a tenth of a tile's time.
+      if (__builtin_expect(!landed(), false)) {
+        watchdog.wait(landed);
+      }
     });
     jitter.maybe_pause(args);
     return {shared.ring[place.slot], &shared.empty[place.slot]};

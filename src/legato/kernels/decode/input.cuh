@@ -15,8 +15,9 @@ constexpr u32 BF16_ONES = 0x3f803f80;
 
 static_assert(WARP_COLUMNS == 4 * LANES, "a lane takes 4 columns of each chunk");
 
-// For each panel of batch rows and each fragment, a lane's 8 columns of row lane / ROW_LANES. Its first
-// 4 are the operand's upper half, x and z, and its last 4 the lower. Absent rows and columns are zero.
+// As fetched: for each panel of batch rows and each fragment, a lane's 8 columns of row lane / ROW_LANES.
+// Absent rows and columns are zero. As multiplied, one mma takes the first 4 columns and another the last 4.
+// One panel is the A of both, with the first 4 in its upper half, x and z. Two panels are the halves of two As.
 using Operands = uint4[PANELS][WARP_FRAGMENTS];
 
 // Width 1: tagged words are polled and staged in the warp's scratch, so a warp starts as soon as its
@@ -100,25 +101,27 @@ struct TaggedInput {
       me.shared.squares[me.side][0][me.warp] = squares;
     }
     const uint4* staged = reinterpret_cast<const uint4*>(me.shared.scratch[me.warp]) + me.lane;
+    Operands x = {};
 #pragma unroll 1
     for (int chunk = 0; chunk < product.chunks; ++chunk) {
-      Operands x;
 #pragma unroll
       for (int i = 0; i < WARP_FRAGMENTS; ++i) {
-        x[0][i] = me.lane < ROW_LANES ? staged[(chunk * WARP_FRAGMENTS + i) * ROW_LANES] : uint4{};
+        if (me.lane < ROW_LANES) {
+          x[0][i] = staged[(chunk * WARP_FRAGMENTS + i) * ROW_LANES];
+        }
       }
       multiply(x, chunk);
     }
   }
 };
 
-// Wider batches: plain bf16 goes from L2 straight to registers, two chunks ahead of its use. Shared memory
-// could not hold it beside a deep ring.
+// Wider batches: plain bf16 goes from L2 straight to registers, a chunk ahead of its use. Shared memory could
+// not hold it beside a deep ring. A warp that waits for one load waits for all, so only one chunk's are in flight.
 struct CountedInput {
-  static constexpr int HELD = 2;
-  Operands held[HELD];
+  Operands fetched = {};
+  Operands prepared;
 
-  DEVICE CountedInput(Consumer& me, const Task& task, const Product& product) : held{} {
+  DEVICE CountedInput(Consumer& me, const Task& task, const Product& product) {
     if (task.gain != NONE) {
       const uint2* gain = reinterpret_cast<const uint2*>(me.args.vectors + task.gain) + threadIdx.x;
       uint2* staged = reinterpret_cast<uint2*>(me.shared.scratch[me.warp]) + me.lane;
@@ -131,42 +134,26 @@ struct CountedInput {
     // Its barrier also lets lanes read one another's staged gains.
     me.await_counter(task);
     me.tracer.got_inputs();
-#pragma unroll
-    for (int i = 0; i < HELD; ++i) {
-      if (i < product.chunks) {
-        fetch(me, task, product, i, held[i]);
-      }
-    }
+    fetch(me, task, product, 0, fetched);
   }
 
   template <class Multiply>
   DEVICE void for_each_chunk(Consumer& me, const Task& task, const Product& product, int group, Multiply multiply) {
     bool first_group = group == product.first;
     bool sums_squares = first_group && task.gain != NONE;
-    bool refetches = product.chunks > HELD;
     // What lanes 8i + 2t and 8i + 2t + 1 would sum at width 1, for t = lane % ROW_LANES.
     float2 squares[PANELS][WARP_FRAGMENTS] = {};
 #pragma unroll 1
-    for (int start = 0; start < product.chunks; start += HELD) {
-#pragma unroll
-      for (int i = 0; i < HELD; ++i) {
-        int chunk = start + i;
-        if (chunk >= product.chunks) {
-          break;
-        }
-        if (sums_squares) {
-          add_to(squares, held[i]);
-        }
-        if (first_group || refetches) {
-          prepare(me, held[i], chunk, task.gain != NONE);
-        }
-        multiply(held[i], chunk);
-        // These registers' next chunk, of this group or the next, arrives while the others are used.
-        bool wraps = chunk + HELD >= product.chunks;
-        if (refetches && (!wraps || group + GROUP_BLOCKS < product.end)) {
-          fetch(me, task, product, wraps ? i : chunk + HELD, held[i]);
-        }
+    for (int chunk = 0; chunk < product.chunks; ++chunk) {
+      if (sums_squares) {
+        add_to(squares, fetched);
       }
+      prepare(me, chunk, task.gain != NONE);
+      bool wraps = chunk + 1 == product.chunks;
+      if (!wraps || (chunk > 0 && group + GROUP_BLOCKS < product.end)) {
+        fetch(me, task, product, wraps ? 0 : chunk + 1, fetched);
+      }
+      multiply(prepared, chunk);
     }
     if (sums_squares) {
       share(me, squares);
@@ -178,7 +165,7 @@ struct CountedInput {
 #pragma unroll
     for (int panel = 0; panel < PANELS; ++panel) {
       int row = panel * PANEL_ROWS + me.lane / ROW_LANES;
-      int offset = row * task.columns;
+      u32 offset = row * task.columns;
       bool live = me.is_live(row);
       if (product.joins_experts && live) {
         int slot = me.shared.routing.slots[row][product.expert_of_chunk(chunk)];
@@ -189,7 +176,11 @@ struct CountedInput {
 #pragma unroll
       for (int i = 0; i < WARP_FRAGMENTS; ++i) {
         bool present = live && (WHOLE_TILES || product.has_column(chunk, column + i * FRAGMENT_COLUMNS));
-        x[panel][i] = present ? ptx::fetch(source + i * ROW_LANES) : uint4{};
+        if (present) {
+          x[panel][i] = ptx::fetch(source + i * ROW_LANES);
+        } else if (HAS_EXPERTS || !WHOLE_TILES) {  // otherwise only idle rows are absent, and they stay zero
+          x[panel][i] = {};
+        }
       }
     }
   }
@@ -206,17 +197,30 @@ struct CountedInput {
   }
 
   // Applies the gain, and puts the words in the order of an operand.
-  DEVICE static void prepare(const Consumer& me, Operands& x, int chunk, bool normed) {
-    constexpr uint4 ONES = {BF16_ONES, BF16_ONES, BF16_ONES, BF16_ONES};
+  DEVICE void prepare(const Consumer& me, int chunk, bool normed) {
+    if (!normed) {
+      arrange([](int, uint4 words) { return words; });
+      return;
+    }
     const uint4* gains = reinterpret_cast<const uint4*>(me.shared.scratch[me.warp]) + me.lane % ROW_LANES;
+    arrange([&](int fragment, uint4 words) -> uint4 {
+      uint4 gain = gains[(chunk * WARP_FRAGMENTS + fragment) * ROW_LANES];
+      return {ptx::multiply_bf16(words.x, gain.x), ptx::multiply_bf16(words.y, gain.y),
+              ptx::multiply_bf16(words.z, gain.z), ptx::multiply_bf16(words.w, gain.w)};
+    });
+  }
+
+  template <class Scale>
+  DEVICE void arrange(Scale scale) {
 #pragma unroll
     for (int i = 0; i < WARP_FRAGMENTS; ++i) {
-      uint4 gain = normed ? gains[(chunk * WARP_FRAGMENTS + i) * ROW_LANES] : ONES;
-#pragma unroll
-      for (int panel = 0; panel < PANELS; ++panel) {
-        uint4 v = x[panel][i];
-        x[panel][i] = {ptx::multiply_bf16(v.x, gain.x), ptx::multiply_bf16(v.z, gain.z),
-                       ptx::multiply_bf16(v.y, gain.y), ptx::multiply_bf16(v.w, gain.w)};
+      uint4 upper = scale(i, fetched[0][i]);
+      uint4 lower = scale(i, fetched[PANELS - 1][i]);
+      if constexpr (PANELS == 1) {
+        prepared[0][i] = {upper.x, upper.z, upper.y, upper.w};
+      } else {
+        prepared[0][i] = {upper.x, lower.x, upper.y, lower.y};
+        prepared[PANELS - 1][i] = {upper.z, lower.z, upper.w, lower.w};
       }
     }
   }

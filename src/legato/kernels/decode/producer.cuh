@@ -57,20 +57,32 @@ struct Producer {
            ptx::test_wait(shared.empty[oldest.slot], oldest.lap_parity);
   }
 
+  // Whether the next slot may be filled. Each look at a barrier takes long, so these all go at once.
+  DEVICE bool is_turn() {
+    return ptx::test_wait(shared.empty[next.slot], next.lap_parity ^ 1) &
+           ptx::test_wait(shared.full[oldest.slot], oldest.lap_parity) & may_copy();
+  }
+
+  DEVICE void wait_for_turn() {
+    // Every warp has released the slot's last tile.
+    wait_for_consumers([&] { return ptx::try_wait(shared.empty[next.slot], next.lap_parity ^ 1); });
+    wait_for_oldest();
+    watchdog.wait([&] { return may_copy(); });
+  }
+
   DEVICE void fill_slot(Copy first, Copy second = {}) {
     if (stopped()) {
       return;
     }
     jitter.maybe_pause(args);
-    // Every warp has released the slot's last tile.
-    wait_for_consumers([&] { return ptx::try_wait(shared.empty[next.slot], next.lap_parity ^ 1); });
-    wait_for_oldest();
-    if (stopped()) {
-      return;
+    if (!is_turn()) {
+      wait_for_turn();
+      if (stopped()) {
+        return;
+      }
     }
     ptx::arrive_expecting(shared.full[next.slot], first.bytes + second.bytes);
     if (!SPECULATIVE || first.bytes) {
-      watchdog.wait([&] { return may_copy(); });
       ptx::bulk_copy(shared.ring[next.slot], first.source, first.bytes, shared.full[next.slot], policy);
     }
     if (second.bytes) {

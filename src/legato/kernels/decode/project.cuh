@@ -1,100 +1,9 @@
 // The projections: some rows of a matrix times each batch row's input, and what each op does with them.
 #pragma once
-#include "decode/input.cuh"
 #include "decode/logits.cuh"
+#include "decode/multiply.cuh"
 
 static_assert(GROUP_ROWS <= 2 * LANES, "a lane finishes one pair of outputs");
-
-constexpr int PANEL_PAIRS = PANEL_ROWS * (GROUP_ROWS + SUMS_PADDING) / 2;  // from panel to panel of the sums
-
-// This warp's part of one tile.
-template <class Codec>
-struct TilePart {
-  typename Codec::Header header;
-  typename Codec::Codes codes[WARP_FRAGMENTS];
-
-  DEVICE void load(const Consumer& me, const u8* tile, const int (&fragments)[WARP_FRAGMENTS]) {
-    header = Codec::header(tile, me.warp * WARP_FRAGMENTS, me.lane);
-#pragma unroll
-    for (int i = 0; i < WARP_FRAGMENTS; ++i) {
-      codes[i] = Codec::codes(tile + Codec::HEADER + fragments[i] * Codec::FRAGMENT, me.lane);
-    }
-  }
-
-  // Weights are the mma's B operand, and a lane's 8 adjacent columns stand in for the scattered ones of
-  // two mmas. Both take the same A: the first uses its upper half, and the second its lower.
-  DEVICE void multiply(const Consumer& me, const Product& product, const Operands& x, float2 (&sums)[PANELS]) const {
-    uint4 weights[WARP_FRAGMENTS];
-#pragma unroll
-    for (int i = 0; i < WARP_FRAGMENTS; ++i) {
-      weights[i] = Codec::widen(codes[i], header);
-    }
-    Codec::patch(weights, header, me.warp * WARP_FRAGMENTS, product.matrix, me.lane);
-    float upper[PANELS][4] = {};
-    float lower[PANELS][4] = {};
-#pragma unroll
-    for (int i = 0; i < WARP_FRAGMENTS; ++i) {
-#pragma unroll
-      for (int panel = 0; panel < PANELS; ++panel) {
-        ptx::mma(upper[panel], x[panel][i], weights[i].x, weights[i].y);
-        ptx::mma(lower[panel], x[panel][i], weights[i].z, weights[i].w);
-      }
-    }
-#pragma unroll
-    for (int panel = 0; panel < PANELS; ++panel) {
-      float2 sum = {upper[panel][0] + lower[panel][2], upper[panel][1] + lower[panel][3]};
-      sums[panel] = Codec::scale_sums(sum, header);
-    }
-  }
-};
-
-// Multiplies one chunk of the input by the ring's next `blocks` tiles, and adds the products to this
-// warp's sums in shared memory.
-template <class Codec>
-DEVICE void multiply(Consumer& me, const Product& product, const Operands& x, int chunk, int blocks) {
-  constexpr int TILES = SLOT_TILES<Codec>;
-  bool holds_row = me.lane / ROW_LANES < WIDTH;
-  float* row_sums = me.shared.sums[me.side][me.warp][holds_row ? me.lane / ROW_LANES : 0];
-  float2* sums = reinterpret_cast<float2*>(row_sums) + me.lane % ROW_LANES;
-  int fragments[WARP_FRAGMENTS];
-#pragma unroll
-  for (int i = 0; i < WARP_FRAGMENTS; ++i) {
-    // Past the end of a short tile, zeros meet its first fragment: cheaper than a branch.
-    int fragment = me.warp * WARP_FRAGMENTS + i;
-    fragments[i] = WHOLE_TILES || product.has_column(chunk, fragment * FRAGMENT_COLUMNS) ? fragment : 0;
-  }
-#pragma unroll 1
-  for (int block = 0; block < blocks; block += TILES) {
-    float2 earlier[TILES][PANELS];
-#pragma unroll
-    for (int i = 0; i < TILES * PANELS; ++i) {
-      int place = i / PANELS * ROW_LANES + i % PANELS * PANEL_PAIRS;
-      earlier[i / PANELS][i % PANELS] = holds_row && chunk > 0 ? sums[place] : float2{};
-    }
-    Tile tile = me.take_tile();
-    TilePart<Codec> parts[TILES];
-#pragma unroll
-    for (int t = 0; t < TILES; ++t) {
-      // Likewise a lone tile is multiplied twice, and its second sums are never read.
-      parts[t].load(me, tile.bytes + (block + t < blocks ? t * SLOT_BYTES / TILES : 0), fragments);
-    }
-    float2 products[TILES][PANELS];
-#pragma unroll
-    for (int t = 0; t < TILES; ++t) {
-      parts[t].multiply(me, product, x, products[t]);
-    }
-    me.release(tile);
-#pragma unroll
-    for (int i = 0; i < TILES * PANELS; ++i) {
-      float2 before = earlier[i / PANELS][i % PANELS];
-      float2 sum = products[i / PANELS][i % PANELS];
-      if (holds_row) {
-        sums[i / PANELS * ROW_LANES + i % PANELS * PANEL_PAIRS] = {before.x + sum.x, before.y + sum.y};
-      }
-    }
-    sums += TILES * ROW_LANES;
-  }
-}
 
 // This lane's pair of outputs, added over the warps in their order, and normed.
 DEVICE float2 add_warps(const Consumer& me, int row, bool normed) {
@@ -154,8 +63,10 @@ DEVICE void project(Consumer& me, const Task& task) {
     if (task.bias != NONE && finishes && me.warp < WIDTH) {
       bias = ptx::read(reinterpret_cast<const u32*>(me.args.vectors + task.bias + output));
     }
-    input.for_each_chunk(me, task, product, group, [&](const Operands& x, int chunk) {
-      with_codec(product.packed, [&](auto codec) { multiply<decltype(codec)>(me, product, x, chunk, blocks); });
+    with_codec(product.packed, [&](auto codec) {
+      input.for_each_chunk(me, task, product, group, [&](const Operands& x, int chunk) {
+        multiply<decltype(codec)>(me, product, x, chunk, blocks);
+      });
     });
     // All sums of this side are written, and any other side has been added up.
     me.sync();

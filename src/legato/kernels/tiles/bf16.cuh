@@ -15,6 +15,7 @@ DEVICE T element(const u8* bytes, int index) {
 struct Bf16Codec {
   static constexpr int HEADER = 0;  // bytes
   static constexpr int FRAGMENT = 2 * FRAGMENT_WEIGHTS;
+  static constexpr bool HAS_ESCAPES = false;
 
   struct Header {};
 
@@ -26,10 +27,6 @@ struct Bf16Codec {
   DEVICE static Codes codes(const u8* fragment, int lane) { return element<uint4>(fragment, lane); }
 
   DEVICE static uint4 widen(Codes codes, Header) { return codes; }
-
-  // Completes N fragments from `first` on, a multiple of N. The whole warp calls this.
-  template <int N>
-  DEVICE static void patch(uint4 (&weights)[N], Header, int first, const u8* matrix, int lane) {}
 
   // A format may leave a factor out of the widened weights. These two apply it: to the lane's pair of an
   // mma's sums, or else to its weights, at the price of rounding them.

@@ -7,6 +7,7 @@ template <bool BY_BLOCKS>
 struct Fp8Codec {
   static constexpr int HEADER = HEADER_BYTES;
   static constexpr int FRAGMENT = FRAGMENT_WEIGHTS;
+  static constexpr bool HAS_ESCAPES = false;
 
   // A kernel uses one of these, and the compiler drops the other's load.
   struct Header {
@@ -35,9 +36,6 @@ struct Fp8Codec {
     constexpr u32 TWO_TO_THE_120 = 0x7b807b80;
     return ptx::multiply_bf16((__byte_perm(codes, 0, selector) * 16 + 0x78007800) & 0x87f087f0, TWO_TO_THE_120);
   }
-
-  template <int N>
-  DEVICE static void patch(uint4 (&weights)[N], Header, int first, const u8* matrix, int lane) {}
 
   DEVICE static float2 scale_sums(float2 sums, Header header) {
     return {sums.x * header.of_sums.x, sums.y * header.of_sums.y};

@@ -7,6 +7,7 @@
 struct LosslessCodec {
   static constexpr int HEADER = HEADER_BYTES;
   static constexpr int FRAGMENT = FRAGMENT_WEIGHTS * 3 / 2;
+  static constexpr bool HAS_ESCAPES = true;
 
   struct Header {
     u32 word;  // a word to a lane
@@ -37,43 +38,57 @@ struct LosslessCodec {
             ptx::multiply_bf16(__byte_perm(codes.low.y, second, 0x7362), scales)};
   }
 
+  // The header's words that add something to N fragments from `first` on, a multiple of N. All the methods
+  // are for the whole warp. The slowest warp of the GPU sets the pace, so an escape's time matters.
   template <int N>
-  DEVICE static void patch(uint4 (&weights)[N], Header header, int first, const u8* matrix, int lane) {
-    constexpr u32 OWN_FRAGMENTS = ESCAPE_FLAG | (TILE_FRAGMENTS - N) * FRAGMENT_WEIGHTS;
-    constexpr u32 ESCAPE_LANES = (1u << HEADER / 4) - (2u << EXTENSION_WORD);
-    bool matches = (header.word & OWN_FRAGMENTS) == (ESCAPE_FLAG | first * FRAGMENT_WEIGHTS);
-    u32 lanes = ptx::ballot(lane == EXTENSION_WORD ? header.word != 0 : matches && ESCAPE_LANES >> lane & 1);
-    if (lanes == 0) {
-      return;
+  struct Amendments {
+    u32 own;   // this lane's, or 0
+    u32 next;  // 0 when none is left
+
+    DEVICE void find(Header header, int first, int lane) {
+      constexpr u32 OWN_FRAGMENTS = (TILE_FRAGMENTS - N) * FRAGMENT_WEIGHTS << FLAG_BITS;
+      u32 mask = lane > EXTENSION_WORD ? OWN_FRAGMENTS : 0;
+      bool matches = (header.word & mask) == (first * FRAGMENT_WEIGHTS << FLAG_BITS & mask);
+      own = matches && lane >= EXTENSION_WORD && lane < HEADER / 4 ? header.word : 0;
+      next = ptx::warp_max(own);
     }
-    if (lanes >> EXTENSION_WORD & 1) {
-      const u8* extension = matrix + u64(u32(ptx::shuffle(header.word, EXTENSION_WORD))) * HEADER_BYTES;
-      extend(weights, extension + first * FRAGMENT_WEIGHTS / 2, lane);
-      return;
-    }
+
+    DEVICE void apply(uint4 (&weights)[N], int first, const u8* matrix, int lane) {
+      if (next == 0) {
+        return;
+      }
+      if (__builtin_expect(next & EXTENDED_FLAG, false)) {
+        extend(weights, matrix + u64(next >> FLAG_BITS) * HEADER_BYTES + first * FRAGMENT_WEIGHTS / 2, lane);
+        return;
+      }
 #pragma unroll 1
-    do {
-      add_escape(weights, ptx::shuffle(header.word, __ffs(lanes) - 1), lane);
-      lanes &= lanes - 1;
-    } while (lanes);
-  }
+      do {
+        u32 escape = next;
+        next = ptx::warp_max(own < escape ? own : 0);
+        add_escape(weights, escape, lane);
+      } while (next);
+    }
+  };
 
   DEVICE static float2 scale_sums(float2 sums, Header) { return sums; }
 
   DEVICE static uint4 scale_weights(uint4 weights, Header) { return weights; }
 
-  // Registers cannot be indexed, so each is asked whether it is the one.
+  // Registers cannot be indexed, so the weight goes to its place in a piece, and that to its fragment.
   template <int N>
   DEVICE static void add_escape(uint4 (&weights)[N], u32 escape, int lane) {
-    u32 bits = escape & 1 ? escape & 0xffff0000u : escape >> 16;
-    u32 pair = escape / FRAGMENT_WEIGHTS % N * 4 + escape / 2 % 4;
-    u32 chosen = escape / 8 % 32 == lane ? 1u << pair : 0;
+    u32 index = escape >> FLAG_BITS;
+    u64 half = u64(escape >> 16) << index % 4 * 16;
+    bool is_second = index & 4;
+    uint4 piece = {is_second ? 0 : u32(half), is_second ? 0 : u32(half >> 32), is_second ? u32(half) : 0,
+                   is_second ? u32(half >> 32) : 0};
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      weights[i].x |= chosen >> 4 * i & 1 ? bits : 0;
-      weights[i].y |= chosen >> 4 * i & 2 ? bits : 0;
-      weights[i].z |= chosen >> 4 * i & 4 ? bits : 0;
-      weights[i].w |= chosen >> 4 * i & 8 ? bits : 0;
+      u32 here = index / 8 % (32 * N) == 32 * i + lane ? ~0u : 0;
+      weights[i].x |= piece.x & here;
+      weights[i].y |= piece.y & here;
+      weights[i].z |= piece.z & here;
+      weights[i].w |= piece.w & here;
     }
   }
 

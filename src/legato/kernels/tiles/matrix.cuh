@@ -45,7 +45,11 @@ struct Fetched {
     for (int i = 0; i < N; ++i) {
       out[i] = Codec::scale_weights(Codec::widen(codes[i], header), header);
     }
-    Codec::patch(out, header, first % TILE_FRAGMENTS, matrix, lane);
+    if constexpr (Codec::HAS_ESCAPES) {
+      typename Codec::template Amendments<N> amendments;
+      amendments.find(header, first % TILE_FRAGMENTS, lane);
+      amendments.apply(out, first % TILE_FRAGMENTS, matrix, lane);
+    }
   }
 };
 
