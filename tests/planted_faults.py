@@ -63,8 +63,8 @@ FAULTS = {
     "counter that ignores the step": Fault(
         "consumer.cuh", "(step + 1) * task.arrivals", "task.arrivals", caught_by="batch"),
     "another order of sums in a batch": Fault(
-        "multiply.cuh", "ptx::mma(first, x[0][i], weights[i].x, weights[i].y);",
-        "int j = WIDTH > 1 ? i ^ 2 : i; ptx::mma(first, x[0][j], weights[j].x, weights[j].y);",
+        "multiply.cuh", "ptx::mma(first[t], x[0][i], weights[t][i].x, weights[t][i].y);",
+        "int j = WIDTH > 1 ? i ^ 2 : i; ptx::mma(first[t], x[0][j], weights[t][j].x, weights[t][j].y);",
         (2, "HEAD"), caught_by="batch"),
     # Experts
     "removed wait for the routing": Fault(

@@ -7,19 +7,24 @@ import pytest
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.jit.compiler import compile_kernel
 from legato.jit.header import DECODE_ENTRY, decode_header
+from legato.plan.formats import Format
 from legato.plan.planner import plan_unchecked
 from legato.plan.program import Machine
 
 SHAPES = Path(__file__).parents[2] / "benchmarks" / "shapes"
-BATCHED = ("Llama-3.2-1B", "Qwen3-8B", "Qwen3-30B-A3B")
-BUILDS = [(folder.name, 1) for folder in sorted(SHAPES.iterdir())]
-BUILDS += [(name, width) for name in BATCHED for width in (8, 16)]
+# Each build costs seconds. Any build has the code for bf16 too, so a shape's widths share out the formats.
+FORMATS = {1: Format.LOSSLESS, 8: Format.FP8_BLOCKS, 16: Format.LOSSLESS}
+BUILDS = [(folder.name, 1, FORMATS[1], False) for folder in sorted(SHAPES.iterdir())]
+BUILDS += [("Llama-3.2-1B", 1, Format.BF16, False), ("Mixtral-8x7B", 1, Format.FP8_ROWS, False)]
+BUILDS += [("Llama-3.2-1B", 8, Format.BF16, False), ("Llama-3.2-1B", 16, Format.FP8_ROWS, False)]
+BUILDS += [(name, w, FORMATS[w], True) for name in ("Qwen3-8B", "Qwen3-30B-A3B") for w in (8, 16)]
 
 
-@pytest.mark.parametrize(("shape", "width"), BUILDS)
-def test_it_compiles_without_a_spill_or_a_stack_frame(shape, width):
-    program = plan_unchecked(open_checkpoint(SHAPES / shape, "dummy").spec, Machine(132), width=width)
-    cubin = compile_kernel(DECODE_ENTRY, decode_header(program))
+@pytest.mark.parametrize(("shape", "width", "form", "speculative"), BUILDS)
+def test_it_compiles_without_a_spill_or_a_stack_frame(shape, width, form, speculative):
+    spec = open_checkpoint(SHAPES / shape, "dummy").spec
+    program = plan_unchecked(spec, Machine(132), width=width, speculative=speculative)
+    cubin = compile_kernel(DECODE_ENTRY, decode_header(program, format=form))
     assert (cubin.spill_bytes, cubin.stack_bytes) == (0, 0)
     assert "warning" not in cubin.log
     assert "setmaxnreg ignored" not in cubin.log

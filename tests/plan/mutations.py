@@ -130,9 +130,7 @@ def small_ring(mutant):
 
 
 def small_shared_memory(mutant):
-    field, step = mutant.rng.choice(
-        [("scratch_bytes", 16), ("residual_rows", 8), ("total_bytes", SLOT_BYTES)]
-    )
+    field, step = mutant.rng.choice([("staged_bytes", 16), ("residual_rows", 8), ("total_bytes", SLOT_BYTES)])
     mutant.resize(**{field: getattr(mutant.base.shared, field) - step})
 
 

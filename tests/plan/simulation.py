@@ -191,7 +191,7 @@ class Warp:
             starts = [(row * run.chosen + slot) * run.expert_pitch for slot in range(run.chosen)]
         if not run.wide or task.gain != NONE:
             staged = len(starts) * ceil_to(task.columns, 1024) // 4
-            require(staged <= run.program.shared.scratch_bytes, "scratch too small")
+            require(staged <= run.program.shared.staged_bytes, "no room to stage the input")
         wanted = [
             cell for at in starts for cell in self.mine(self.input_cells(task.source, at, task.columns))
         ]
@@ -263,8 +263,8 @@ class Warp:
     def attend(self, task):
         run, mixer = self.run, self.run.mixer
         for bundle, split, kv_head in run.active_units(task, self.step):
-            scratch = 4 * mixer.group * (mixer.head_dim + 8)
-            require(scratch <= run.program.shared.scratch_bytes, "scratch too small")
+            shared, outputs = run.program.shared, 8 * 4 * mixer.group * (mixer.head_dim + 8)
+            require(shared.slots * abi.SLOT_BYTES + outputs <= shared.total_bytes, "no room for attention")
             rows = [row for row in bundle if split in run.splits_at_work(task, self.seats[row])]
             queries = range(kv_head * mixer.group, (kv_head + 1) * mixer.group)
             fresh = range(bundle.start - self.seats[bundle.start].rank, bundle.stop)
@@ -470,7 +470,7 @@ class Run:
     def finish(self, rng, suspects):
         """Runs to the end. Some threads of one worker move only when nothing else can."""
         shared = self.program.shared
-        others = 8 * shared.scratch_bytes + 4 * self.program.width * shared.residual_rows
+        others = 8 * shared.staged_bytes + 4 * self.program.width * shared.residual_rows
         require(shared.slots * abi.SLOT_BYTES + others <= shared.total_bytes, "shared memory overflows")
         victim = self.workers[rng.choice(suspects or range(len(self.workers)))]
         slow = rng.choice([(), (0,), (1,), (0, 1), (WARPS,)])

@@ -26,7 +26,10 @@ def test_shares_cover_each_matrix_once_and_are_balanced(program):
     for stage in stages:
         dealt = [block for task in stage for block in range(task.first, task.first + task.count)]
         assert dealt == list(range(program.layout.distinct[stage[0].weights].blocks))
-        counts = [task.count for task in stage] + [0] * (workers - len(stage))
+        counts = [task.count for task in stage]
+        assert max(counts) == -(-len(dealt) // workers)
+        if stage[0].op not in (Op.OUT, Op.DOWN, Op.EXPERT_DOWN):  # those spare the workers that they can
+            counts += [0] * (workers - len(stage))
         assert max(counts) - min(counts) <= 1
 
 

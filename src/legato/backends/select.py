@@ -12,6 +12,7 @@ from legato.backends.protocol import Backend
 from legato.checkpoint.spec import ModelSpec
 from legato.errors import CheckpointError, DeviceError, InputError
 from legato.jit.probe import probe_gpu
+from legato.plan.abi import TILE_COLUMNS
 from legato.plan.formats import Format
 from legato.plan.layout import WeightLayout
 from legato.plan.limits import kernel_refusal
@@ -85,7 +86,8 @@ def choose_quantization(
 
 
 def _packing_pays(spec: ModelSpec) -> bool:
-    return True
+    """Decoding a narrower model is no faster for it: a short tile costs the kernel as much as a whole one."""
+    return spec.hidden >= TILE_COLUMNS
 
 
 def weight_bytes(choice: BackendChoice, checkpoint: "Checkpoint") -> int:

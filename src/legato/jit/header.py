@@ -60,7 +60,7 @@ def decode_header(
         "SLOTS": shared.slots,
         "TILES_IN_FLIGHT": program.tiles_in_flight(format),
         "TILES_WHILE_HELD": program.tiles_while_held(format),
-        "SCRATCH_BYTES": shared.scratch_bytes,
+        "STAGED_BYTES": shared.staged_bytes,
         "RESIDUAL_ROWS": shared.residual_rows,
         "SHARED_BYTES": shared.total_bytes,
         "TRACE": trace,

@@ -80,8 +80,11 @@ class _Planner:
         self.mail_words = 0
         kv_heads = max(layer.mixer.kv_heads for layer in spec.layers)
         self.splits = max(1, min(MAX_SPLITS, _ATTENTION_UNITS // kv_heads))
-        # A worker keeps its rows of the residual stream in shared memory, so they never move.
-        self.residual_shares = self._deal(padded(spec.hidden) // BLOCK_ROWS)
+        # A worker keeps its rows of the residual stream in shared memory, so they never move. Any
+        # workers that can be spared take none: attention goes to them, and OUT need not wait for those.
+        blocks = padded(spec.hidden) // BLOCK_ROWS
+        fewest = -(-blocks // -(-blocks // machine.workers))
+        self.residual_shares = self._deal(blocks, among=fewest)
 
     def build(self) -> Program:
         residual_rows = BLOCK_ROWS * max(share.size for share in self.residual_shares)
@@ -197,9 +200,9 @@ class _Planner:
         for worker, first, size in shares:
             self.queues[worker].append(Task(task.op, task.layer, first, size, *task[4:]))
 
-    def _deal(self, items: int, lightest_first: bool = False) -> list[_Share]:
+    def _deal(self, items: int, lightest_first: bool = False, among: int | None = None) -> list[_Share]:
         """Contiguous, nearly equal shares. The workers with the least to read take the remainder."""
-        workers = range(self.machine.workers)
+        workers = range(among or self.machine.workers)
         by_load = sorted(workers, key=self.load.__getitem__)
         base, remainder = divmod(items, len(workers))
         larger = set(by_load[:remainder])

@@ -54,17 +54,23 @@ class Program:
         return bundle_rows(self.spec) if self.speculative else 1
 
     def tiles_in_flight(self, format: Format) -> int:
-        """The slots that are being filled at once. A lossless tile fills only three quarters of one."""
-        return min(self.machine.tiles_in_flight, self.shared.slots)
+        """The slots that are being filled at once.
+
+        A lossless tile fills three quarters of one, so where hand-offs matter least it has another.
+        """
+        streams = self.width == 1 and not self.spec.experts and not self._is_small(format)
+        return min(self.machine.tiles_in_flight + (streams and format is Format.LOSSLESS), self.shared.slots)
 
     def tiles_while_held(self, format: Format) -> int:
-        """The same while a worker waits for a hand-off.
+        """The same while a worker waits for a hand-off."""
+        wanted = 1 if self._is_small(format) else 3 if format is Format.LOSSLESS else 2
+        return min(wanted, self.tiles_in_flight(format))
 
-        Where a layer all but fits the rings, its time is that of its hand-offs, so those come first.
-        """
+    def _is_small(self, format: Format) -> bool:
+        """Where a layer all but fits the rings, its time is that of its hand-offs, so those come first."""
         rings = self.machine.workers * self.shared.slots * BLOCK_ROWS * TILE_COLUMNS * (1 + format.is_fp8)
         layers = sum(m.elements for name, m in self.layout.matrices.items() if name.startswith("layers."))
-        return 1 if layers < 1.5 * rings * len(self.spec.layers) else min(2, self.tiles_in_flight(format))
+        return layers < 1.5 * rings * len(self.spec.layers)
 
     @property
     def mail_words(self) -> int:

@@ -22,7 +22,6 @@ from legato.plan.abi import (
     HEADER_BYTES,
 )
 
-_FRAGMENT = BLOCK_ROWS * FRAGMENT_COLUMNS
 _MANTISSA_BITS = 7
 _CODE_BITS = 11  # without the sign
 _IMPLICIT_ONE = 1 << _MANTISSA_BITS
@@ -117,17 +116,19 @@ def _power_at(indices: Tensor, powers: Tensor, tiles: Tensor) -> Tensor:
 
 
 def _pack_codes(codes: Tensor) -> Tensor:
-    """A fragment is its codes' lower bytes, and then a word of upper bits for each 8 codes."""
+    """Each 8 codes make three words: two of lower bytes, and one of upper bits. Like words lie together."""
     codes = codes.flatten(2)
     first, second = (codes >> 8).to(torch.uint8).view(torch.int32).unflatten(-1, (-1, 2)).unbind(-1)
     high = first | _rotate_left(second, 28)
-    return torch.cat([codes.to(torch.uint8), high.view(torch.uint8)], dim=-1)
+    low = codes.to(torch.uint8).view(torch.int32)
+    return torch.cat([low[..., 0::2], low[..., 1::2], high], dim=-1).view(torch.uint8)
 
 
 def _unpack_codes(payloads: Tensor) -> Tensor:
-    high = payloads[..., _FRAGMENT:].contiguous().view(torch.int32)
-    upper = (torch.stack([high, _rotate_left(high, 4)], dim=-1) & _HIGH_BITS).view(torch.int8).flatten(-2)
-    return (upper.short() << 8 | payloads[..., :_FRAGMENT]).unflatten(-1, (BLOCK_ROWS, FRAGMENT_COLUMNS))
+    *low, high = payloads.contiguous().view(torch.int32).chunk(3, dim=-1)
+    lower = torch.stack(low, dim=-1).view(torch.uint8)
+    upper = (torch.stack([high, _rotate_left(high, 4)], dim=-1) & _HIGH_BITS).view(torch.int8)
+    return (upper.short() << 8 | lower).view(*high.shape[:-1], BLOCK_ROWS, FRAGMENT_COLUMNS)
 
 
 def _rotate_left(words: Tensor, count: int) -> Tensor:

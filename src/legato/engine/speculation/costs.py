@@ -7,10 +7,10 @@ from legato.ops.kv_cache import KvCache
 from legato.plan.abi import PAGE_POSITIONS, WIDTHS
 
 READ_BYTES_A_MICROSECOND = 3.15e6
-LAYER_MICROSECONDS = {1: 2.0, 8: 7.5, 16: 11.5}  # beyond its reads, by the width of the build
-SPECULATIVE_LAYER_MICROSECONDS = 1.0  # what a speculative build adds to a plain one as wide
-ROUTED_LAYER_MICROSECONDS = 4.5  # what a layer adds by waiting for its router
-DRAFT_KV_SHARE = 1.0  # how much of its member's KV a draft reads again
+LAYER_MICROSECONDS = {1: 2.5, 8: 8.5, 16: 12.0}  # beyond its reads, by the width of the build
+SPECULATIVE_LAYER_MICROSECONDS = 0.5  # what a speculative build adds to a plain one as wide
+ROUTED_LAYER_MICROSECONDS = 7.0  # what a layer adds by waiting for its router
+DRAFT_KV_SHARE = 0.2  # how much of its member's KV a draft reads again
 DRAFT_EXPERT_SHARE = 1.0  # a draft's worth in rows that choose their experts independently
 
 LAUNCH_MICROSECONDS = 150.0

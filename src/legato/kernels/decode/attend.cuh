@@ -16,14 +16,14 @@ DEVICE ulonglong2* partial_address(const Consumer& me, int mailbox, int row, int
   return me.mailbox<ulonglong2>(mailbox) + ((row * HEADS + head) * SPLITS + split) * PARTIAL_PAIRS;
 }
 
-// A warp puts one row's key and value in the cache. This step reads them from Shared::heads.
+// A warp puts one row's key and value in the cache. This step reads them from AttentionWork::heads.
 DEVICE void append(Consumer& me, u8* cached_strip, u32 position, int rank) {
   if (me.lane < 2 * PIECES) {
     int is_value = me.lane / PIECES;
     int piece = me.lane % PIECES;
     int row = is_value * STRIP_POSITIONS + position % STRIP_POSITIONS;
     uint4* cached = reinterpret_cast<uint4*>(cached_strip + row * HEAD_BYTES) + (piece ^ swizzle(row));
-    ptx::write(cached, reinterpret_cast<const uint4*>(me.shared.heads[NEW_KEYS + is_value * NEW_ROWS + rank])[piece]);
+    ptx::write(cached, reinterpret_cast<const uint4*>(me.shared.work.attention.heads[NEW_KEYS + is_value * NEW_ROWS + rank])[piece]);
   }
 }
 
@@ -38,7 +38,7 @@ struct HeadRow {
     u32 position = start + row % STRIP_POSITIONS;
     bool cached = position >= context.oldest && position < fresh;
     bool is_new = position - fresh <= context.newest - fresh;
-    const bf16* staged = me.shared.heads[is_new ? NEW_KEYS + row / STRIP_POSITIONS * NEW_ROWS + position - fresh : 0];
+    const bf16* staged = me.shared.work.attention.heads[is_new ? NEW_KEYS + row / STRIP_POSITIONS * NEW_ROWS + position - fresh : 0];
     pieces = cached ? reinterpret_cast<const uint4*>(strip + row * HEAD_BYTES) : reinterpret_cast<const uint4*>(staged);
     swizzle = cached ? ::swizzle(row) : 0;
   }
@@ -54,7 +54,7 @@ struct Octet {
   float total = 0.0f;                   // this lane's share
 
   DEVICE void load(const Consumer& me, const Task& task, const Bundle& bundle, int first) {
-    const uint4* query = reinterpret_cast<const uint4*>(me.shared.heads[min(first + me.lane % 8, NEW_KEYS - 1)]);
+    const uint4* query = reinterpret_cast<const uint4*>(me.shared.work.attention.heads[min(first + me.lane % 8, NEW_KEYS - 1)]);
 #pragma unroll
     for (int i = 0; i < PIECES / 4; ++i) {
       queries[i] = ptx::load_matrices(query + 4 * i + me.lane / 8);
@@ -151,7 +151,7 @@ struct RunningSoftmax {
       float whole_total = sum_lanes<4>(octets[o].total);
       u32 query = 8 * o + me.lane / 4 - i * QUERY_GROUP;
       if (query < QUERY_GROUP) {
-        float* out = reinterpret_cast<float*>(me.shared.scratch[me.warp]) + query * HEAD_PITCH + me.lane % 4 * 2;
+        float* out = me.shared.work.attention.outputs[me.warp][query] + me.lane % 4 * 2;
 #pragma unroll
         for (int j = 0; j < PIECES; ++j) {
           *reinterpret_cast<float2*>(out + 8 * j) = {outputs[j][2 * o], outputs[j][2 * o + 1]};
@@ -181,7 +181,7 @@ DEVICE void post_attention(Consumer& me, const Task& task, int row, int kv_head,
 #pragma unroll
   for (int warp = 0; warp < CONSUMER_WARPS; ++warp) {
     float2 softmax = me.shared.softmax[warp][query];
-    float4 share = reinterpret_cast<const float4*>(me.shared.scratch[warp])[(query * HEAD_PITCH + dim) / 4];
+    float4 share = reinterpret_cast<const float4*>(me.shared.work.attention.outputs[warp][query])[dim / 4];
     float weight = ptx::exp2(softmax.x - maximum);
     total = fmaf(weight, softmax.y, total);
     y = {fmaf(weight, share.x, y.x), fmaf(weight, share.y, y.y),
@@ -254,6 +254,8 @@ DEVICE void attend_unit(Consumer& me, const Task& task, const Bundle& bundle, u3
 }
 
 DEVICE void attend(Consumer& me, const Task& task) {
+  // The last projection's sums have been read, and their memory is free.
+  me.sync();
   auto bundle_at = [&](int row) { return Bundle(me.args, me.shared, me.step, row); };
 #pragma unroll 1
   for (u32 unit = task.first; unit < task.first + task.count; ++unit) {

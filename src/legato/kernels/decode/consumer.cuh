@@ -20,7 +20,7 @@ struct Consumer {
   Tracer tracer{};
   Jitter jitter{};
   Cursor ring{};
-  int side = 0;  // of Shared::sums
+  int side = 0;  // of ProductWork::sums
   int step = 0;
   u32 live = 0;  // SPECULATIVE: Drafts::live
   const int lane = threadIdx.x % LANES;
@@ -92,6 +92,34 @@ struct Consumer {
       set_fresh_zeros(words[i], tag);
       stale[i] = wanted >> i & 1;
     }
+    refresh(words, stale, tag, address_of);
+  }
+
+  // The same in two halves, between which the first loads are in flight.
+  template <int N, class Words, class AddressOf>
+  DEVICE void request(Words (&words)[N], u64 wanted, u32 tag, AddressOf address_of) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      set_fresh_zeros(words[i], tag);
+      if (wanted >> i & 1) {
+        words[i] = ptx::peek(address_of(i));
+      }
+    }
+  }
+
+  // Of the first N words.
+  template <int N, class Words, class AddressOf>
+  DEVICE void complete(Words* words, u32 tag, AddressOf address_of) {
+    u32 stale[N];
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      stale[i] = staleness(words[i], tag);
+    }
+    refresh(words, stale, tag, address_of);
+  }
+
+  template <int N, class Words, class AddressOf>
+  DEVICE void refresh(Words* words, u32 (&stale)[N], u32 tag, AddressOf address_of) {
     watchdog.wait([&] {
 #pragma unroll
       for (int i = 0; i < N; ++i) {

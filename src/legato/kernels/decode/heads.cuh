@@ -58,7 +58,7 @@ DEVICE float4 turned(float4 a, float4 b, float4 cosine, float4 sine) {
           fmaf(a.w, cosine.w, b.w * sine.w)};
 }
 
-// A thread's part of one row of Shared::heads. PIECES lanes take a head; each takes 4 dimensions and their 4
+// A thread's part of one row of AttentionWork::heads. PIECES lanes take a head; each takes 4 dimensions and their 4
 // partners in the other half.
 struct HeadPart {
   static constexpr int HALF = HEAD_DIM / 2;
@@ -126,13 +126,13 @@ struct HeadPart {
       high = turned(high, unturned, cosine, sine);
     }
     if (wanted || is_query()) {
-      *reinterpret_cast<uint2*>(me.shared.heads[slot] + dim()) = pack_bf16(low);
-      *reinterpret_cast<uint2*>(me.shared.heads[slot] + dim() + HALF) = pack_bf16(high);
+      *reinterpret_cast<uint2*>(me.shared.work.attention.heads[slot] + dim()) = pack_bf16(low);
+      *reinterpret_cast<uint2*>(me.shared.work.attention.heads[slot] + dim() + HALF) = pack_bf16(high);
     }
   }
 };
 
-// Fills Shared::heads with the bundle's queries, and with the new keys and values that lie in the split.
+// Fills AttentionWork::heads with the bundle's queries, and with the new keys and values that lie in the split.
 DEVICE void stage_heads(Consumer& me, const Task& task, const Bundle& bundle, int kv_head, int split) {
   HeadPart parts[THREAD_HEADS];
   u32 wanted = 0;

@@ -20,35 +20,69 @@ static_assert(WARP_COLUMNS == 4 * LANES, "a lane takes 4 columns of each chunk")
 // One panel is the A of both, with the first 4 in its upper half, x and z. Two panels are the halves of two As.
 using Operands = uint4[PANELS][WARP_FRAGMENTS];
 
-// Width 1: tagged words are polled and staged in the warp's scratch, so a warp starts as soon as its
+// Width 1: tagged words are polled and staged in shared memory, so a warp starts as soon as its
 // own columns have arrived.
 struct TaggedInput {
-  static constexpr int AT_ONCE = MAX_CHUNKS < 8 ? MAX_CHUNKS : 8;
+  static constexpr int AT_ONCE = MAX_CHUNKS < 8 ? MAX_CHUNKS : HIDDEN_CHUNKS < 8 ? 8 : HIDDEN_CHUNKS;
+  uint4 words[AT_ONCE];
+  uint2 gains[HIDDEN_CHUNKS];
+  Operands operands = {};
   float squares = 0.0f;
 
   DEVICE TaggedInput(Consumer& me, const Task& task, const Product& product) {
-    const uint4* source = me.mailbox<uint4>(task.source) + threadIdx.x;
+    request(me, task, product, 0);
+    const uint2* gain = reinterpret_cast<const uint2*>(me.args.vectors + task.gain) + threadIdx.x;
+#pragma unroll
+    for (int i = 0; i < HIDDEN_CHUNKS; ++i) {
+      bool normed = task.gain != NONE && product.reaches(i, 4 * threadIdx.x);
+      gains[i] = normed ? ptx::read_once(gain + i * CONSUMERS) : uint2{BF16_ONES, BF16_ONES};
+    }
+  }
+
+  DEVICE void await(Consumer& me, const Task& task, const Product& product) {
     // Two lanes interleave their words, which puts them in the order of an operand.
-    u32* staged = reinterpret_cast<u32*>(me.shared.scratch[me.warp]) + me.lane / 2 * 4 + me.lane % 2;
+    u32* staged = reinterpret_cast<u32*>(me.shared.work.product.staged[me.warp]) + me.lane / 2 * 4 + me.lane % 2;
     if (product.chunks == HIDDEN_CHUNKS) {
-      stage_with_gain(me, task, product, source, staged);
+      stage_with_gain(me, task, staged);
     } else {
-      stage_plain(me, task, product, source, staged);
+      stage_plain(me, task, product, staged);
     }
     // Lanes read one another's staged columns.
     ptx::sync_warp();
     me.tracer.got_inputs();
-    squares = task.gain != NONE ? sum_lanes<LANES>(squares) : 0.0f;
   }
 
-  template <int N>
-  DEVICE static u32 present_chunks(const Product& product, int first) {
+  // Makes `operands` those of a chunk.
+  DEVICE void turn_to(Consumer& me, const Task&, const Product&, int, int chunk) {
+    const uint4* staged = reinterpret_cast<const uint4*>(me.shared.work.product.staged[me.warp]) + me.lane;
+#pragma unroll
+    for (int i = 0; i < WARP_FRAGMENTS; ++i) {
+      if (me.lane < ROW_LANES) {
+        operands[0][i] = staged[(chunk * WARP_FRAGMENTS + i) * ROW_LANES];
+      }
+    }
+  }
+
+  DEVICE void share_squares(Consumer& me, const Task& task, const Product&, int) const {
+    if (task.gain != NONE) {
+      float sum = sum_lanes<LANES>(squares);
+      if (me.lane == 0) {
+        me.shared.work.product.squares[me.side][0][me.warp] = sum;
+      }
+    }
+  }
+
+  DEVICE static const uint4* source(const Consumer& me, const Task& task, int chunk) {
+    return me.mailbox<uint4>(task.source) + threadIdx.x + chunk * CONSUMERS;
+  }
+
+  DEVICE void request(Consumer& me, const Task& task, const Product& product, int first) {
     u32 present = 0;
 #pragma unroll
-    for (int i = 0; i < N; ++i) {
-      present |= product.has_column(first + i, 4 * threadIdx.x) << i;
+    for (int i = 0; i < AT_ONCE; ++i) {
+      present |= (first + i < product.chunks && product.reaches(first + i, 4 * threadIdx.x)) << i;
     }
-    return present;
+    me.request(words, present, me.tag(task.source_tag), [&](int i) { return source(me, task, first + i); });
   }
 
   DEVICE static void put(u32* staged, int chunk, uint2 pairs) {
@@ -57,18 +91,8 @@ struct TaggedInput {
   }
 
   // For an input as long as the residual stream, which is the only kind that a norm applies to.
-  DEVICE void stage_with_gain(Consumer& me, const Task& task, const Product& product, const uint4* source,
-                              u32* staged) {
-    u32 present = present_chunks<HIDDEN_CHUNKS>(product, 0);
-    const uint2* gain = reinterpret_cast<const uint2*>(me.args.vectors + task.gain) + threadIdx.x;
-    uint2 gains[HIDDEN_CHUNKS];
-#pragma unroll
-    for (int i = 0; i < HIDDEN_CHUNKS; ++i) {
-      bool normed = task.gain != NONE && present >> i & 1;
-      gains[i] = normed ? ptx::read_once(gain + i * CONSUMERS) : uint2{BF16_ONES, BF16_ONES};
-    }
-    uint4 words[HIDDEN_CHUNKS];
-    me.receive(words, present, me.tag(task.source_tag), [&](int i) { return source + i * CONSUMERS; });
+  DEVICE void stage_with_gain(Consumer& me, const Task& task, u32* staged) {
+    me.complete<HIDDEN_CHUNKS>(words, me.tag(task.source_tag), [&](int i) { return source(me, task, i); });
 #pragma unroll
     for (int i = 0; i < HIDDEN_CHUNKS; ++i) {
       uint2 pairs = activation_pairs(words[i]);
@@ -77,40 +101,19 @@ struct TaggedInput {
     }
   }
 
-  DEVICE static void stage_plain(Consumer& me, const Task& task, const Product& product, const uint4* source,
-                                 u32* staged) {
+  DEVICE void stage_plain(Consumer& me, const Task& task, const Product& product, u32* staged) {
 #pragma unroll 1
     for (int first = 0; first < product.chunks; first += AT_ONCE) {
-      uint4 words[AT_ONCE];
-      u32 present = present_chunks<AT_ONCE>(product, first);
-      me.receive(words, present, me.tag(task.source_tag), [&](int i) { return source + i * CONSUMERS; });
+      if (MAX_CHUNKS > AT_ONCE && first > 0) {
+        request(me, task, product, first);
+      }
+      me.complete<AT_ONCE>(words, me.tag(task.source_tag), [&](int i) { return source(me, task, first + i); });
 #pragma unroll
       for (int i = 0; i < AT_ONCE; ++i) {
         if (first + i < product.chunks) {
-          put(staged, i, activation_pairs(words[i]));
+          put(staged, first + i, activation_pairs(words[i]));
         }
       }
-      source += AT_ONCE * CONSUMERS;
-      staged += AT_ONCE * 2 * LANES;
-    }
-  }
-
-  template <class Multiply>
-  DEVICE void for_each_chunk(Consumer& me, const Task&, const Product& product, int, Multiply multiply) {
-    if (me.lane == 0) {
-      me.shared.squares[me.side][0][me.warp] = squares;
-    }
-    const uint4* staged = reinterpret_cast<const uint4*>(me.shared.scratch[me.warp]) + me.lane;
-    Operands x = {};
-#pragma unroll 1
-    for (int chunk = 0; chunk < product.chunks; ++chunk) {
-#pragma unroll
-      for (int i = 0; i < WARP_FRAGMENTS; ++i) {
-        if (me.lane < ROW_LANES) {
-          x[0][i] = staged[(chunk * WARP_FRAGMENTS + i) * ROW_LANES];
-        }
-      }
-      multiply(x, chunk);
     }
   }
 };
@@ -118,44 +121,45 @@ struct TaggedInput {
 // Wider batches: plain bf16 goes from L2 straight to registers, a chunk ahead of its use. Shared memory could
 // not hold it beside a deep ring. A warp that waits for one load waits for all, so only one chunk's are in flight.
 struct CountedInput {
+  uint2 gains[HIDDEN_CHUNKS];
   Operands fetched = {};
-  Operands prepared;
+  Operands operands = {};
+  float2 squares[PANELS][WARP_FRAGMENTS] = {};  // what lanes 8i + 2t and 8i + 2t + 1 would sum at width 1
 
   DEVICE CountedInput(Consumer& me, const Task& task, const Product& product) {
-    if (task.gain != NONE) {
-      const uint2* gain = reinterpret_cast<const uint2*>(me.args.vectors + task.gain) + threadIdx.x;
-      uint2* staged = reinterpret_cast<uint2*>(me.shared.scratch[me.warp]) + me.lane;
+    const uint2* gain = reinterpret_cast<const uint2*>(me.args.vectors + task.gain) + threadIdx.x;
 #pragma unroll
-      for (int chunk = 0; chunk < HIDDEN_CHUNKS; ++chunk) {
-        bool present = product.has_column(chunk, 4 * threadIdx.x);
-        staged[chunk * LANES] = present ? ptx::read_once(gain + chunk * TILE_COLUMNS / 4) : uint2{};
-      }
+    for (int chunk = 0; chunk < HIDDEN_CHUNKS; ++chunk) {
+      bool present = task.gain != NONE && product.reaches(chunk, 4 * threadIdx.x);
+      gains[chunk] = present ? ptx::read_once(gain + chunk * TILE_COLUMNS / 4) : uint2{};
     }
-    // Its barrier also lets lanes read one another's staged gains.
-    me.await_counter(task);
-    me.tracer.got_inputs();
-    fetch(me, task, product, 0, fetched);
   }
 
-  template <class Multiply>
-  DEVICE void for_each_chunk(Consumer& me, const Task& task, const Product& product, int group, Multiply multiply) {
-    bool first_group = group == product.first;
-    bool sums_squares = first_group && task.gain != NONE;
-    // What lanes 8i + 2t and 8i + 2t + 1 would sum at width 1, for t = lane % ROW_LANES.
-    float2 squares[PANELS][WARP_FRAGMENTS] = {};
-#pragma unroll 1
-    for (int chunk = 0; chunk < product.chunks; ++chunk) {
-      if (sums_squares) {
-        add_to(squares, fetched);
-      }
-      prepare(me, chunk, task.gain != NONE);
-      bool wraps = chunk + 1 == product.chunks;
-      if (!wraps || (chunk > 0 && group + GROUP_BLOCKS < product.end)) {
-        fetch(me, task, product, wraps ? 0 : chunk + 1, fetched);
-      }
-      multiply(prepared, chunk);
+  DEVICE void await(Consumer& me, const Task& task, const Product& product) {
+    me.await_counter(task);
+    me.tracer.got_inputs();
+#pragma unroll
+    for (int chunk = 0; chunk < HIDDEN_CHUNKS; ++chunk) {
+      reinterpret_cast<uint2*>(me.shared.work.product.staged[me.warp])[chunk * LANES + me.lane] = gains[chunk];
     }
-    if (sums_squares) {
+    fetch(me, task, product, 0, fetched);
+    // Lanes read one another's staged gains.
+    ptx::sync_warp();
+  }
+
+  DEVICE void turn_to(Consumer& me, const Task& task, const Product& product, int group, int chunk) {
+    if (group == product.first && task.gain != NONE) {
+      add_to(squares, fetched);
+    }
+    prepare(me, chunk, task.gain != NONE);
+    bool wraps = chunk + 1 == product.chunks;
+    if (!wraps || (chunk > 0 && group + GROUP_BLOCKS < product.end)) {
+      fetch(me, task, product, wraps ? 0 : chunk + 1, fetched);
+    }
+  }
+
+  DEVICE void share_squares(Consumer& me, const Task& task, const Product& product, int group) const {
+    if (group == product.first && task.gain != NONE) {
       share(me, squares);
     }
   }
@@ -175,7 +179,7 @@ struct CountedInput {
       const uint4* source = me.mailbox<uint4>(task.source + (offset + product.first_column(chunk) + column) / 2);
 #pragma unroll
       for (int i = 0; i < WARP_FRAGMENTS; ++i) {
-        bool present = live && (WHOLE_TILES || product.has_column(chunk, column + i * FRAGMENT_COLUMNS));
+        bool present = live && product.reaches(chunk, column + i * FRAGMENT_COLUMNS);
         if (present) {
           x[panel][i] = ptx::fetch(source + i * ROW_LANES);
         } else if (HAS_EXPERTS || !WHOLE_TILES) {  // otherwise only idle rows are absent, and they stay zero
@@ -202,7 +206,7 @@ struct CountedInput {
       arrange([](int, uint4 words) { return words; });
       return;
     }
-    const uint4* gains = reinterpret_cast<const uint4*>(me.shared.scratch[me.warp]) + me.lane % ROW_LANES;
+    const uint4* gains = reinterpret_cast<const uint4*>(me.shared.work.product.staged[me.warp]) + me.lane % ROW_LANES;
     arrange([&](int fragment, uint4 words) -> uint4 {
       uint4 gain = gains[(chunk * WARP_FRAGMENTS + fragment) * ROW_LANES];
       return {ptx::multiply_bf16(words.x, gain.x), ptx::multiply_bf16(words.y, gain.y),
@@ -217,10 +221,10 @@ struct CountedInput {
       uint4 upper = scale(i, fetched[0][i]);
       uint4 lower = scale(i, fetched[PANELS - 1][i]);
       if constexpr (PANELS == 1) {
-        prepared[0][i] = {upper.x, upper.z, upper.y, upper.w};
+        operands[0][i] = {upper.x, upper.z, upper.y, upper.w};
       } else {
-        prepared[0][i] = {upper.x, lower.x, upper.y, lower.y};
-        prepared[PANELS - 1][i] = {upper.z, lower.z, upper.w, lower.w};
+        operands[0][i] = {upper.x, lower.x, upper.y, lower.y};
+        operands[PANELS - 1][i] = {upper.z, lower.z, upper.w, lower.w};
       }
     }
   }
@@ -236,7 +240,7 @@ struct CountedInput {
       }
       if (me.lane % ROW_LANES == 0) {
         int row = panel * PANEL_ROWS + me.lane / ROW_LANES;
-        me.shared.squares[me.side][row][me.warp] = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+        me.shared.work.product.squares[me.side][row][me.warp] = (sums[0] + sums[1]) + (sums[2] + sums[3]);
       }
     }
   }

@@ -10,18 +10,26 @@ struct Tracer {
   u32 start = 0;
   u32 inputs_ready = 0;
   u32 tile_wait = 0;
+  u32 head_start = 0;  // what it did before it asked for its inputs counts as coming after them
 
   DEVICE void begin_task() {
     if constexpr (TRACE) {
       start = ptx::nanoseconds();
       inputs_ready = start;
       tile_wait = 0;
+      head_start = 0;
+    }
+  }
+
+  DEVICE void await_inputs() {
+    if constexpr (TRACE) {
+      head_start = ptx::nanoseconds() - start;
     }
   }
 
   DEVICE void got_inputs() {
     if constexpr (TRACE) {
-      inputs_ready = ptx::nanoseconds();
+      inputs_ready = ptx::nanoseconds() - head_start;
     }
   }
 

@@ -58,10 +58,8 @@ struct Product {
 
   DEVICE int first_column(u32 chunk) const { return (joins_experts ? chunk % EXPERT_CHUNKS : chunk) * TILE_COLUMNS; }
 
-  // Whether a chunk exists, and reaches this far into its tile.
-  DEVICE bool has_column(int chunk, int column) const {
-    return chunk < chunks && (WHOLE_TILES || first_column(chunk) + column < columns);
-  }
+  // Whether a chunk reaches this far into its tile.
+  DEVICE bool reaches(int chunk, int column) const { return WHOLE_TILES || first_column(chunk) + column < columns; }
 
   template <class Codec>
   DEVICE u32 tile_bytes(int chunk) const {

@@ -10,13 +10,13 @@ DEVICE float2 add_warps(const Consumer& me, int row, bool normed) {
   float2 y = {};
 #pragma unroll
   for (int warp = 0; warp < CONSUMER_WARPS; ++warp) {
-    float2 share = reinterpret_cast<const float2*>(me.shared.sums[me.side][warp][row])[me.lane];
+    float2 share = reinterpret_cast<const float2*>(me.shared.work.product.sums[me.side][warp][row])[me.lane];
     y = {y.x + share.x, y.y + share.y};
   }
   if (!normed) {
     return y;
   }
-  const float4* shares = reinterpret_cast<const float4*>(me.shared.squares[me.side][row]);
+  const float4* shares = reinterpret_cast<const float4*>(me.shared.work.product.squares[me.side][row]);
   float4 low = shares[0];
   float4 high = shares[1];
   float squares = ((low.x + low.y) + (low.z + low.w)) + ((high.x + high.y) + (high.z + high.w));
@@ -54,6 +54,13 @@ DEVICE void finish_pair(Consumer& me, const Task& task, const Product& product, 
 DEVICE void project(Consumer& me, const Task& task) {
   Product product(task, me.shared.routing);
   Input input(me, task, product);
+  // The first tiles are decoded while the input is on its way.
+  TilePair pair = {};
+  if (product.first < product.end) {
+    pair.take(me, product, product.first, 0);
+  }
+  me.tracer.await_inputs();
+  input.await(me, task, product);
 #pragma unroll 1
   for (int group = product.first; group < product.end; group += GROUP_BLOCKS) {
     int blocks = min(GROUP_BLOCKS, product.end - group);
@@ -63,11 +70,7 @@ DEVICE void project(Consumer& me, const Task& task) {
     if (task.bias != NONE && finishes && me.warp < WIDTH) {
       bias = ptx::read(reinterpret_cast<const u32*>(me.args.vectors + task.bias + output));
     }
-    with_codec(product.packed, [&](auto codec) {
-      input.for_each_chunk(me, task, product, group, [&](const Operands& x, int chunk) {
-        multiply<decltype(codec)>(me, product, x, chunk, blocks);
-      });
-    });
+    multiply(me, task, product, input, pair, group);
     // All sums of this side are written, and any other side has been added up.
     me.sync();
     me.for_own_rows([&](int row) {

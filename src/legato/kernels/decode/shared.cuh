@@ -8,7 +8,7 @@ constexpr int CONSUMERS = CONSUMER_WARPS * LANES;
 constexpr int GROUP_ROWS = GROUP_BLOCKS * BLOCK_ROWS;
 constexpr int HEAD_PITCH = HEAD_DIM + HEAD_PADDING;
 
-// Shared::heads has a bundle's queries, then the keys of its sequence's rows, then their values.
+// AttentionWork::heads has a bundle's queries, then the keys of its sequence's rows, then their values.
 constexpr int NEW_ROWS = SPECULATIVE ? WIDTH : 1;
 constexpr int NEW_KEYS = BUNDLE_ROWS * QUERY_GROUP;
 constexpr int NEW_VALUES = NEW_KEYS + NEW_ROWS;
@@ -56,15 +56,27 @@ struct Drafts {
   int ends[NEW_ROWS];         // nothing can follow what was drawn
 };
 
-struct Shared {
-  alignas(128) u8 ring[SLOTS][SLOT_BYTES];
-  alignas(16) u8 scratch[CONSUMER_WARPS][SCRATCH_BYTES];
+struct ProductWork {
+  alignas(16) u8 staged[CONSUMER_WARPS][STAGED_BYTES];  // each warp's columns of an input or a gain
 
   // Each warp's share of a group of rows. With two sides, one is added up while the other is filled.
   alignas(16) float sums[SIDES][CONSUMER_WARPS][WIDTH][GROUP_ROWS + SUMS_PADDING];
   alignas(16) float squares[SIDES][WIDTH][CONSUMER_WARPS];
+};
 
-  alignas(16) bf16 heads[STAGED_HEADS][HEAD_PITCH];  // of one KV head
+struct AttentionWork {
+  alignas(16) float outputs[CONSUMER_WARPS][QUERY_GROUP][HEAD_PITCH];  // each warp's share, for one row
+  alignas(16) bf16 heads[STAGED_HEADS][HEAD_PITCH];                    // of one KV head
+};
+
+union Work {
+  ProductWork product;
+  AttentionWork attention;
+};
+
+struct Shared {
+  alignas(128) u8 ring[SLOTS][SLOT_BYTES];
+  Work work;
   alignas(8) float2 softmax[CONSUMER_WARPS][QUERY_GROUP];  // each warp's maximum and total
   alignas(8) float2 qk_squares[CONSUMER_WARPS];
   alignas(16) float residual[WIDTH][RESIDUAL_ROWS];  // only the warp that finishes a row touches it

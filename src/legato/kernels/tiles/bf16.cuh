@@ -28,9 +28,9 @@ struct Bf16Codec {
 
   DEVICE static uint4 widen(Codes codes, Header) { return codes; }
 
-  // A format may leave a factor out of the widened weights. These two apply it: to the lane's pair of an
-  // mma's sums, or else to its weights, at the price of rounding them.
-  DEVICE static float2 scale_sums(float2 sums, Header) { return sums; }
+  // A format may leave a factor out of the widened weights. It is for the lane's pair of an mma's sums, or
+  // else for the weights, at the price of rounding them.
+  DEVICE static float2 scale_of_sums(Header) { return {1.0f, 1.0f}; }
 
   DEVICE static uint4 scale_weights(uint4 weights, Header) { return weights; }
 };

@@ -37,9 +37,7 @@ struct Fp8Codec {
     return ptx::multiply_bf16((__byte_perm(codes, 0, selector) * 16 + 0x78007800) & 0x87f087f0, TWO_TO_THE_120);
   }
 
-  DEVICE static float2 scale_sums(float2 sums, Header header) {
-    return {sums.x * header.of_sums.x, sums.y * header.of_sums.y};
-  }
+  DEVICE static float2 scale_of_sums(Header header) { return header.of_sums; }
 
   DEVICE static uint4 scale_weights(uint4 weights, Header header) {
     auto scaled = [&](u32 pair) {

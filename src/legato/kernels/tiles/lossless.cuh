@@ -14,6 +14,7 @@ struct LosslessCodec {
     u32 scale;
   };
 
+  // A fragment has each of these three words for all the lanes, and then the next.
   struct Codes {
     uint2 low;  // each code's lower byte
     u32 high;   // the sign and three bits of exponent of the first four, with those of the others between
@@ -24,7 +25,20 @@ struct LosslessCodec {
   }
 
   DEVICE static Codes codes(const u8* fragment, int lane) {
-    return {element<uint2>(fragment, lane), element<u32>(fragment + FRAGMENT_WEIGHTS, lane)};
+    return {{element<u32>(fragment, lane), element<u32>(fragment, 32 + lane)}, element<u32>(fragment, 64 + lane)};
+  }
+
+  // Each load takes a word of four fragments, since it is their number that costs time.
+  template <class FragmentAt>
+  DEVICE static void four_from_shared(Codes (&codes)[4], FragmentAt fragment_at, int lane) {
+    const u8* row = fragment_at(lane / 8) + lane % 8 * 16;
+    uint4 first = ptx::load_matrices(row);
+    uint4 second = ptx::load_matrices(row + 128);
+    uint4 high = ptx::load_matrices(row + 256);
+    codes[0] = {{first.x, second.x}, high.x};
+    codes[1] = {{first.y, second.y}, high.y};
+    codes[2] = {{first.z, second.z}, high.z};
+    codes[3] = {{first.w, second.w}, high.w};
   }
 
   DEVICE static uint4 widen(Codes codes, Header header) {
@@ -70,7 +84,7 @@ struct LosslessCodec {
     }
   };
 
-  DEVICE static float2 scale_sums(float2 sums, Header) { return sums; }
+  DEVICE static float2 scale_of_sums(Header) { return {1.0f, 1.0f}; }
 
   DEVICE static uint4 scale_weights(uint4 weights, Header) { return weights; }
 

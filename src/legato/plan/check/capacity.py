@@ -8,11 +8,11 @@ from legato.plan.check.work import RESIDUAL_OPS
 from legato.plan.layout import WeightLayout
 from legato.plan.limits import kernel_refusal
 from legato.plan.program import Program
-from legato.plan.shared_memory import MIN_SLOTS, attention_bytes, fixed_bytes, input_bytes, staged_columns
+from legato.plan.shared_memory import MIN_SLOTS, fixed_bytes, input_bytes, staged_columns
 
 _MAX_WORKERS = 480  # a lane of SAMPLE has 31 bits for the halves of messages that it awaits
 _MMA_ROWS = 16
-_SCRATCH_ALIGNMENT = 16  # bytes
+_STAGED_ALIGNMENT = 16  # bytes
 _VECTOR_ALIGNMENT = 4  # elements: gains are loaded four at a time
 
 
@@ -62,16 +62,15 @@ def _check_ring(program: Program) -> None:
 
 def _check_shared_memory(program: Program, queues: list[list[Placed]]) -> None:
     shared, columns = program.shared, staged_columns(program.spec, program.width)
-    _check_fits(f"a vector of {columns}", input_bytes(columns), shared.scratch_bytes, "bytes of scratch")
+    _check_fits(f"a vector of {columns}", input_bytes(columns), shared.staged_bytes, "bytes to be staged")
     residuals = (placed for queue in queues for placed in queue if placed.task.op in RESIDUAL_OPS)
     if tallest := max(residuals, key=lambda placed: placed.task.count, default=None):
         _check_fits(tallest, tallest.task.count * BLOCK_ROWS, shared.residual_rows, "residual rows")
-    _check_fits("ATTEND", attention_bytes(program.spec), shared.scratch_bytes, "bytes of scratch")
-    if shared.scratch_bytes % _SCRATCH_ALIGNMENT:
-        raise UnsafeProgramError(f"{shared.scratch_bytes} bytes of scratch misalign the second warp's")
+    if shared.staged_bytes % _STAGED_ALIGNMENT:
+        raise UnsafeProgramError(f"{shared.staged_bytes} staged bytes misalign the second warp's")
     used = (
         fixed_bytes(
-            program.spec, program.width, shared.scratch_bytes, shared.residual_rows, program.speculative
+            program.spec, program.width, shared.staged_bytes, shared.residual_rows, program.speculative
         )
         + shared.slots * SLOT_BYTES
     )
