@@ -27,7 +27,7 @@ def with_escapes(weights, seed=0):
 
 
 def patterns_among_weights(columns=1056, seed=0):
-    """Each pattern lies once among ordinary weights, as a code or an escape, or in a tile with an extension."""
+    """Each pattern twice, in the first 256 rows, above ordinary weights with a few escapes."""
     generator = torch.Generator().manual_seed(seed)
     patterns = every_pattern()
     by_size = patterns[(patterns.view(torch.int16) & 0x7FFF).argsort(stable=True)]

@@ -31,7 +31,7 @@ def through_the_codec(tiles):
 @settings(max_examples=12)
 @given(top=st.integers(0, 255), seed=st.integers(0, 2**16), per_tile=st.sampled_from([8, 64]))
 def test_every_pattern_round_trips_beside_any_largest_weight(top, seed, per_tile):
-    """With 8 patterns in a tile, those that are no code are escapes; with 64, most tiles need an extension."""
+    """With 8 patterns a tile, those that are no code are escapes; with 64, tiles need extensions."""
     patterns = every_pattern()[torch.randperm(2**16, generator=torch.Generator().manual_seed(seed))]
     tiles = torch.zeros(2**16 // per_tile, 1, 8, 32, dtype=torch.bfloat16)
     tiles.view(torch.int16)[..., 31] = top << 7

@@ -171,7 +171,7 @@ class KernelBackend(Backend):
         yield [*map(self._confirm_fault, members, gained, runs)]
 
     def _confirm_fault(self, member: Member, gained: Sequence[int], run: Run) -> Run:
-        """A later draft's value that is not finite spoils its whole bundle, so a plain step has the last word."""
+        """A later draft's NaN spoils its whole bundle, so a plain step has the last word."""
         if not (run.picks[-1].fault and run.drafted):
             return run
         row = Row(member.row.position + len(gained), member.row.pages)

@@ -74,7 +74,7 @@ def check_quantization(requested: object) -> None:
 def choose_quantization(
     choice: BackendChoice, checkpoint: "Checkpoint", requested: str | None
 ) -> "Checkpoint":
-    """The checkpoint as it is to be held. By default no weight changes, and the kernel reads the fewest bytes."""
+    """The checkpoint as it is to be held. The default changes no weight."""
     check_quantization(requested)
     if requested is None:
         requested = checkpoint.quantization

@@ -41,7 +41,7 @@ def quantize(rows: Tensor, scaling: Scaling) -> Fp8Tensor:
         largest = magnitudes.amax(1, keepdim=True).float()
     else:
         blocks = F.pad(magnitudes, (0, -columns % BLOCK, 0, -count % BLOCK))
-        largest = blocks.unflatten(1, (-1, BLOCK)).unflatten(0, (-1, BLOCK)).amax((1, 3)).float()
+        largest = blocks.reshape(len(blocks) // BLOCK, BLOCK, -1, BLOCK).amax((1, 3)).float()
         largest = largest.repeat_interleave(BLOCK, dim=0)[:count]
     scales = _next_power_of_two((largest / _LARGEST_CODE).clamp_min(_SMALLEST_SCALE))
     scales = scales.where(largest.isfinite(), torch.nan)

@@ -184,5 +184,5 @@ def _difference(start: int, run: Run, wanted: Run) -> str | None:
             return f"got token {ours.token} at position {position}, but plain decoding gives {plain.token}"
         if ours != plain:
             return f"got other logprobs at position {position} than plain decoding gives"
-    ours, due = (f"{len(each.picks) - 1} of {each.drafted}" for each in (run, wanted))
-    return None if ours == due else f"accepted {ours} drafts at position {start}, not {due}"
+    got, due = (f"{len(each.picks) - 1} of {each.drafted}" for each in (run, wanted))
+    return None if got == due else f"accepted {got} drafts at position {start}, not {due}"

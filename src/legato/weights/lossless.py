@@ -118,9 +118,8 @@ def _power_at(indices: Tensor, powers: Tensor, tiles: Tensor) -> Tensor:
 def _pack_codes(codes: Tensor) -> Tensor:
     """Each 8 codes make three words: two of lower bytes, and one of upper bits. Like words lie together."""
     codes = codes.flatten(2)
-    first, second = (codes >> 8).to(torch.uint8).view(torch.int32).unflatten(-1, (-1, 2)).unbind(-1)
-    high = first | _rotate_left(second, 28)
-    low = codes.to(torch.uint8).view(torch.int32)
+    low, upper = (part.to(torch.uint8).view(torch.int32) for part in (codes, codes >> 8))
+    high = upper[..., 0::2] | _rotate_left(upper[..., 1::2], 28)
     return torch.cat([low[..., 0::2], low[..., 1::2], high], dim=-1).view(torch.uint8)
 
 
@@ -143,5 +142,5 @@ def _pack_extensions(nibbles: Tensor) -> Tensor:
 
 
 def _unpack_extensions(packed: Tensor) -> Tensor:
-    pairs = torch.stack([packed & 15, packed >> 4], dim=-1).unflatten(1, (-1, 2, 2))
+    pairs = torch.unflatten(torch.stack([packed & 15, packed >> 4], dim=-1), 1, (-1, 2, 2))
     return pairs.permute(0, 1, 3, 4, 2).contiguous().short()

@@ -30,7 +30,7 @@ class _Tiles(NamedTuple):
 
     def of(self, matrix: Tensor) -> Tensor:
         """Their part of a matrix in fragments, as [row block][tile][fragment][row][column]."""
-        return matrix[self.blocks, self.fragments].unflatten(1, self.payloads.shape[1:3])
+        return torch.unflatten(matrix[self.blocks, self.fragments], 1, self.payloads.shape[1:3])
 
 
 class Packed:
@@ -58,7 +58,7 @@ class Packed:
         fragments = self.data.new_zeros(self._shape, dtype=torch.bfloat16)
         for tiles in self._tiles() if keep else ():
             weights = lossless.decode(tiles.headers.flatten(0, 1), tiles.payloads.flatten(0, 1), self.data)
-            tiles.of(fragments).copy_(weights.unflatten(0, tiles.headers.shape[:2]))
+            tiles.of(fragments).copy_(weights.view(tiles.of(fragments).shape))
         return fragments
 
     def write_lossless(self, fragments: Tensor) -> None:
@@ -88,7 +88,7 @@ class Packed:
         scale_columns = -(-self.matrix.columns // BLOCK) if by_blocks else 1
         scales = codes.new_zeros(len(codes), scale_columns, BLOCK_ROWS, 1, dtype=torch.float32)
         for tiles in self._tiles() if keep else ():
-            tiles.of(codes).copy_(tiles.payloads.unflatten(-1, self._shape[2:]))
+            tiles.of(codes).copy_(tiles.payloads.view(tiles.of(codes).shape))
             held, place = self._scales(tiles, scales)
             place.copy_(held.repeat(1, 1, 1, BLOCK_ROWS // 2) if by_blocks else held[:, :1])
         return codes, scales
@@ -102,7 +102,7 @@ class Packed:
     def _scales(self, tiles: _Tiles, scales: Tensor) -> tuple[Tensor, Tensor]:
         """Those in the headers, and their place in `scales`: [row block][tile][scale column][row].
 
-        By blocks, a header holds only two rows' scales: the even rows' and the odd rows', as gate and up differ.
+        By blocks, a header holds only the even rows' scale and the odd rows', as gate and up differ.
         """
         held, rows = tiles.headers.view(torch.float32), scales[tiles.blocks, ..., 0]
         if self.format is Format.FP8_ROWS:
@@ -110,8 +110,8 @@ class Packed:
         first, stop = (
             -(-end * FRAGMENT_COLUMNS // BLOCK) for end in (tiles.fragments.start, tiles.fragments.stop)
         )
-        place = rows[:, first:stop].unflatten(1, (held.shape[1], -1))
-        return held.unflatten(-1, (-1, 2))[:, :, : place.shape[2]], place
+        place = rows[:, first:stop].view(*held.shape[:2], -1, BLOCK_ROWS)
+        return held.view(*held.shape[:2], -1, 2)[:, :, : place.shape[2]], place
 
     def _tiles(self) -> Iterator[_Tiles]:
         """All of them, in slabs that bound the temporaries. Each row block may end with a short one."""
@@ -126,8 +126,10 @@ class Packed:
         for rows in (slice(first, first + step) for first in range(0, blocks, step)):
             for own, place in kinds:
                 if count := -(-(own.stop - own.start) // _TILE_FRAGMENTS):
-                    tiles = by_block[rows, place].unflatten(1, (count, -1))
-                    payloads = tiles[..., HEADER_BYTES:].unflatten(-1, (-1, self.format.fragment_bytes))
+                    tiles = torch.unflatten(by_block[rows, place], 1, (count, -1))
+                    payloads = torch.unflatten(
+                        tiles[..., HEADER_BYTES:], -1, (-1, self.format.fragment_bytes)
+                    )
                     yield _Tiles(tiles[..., :HEADER_BYTES].view(torch.int32), payloads, rows, own)
 
 
@@ -144,7 +146,7 @@ def pack(rows: Tensor, matrix: Matrix, format: Format) -> Packed:
 
 def block_view(fragments: Tensor, matrix: Matrix) -> Tensor:
     """[expert][row block][row][fragment][column]"""
-    return fragments.transpose(1, 2).unflatten(0, (matrix.experts, matrix.blocks))
+    return torch.unflatten(fragments.transpose(1, 2), 0, (matrix.experts, matrix.blocks))
 
 
 def _row_major(fragments: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from legato.weights.parts import PartWriter, Source
 
 
 class PlainWeights(Weights):
-    """Fused and padded like the tiles, so that a task's row blocks are a slice of a matrix. None ever moves."""
+    """Fused and padded like the tiles, so that a task's row blocks are a slice of a matrix."""
 
     def __init__(self, checkpoint: Checkpoint, layout: WeightLayout, device: torch.device | str) -> None:
         super().__init__(checkpoint, layout, device)
