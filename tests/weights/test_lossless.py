@@ -1,6 +1,7 @@
 """Packing into 12 bits loses nothing, whatever the weights are."""
 
 import logging
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -86,6 +87,23 @@ def test_a_matrix_that_packs_badly_stays_bf16_until_it_packs_well(tiny_model, ca
 
     weights.update({"layers.0.k": good})
     assert torch.equal(weights.packed["layers.0.qkv"].data, before)
+
+
+@pytest.mark.parametrize("before", [Format.LOSSLESS, Format.BF16])
+def test_running_out_of_memory_while_packing_leaves_a_whole_matrix(before):
+    torch.manual_seed(0)
+    old, new = (with_escapes(torch.randn(320, 1056).bfloat16(), seed) for seed in range(2))
+    own = pack(old, Matrix(("w",), False, *old.shape, index=0), before)
+    fragments = pack(new, own.matrix, Format.BF16).read_bf16()
+    # The whole tiles are written, and the short ones are not.
+    first = lossless.encode(fragments[:, :32], Format.LOSSLESS.block_bytes(1056) * 40)
+    failing = patch.object(lossless, "encode", side_effect=[first, torch.OutOfMemoryError])
+    with failing, pytest.raises(torch.OutOfMemoryError):
+        own.write_lossless(fragments)
+    assert same_bits(own.unpack(), new)
+
+    own.write_lossless(own.read_bf16())
+    assert torch.equal(own.data, packed(new).data)
 
 
 @pytest.mark.slow

@@ -1,10 +1,12 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from tiny_models import TINY, write_config
+from fp8_models import save_fp8
+from tiny_models import TINY, save_model, write_config
 
 from legato.checkpoint import slicing
 from legato.checkpoint.checkpoint import QUANTIZATIONS, open_checkpoint
+from legato.errors import CheckpointError
 from legato.plan.layout import WeightLayout
 from legato.weights.plain import PlainWeights
 from legato.weights.tiled import TiledWeights
@@ -76,6 +78,19 @@ def test_dummy_weights_load_even_where_parts_start_within_a_row_block(tmp_path, 
     checkpoint = open_checkpoint(write_config(config, tmp_path), "dummy")
     layout = WeightLayout(checkpoint.spec)
     assert_holds_matrices(TiledWeights(checkpoint, layout, device), checkpoint, layout, torch.device(device))
+
+
+@pytest.mark.parametrize("width", [100, 99])
+def test_block_scales_that_change_within_a_tile_are_refused(tmp_path, width):
+    """An expert's up rows lie below its gate rows, so their second scale starts at row 128 - width."""
+    config = TINY["granite-moe"] | {"intermediate_size": width, "num_hidden_layers": 1}
+    folder = save_fp8(save_model(config, tmp_path / "bf16"), tmp_path / "fp8", "blocks")
+    if width % 4:
+        with pytest.raises(CheckpointError, match=r"scales of layers\.0\.experts\.0\.gate"):
+            load(TiledWeights, folder, quantization="fp8")
+    else:
+        checkpoint, layout, weights = load(TiledWeights, folder, quantization="fp8")
+        assert_holds_matrices(weights, checkpoint, layout)
 
 
 @pytest.mark.parametrize("terminal", [False, True])
