@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from fp8_models import save_fp8
 from tiny_models import TINY, save_model, write_config
 
+from legato.backends.select import BackendChoice, weight_bytes
 from legato.checkpoint import slicing
 from legato.checkpoint.checkpoint import QUANTIZATIONS, open_checkpoint
 from legato.errors import CheckpointError
@@ -78,6 +79,14 @@ def test_dummy_weights_load_even_where_parts_start_within_a_row_block(tmp_path, 
     checkpoint = open_checkpoint(write_config(config, tmp_path), "dummy")
     layout = WeightLayout(checkpoint.spec)
     assert_holds_matrices(TiledWeights(checkpoint, layout, device), checkpoint, layout, torch.device(device))
+
+
+@pytest.mark.parametrize("quantization", QUANTIZATIONS)
+def test_weights_take_the_bytes_that_were_planned(tiny_model, quantization):
+    checkpoint, _, weights = load(TiledWeights, tiny_model("granite-moe"), quantization=quantization)
+    held = [weights.vectors, *(own.data for own in weights.distinct)]
+    planned = weight_bytes(BackendChoice("emulator", "cpu", "under test"), checkpoint)
+    assert sum(tensor.untyped_storage().nbytes() for tensor in held) == planned
 
 
 @pytest.mark.parametrize("width", [100, 99])
