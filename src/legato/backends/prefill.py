@@ -10,7 +10,6 @@ from torch import Tensor
 
 from legato.backends.protocol import Pick, Row
 from legato.checkpoint.spec import ExpertsSpec, ModelSpec
-from legato.ops.attention import attend, first_seen
 from legato.ops.experts import RouteObserver, Routing, mix_experts, route, router_logits
 from legato.ops.kv_cache import KvStore, covering_pages, page_slots
 from legato.ops.layer import (
@@ -25,6 +24,7 @@ from legato.ops.layer import (
 )
 from legato.ops.logprobs import score_tokens
 from legato.ops.rope import rotate
+from legato.ops.sdpa import attend, first_seen
 from legato.plan.layout import padded
 from legato.weights.protocol import Weights
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from legato.checkpoint.spec import ExpertsSpec
-from legato.ops.attention import attend_one, first_seen
 from legato.ops.experts import route, router_logits
 from legato.ops.kv_cache import PlainKvCache
 from legato.ops.layer import clipped, head_gains, qk_normed, rms_norm, split_heads, swiglu, turned_heads
+from legato.ops.sdpa import attend_one, first_seen
 from legato.plan.abi import BLOCK_ROWS, NONE, PROJECTIONS, Op, Task
 from legato.plan.layout import padded
 from legato.plan.program import Program

@@ -49,6 +49,11 @@ class Cubin:
     def stack_bytes(self) -> int:
         return self._most(r"(\d+) bytes (?:stack frame|cumulative stack size)")
 
+    @property
+    def serialises_wgmma(self) -> bool:
+        """Whether ptxas gave up on overlapping the tensor cores' products, or added waits of its own."""
+        return bool(re.search(r"wgmma.*serialized|warpgroup\.(wait|arrive) is injected", self.log))
+
     def _most(self, pattern: str) -> int:
         figures = re.findall(pattern, self.log)
         if not figures:

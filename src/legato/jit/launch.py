@@ -39,7 +39,7 @@ class Kernel:
         addresses = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
         stream = torch.cuda.current_stream(self._device).cuda_stream
         launch = (self._function, *blocks, threads, 1, 1, self.shared_bytes, stream)
-        with _entered(self._device):
+        with entered(self._device):
             if cooperative:
                 self._require_resident(math.prod(blocks), threads)
                 call(cuda.cuLaunchCooperativeKernel, *launch, ctypes.addressof(addresses))
@@ -71,7 +71,7 @@ def _primary_context(device: int) -> Any:
 
 
 @contextmanager
-def _entered(device: int) -> Iterator[None]:
+def entered(device: int) -> Iterator[None]:
     """A new thread has no context until torch needs one there, and another may be on a different GPU."""
     cuda = driver()
     call(cuda.cuCtxPushCurrent, _primary_context(device))
@@ -85,7 +85,7 @@ def _entered(device: int) -> Iterator[None]:
 def _load(image: bytes, name: str, shared_bytes: int, device: int) -> Any:
     """Modules stay loaded: a queued launch or a captured graph may outlive its Kernel."""
     cuda = driver()
-    with _entered(device):
+    with entered(device):
         most = device_attribute(device, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         if shared_bytes > most:
             raise DeviceError(f"{name} needs {shared_bytes} bytes of shared memory, but an SM has {most}")

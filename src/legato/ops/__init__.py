@@ -1,1 +1,21 @@
-"""Layer arithmetic on torch tensors, shared by prefill and the torch backend."""
+"""Torch ops on Hopper's tensor cores. The other modules here are the engine's own layer arithmetic."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+# No module here may share an op's name: importing it would replace the op.
+_MODULES = {"attention": "attention_op", "paged_attention": "attention_op"}
+
+if TYPE_CHECKING:
+    from legato.ops.attention_op import attention, paged_attention
+else:
+
+    def __getattr__(name: str) -> object:
+        # Registering an op with torch takes time that the engine's modules need not spend.
+        if name in _MODULES:
+            globals()[name] = getattr(import_module(f"legato.ops.{_MODULES[name]}"), name)
+            return globals()[name]
+        raise AttributeError(f"module 'legato.ops' has no attribute {name!r}")
+
+
+__all__ = ["attention", "paged_attention"]

@@ -3,7 +3,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from legato.checkpoint.spec import AttentionSpec, RopeSpec
-from legato.ops.attention import attend
+from legato.ops.sdpa import attend
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

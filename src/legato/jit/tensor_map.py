@@ -1,0 +1,74 @@
+"""Tensor maps, by which the copy engine moves boxes of a tensor to shared memory."""
+
+import ctypes
+import functools
+
+import torch
+from torch import Tensor
+
+from legato.errors import InputError
+from legato.jit.bindings import call, driver
+from legato.jit.launch import entered
+
+ALIGNMENT = 16  # bytes, of a tensor's address and of every stride but the last
+SLAB_COLUMNS = 64  # of bf16: the widest box that can be swizzled
+
+_TYPES = {torch.bfloat16: "BFLOAT16", torch.float32: "FLOAT32", torch.uint8: "UINT8"}
+
+
+class TensorMap(ctypes.Structure):
+    """`ptx::TensorMap`, as an argument of `Kernel.launch`. It does not keep its tensor alive."""
+
+    _fields_ = (("opaque", ctypes.c_uint64 * 16),)
+
+
+def is_mappable(tensor: Tensor) -> bool:
+    *outer, (_, last) = zip(tensor.shape, tensor.stride(), strict=True)
+    strides = [stride * tensor.itemsize for size, stride in outer if size > 1]
+    aligned = all(stride > 0 and stride % ALIGNMENT == 0 for stride in strides)
+    return last == 1 and aligned and tensor.data_ptr() % ALIGNMENT == 0
+
+
+def tensor_map(tensor: Tensor, box: tuple[int, ...], swizzle: bool = True) -> TensorMap:
+    """`box` is in torch's order of dimensions, and a kernel's coordinates are in the reverse.
+
+    A box lands densely. With `swizzle`, its rows must be 128 bytes, and it lands as a slab of wgmma.cuh.
+    """
+    if not is_mappable(tensor):
+        raise InputError(
+            f"the copy engine needs dense rows that start at multiples of {ALIGNMENT} bytes, "
+            f"not strides {tensor.stride()} from address {tensor.data_ptr():#x}"
+        )
+    layout = tensor.dtype, tuple(tensor.shape), tensor.stride()
+    return _encode(tensor.device.index, tensor.data_ptr(), *layout, box, swizzle)
+
+
+@functools.lru_cache(maxsize=1024)  # torch's allocator hands out the same addresses again and again
+def _encode(
+    device: int,
+    address: int,
+    dtype: torch.dtype,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    box: tuple[int, ...],
+    swizzle: bool,
+) -> TensorMap:
+    cuda = driver()
+    # Torch gives a dimension of size 1 any stride, and the driver checks even those.
+    steps = [s * dtype.itemsize if size > 1 else ALIGNMENT for size, s in zip(shape, strides, strict=True)]
+    with entered(device):
+        encoded = call(
+            cuda.cuTensorMapEncodeTiled,
+            getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_TYPES[dtype]}"),
+            len(shape),
+            address,
+            [cuda.cuuint64_t(size) for size in reversed(shape)],
+            [cuda.cuuint64_t(step) for step in reversed(steps[:-1])],
+            [cuda.cuuint32_t(size) for size in reversed(box)],
+            [cuda.cuuint32_t(1)] * len(shape),
+            cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{'128B' if swizzle else 'NONE'}"),
+            cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    return TensorMap.from_buffer_copy(ctypes.string_at(encoded.getPtr(), ctypes.sizeof(TensorMap)))

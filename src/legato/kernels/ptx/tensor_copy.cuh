@@ -1,0 +1,41 @@
+// Copies of a tensor's boxes to shared memory, by the maps that jit/tensor_map.py makes.
+#pragma once
+#include "ptx/sync.cuh"
+
+namespace ptx {
+
+// A kernel takes it as a `const __grid_constant__` parameter.
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+
+DEVICE void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+
+// Makes newly initialised barriers visible to the copy engine. A block barrier must follow.
+DEVICE void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+// `to` is a `shared_address`, and the box's corner is given innermost first. What lies outside the tensor
+// arrives as zeros, so the whole box always counts towards `barrier`.
+DEVICE void tensor_copy(u32 to, const TensorMap& map, Mbarrier& barrier, int x, int y) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4}], [%2];"
+      ::"r"(to), "l"(&map), "r"(shared_address(&barrier)), "r"(x), "r"(y)
+      : "memory");
+}
+
+DEVICE void tensor_copy(u32 to, const TensorMap& map, Mbarrier& barrier, int x, int y, int z) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5}], [%2];"
+      ::"r"(to), "l"(&map), "r"(shared_address(&barrier)), "r"(x), "r"(y), "r"(z)
+      : "memory");
+}
+
+DEVICE void tensor_copy(u32 to, const TensorMap& map, Mbarrier& barrier, int x, int y, int z, int w) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %4, %5, %6}], [%2];"
+      ::"r"(to), "l"(&map), "r"(shared_address(&barrier)), "r"(x), "r"(y), "r"(z), "r"(w)
+      : "memory");
+}
+
+}  // namespace ptx
