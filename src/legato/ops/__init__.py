@@ -4,10 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 # No module here may share an op's name: importing it would replace the op.
-_MODULES = {"attention": "attention_op", "paged_attention": "attention_op"}
+_MODULES = {"attention": "attention_op", "paged_attention": "attention_op", "write_pages": "kv_cache"}
 
 if TYPE_CHECKING:
     from legato.ops.attention_op import attention, paged_attention
+    from legato.ops.kv_cache import write_pages
 else:
 
     def __getattr__(name: str) -> object:
@@ -18,4 +19,4 @@ else:
         raise AttributeError(f"module 'legato.ops' has no attribute {name!r}")
 
 
-__all__ = ["attention", "paged_attention"]
+__all__ = ["attention", "paged_attention", "write_pages"]

@@ -63,29 +63,40 @@ class KvCache:
         return sum(2 * PAGE_POSITIONS * layer.mixer.kv_width * 2 for layer in spec.layers)
 
     def write(self, layer: int, slots: Tensor, keys: Tensor, values: Tensor) -> None:
-        index = self._index(slots)
-        for pieces, heads in zip(self._pieces(layer), (keys, values), strict=True):
-            pieces[index] = torch.unflatten(heads, -1, (-1, PIECE_ELEMENTS)).transpose(1, 2)
+        write_pages(self.data[layer], slots, keys, values)
 
     def read(self, layer: int, slots: Tensor) -> tuple[Tensor, Tensor]:
-        index = self._index(slots)
-        keys, values = (pieces[index].transpose(1, 2).flatten(2) for pieces in self._pieces(layer))
-        return keys, values
+        return read_pages(self.data[layer], slots)
 
-    def _pieces(self, layer: int) -> Tensor:
-        """A view: [key, value][page][strip][position][piece][kv head][element]."""
-        return torch.unflatten(self.data[layer], -1, (-1, PIECE_ELEMENTS)).permute(3, 0, 2, 4, 5, 1, 6)
 
-    def _index(self, slots: Tensor) -> tuple[Tensor, ...]:
-        """The page, strip, position and stored piece of each [slot, piece]."""
-        slots = slots[:, None]
-        pieces = torch.arange(self.data.shape[-1] // PIECE_ELEMENTS, device=slots.device)
-        return (
-            slots // PAGE_POSITIONS,
-            slots % PAGE_POSITIONS // STRIP_POSITIONS,
-            slots % STRIP_POSITIONS,
-            pieces ^ (slots % SWIZZLE_PERIOD),
-        )
+def write_pages(kv_pages: Tensor, slots: Tensor, keys: Tensor, values: Tensor) -> None:
+    """Store [slots, kv_heads, head_dim] keys and values in one layer of a `KvCache`."""
+    index = _index(kv_pages, slots)
+    for pieces, heads in zip(_pieces(kv_pages), (keys, values), strict=True):
+        pieces[index] = torch.unflatten(heads, -1, (-1, PIECE_ELEMENTS)).transpose(1, 2)
+
+
+def read_pages(kv_pages: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
+    index = _index(kv_pages, slots)
+    keys, values = (pieces[index].transpose(1, 2).flatten(2) for pieces in _pieces(kv_pages))
+    return keys, values
+
+
+def _pieces(kv_pages: Tensor) -> Tensor:
+    """A view: [key, value][page][strip][position][piece][kv head][element]."""
+    return torch.unflatten(kv_pages, -1, (-1, PIECE_ELEMENTS)).permute(3, 0, 2, 4, 5, 1, 6)
+
+
+def _index(kv_pages: Tensor, slots: Tensor) -> tuple[Tensor, ...]:
+    """The page, strip, position and stored piece of each [slot, piece]."""
+    slots = slots[:, None]
+    pieces = torch.arange(kv_pages.shape[-1] // PIECE_ELEMENTS, device=slots.device)
+    return (
+        slots // PAGE_POSITIONS,
+        slots % PAGE_POSITIONS // STRIP_POSITIONS,
+        slots % STRIP_POSITIONS,
+        pieces ^ (slots % SWIZZLE_PERIOD),
+    )
 
 
 class PlainKvCache:

@@ -27,6 +27,34 @@ DEVICE bool elect() {
   return elected;
 }
 
+// One arrival for the whole warp. A branch on the lane would make ptxas doubt that the warp stays together, and
+// keep `wgmma`'s operands out of the uniform registers.
+DEVICE void arrive_as_warp(Mbarrier& barrier) {
+  asm volatile(
+      "{ .reg .pred elected;\n"
+      "  elect.sync _|elected, 0xffffffff;\n"
+      "  @elected mbarrier.arrive.shared.b64 _, [%0]; }"
+      ::"r"(shared_address(&barrier))
+      : "memory");
+}
+
+// Read anew at each call, so that what is derived from it does not hold registers throughout an outer loop.
+DEVICE u32 fresh_lane() {
+  u32 lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return lane;
+}
+
+// A store to global memory with no branch around it, so that a run of them overlaps.
+DEVICE void write_if(bool wanted, uint4* address, uint4 words) {
+  asm volatile(
+      "{ .reg .pred wanted;\n"
+      "  setp.ne.u32 wanted, %0, 0;\n"
+      "  @wanted st.global.v4.u32 [%1], {%2, %3, %4, %5}; }"
+      ::"r"(u32(wanted)), "l"(address), "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w)
+      : "memory");
+}
+
 DEVICE bool any_lane(bool mine) { return __any_sync(ALL_LANES, mine); }
 
 // Until `try_wait` holds. A BOUNDED wait ends the launch with an error after two seconds, for unproven kernels.

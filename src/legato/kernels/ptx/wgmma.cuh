@@ -54,15 +54,16 @@ DEVICE void wgmma_wait() {
 template <int COUNT>
 DEVICE void pin(float (&values)[COUNT]) {
 #pragma unroll
-  for (float& value : values) {
-    asm volatile("" : "+f"(value)::"memory");
+  for (int i = 0; i < COUNT; ++i) {
+    asm volatile("" : "+f"(values[i])::"memory");
   }
 }
 
 template <int COUNT>
 DEVICE void pin(uint4 (&fragments)[COUNT]) {
 #pragma unroll
-  for (uint4& a : fragments) {
+  for (int i = 0; i < COUNT; ++i) {
+    uint4& a = fragments[i];
     asm volatile("" : "+r"(a.x), "+r"(a.y), "+r"(a.z), "+r"(a.w)::"memory");
   }
 }

@@ -1,0 +1,328 @@
+// A warpgroup takes 64 rows of each tile through both products and the softmax.
+//
+// A step starts this block's scores and the previous block's values together, and runs the softmax while the
+// second product, and then the other warpgroups' products, keep the tensor cores busy. Steps run on from one tile
+// into the next, so the tensor cores do not drain between tiles.
+#pragma once
+#include "attention/mask.cuh"
+
+constexpr int QUERY_STEPS = HEAD_DIM / ptx::WGMMA_DEPTH;
+constexpr int SLAB_STEPS = ptx::SLAB_COLUMNS / ptx::WGMMA_DEPTH;
+constexpr int VALUE_STEPS = BLOCK_KEYS / ptx::WGMMA_DEPTH;
+constexpr int HEAD_PIECES = HEAD_DIM * sizeof(bf16) / PIECE_BYTES;
+constexpr int SUMS = HEAD_DIM / 2 + (SUM_BY_PRODUCT ? 4 : 0);
+constexpr float LN_2 = 0.69314718056f;
+
+static_assert(!SUM_BY_PRODUCT || SLABS == 1, "the ones stand where a second slab of values would");
+
+// Sixteen columns of scores or sums, as `wgmma` and `store_matrices` take them.
+DEVICE uint4 fragment(const float* at) {
+  return {ptx::pack_bf16(at[0], at[1]), ptx::pack_bf16(at[2], at[3]), ptx::pack_bf16(at[4], at[5]),
+          ptx::pack_bf16(at[6], at[7])};
+}
+
+// A 16-byte piece of a seat's rows.
+struct Spot {
+  u32 offset;
+
+  DEVICE Spot(Seat seat, u32 row, u32 piece)
+      : offset(seat.index * QUERY_BYTES + piece / 8 * QUERY_SLAB_BYTES + row * ptx::SLAB_ROW_BYTES +
+               (piece ^ row) % 8 * PIECE_BYTES) {}
+
+  // A move that shares no bit with the row or the piece, which makes it cheap despite the swizzle.
+  DEVICE uint4* moved(u32 rows, u32 pieces) const {
+    u8* swizzled = shared().queries[0] + (offset ^ (rows ^ pieces) % 8 * PIECE_BYTES);
+    return reinterpret_cast<uint4*>(swizzled + pieces / 8 * QUERY_SLAB_BYTES + rows * ptx::SLAB_ROW_BYTES);
+  }
+};
+
+struct Consumer {
+  const Problem& problem;
+  const u32 warp;  // among the consumers
+  Seat seats, seat;
+  Slot slots;
+  int key, stop_key;
+  int first_clear, last_clear;  // blocks that start from the one to the other need no mask in this warp
+  Softmax softmax;
+  uint4 queries[QUERY_STEPS];
+  uint4 weights[VALUE_STEPS];
+  float sums[SUMS];
+
+  DEVICE Consumer(const Problem& problem, u32 warp) : problem(problem), warp(warp) {}
+
+  DEVICE void run() {
+    if (!take_tile()) {
+      return;
+    }
+    if (PING_PONG && warpgroup() == CONSUMERS - 1) {
+      pass_turn();
+    }
+    Scores scores;
+    const Slot keys = await_slot();
+    await_turn();
+    multiply_keys(scores, keys);
+    pass_turn();
+    collect<0>(scores, keys);
+    open_softmax(scores);
+    softmax.weigh(scores, problem.scale);
+    round_weights(scores);
+    for (;;) {
+      bool has_sums = false;
+#pragma unroll 1
+      for (key += BLOCK_KEYS; key < stop_key; key += BLOCK_KEYS, has_sums = true) {
+        step_within_tile(has_sums);
+      }
+      const Seat finished = seat;
+      if (!take_tile()) {
+        const Slot values = await_slot();
+        await_turn();
+        multiply_values(values, has_sums);
+        if (warpgroup() < CONSUMERS - 1) {
+          pass_turn();
+        }
+        collect<0>(sums, values);
+        if (problem.lse) {
+          write_lse(finished, softmax);
+        }
+        write_outputs(finished, softmax);
+        return;
+      }
+      step_into_tile(finished, has_sums);
+    }
+  }
+
+  DEVICE void step_within_tile(bool has_sums) {
+    Scores scores;
+    const Slot values = start_products(scores, has_sums);
+    hide_unseen(scores);
+    float2 peaks = Softmax::peaks(scores, problem.scale);
+    if constexpr (RESCALE_SLACK > 0) {
+      float2 decays;
+      const bool rescales = ptx::any_lane(INTEGER_PEAKS ? softmax.is_suspect(scores, problem.scale) : softmax.is_outgrown(0, peaks.x) | softmax.is_outgrown(1, peaks.y));
+      if (rescales) [[unlikely]] {
+        if constexpr (INTEGER_PEAKS) {
+          ptx::pin(scores);
+          peaks = Softmax::peaks(scores, problem.scale);
+        }
+        decays = {softmax.raise(0, peaks.x), softmax.raise(1, peaks.y)};
+      }
+      softmax.weigh<0, EARLY_SCORES>(scores, problem.scale);
+      ptx::pin(scores);
+      // ptxas hoists a wait as far as it can, which is to this branch.
+      if (rescales) [[unlikely]] {
+        ptx::wgmma_wait<0>();
+        ptx::pin(sums);
+        scale_sums(decays);
+      }
+      collect<0>(sums, values);
+      softmax.weigh<EARLY_SCORES, SCORES>(scores, problem.scale);
+    } else {
+      const float2 decays = {softmax.raise(0, peaks.x), softmax.raise(1, peaks.y)};
+      softmax.weigh(scores, problem.scale);
+      ptx::pin(scores);
+      collect<0>(sums, values);
+      scale_sums(decays);
+    }
+    round_weights(scores);
+  }
+
+  DEVICE void step_into_tile(Seat finished, bool has_sums) {
+    Scores scores;
+    const Slot values = start_products(scores, has_sums);
+    if constexpr (SIMPLE_SEAM) {
+      collect<0>(sums, values);
+      if (problem.lse) {
+        write_lse(finished, softmax);
+      }
+      write_outputs(finished, softmax);
+      open_softmax(scores);
+      softmax.weigh(scores, problem.scale);
+      round_weights(scores);
+      return;
+    }
+    const Softmax closed = softmax;
+    open_softmax(scores);
+    softmax.weigh<0, EARLY_SCORES>(scores, problem.scale);
+    ptx::pin(scores);
+    if (problem.lse) {
+      ptx::wgmma_wait<0>();
+      ptx::pin(sums);
+      write_lse(finished, closed);
+    }
+    collect<0>(sums, values);
+    write_outputs(finished, closed);
+    ptx::pin(scores);
+    softmax.weigh<EARLY_SCORES, SCORES>(scores, problem.scale);
+    round_weights(scores);
+  }
+
+  DEVICE u32 warpgroup() const { return warp / 4; }
+
+  DEVICE bool take_tile() {
+    seat = seats.take();
+    wait(shared().queries_full[seat.index], seat.lap);
+    const Tile& tile = shared().tiles[seat.index];
+    key = ptx::shuffle(tile.first_key, 0);  // tells the compiler that the lanes agree
+    stop_key = ptx::shuffle(tile.stop_key, 0);
+    first_clear = ptx::shuffle(tile.oldest + int(warp + 1) * WARP_ROWS - 1, 0);
+    last_clear = ptx::shuffle(min(tile.beyond + int(warp) * WARP_ROWS, tile.keys) - BLOCK_KEYS, 0);
+    if constexpr (QUERIES_IN_REGISTERS) {
+      const u32 lane = ptx::fresh_lane();
+      const Spot spot(seat, warp * WARP_ROWS + lane % WARP_ROWS, lane / WARP_ROWS);
+#pragma unroll
+      for (int step = 0; step < QUERY_STEPS; ++step) {
+        queries[step] = ptx::load_matrices(spot.moved(0, 2 * step));
+      }
+    }
+    return key < stop_key;
+  }
+
+  // Warpgroups start their products in turn, which keeps their softmaxes apart.
+  DEVICE void await_turn() const {
+    if constexpr (PING_PONG) {
+      ptx::meet_at<2 * ptx::WARPGROUP_THREADS>(1 + warpgroup());
+    }
+  }
+
+  DEVICE void pass_turn() const {
+    if constexpr (PING_PONG) {
+      ptx::pass_by<2 * ptx::WARPGROUP_THREADS>(1 + (warpgroup() + 1) % CONSUMERS);
+    }
+  }
+
+  DEVICE Slot await_slot() {
+    const Slot slot = slots.take();
+    wait(shared().slot_full[slot.index], slot.lap);
+    return slot;
+  }
+
+  // Returns once the scores are there, with the slot of the values that are still being multiplied.
+  DEVICE Slot start_products(Scores& scores, bool has_sums) {
+    const Slot keys = await_slot();
+    Slot values;
+    if constexpr (EARLY_VALUES) values = await_slot();
+    await_turn();
+    multiply_keys(scores, keys);
+    if constexpr (PING_PONG == 2) pass_turn();
+    if constexpr (!EARLY_VALUES) values = await_slot();
+    multiply_values(values, has_sums);
+    if constexpr (PING_PONG == 1) pass_turn();
+    collect<1>(scores, keys);
+    return values;
+  }
+
+  DEVICE void multiply_keys(Scores& scores, Slot slot) {
+    const auto rows = ptx::Operand::at(address_of(seat) + warpgroup() * ptx::WGMMA_ROWS * ptx::SLAB_ROW_BYTES);
+    const auto keys = ptx::Operand::at(address_of(slot));
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < QUERY_STEPS; ++step) {
+      const u32 slab = step / SLAB_STEPS, within = step % SLAB_STEPS * ptx::WGMMA_DEPTH * sizeof(bf16);
+      if constexpr (QUERIES_IN_REGISTERS) {
+        ptx::wgmma(scores, queries[step], keys + (slab * KEY_SLAB_BYTES + within), step > 0);
+      } else {
+        ptx::wgmma(scores, rows + (slab * QUERY_SLAB_BYTES + within), keys + (slab * KEY_SLAB_BYTES + within), step > 0);
+      }
+    }
+    ptx::wgmma_commit();
+  }
+
+  // With SUM_BY_PRODUCT, eight columns of ones follow the values, and so the last sums are the rows' totals.
+  DEVICE void multiply_values(Slot slot, bool has_sums) {
+    constexpr u32 STEP_BYTES = ptx::WGMMA_DEPTH * ptx::SLAB_ROW_BYTES;
+    const u32 first = address_of(slot);
+    const u32 stride = SUM_BY_PRODUCT ? ptx::shared_address(shared().ones) - first : KEY_SLAB_BYTES;
+    const auto values = ptx::Operand::at(first, stride);
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < VALUE_STEPS; ++step) {
+      const auto moved = ptx::Operand::at(step * STEP_BYTES, SUM_BY_PRODUCT ? -step * STEP_BYTES : 0);
+      ptx::wgmma<ptx::Major::WIDTH>(sums, weights[step], {values.low + moved.low}, has_sums || step > 0);
+    }
+    ptx::wgmma_commit();
+  }
+
+  // Waits for a product, and frees the slot that it read.
+  template <int PENDING, int COUNT>
+  DEVICE void collect(float (&results)[COUNT], Slot slot) {
+    ptx::wgmma_wait<PENDING>();
+    ptx::pin(results);
+    ptx::arrive_as_warp(shared().slot_empty[slot.index]);
+  }
+
+  DEVICE void hide_unseen(Scores& scores) const {
+    if (key < first_clear || key > last_clear) [[unlikely]] {
+      mask(scores, shared().tiles[seat.index], warp, key);
+    }
+  }
+
+  DEVICE void open_softmax(Scores& scores) {
+    hide_unseen(scores);
+    softmax.start(Softmax::peaks(scores, problem.scale));
+  }
+
+  DEVICE void round_weights(Scores& scores) {
+    ptx::pin(scores);
+#pragma unroll
+    for (int step = 0; step < VALUE_STEPS; ++step) {
+      weights[step] = fragment(scores + 8 * step);
+    }
+    ptx::pin(weights);
+  }
+
+  DEVICE void scale_sums(float2 factors) {
+#pragma unroll
+    for (int i = 0; i < SUMS; ++i) {
+      sums[i] *= row_of(i) ? factors.y : factors.x;
+    }
+    ptx::pin(sums);
+  }
+
+  DEVICE float total(const Softmax& closed, int row) const {
+    return SUM_BY_PRODUCT ? sums[SUMS - 4 + 2 * row] : closed.total(row);
+  }
+
+  DEVICE void write_lse(Seat finished, const Softmax& closed) const {
+    const Tile& tile = shared().tiles[finished.index];
+    const float upper = closed.offsets[0] + __log2f(total(closed, 0));
+    const float lower = closed.offsets[1] + __log2f(total(closed, 1));
+    const u32 lane = ptx::fresh_lane();
+    const int place = warp * WARP_ROWS + lane / ROW_LANES + lane % 2 * 8;
+    if (lane % ROW_LANES < 2 && place >= tile.first_row && place < tile.stop_row) {
+      problem.lse[tile.lse_place + place] = (lane % 2 ? lower : upper) * LN_2;
+    }
+    ptx::sync_warp();
+  }
+
+  // The outputs cross the tile's spent queries, to leave in whole rows.
+  DEVICE void write_outputs(Seat finished, const Softmax& closed) {
+    const Tile& tile = shared().tiles[finished.index];
+    const int first_row = tile.first_row, stop_row = tile.stop_row;
+    const u32 lane = ptx::fresh_lane();
+    auto inverse = [](float total) { return total == 0 ? 0 : ptx::reciprocal(total); };
+    scale_sums({inverse(total(closed, 0)), inverse(total(closed, 1))});
+    const Spot by_matrix(finished, warp * WARP_ROWS + lane % WARP_ROWS, lane / WARP_ROWS);
+#pragma unroll
+    for (int step = 0; step < QUERY_STEPS; ++step) {
+      ptx::store_matrices(ptx::shared_address(by_matrix.moved(0, 2 * step)), fragment(sums + 8 * step));
+    }
+    ptx::sync_warp();
+    constexpr int ROWS_AT_ONCE = WARP_LANES / HEAD_PIECES;
+    const u32 row = warp * WARP_ROWS + lane / HEAD_PIECES, piece = lane % HEAD_PIECES;
+    const Spot by_row(finished, row, piece);
+    const u32 row_pieces = problem.heads * HEAD_PIECES;
+    uint4* outputs = problem.outputs + tile.output_row * HEAD_PIECES + (row * row_pieces + piece);
+    uint4 pieces[WARP_ROWS / ROWS_AT_ONCE];
+#pragma unroll
+    for (int skip = 0; skip < WARP_ROWS; skip += ROWS_AT_ONCE) {
+      pieces[skip / ROWS_AT_ONCE] = *by_row.moved(skip, 0);
+    }
+#pragma unroll
+    for (int skip = 0; skip < WARP_ROWS; skip += ROWS_AT_ONCE) {
+      const bool real = row - first_row + skip < u32(stop_row - first_row);
+      ptx::write_if(real, outputs + u64(skip) * row_pieces, pieces[skip / ROWS_AT_ONCE]);
+    }
+    ptx::sync_warp();
+    ptx::arrive_as_warp(shared().seat_empty[finished.index]);
+  }
+};

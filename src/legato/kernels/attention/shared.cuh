@@ -1,0 +1,91 @@
+// What the roles of a block share: the problem, the tiles of queries, and a ring of keys and values.
+#pragma once
+#include "generated.cuh"
+#include "ptx/roles.cuh"
+#include "ptx/tensor_copy.cuh"
+#include "ptx/wgmma.cuh"
+
+constexpr int WARP_LANES = 32;
+constexpr int WARP_ROWS = 16;
+constexpr int ROW_LANES = 4;  // that share a row of scores or sums
+constexpr int PIECE_BYTES = 16;
+constexpr int CONSUMER_WARPS = CONSUMERS * ptx::WARPGROUP_THREADS / WARP_LANES;
+
+constexpr int SLABS = HEAD_DIM / ptx::SLAB_COLUMNS;
+constexpr int QUERY_SLAB_BYTES = TILE_QUERIES * ptx::SLAB_ROW_BYTES;
+constexpr int KEY_SLAB_BYTES = BLOCK_KEYS * ptx::SLAB_ROW_BYTES;
+constexpr int QUERY_BYTES = SLABS * QUERY_SLAB_BYTES;
+constexpr int SLOT_BYTES = SLABS * KEY_SLAB_BYTES;
+constexpr int ONES_BYTES = ptx::WGMMA_DEPTH * ptx::SLAB_ROW_BYTES;
+
+// `_Problem` in ops/attention_kernel.py.
+struct Problem {
+  uint4* outputs;  // [batch][query][head][HEAD_DIM]
+  float* lse;      // [batch][head][query], or null
+  u32* claims;     // two words, zero before and after a launch
+  const int* query_starts;  // these three are for pages only
+  const int* key_counts;
+  const int* page_table;
+  int table_stride;
+  int sequences;
+  int queries;  // of a sequence, or with pages of all of them
+  int keys;     // of a sequence, or with pages the most that the table has room for
+  int heads, kv_heads;
+  int group;         // query heads for each KV head
+  int left, right;   // how far a query sees to each side
+  int section_keys;  // the keys, over all heads, that L2 is trusted to hold
+  float scale;       // from a score to log2 units
+};
+
+// TILE_QUERIES rows of one head, and the blocks of keys that they see. Some rows at each end may be padding.
+struct Tile {
+  int first_key, stop_key;  // equal once no tile is left
+  int oldest, beyond;       // row r sees keys from oldest + r up to beyond + r, as far as they exist
+  int keys;
+  int sequence, kv_head;
+  int first_row, stop_row;  // those that are not padding
+  long long output_row, lse_place;  // of row 0
+};
+
+// A place in a ring of COUNT buffers.
+template <int COUNT>
+struct Cursor {
+  u32 index = 0;
+  u32 lap = 0;  // its parity
+
+  DEVICE Cursor take() {
+    const Cursor taken = *this;
+    if (++index == COUNT) {
+      index = 0;
+      lap ^= 1;
+    }
+    return taken;
+  }
+};
+
+using Seat = Cursor<2>;  // of a tile: the next one's queries arrive while this one is at work
+using Slot = Cursor<SLOTS>;
+
+// The ring is filled in the order of use: K0, K1, V0, K2, V1, and on into the next tile without a break.
+struct Shared {
+  u8 queries[2][QUERY_BYTES];  // a finished tile's outputs leave through here too
+  u8 ring[SLOTS][SLOT_BYTES];
+  u32 ones[SUM_BY_PRODUCT ? ONES_BYTES / 4 : 2];
+  Tile tiles[2];
+  ptx::Mbarrier tile_wanted, tile_planned[2], queries_full[2], seat_empty[2];
+  ptx::Mbarrier slot_full[SLOTS], slot_empty[SLOTS];
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+DEVICE Shared& shared() {
+  extern __shared__ __align__(ptx::SLAB_ALIGNMENT) u8 slabs[];
+  return *reinterpret_cast<Shared*>(slabs);
+}
+
+DEVICE u32 address_of(Seat seat) { return ptx::shared_address(shared().queries) + seat.index * QUERY_BYTES; }
+
+DEVICE u32 address_of(Slot slot) { return ptx::shared_address(shared().ring) + slot.index * SLOT_BYTES; }
+
+DEVICE void wait(ptx::Mbarrier& barrier, u32 parity) { ptx::wait<BOUNDED_WAITS>(barrier, parity); }
+
+DEVICE int clamp(int value, int least, int most) { return min(max(value, least), most); }

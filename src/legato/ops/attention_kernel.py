@@ -1,0 +1,139 @@
+"""Launches the kernel in kernels/attention. Its callers have checked the arguments."""
+
+import ctypes
+import functools
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from legato.jit.counters import zeroed_counters
+from legato.jit.launch import Kernel
+from legato.jit.tensor_map import SLAB_COLUMNS, TensorMap, is_mappable, tensor_map
+from legato.ops.attention_variant import Variant, best_variant
+from legato.plan.abi import PAGE_POSITIONS, STRIP_POSITIONS
+
+MOST_POSITIONS = 1 << 29  # so that a position plus a window fits in 32 bits
+
+_SECTION_BYTES = 16 << 20  # of keys and values; each half of an H100's L2 keeps its own copy in 25 MB
+
+
+class Window(NamedTuple):
+    """How many keys a query sees to each side of its own position. Negative is all of them."""
+
+    left: int
+    right: int
+
+
+class Pages(NamedTuple):
+    """See `paged_attention`."""
+
+    kv: Tensor
+    table: Tensor
+    query_starts: Tensor
+    key_counts: Tensor
+
+
+class _Problem(ctypes.Structure):
+    """`Problem` in shared.cuh."""
+
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("outputs", "lse", "claims")),
+        *((name, ctypes.c_void_p) for name in ("query_starts", "key_counts", "page_table")),
+        *((name, ctypes.c_int) for name in ("table_stride", "sequences", "queries", "keys")),
+        *((name, ctypes.c_int) for name in ("heads", "kv_heads", "group", "left", "right", "section_keys")),
+        ("scale", ctypes.c_float),
+    )
+
+
+def attend_plain(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float,
+    window: Window,
+    lse: Tensor | None = None,
+    variant: Variant | None = None,
+) -> Tensor:
+    """The outputs. It fills `lse` too, if given one."""
+    variant = variant or best_variant(q.shape[-1], paged=False)
+    k, v = _mappable(k), _mappable(v)
+    box = 1, variant.block_keys, 1, SLAB_COLUMNS
+    problem = _Problem(sequences=len(q), keys=k.shape[1], kv_heads=k.shape[2])
+    tiles = len(q) * -(-q.shape[1] // variant.tile_queries)
+    return _launch(variant, problem, tiles, q, (tensor_map(k, box), tensor_map(v, box)), scale, window, lse)
+
+
+def attend_paged(
+    q: Tensor,
+    pages: Pages,
+    scale: float,
+    window: Window,
+    lse: Tensor | None = None,
+    variant: Variant | None = None,
+) -> Tensor:
+    """The same for the packed queries of several sequences."""
+    variant = variant or best_variant(q.shape[-1], paged=True)
+    table, query_starts, key_counts = (tensor.contiguous() for tensor in pages[1:])
+    problem = _Problem(
+        query_starts=query_starts.data_ptr(),
+        key_counts=key_counts.data_ptr(),
+        page_table=table.data_ptr(),
+        table_stride=table.shape[1],
+        sequences=len(table),
+        keys=min(table.shape[1] * PAGE_POSITIONS, MOST_POSITIONS),
+        kv_heads=pages.kv.shape[1],
+    )
+    most_tiles = len(q) // variant.tile_queries + len(table) + 1
+    return _launch(variant, problem, most_tiles, q[None], _page_maps(pages.kv), scale, window, lse)[0]
+
+
+def _page_maps(kv: Tensor) -> tuple[TensorMap, TensorMap]:
+    """The two that `PagedBlock` in loader.cuh describes. Pages are swizzled already."""
+    head_dim = kv.shape[-1]
+    strips = kv.view(-1, 2 * STRIP_POSITIONS, head_dim)
+    rows = kv.numel() // head_dim
+    windows = kv.as_strided((rows - STRIP_POSITIONS + 1, STRIP_POSITIONS, head_dim), (head_dim, head_dim, 1))
+    return (
+        tensor_map(strips, (PAGE_POSITIONS // STRIP_POSITIONS, STRIP_POSITIONS, SLAB_COLUMNS), swizzle=False),
+        tensor_map(windows, (1, STRIP_POSITIONS, SLAB_COLUMNS), swizzle=False),
+    )
+
+
+def _launch(
+    variant: Variant,
+    problem: _Problem,
+    tiles_per_head: int,
+    q: Tensor,
+    kv_maps: tuple[TensorMap, TensorMap],
+    scale: float,
+    window: Window,
+    lse: Tensor | None,
+) -> Tensor:
+    q = _mappable(q)
+    _, problem.queries, problem.heads, head_dim = q.shape
+    problem.group = problem.heads // problem.kv_heads
+    problem.left, problem.right = (side if 0 <= side < MOST_POSITIONS else MOST_POSITIONS for side in window)
+    # Tiles of equal length gain nothing from an order, so those of one head stay together.
+    problem.section_keys = _SECTION_BYTES // (2 * head_dim * q.itemsize) if window.right >= 0 else 0
+    problem.scale = scale * math.log2(math.e)
+    query_map = tensor_map(q, (1, variant.tile_queries, 1, SLAB_COLUMNS))
+    with torch.cuda.device(q.device):
+        kernel, sms = _load(variant, q.device)
+        outputs, claims = q.new_empty(q.shape), zeroed_counters()
+        problem.outputs = outputs.data_ptr()
+        problem.lse = None if lse is None else lse.data_ptr()
+        problem.claims = claims.data_ptr() if isinstance(claims, Tensor) else claims
+        kernel.launch(min(sms, tiles_per_head * problem.heads), variant.threads, query_map, *kv_maps, problem)
+    return outputs
+
+
+@functools.cache
+def _load(variant: Variant, device: torch.device) -> tuple[Kernel, int]:
+    sms = torch.cuda.get_device_properties(device).multi_processor_count
+    return Kernel(variant.compile(), "attention", variant.shared_bytes), sms
+
+
+def _mappable(heads: Tensor) -> Tensor:
+    return heads if is_mappable(heads) else heads.clone(memory_format=torch.contiguous_format)

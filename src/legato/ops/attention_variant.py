@@ -1,0 +1,91 @@
+"""The compile-time options of the kernel in kernels/attention, and its build."""
+
+from dataclasses import dataclass
+
+from legato.jit.compiler import Cubin, compile_kernel
+from legato.plan.abi import PAGE_POSITIONS, STRIP_POSITIONS
+
+ENTRY = "attention/kernel.cu"
+HEAD_DIMS = (64, 128)
+
+# 2^f is about 1 + f (a + f (b + f c)) from 0 to 1, with the least greatest relative error.
+EXP2_COEFFICIENTS = (0.69511682, 0.22764482, 0.07706720)
+LAZY_SLACK = 8.0  # in log2 units
+
+_WARPGROUP_THREADS = 128
+_WARPGROUP_ROWS = 64
+_SHARED_BYTES = 227 * 1024
+_BOOKKEEPING_BYTES = 3 * 1024  # barriers, tiles and ones
+
+
+@dataclass(frozen=True)
+class Variant:
+    head_dim: int
+    paged: bool
+    consumers: int  # warpgroups
+    block_keys: int = 128
+    lazy_rescale: bool = True
+    polynomial_sixteenths: int = 0  # the share of the exponentials that avoids the special-function unit
+    sum_by_product: bool = False  # the tensor cores add up each row's weights
+    queries_in_registers: bool = False
+    ping_pong: int = 1
+    early_values: bool = False
+    early_scores: int = 24
+    integer_peaks: bool = True
+    simple_seam: bool = False
+    claim_lead: int = 3
+    most_slots: int = 8
+    bounded_waits: bool = False  # a stall ends the launch with an error, for work on the kernel
+
+    @property
+    def tile_queries(self) -> int:
+        return self.consumers * _WARPGROUP_ROWS
+
+    @property
+    def threads(self) -> int:
+        return (self.consumers + 1) * _WARPGROUP_THREADS
+
+    @property
+    def slots(self) -> int:
+        rows = (_SHARED_BYTES - _BOOKKEEPING_BYTES) // (2 * self.head_dim)
+        return min((rows - 2 * self.tile_queries) // self.block_keys, self.most_slots)
+
+    @property
+    def shared_bytes(self) -> int:
+        rows = 2 * self.tile_queries + self.slots * self.block_keys
+        return rows * 2 * self.head_dim + _BOOKKEEPING_BYTES
+
+    def header(self) -> str:
+        constants: dict[str, bool | int | float] = {
+            "HEAD_DIM": self.head_dim,
+            "PAGED": self.paged,
+            "CONSUMERS": self.consumers,
+            "THREADS": self.threads,
+            "TILE_QUERIES": self.tile_queries,
+            "BLOCK_KEYS": self.block_keys,
+            "SLOTS": self.slots,
+            "SHARED_BYTES": self.shared_bytes,
+            "RESCALE_SLACK": LAZY_SLACK if self.lazy_rescale else 0.0,
+            "POLYNOMIAL_SIXTEENTHS": self.polynomial_sixteenths,
+            **dict(zip(("EXP2_LINEAR", "EXP2_SQUARE", "EXP2_CUBIC"), EXP2_COEFFICIENTS, strict=True)),
+            "SUM_BY_PRODUCT": self.sum_by_product,
+            "QUERIES_IN_REGISTERS": self.queries_in_registers,
+            "PING_PONG": self.ping_pong,
+            "EARLY_VALUES": self.early_values,
+            "EARLY_SCORES": self.early_scores,
+            "INTEGER_PEAKS": self.integer_peaks,
+            "SIMPLE_SEAM": self.simple_seam or self.sum_by_product,
+            "CLAIM_LEAD": self.claim_lead,
+            "BOUNDED_WAITS": self.bounded_waits,
+            "PAGE_POSITIONS": PAGE_POSITIONS,
+            "STRIP_POSITIONS": STRIP_POSITIONS,
+        }
+        lines = (f"constexpr {type(v).__name__} {name} = {str(v).lower()};" for name, v in constants.items())
+        return "\n".join(["#pragma once", *lines, ""])
+
+    def compile(self) -> Cubin:
+        return compile_kernel(ENTRY, self.header())
+
+
+def best_variant(head_dim: int, paged: bool) -> Variant:
+    return Variant(head_dim, paged, consumers=3 if head_dim == 64 else 2)
