@@ -30,6 +30,10 @@ inline u32 min(u32 a, u32 b) { return b < a ? b : a; }
 
 inline int __ffs(u32 bits) { return __builtin_ffs(bits); }
 
+inline int __popc(u32 bits) { return std::popcount(bits); }
+
+inline u32 __float_as_uint(float value) { return std::bit_cast<u32>(value); }
+
 inline u32 __byte_perm(u32 low, u32 high, u32 selector) {
   u32 picked = 0;
   for (int i = 0; i < 4; ++i) {
@@ -169,6 +173,14 @@ inline u32 ballot(bool mine) {
     bits |= u32(lanes[lane]) << lane;
   }
   return bits;
+}
+
+inline u32 warp_min(u32 mine) {
+  const u32* lanes = host::exchange(mine);
+  for (u32 lane = 0; lane < host::LANES; ++lane) {
+    mine = min(mine, lanes[lane]);
+  }
+  return mine;
 }
 
 inline void mma(float (&d)[4], uint4 a, u32 b0, u32 b1) {

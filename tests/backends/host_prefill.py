@@ -23,6 +23,10 @@ class HostPrefill(FusedPrefill):
         library = build(prefill_header(spec, weights.format))
         super().__init__(spec, weights, kv, rope_table, partial(HostKernel, library))
 
+    def _matrix(self, name):
+        """Only a GPU can run the experts' kernel, so torch multiplies them."""
+        return self._weights.matrix(name) if ".expert_" in name else super()._matrix(name)
+
 
 class HostKernel:
     def __init__(self, library, name):
@@ -49,7 +53,7 @@ def build(header):
         if not path.startswith("decode/")
     }
     dense = "#define HAS_EXPERTS 0" in header
-    built = "".join(text for path, text in sources.items() if not (dense and path == "prefill/experts.cuh"))
+    built = "".join(text for path, text in sources.items() if not (dense and path == "prefill/route.cuh"))
     includes = GENERATED, Path(__file__).with_suffix(".h"), PREFILL_ENTRY
     unit = [f'#include "{path}"' for path in includes]
     unit += [f"EXPORT({name})" for name in re.findall(r"^KERNEL void (\w+)", built, re.MULTILINE)]

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from legato.backends import prefill
+from legato.backends.fused_prefill import FusedPrefill
 from legato.backends.prefill import Prefill
 from legato.backends.protocol import Row
 from legato.ops.experts import Routing
@@ -78,7 +78,7 @@ def forced_routes(routes):
         here["experts"] = routes[chunk.start : chunk.stop, layer].to(stream.device)
         return finish_layer(self, stream, qkv, layer, chunk)
 
-    def route(logits, spec):
+    def route(self, logits, spec):
         experts = torch.arange(spec.chosen, device=logits.device).repeat(len(logits), 1)
         experts[: len(here["experts"])] = here["experts"]
         shares = logits[:, : spec.count].softmax(1).gather(1, experts)
@@ -86,5 +86,6 @@ def forced_routes(routes):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Prefill, "_finish_layer", note_place)
-        patch.setattr(prefill, "route", route)
+        patch.setattr(Prefill, "_route", route)
+        patch.setattr(FusedPrefill, "_route", route)
         yield

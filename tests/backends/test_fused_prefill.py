@@ -14,7 +14,7 @@ from legato.backends.cuda_prefill import CudaPrefill
 from legato.backends.prefill_kernels import compile_prefill
 from legato.backends.protocol import Row
 from legato.checkpoint.checkpoint import open_checkpoint
-from legato.ops.experts import Routing
+from legato.ops.experts import Routing, route
 from legato.plan.formats import Format
 from legato.plan.layout import Matrix
 from legato.weights.packed import pack
@@ -105,7 +105,18 @@ def test_graphs_route_as_single_launches_do(tiny_model, name):
     assert_same_kv(rig.run(*cuts), replayed, tolerance=1e-6)
 
 
-@runners("qwen3-moe", "olmoe", gpu_names=["qwen3-moe", "olmoe", "mixtral", "granite-moe"])
+@runners("qwen3-moe", "olmoe")
+def test_the_kernel_routes_as_torch_does(tiny_model, runner, name):
+    rig = Rig(open_checkpoint(tiny_model(name)), 64, *runner)
+    experts, columns = rig.spec.experts, rig.weights.layout.matrices["layers.0.router"].rows
+    logits = torch.randn(64, columns, generator=torch.Generator().manual_seed(0)).round()  # many ties
+    logits[0], logits[1, 2], logits[2, :3], logits[3] = torch.nan, torch.nan, -torch.inf, logits[3] * 1e4
+    logits[:, experts.count :] = 99  # padding
+    routing, expected = rig.prefill._route(logits.to(runner[1]), experts), route(logits, experts)
+    torch.testing.assert_close(routing, expected, equal_nan=True, check_device=False)
+
+
+@runners(gpu_names=["qwen3-moe", "olmoe", "mixtral", "granite-moe"])
 @pytest.mark.parametrize("spread", [True, False], ids=["all experts", "the same experts"])
 def test_grouped_products_match_torch_and_ignore_other_tokens(tiny_model, runner, name, spread):
     rig, plain = rigs(tiny_model, name, runner, 300)

@@ -10,10 +10,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from legato.backends.fused_prefill import LONG_LENGTHS, SHORT_LENGTHS, FusedPrefill
 from legato.backends.prefill import Chunk
 from legato.backends.prefill_kernels import compile_prefill
-from legato.checkpoint.spec import ModelSpec
+from legato.checkpoint.spec import ExpertsSpec, ModelSpec
 from legato.jit.launch import Kernel
+from legato.ops.experts import Routing
 from legato.ops.kv_cache import KvCache
 from legato.ops.layer import split_heads
+from legato.ops.moe_kernel import mix_tiles
+from legato.ops.moe_variant import Variant
 from legato.weights.tiled import TiledWeights
 
 
@@ -24,7 +27,7 @@ class CudaPrefill(FusedPrefill):
     """
 
     def __init__(self, spec: ModelSpec, weights: TiledWeights, kv: KvCache, rope_table: Tensor) -> None:
-        self._device = rope_table.device
+        self._device, self._format = rope_table.device, weights.format
         with torch.cuda.device(self._device):
             super().__init__(
                 spec, weights, kv, rope_table, partial(Kernel, compile_prefill(spec, weights.format))
@@ -69,3 +72,10 @@ class CudaPrefill(FusedPrefill):
                 queries, keys, values, is_causal=True, scale=mixer.scale, enable_gqa=True
             )
         return outputs[0].transpose(0, 1)
+
+    def _router_logits(self, inputs: Tensor, router: Tensor) -> Tensor:
+        return torch.mm(inputs, router.T, out_dtype=torch.float32)
+
+    def _mix_experts(self, inputs: Tensor, routing: Routing, at: str, experts: ExpertsSpec) -> Tensor:
+        gate_up, down = self._packed[at + "expert_gate_up"], self._packed[at + "expert_down"]
+        return mix_tiles(inputs, *routing, gate_up, down, Variant(self._format), live_tokens=self._chunk[1:])

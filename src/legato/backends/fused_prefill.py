@@ -13,13 +13,12 @@ from legato.backends.prefill_kernels import (
     FEW_BLOCKS,
     FEW_ROWS,
     THREADS,
-    TILE_OUTPUTS,
     TILE_ROWS,
     UNPACK_FRAGMENTS,
 )
 from legato.checkpoint.spec import ExpertsSpec, ModelSpec
 from legato.jit.launch import Kernel
-from legato.ops.experts import Routing, group_by_expert
+from legato.ops.experts import Routing
 from legato.ops.kv_cache import PIECE_ELEMENTS, KvCache
 from legato.ops.layer import project
 from legato.plan.abi import BLOCK_ROWS, FRAGMENT_COLUMNS, PAGE_POSITIONS
@@ -43,14 +42,16 @@ _KERNELS = (
     "merge_splits",
     "swiglu",
 )
-_EXPERT_KERNELS = ("expert_gate_up", "expert_down", "combine")
 
 _ATTENTION_BLOCKS = 256  # enough to fill a GPU; not its SM count, which must never change the order of a sum
 _MAX_SPLITS = 16
 
 
 class FusedPrefill(Prefill):
-    """The kernels find a chunk's tokens, place and pages at fixed addresses, and the host never waits."""
+    """The kernels find a chunk's tokens, place and pages at fixed addresses, and the host never waits.
+
+    There is no room to unpack a layer's experts, so a subclass must mix them.
+    """
 
     chunk_positions = _LENGTHS[-1]
 
@@ -63,7 +64,7 @@ class FusedPrefill(Prefill):
         load_kernel: Callable[[str], Kernel],
     ) -> None:
         super().__init__(spec, weights, kv, rope_table)
-        names = _KERNELS + _EXPERT_KERNELS if spec.experts else _KERNELS
+        names = (*_KERNELS, "route") if spec.experts else _KERNELS
         self._kernels = {name: load_kernel(name) for name in names}
         self._pages = kv.data.unbind()
         self._matrices = weights.layout.matrices
@@ -72,10 +73,9 @@ class FusedPrefill(Prefill):
             m for name, m in self._matrices.items() if name.startswith("layers.") and ".expert_" not in name
         ]
         self._unpacked = weights.vectors.new_empty(max(matrix.elements for matrix in dense))
-        self._rows = torch.arange(_LENGTHS[-1], dtype=torch.int32, device=rope_table.device)
-        self._tokens = torch.zeros_like(self._rows, dtype=torch.int64)
+        self._tokens = rope_table.new_zeros(_LENGTHS[-1], dtype=torch.int64)
         # The Chunk of chunk.cuh: start and count, followed by the page table.
-        self._chunk = self._rows.new_zeros(2 + _ceil_div(len(rope_table), PAGE_POSITIONS))
+        self._chunk = rope_table.new_zeros(2 + _ceil_div(len(rope_table), PAGE_POSITIONS), dtype=torch.int32)
 
     @torch.no_grad()
     def warm_up(self) -> None:
@@ -191,24 +191,11 @@ class FusedPrefill(Prefill):
         self._launch("swiglu", _ceil_div(pieces, THREADS), gate_up, outputs, pieces)
         return outputs
 
-    def _mix_experts(self, inputs: Tensor, routing: Routing, at: str, experts: ExpertsSpec) -> Tensor:
-        padding = self._rows[: len(inputs), None] >= self._chunk[1]
-        groups = group_by_expert(routing.experts.masked_fill(padding, experts.count), experts.count)
-        choices = len(groups.choices)
-        # Blocks for twice the mean group. Those of a larger group take several tiles each.
-        shares = _ceil_div(min(len(inputs), _ceil_div(2 * choices, experts.count)), TILE_ROWS)
-
-        def multiply(name: str, sources: Tensor, *rest: Tensor) -> None:
-            grid = shares, _ceil_div(self._matrices[at + name].rows, TILE_OUTPUTS), experts.count
-            self._launch(name, grid, *self._tiles(at + name), sources, *groups, *rest)
-
-        gated = inputs.new_empty(choices, self._matrices[at + "expert_down"].columns)
-        multiply("expert_gate_up", inputs, routing.weights.contiguous(), gated)
-        terms = inputs.new_empty(choices, inputs.shape[1])
-        multiply("expert_down", gated, terms)
-        outputs = torch.empty_like(inputs)
-        self._launch("combine", len(inputs), terms, self._chunk, outputs)
-        return outputs
+    def _route(self, logits: Tensor, experts: ExpertsSpec) -> Routing:
+        weights = logits.new_empty(len(logits), experts.chosen)
+        chosen = torch.empty_like(weights, dtype=torch.int64)
+        self._launch("route", len(logits) * 32 // THREADS, logits, chosen, weights)
+        return Routing(chosen, weights)
 
 
 def _padded_length(count: int) -> int:

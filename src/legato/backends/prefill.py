@@ -131,7 +131,7 @@ class Prefill:
         normed = self._add_and_norm(stream, update, self._gain(at + "mlp_norm"))
         if not isinstance(mlp, ExpertsSpec):
             return self._project(self._swiglu(self._project(normed, at + "gate_up")), at + "down")
-        routing = route(router_logits(normed, self._matrix(at + "router")), mlp)
+        routing = self._route(self._router_logits(normed, self._matrix(at + "router")), mlp)
         if self.route_observer:
             self.route_observer(layer, chunk.start, routing.experts[: chunk.count])
         return self._mix_experts(normed, routing, at, mlp)
@@ -181,6 +181,12 @@ class Prefill:
 
     def _swiglu(self, gate_up: Tensor) -> Tensor:
         return swiglu(gate_up)
+
+    def _router_logits(self, inputs: Tensor, router: Tensor) -> Tensor:
+        return router_logits(inputs, router)
+
+    def _route(self, logits: Tensor, experts: ExpertsSpec) -> Routing:
+        return route(logits, experts)
 
     def _mix_experts(self, inputs: Tensor, routing: Routing, at: str, experts: ExpertsSpec) -> Tensor:
         gate_up, down = (self._matrix(at + name) for name in ("expert_gate_up", "expert_down"))

@@ -14,8 +14,7 @@ THREADS = 256
 UNPACK_FRAGMENTS = 4  # that one warp moves
 FEW_ROWS = 32  # the positions, and the row blocks, that a block of `project_few` takes
 FEW_BLOCKS = 4
-TILE_ROWS = 128  # the queries, or the inputs of an expert, that a block takes at a time
-TILE_OUTPUTS = 256  # the rows of an expert's matrix that a block takes
+TILE_ROWS = 128  # the queries that a block takes at a time
 
 _TILE_CONSTANTS = (
     "BLOCK_ROWS",
@@ -47,8 +46,8 @@ def prefill_header(spec: ModelSpec, format: Format = Format.BF16) -> str:
     }
     integers |= {name: getattr(abi, name) for name in _TILE_CONSTANTS + _KV_CONSTANTS}
     if experts:
-        width = padded(experts.width)
-        integers |= {"CHOSEN": experts.chosen, "EXPERT_WIDTH": width, "TILE_OUTPUTS": TILE_OUTPUTS}
+        integers |= {"EXPERTS": experts.count, "CHOSEN": experts.chosen}
+        integers |= {"RENORMALIZE": int(experts.renormalize)}
     floats = {
         "NORM_EPS": spec.norm_eps,
         "RESIDUAL_SCALE": spec.residual_scale,

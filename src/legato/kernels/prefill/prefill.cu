@@ -7,5 +7,5 @@
 #include "prefill/unpack.cuh"
 
 #if HAS_EXPERTS
-#include "prefill/experts.cuh"
+#include "prefill/route.cuh"
 #endif

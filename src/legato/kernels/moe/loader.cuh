@@ -1,0 +1,77 @@
+// Fills the ring: a job's weights by the copy engine, and its batch by gathering rows from where they lie.
+#pragma once
+#include "moe/shared.cuh"
+#include "tiles/matrix.cuh"
+
+constexpr int SPAN_BLOCKS = SPAN_ROWS / BLOCK_ROWS;
+constexpr int STEP_FRAGMENTS = ptx::SLAB_COLUMNS / FRAGMENT_COLUMNS;
+
+// Tiles land as [row block][fragment], followed by the header of each block's tile.
+template <class Codec>
+constexpr int CODE_BYTES = SPAN_BLOCKS * STEP_FRAGMENTS * Codec::FRAGMENT;
+
+DEVICE void load_weights(const Maps& maps, const Product& product, const Job& job, u32 step, u32 slot) {
+  ptx::Mbarrier& full = shared().slot_full[slot];
+  const u32 to = ptx::shared_address(shared().ring[slot].weights);
+  const u64 policy = EVICT == 2 || (EVICT == 1 && job.only_batch) ? ptx::evict_first_policy() : ptx::evict_normal_policy();
+  const ptx::TensorMap& map = maps.weights[job.stage];
+  if constexpr (TILED) {
+    with_codec(product.packed, [&]<class Codec>(Codec) {
+      const u32 fragment = step * STEP_FRAGMENTS, block = job.span * SPAN_BLOCKS;
+      const u32 tile = fragment / TILE_FRAGMENTS * bytes_of<Codec>(TILE_FRAGMENTS);
+      const u32 codes = tile + Codec::HEADER + fragment % TILE_FRAGMENTS * Codec::FRAGMENT;
+      ptx::arrive_expecting(full, CODE_BYTES<Codec> + SPAN_BLOCKS * Codec::HEADER);
+      ptx::tensor_copy(to, map, full, codes / 4, block, 0, job.expert, policy);
+      if constexpr (Codec::HEADER > 0) {
+        ptx::tensor_copy(to + CODE_BYTES<Codec>, maps.headers[job.stage], full, tile / 4, block, 0, job.expert);
+      }
+    });
+  } else {
+    const u32 row = job.span * (job.stage == GATE_UP ? SPAN_ROWS / 2 : SPAN_ROWS);
+    ptx::arrive_expecting(full, WEIGHT_BYTES);
+    ptx::tensor_copy(to, map, full, step * ptx::SLAB_COLUMNS, row, 0, job.expert, policy);
+  }
+}
+
+// Each thread takes one piece of every eighth row. Rows past the batch keep old values, whose sums nobody reads.
+DEVICE void load_jobs(const Problem& problem, const Maps& maps, u32 thread) {
+  constexpr int PASS_ROWS = LOADER_THREADS / STEP_PIECES, PASSES = BATCH_ROWS / PASS_ROWS;
+  static_assert(PASS_ROWS == 8, "a thread's rows are swizzled alike");
+  const u32 own_row = thread / STEP_PIECES, own_piece = thread % STEP_PIECES;
+  const u32 own_place = own_row * ptx::SLAB_ROW_BYTES + (own_piece ^ own_row) * sizeof(Piece);
+  for (u32 count = 0, use = 0;; ++count) {
+    wait(shared().job_planned, count);
+    const Job& job = shared().jobs[count % SEATS];
+    if (job.stage == FINISHED) {
+      ptx::wait_for_pieces();
+      return;
+    }
+    const Product& product = problem.products[job.stage];
+    const int rows = job.rows - own_row;
+    const u32 steps = product.steps;
+    u32 sources[PASSES];
+#pragma unroll
+    for (int pass = 0; pass < PASSES; ++pass) {
+      sources[pass] = job.sources[pass * PASS_ROWS + own_row] * product.source_pitch;
+    }
+    for (u32 step = 0; step < steps; ++step, ++use) {
+      const u32 slot = use % SLOTS, piece = step * STEP_PIECES + own_piece;
+      wait(shared().slot_empty, use - SLOTS);
+      if (thread == 0) {
+        load_weights(maps, product, job, step, slot);
+        if (step + min(steps, CLAIM_LEAD) == steps) {
+          ptx::arrive(shared().job_wanted);
+        }
+      }
+      const bool exists = piece < product.source_pieces;
+      const Piece* from = product.sources + (exists ? piece : 0);
+      const u32 to = ptx::shared_address(shared().ring[slot].batch) + own_place;
+#pragma unroll
+      for (int pass = 0; pass < PASSES; ++pass) {
+        ptx::copy_piece_if(pass * PASS_ROWS < rows, to + pass * PASS_ROWS * ptx::SLAB_ROW_BYTES,
+                           from, sources[pass], exists ? sizeof(Piece) : 0);
+      }
+      ptx::arrive_after_pieces(shared().slot_full[slot]);
+    }
+  }
+}

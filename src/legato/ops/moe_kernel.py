@@ -1,0 +1,172 @@
+"""Launches the kernel in kernels/moe. Its callers have checked the arguments."""
+
+import ctypes
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from legato.jit.launch import Kernel
+from legato.jit.tensor_map import ALIGNMENT, SLAB_COLUMNS, TensorMap, tensor_map
+from legato.ops.moe_variant import RUN_BATCHES, SPAN_ROWS, THREADS, Variant
+from legato.plan.abi import BLOCK_ROWS, FRAGMENT_COLUMNS, HEADER_BYTES
+from legato.plan.formats import Format
+from legato.plan.limits import MAX_EXPERTS
+from legato.weights.packed import Packed
+
+PIECE_COLUMNS = 8  # of bf16: the hidden size and the width are multiples
+MOST_CHOICES = 1 << 22  # these two keep every index within 32 bits
+MOST_VALUES = 1 << 34  # the choices times the hidden size or the width
+
+_COUNTER_WORDS = 4 * 32 + MAX_EXPERTS  # of `Counters`, before those of the batches
+_LAG_WAVES = 2  # the jobs of gate and up that each block starts between a batch's own and its jobs of down
+
+
+class _Product(ctypes.Structure):
+    """`Product` in shared.cuh."""
+
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("matrix", "sources", "results")),
+        *((name, ctypes.c_uint32) for name in ("source_pieces", "source_pitch", "result_pitch")),
+        *((name, ctypes.c_uint32) for name in ("spans", "steps", "packed")),
+    )
+
+
+class _Problem(ctypes.Structure):
+    """`Problem` in shared.cuh."""
+
+    _fields_ = (
+        ("products", _Product * 2),
+        *((name, ctypes.c_void_p) for name in ("inputs", "expert_ids", "weights", "live_tokens")),
+        *((name, ctypes.c_void_p) for name in ("outputs", "groups", "counters")),
+        *((name, ctypes.c_uint32) for name in ("tokens", "chosen", "experts", "slice_tokens", "lag")),
+        *((name, ctypes.c_uint32) for name in ("long_ids", "float_weights")),
+    )
+
+
+class _Maps(ctypes.Structure):
+    """`Maps` in shared.cuh."""
+
+    _fields_ = (("weights", TensorMap * 2), ("headers", TensorMap * 2))
+
+
+class _Matrices(NamedTuple):
+    """One of the two matrices of every expert, as the kernel reads it."""
+
+    data: Tensor
+    experts: int
+    rows: int
+    columns: int
+    weights: TensorMap
+    headers: TensorMap = TensorMap()
+    packed: bool = False
+
+
+def mix_rows(
+    inputs: Tensor, expert_ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, variant: Variant
+) -> Tensor:
+    """See `legato.ops.moe`."""
+    return _launch(
+        inputs, expert_ids, weights, _row_major(gate_up, parts=2), _row_major(down, parts=1), variant
+    )
+
+
+def mix_tiles(
+    inputs: Tensor,
+    expert_ids: Tensor,
+    weights: Tensor,
+    gate_up: Packed,
+    down: Packed,
+    variant: Variant,
+    live_tokens: Tensor | None = None,
+) -> Tensor:
+    """The same on the engine's matrices. Tokens from the int32 `live_tokens` on only pad, and give zeros."""
+    return _launch(inputs, expert_ids, weights, _tiled(gate_up), _tiled(down), variant, live_tokens)
+
+
+def _row_major(matrices: Tensor, parts: int) -> _Matrices:
+    """[experts, rows, columns], whose rows are so many `parts`. A job takes the same rows of each."""
+    weights = tensor_map(matrices.unflatten(1, (parts, -1)), (1, parts, SPAN_ROWS // parts, SLAB_COLUMNS))
+    experts, rows, columns = matrices.shape
+    return _Matrices(matrices, experts, rows, columns, weights)
+
+
+def _tiled(packed: Packed) -> _Matrices:
+    matrix, format = packed.matrix, packed.format
+    shape = matrix.experts, 1, matrix.blocks, format.block_bytes(matrix.columns) // 4
+    words = packed.data.view(torch.float32)[: torch.Size(shape).numel()].view(shape)
+    weights, headers = (
+        tensor_map(words, (1, 1, SPAN_ROWS // BLOCK_ROWS, nbytes // 4), swizzle=False)
+        for nbytes in (SLAB_COLUMNS // FRAGMENT_COLUMNS * format.fragment_bytes, HEADER_BYTES)
+    )
+    sizes = matrix.experts, matrix.rows, matrix.columns
+    return _Matrices(packed.data, *sizes, weights, headers, packed=format is not Format.BF16)
+
+
+def _launch(
+    inputs: Tensor,
+    expert_ids: Tensor,
+    weights: Tensor,
+    gate_up: _Matrices,
+    down: _Matrices,
+    variant: Variant,
+    live_tokens: Tensor | None = None,
+) -> Tensor:
+    inputs, expert_ids, weights = inputs.contiguous(), expert_ids.contiguous(), weights.contiguous()
+    if inputs.data_ptr() % ALIGNMENT:
+        inputs = inputs.clone()
+    (tokens, chosen), choices, experts = expert_ids.shape, expert_ids.numel(), down.experts
+    with torch.cuda.device(inputs.device):
+        kernel, sms = _load(variant, inputs.device)
+        sources = inputs if variant.tiles is None else torch.empty_like(inputs)
+        activations = inputs.new_empty(choices, _spans(gate_up) * SPAN_ROWS // 2)
+        terms = inputs.new_empty(choices, _spans(down) * SPAN_ROWS)
+        outputs = torch.empty_like(inputs)
+        groups = torch.empty(experts, choices, dtype=torch.int32, device=inputs.device)
+        counters = groups.new_zeros(_COUNTER_WORDS + experts + choices // variant.batch_rows)
+        problem = _Problem(
+            products=(_product(gate_up, sources, activations), _product(down, activations, terms)),
+            inputs=inputs.data_ptr(),
+            expert_ids=expert_ids.data_ptr(),
+            weights=weights.data_ptr(),
+            live_tokens=None if live_tokens is None else live_tokens.data_ptr(),
+            outputs=outputs.data_ptr(),
+            groups=groups.data_ptr(),
+            counters=counters.data_ptr(),
+            tokens=tokens,
+            chosen=chosen,
+            experts=experts,
+            slice_tokens=min(-(-tokens // sms), THREADS // chosen),
+            lag=RUN_BATCHES + _LAG_WAVES * sms // _spans(gate_up),  # less than a run could deadlock
+            long_ids=expert_ids.dtype == torch.int64,
+            float_weights=weights.dtype == torch.float32,
+        )
+        maps = _Maps((gate_up.weights, down.weights), (gate_up.headers, down.headers))
+        kernel.launch(sms, THREADS, maps, problem)
+    return outputs
+
+
+@functools.cache
+def _load(variant: Variant, device: torch.device) -> tuple[Kernel, int]:
+    """The kernel and its blocks, on the current device."""
+    sms = torch.cuda.get_device_properties(device).multi_processor_count
+    return Kernel(variant.compile(), "moe", variant.shared_bytes), sms
+
+
+def _spans(matrices: _Matrices) -> int:
+    return -(-matrices.rows // SPAN_ROWS)
+
+
+def _product(matrices: _Matrices, sources: Tensor, results: Tensor) -> _Product:
+    return _Product(
+        matrix=matrices.data.data_ptr(),
+        sources=sources.data_ptr(),
+        results=results.data_ptr(),
+        source_pieces=matrices.columns // PIECE_COLUMNS,
+        source_pitch=sources.shape[1] // PIECE_COLUMNS,
+        result_pitch=results.shape[1] // PIECE_COLUMNS,
+        spans=_spans(matrices),
+        steps=-(-matrices.columns // SLAB_COLUMNS),
+        packed=matrices.packed,
+    )

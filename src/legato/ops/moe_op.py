@@ -1,0 +1,103 @@
+"""`legato.ops.moe`: its checks, its fallback, and its place in torch."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from legato.errors import InputError
+from legato.jit.tensor_map import ALIGNMENT, is_mappable
+from legato.ops.fallback import runs_kernel
+from legato.ops.moe_kernel import MOST_CHOICES, MOST_VALUES, PIECE_COLUMNS, mix_rows
+from legato.ops.moe_variant import Variant
+from legato.plan.limits import MAX_CHOSEN, MAX_EXPERTS
+
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+def moe(x: Tensor, expert_ids: Tensor, expert_weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+    """A layer of SwiGLU experts: for each token, the weighted sum of the experts that it chose.
+
+    `x` is [tokens, hidden], and `expert_ids` and `expert_weights` are [tokens, chosen]. An id that names no
+    expert, such as -1, adds nothing. The matrices are as transformers holds them: `gate_up` is
+    [experts, 2 * width, hidden] with the gates first, and `down` is [experts, hidden, width].
+
+    Returns a tensor shaped as `x`.
+    """
+    if x.dim() != 2:
+        raise InputError(f"x must be [tokens, hidden], not {list(x.shape)}")
+    if expert_ids.dim() != 2 or expert_ids.shape[0] != x.shape[0] or expert_weights.shape != expert_ids.shape:
+        raise InputError(
+            f"expert_ids and expert_weights must both be [{x.shape[0]} tokens, chosen], "
+            f"not {list(expert_ids.shape)} and {list(expert_weights.shape)}"
+        )
+    if down.dim() != 3 or down.shape[1] != x.shape[1] or 0 in down.shape:
+        raise InputError(f"down must be [experts, {x.shape[1]} hidden, width], not {list(down.shape)}")
+    experts, hidden, width = down.shape
+    if gate_up.shape != (experts, 2 * width, hidden):
+        raise InputError(
+            f"gate_up must be [experts, 2 * width, hidden], which down makes {[experts, 2 * width, hidden]}, "
+            f"not {list(gate_up.shape)}"
+        )
+    _require(x, "x", x, *_DTYPES)
+    _require(x, "expert_ids", expert_ids, torch.int32, torch.int64)
+    _require(x, "expert_weights", expert_weights, torch.float32, x.dtype)
+    _require(x, "gate_up", gate_up, x.dtype)
+    _require(x, "down", down, x.dtype)
+    outputs: Tensor = torch.ops.legato.moe(x, expert_ids, expert_weights, gate_up, down)
+    return outputs
+
+
+@torch.library.custom_op("legato::moe", mutates_args=())
+def _moe(x: Tensor, expert_ids: Tensor, expert_weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+    if expert_ids.numel() == 0:
+        return x.new_zeros(x.shape)
+    if runs_kernel("moe", x.device, _refusal(expert_ids, gate_up, down)):
+        return mix_rows(x, expert_ids, expert_weights, gate_up, down, Variant())
+    return _mix_in_torch(x, expert_ids, expert_weights, gate_up, down)
+
+
+@_moe.register_fake
+def _(x: Tensor, expert_ids: Tensor, expert_weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+def _mix_in_torch(x: Tensor, expert_ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+    """One expert at a time. The host must learn each group's size."""
+    if x.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise InputError(
+            "a CUDA graph cannot capture the fallback of legato.ops.moe, which waits for the GPU"
+        )
+    terms = x.new_zeros(*expert_ids.shape, x.shape[1])
+    is_named = (expert_ids >= 0) & (expert_ids < len(down))
+    for expert in expert_ids[is_named].unique().tolist():  # type: ignore[no-untyped-call]
+        tokens, slots = torch.where(expert_ids == expert)
+        gates, ups = F.linear(x[tokens], gate_up[expert]).float().chunk(2, dim=1)
+        terms[tokens, slots] = F.linear((F.silu(gates) * ups).to(x.dtype), down[expert])
+    total = x.new_zeros(x.shape, dtype=torch.float32)
+    for term, weight in zip(terms.unbind(1), weights.float().where(is_named, 0).unbind(1), strict=True):
+        total += term * weight[:, None]
+    return total.to(x.dtype)
+
+
+def _refusal(expert_ids: Tensor, gate_up: Tensor, down: Tensor) -> str | None:
+    (experts, hidden, width), chosen = down.shape, expert_ids.shape[1]
+    if down.dtype != torch.bfloat16:
+        return f"the kernel takes torch.bfloat16, not {down.dtype}"
+    if hidden % PIECE_COLUMNS or width % PIECE_COLUMNS:
+        return f"the kernel takes sizes that are multiples of {PIECE_COLUMNS}, not {hidden} and {width}"
+    if experts > MAX_EXPERTS or chosen > MAX_CHOSEN:
+        return f"the kernel takes up to {MAX_CHOSEN} of {MAX_EXPERTS} experts, not {chosen} of {experts}"
+    if not (is_mappable(gate_up) and is_mappable(down)):
+        return f"the kernel reads the matrices in place, from dense rows that are {ALIGNMENT}-byte aligned"
+    most = min(MOST_CHOICES, MOST_VALUES // max(hidden, width))
+    if expert_ids.numel() > most:
+        return f"the kernel takes at most {most // chosen:,} tokens of this shape"
+    return None
+
+
+def _require(x: Tensor, name: str, tensor: Tensor, *dtypes: torch.dtype) -> None:
+    if tensor.dtype not in dtypes:
+        allowed = " or ".join(dict.fromkeys(map(str, dtypes)))
+        raise InputError(f"{name} must be {allowed}, not {tensor.dtype}")
+    if tensor.device != x.device:
+        raise InputError(f"x is on {x.device}, but {name} is on {tensor.device}")

@@ -1,0 +1,65 @@
+"""The compile-time options of the kernel in kernels/moe, and its build. One build serves every shape."""
+
+from dataclasses import dataclass
+
+from legato.jit.compiler import Cubin, compile_kernel
+from legato.jit.header import format_lines
+from legato.jit.tensor_map import SLAB_COLUMNS
+from legato.plan import abi
+from legato.plan.formats import Format
+from legato.plan.limits import MAX_EXPERTS
+
+ENTRY = "moe/kernel.cu"
+
+THREADS = 384
+SPAN_ROWS = 256  # of an expert's matrix, in one job
+RUN_BATCHES = 8  # of one expert, that take each span together
+
+_BOOKKEEPING_BYTES = 8 * 1024  # barriers, jobs and the places of the groups
+_TILE_CONSTANTS = (
+    "BLOCK_ROWS",
+    "FRAGMENT_COLUMNS",
+    "TILE_COLUMNS",
+    "HEADER_BYTES",
+    "EXTENSION_WORD",
+    "ESCAPE_FLAG",
+)
+
+
+@dataclass(frozen=True)
+class Variant:
+    tiles: Format | None = None  # the format that it reads besides bf16 tiles, or None for row-major weights
+    batch_rows: int = 144
+    slots: int = 4
+    claim_lead: int = 4  # the steps that remain to be loaded when a block claims its next job
+    producer_registers: int = 56
+    evict: int = 1
+    fence: bool = True
+    bounded_waits: bool = True  # a stall ends the launch with an error, for work on the kernel
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.slots * (SPAN_ROWS + self.batch_rows) * 2 * SLAB_COLUMNS + _BOOKKEEPING_BYTES
+
+    def header(self) -> str:
+        constants: dict[str, bool | int] = {
+            "TILED": self.tiles is not None,
+            "THREADS": THREADS,
+            "SPAN_ROWS": SPAN_ROWS,
+            "RUN_BATCHES": RUN_BATCHES,
+            "MOST_EXPERTS": MAX_EXPERTS,
+            "BATCH_ROWS": self.batch_rows,
+            "SLOTS": self.slots,
+            "SHARED_BYTES": self.shared_bytes,
+            "CLAIM_LEAD": self.claim_lead,
+            "PRODUCER_REGISTERS": self.producer_registers,
+            "EVICT": self.evict,
+            "FENCE": self.fence,
+            "BOUNDED_WAITS": self.bounded_waits,
+            **{name: getattr(abi, name) for name in _TILE_CONSTANTS},
+        }
+        lines = (f"constexpr {type(v).__name__} {name} = {str(v).lower()};" for name, v in constants.items())
+        return "\n".join(["#pragma once", *format_lines(self.tiles or Format.BF16), *lines, ""])
+
+    def compile(self) -> Cubin:
+        return compile_kernel(ENTRY, self.header())
