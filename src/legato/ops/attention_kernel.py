@@ -11,12 +11,12 @@ from torch import Tensor
 from legato.jit.counters import zeroed_counters
 from legato.jit.launch import Kernel
 from legato.jit.tensor_map import SLAB_COLUMNS, TensorMap, is_mappable, tensor_map
-from legato.ops.attention_variant import Variant, best_variant
+from legato.ops.attention_variant import BLOCK_KEYS, Variant, best_variant
 from legato.plan.abi import PAGE_POSITIONS, STRIP_POSITIONS
 
 MOST_POSITIONS = 1 << 29  # so that a position plus a window fits in 32 bits
 
-_SECTION_BYTES = 16 << 20  # of keys and values; each half of an H100's L2 keeps its own copy in 25 MB
+_SECTION_BYTES = 10 << 20  # of keys and values; each half of an H100's L2 keeps its own copy in 25 MB
 
 
 class Window(NamedTuple):
@@ -59,7 +59,7 @@ def attend_plain(
     """The outputs. It fills `lse` too, if given one."""
     variant = variant or best_variant(q.shape[-1], paged=False)
     k, v = _mappable(k), _mappable(v)
-    box = 1, variant.block_keys, 1, SLAB_COLUMNS
+    box = 1, BLOCK_KEYS, 1, SLAB_COLUMNS
     problem = _Problem(sequences=len(q), keys=k.shape[1], kv_heads=k.shape[2])
     tiles = len(q) * -(-q.shape[1] // variant.tile_queries)
     return _launch(variant, problem, tiles, q, (tensor_map(k, box), tensor_map(v, box)), scale, window, lse)

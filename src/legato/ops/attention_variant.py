@@ -11,11 +11,13 @@ HEAD_DIMS = (64, 128)
 # 2^f is about 1 + f (a + f (b + f c)) from 0 to 1, with the least greatest relative error.
 EXP2_COEFFICIENTS = (0.69511682, 0.22764482, 0.07706720)
 LAZY_SLACK = 8.0  # in log2 units
+BLOCK_KEYS = 128
 
 _WARPGROUP_THREADS = 128
 _WARPGROUP_ROWS = 64
 _SHARED_BYTES = 227 * 1024
-_BOOKKEEPING_BYTES = 3 * 1024  # barriers, tiles and ones
+_BOOKKEEPING_BYTES = 1024  # barriers and tiles
+_MOST_SLOTS = 8
 
 
 @dataclass(frozen=True)
@@ -23,18 +25,9 @@ class Variant:
     head_dim: int
     paged: bool
     consumers: int  # warpgroups
-    block_keys: int = 128
+    early_scores: int  # of a lane's 64, those that it weighs before waiting for the previous block's product
     lazy_rescale: bool = True
     polynomial_sixteenths: int = 0  # the share of the exponentials that avoids the special-function unit
-    sum_by_product: bool = False  # the tensor cores add up each row's weights
-    queries_in_registers: bool = False
-    ping_pong: int = 1
-    early_values: bool = False
-    early_scores: int = 24
-    integer_peaks: bool = True
-    simple_seam: bool = False
-    claim_lead: int = 3
-    most_slots: int = 8
     bounded_waits: bool = False  # a stall ends the launch with an error, for work on the kernel
 
     @property
@@ -48,11 +41,11 @@ class Variant:
     @property
     def slots(self) -> int:
         rows = (_SHARED_BYTES - _BOOKKEEPING_BYTES) // (2 * self.head_dim)
-        return min((rows - 2 * self.tile_queries) // self.block_keys, self.most_slots)
+        return min((rows - 2 * self.tile_queries) // BLOCK_KEYS, _MOST_SLOTS)
 
     @property
     def shared_bytes(self) -> int:
-        rows = 2 * self.tile_queries + self.slots * self.block_keys
+        rows = 2 * self.tile_queries + self.slots * BLOCK_KEYS
         return rows * 2 * self.head_dim + _BOOKKEEPING_BYTES
 
     def header(self) -> str:
@@ -62,20 +55,13 @@ class Variant:
             "CONSUMERS": self.consumers,
             "THREADS": self.threads,
             "TILE_QUERIES": self.tile_queries,
-            "BLOCK_KEYS": self.block_keys,
+            "BLOCK_KEYS": BLOCK_KEYS,
             "SLOTS": self.slots,
             "SHARED_BYTES": self.shared_bytes,
             "RESCALE_SLACK": LAZY_SLACK if self.lazy_rescale else 0.0,
             "POLYNOMIAL_SIXTEENTHS": self.polynomial_sixteenths,
             **dict(zip(("EXP2_LINEAR", "EXP2_SQUARE", "EXP2_CUBIC"), EXP2_COEFFICIENTS, strict=True)),
-            "SUM_BY_PRODUCT": self.sum_by_product,
-            "QUERIES_IN_REGISTERS": self.queries_in_registers,
-            "PING_PONG": self.ping_pong,
-            "EARLY_VALUES": self.early_values,
             "EARLY_SCORES": self.early_scores,
-            "INTEGER_PEAKS": self.integer_peaks,
-            "SIMPLE_SEAM": self.simple_seam or self.sum_by_product,
-            "CLAIM_LEAD": self.claim_lead,
             "BOUNDED_WAITS": self.bounded_waits,
             "PAGE_POSITIONS": PAGE_POSITIONS,
             "STRIP_POSITIONS": STRIP_POSITIONS,
@@ -88,4 +74,6 @@ class Variant:
 
 
 def best_variant(head_dim: int, paged: bool) -> Variant:
-    return Variant(head_dim, paged, consumers=3 if head_dim == 64 else 2)
+    if head_dim == 64:
+        return Variant(head_dim, paged, consumers=3, early_scores=0)
+    return Variant(head_dim, paged, consumers=2, early_scores=24)

@@ -10,10 +10,8 @@ constexpr int QUERY_STEPS = HEAD_DIM / ptx::WGMMA_DEPTH;
 constexpr int SLAB_STEPS = ptx::SLAB_COLUMNS / ptx::WGMMA_DEPTH;
 constexpr int VALUE_STEPS = BLOCK_KEYS / ptx::WGMMA_DEPTH;
 constexpr int HEAD_PIECES = HEAD_DIM * sizeof(bf16) / PIECE_BYTES;
-constexpr int SUMS = HEAD_DIM / 2 + (SUM_BY_PRODUCT ? 4 : 0);
+constexpr int SUMS = HEAD_DIM / 2;
 constexpr float LN_2 = 0.69314718056f;
-
-static_assert(!SUM_BY_PRODUCT || SLABS == 1, "the ones stand where a second slab of values would");
 
 // Sixteen columns of scores or sums, as `wgmma` and `store_matrices` take them.
 DEVICE uint4 fragment(const float* at) {
@@ -44,7 +42,6 @@ struct Consumer {
   int key, stop_key;
   int first_clear, last_clear;  // blocks that start from the one to the other need no mask in this warp
   Softmax softmax;
-  uint4 queries[QUERY_STEPS];
   uint4 weights[VALUE_STEPS];
   float sums[SUMS];
 
@@ -54,7 +51,7 @@ struct Consumer {
     if (!take_tile()) {
       return;
     }
-    if (PING_PONG && warpgroup() == CONSUMERS - 1) {
+    if (warpgroup() == CONSUMERS - 1) {
       pass_turn();
     }
     Scores scores;
@@ -77,14 +74,10 @@ struct Consumer {
         const Slot values = await_slot();
         await_turn();
         multiply_values(values, has_sums);
-        if (warpgroup() < CONSUMERS - 1) {
+        if (warpgroup() < CONSUMERS - 1) {  // the last one passed a turn at the start
           pass_turn();
         }
-        collect<0>(sums, values);
-        if (problem.lse) {
-          write_lse(finished, softmax);
-        }
-        write_outputs(finished, softmax);
+        close_tile(finished, softmax, values);
         return;
       }
       step_into_tile(finished, has_sums);
@@ -95,62 +88,40 @@ struct Consumer {
     Scores scores;
     const Slot values = start_products(scores, has_sums);
     hide_unseen(scores);
-    float2 peaks = Softmax::peaks(scores, problem.scale);
-    if constexpr (RESCALE_SLACK > 0) {
-      float2 decays;
-      const bool rescales = ptx::any_lane(INTEGER_PEAKS ? softmax.is_suspect(scores, problem.scale) : softmax.is_outgrown(0, peaks.x) | softmax.is_outgrown(1, peaks.y));
-      if (rescales) [[unlikely]] {
-        if constexpr (INTEGER_PEAKS) {
-          ptx::pin(scores);
-          peaks = Softmax::peaks(scores, problem.scale);
-        }
-        decays = {softmax.raise(0, peaks.x), softmax.raise(1, peaks.y)};
-      }
-      softmax.weigh<0, EARLY_SCORES>(scores, problem.scale);
-      ptx::pin(scores);
-      // ptxas hoists a wait as far as it can, which is to this branch.
-      if (rescales) [[unlikely]] {
-        ptx::wgmma_wait<0>();
-        ptx::pin(sums);
-        scale_sums(decays);
-      }
-      collect<0>(sums, values);
-      softmax.weigh<EARLY_SCORES, SCORES>(scores, problem.scale);
-    } else {
-      const float2 decays = {softmax.raise(0, peaks.x), softmax.raise(1, peaks.y)};
-      softmax.weigh(scores, problem.scale);
-      ptx::pin(scores);
-      collect<0>(sums, values);
+    const bool rescales = RESCALE_SLACK == 0 || ptx::any_lane(softmax.is_suspect(scores, problem.scale));
+    float2 decays;
+    if (rescales) [[unlikely]] {
+      ptx::pin(scores);  // keeps the exact peaks out of the common path
+      const float2 peaks = Softmax::peaks(scores, problem.scale);
+      decays = {softmax.raise(0, peaks.x), softmax.raise(1, peaks.y)};
+    }
+    softmax.weigh<0, EARLY_SCORES>(scores, problem.scale);
+    ptx::pin(scores);
+    // ptxas hoists a wait to the nearest branch, so this one's place gives the values time to finish.
+    if (rescales) [[unlikely]] {
+      ptx::wgmma_wait<0>();
+      ptx::pin(sums);
       scale_sums(decays);
     }
+    collect<0>(sums, values);
+    softmax.weigh<EARLY_SCORES, SCORES>(scores, problem.scale);
     round_weights(scores);
   }
 
+  // The values are the finished tile's last, and the scores the next tile's first.
   DEVICE void step_into_tile(Seat finished, bool has_sums) {
     Scores scores;
     const Slot values = start_products(scores, has_sums);
-    if constexpr (SIMPLE_SEAM) {
-      collect<0>(sums, values);
-      if (problem.lse) {
-        write_lse(finished, softmax);
-      }
-      write_outputs(finished, softmax);
-      open_softmax(scores);
-      softmax.weigh(scores, problem.scale);
-      round_weights(scores);
-      return;
-    }
     const Softmax closed = softmax;
-    open_softmax(scores);
-    softmax.weigh<0, EARLY_SCORES>(scores, problem.scale);
-    ptx::pin(scores);
-    if (problem.lse) {
-      ptx::wgmma_wait<0>();
-      ptx::pin(sums);
-      write_lse(finished, closed);
+    if constexpr (EARLY_SCORES > 0) {
+      open_softmax(scores);
+      softmax.weigh<0, EARLY_SCORES>(scores, problem.scale);
+      ptx::pin(scores);
     }
-    collect<0>(sums, values);
-    write_outputs(finished, closed);
+    close_tile(finished, closed, values);
+    if constexpr (EARLY_SCORES == 0) {  // with three warpgroups, the other order runs out of registers
+      open_softmax(scores);
+    }
     ptx::pin(scores);
     softmax.weigh<EARLY_SCORES, SCORES>(scores, problem.scale);
     round_weights(scores);
@@ -166,29 +137,13 @@ struct Consumer {
     stop_key = ptx::shuffle(tile.stop_key, 0);
     first_clear = ptx::shuffle(tile.oldest + int(warp + 1) * WARP_ROWS - 1, 0);
     last_clear = ptx::shuffle(min(tile.beyond + int(warp) * WARP_ROWS, tile.keys) - BLOCK_KEYS, 0);
-    if constexpr (QUERIES_IN_REGISTERS) {
-      const u32 lane = ptx::fresh_lane();
-      const Spot spot(seat, warp * WARP_ROWS + lane % WARP_ROWS, lane / WARP_ROWS);
-#pragma unroll
-      for (int step = 0; step < QUERY_STEPS; ++step) {
-        queries[step] = ptx::load_matrices(spot.moved(0, 2 * step));
-      }
-    }
     return key < stop_key;
   }
 
   // Warpgroups start their products in turn, which keeps their softmaxes apart.
-  DEVICE void await_turn() const {
-    if constexpr (PING_PONG) {
-      ptx::meet_at<2 * ptx::WARPGROUP_THREADS>(1 + warpgroup());
-    }
-  }
+  DEVICE void await_turn() const { ptx::meet_at<2 * ptx::WARPGROUP_THREADS>(1 + warpgroup()); }
 
-  DEVICE void pass_turn() const {
-    if constexpr (PING_PONG) {
-      ptx::pass_by<2 * ptx::WARPGROUP_THREADS>(1 + (warpgroup() + 1) % CONSUMERS);
-    }
-  }
+  DEVICE void pass_turn() const { ptx::pass_by<2 * ptx::WARPGROUP_THREADS>(1 + (warpgroup() + 1) % CONSUMERS); }
 
   DEVICE Slot await_slot() {
     const Slot slot = slots.take();
@@ -199,14 +154,11 @@ struct Consumer {
   // Returns once the scores are there, with the slot of the values that are still being multiplied.
   DEVICE Slot start_products(Scores& scores, bool has_sums) {
     const Slot keys = await_slot();
-    Slot values;
-    if constexpr (EARLY_VALUES) values = await_slot();
     await_turn();
     multiply_keys(scores, keys);
-    if constexpr (PING_PONG == 2) pass_turn();
-    if constexpr (!EARLY_VALUES) values = await_slot();
+    const Slot values = await_slot();
     multiply_values(values, has_sums);
-    if constexpr (PING_PONG == 1) pass_turn();
+    pass_turn();
     collect<1>(scores, keys);
     return values;
   }
@@ -218,26 +170,18 @@ struct Consumer {
 #pragma unroll
     for (int step = 0; step < QUERY_STEPS; ++step) {
       const u32 slab = step / SLAB_STEPS, within = step % SLAB_STEPS * ptx::WGMMA_DEPTH * sizeof(bf16);
-      if constexpr (QUERIES_IN_REGISTERS) {
-        ptx::wgmma(scores, queries[step], keys + (slab * KEY_SLAB_BYTES + within), step > 0);
-      } else {
-        ptx::wgmma(scores, rows + (slab * QUERY_SLAB_BYTES + within), keys + (slab * KEY_SLAB_BYTES + within), step > 0);
-      }
+      ptx::wgmma(scores, rows + (slab * QUERY_SLAB_BYTES + within), keys + (slab * KEY_SLAB_BYTES + within), step > 0);
     }
     ptx::wgmma_commit();
   }
 
-  // With SUM_BY_PRODUCT, eight columns of ones follow the values, and so the last sums are the rows' totals.
   DEVICE void multiply_values(Slot slot, bool has_sums) {
     constexpr u32 STEP_BYTES = ptx::WGMMA_DEPTH * ptx::SLAB_ROW_BYTES;
-    const u32 first = address_of(slot);
-    const u32 stride = SUM_BY_PRODUCT ? ptx::shared_address(shared().ones) - first : KEY_SLAB_BYTES;
-    const auto values = ptx::Operand::at(first, stride);
+    const auto values = ptx::Operand::at(address_of(slot), KEY_SLAB_BYTES);
     ptx::wgmma_fence();
 #pragma unroll
     for (int step = 0; step < VALUE_STEPS; ++step) {
-      const auto moved = ptx::Operand::at(step * STEP_BYTES, SUM_BY_PRODUCT ? -step * STEP_BYTES : 0);
-      ptx::wgmma<ptx::Major::WIDTH>(sums, weights[step], {values.low + moved.low}, has_sums || step > 0);
+      ptx::wgmma<ptx::Major::WIDTH>(sums, weights[step], values + step * STEP_BYTES, has_sums || step > 0);
     }
     ptx::wgmma_commit();
   }
@@ -278,14 +222,18 @@ struct Consumer {
     ptx::pin(sums);
   }
 
-  DEVICE float total(const Softmax& closed, int row) const {
-    return SUM_BY_PRODUCT ? sums[SUMS - 4 + 2 * row] : closed.total(row);
+  DEVICE void close_tile(Seat finished, const Softmax& closed, Slot values) {
+    if (problem.lse) {
+      write_lse(finished, closed);
+    }
+    collect<0>(sums, values);
+    write_outputs(finished, closed);
   }
 
   DEVICE void write_lse(Seat finished, const Softmax& closed) const {
     const Tile& tile = shared().tiles[finished.index];
-    const float upper = closed.offsets[0] + __log2f(total(closed, 0));
-    const float lower = closed.offsets[1] + __log2f(total(closed, 1));
+    const float upper = closed.offsets[0] + __log2f(closed.total(0));
+    const float lower = closed.offsets[1] + __log2f(closed.total(1));
     const u32 lane = ptx::fresh_lane();
     const int place = warp * WARP_ROWS + lane / ROW_LANES + lane % 2 * 8;
     if (lane % ROW_LANES < 2 && place >= tile.first_row && place < tile.stop_row) {
@@ -300,7 +248,7 @@ struct Consumer {
     const int first_row = tile.first_row, stop_row = tile.stop_row;
     const u32 lane = ptx::fresh_lane();
     auto inverse = [](float total) { return total == 0 ? 0 : ptx::reciprocal(total); };
-    scale_sums({inverse(total(closed, 0)), inverse(total(closed, 1))});
+    scale_sums({inverse(closed.total(0)), inverse(closed.total(1))});
     const Spot by_matrix(finished, warp * WARP_ROWS + lane % WARP_ROWS, lane / WARP_ROWS);
 #pragma unroll
     for (int step = 0; step < QUERY_STEPS; ++step) {

@@ -20,12 +20,6 @@ DEVICE void set_up_shared() {
     }
     ptx::fence_barrier_init();
   }
-  if constexpr (SUM_BY_PRODUCT) {
-    for (u32 i = threadIdx.x; i < ONES_BYTES / 4; i += THREADS) {
-      shared().ones[i] = ptx::pack_bf16(1, 1);
-    }
-    ptx::fence_shared_for_copies();
-  }
   ptx::sync_block();
 }
 

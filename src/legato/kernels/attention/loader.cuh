@@ -86,6 +86,8 @@ DEVICE Slot reserve(Slot& slots) {
   return slot;
 }
 
+constexpr int CLAIM_LEAD = 3;  // blocks from the end of a tile
+
 template <class Block>
 DEVICE void load_blocks(const Problem& problem, const ptx::TensorMap& keys, const ptx::TensorMap& values) {
   Slot slots;

@@ -16,7 +16,6 @@ constexpr int QUERY_SLAB_BYTES = TILE_QUERIES * ptx::SLAB_ROW_BYTES;
 constexpr int KEY_SLAB_BYTES = BLOCK_KEYS * ptx::SLAB_ROW_BYTES;
 constexpr int QUERY_BYTES = SLABS * QUERY_SLAB_BYTES;
 constexpr int SLOT_BYTES = SLABS * KEY_SLAB_BYTES;
-constexpr int ONES_BYTES = ptx::WGMMA_DEPTH * ptx::SLAB_ROW_BYTES;
 
 // `_Problem` in ops/attention_kernel.py.
 struct Problem {
@@ -70,7 +69,6 @@ using Slot = Cursor<SLOTS>;
 struct Shared {
   u8 queries[2][QUERY_BYTES];  // a finished tile's outputs leave through here too
   u8 ring[SLOTS][SLOT_BYTES];
-  u32 ones[SUM_BY_PRODUCT ? ONES_BYTES / 4 : 2];
   Tile tiles[2];
   ptx::Mbarrier tile_wanted, tile_planned[2], queries_full[2], seat_empty[2];
   ptx::Mbarrier slot_full[SLOTS], slot_empty[SLOTS];

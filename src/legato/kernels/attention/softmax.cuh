@@ -69,9 +69,7 @@ struct Softmax {
       const int column = i / 4 * 2 + i % 2;
       const bool by_polynomial = column * POLYNOMIAL_SIXTEENTHS % 16 < POLYNOMIAL_SIXTEENTHS;
       scores[i] = by_polynomial ? polynomial_exp2(exponent) : ptx::exp2(exponent);
-      if constexpr (!SUM_BY_PRODUCT) {
-        totals[row_of(i)] += scores[i];
-      }
+      totals[row_of(i)] += scores[i];
     }
   }
 

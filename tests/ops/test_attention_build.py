@@ -1,0 +1,29 @@
+"""The attention kernel compiles, and ptxas keeps its pipeline whole."""
+
+import shutil
+from dataclasses import replace
+
+import pytest
+
+from legato.jit.compiler import compile_kernel
+from legato.jit.sources import PACKAGED_KERNELS
+from legato.ops.attention_variant import ENTRY, HEAD_DIMS, best_variant
+
+OPTIONS = {"lazy_rescale": False, "polynomial_sixteenths": 2}
+VARIANTS = [best_variant(head_dim, paged) for head_dim in HEAD_DIMS for paged in (False, True)]
+VARIANTS += [replace(best_variant(head_dim, False), **OPTIONS) for head_dim in HEAD_DIMS]
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_it_compiles_without_a_spill_or_a_serialised_product(variant):
+    cubin = variant.compile()
+    assert (cubin.spill_bytes, cubin.stack_bytes) == (0, 0)
+    assert not cubin.serialises_wgmma, cubin.log
+    assert "warning" not in cubin.log
+    assert "setmaxnreg ignored" not in cubin.log
+
+
+def test_a_serialised_product_would_be_noticed(tmp_path):
+    consumer = shutil.copytree(PACKAGED_KERNELS, tmp_path / "kernels") / "attention/consumer.cuh"
+    consumer.write_text(consumer.read_text().replace("collect<1>", "collect<2>"))
+    assert compile_kernel(ENTRY, VARIANTS[0].header(), tmp_path / "kernels").serialises_wgmma
