@@ -5,6 +5,7 @@
 #pragma once
 #include <ucontext.h>
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <utility>
@@ -27,8 +28,6 @@ struct dim3 { u32 x, y, z; };
 inline dim3 threadIdx, blockIdx, gridDim;
 
 inline u32 min(u32 a, u32 b) { return b < a ? b : a; }
-
-inline int __ffs(u32 bits) { return __builtin_ffs(bits); }
 
 inline int __popc(u32 bits) { return std::popcount(bits); }
 
@@ -164,7 +163,6 @@ inline float reciprocal(float x) { return 1 / x; }
 inline float rsqrt(float x) { return 1 / std::sqrt(x); }
 inline void sync_block() { host::pause(host::Stop::WITH_BLOCK); }
 inline float shuffle_xor(float value, int mask) { return host::exchange(value)[threadIdx.x % host::LANES ^ mask]; }
-inline int shuffle(int value, int lane) { return host::exchange(value)[lane]; }
 
 inline u32 ballot(bool mine) {
   const bool* lanes = host::exchange(mine);
@@ -173,6 +171,11 @@ inline u32 ballot(bool mine) {
     bits |= u32(lanes[lane]) << lane;
   }
   return bits;
+}
+
+inline u32 warp_max(u32 value) {
+  const u32* lanes = host::exchange(value);
+  return *std::max_element(lanes, lanes + host::LANES);
 }
 
 inline u32 warp_min(u32 mine) {
