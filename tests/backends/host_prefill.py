@@ -14,11 +14,14 @@ import torch
 from legato.backends.fused_prefill import FusedPrefill
 from legato.backends.prefill_kernels import PREFILL_ENTRY, THREADS, prefill_header
 from legato.jit.sources import GENERATED, read_sources
+from legato.ops.attention_torch import attend_paged
 
 FLAGS = ["-std=c++20", "-O1", "-I.", "-shared", "-fPIC", "-fno-strict-aliasing", "-fno-gnu-unique"]
 
 
 class HostPrefill(FusedPrefill):
+    _attend_paged = staticmethod(attend_paged)  # only a GPU can run the wgmma kernel
+
     def __init__(self, spec, weights, kv, rope_table):
         library = build(prefill_header(spec, weights.format))
         super().__init__(spec, weights, kv, rope_table, partial(HostKernel, library))

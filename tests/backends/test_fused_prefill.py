@@ -33,8 +33,10 @@ def runners(*host_names, gpu_names=None):
 
 @pytest.fixture(autouse=True)
 def _poison_new_tensors(monkeypatch):
+    empty = torch.Tensor.new_empty
+
     def new_empty(self, *shape, **options):
-        return self.new_full(shape, torch.nan, **options)
+        return empty(self, *shape, **options).fill_(torch.nan)
 
     monkeypatch.setattr(torch.Tensor, "new_empty", new_empty)
 
@@ -92,7 +94,7 @@ def test_the_kernels_write_the_same_kv_as_torch(tiny_model, runner, name):
     if rig.spec.experts:
         rig.prefill.route_observer = lambda *heard: None  # a graph would replay one chunk's forced routes
     with forced_routes(routes):
-        # A first chunk; later ones that read the pages in place; one that gathers them; a long past.
+        # A first chunk; later ones in splits; one too long for that; a long past.
         assert_same_kv(rig.run(5, 6, 77, 670, 700), expected)
 
 

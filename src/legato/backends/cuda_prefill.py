@@ -1,20 +1,17 @@
-"""Prefill on Hopper: CUDA graphs for short chunks, and cuDNN's attention for a long first one."""
+"""Prefill on Hopper: CUDA graphs for short chunks, and one kernel for a layer of experts."""
 
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from legato.backends.fused_prefill import LONG_LENGTHS, SHORT_LENGTHS, FusedPrefill
+from legato.backends.fused_prefill import SHORT_LENGTHS, FusedPrefill
 from legato.backends.prefill import Chunk
 from legato.backends.prefill_kernels import compile_prefill
 from legato.checkpoint.spec import ExpertsSpec, ModelSpec
 from legato.jit.launch import Kernel
 from legato.ops.experts import Routing
 from legato.ops.kv_cache import KvCache
-from legato.ops.layer import split_heads
 from legato.ops.moe_kernel import mix_tiles
 from legato.ops.moe_variant import Variant
 from legato.weights.tiled import TiledWeights
@@ -23,7 +20,7 @@ from legato.weights.tiled import TiledWeights
 class CudaPrefill(FusedPrefill):
     """It queues its work on torch's current stream, and does not wait for it.
 
-    Torch keeps cuBLAS handles and cuDNN plans for each thread, so warm up on the thread that will prefill.
+    Torch keeps cuBLAS handles for each thread, so warm up on the thread that will prefill.
     """
 
     def __init__(self, spec: ModelSpec, weights: TiledWeights, kv: KvCache, rope_table: Tensor) -> None:
@@ -58,20 +55,6 @@ class CudaPrefill(FusedPrefill):
         with torch.cuda.graph(graph, self._graph_pool, self._capture_stream, "thread_local"):
             super()._write_kv(chunk)
         return graph
-
-    def _attend(self, qkv: Tensor, layer: int, chunk: Chunk) -> Tensor:
-        """cuDNN's attention is the fastest, but plans anew for each shape."""
-        mixer = self._spec.layers[layer].mixer
-        windowed = mixer.window is not None and mixer.window < len(qkv)
-        if chunk.start or len(qkv) not in LONG_LENGTHS or windowed:
-            return super()._attend(qkv, layer, chunk)
-        queries, keys, values = (heads[None].transpose(1, 2) for heads in split_heads(qkv, mixer))
-        # A torch that was built without cuDNN still has FlashAttention.
-        with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True):
-            outputs = F.scaled_dot_product_attention(
-                queries, keys, values, is_causal=True, scale=mixer.scale, enable_gqa=True
-            )
-        return outputs[0].transpose(0, 1)
 
     def _router_logits(self, inputs: Tensor, router: Tensor) -> Tensor:
         return torch.mm(inputs, router.T, out_dtype=torch.float32)

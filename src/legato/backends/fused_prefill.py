@@ -3,7 +3,6 @@
 from array import array
 from collections.abc import Callable, Sequence
 from ctypes import c_uint32
-from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -18,9 +17,11 @@ from legato.backends.prefill_kernels import (
 )
 from legato.checkpoint.spec import ExpertsSpec, ModelSpec
 from legato.jit.launch import Kernel
+from legato.ops.attention_kernel import Pages, Window, attend_paged
+from legato.ops.attention_variant import best_variant
 from legato.ops.experts import Routing
 from legato.ops.kv_cache import PIECE_ELEMENTS, KvCache
-from legato.ops.layer import project
+from legato.ops.layer import project, split_heads
 from legato.plan.abi import BLOCK_ROWS, FRAGMENT_COLUMNS, PAGE_POSITIONS
 from legato.plan.formats import Format
 from legato.weights.tiled import TiledWeights
@@ -37,12 +38,12 @@ _KERNELS = (
     "project_few",
     "add_and_norm",
     "rotate_and_store",
-    "gather_kv",
     "attend_pages",
     "merge_splits",
     "swiglu",
 )
 
+_FEWEST_TILES = 64  # with fewer for the wgmma kernel, splitting the past among SMs is faster
 _ATTENTION_BLOCKS = 256  # enough to fill a GPU; not its SM count, which must never change the order of a sum
 _MAX_SPLITS = 16
 
@@ -54,6 +55,7 @@ class FusedPrefill(Prefill):
     """
 
     chunk_positions = _LENGTHS[-1]
+    _attend_paged = staticmethod(attend_paged)
 
     def __init__(
         self,
@@ -74,8 +76,10 @@ class FusedPrefill(Prefill):
         ]
         self._unpacked = weights.vectors.new_empty(max(matrix.elements for matrix in dense))
         self._tokens = rope_table.new_zeros(_LENGTHS[-1], dtype=torch.int64)
-        # The Chunk of chunk.cuh: start and count, followed by the page table.
-        self._chunk = rope_table.new_zeros(2 + _ceil_div(len(rope_table), PAGE_POSITIONS), dtype=torch.int32)
+        # The lengths that `Pages` needs, then the Chunk of chunk.cuh: start, count and the page table.
+        self._words = rope_table.new_zeros(5 + _ceil_div(len(rope_table), PAGE_POSITIONS), dtype=torch.int32)
+        self._chunk = self._words[3:]
+        self._sequence = self._chunk[None, 2:], self._words[:2], self._words[2:3]
 
     @torch.no_grad()
     def warm_up(self) -> None:
@@ -94,10 +98,11 @@ class FusedPrefill(Prefill):
         """Padding comes last, so no token attends to it."""
         padded = array("q", [*token_ids, *[0] * (length - len(token_ids))])
         tokens = torch.frombuffer(padded, dtype=torch.int64)  # torch.tensor takes several times as long
-        words = torch.tensor([start, len(token_ids), *pages], dtype=torch.int32)
+        count = len(token_ids)
+        words = torch.tensor([0, count, start + count, start, count, *pages], dtype=torch.int32)
         self._tokens[:length].copy_(tokens, non_blocking=True)
-        self._chunk[: len(words)].copy_(words, non_blocking=True)
-        return Chunk(self._tokens[:length], len(token_ids), start, pages)
+        self._words[: len(words)].copy_(words, non_blocking=True)
+        return Chunk(self._tokens[:length], count, start, pages)
 
     def _launch(self, name: str, grid: int | tuple[int, ...], *arguments: Tensor | int | None) -> None:
         values = (c_uint32(value) if isinstance(value, int) else value for value in arguments)
@@ -156,8 +161,14 @@ class FusedPrefill(Prefill):
         self._launch("rotate_and_store", len(qkv), qkv, gains, self._rope, self._chunk, self._pages[layer])
 
     def _attend(self, qkv: Tensor, layer: int, chunk: Chunk) -> Tensor:
-        if not chunk.start or len(qkv) not in SHORT_LENGTHS:
-            return super()._attend(qkv, layer, chunk)
+        mixer = self._spec.layers[layer].mixer
+        tiles = mixer.heads * _ceil_div(len(qkv), best_variant(mixer.head_dim, paged=True).tile_queries)
+        if chunk.start and len(qkv) in SHORT_LENGTHS and tiles < _FEWEST_TILES:
+            return self._attend_in_splits(qkv, layer)
+        pages, window = Pages(self._pages[layer], *self._sequence), Window((mixer.window or 0) - 1, 0)
+        return self._attend_paged(split_heads(qkv, mixer)[0], pages, mixer.scale, window)
+
+    def _attend_in_splits(self, qkv: Tensor, layer: int) -> Tensor:
         mixer = self._spec.layers[layer].mixer
         tiles = _ceil_div(len(qkv) * mixer.group, TILE_ROWS)
         splits = min(_ceil_div(_ATTENTION_BLOCKS, tiles * mixer.kv_heads), _MAX_SPLITS)
@@ -171,19 +182,6 @@ class FusedPrefill(Prefill):
         blocks = _ceil_div(pieces, THREADS)
         self._launch("merge_splits", blocks, partials, softmaxes, self._chunk, outputs, pieces, splits)
         return outputs
-
-    def _read_kv(self, layer: int, first: int, chunk: Chunk) -> tuple[Tensor, Tensor]:
-        gathered = self._gathered[: chunk.start + len(chunk.tokens) - first]
-        self._launch("gather_kv", len(gathered), self._pages[layer], self._chunk, gathered, first)
-        keys, values = gathered.unbind(1)
-        return keys, values
-
-    @cached_property
-    def _gathered(self) -> Tensor:
-        """Room for one layer's KV of the longest sequence: growing it would stall a running stream."""
-        mixer = self._spec.layers[0].mixer
-        most_padding = SHORT_LENGTHS[-1]  # no two lengths are further apart
-        return self._unpacked.new_empty(len(self._rope) + most_padding, 2, mixer.kv_heads, mixer.head_dim)
 
     def _swiglu(self, gate_up: Tensor) -> Tensor:
         outputs = gate_up.new_empty(len(gate_up), gate_up.shape[1] // 2)

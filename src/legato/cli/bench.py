@@ -4,14 +4,19 @@ import json
 from dataclasses import asdict
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from legato.cli import options
-from legato.errors import LegatoError
+from legato.errors import InputError, LegatoError
 
 
 def bench(
-    model: options.Model,
+    model: Annotated[
+        str | None, Argument(metavar="MODEL", help="A Hugging Face hub id or a folder.", show_default=False)
+    ] = None,
+    ops: Annotated[
+        bool, Option("--ops", help="Time legato.ops beside cuDNN and torch, in place of a model.")
+    ] = False,
     position: Annotated[
         list[int] | None, Option(help="Also time decoding after a prompt of this length. May repeat.")
     ] = None,
@@ -60,6 +65,14 @@ def bench(
     Share is the time of a plain read of the weights and KV that a step needs, over the time per token.
     On a CPU, the comparison is with transformers.
     """
+    if ops:
+        if model or url or position or batch or serving or compare or quantization or speculation:
+            raise InputError("--ops times no model, and takes only --repeats, --device and --json")
+        _bench_ops(repeats, device, as_json)
+        return
+    if model is None:
+        raise InputError("name a MODEL to time, or pass --ops")
+
     from legato.bench.table import print_report
     from legato.bench.workload import Workload
 
@@ -79,3 +92,13 @@ def bench(
         print_report(report)
     if report.failures:
         raise LegatoError("; ".join(f"{part} failed: {why}" for part, why in report.failures.items()))
+
+
+def _bench_ops(repeats: int, device: str, as_json: bool) -> None:
+    from legato.bench.ops import print_ops_report, run_ops_benchmark
+
+    report = run_ops_benchmark(repeats, device)
+    if as_json:
+        print(json.dumps(asdict(report)))
+    else:
+        print_ops_report(report)

@@ -1,4 +1,4 @@
-// Keys and values on their way into one layer's pages, and out again.
+// Keys and values on their way into one layer's pages.
 #pragma once
 #include "prefill/chunk.cuh"
 
@@ -85,18 +85,5 @@ KERNEL void rotate_and_store(Piece* __restrict__ qkv, const Piece* __restrict__ 
       pages[stored_place(*chunk, position, head - HEADS, low_piece)] = narrow(low);
       pages[stored_place(*chunk, position, head - HEADS, high_piece)] = narrow(high);
     }
-  }
-}
-
-// Copies the KV of positions `first` and on to [position][key, value][kv head][HEAD_DIM], with zeros for
-// the chunk's padding. One block for each position.
-KERNEL void gather_kv(const Piece* __restrict__ pages, const Chunk* __restrict__ chunk, Piece* __restrict__ outputs,
-                      u32 first) {
-  constexpr int POSITION_PIECES = 2 * KV_HEADS * HEAD_PIECES;
-  const u32 position = first + blockIdx.x;
-  const bool written = position < chunk->start + chunk->count;
-  for (u32 piece = threadIdx.x; piece < POSITION_PIECES; piece += THREADS) {
-    outputs[u64(blockIdx.x) * POSITION_PIECES + piece] =
-        written ? pages[stored_place(*chunk, position, piece / HEAD_PIECES, piece % HEAD_PIECES)] : Piece{};
   }
 }

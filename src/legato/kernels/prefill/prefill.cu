@@ -1,4 +1,4 @@
-// The kernels that prefill runs beside cuBLAS and torch's attention.
+// The kernels that prefill runs beside cuBLAS and the wgmma kernels.
 #include "prefill/attend.cuh"
 #include "prefill/kv.cuh"
 #include "prefill/norm.cuh"

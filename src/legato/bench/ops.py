@@ -1,0 +1,46 @@
+"""The benchmark of `legato.ops`: each op beside its peer, in one run."""
+
+from dataclasses import dataclass
+
+import torch
+from rich.console import Console
+
+from legato.backends.select import choose_backend
+from legato.bench.attention import AttentionTiming, attention_table, time_attention
+from legato.bench.hardware import hardware, versions
+from legato.bench.moe import MoeTiming, moe_table, time_moe
+from legato.bench.progress import progress
+from legato.engine import checks
+from legato.errors import DeviceError
+
+
+@dataclass(frozen=True)
+class OpsReport:
+    hardware: str
+    versions: dict[str, str]
+    repeats: int
+    attention: list[AttentionTiming]
+    moe: list[MoeTiming]
+
+
+def run_ops_benchmark(repeats: int, device: str) -> OpsReport:
+    checks.integer("repeats", repeats, 1)
+    choice = choose_backend(device)
+    if choice.name != "cuda":
+        raise DeviceError(f"the ops' kernels need a Hopper GPU: {choice.reason}")
+    gpu = torch.device(choice.device)
+    with torch.cuda.device(gpu):
+        progress("Timing attention")
+        attention = time_attention(repeats)
+        progress("Timing a layer of experts")
+        moe = time_moe(repeats)
+    cudnn = {"cuDNN": str(torch.backends.cudnn.version())}  # type: ignore[no-untyped-call]
+    return OpsReport(hardware(gpu), versions(gpu) | cudnn, repeats, attention, moe)
+
+
+def print_ops_report(report: OpsReport) -> None:
+    console = Console(markup=False, highlight=False)
+    libraries = ", ".join(f"{name} {version}" for name, version in report.versions.items())
+    console.print(f"{report.hardware}, bf16\n{libraries}\nMedians of {report.repeats} runs\n", soft_wrap=True)
+    console.print(attention_table(report.attention))
+    console.print(moe_table(report.moe))
