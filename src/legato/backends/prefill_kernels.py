@@ -2,7 +2,7 @@
 
 from legato.checkpoint.spec import ModelSpec
 from legato.jit.compiler import Cubin, compile_kernel
-from legato.jit.header import format_lines
+from legato.jit.header import TILE_CONSTANTS, format_lines
 from legato.ops.kv_cache import PIECE_ELEMENTS, SWIZZLE_PERIOD
 from legato.plan import abi
 from legato.plan.formats import Format
@@ -16,15 +16,6 @@ FEW_ROWS = 32  # the positions, and the row blocks, that a block of `project_few
 FEW_BLOCKS = 4
 TILE_ROWS = 128  # the queries that a block takes at a time
 
-_TILE_CONSTANTS = (
-    "BLOCK_ROWS",
-    "FRAGMENT_COLUMNS",
-    "TILE_COLUMNS",
-    "HEADER_BYTES",
-    "EXTENSION_WORD",
-    "EXTENDED_FLAG",
-    "FLAG_BITS",
-)
 _KV_CONSTANTS = ("STRIP_POSITIONS", "PAGE_POSITIONS")
 
 
@@ -45,7 +36,7 @@ def prefill_header(spec: ModelSpec, format: Format = Format.BF16) -> str:
         "PIECE_ELEMENTS": PIECE_ELEMENTS,
         "SWIZZLE_PERIOD": SWIZZLE_PERIOD,
     }
-    integers |= {name: getattr(abi, name) for name in _TILE_CONSTANTS + _KV_CONSTANTS}
+    integers |= {name: getattr(abi, name) for name in TILE_CONSTANTS + _KV_CONSTANTS}
     if experts:
         integers |= {"EXPERTS": experts.count, "CHOSEN": experts.chosen}
         integers |= {"RENORMALIZE": int(experts.renormalize)}

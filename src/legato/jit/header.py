@@ -12,6 +12,17 @@ from legato.plan.shared_memory import HEAD_PADDING, SUMS_PADDING, staged_columns
 
 DECODE_ENTRY = "decode/kernel.cu"
 
+# Those of plan/abi.py that kernels/tiles needs.
+TILE_CONSTANTS = (
+    "BLOCK_ROWS",
+    "FRAGMENT_COLUMNS",
+    "TILE_COLUMNS",
+    "HEADER_BYTES",
+    "EXTENSION_WORD",
+    "EXTENDED_FLAG",
+    "FLAG_BITS",
+)
+
 _NO_EXPERTS = ExpertsSpec(1, 1, 1, False)  # gives the unused code sizes that compile
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from legato.jit.compiler import Cubin, compile_kernel
-from legato.jit.header import format_lines
+from legato.jit.header import TILE_CONSTANTS, format_lines
 from legato.jit.tensor_map import SLAB_COLUMNS
 from legato.plan import abi
 from legato.plan.formats import Format
@@ -15,31 +15,26 @@ THREADS = 384
 SPAN_ROWS = 256  # of an expert's matrix, in one job
 RUN_BATCHES = 8  # of one expert, that take each span together
 
-_BOOKKEEPING_BYTES = 8 * 1024  # barriers, jobs and the places of the groups
-_TILE_CONSTANTS = (
-    "BLOCK_ROWS",
-    "FRAGMENT_COLUMNS",
-    "TILE_COLUMNS",
-    "HEADER_BYTES",
-    "EXTENSION_WORD",
-    "ESCAPE_FLAG",
-)
+_SLOTS = 4
+_BOOKKEEPING_BYTES = 7 * 1024 + 512  # barriers, jobs and the places of the groups
 
 
 @dataclass(frozen=True)
 class Variant:
     tiles: Format | None = None  # the format that it reads besides bf16 tiles, or None for row-major weights
-    batch_rows: int = 144
-    slots: int = 4
-    claim_lead: int = 4  # the steps that remain to be loaded when a block claims its next job
-    producer_registers: int = 56
-    evict: int = 1
-    fence: bool = True
-    bounded_waits: bool = True  # a stall ends the launch with an error, for work on the kernel
+    evict: int = 0
+    cap: int = 0
+    cap_rows: int = 32
+    bounded_waits: bool = False  # a stall ends the launch with an error, for work on the kernel
+
+    @property
+    def batch_rows(self) -> int:
+        """As many as leave registers for the rest."""
+        return 176 if self.tiles is None else 160
 
     @property
     def shared_bytes(self) -> int:
-        return self.slots * (SPAN_ROWS + self.batch_rows) * 2 * SLAB_COLUMNS + _BOOKKEEPING_BYTES
+        return _SLOTS * (SPAN_ROWS + self.batch_rows) * 2 * SLAB_COLUMNS + _BOOKKEEPING_BYTES
 
     def header(self) -> str:
         constants: dict[str, bool | int] = {
@@ -49,14 +44,14 @@ class Variant:
             "RUN_BATCHES": RUN_BATCHES,
             "MOST_EXPERTS": MAX_EXPERTS,
             "BATCH_ROWS": self.batch_rows,
-            "SLOTS": self.slots,
+            "SLOTS": _SLOTS,
             "SHARED_BYTES": self.shared_bytes,
-            "CLAIM_LEAD": self.claim_lead,
-            "PRODUCER_REGISTERS": self.producer_registers,
+            "CLAIM_LEAD": _SLOTS,
             "EVICT": self.evict,
-            "FENCE": self.fence,
+            "CAP": self.cap,
+            "CAP_ROWS": self.cap_rows,
             "BOUNDED_WAITS": self.bounded_waits,
-            **{name: getattr(abi, name) for name in _TILE_CONSTANTS},
+            **{name: getattr(abi, name) for name in TILE_CONSTANTS},
         }
         lines = (f"constexpr {type(v).__name__} {name} = {str(v).lower()};" for name, v in constants.items())
         return "\n".join(["#pragma once", *format_lines(self.tiles or Format.BF16), *lines, ""])

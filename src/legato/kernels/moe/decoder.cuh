@@ -5,48 +5,58 @@
 constexpr int STEP_PRODUCTS = ptx::SLAB_COLUMNS / ptx::WGMMA_DEPTH;
 constexpr int TILE_STEPS = TILE_FRAGMENTS / STEP_FRAGMENTS;
 
-// A bit for each step of a tile that its codec must patch. Asking the codec at every step would hold up the products.
-template <class Header>
-DEVICE u32 steps_to_patch(Header) {
-  return 0;
+// A bit for each step of a lossless tile that its header amends. Searching it at every step would hold up the products.
+DEVICE u32 amended_steps(u32 word) {
+  const u32 of_escape = 1 << (word >> FLAG_BITS) / (STEP_FRAGMENTS * FRAGMENT_WEIGHTS) % TILE_STEPS;
+  const u32 steps = word & EXTENDED_FLAG ? (1 << TILE_STEPS) - 1 : of_escape;
+  return ptx::warp_or(lane() % (HEADER_BYTES / 4) >= EXTENSION_WORD && word ? steps : 0);
 }
 
-DEVICE u32 steps_to_patch(LosslessCodec::Header header) {
-  const u32 index = lane() % (HEADER_BYTES / 4);
-  const u32 of_escape = 1 << header.word % ESCAPE_FLAG / (STEP_FRAGMENTS * FRAGMENT_WEIGHTS);
-  const u32 steps = index == EXTENSION_WORD ? (1 << TILE_STEPS) - 1 : of_escape;
-  return ptx::warp_or(index >= EXTENSION_WORD && header.word ? steps : 0);
-}
-
-// For the 16 rows that a warp has of one wgmma.
+// For the 16 rows that a warp has of one wgmma. A step here counts from the start of the tiles.
 template <class Codec>
 struct Decoder {
   u32 blocks[2];
-  u32 patched_steps = 0;  // of the current tiles: the second block's above the first's
+  u32 steps_to_amend;
+  Fetched<Codec, STEP_FRAGMENTS> fetched[2];
 
-  DEVICE void decode(uint4 (&operands)[STEP_PRODUCTS], const Slot& slot, const u8* matrix, u32 step) {
-    const u32 first = step % TILE_STEPS * STEP_FRAGMENTS;
-    auto header_of = [&](int side) {
-      return Codec::header(slot.weights + CODE_BYTES<Codec> + blocks[side] * Codec::HEADER, first, lane());
-    };
-    if (first == 0) {
-      patched_steps = steps_to_patch(header_of(0)) | steps_to_patch(header_of(1)) << TILE_STEPS;
+  DEVICE auto header(const Slot& slot, u32 step, int side) const {
+    return Codec::header(slot.weights + CODE_BYTES<Codec> + blocks[side] * Codec::HEADER, step * STEP_FRAGMENTS, lane());
+  }
+
+  DEVICE void begin_tiles(const Slot& slot) {
+    if constexpr (Codec::HAS_ESCAPES) {
+      steps_to_amend = amended_steps(header(slot, 0, 0).word) | amended_steps(header(slot, 0, 1).word);
     }
+  }
+
+  DEVICE void fetch(const Slot& slot, u32 step) {
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      fetched[side].header = header(slot, step, side);
+#pragma unroll
+      for (int i = 0; i < STEP_FRAGMENTS; ++i) {
+        fetched[side].codes[i] = Codec::codes(slot.weights + (blocks[side] * STEP_FRAGMENTS + i) * Codec::FRAGMENT, lane());
+      }
+    }
+  }
+
+  DEVICE void decode(uint4 (&operands)[STEP_PRODUCTS], const Job& job, const Slot& slot, u32 step) const {
     uint4 weights[2][STEP_FRAGMENTS];
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
-      const auto header = header_of(side);
 #pragma unroll
       for (int i = 0; i < STEP_FRAGMENTS; ++i) {
-        const auto codes = Codec::codes(slot.weights + (blocks[side] * STEP_FRAGMENTS + i) * Codec::FRAGMENT, lane());
-        weights[side][i] = Codec::scale_weights(Codec::widen(codes, header), header);
+        const auto& [header, codes] = fetched[side];
+        weights[side][i] = Codec::scale_weights(Codec::widen(codes[i], header), header);
       }
     }
-    if (const u32 sides = patched_steps >> step % TILE_STEPS & (1 << TILE_STEPS | 1)) {
+    if constexpr (Codec::HAS_ESCAPES) {
+      if (__builtin_expect(steps_to_amend >> step & 1, false)) {
 #pragma unroll
-      for (int side = 0; side < 2; ++side) {
-        if (sides >> side * TILE_STEPS & 1) {
-          Codec::patch(weights[side], header_of(side), first, matrix, lane());
+        for (int side = 0; side < 2; ++side) {
+          typename Codec::template Amendments<STEP_FRAGMENTS> amendments;
+          amendments.find(header(slot, step, side), step * STEP_FRAGMENTS, lane());
+          amendments.apply(weights[side], step * STEP_FRAGMENTS, job.matrix, lane());
         }
       }
     }
@@ -56,5 +66,6 @@ struct Decoder {
       operands[2 * i] = {upper.x, lower.x, upper.y, lower.y};
       operands[2 * i + 1] = {upper.z, lower.z, upper.w, lower.w};
     }
+    ptx::pin(operands);
   }
 };

@@ -5,7 +5,7 @@
 #include "moe/results.cuh"
 
 constexpr int PLANNER_WARP = CONSUMER_WARPS, ANNOUNCER_WARP = CONSUMER_WARPS + 1;
-constexpr int CONSUMER_REGISTERS = (504 - PRODUCER_REGISTERS) / 2;
+constexpr int PRODUCER_REGISTERS = 56, CONSUMER_REGISTERS = 224;
 
 DEVICE void set_up_barriers() {
   ptx::init(shared().job_wanted, 1);
@@ -32,7 +32,7 @@ DEVICE void run_jobs(const Problem& problem, u32 warp) {
     }
     const u32 rows = uniform(job.rows);
     Sums sums;
-    multiplier.run(sums, problem.products[stage], rows);
+    multiplier.run(sums, problem.products[stage], job, rows);
     if (stage == GATE_UP) {
       store_activations(sums, problem.products[GATE_UP], job, rows, warp);
     } else {

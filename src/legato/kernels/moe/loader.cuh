@@ -13,7 +13,7 @@ constexpr int CODE_BYTES = SPAN_BLOCKS * STEP_FRAGMENTS * Codec::FRAGMENT;
 DEVICE void load_weights(const Maps& maps, const Product& product, const Job& job, u32 step, u32 slot) {
   ptx::Mbarrier& full = shared().slot_full[slot];
   const u32 to = ptx::shared_address(shared().ring[slot].weights);
-  const u64 policy = EVICT == 2 || (EVICT == 1 && job.only_batch) ? ptx::evict_first_policy() : ptx::evict_normal_policy();
+  const u64 policy = job.only_batch && job.rows > EVICT ? ptx::evict_first_policy() : ptx::evict_normal_policy();
   const ptx::TensorMap& map = maps.weights[job.stage];
   if constexpr (TILED) {
     with_codec(product.packed, [&]<class Codec>(Codec) {
@@ -57,6 +57,9 @@ DEVICE void load_jobs(const Problem& problem, const Maps& maps, u32 thread) {
     for (u32 step = 0; step < steps; ++step, ++use) {
       const u32 slot = use % SLOTS, piece = step * STEP_PIECES + own_piece;
       wait(shared().slot_empty, use - SLOTS);
+      if (CAP && job.rows <= CAP_ROWS) {
+        wait(shared().slot_full, use - CAP);
+      }
       if (thread == 0) {
         load_weights(maps, product, job, step, slot);
         if (step + min(steps, CLAIM_LEAD) == steps) {

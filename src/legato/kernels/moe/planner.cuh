@@ -56,6 +56,7 @@ DEVICE void plan(const Problem& problem, Turn turn, Job& job) {
   job.expert = expert;
   job.span = place / run_length;
   job.rows = rows;
+  job.matrix = problem.products[turn.stage].matrix;
   job.only_batch = batches == 1;
   job.done = turn.stage == GATE_UP ? gate_ups_done : &problem.counters->downs_done;
 

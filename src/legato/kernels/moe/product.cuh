@@ -14,6 +14,12 @@ struct Sums {
   DEVICE auto& first(int half) {
     return reinterpret_cast<float(&)[WIDTH / 2]>(halves[half]);
   }
+
+  template <int WIDTH>
+  DEVICE void pin() {
+    ptx::pin(first<WIDTH>(0));
+    ptx::pin(first<WIDTH>(1));
+  }
 };
 
 // Calls visit<WIDTH>() with the narrowest wgmma that holds `rows`.
@@ -29,46 +35,32 @@ DEVICE void with_width(u32 rows, Visit visit) {
   }
 }
 
+// Every consumer warp has one.
 struct Multiplier {
   const u32 warp;
   u32 use = 0;  // of the ring
 
-  DEVICE void run(Sums& sums, const Product& product, u32 rows) {
+  DEVICE void run(Sums& sums, const Product& product, const Job& job, u32 rows) {
     if constexpr (TILED) {
-      with_codec(product.packed, [&]<class Codec>(Codec) {
-        multiply_tiles<Codec>(sums, product, rows);
-        finish<BATCH_ROWS>(sums);
-      });
+      with_codec(product.packed, [&]<class Codec>(Codec) { multiply_tiles<Codec>(sums, product.steps, job, rows); });
     } else {
-      with_width(rows, [&]<int WIDTH>() {
-        multiply_rows<WIDTH>(sums, product);
-        finish<WIDTH>(sums);
-      });
+      with_width(rows, [&]<int WIDTH>() { multiply_rows<WIDTH>(sums, product.steps); });
     }
   }
 
-  template <int WIDTH>
-  DEVICE void finish(Sums& sums) const {
-    ptx::wgmma_wait<0>();
-    ptx::pin(sums.first<WIDTH>(0));
-    ptx::pin(sums.first<WIDTH>(1));
-    release_last_slot();
-  }
-
-  DEVICE const Slot& next_slot() {
+  DEVICE const Slot& next_slot() const {
     wait(shared().slot_full, use);
-    if constexpr (FENCE) {
-      ptx::fence_shared_for_copies();  // the batch was not written by the copy engine
-    }
+    ptx::fence_shared_for_copies();  // the batch was not written by the copy engine
     return shared().ring[use % SLOTS];
   }
 
   DEVICE void release_last_slot() const { ptx::arrive_as_warp(shared().slot_empty[(use - 1) % SLOTS]); }
 
+  // The tensor cores read row-major weights from the ring themselves.
   template <int WIDTH>
-  DEVICE void multiply_rows(Sums& sums, const Product& product) {
+  DEVICE void multiply_rows(Sums& sums, u32 steps) {
 #pragma unroll 1
-    for (u32 step = 0, steps = product.steps; step < steps; ++step, ++use) {
+    for (u32 step = 0; step < steps; ++step, ++use) {
       const Slot& slot = next_slot();
       const u32 own_rows = warp / 4 * ptx::WGMMA_ROWS * ptx::SLAB_ROW_BYTES;
       const auto weights = ptx::Operand::at(ptx::shared_address(slot.weights) + own_rows);
@@ -85,35 +77,44 @@ struct Multiplier {
         release_last_slot();
       }
     }
+    ptx::wgmma_wait<0>();
+    sums.pin<WIDTH>();
+    release_last_slot();
   }
 
-  // One half is decoded while the other is multiplied. Every format gives wgmma the same operands in the same order.
-  // The width is chosen inside the loop: with a loop for each, ptxas serialises the products.
+  // One warpgroup decodes while the other multiplies. Every format gives wgmma the same operands in the same order.
   template <class Codec>
-  DEVICE void multiply_tiles(Sums& sums, const Product& product, u32 rows) {
+  DEVICE void multiply_tiles(Sums& sums, int steps, const Job& job, u32 rows) {
     Decoder<Codec> decoders[] = {{{block_of(warp, 0), block_of(warp, 1)}}, {{block_of(warp, 2), block_of(warp, 3)}}};
-    uint4 operands[2][STEP_PRODUCTS];
+    bool has_begun = false;
 #pragma unroll 1
-    for (u32 step = 0, steps = product.steps; step < steps; ++step, ++use) {
-      const Slot& slot = next_slot();
-      const auto batch = ptx::Operand::at(ptx::shared_address(slot.batch));
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        decoders[half].decode(operands[half], slot, product.matrix, step);
-        ptx::pin(operands[half]);
-        with_width(rows, [&]<int WIDTH>() {
+    for (int left = steps; left > 0; left -= TILE_STEPS) {
+      wait(shared().slot_full, use);
+      decoders[0].begin_tiles(shared().ring[use % SLOTS]);
+      decoders[1].begin_tiles(shared().ring[use % SLOTS]);
+#pragma unroll 1
+      for (int step = 0; step < min(left, TILE_STEPS); ++step, has_begun = true) {
+        const Slot& slot = next_slot();
+        const auto batch = ptx::Operand::at(ptx::shared_address(slot.batch));
+        uint4 operands[2][STEP_PRODUCTS];
+        decoders[0].fetch(slot, step);
+        decoders[1].fetch(slot, step);
+        decoders[0].decode(operands[0], job, slot, step);
+        decoders[1].decode(operands[1], job, slot, step);
+        with_width(rows, [&]<int WIDTH>() {  // a loop for each width would take several times as long to compile
           ptx::wgmma_fence();
 #pragma unroll
-          for (int i = 0; i < STEP_PRODUCTS; ++i) {
-            ptx::wgmma(sums.first<WIDTH>(half), operands[half][i], batch + i * DEPTH_BYTES, step || i);
+          for (int i = 0; i < 2 * STEP_PRODUCTS; ++i) {
+            const int half = i / STEP_PRODUCTS, depth = i % STEP_PRODUCTS;
+            ptx::wgmma(sums.first<WIDTH>(half), operands[half][depth], batch + depth * DEPTH_BYTES, has_begun || depth);
           }
           ptx::wgmma_commit();
         });
-        ptx::wgmma_wait<1>();
-        if (half == 0 && step) {
-          release_last_slot();
-        }
+        ptx::wgmma_wait<0>();
+        ++use;
+        release_last_slot();
       }
     }
+    sums.pin<BATCH_ROWS>();
   }
 };

@@ -86,6 +86,7 @@ struct Job {
   u32 expert, span;
   u32 rows;
   u32 only_batch;  // no other job reads these weights
+  const u8* matrix;
   u32* done;
 };
 
