@@ -84,12 +84,12 @@ def _runners(head_dim: int, causal: bool, length: int) -> dict[str, Callable[[],
     """Each has the same random inputs in its own layout, and is checked against the others."""
     shape = 3, TOKENS // length, length, WIDTH // head_dim, head_dim
     q, k, v = torch.randn(shape, dtype=torch.bfloat16, device="cuda")
-    by_head = [heads.transpose(1, 2).contiguous() for heads in (q, k, v)]
+    queries, keys, values = (heads.transpose(1, 2).contiguous() for heads in (q, k, v))
     pages = _scattered_pages(k, v)
 
     def cudnn() -> Tensor:
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-            return F.scaled_dot_product_attention(*by_head, is_causal=causal).transpose(1, 2)
+            return F.scaled_dot_product_attention(queries, keys, values, is_causal=causal).transpose(1, 2)
 
     runners: dict[str, Callable[[], object]] = {
         "legato": lambda: attention(q, k, v, causal),

@@ -20,7 +20,8 @@ def zeroed_counters() -> Tensor | ctypes.c_void_p:
     """
     if torch.cuda.is_current_stream_capturing():
         return torch.zeros(_WORDS, dtype=torch.int32, device="cuda")
-    return _of_stream(torch.cuda.current_device(), torch.cuda.current_stream().cuda_stream)
+    device = torch.cuda.current_device()
+    return _of_stream(device, torch.cuda.current_stream(device).cuda_stream)
 
 
 @functools.cache

@@ -13,6 +13,7 @@ from legato.jit.launch import entered
 ALIGNMENT = 16  # bytes, of a tensor's address and of every stride but the last
 SLAB_COLUMNS = 64  # of bf16: the widest box that can be swizzled
 
+_REMEMBERED = 1024  # layouts: torch's allocator hands out the same addresses again and again
 _TYPES = {torch.bfloat16: "BFLOAT16", torch.float32: "FLOAT32", torch.uint8: "UINT8"}
 
 
@@ -23,10 +24,7 @@ class TensorMap(ctypes.Structure):
 
 
 def is_mappable(tensor: Tensor) -> bool:
-    *outer, (_, last) = zip(tensor.shape, tensor.stride(), strict=True)
-    strides = [stride * tensor.itemsize for size, stride in outer if size > 1]
-    aligned = all(stride > 0 and stride % ALIGNMENT == 0 for stride in strides)
-    return last == 1 and aligned and tensor.data_ptr() % ALIGNMENT == 0
+    return _is_mappable(tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
 
 
 def tensor_map(tensor: Tensor, box: tuple[int, ...], swizzle: bool = True) -> TensorMap:
@@ -34,16 +32,23 @@ def tensor_map(tensor: Tensor, box: tuple[int, ...], swizzle: bool = True) -> Te
 
     A box lands densely. With `swizzle`, its rows must be 128 bytes, and it lands as a slab of wgmma.cuh.
     """
-    if not is_mappable(tensor):
-        raise InputError(
-            f"the copy engine needs dense rows that start at multiples of {ALIGNMENT} bytes, "
-            f"not strides {tensor.stride()} from address {tensor.data_ptr():#x}"
-        )
-    layout = tensor.dtype, tuple(tensor.shape), tensor.stride()
-    return _encode(tensor.device.index, tensor.data_ptr(), *layout, box, swizzle)
+    layout = tensor.dtype, tensor.shape, tensor.stride()
+    return _encode(tensor.get_device(), tensor.data_ptr(), *layout, box, swizzle)
 
 
-@functools.lru_cache(maxsize=1024)  # torch's allocator hands out the same addresses again and again
+@functools.lru_cache(maxsize=_REMEMBERED)
+def _is_mappable(address: int, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    steps = _byte_strides(dtype, shape, strides)
+    return strides[-1] == 1 and all(step > 0 and step % ALIGNMENT == 0 for step in (address, *steps))
+
+
+def _byte_strides(dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]) -> list[int]:
+    """All but the last. Torch gives a dimension of size 1 any stride, and the driver checks even those."""
+    outer = zip(shape[:-1], strides[:-1], strict=True)
+    return [stride * dtype.itemsize if size > 1 else ALIGNMENT for size, stride in outer]
+
+
+@functools.lru_cache(maxsize=_REMEMBERED)
 def _encode(
     device: int,
     address: int,
@@ -53,9 +58,12 @@ def _encode(
     box: tuple[int, ...],
     swizzle: bool,
 ) -> TensorMap:
+    if not _is_mappable(address, dtype, shape, strides):
+        raise InputError(
+            f"the copy engine needs dense rows that start at multiples of {ALIGNMENT} bytes, "
+            f"not strides {strides} from address {address:#x}"
+        )
     cuda = driver()
-    # Torch gives a dimension of size 1 any stride, and the driver checks even those.
-    steps = [s * dtype.itemsize if size > 1 else ALIGNMENT for size, s in zip(shape, strides, strict=True)]
     with entered(device):
         encoded = call(
             cuda.cuTensorMapEncodeTiled,
@@ -63,7 +71,7 @@ def _encode(
             len(shape),
             address,
             [cuda.cuuint64_t(size) for size in reversed(shape)],
-            [cuda.cuuint64_t(step) for step in reversed(steps[:-1])],
+            [cuda.cuuint64_t(step) for step in reversed(_byte_strides(dtype, shape, strides))],
             [cuda.cuuint32_t(size) for size in reversed(box)],
             [cuda.cuuint32_t(1)] * len(shape),
             cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,

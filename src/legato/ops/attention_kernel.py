@@ -119,7 +119,7 @@ def _launch(
     problem.section_keys = _SECTION_BYTES // (2 * head_dim * q.itemsize) if window.right >= 0 else 0
     problem.scale = scale * math.log2(math.e)
     query_map = tensor_map(q, (1, variant.tile_queries, 1, SLAB_COLUMNS))
-    with torch.cuda.device(q.device):
+    with torch.cuda.device(q.get_device()):
         kernel, sms = _load(variant, q.device)
         outputs, claims = q.new_empty(q.shape), zeroed_counters()
         problem.outputs = outputs.data_ptr()

@@ -1,5 +1,6 @@
 """The compile-time options of the kernel in kernels/attention, and its build."""
 
+import functools
 from dataclasses import dataclass
 
 from legato.jit.compiler import Cubin, compile_kernel
@@ -73,6 +74,7 @@ class Variant:
         return compile_kernel(ENTRY, self.header())
 
 
+@functools.cache
 def best_variant(head_dim: int, paged: bool) -> Variant:
     if head_dim == 64:
         return Variant(head_dim, paged, consumers=3, early_scores=0)
