@@ -29,6 +29,10 @@ inline dim3 threadIdx, blockIdx, gridDim;
 
 inline u32 min(u32 a, u32 b) { return b < a ? b : a; }
 
+inline int __popc(u32 bits) { return std::popcount(bits); }
+
+inline u32 __float_as_uint(float value) { return std::bit_cast<u32>(value); }
+
 inline u32 __byte_perm(u32 low, u32 high, u32 selector) {
   u32 picked = 0;
   for (int i = 0; i < 4; ++i) {
@@ -160,9 +164,26 @@ inline float rsqrt(float x) { return 1 / std::sqrt(x); }
 inline void sync_block() { host::pause(host::Stop::WITH_BLOCK); }
 inline float shuffle_xor(float value, int mask) { return host::exchange(value)[threadIdx.x % host::LANES ^ mask]; }
 
+inline u32 ballot(bool mine) {
+  const bool* lanes = host::exchange(mine);
+  u32 bits = 0;
+  for (u32 lane = 0; lane < host::LANES; ++lane) {
+    bits |= u32(lanes[lane]) << lane;
+  }
+  return bits;
+}
+
 inline u32 warp_max(u32 value) {
   const u32* lanes = host::exchange(value);
   return *std::max_element(lanes, lanes + host::LANES);
+}
+
+inline u32 warp_min(u32 mine) {
+  const u32* lanes = host::exchange(mine);
+  for (u32 lane = 0; lane < host::LANES; ++lane) {
+    mine = min(mine, lanes[lane]);
+  }
+  return mine;
 }
 
 inline void mma(float (&d)[4], uint4 a, u32 b0, u32 b1) {

@@ -3,7 +3,6 @@
 from array import array
 from collections.abc import Callable, Sequence
 from ctypes import c_uint32
-from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -13,15 +12,16 @@ from legato.backends.prefill_kernels import (
     FEW_BLOCKS,
     FEW_ROWS,
     THREADS,
-    TILE_OUTPUTS,
     TILE_ROWS,
     UNPACK_FRAGMENTS,
 )
 from legato.checkpoint.spec import ExpertsSpec, ModelSpec
 from legato.jit.launch import Kernel
-from legato.ops.experts import Routing, group_by_expert
+from legato.ops.attention_kernel import Pages, Window, attend_paged
+from legato.ops.attention_variant import best_variant
+from legato.ops.experts import Routing
 from legato.ops.kv_cache import PIECE_ELEMENTS, KvCache
-from legato.ops.layer import project
+from legato.ops.layer import project, split_heads
 from legato.plan.abi import BLOCK_ROWS, FRAGMENT_COLUMNS, PAGE_POSITIONS
 from legato.plan.formats import Format
 from legato.weights.tiled import TiledWeights
@@ -38,21 +38,24 @@ _KERNELS = (
     "project_few",
     "add_and_norm",
     "rotate_and_store",
-    "gather_kv",
     "attend_pages",
     "merge_splits",
     "swiglu",
 )
-_EXPERT_KERNELS = ("expert_gate_up", "expert_down", "combine")
 
+_FEWEST_TILES = 64  # with fewer for the wgmma kernel, splitting the past among SMs is faster
 _ATTENTION_BLOCKS = 256  # enough to fill a GPU; not its SM count, which must never change the order of a sum
 _MAX_SPLITS = 16
 
 
 class FusedPrefill(Prefill):
-    """The kernels find a chunk's tokens, place and pages at fixed addresses, and the host never waits."""
+    """The kernels find a chunk's tokens, place and pages at fixed addresses, and the host never waits.
+
+    There is no room to unpack a layer's experts, so a subclass must mix them.
+    """
 
     chunk_positions = _LENGTHS[-1]
+    _attend_paged = staticmethod(attend_paged)
 
     def __init__(
         self,
@@ -63,7 +66,7 @@ class FusedPrefill(Prefill):
         load_kernel: Callable[[str], Kernel],
     ) -> None:
         super().__init__(spec, weights, kv, rope_table)
-        names = _KERNELS + _EXPERT_KERNELS if spec.experts else _KERNELS
+        names = (*_KERNELS, "route") if spec.experts else _KERNELS
         self._kernels = {name: load_kernel(name) for name in names}
         self._pages = kv.data.unbind()
         self._matrices = weights.layout.matrices
@@ -72,10 +75,11 @@ class FusedPrefill(Prefill):
             m for name, m in self._matrices.items() if name.startswith("layers.") and ".expert_" not in name
         ]
         self._unpacked = weights.vectors.new_empty(max(matrix.elements for matrix in dense))
-        self._rows = torch.arange(_LENGTHS[-1], dtype=torch.int32, device=rope_table.device)
-        self._tokens = torch.zeros_like(self._rows, dtype=torch.int64)
-        # The Chunk of chunk.cuh: start and count, followed by the page table.
-        self._chunk = self._rows.new_zeros(2 + _ceil_div(len(rope_table), PAGE_POSITIONS))
+        self._tokens = rope_table.new_zeros(_LENGTHS[-1], dtype=torch.int64)
+        # The lengths that `Pages` needs, then the Chunk of chunk.cuh: start, count and the page table.
+        self._words = rope_table.new_zeros(5 + _ceil_div(len(rope_table), PAGE_POSITIONS), dtype=torch.int32)
+        self._chunk = self._words[3:]
+        self._sequence = self._chunk[None, 2:], self._words[:2], self._words[2:3]
 
     @torch.no_grad()
     def warm_up(self) -> None:
@@ -94,10 +98,11 @@ class FusedPrefill(Prefill):
         """Padding comes last, so no token attends to it."""
         padded = array("q", [*token_ids, *[0] * (length - len(token_ids))])
         tokens = torch.frombuffer(padded, dtype=torch.int64)  # torch.tensor takes several times as long
-        words = torch.tensor([start, len(token_ids), *pages], dtype=torch.int32)
+        count = len(token_ids)
+        words = torch.tensor([0, count, start + count, start, count, *pages], dtype=torch.int32)
         self._tokens[:length].copy_(tokens, non_blocking=True)
-        self._chunk[: len(words)].copy_(words, non_blocking=True)
-        return Chunk(self._tokens[:length], len(token_ids), start, pages)
+        self._words[: len(words)].copy_(words, non_blocking=True)
+        return Chunk(self._tokens[:length], count, start, pages)
 
     def _launch(self, name: str, grid: int | tuple[int, ...], *arguments: Tensor | int | None) -> None:
         values = (c_uint32(value) if isinstance(value, int) else value for value in arguments)
@@ -156,8 +161,14 @@ class FusedPrefill(Prefill):
         self._launch("rotate_and_store", len(qkv), qkv, gains, self._rope, self._chunk, self._pages[layer])
 
     def _attend(self, qkv: Tensor, layer: int, chunk: Chunk) -> Tensor:
-        if not chunk.start or len(qkv) not in SHORT_LENGTHS:
-            return super()._attend(qkv, layer, chunk)
+        mixer = self._spec.layers[layer].mixer
+        tiles = mixer.heads * _ceil_div(len(qkv), best_variant(mixer.head_dim, paged=True).tile_queries)
+        if chunk.start and len(qkv) in SHORT_LENGTHS and tiles < _FEWEST_TILES:
+            return self._attend_in_splits(qkv, layer)
+        pages, window = Pages(self._pages[layer], *self._sequence), Window((mixer.window or 0) - 1, 0)
+        return self._attend_paged(split_heads(qkv, mixer)[0], pages, mixer.scale, window)
+
+    def _attend_in_splits(self, qkv: Tensor, layer: int) -> Tensor:
         mixer = self._spec.layers[layer].mixer
         tiles = _ceil_div(len(qkv) * mixer.group, TILE_ROWS)
         splits = min(_ceil_div(_ATTENTION_BLOCKS, tiles * mixer.kv_heads), _MAX_SPLITS)
@@ -172,43 +183,17 @@ class FusedPrefill(Prefill):
         self._launch("merge_splits", blocks, partials, softmaxes, self._chunk, outputs, pieces, splits)
         return outputs
 
-    def _read_kv(self, layer: int, first: int, chunk: Chunk) -> tuple[Tensor, Tensor]:
-        gathered = self._gathered[: chunk.start + len(chunk.tokens) - first]
-        self._launch("gather_kv", len(gathered), self._pages[layer], self._chunk, gathered, first)
-        keys, values = gathered.unbind(1)
-        return keys, values
-
-    @cached_property
-    def _gathered(self) -> Tensor:
-        """Room for one layer's KV of the longest sequence: growing it would stall a running stream."""
-        mixer = self._spec.layers[0].mixer
-        most_padding = SHORT_LENGTHS[-1]  # no two lengths are further apart
-        return self._unpacked.new_empty(len(self._rope) + most_padding, 2, mixer.kv_heads, mixer.head_dim)
-
     def _swiglu(self, gate_up: Tensor) -> Tensor:
         outputs = gate_up.new_empty(len(gate_up), gate_up.shape[1] // 2)
         pieces = outputs.numel() // PIECE_ELEMENTS
         self._launch("swiglu", _ceil_div(pieces, THREADS), gate_up, outputs, pieces)
         return outputs
 
-    def _mix_experts(self, inputs: Tensor, routing: Routing, at: str, experts: ExpertsSpec) -> Tensor:
-        padding = self._rows[: len(inputs), None] >= self._chunk[1]
-        groups = group_by_expert(routing.experts.masked_fill(padding, experts.count), experts.count)
-        choices = len(groups.choices)
-        # Blocks for twice the mean group. Those of a larger group take several tiles each.
-        shares = _ceil_div(min(len(inputs), _ceil_div(2 * choices, experts.count)), TILE_ROWS)
-
-        def multiply(name: str, sources: Tensor, *rest: Tensor) -> None:
-            grid = shares, _ceil_div(self._matrices[at + name].rows, TILE_OUTPUTS), experts.count
-            self._launch(name, grid, *self._tiles(at + name), sources, *groups, *rest)
-
-        gated = inputs.new_empty(choices, self._matrices[at + "expert_down"].columns)
-        multiply("expert_gate_up", inputs, routing.weights.contiguous(), gated)
-        terms = inputs.new_empty(choices, inputs.shape[1])
-        multiply("expert_down", gated, terms)
-        outputs = torch.empty_like(inputs)
-        self._launch("combine", len(inputs), terms, self._chunk, outputs)
-        return outputs
+    def _route(self, logits: Tensor, experts: ExpertsSpec) -> Routing:
+        weights = logits.new_empty(len(logits), experts.chosen)
+        chosen = torch.empty_like(weights, dtype=torch.int64)
+        self._launch("route", len(logits) * 32 // THREADS, logits, chosen, weights)
+        return Routing(chosen, weights)
 
 
 def _padded_length(count: int) -> int:

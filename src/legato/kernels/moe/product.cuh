@@ -1,0 +1,120 @@
+// A job's product. Each of the two consumer warpgroups has two wgmmas' worth of the span's rows.
+#pragma once
+#include "moe/decoder.cuh"
+
+constexpr int DEPTH_BYTES = ptx::WGMMA_DEPTH * sizeof(bf16);
+
+struct Sums {
+  float halves[2][BATCH_ROWS / 2];
+
+  // Row lane / 4 of the warp's block `index`, times row 8 * octet + 2 * (lane % 4) + odd of the batch.
+  DEVICE float at(int index, int octet, int odd) const { return halves[index / 2][4 * octet + 2 * (index % 2) + odd]; }
+
+  template <int WIDTH>
+  DEVICE auto& first(int half) {
+    return reinterpret_cast<float(&)[WIDTH / 2]>(halves[half]);
+  }
+
+  template <int WIDTH>
+  DEVICE void pin() {
+    ptx::pin(first<WIDTH>(0));
+    ptx::pin(first<WIDTH>(1));
+  }
+};
+
+// Calls visit<WIDTH>() with the narrowest wgmma that holds `rows`.
+template <int LEAST = BATCH_GRAIN, int MOST = BATCH_ROWS, class Visit>
+DEVICE void with_width(u32 rows, Visit visit) {
+  constexpr int MIDDLE = (LEAST + MOST) / 2 / BATCH_GRAIN * BATCH_GRAIN;
+  if constexpr (LEAST == MOST) {
+    visit.template operator()<LEAST>();
+  } else if (rows <= MIDDLE) {
+    with_width<LEAST, MIDDLE>(rows, visit);
+  } else {
+    with_width<MIDDLE + BATCH_GRAIN, MOST>(rows, visit);
+  }
+}
+
+// Every consumer warp has one.
+struct Multiplier {
+  const u32 warp;
+  u32 use = 0;  // of the ring
+
+  DEVICE void run(Sums& sums, const Product& product, const Job& job, u32 rows) {
+    if constexpr (TILED) {
+      with_codec(product.packed, [&]<class Codec>(Codec) { multiply_tiles<Codec>(sums, product.steps, job, rows); });
+    } else {
+      with_width(rows, [&]<int WIDTH>() { multiply_rows<WIDTH>(sums, product.steps); });
+    }
+  }
+
+  DEVICE const Slot& next_slot() const {
+    wait(shared().slot_full, use);
+    ptx::fence_shared_for_copies();  // the batch was not written by the copy engine
+    return shared().ring[use % SLOTS];
+  }
+
+  DEVICE void release_last_slot() const { ptx::arrive_as_warp(shared().slot_empty[(use - 1) % SLOTS]); }
+
+  // The tensor cores read row-major weights from the ring themselves.
+  template <int WIDTH>
+  DEVICE void multiply_rows(Sums& sums, u32 steps) {
+#pragma unroll 1
+    for (u32 step = 0; step < steps; ++step, ++use) {
+      const Slot& slot = next_slot();
+      const u32 own_rows = warp / 4 * ptx::WGMMA_ROWS * ptx::SLAB_ROW_BYTES;
+      const auto weights = ptx::Operand::at(ptx::shared_address(slot.weights) + own_rows);
+      const auto batch = ptx::Operand::at(ptx::shared_address(slot.batch));
+      ptx::wgmma_fence();
+#pragma unroll
+      for (int i = 0; i < 2 * STEP_PRODUCTS; ++i) {
+        const int half = i % 2, depth = i / 2 * DEPTH_BYTES;
+        ptx::wgmma(sums.first<WIDTH>(half), weights + (half * WEIGHT_BYTES / 2 + depth), batch + depth, step || depth);
+      }
+      ptx::wgmma_commit();
+      ptx::wgmma_wait<1>();
+      if (step) {
+        release_last_slot();
+      }
+    }
+    ptx::wgmma_wait<0>();
+    sums.pin<WIDTH>();
+    release_last_slot();
+  }
+
+  // One warpgroup decodes while the other multiplies. Every format gives wgmma the same operands in the same order.
+  template <class Codec>
+  DEVICE void multiply_tiles(Sums& sums, int steps, const Job& job, u32 rows) {
+    Decoder<Codec> decoders[] = {{{block_of(warp, 0), block_of(warp, 1)}}, {{block_of(warp, 2), block_of(warp, 3)}}};
+    bool has_begun = false;
+#pragma unroll 1
+    for (int left = steps; left > 0; left -= TILE_STEPS) {
+      wait(shared().slot_full, use);
+      decoders[0].begin_tiles(shared().ring[use % SLOTS]);
+      decoders[1].begin_tiles(shared().ring[use % SLOTS]);
+#pragma unroll 1
+      for (int step = 0; step < min(left, TILE_STEPS); ++step, has_begun = true) {
+        const Slot& slot = next_slot();
+        const auto batch = ptx::Operand::at(ptx::shared_address(slot.batch));
+        uint4 operands[2][STEP_PRODUCTS];
+        decoders[0].fetch(slot, step);
+        decoders[1].fetch(slot, step);
+        decoders[0].decode(operands[0], job, slot, step);
+        decoders[1].decode(operands[1], job, slot, step);
+        with_width(rows, [&]<int WIDTH>() {  // a loop for each width would take several times as long to compile
+          ptx::wgmma_fence();
+#pragma unroll
+          for (int i = 0; i < 2 * STEP_PRODUCTS; ++i) {
+            const int half = i / STEP_PRODUCTS, depth = i % STEP_PRODUCTS;
+            ptx::wgmma(sums.first<WIDTH>(half), operands[half][depth], batch + depth * DEPTH_BYTES, has_begun || depth);
+          }
+          ptx::wgmma_commit();
+        });
+        ptx::wgmma_wait<0>();
+        ++use;
+        release_last_slot();
+      }
+    }
+    sums.pin<BATCH_ROWS>();
+  }
+};

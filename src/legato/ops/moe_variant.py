@@ -1,0 +1,60 @@
+"""The compile-time options of the kernel in kernels/moe, and its build. One build serves every shape."""
+
+from dataclasses import dataclass
+
+from legato.jit.compiler import Cubin, compile_kernel
+from legato.jit.header import TILE_CONSTANTS, format_lines
+from legato.jit.tensor_map import SLAB_COLUMNS
+from legato.plan import abi
+from legato.plan.formats import Format
+from legato.plan.limits import MAX_EXPERTS
+
+ENTRY = "moe/kernel.cu"
+
+THREADS = 384
+SPAN_ROWS = 256  # of an expert's matrix, in one job
+RUN_BATCHES = 8  # of one expert, that take each span together
+
+_SLOTS = 4
+_BOOKKEEPING_BYTES = 7 * 1024 + 512  # barriers, jobs and the places of the groups
+
+
+@dataclass(frozen=True)
+class Variant:
+    tiles: Format | None = None  # the format that it reads besides bf16 tiles, or None for row-major weights
+    evict: int = 0
+    cap: int = 0
+    cap_rows: int = 32
+    bounded_waits: bool = False  # a stall ends the launch with an error, for work on the kernel
+
+    @property
+    def batch_rows(self) -> int:
+        """As many as leave registers for the rest."""
+        return 176 if self.tiles is None else 160
+
+    @property
+    def shared_bytes(self) -> int:
+        return _SLOTS * (SPAN_ROWS + self.batch_rows) * 2 * SLAB_COLUMNS + _BOOKKEEPING_BYTES
+
+    def header(self) -> str:
+        constants: dict[str, bool | int] = {
+            "TILED": self.tiles is not None,
+            "THREADS": THREADS,
+            "SPAN_ROWS": SPAN_ROWS,
+            "RUN_BATCHES": RUN_BATCHES,
+            "MOST_EXPERTS": MAX_EXPERTS,
+            "BATCH_ROWS": self.batch_rows,
+            "SLOTS": _SLOTS,
+            "SHARED_BYTES": self.shared_bytes,
+            "CLAIM_LEAD": _SLOTS,
+            "EVICT": self.evict,
+            "CAP": self.cap,
+            "CAP_ROWS": self.cap_rows,
+            "BOUNDED_WAITS": self.bounded_waits,
+            **{name: getattr(abi, name) for name in TILE_CONSTANTS},
+        }
+        lines = (f"constexpr {type(v).__name__} {name} = {str(v).lower()};" for name, v in constants.items())
+        return "\n".join(["#pragma once", *format_lines(self.tiles or Format.BF16), *lines, ""])
+
+    def compile(self) -> Cubin:
+        return compile_kernel(ENTRY, self.header())
