@@ -2,13 +2,16 @@
 
 import pytest
 import torch
-from speculating import priced_as_real
+from fp8_models import KINDS
+from speculating import SHAPES, priced_as_real
 from tiny_models import TINY, write_config
 from toy_text import ScriptedBackend, write_model
 
 from legato import LLM, CheckpointError, DeviceError, InputError, SamplingParams
 from legato.backends.protocol import Lookup
+from legato.backends.select import BackendChoice, choose_quantization, weight_bytes
 from legato.checkpoint.checkpoint import open_checkpoint
+from legato.engine import memory
 from legato.engine.speculation.config import read_config
 from legato.ops.kv_cache import KvCache
 
@@ -113,6 +116,16 @@ def test_a_draft_with_another_tokenizer_or_a_shape_for_another_backend_is_refuse
         LLM(target, device="emulator", load_format="dummy", speculative_config={"model": odd})
 
 
+def test_a_draft_may_name_its_special_tokens_otherwise(tmp_path):
+    target, draft = write_model(tmp_path / "target"), write_model(tmp_path / "draft")
+    for file in draft.glob("tokenizer*.json"):
+        file.write_text(file.read_text().replace("<end>", "<|eot|>"))
+    llm = speculating(target, {"model": draft}, load_format="dummy")
+    assert (
+        llm.generate("Hello", SamplingParams(max_tokens=9, ignore_eos=True))[0].outputs[0].acceptance.drafted
+    )
+
+
 @pytest.mark.parametrize(
     ("config", "dense", "experts"),
     [
@@ -161,3 +174,34 @@ def test_quantization_is_checked_first_applied_and_told(tiny_model, tmp_path):
     plain, fp8 = (LLM(tiny_model("llama"), device="cpu", quantization=name) for name in (None, "fp8"))
     assert (plain.quantization, fp8.quantization) == ("none", "fp8")
     assert not torch.equal(plain.logits([5, 6]), fp8.logits([5, 6]))
+
+
+@pytest.mark.parametrize(
+    ("backend", "changes", "requested", "held"),
+    [
+        ("cuda", {}, None, "lossless"),
+        ("cuda", {}, "none", "none"),
+        ("cuda", {"hidden_size": 192}, None, "none"),
+        ("torch", {}, None, "none"),
+        ("cuda", {"quantization_config": KINDS["blocks"][-1]}, None, "fp8"),
+    ],
+)
+def test_the_default_quantization_changes_no_weight(tmp_path, backend, changes, requested, held):
+    checkpoint = open_checkpoint(
+        write_config(TINY["llama"] | {"hidden_size": 3072} | changes, tmp_path), "dummy"
+    )
+    choice = BackendChoice(backend, "cuda:0", "")
+    assert choose_quantization(choice, checkpoint, requested).quantization == held
+
+
+def test_mixtral_fits_80_gb_unless_it_is_bf16(monkeypatch):
+    monkeypatch.setattr(memory, "free_bytes", lambda device: 80 * 10**9)
+    mixtral, choice = open_checkpoint(SHAPES / "Mixtral-8x7B", "dummy"), BackendChoice("cuda", "cuda:0", "")
+
+    def context(quantization):
+        nbytes = weight_bytes(choice, mixtral.with_quantization(quantization))
+        return memory.fit_context(mixtral.spec, None, torch.device(choice.device), nbytes)
+
+    assert context("fp8") == context("lossless") == mixtral.spec.max_positions
+    with pytest.raises(DeviceError, match=r"93\.41 GB of weights"):
+        context("none")

@@ -34,9 +34,7 @@ def open_draft(
         raise CheckpointError(f"{draft.name} cannot draft on the {choice}: {refusal}")
     own_tokenizer = open_tokenizer(draft)
     if tokenizer and own_tokenizer:
-        # One may have more special tokens at its end, as between the generations of a family.
-        fewer, more = sorted((each.inner.get_vocab() for each in (tokenizer, own_tokenizer)), key=len)
-        if strays := [(token, text) for text, token in fewer.items() if more.get(text) != token]:
+        if strays := _strays(tokenizer, own_tokenizer):
             token, text = min(strays)
             raise CheckpointError(
                 f"{draft.name} cannot draft for this model, as their tokenizers differ: "
@@ -74,3 +72,11 @@ def open_decoder(
     own_backend = open_backend(choice, draft, pool.size, positions, options)
     drafter = Drafter(own_backend, pool, draft.spec.vocab, positions)
     return DraftModelDecoder(backend, drafter, most, forecast, Pacing.of(target.spec, backend.device))
+
+
+def _strays(*tokenizers: Tokenizer) -> list[tuple[int, str]]:
+    """The ordinary tokens on which two differ. Fine-tunes and new generations add and rename special ones."""
+    special = {token for each in tokenizers for token in each.inner.get_added_vocab().values()}
+    fewer, more = sorted((each.inner.get_vocab() for each in tokenizers), key=len)
+    differing = ((token, text) for text, token in fewer.items() if more.get(text) != token)
+    return [(token, text) for token, text in differing if token not in special]
