@@ -22,8 +22,8 @@ GREEDY = Draw(1003)
 
 @pytest.fixture
 def load(tiny_model):
-    def load(run_watchdog=False, **options):
-        checkpoint = open_checkpoint(tiny_model("llama"))
+    def load(run_watchdog=False, quantization="none", **options):
+        checkpoint = open_checkpoint(tiny_model("llama")).with_quantization(quantization)
         return EmulatorBackend(checkpoint, 4, 256, KernelOptions(**options), run_watchdog=run_watchdog)
 
     return load
@@ -78,6 +78,15 @@ def test_the_watchdog_names_the_stalled_task_and_the_backend_recovers(load):
     assert str(report.value) == f"the kernel stalled in step 0: {task} on SM 2 gave up waiting"
     backend.variant.buffers["tasks"].copy_(table)
     assert list(backend.decode(START, 5, 2, GREEDY)) == expected
+
+
+def test_after_a_stall_no_stale_slot_passes_for_a_header_with_an_address(load):
+    backend = load(run_watchdog=True, quantization="lossless", deadline_seconds=0.05)
+    backend.prefill(START, list(range(200)))
+    tasks = backend.variant.buffers["tasks"]
+    tasks[(tasks[:, 0] == Op.QKV).nonzero()[0], Task._fields.index("source_tag")] = 99
+    with pytest.raises(KernelError, match="the kernel stalled in step 0: QKV of layer 0"):
+        backend.logits(Row(200, START.pages), [5])
 
 
 def test_attending_to_unwritten_kv_is_reported(load):

@@ -53,7 +53,7 @@ REPORTS = {
     "copy_past_a_buffer": ("out-of-bounds access", "256 bytes at byte 0 of the 12 in queue_starts"),
     "write_past_shared": ("out-of-bounds access", r"byte (\d+) of the \1 in shared memory"),
     "index_past_an_array": ("out-of-bounds access", "indexes an array with 64"),
-    "misaligned_global": ("misaligned access", r"16 bytes at byte 8 of the \d+ in tiles"),
+    "misaligned_global": ("misaligned access", r"16 bytes at byte 8 of the \d+ in embedding"),
     "misaligned_shared": ("misaligned access", r"8 bytes at shared\.words\[1\]"),
     "write_to_const": ("write to a const buffer", "in tiles"),
     "divide_by_zero": ("division by zero", "divides"),

@@ -12,7 +12,7 @@ import torch
 from tiny_models import TINY, write_config
 
 from legato.backends.kernel_options import KernelOptions
-from legato.backends.select import choose_backend, open_backend
+from legato.backends.select import choose_backend, choose_quantization, open_backend
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.engine.pages import pages_for
 from legato.oracle.report import Status
@@ -85,9 +85,9 @@ def locate(request, tiny_model, tmp_path, room):
 def open_cuda(locate):
     """`open_cuda(name, positions)` is a CUDA backend, and the pages of a row that long."""
 
-    def open_model(name, positions, pool_pages=None):
-        checkpoint, pages = open_checkpoint(*locate(name)), range(pages_for(positions))
-        choice = choose_backend("cuda")
+    def open_model(name, positions, pool_pages=None, quantization=None):
+        choice, pages = choose_backend("cuda"), range(pages_for(positions))
+        checkpoint = choose_quantization(choice, open_checkpoint(*locate(name)), quantization)
         backend = open_backend(choice, checkpoint, pool_pages or len(pages), positions, KernelOptions())
         assert backend.name == "cuda"
         return backend, pages
@@ -99,13 +99,16 @@ def open_cuda(locate):
 def assert_verifies(locate):
     """Every check must pass: none may be skipped or not applicable."""
 
-    def run(name, routing="spread", positions=()):
+    def run(name, routing="spread", positions=(), quantization=None):
         folder, load_format = locate(name, routing)
         start = time.perf_counter()
-        report = verify(folder, device="cuda", load_format=load_format, positions=positions)
+        report = verify(
+            folder, device="cuda", load_format=load_format, positions=positions, quantization=quantization
+        )
         print(f"\n{name}: {time.perf_counter() - start:.1f} s")
         print_report(report)
         assert report.backend == "cuda"
-        assert {outcome.status for outcome in report.checks.values()} == {Status.PASSED}, report.failures
+        statuses = {outcome.status for outcome in report.checks.values()}
+        assert statuses == {Status.PASSED, *[Status.MEASURED] * (quantization == "fp8")}, report.failures
 
     return run

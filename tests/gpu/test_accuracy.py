@@ -15,6 +15,14 @@ def test_verify_passes(name, assert_verifies):
     assert_verifies(name, positions=POSITIONS.get(name, ()))
 
 
+@pytest.mark.parametrize(
+    ("name", "quantization"),
+    [("trained", "lossless"), ("trained", "fp8"), ("Qwen3-0.6B", "fp8"), ("mixtral", "fp8")],
+)
+def test_verify_passes_with_narrow_weights(name, quantization, assert_verifies):
+    assert_verifies(name, quantization=quantization)
+
+
 @pytest.mark.parametrize("name", EXPERT)
 def test_verify_passes_with_all_tokens_on_the_same_experts_and_with_tied_scores(name, assert_verifies):
     for routing in ("same", "tied"):  # in one process, since they share their builds

@@ -22,8 +22,9 @@ SHORT = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
 LONG = replace(SHORT, max_tokens=3000)  # seconds of work
 
 
-def test_a_hang_ends_as_an_error_that_names_the_task(open_cuda, tmp_path):
-    backend, pages = open_cuda("llama", 64)
+@pytest.mark.parametrize("quantization", ["none", "lossless"])
+def test_a_hang_ends_as_an_error_that_names_the_task(open_cuda, tmp_path, quantization):
+    backend, pages = open_cuda("llama", 64, quantization=quantization)
     row, tokens, shipped = Row(0, pages), [5, 6, 7], backend.options
     before = backend.logits(row, tokens)
     backend.configure(replace(shipped, kernels=plant(FAULTS["hang"], tmp_path), deadline_seconds=0.2))

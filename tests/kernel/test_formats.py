@@ -1,5 +1,7 @@
 """Narrow weights give the logits of the bf16 weights that they stand for."""
 
+import re
+
 import pytest
 import torch
 from awkward_weights import with_escapes
@@ -15,6 +17,7 @@ from legato.plan.formats import Format
 
 # Between them: whole and short tiles, odd and even groups of blocks, experts, and a tied table.
 ON_EMULATOR = {"lossless": ("qwen3-wide", "granite-moe"), "fp8": ("granite-moe",)}
+ESCAPING = r"^(?!.*experts)|experts\.[1-3]\.(gate|down)"
 BATCHED = {("qwen3-wide", "lossless"): (3,), ("granite-moe", "fp8"): (9,)}
 
 
@@ -44,18 +47,21 @@ def test_the_logits_are_bitwise_those_of_bf16(open_kernel, tiny_model, case):
     checkpoint = original.with_quantization(quantization)
     narrow, plain = open_kernel(checkpoint), open_kernel(original)
     assert narrow.weights.nbytes < (0.85 if quantization == "lossless" else 0.7) * plain.weights.nbytes
+    for rows in (1, *batches):  # variants and graphs that the update must not leave behind
+        logits_of(narrow, rows)
     values = tensors_of(checkpoint)
     if quantization == "lossless":
         values |= {
             key: with_escapes(value)
             for key, value in values.items()
-            if "experts." not in key and value.ndim == 2
+            if value.ndim == 2 and re.search(ESCAPING, key)
         }
         values["layers.1.v"] *= torch.exp2(-(torch.arange(original.spec.hidden) % 30)).bfloat16()
         narrow.update_weights(values)
         assert narrow.weights.packed["layers.1.qkv"].format is Format.BF16
         assert narrow.weights.packed["embedding"].extended_tiles
         assert narrow.weights.packed["layers.0.out"].extended_tiles
+        assert name not in EXPERT or narrow.weights.packed["layers.0.expert_down"].extended_tiles
     plain.update_weights(values)
     expected = logits_of(plain)
     assert torch.equal(logits_of(narrow), expected)

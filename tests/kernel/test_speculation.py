@@ -22,7 +22,10 @@ ON_EMULATOR = {"small": (TINY["qwen2"] | SMALL | {"num_attention_heads": 5}, 8),
 def prefilled(open_kernel, dummy, load, tiny_model):
     @cache
     def prefilled(name):
-        backend = open_kernel(dummy(ON_EMULATOR[name][0])) if name == "small" else load(tiny_model(name))
+        if name == "small":
+            backend = open_kernel(dummy(ON_EMULATOR[name][0]).with_quantization("lossless"))
+        else:
+            backend = load(tiny_model(name))
         tokens = some_tokens(backend, 1300)
         backend.prefill(Row(0, PAGES), tokens)
         return backend, tokens

@@ -114,9 +114,11 @@ def test_every_trained_weight_round_trips(request, model):
     plain = TiledWeights(checkpoint, layout, "cpu")
     weights = TiledWeights(checkpoint.with_quantization("lossless"), layout, "cpu")
     for own, original in zip(weights.distinct, plain.distinct, strict=True):
-        assert own.format is Format.LOSSLESS
         assert same_bits(own.read_bf16(), original.read_bf16()), own.matrix.parts[0]
-    rate = sum(own.escapes for own in weights.distinct) / (layout.nbytes / 2)
+    in_bf16 = [name for name, own in weights.packed.items() if own.format is Format.BF16]
+    assert in_bf16 == {"smollm2": [], "granite": ["layers.0.expert_down"]}[model]
+    lossless_weights = sum(own.matrix.elements for own in weights.distinct if own.format is Format.LOSSLESS)
+    rate = sum(own.escapes for own in weights.distinct) / lossless_weights
     print(f"{model}: {rate:.3e} escapes a weight, {weights.nbytes / layout.nbytes:.4f} of the bytes")
     assert 0.9e-4 < rate < 1.1e-4
-    assert weights.nbytes < 0.77 * layout.nbytes
+    assert weights.nbytes < 0.78 * layout.nbytes

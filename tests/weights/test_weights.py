@@ -112,3 +112,13 @@ def test_progress_shows_only_on_a_terminal(tiny_model, monkeypatch, capsys, term
     out, err = capsys.readouterr()
     assert not out
     assert "Loading weights" in err if terminal else not err
+
+
+def test_a_matrix_that_is_only_partly_fp8_is_held_in_bf16_with_a_notice(tiny_model, tmp_path, caplog):
+    folder = save_fp8(tiny_model("llama"), tmp_path, "channel", kept=r".*(embed_tokens|0\.self_attn\.k_proj)")
+    checkpoint = open_checkpoint(folder)
+    layout = WeightLayout(checkpoint.spec)
+    weights = TiledWeights(checkpoint, layout, CPU)
+    assert [weights.packed[f"layers.{layer}.qkv"].format.is_fp8 for layer in range(2)] == [False, True]
+    assert "1 fused matrices are only partly FP8" in caplog.text
+    assert_holds_matrices(weights, checkpoint, layout)

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from legato.plan import abi
-from legato.plan.formats import Format
 from legato.plan.program import Program
 from legato.weights.tiled import TiledWeights
 
@@ -49,19 +48,20 @@ class Variant:
         """Tell each task where its matrix lies, and in which format."""
         links = torch.zeros(len(weights.distinct) + 1, 3, dtype=torch.int32)  # NONE takes the last
         links[:-1, :2] = torch.tensor([[own.data.data_ptr()] for own in weights.distinct]).view(torch.int32)
-        links[:-1, 2] = torch.tensor([own.format is not Format.BF16 for own in weights.distinct])
+        links[:-1, 2] = torch.tensor([own.link_word for own in weights.distinct])
         tasks = torch.frombuffer(self.program.table(), dtype=torch.int32).view(-1, abi.TASK_WORDS)
         tasks[:, _LINK : _LINK + 3] = links[tasks[:, _WEIGHTS]]
         self.buffers["tasks"] = tasks.to(weights.vectors.device, copy=True)
-        names = {own: name for name, own in reversed(weights.packed.items())}
-        self._tiles = {name: own.data for own, name in names.items()}
+        self._matrices = {own: name for name, own in reversed(weights.packed.items())}  # each once
 
     def start(self, arguments: abi.Arguments, buffers: Mapping[str, Tensor]) -> None:
         self._in_use = {**self.buffers, **buffers}  # the kernel outlives this call
         for name, buffer in self._in_use.items():
             setattr(arguments, name, buffer.data_ptr())
         self._cleared.zero_()
-        self.launcher.start(arguments, self._in_use | self._tiles)
+        self.launcher.start(
+            arguments, self._in_use | {name: own.data for own, name in self._matrices.items()}
+        )
 
     def read_mailbox(self, name: str, row: int) -> Tensor:
         """The activations that the last step left in a mailbox, padding included, as float32."""

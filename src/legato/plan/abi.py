@@ -118,7 +118,7 @@ class Task(NamedTuple):
     # A Program leaves these to whoever launches it, and knows where `weights` lies and in which format.
     tiles_low: int = 0
     tiles_high: int = 0
-    packed: int = 0  # whether it has the build's FORMAT, and not bf16
+    packed: int = 0  # 0 for bf16, or it has the build's FORMAT, and no extension word is higher than this
 
     def __str__(self) -> str:
         span = f" [{self.first}:{self.first + self.count}]" if self.count else ""

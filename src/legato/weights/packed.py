@@ -12,7 +12,15 @@ from torch import Tensor
 from legato.checkpoint import slicing
 from legato.checkpoint.fp8 import BLOCK, Fp8Tensor
 from legato.errors import CheckpointError
-from legato.plan.abi import BLOCK_ROWS, EXTENSION_BYTES, FRAGMENT_COLUMNS, HEADER_BYTES, TILE_COLUMNS
+from legato.plan.abi import (
+    BLOCK_ROWS,
+    EXTENDED_FLAG,
+    EXTENSION_BYTES,
+    FLAG_BITS,
+    FRAGMENT_COLUMNS,
+    HEADER_BYTES,
+    TILE_COLUMNS,
+)
 from legato.plan.formats import Format
 from legato.plan.layout import Matrix
 from legato.weights import lossless
@@ -44,6 +52,13 @@ class Packed:
         self.escapes = self.extended_tiles = 0
         blocks, fragments = matrix.experts * matrix.blocks, matrix.columns // FRAGMENT_COLUMNS
         self._shape = blocks, fragments, BLOCK_ROWS, FRAGMENT_COLUMNS
+
+    @property
+    def link_word(self) -> int:
+        """`Task.packed`."""
+        if self.format is Format.LOSSLESS:
+            return (len(self.data) - EXTENSION_BYTES) // HEADER_BYTES << FLAG_BITS | EXTENDED_FLAG
+        return self.format is not Format.BF16
 
     def unpack(self) -> Tensor:
         """Row-major bf16, one expert below another. FP8 is rounded to it."""

@@ -41,6 +41,9 @@ class TiledWeights(Weights):
         self.distinct = [Packed(m, self._wanted[m.index], self._device) for m in layout.distinct]
         self.packed = {name: self.distinct[matrix.index] for name, matrix in layout.matrices.items()}
         self._load()
+        mixed = (m for m in layout.distinct if not self._wanted[m.index].is_fp8)
+        if count := sum(not checkpoint.fp8_names.isdisjoint(matrix.parts) for matrix in mixed):
+            _log.warning(f"{count} fused matrices are only partly FP8, so they are held dequantised, in bf16")
 
     @property
     def nbytes(self) -> int:

@@ -1,5 +1,5 @@
 // Stands in for the decode kernel. The input token picks one small case, and the last SM runs it.
-#include "decode/product.cuh"
+#include "decode/shared.cuh"
 #include "generated.cuh"
 #include "ptx/copy.cuh"
 #include "ptx/memory.cuh"
@@ -16,7 +16,7 @@ constexpr int ALL_DONE = 418;
 struct Case {
   const Arguments& args;
   Shared& shared;
-  const u8* const tiles = tiles_of(ptx::read(args.tasks));  // the embedding
+  const u8* const tiles = ptx::read(reinterpret_cast<const u8* const*>(&args.tasks->tiles_low));  // the embedding
   const int thread = threadIdx.x;
   const int one = args.steps;  // which the compiler cannot see through
 

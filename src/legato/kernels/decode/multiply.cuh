@@ -85,6 +85,9 @@ struct TilePair {
     if (__builtin_expect(any != 0, false)) {
 #pragma unroll
       for (int t = 0; t < TILES; ++t) {
+        // Once a wait has expired, a slot may hold anything, and a wild load would end the CUDA context.
+        u32& next = amendments[t].next;
+        next = next & EXTENDED_FLAG ? min(next, product.packed) : next;
         amendments[t].apply(weights[t], first, product.matrix, me.lane);
       }
     }

@@ -23,7 +23,7 @@ DEVICE const u8* tiles_of(const Task& task) {
 struct Product {
   const Routing& routing;
   const u8* const matrix;
-  const bool packed;
+  const u32 packed;
   const bool stacks_experts;
   const bool joins_experts;
   const int columns;  // of one expert, if any
