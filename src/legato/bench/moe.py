@@ -89,7 +89,7 @@ def sorted_and_grouped(
     gates, ups = F.grouped_mm(x[choices // expert_ids.shape[1]], gate_up.mT, offs=ends).chunk(2, dim=1)
     grouped = F.grouped_mm(F.silu(gates) * ups, down.mT, offs=ends)
     places = torch.empty_like(choices).scatter_(0, choices, torch.arange(len(choices), device=x.device))
-    return torch.bmm(weights.to(x.dtype)[:, None], grouped[places].unflatten(0, weights.shape))[:, 0]
+    return torch.bmm(weights.to(x.dtype)[:, None], grouped[places].view(*weights.shape, -1))[:, 0]
 
 
 def graphed(run: Callable[[], Tensor]) -> Callable[[], Tensor]:

@@ -9,18 +9,18 @@ from torch import Tensor
 
 from legato.jit.launch import Kernel
 from legato.jit.tensor_map import ALIGNMENT, SLAB_COLUMNS, TensorMap, tensor_map
+from legato.ops.kv_cache import PIECE_ELEMENTS
 from legato.ops.moe_variant import RUN_BATCHES, SPAN_ROWS, THREADS, Variant
 from legato.plan.abi import BLOCK_ROWS, FRAGMENT_COLUMNS, HEADER_BYTES
 from legato.plan.formats import Format
 from legato.plan.limits import MAX_EXPERTS
 from legato.weights.packed import Packed
 
-PIECE_COLUMNS = 8  # of bf16: the hidden size and the width are multiples
 MOST_CHOICES = 1 << 22  # these two keep every index within 32 bits
 MOST_VALUES = 1 << 34  # the choices times the hidden size or the width
 
 _COUNTER_WORDS = 4 * 32 + MAX_EXPERTS  # of `Counters`, before those of the batches
-_LAG_WAVES = 2  # the jobs of gate and up that each block starts between a batch's own and its jobs of down
+_LAG_WAVES = 3  # the jobs of gate and up that each block starts between a batch's own and its jobs of down
 
 
 class _Product(ctypes.Structure):
@@ -48,7 +48,7 @@ class _Problem(ctypes.Structure):
 class _Maps(ctypes.Structure):
     """`Maps` in shared.cuh."""
 
-    _fields_ = (("weights", TensorMap * 2), ("headers", TensorMap * 2))
+    _fields_ = (("weights", TensorMap * 2), ("extras", TensorMap * 2))
 
 
 class _Matrices(NamedTuple):
@@ -59,7 +59,7 @@ class _Matrices(NamedTuple):
     rows: int
     columns: int
     weights: TensorMap
-    headers: TensorMap = TensorMap()
+    extras: TensorMap
     packed: bool = False
 
 
@@ -87,9 +87,10 @@ def mix_tiles(
 
 def _row_major(matrices: Tensor, parts: int) -> _Matrices:
     """[experts, rows, columns], whose rows are so many `parts`. A job takes the same rows of each."""
-    weights = tensor_map(matrices.unflatten(1, (parts, -1)), (1, parts, SPAN_ROWS // parts, SLAB_COLUMNS))
-    experts, rows, columns = matrices.shape
-    return _Matrices(matrices, experts, rows, columns, weights)
+    (experts, rows, columns), by_part = matrices.shape, torch.unflatten(matrices, 1, (parts, -1))
+    step = tensor_map(by_part, (1, parts, SPAN_ROWS // parts, SLAB_COLUMNS))
+    two_steps = tensor_map(by_part, (1, parts, SPAN_ROWS // parts, 2 * SLAB_COLUMNS), swizzle=False)
+    return _Matrices(matrices, experts, rows, columns, step, two_steps)
 
 
 def _tiled(packed: Packed) -> _Matrices:
@@ -142,7 +143,7 @@ def _launch(
             long_ids=expert_ids.dtype == torch.int64,
             float_weights=weights.dtype == torch.float32,
         )
-        maps = _Maps((gate_up.weights, down.weights), (gate_up.headers, down.headers))
+        maps = _Maps((gate_up.weights, down.weights), (gate_up.extras, down.extras))
         kernel.launch(sms, THREADS, maps, problem)
     return outputs
 
@@ -163,9 +164,9 @@ def _product(matrices: _Matrices, sources: Tensor, results: Tensor) -> _Product:
         matrix=matrices.data.data_ptr(),
         sources=sources.data_ptr(),
         results=results.data_ptr(),
-        source_pieces=matrices.columns // PIECE_COLUMNS,
-        source_pitch=sources.shape[1] // PIECE_COLUMNS,
-        result_pitch=results.shape[1] // PIECE_COLUMNS,
+        source_pieces=matrices.columns // PIECE_ELEMENTS,
+        source_pitch=sources.shape[1] // PIECE_ELEMENTS,
+        result_pitch=results.shape[1] // PIECE_ELEMENTS,
         spans=_spans(matrices),
         steps=-(-matrices.columns // SLAB_COLUMNS),
         packed=matrices.packed,

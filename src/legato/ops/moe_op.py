@@ -7,7 +7,8 @@ from torch import Tensor
 from legato.errors import InputError
 from legato.jit.tensor_map import ALIGNMENT, is_mappable
 from legato.ops.fallback import runs_kernel
-from legato.ops.moe_kernel import MOST_CHOICES, MOST_VALUES, PIECE_COLUMNS, mix_rows
+from legato.ops.kv_cache import PIECE_ELEMENTS
+from legato.ops.moe_kernel import MOST_CHOICES, MOST_VALUES, mix_rows
 from legato.ops.moe_variant import Variant
 from legato.plan.limits import MAX_CHOSEN, MAX_EXPERTS
 
@@ -83,8 +84,8 @@ def _refusal(expert_ids: Tensor, gate_up: Tensor, down: Tensor) -> str | None:
     (experts, hidden, width), chosen = down.shape, expert_ids.shape[1]
     if down.dtype != torch.bfloat16:
         return f"the kernel takes torch.bfloat16, not {down.dtype}"
-    if hidden % PIECE_COLUMNS or width % PIECE_COLUMNS:
-        return f"the kernel takes sizes that are multiples of {PIECE_COLUMNS}, not {hidden} and {width}"
+    if hidden % PIECE_ELEMENTS or width % PIECE_ELEMENTS:
+        return f"the kernel takes sizes that are multiples of {PIECE_ELEMENTS}, not {hidden} and {width}"
     if experts > MAX_EXPERTS or chosen > MAX_CHOSEN:
         return f"the kernel takes up to {MAX_CHOSEN} of {MAX_EXPERTS} experts, not {chosen} of {experts}"
     if not (is_mappable(gate_up) and is_mappable(down)):

@@ -22,9 +22,6 @@ _BOOKKEEPING_BYTES = 7 * 1024 + 512  # barriers, jobs and the places of the grou
 @dataclass(frozen=True)
 class Variant:
     tiles: Format | None = None  # the format that it reads besides bf16 tiles, or None for row-major weights
-    evict: int = 0
-    cap: int = 0
-    cap_rows: int = 32
     bounded_waits: bool = False  # a stall ends the launch with an error, for work on the kernel
 
     @property
@@ -46,10 +43,6 @@ class Variant:
             "BATCH_ROWS": self.batch_rows,
             "SLOTS": _SLOTS,
             "SHARED_BYTES": self.shared_bytes,
-            "CLAIM_LEAD": _SLOTS,
-            "EVICT": self.evict,
-            "CAP": self.cap,
-            "CAP_ROWS": self.cap_rows,
             "BOUNDED_WAITS": self.bounded_waits,
             **{name: getattr(abi, name) for name in TILE_CONSTANTS},
         }

@@ -20,7 +20,8 @@ struct Decoder {
   Fetched<Codec, STEP_FRAGMENTS> fetched[2];
 
   DEVICE auto header(const Slot& slot, u32 step, int side) const {
-    return Codec::header(slot.weights + CODE_BYTES<Codec> + blocks[side] * Codec::HEADER, step * STEP_FRAGMENTS, lane());
+    const u8* headers = slot.weights + CODE_BYTES<Codec>;
+    return Codec::header(headers + blocks[side] * Codec::HEADER, step * STEP_FRAGMENTS, lane());
   }
 
   DEVICE void begin_tiles(const Slot& slot) {
@@ -35,7 +36,8 @@ struct Decoder {
       fetched[side].header = header(slot, step, side);
 #pragma unroll
       for (int i = 0; i < STEP_FRAGMENTS; ++i) {
-        fetched[side].codes[i] = Codec::codes(slot.weights + (blocks[side] * STEP_FRAGMENTS + i) * Codec::FRAGMENT, lane());
+        const u8* fragment = slot.weights + (blocks[side] * STEP_FRAGMENTS + i) * Codec::FRAGMENT;
+        fetched[side].codes[i] = Codec::codes(fragment, lane());
       }
     }
   }

@@ -19,7 +19,7 @@ DEVICE void reorder_inputs(const Problem& problem, u32 first_token, u32 tokens) 
 #pragma unroll
     for (int i = 0; i < IN_FLIGHT; ++i) {
       const u32 piece = first + i * THREADS + threadIdx.x;
-      ptx::write_if(piece < pieces, const_cast<Piece*>(product.sources) + start + piece, transposed(loaded[i]));
+      ptx::write_if(piece < pieces, product.sources + start + piece, transposed(loaded[i]));
     }
   }
 }
@@ -64,7 +64,8 @@ DEVICE void lay_out_groups(const Problem& problem) {
   u32 sizes[MOST_EXPERTS / WARP_LANES];
 #pragma unroll
   for (int i = 0; i < MOST_EXPERTS / WARP_LANES; ++i) {
-    sizes[i] = i * WARP_LANES < problem.experts ? ptx::peek(problem.counters->group_sizes + i * WARP_LANES + lane()) : 0;
+    const u32* size = problem.counters->group_sizes + i * WARP_LANES + lane();
+    sizes[i] = i * WARP_LANES < problem.experts ? ptx::peek(size) : 0;
   }
   u32 rows = 0, batches = 0;
   shared().first_row[0] = shared().first_batch[0] = 0;

@@ -1,4 +1,4 @@
-// A layer of experts in one launch. One block stays on each SM: it groups, claims jobs until none is left, and combines.
+// A layer of experts in one launch. Each SM's block groups, claims jobs until none is left, and combines.
 #include "moe/combine.cuh"
 #include "moe/grouping.cuh"
 #include "moe/planner.cuh"

@@ -13,7 +13,7 @@ constexpr int CODE_BYTES = SPAN_BLOCKS * STEP_FRAGMENTS * Codec::FRAGMENT;
 DEVICE void load_weights(const Maps& maps, const Product& product, const Job& job, u32 step, u32 slot) {
   ptx::Mbarrier& full = shared().slot_full[slot];
   const u32 to = ptx::shared_address(shared().ring[slot].weights);
-  const u64 policy = job.only_batch && job.rows > EVICT ? ptx::evict_first_policy() : ptx::evict_normal_policy();
+  const u64 policy = job.only_batch ? ptx::evict_first_policy() : ptx::evict_normal_policy();
   const ptx::TensorMap& map = maps.weights[job.stage];
   if constexpr (TILED) {
     with_codec(product.packed, [&]<class Codec>(Codec) {
@@ -23,11 +23,14 @@ DEVICE void load_weights(const Maps& maps, const Product& product, const Job& jo
       ptx::arrive_expecting(full, CODE_BYTES<Codec> + SPAN_BLOCKS * Codec::HEADER);
       ptx::tensor_copy(to, map, full, codes / 4, block, 0, job.expert, policy);
       if constexpr (Codec::HEADER > 0) {
-        ptx::tensor_copy(to + CODE_BYTES<Codec>, maps.headers[job.stage], full, tile / 4, block, 0, job.expert);
+        ptx::tensor_copy(to + CODE_BYTES<Codec>, maps.extras[job.stage], full, tile / 4, block, 0, job.expert);
       }
     });
   } else {
     const u32 row = job.span * (job.stage == GATE_UP ? SPAN_ROWS / 2 : SPAN_ROWS);
+    if (job.only_batch && step % 2 == 0) {
+      ptx::prefetch(maps.extras[job.stage], step * ptx::SLAB_COLUMNS, row, 0, job.expert);  // memory likes longer runs
+    }
     ptx::arrive_expecting(full, WEIGHT_BYTES);
     ptx::tensor_copy(to, map, full, step * ptx::SLAB_COLUMNS, row, 0, job.expert, policy);
   }
@@ -57,12 +60,9 @@ DEVICE void load_jobs(const Problem& problem, const Maps& maps, u32 thread) {
     for (u32 step = 0; step < steps; ++step, ++use) {
       const u32 slot = use % SLOTS, piece = step * STEP_PIECES + own_piece;
       wait(shared().slot_empty, use - SLOTS);
-      if (CAP && job.rows <= CAP_ROWS) {
-        wait(shared().slot_full, use - CAP);
-      }
       if (thread == 0) {
         load_weights(maps, product, job, step, slot);
-        if (step + min(steps, CLAIM_LEAD) == steps) {
+        if (step + min(steps, SLOTS) == steps) {  // that leaves the planner just enough time
           ptx::arrive(shared().job_wanted);
         }
       }

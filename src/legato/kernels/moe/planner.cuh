@@ -24,7 +24,10 @@ DEVICE Turn turn_of(const Problem& problem, u32 claim) {
   if (lag + round >= batches) {
     return {claim < batches * (gate_ups + downs) ? DOWN : FINISHED, claim - batches * gate_ups};
   }
-  return place < gate_ups ? Turn{GATE_UP, (lag + round) * gate_ups + place} : Turn{DOWN, round * downs + place - gate_ups};
+  if (place < gate_ups) {
+    return {GATE_UP, (lag + round) * gate_ups + place};
+  }
+  return {DOWN, round * downs + place - gate_ups};
 }
 
 DEVICE u32 expert_of_batch(const Problem& problem, u32 batch) {

@@ -65,7 +65,9 @@ DEVICE void store_activations(const Sums& sums, const Product& product, const Jo
 DEVICE void store_terms(const Sums& sums, const Product& product, const Job& job, u32 rows, u32 warp) {
   u8* own = reinterpret_cast<u8*>(product.results + job.span * SPAN_PIECES + 4 * warp) + lane() / 4 * sizeof(uint2);
   const u32 row_bytes = product.result_pitch * sizeof(Piece), own_row = 2 * (lane() % 4);
-  auto choices_of = [&](int octet) { return reinterpret_cast<const uint2&>(job.results[8 * octet % BATCH_ROWS + own_row]); };
+  auto choices_of = [&](int octet) {
+    return reinterpret_cast<const uint2&>(job.results[8 * octet % BATCH_ROWS + own_row]);
+  };
   uint2 next = choices_of(0);
   for_octets(rows, [&](int octet) {
     const uint2 choices = next;
@@ -74,7 +76,8 @@ DEVICE void store_terms(const Sums& sums, const Product& product, const Job& job
     for (int odd = 0; odd < 2; ++odd) {
       auto pair = [&](int index) { return ptx::pack_bf16(sums.at(index, octet, odd), sums.at(index + 1, octet, odd)); };
       const u64 choice = odd ? choices.y : choices.x;
-      ptx::write_if(8 * octet + own_row + odd < rows, reinterpret_cast<uint2*>(own + choice * row_bytes), {pair(0), pair(2)});
+      uint2* place = reinterpret_cast<uint2*>(own + choice * row_bytes);
+      ptx::write_if(8 * octet + own_row + odd < rows, place, {pair(0), pair(2)});
     }
   });
 }

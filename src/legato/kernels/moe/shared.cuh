@@ -2,7 +2,7 @@
 //
 // A choice is token * chosen + slot. An expert's choices are its group, which is cut into batches of at most
 // BATCH_ROWS. A job multiplies a span of an expert's matrix, SPAN_ROWS rows, by one batch. The weights are wgmma's
-// `a` and the batch its `b`, whose width can follow the batch's size.
+// `a` and the batch its `b`, whose width can follow the batch's size. A choice's result is its term.
 #pragma once
 #include "generated.cuh"
 #include "ptx/copy.cuh"
@@ -27,7 +27,7 @@ enum Stage : u32 { GATE_UP, DOWN, FINISHED };
 // These three are mirrored in ops/moe_kernel.py.
 struct Product {
   const u8* matrix;
-  const Piece* sources;
+  Piece* sources;  // the inputs, or a reordered copy, or the activations
   Piece* results;
   u32 source_pieces, source_pitch;  // of a row
   u32 result_pitch;
@@ -77,7 +77,8 @@ struct Problem {
 
 // Each of a stage's maps is [expert][gate or up][row][column], or for tiles [expert][1][row block][word].
 struct Maps {
-  ptx::TensorMap weights[2], headers[2];
+  ptx::TensorMap weights[2];  // a box is a step of a span
+  ptx::TensorMap extras[2];   // a box is two steps, or for tiles their headers
 };
 
 struct Job {

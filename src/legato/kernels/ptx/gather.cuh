@@ -1,4 +1,4 @@
-// What grouped products need beyond the other files here: gathers, counters, and more widths of wgmma.
+// What grouped products need beyond the other files here: gathers, cache hints, and more widths of wgmma.
 #pragma once
 #include "ptx/tensor_copy.cuh"
 #include "ptx/wgmma.cuh"
@@ -36,6 +36,13 @@ DEVICE void tensor_copy(u32 to, const TensorMap& map, Mbarrier& barrier, int x, 
       " [%0], [%1, {%3, %4, %5, %6}], [%2], %7;"
       ::"r"(to), "l"(&map), "r"(shared_address(&barrier)), "r"(x), "r"(y), "r"(z), "r"(w), "l"(policy)
       : "memory");
+}
+
+// Brings a box into L2.
+DEVICE void prefetch(const TensorMap& map, int x, int y, int z, int w) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];"
+               ::"l"(&map), "r"(x), "r"(y), "r"(z), "r"(w)
+               : "memory");
 }
 
 DEVICE void write_if(bool wanted, uint2* address, uint2 words) {
