@@ -7,6 +7,7 @@ import torch
 from legato.ops import write_pages
 
 PAGE = 64
+OTHER_SOFTMAX = {"lazy_rescale": False, "polynomial_sixteenths": 2}  # the options that are no default
 
 
 @dataclass(frozen=True)

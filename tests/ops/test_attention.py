@@ -3,14 +3,17 @@
 import logging
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
-from ops.attention_cases import CASES, Case, assert_accurate, definition, paged
+from ops.attention_cases import CASES, OTHER_SOFTMAX, Case, assert_accurate, definition, paged
 
 import legato.ops
 from legato import InputError
-from legato.ops import attention, fallback, paged_attention
+from legato.ops import attention, attention_torch, fallback, paged_attention
+from legato.ops.attention_kernel import Window, attend_plain
+from legato.ops.attention_variant import best_variant
 
 ON_GPU = pytest.mark.gpu
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=ON_GPU)])
@@ -44,6 +47,27 @@ def test_both_forms_are_accurate(device, head_dim):
         )
         lse = lse.unflatten(1, q.shape[:2]).transpose(0, 1)
         assert_accurate(outputs.view(q.shape), lse, q, k, v, **case.options)
+
+
+@ON_GPU
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_the_other_softmax_options_are_accurate(head_dim):
+    variant = replace(best_variant(head_dim, paged=False), **OTHER_SOFTMAX)
+    for case in [Case(700, 130), *(Case(333, 1100, logits=logits) for logits in ("large", "soaring"))]:
+        q, k, v = case.inputs(head_dim, "cuda")
+        lse = q.new_empty((case.batch, case.heads, case.queries), dtype=torch.float32)
+        outputs = attend_plain(q, k, v, head_dim**-0.5, Window(-1, 0), lse, variant)
+        assert_accurate(outputs, lse, q, k, v, causal=True)
+
+
+@pytest.mark.parametrize("logits", ["large", "huge", "soaring", "negative"])
+def test_the_fallback_is_accurate_a_few_rows_at_a_time_and_under_autocast(monkeypatch, logits):
+    monkeypatch.setattr(attention_torch, "_MOST_SCORES", 10_000)
+    case = Case(50, 90, window=(30, 4), logits=logits)
+    inputs = case.inputs(64, "cpu")
+    with torch.autocast("cpu"):
+        results = attention(*inputs, return_lse=True, **case.options)
+    assert_accurate(*results, *inputs, **case.options)
 
 
 @targets
@@ -86,6 +110,13 @@ def test_empty_inputs(device, case):
     outputs, lse = attention(q, k, v, causal=True, return_lse=True)
     assert torch.equal(outputs, torch.zeros_like(q))
     assert lse.isneginf().all()
+
+
+def test_no_queries_need_no_lengths_on_the_host(monkeypatch):
+    arguments = paged(sequences_of([(0, 5)], 64, "cpu"))
+    monkeypatch.setattr(torch.Tensor, "tolist", None)
+    outputs, lse = paged_attention(*arguments, return_lse=True)
+    assert (outputs.shape, lse.shape) == ((0, 6, 64), (6, 0))
 
 
 @ON_GPU
@@ -133,7 +164,7 @@ def test_a_graph_follows_the_lengths_on_the_device():
 @devices
 def test_torch_compile_takes_both_forms_whole(device):
     def both(q, k, v, pages):
-        plain, lse = legato.ops.attention(q * 2, k, v, causal=True, return_lse=True)
+        plain, lse = legato.ops.attention(q * 2, k, v, causal=q.shape[1] > 1, return_lse=True)
         return plain + 1, lse, legato.ops.paged_attention(*pages, window_size=(9, 0))
 
     compiled = torch.compile(both, fullgraph=True, dynamic=True, backend="aot_eager")
@@ -162,6 +193,13 @@ def test_the_fallback_takes_other_shapes_and_says_so_once(caplog):
     assert "the tensors are on cpu" in message
 
 
+def test_a_fallback_that_waits_refuses_a_graph(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    fallback.refuse_capture("paged_attention", torch.device("cpu"))
+    with pytest.raises(InputError, match=r"cannot capture the fallback of legato\.ops\.paged_attention"):
+        fallback.refuse_capture("paged_attention", torch.device("cuda"))
+
+
 def test_there_is_no_silent_gradient():
     q, k, v = Case(3, 3).inputs(64, "cpu")
     with pytest.raises(RuntimeError, match="no autograd formula"):
@@ -179,6 +217,7 @@ def test_there_is_no_silent_gradient():
         (lambda q, k, v: {"v": v.float()}, "q and v must both be"),
         (lambda q, k, v: {"k": k.to("meta")}, "k is on meta"),
         (lambda q, k, v: {"softmax_scale": float("nan")}, "softmax_scale must be positive"),
+        (lambda q, k, v: {"causal": 0.1}, "causal must be True or False, not 0.1"),
         (lambda q, k, v: {"window_size": 5}, "window_size must be"),
         (lambda q, k, v: {"window_size": (-2, 0)}, "window_size must be"),
     ],
@@ -194,6 +233,7 @@ def test_bad_arguments_are_named(change, message):
     [
         (1, lambda kv: kv.flatten(2, 4), "kv_pages must be"),
         (1, lambda kv: kv[::2], "must be contiguous"),
+        (1, lambda kv: kv[:0], "outside the 0 of kv_pages"),
         (2, lambda table: table.long(), "page_table must be torch.int32"),
         (2, lambda table: table + 9, "names a page outside"),
         (3, lambda starts: starts[1:], r"cu_seqlens_q must be torch.int32 \[3\]"),

@@ -4,14 +4,14 @@ import shutil
 from dataclasses import replace
 
 import pytest
+from ops.attention_cases import OTHER_SOFTMAX
 
 from legato.jit.compiler import compile_kernel
 from legato.jit.sources import PACKAGED_KERNELS
 from legato.ops.attention_variant import ENTRY, HEAD_DIMS, best_variant
 
-OPTIONS = {"lazy_rescale": False, "polynomial_sixteenths": 2}
 VARIANTS = [best_variant(head_dim, paged) for head_dim in HEAD_DIMS for paged in (False, True)]
-VARIANTS += [replace(best_variant(head_dim, False), **OPTIONS) for head_dim in HEAD_DIMS]
+VARIANTS += [replace(best_variant(head_dim, False), **OTHER_SOFTMAX) for head_dim in HEAD_DIMS]
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

@@ -171,6 +171,13 @@ def test_the_kernel_takes_as_many_tokens_as_it_says():
     assert "at most 2,097,152 tokens" in _refusal(ids.expand(2_097_153, -1), *matrices)
 
 
+def test_autocast_changes_nothing():
+    arguments = [t.float() if t.is_floating_point() else t for t in Case(9).arguments("cpu")]
+    expected = moe(*arguments)
+    with torch.autocast("cpu"):
+        assert torch.equal(moe(*arguments), expected)
+
+
 def test_there_is_no_silent_gradient():
     x, *rest = Case(3).arguments("cpu")
     with pytest.raises(RuntimeError, match="no autograd formula"):

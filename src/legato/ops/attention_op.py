@@ -10,10 +10,8 @@ from legato.jit.tensor_map import ALIGNMENT
 from legato.ops import attention_kernel, attention_torch
 from legato.ops.attention_kernel import MOST_POSITIONS, Pages, Window
 from legato.ops.attention_variant import HEAD_DIMS
-from legato.ops.fallback import runs_kernel
+from legato.ops.fallback import DTYPES, runs_kernel
 from legato.plan.abi import PAGE_POSITIONS, STRIP_POSITIONS
-
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 def attention(
@@ -117,10 +115,11 @@ def _paged_attention(
 ) -> tuple[Tensor, Tensor]:
     if not kv.is_contiguous() or kv.data_ptr() % ALIGNMENT:
         raise InputError(f"kv_pages is read in place, so it must be contiguous and {ALIGNMENT}-byte aligned")
-    has_work = q.numel() and kv.numel()
-    on_kernel = has_work and runs_kernel("paged_attention", q.device, _refusal(q, 0))
-    attend = attention_kernel.attend_paged if on_kernel else attention_torch.attend_paged
     pages, lse = Pages(kv, table, query_starts, key_counts), _new_lse(q, wants_lse)
+    if q.numel() == 0:  # the fallback would wait for the GPU
+        return q.new_empty(q.shape), lse
+    on_kernel = runs_kernel("paged_attention", q.device, _refusal(q, 0) if len(kv) else "kv_pages is empty")
+    attend = attention_kernel.attend_paged if on_kernel else attention_torch.attend_paged
     return attend(q, pages, scale, Window(left, right), lse if wants_lse else None), lse
 
 
@@ -160,7 +159,7 @@ def _require_dims(name: str, tensor: Tensor, *dims: str) -> None:
 
 
 def _require_match(q: Tensor, name: str, other: Tensor, kv_heads: int) -> None:
-    if q.dtype not in _DTYPES or other.dtype != q.dtype:
+    if q.dtype not in DTYPES or other.dtype != q.dtype:
         raise InputError(
             f"q and {name} must both be bfloat16, float16 or float32, not {q.dtype} and {other.dtype}"
         )
@@ -189,6 +188,8 @@ def _scale(softmax_scale: float | None, q: Tensor) -> float:
 
 
 def _window(window_size: tuple[int, int], causal: bool) -> tuple[int, int]:
+    if isinstance(causal, float):  # flash-attn has a dropout rate in this place
+        raise InputError(f"causal must be True or False, not {causal}")
     is_pair = isinstance(window_size, (tuple, list)) and len(window_size) == 2
     if not is_pair or not all(isinstance(side, int) and side >= -1 for side in window_size):
         raise InputError(f"window_size must be (left, right), each a count of keys or -1, not {window_size}")

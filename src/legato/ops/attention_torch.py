@@ -7,6 +7,7 @@ from torch import Tensor
 
 from legato.errors import InputError
 from legato.ops.attention_kernel import Pages, Window
+from legato.ops.fallback import refuse_capture, without_autocast
 from legato.ops.kv_cache import read_pages
 from legato.plan.abi import PAGE_POSITIONS
 
@@ -24,13 +25,14 @@ def attend_plain(
     for first in range(0, queries, at_once):
         rows = slice(first, first + at_once)
         grouped = torch.unflatten(q[:, rows].float(), 2, (kv_heads, heads // kv_heads))
-        scores = torch.einsum("bqhgd,bkhd->bhgqk", grouped, k) * scale
         ahead = torch.arange(keys, device=q.device) - positions[rows, None]
         hidden = ((ahead < -window.left) & (window.left >= 0)) | (
             (ahead > window.right) & (window.right >= 0)
         )
-        weights = scores.masked_fill_(hidden, -torch.inf).softmax(-1).masked_fill_(hidden, 0)
-        outputs[:, rows] = torch.einsum("bhgqk,bkhd->bqhgd", weights, v).flatten(2, 3)
+        with without_autocast(q.device):
+            scores = torch.einsum("bqhgd,bkhd->bhgqk", grouped, k) * scale
+            weights = scores.masked_fill_(hidden, -torch.inf).softmax(-1).masked_fill_(hidden, 0)
+            outputs[:, rows] = torch.einsum("bhgqk,bkhd->bqhgd", weights, v).flatten(2, 3)
         if lse is not None:
             lse[:, :, rows] = scores.logsumexp(-1).flatten(1, 2)
     return outputs
@@ -38,6 +40,7 @@ def attend_plain(
 
 def attend_paged(q: Tensor, pages: Pages, scale: float, window: Window, lse: Tensor | None = None) -> Tensor:
     """It reads the lengths on the host, and so can check them."""
+    refuse_capture("paged_attention", q.device)
     starts, counts = pages.query_starts.tolist(), pages.key_counts.tolist()
     if starts[0] != 0 or starts != sorted(starts) or starts[-1] > len(q):
         raise InputError(f"cu_seqlens_q must rise from 0 to at most the {len(q)} queries, not {starts}")

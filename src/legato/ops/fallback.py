@@ -5,7 +5,10 @@ import logging
 
 import torch
 
+from legato.errors import InputError
 from legato.jit.probe import probe_gpu
+
+DTYPES = (torch.bfloat16, torch.float16, torch.float32)  # the kernels take only the first
 
 _log = logging.getLogger("legato")
 
@@ -16,6 +19,19 @@ def runs_kernel(op: str, device: torch.device, refusal: str | None = None) -> bo
     if reason:
         _announce(op, reason)
     return not reason
+
+
+def refuse_capture(op: str, device: torch.device) -> None:
+    """For a fallback that reads its inputs on the host."""
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise InputError(
+            f"a CUDA graph cannot capture the fallback of legato.ops.{op}, which waits for the GPU"
+        )
+
+
+def without_autocast(device: torch.device) -> torch.autocast:
+    """The kernels ignore autocast, so their fallbacks must too."""
+    return torch.autocast(device.type, enabled=False)
 
 
 @functools.cache

@@ -6,13 +6,11 @@ from torch import Tensor
 
 from legato.errors import InputError
 from legato.jit.tensor_map import ALIGNMENT, is_mappable
-from legato.ops.fallback import runs_kernel
+from legato.ops.fallback import DTYPES, refuse_capture, runs_kernel, without_autocast
 from legato.ops.kv_cache import PIECE_ELEMENTS
 from legato.ops.moe_kernel import MOST_CHOICES, MOST_VALUES, mix_rows
 from legato.ops.moe_variant import Variant
 from legato.plan.limits import MAX_CHOSEN, MAX_EXPERTS
-
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 def moe(x: Tensor, expert_ids: Tensor, expert_weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
@@ -39,7 +37,7 @@ def moe(x: Tensor, expert_ids: Tensor, expert_weights: Tensor, gate_up: Tensor, 
             f"gate_up must be [experts, 2 * width, hidden], which down makes {[experts, 2 * width, hidden]}, "
             f"not {list(gate_up.shape)}"
         )
-    _require(x, "x", x, *_DTYPES)
+    _require(x, "x", x, *DTYPES)
     _require(x, "expert_ids", expert_ids, torch.int32, torch.int64)
     _require(x, "expert_weights", expert_weights, torch.float32, x.dtype)
     _require(x, "gate_up", gate_up, x.dtype)
@@ -54,7 +52,9 @@ def _moe(x: Tensor, expert_ids: Tensor, expert_weights: Tensor, gate_up: Tensor,
         return x.new_zeros(x.shape)
     if runs_kernel("moe", x.device, _refusal(expert_ids, gate_up, down)):
         return mix_rows(x, expert_ids, expert_weights, gate_up, down, Variant())
-    return _mix_in_torch(x, expert_ids, expert_weights, gate_up, down)
+    refuse_capture("moe", x.device)
+    with without_autocast(x.device):
+        return _mix_in_torch(x, expert_ids, expert_weights, gate_up, down)
 
 
 @_moe.register_fake
@@ -64,10 +64,6 @@ def _(x: Tensor, expert_ids: Tensor, expert_weights: Tensor, gate_up: Tensor, do
 
 def _mix_in_torch(x: Tensor, expert_ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
     """One expert at a time. The host must learn each group's size."""
-    if x.is_cuda and torch.cuda.is_current_stream_capturing():
-        raise InputError(
-            "a CUDA graph cannot capture the fallback of legato.ops.moe, which waits for the GPU"
-        )
     terms = x.new_zeros(*expert_ids.shape, x.shape[1])
     is_named = (expert_ids >= 0) & (expert_ids < len(down))
     for expert in expert_ids[is_named].unique().tolist():  # type: ignore[no-untyped-call]
