@@ -200,11 +200,12 @@ struct Consumer {
     return {shared.ring[place.slot], &shared.empty[place.slot]};
   }
 
-  DEVICE void release(Tile tile) const {
+  // `loaded` derives from every load of the tile whose result has not been used yet.
+  DEVICE void release(Tile tile, u32 loaded = 0) const {
     // Lane 0 speaks for the warp, so every lane must have finished reading.
     ptx::sync_warp();
     if (lane == 0) {
-      ptx::arrive(*tile.empty);
+      ptx::arrive_after(*tile.empty, loaded);
     }
   }
 };

@@ -33,11 +33,12 @@ struct TilePair {
     for (int first = 0; first < TILES; first += SLOT_TILES<Codec>) {
       // A slot that was held while the next is awaited would look like a hand-off, and slow the producer.
       Tile slot = me.take_tile();
+      u32 loaded = 0;
 #pragma unroll
       for (int t = first; t < min(first + SLOT_TILES<Codec>, TILES); ++t) {
-        load<Codec>(me, product, chunk, slot.bytes + (t - first) * SLOT_BYTES / 2, headers[t], codes[t]);
+        loaded ^= load<Codec>(me, product, chunk, slot.bytes + (t - first) * SLOT_BYTES / 2, headers[t], codes[t]);
       }
-      me.release(slot);
+      me.release(slot, loaded);
     }
 #pragma unroll
     for (int t = 0; t < TILES; ++t) {
@@ -52,9 +53,10 @@ struct TilePair {
     }
   }
 
+  // Returns a word that derives from each load.
   template <class Codec>
-  DEVICE static void load(const Consumer& me, const Product& product, int chunk, const u8* tile,
-                          typename Codec::Header& header, typename Codec::Codes (&codes)[WARP_FRAGMENTS]) {
+  DEVICE static u32 load(const Consumer& me, const Product& product, int chunk, const u8* tile,
+                         typename Codec::Header& header, typename Codec::Codes (&codes)[WARP_FRAGMENTS]) {
     header = Codec::header(tile, me.warp * WARP_FRAGMENTS, me.lane);
     auto fragment_at = [&](int i) {
       // Past the end of a short tile, zeros meet its first fragments: cheaper than a branch.
@@ -64,11 +66,15 @@ struct TilePair {
     };
     if constexpr (Codec::HAS_ESCAPES) {
       Codec::four_from_shared(codes, fragment_at, me.lane);
+      return header.word ^ header.scale ^ codes[0].low.x ^ codes[0].low.y ^ codes[0].high;
     } else {
+      u32 loaded = __float_as_uint(Codec::scale_of_sums(header).x);
 #pragma unroll
       for (int i = 0; i < WARP_FRAGMENTS; ++i) {
         codes[i] = Codec::codes(fragment_at(i), me.lane);
+        loaded ^= codes[i].x;
       }
+      return loaded;
     }
   }
 

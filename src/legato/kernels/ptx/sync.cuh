@@ -39,6 +39,13 @@ DEVICE void arrive(Mbarrier& barrier) {
   asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(&barrier)) : "memory");
 }
 
+// Arrives only once the loads that `loaded` derives from have returned. A plain arrive can overtake a load from
+// shared memory that is queued behind loads from global memory, and so can the bulk copy that it allows.
+DEVICE void arrive_after(Mbarrier& barrier, u32 loaded) {
+  u32 zero = gridDim.z - 1;  // which the compiler cannot know
+  asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(&barrier) + loaded * zero) : "memory");
+}
+
 // Arrives, and keeps the phase open until bulk copies have delivered `bytes`.
 DEVICE void arrive_expecting(Mbarrier& barrier, u32 bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(&barrier)), "r"(bytes)

@@ -33,6 +33,7 @@ struct alignas(8) Mbarrier {
 // In runtime/mbarriers.cpp.
 void init(Mbarrier& barrier, u32 arrivals);
 void arrive(Mbarrier& barrier);
+DEVICE void arrive_after(Mbarrier& barrier, u32) { arrive(barrier); }  // here a load returns at once
 void arrive_expecting(Mbarrier& barrier, u32 bytes);
 bool try_wait(Mbarrier& barrier, u32 parity);
 
