@@ -16,6 +16,7 @@ from legato.ops.moe_kernel import mix_tiles
 from legato.ops.moe_op import _refusal
 from legato.ops.moe_variant import Variant
 from legato.plan.formats import Format
+from legato.weights.packed import Packed, pack
 
 ON_GPU = pytest.mark.gpu
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=ON_GPU)])
@@ -137,6 +138,21 @@ def test_tiles_are_accurate_and_lossless_ones_give_the_bits_of_bf16():
     assert_accurate(expected, *tokens, *matrices)
     for pair in (lossless, (plain[0], lossless[1]), (lossless[0], plain[1])):
         assert torch.equal(mix_tiles(*tokens, *pair, Variant(Format.LOSSLESS)), expected)
+
+
+@ON_GPU
+@pytest.mark.parametrize("format", [Format.FP8_ROWS, Format.FP8_BLOCKS])
+def test_fp8_tiles_give_the_bits_of_their_codes_times_their_scales(format):
+    *tokens, gate_up, down = Case(300, hidden=1120, width=288, experts=3).arguments("cuda")
+    narrow, plain = [], as_tiles(gate_up, down, Format.BF16)
+    for packed in plain:
+        narrow.append(Packed(packed.matrix, format, packed.data.device))
+        scales = narrow[-1].read_fp8(keep=False)[1].uniform_(0.5, 2)
+        narrow[-1].write_fp8(packed.read_bf16().to(torch.float8_e4m3fn).view(torch.uint8), scales)
+    plain = [pack(packed.unpack(), packed.matrix, Format.BF16) for packed in narrow]
+    expected = mix_tiles(*tokens, *plain, Variant(Format.BF16))
+    assert expected.any()
+    assert torch.equal(mix_tiles(*tokens, *narrow, Variant(format)), expected)
 
 
 @devices

@@ -2,10 +2,12 @@
 
 import ctypes
 import functools
+from collections.abc import MutableMapping
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from legato.jit.launch import Kernel
 from legato.jit.tensor_map import ALIGNMENT, SLAB_COLUMNS, TensorMap, tensor_map
@@ -54,13 +56,16 @@ class _Maps(ctypes.Structure):
 class _Matrices(NamedTuple):
     """One of the two matrices of every expert, as the kernel reads it."""
 
-    data: Tensor
+    address: int
     experts: int
     rows: int
     columns: int
     weights: TensorMap
     extras: TensorMap
     packed: bool = False
+
+
+_described: MutableMapping[Tensor, _Matrices] = WeakTensorKeyDictionary()
 
 
 def mix_rows(
@@ -90,10 +95,17 @@ def _row_major(matrices: Tensor, parts: int) -> _Matrices:
     (experts, rows, columns), by_part = matrices.shape, torch.unflatten(matrices, 1, (parts, -1))
     step = tensor_map(by_part, (1, parts, SPAN_ROWS // parts, SLAB_COLUMNS))
     two_steps = tensor_map(by_part, (1, parts, SPAN_ROWS // parts, 2 * SLAB_COLUMNS), swizzle=False)
-    return _Matrices(matrices, experts, rows, columns, step, two_steps)
+    return _Matrices(matrices.data_ptr(), experts, rows, columns, step, two_steps)
 
 
 def _tiled(packed: Packed) -> _Matrices:
+    """Remembered while the tiles stay where they are, since a long prefill keeps the host busy."""
+    if (known := _described.get(packed.data)) is None:
+        known = _described[packed.data] = _describe_tiles(packed)
+    return known
+
+
+def _describe_tiles(packed: Packed) -> _Matrices:
     matrix, format = packed.matrix, packed.format
     shape = matrix.experts, 1, matrix.blocks, format.block_bytes(matrix.columns) // 4
     words = packed.data.view(torch.float32)[: torch.Size(shape).numel()].view(shape)
@@ -102,7 +114,7 @@ def _tiled(packed: Packed) -> _Matrices:
         for nbytes in (SLAB_COLUMNS // FRAGMENT_COLUMNS * format.fragment_bytes, HEADER_BYTES)
     )
     sizes = matrix.experts, matrix.rows, matrix.columns
-    return _Matrices(packed.data, *sizes, weights, headers, packed=format is not Format.BF16)
+    return _Matrices(packed.data.data_ptr(), *sizes, weights, headers, packed=format is not Format.BF16)
 
 
 def _launch(
@@ -161,7 +173,7 @@ def _spans(matrices: _Matrices) -> int:
 
 def _product(matrices: _Matrices, sources: Tensor, results: Tensor) -> _Product:
     return _Product(
-        matrix=matrices.data.data_ptr(),
+        matrix=matrices.address,
         sources=sources.data_ptr(),
         results=results.data_ptr(),
         source_pieces=matrices.columns // PIECE_ELEMENTS,
