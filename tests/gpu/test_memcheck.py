@@ -28,6 +28,10 @@ def test_the_layer_of_experts_is_clean():
     assert re.search(r"\b0 of [1-9]\d* results are not finite", memcheck("ops/moe_memcheck_target.py"))
 
 
+def test_the_dense_product_is_clean():
+    assert re.search(r"\b(\d+) of \1 results are finite", memcheck("backends/dense_memcheck_target.py"))
+
+
 def memcheck(script, *arguments):
     # Libraries probe the driver with calls that may fail, and those are no memory errors.
     command = [TOOL, "--tool=memcheck", "--error-exitcode=9", "--report-api-errors=no"]

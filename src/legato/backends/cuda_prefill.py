@@ -1,11 +1,12 @@
-"""Prefill on Hopper: CUDA graphs for short chunks, and one kernel for a layer of experts."""
+"""Prefill on Hopper: CUDA graphs for short chunks, and wgmma kernels for the matrices and the experts."""
 
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from legato.backends.fused_prefill import SHORT_LENGTHS, FusedPrefill
+from legato.backends.dense_kernel import as_fragments, multiply
+from legato.backends.fused_prefill import FEW_POSITIONS, SHORT_LENGTHS, FusedPrefill
 from legato.backends.prefill import Chunk
 from legato.backends.prefill_kernels import compile_prefill
 from legato.checkpoint.spec import ExpertsSpec, ModelSpec
@@ -14,6 +15,7 @@ from legato.ops.experts import Routing
 from legato.ops.kv_cache import KvCache
 from legato.ops.moe_kernel import mix_tiles
 from legato.ops.moe_variant import Variant
+from legato.plan.formats import Format
 from legato.weights.tiled import TiledWeights
 
 
@@ -55,6 +57,22 @@ class CudaPrefill(FusedPrefill):
         with torch.cuda.graph(graph, self._graph_pool, self._capture_stream, "thread_local"):
             super()._write_kv(chunk)
         return graph
+
+    def _project(self, inputs: Tensor, name: str) -> Tensor:
+        if len(inputs) <= FEW_POSITIONS:
+            return super()._project(inputs, name)
+        return self._multiply(inputs, name, gated=False)
+
+    def _activate(self, inputs: Tensor, name: str) -> Tensor:
+        if len(inputs) <= FEW_POSITIONS:
+            return super()._activate(inputs, name)
+        return self._multiply(inputs, name, gated=True)
+
+    def _multiply(self, inputs: Tensor, name: str, gated: bool) -> Tensor:
+        """Every format goes through the same product, and so gives the bits of its weights in bf16."""
+        packed = self._packed[name]
+        fragments = packed.read_bf16() if packed.format is Format.BF16 else as_fragments(self._matrix(name))
+        return multiply(inputs, fragments, self._weights.vector(name + "_bias"), gated)
 
     def _router_logits(self, inputs: Tensor, router: Tensor) -> Tensor:
         return torch.mm(inputs, router.T, out_dtype=torch.float32)

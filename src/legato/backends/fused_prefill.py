@@ -31,6 +31,7 @@ SHORT_LENGTHS = (32, 64, 128, 256, 512)  # as later chunks, their launches do no
 MEDIUM_LENGTHS = tuple(range(640, 2049, 128))
 LONG_LENGTHS = (2560, 3072, 3584, 4096)
 _LENGTHS = SHORT_LENGTHS + MEDIUM_LENGTHS + LONG_LENGTHS
+FEW_POSITIONS = 2 * FEW_ROWS  # the most that `project_few` takes
 
 _KERNELS = (
     "embed",
@@ -96,7 +97,8 @@ class FusedPrefill(Prefill):
 
     def _stage_padded(self, token_ids: Sequence[int], length: int, start: int, pages: Sequence[int]) -> Chunk:
         """Padding comes last, so no token attends to it."""
-        padded = array("q", [*token_ids, *[0] * (length - len(token_ids))])
+        padded = array("q", token_ids)
+        padded.frombytes(bytes(padded.itemsize * (length - len(token_ids))))
         tokens = torch.frombuffer(padded, dtype=torch.int64)  # torch.tensor takes several times as long
         count = len(token_ids)
         words = torch.tensor([0, count, start + count, start, count, *pages], dtype=torch.int32)
@@ -118,7 +120,7 @@ class FusedPrefill(Prefill):
         return rows
 
     def _project(self, inputs: Tensor, name: str) -> Tensor:
-        if len(inputs) > 2 * FEW_ROWS:
+        if len(inputs) > FEW_POSITIONS:
             return super()._project(inputs, name)
         matrix, bias = self._matrices[name], self._weights.vector(name + "_bias")
         outputs = inputs.new_empty(len(inputs), matrix.rows)

@@ -130,7 +130,7 @@ class Prefill:
         update = self._project(_pad(self._attend(qkv, layer, chunk).flatten(1)), at + "out")
         normed = self._add_and_norm(stream, update, self._gain(at + "mlp_norm"))
         if not isinstance(mlp, ExpertsSpec):
-            return self._project(self._swiglu(self._project(normed, at + "gate_up")), at + "down")
+            return self._project(self._activate(normed, at + "gate_up"), at + "down")
         routing = self._route(self._router_logits(normed, self._matrix(at + "router")), mlp)
         if self.route_observer:
             self.route_observer(layer, chunk.start, routing.experts[: chunk.count])
@@ -146,6 +146,9 @@ class Prefill:
 
     def _project(self, inputs: Tensor, name: str) -> Tensor:
         return project(inputs, self._matrix(name), self._weights.vector(name + "_bias"))
+
+    def _activate(self, inputs: Tensor, name: str) -> Tensor:
+        return self._swiglu(self._project(inputs, name))
 
     def _matrix(self, name: str) -> Tensor:
         return self._weights.matrix(name)

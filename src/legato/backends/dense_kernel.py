@@ -1,0 +1,85 @@
+"""Launches the kernel in kernels/dense, which multiplies a chunk by a matrix in bf16 fragments."""
+
+import ctypes
+import functools
+
+import torch
+from torch import Tensor
+
+from legato.backends.dense_variant import PATCH_TOKENS, THREADS, WARP_TOKENS, Variant, best_variant
+from legato.jit.bindings import call, driver
+from legato.jit.launch import Kernel, entered
+from legato.jit.tensor_map import SLAB_COLUMNS, TensorMap, tensor_map
+from legato.plan.abi import BLOCK_ROWS, FRAGMENT_COLUMNS
+
+_BAND_TOKENS = 2048  # that cross the matrix together
+
+
+class _Problem(ctypes.Structure):
+    """`Problem` in shared.cuh."""
+
+    _fields_ = (
+        ("bias", ctypes.c_void_p),
+        *((name, ctypes.c_uint32) for name in ("rows", "steps", "runs", "spans", "band", "gated")),
+    )
+
+
+def multiply(
+    inputs: Tensor, fragments: Tensor, bias: Tensor | None, gated: bool, variant: Variant | None = None
+) -> Tensor:
+    """inputs @ matrix.T + bias, or if `gated` its SwiGLU, for which the rows must be a multiple of 16.
+
+    `fragments` is the matrix as [row block][fragment][row][column], with any strides but the last.
+    """
+    (tokens, columns), rows, device = inputs.shape, fragments.shape[0] * BLOCK_ROWS, inputs.get_device()
+    variant = variant or best_variant(tokens, rows, gated, _sms(device))
+    runs, spans, cluster = variant.runs(tokens), variant.spans(rows), variant.cluster
+    steps, band = -(-columns // SLAB_COLUMNS), _BAND_TOKENS // (cluster * PATCH_TOKENS)
+    outputs = inputs.new_empty(tokens, rows // 2 if gated else rows)
+    _load(variant, device).launch(
+        min(runs * spans, _sms(device) // cluster) * cluster,
+        THREADS,
+        tensor_map(inputs, (PATCH_TOKENS, SLAB_COLUMNS)),
+        _map(device, fragments.data_ptr(), fragments.shape, fragments.stride(), variant.width // cluster),
+        tensor_map(outputs, (WARP_TOKENS, SLAB_COLUMNS)),
+        _Problem(None if bias is None else bias.data_ptr(), rows, steps, runs, spans, band, gated),
+    )
+    return outputs
+
+
+def as_fragments(matrix: Tensor) -> Tensor:
+    """A view of a row-major one."""
+    return matrix.view(-1, BLOCK_ROWS, matrix.shape[1] // FRAGMENT_COLUMNS, FRAGMENT_COLUMNS).transpose(1, 2)
+
+
+@functools.cache
+def _sms(device: int) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+@functools.cache
+def _load(variant: Variant, device: int) -> Kernel:
+    with torch.cuda.device(device):
+        return Kernel(variant.compile(), "dense", variant.shared_bytes)
+
+
+@functools.lru_cache(maxsize=4096)  # every matrix of the largest model, for each variant
+def _map(device: int, address: int, shape: tuple[int, ...], strides: tuple[int, ...], rows: int) -> TensorMap:
+    """Its box is one step of so many rows, each fragment in the 64-byte swizzle."""
+    cuda, box = driver(), (rows // BLOCK_ROWS, SLAB_COLUMNS // FRAGMENT_COLUMNS, BLOCK_ROWS, FRAGMENT_COLUMNS)
+    with entered(device):
+        encoded = call(
+            cuda.cuTensorMapEncodeTiled,
+            cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
+            len(shape),
+            address,
+            [cuda.cuuint64_t(size) for size in reversed(shape)],
+            [cuda.cuuint64_t(2 * stride) for stride in reversed(strides[:-1])],
+            [cuda.cuuint32_t(size) for size in reversed(box)],
+            [cuda.cuuint32_t(1)] * len(shape),
+            cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            cuda.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_64B,
+            cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    return TensorMap.from_buffer_copy(ctypes.string_at(encoded.getPtr(), ctypes.sizeof(TensorMap)))
