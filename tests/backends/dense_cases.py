@@ -3,8 +3,12 @@
 from typing import NamedTuple
 
 import torch
+from awkward_weights import with_escapes
 
 from legato.backends.dense_variant import VARIANTS
+from legato.plan.formats import Format
+from legato.plan.layout import Matrix
+from legato.weights.packed import Packed, pack
 
 
 class Case(NamedTuple):
@@ -37,3 +41,20 @@ CASES = [
     Case(2500, 2056, 608, bias=True),  # several patches for each block, and a short last band
     Case(2500, 2064, 160, gated=True),
 ]
+
+
+def awkward_tiles(form):
+    """On the GPU, a matrix whose rows end with a short tile."""
+    generator, matrix = torch.Generator().manual_seed(0), Matrix(("w",), False, 1608, 1120, index=0)
+    rows = torch.randn(matrix.rows, matrix.columns, generator=generator)
+    if form is Format.LOSSLESS:
+        packed = pack(with_escapes(rows.bfloat16()), matrix, form)
+        assert packed.escapes
+        assert packed.extended_tiles
+    else:
+        packed = Packed(matrix, form, rows.device)
+        codes, scales = packed.read_fp8(keep=False)
+        powers = torch.randint(-8, 8, scales.shape, generator=generator)
+        packed.write_fp8(rows.to(torch.float8_e4m3fn).view(torch.uint8).view(codes.shape), 2.0**powers)
+    packed.data = packed.data.cuda()
+    return packed

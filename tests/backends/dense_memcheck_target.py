@@ -1,12 +1,17 @@
-"""What compute-sanitizer watches: the dense product on every case, in every variant."""
+"""What compute-sanitizer watches: the dense product on every case, in every variant, and decoding."""
 
-from backends.dense_cases import CASES
+from backends.dense_cases import CASES, awkward_tiles
 
-from legato.backends.dense_kernel import as_fragments, multiply
+from legato.backends.dense_kernel import Decoding, as_fragments, multiply
+from legato.plan.formats import Format
 
 if __name__ == "__main__":
     results = []
     for case in CASES:
         inputs, matrix, bias = case.arguments()
         results += [multiply(inputs, as_fragments(matrix), bias, case.gated, v).cpu() for v in case.variants]
+    packed = awkward_tiles(Format.LOSSLESS)
+    decoded = matrix.new_empty(packed.matrix.blocks, packed.matrix.columns // 32, 8, 32)
+    multiply(inputs, as_fragments(matrix), bias, gated=False, meanwhile=Decoding(packed, decoded))
+    results.append(decoded.cpu())
     print(f"{sum(bool(result.isfinite().all()) for result in results)} of {len(results)} results are finite")

@@ -3,17 +3,20 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from backends.dense_cases import CASES, Case
+from awkward_weights import same_bits
+from backends.dense_cases import CASES, Case, awkward_tiles
 
-from legato.backends.dense_kernel import as_fragments, multiply
+from legato.backends.dense_kernel import Decoding, as_fragments, multiply
 from legato.backends.dense_variant import VARIANTS, Variant, best_variant
 from legato.ops.layer import swiglu
 from legato.plan.formats import Format
 from legato.plan.layout import Matrix
 from legato.weights.packed import pack
 
+BUILDS = [*VARIANTS, Variant(64, 1, Format.LOSSLESS), *(Variant(256, 2, form) for form in Format if form)]
 
-@pytest.mark.parametrize("variant", VARIANTS, ids=lambda variant: f"{variant.width}x{variant.cluster}")
+
+@pytest.mark.parametrize("variant", BUILDS, ids=lambda v: f"{v.width}x{v.cluster}-{v.format.name}")
 def test_it_compiles_without_a_spill_or_a_serialised_product(variant):
     cubin = variant.compile()
     assert (cubin.spill_bytes, cubin.stack_bytes) == (0, 0)
@@ -57,3 +60,16 @@ def test_a_token_ignores_the_others_and_repeats_exactly():
     assert all(torch.equal(multiply(inputs, fragments, bias, gated=True), first) for _ in range(20))
     inputs[:1001] = torch.nan
     assert torch.equal(multiply(inputs[1000:1128], fragments, bias, gated=True)[1:], first[1001:1128])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("form", [form for form in Format if form], ids=lambda form: form.name)
+@pytest.mark.parametrize("case", [CASES[1], CASES[-1]], ids=str)
+def test_it_decodes_another_matrix_meanwhile(case, form):
+    inputs, matrix, bias = case.arguments()
+    arguments, packed = (inputs, as_fragments(matrix), bias, case.gated), awkward_tiles(form)
+    expected = as_fragments(packed.unpack())
+    scratch = expected.new_ones(len(expected) + 2, *expected.shape[1:])
+    assert torch.equal(multiply(*arguments, meanwhile=Decoding(packed, scratch[1:-1])), multiply(*arguments))
+    assert same_bits(scratch[1:-1], expected.contiguous())
+    assert (scratch[[0, -1]] == 1).all()

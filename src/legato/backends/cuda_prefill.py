@@ -1,11 +1,12 @@
 """Prefill on Hopper: CUDA graphs for short chunks, and wgmma kernels for the matrices and the experts."""
 
-from functools import partial
+from functools import cached_property, partial
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 
-from legato.backends.dense_kernel import as_fragments, multiply
+from legato.backends.dense_kernel import Decoding, as_fragments, multiply
 from legato.backends.fused_prefill import FEW_POSITIONS, SHORT_LENGTHS, FusedPrefill
 from legato.backends.prefill import Chunk
 from legato.backends.prefill_kernels import compile_prefill
@@ -15,6 +16,7 @@ from legato.ops.experts import Routing
 from legato.ops.kv_cache import KvCache
 from legato.ops.moe_kernel import mix_tiles
 from legato.ops.moe_variant import Variant
+from legato.plan.abi import BLOCK_ROWS, FRAGMENT_COLUMNS
 from legato.plan.formats import Format
 from legato.weights.tiled import TiledWeights
 
@@ -34,10 +36,26 @@ class CudaPrefill(FusedPrefill):
             self._capture_stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
         self._graphs: dict[tuple[int, bool], torch.cuda.CUDAGraph] = {}
         self._graph_pool = torch.cuda.graph_pool_handle()
+        self._decoded = {name: self._place(name, turn) for turn, name in enumerate(self._following.values())}
 
     def forget_addresses(self) -> None:
         self._graphs.clear()
         self._graph_pool = torch.cuda.graph_pool_handle()
+
+    @cached_property
+    def _following(self) -> dict[str, str]:
+        """The matrix that each product decodes meanwhile. Beside experts, it is not worth the memory."""
+        return {} if self._format is Format.BF16 or self._spec.experts else dict(pairwise(self._dense))
+
+    def _most_unpacked(self) -> int:
+        pairs = (sum(self._dense[name].elements for name in pair) for pair in self._following.items())
+        return max(pairs, default=super()._most_unpacked())
+
+    def _place(self, name: str, turn: int) -> Tensor:
+        """The two ends of the scratch take turns. The very first matrix is unpacked to its start."""
+        matrix = self._dense[name]
+        place = self._unpacked[: matrix.elements] if turn % 2 else self._unpacked[-matrix.elements :]
+        return place.view(matrix.blocks, -1, BLOCK_ROWS, FRAGMENT_COLUMNS)
 
     def _write_kv(self, chunk: Chunk) -> None:
         """Launching a short chunk's kernels would take longer than running them."""
@@ -70,9 +88,14 @@ class CudaPrefill(FusedPrefill):
 
     def _multiply(self, inputs: Tensor, name: str, gated: bool) -> Tensor:
         """Every format goes through the same product, and so gives the bits of its weights in bf16."""
-        packed = self._packed[name]
-        fragments = packed.read_bf16() if packed.format is Format.BF16 else as_fragments(self._matrix(name))
-        return multiply(inputs, fragments, self._weights.vector(name + "_bias"), gated)
+        packed, following, meanwhile = self._packed[name], self._following.get(name), None
+        if packed.format is Format.BF16:
+            fragments = packed.read_bf16()
+        else:
+            fragments = self._decoded[name] if name in self._decoded else as_fragments(self._matrix(name))
+        if following and self._packed[following].format is not Format.BF16:
+            meanwhile = Decoding(self._packed[following], self._decoded[following])
+        return multiply(inputs, fragments, self._weights.vector(name + "_bias"), gated, meanwhile=meanwhile)
 
     def _router_logits(self, inputs: Tensor, router: Tensor) -> Tensor:
         return torch.mm(inputs, router.T, out_dtype=torch.float32)

@@ -2,47 +2,77 @@
 
 import ctypes
 import functools
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from legato.backends.dense_variant import PATCH_TOKENS, THREADS, WARP_TOKENS, Variant, best_variant
+from legato.backends.dense_variant import PATCH_TOKENS, WARP_TOKENS, Variant, best_variant
 from legato.jit.bindings import call, driver
 from legato.jit.launch import Kernel, entered
 from legato.jit.tensor_map import SLAB_COLUMNS, TensorMap, tensor_map
 from legato.plan.abi import BLOCK_ROWS, FRAGMENT_COLUMNS
+from legato.plan.formats import Format
+from legato.weights.packed import Packed
 
 _BAND_TOKENS = 2048  # that cross the matrix together
+
+
+class Decoding(NamedTuple):
+    """A matrix that is not bf16, and where it goes as contiguous bf16 fragments."""
+
+    packed: Packed
+    fragments: Tensor
+
+
+class _Decoding(ctypes.Structure):
+    """`Decoding` in shared.cuh."""
+
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("tiles", "pieces")),
+        *((name, ctypes.c_uint32) for name in ("blocks", "fragments")),
+    )
 
 
 class _Problem(ctypes.Structure):
     """`Problem` in shared.cuh."""
 
     _fields_ = (
+        ("next", _Decoding),
         ("bias", ctypes.c_void_p),
         *((name, ctypes.c_uint32) for name in ("rows", "steps", "runs", "spans", "band", "gated")),
     )
 
 
 def multiply(
-    inputs: Tensor, fragments: Tensor, bias: Tensor | None, gated: bool, variant: Variant | None = None
+    inputs: Tensor,
+    fragments: Tensor,
+    bias: Tensor | None,
+    gated: bool,
+    variant: Variant | None = None,
+    meanwhile: Decoding | None = None,
 ) -> Tensor:
     """inputs @ matrix.T + bias, or if `gated` its SwiGLU, for which the rows must be a multiple of 16.
 
     `fragments` is the matrix as [row block][fragment][row][column], with any strides but the last.
     """
     (tokens, columns), rows, device = inputs.shape, fragments.shape[0] * BLOCK_ROWS, inputs.get_device()
-    variant = variant or best_variant(tokens, rows, gated, _sms(device))
+    format, decoding = Format.BF16, _Decoding()
+    if meanwhile:
+        packed, target = meanwhile
+        format = packed.format
+        decoding = _Decoding(packed.data.data_ptr(), target.data_ptr(), *target.shape[:2])
+    variant = variant or best_variant(tokens, rows, gated, _sms(device), format)
     runs, spans, cluster = variant.runs(tokens), variant.spans(rows), variant.cluster
     steps, band = -(-columns // SLAB_COLUMNS), _BAND_TOKENS // (cluster * PATCH_TOKENS)
     outputs = inputs.new_empty(tokens, rows // 2 if gated else rows)
     _load(variant, device).launch(
-        min(runs * spans, _sms(device) // cluster) * cluster,
-        THREADS,
+        _sms(device) // cluster * cluster,
+        variant.threads,
         tensor_map(inputs, (PATCH_TOKENS, SLAB_COLUMNS)),
         _map(device, fragments.data_ptr(), fragments.shape, fragments.stride(), variant.width // cluster),
         tensor_map(outputs, (WARP_TOKENS, SLAB_COLUMNS)),
-        _Problem(None if bias is None else bias.data_ptr(), rows, steps, runs, spans, band, gated),
+        _Problem(decoding, None if bias is None else bias.data_ptr(), rows, steps, runs, spans, band, gated),
     )
     return outputs
 

@@ -1,15 +1,16 @@
 """The compile-time options of the kernel in kernels/dense, and which suits a shape."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from legato.jit.compiler import Cubin, compile_kernel
+from legato.jit.header import TILE_CONSTANTS, format_lines
 from legato.jit.tensor_map import SLAB_COLUMNS
-from legato.plan.abi import BLOCK_ROWS, FRAGMENT_COLUMNS
+from legato.plan import abi
+from legato.plan.formats import Format
 
 ENTRY = "dense/kernel.cu"
 
-THREADS = 288  # two warpgroups, and a warp that loads
 PATCH_TOKENS = 128
 WARP_TOKENS = 16
 
@@ -22,7 +23,13 @@ _BARRIER_BYTES = 128
 class Variant:
     width: int  # the rows of the matrix that a block takes at a time
     cluster: int  # the blocks that share them
+    format: Format = Format.BF16  # of the tiles that it can decode meanwhile
     bounded_waits: bool = False  # a stall ends the launch with an error, for work on the kernel
+
+    @property
+    def threads(self) -> int:
+        """Eight warps multiply, one loads, and three may decode."""
+        return 288 if self.format is Format.BF16 else 384
 
     @property
     def can_gate(self) -> bool:
@@ -41,7 +48,7 @@ class Variant:
 
     def header(self) -> str:
         constants = {
-            "THREADS": THREADS,
+            "THREADS": self.threads,
             "PATCH_TOKENS": PATCH_TOKENS,
             "WARP_TOKENS": WARP_TOKENS,
             "WIDTH": self.width,
@@ -51,11 +58,11 @@ class Variant:
             "OUTBOXES": _OUTBOXES,
             "SHARED_BYTES": self.shared_bytes,
             "BOUNDED_WAITS": self.bounded_waits,
-            "BLOCK_ROWS": BLOCK_ROWS,
-            "FRAGMENT_COLUMNS": FRAGMENT_COLUMNS,
+            **{name: getattr(abi, name) for name in TILE_CONSTANTS},
         }
         lines = (f"constexpr int {name} = {int(value)};" for name, value in constants.items())
-        return "\n".join(["#pragma once", f"#define PATCH_WIDTH {self.width}", *lines, ""])
+        width = f"#define PATCH_WIDTH {self.width}"  # an asm statement cannot follow a constant
+        return "\n".join(["#pragma once", width, *format_lines(self.format), *lines, ""])
 
     def compile(self) -> Cubin:
         return compile_kernel(ENTRY, self.header())
@@ -76,7 +83,7 @@ VARIANTS = tuple(_STEP_COSTS)
 
 
 @functools.cache
-def best_variant(tokens: int, rows: int, gated: bool, sms: int) -> Variant:
+def best_variant(tokens: int, rows: int, gated: bool, sms: int, format: Format = Format.BF16) -> Variant:
     """All give the same bits, so the choice may follow the GPU."""
 
     def cost(variant: Variant) -> int:
@@ -84,4 +91,5 @@ def best_variant(tokens: int, rows: int, gated: bool, sms: int) -> Variant:
         return waves * _STEP_COSTS[variant]
 
     able = (variant for variant in VARIANTS if variant.can_gate or not gated)
-    return min((variant for variant in able if variant.cluster == 1 or tokens > PATCH_TOKENS), key=cost)
+    best = min((variant for variant in able if variant.cluster == 1 or tokens > PATCH_TOKENS), key=cost)
+    return replace(best, format=format)

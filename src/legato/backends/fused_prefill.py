@@ -72,10 +72,12 @@ class FusedPrefill(Prefill):
         self._pages = kv.data.unbind()
         self._matrices = weights.layout.matrices
         self._packed = weights.packed
-        dense = [
-            m for name, m in self._matrices.items() if name.startswith("layers.") and ".expert_" not in name
-        ]
-        self._unpacked = weights.vectors.new_empty(max(matrix.elements for matrix in dense))
+        self._dense = {
+            name: matrix
+            for name, matrix in self._matrices.items()
+            if name.startswith("layers.") and ".expert_" not in name
+        }
+        self._unpacked = weights.vectors.new_empty(self._most_unpacked())
         self._tokens = rope_table.new_zeros(_LENGTHS[-1], dtype=torch.int64)
         # The lengths that `Pages` needs, then the Chunk of chunk.cuh: start, count and the page table.
         self._words = rope_table.new_zeros(5 + _ceil_div(len(rope_table), PAGE_POSITIONS), dtype=torch.int32)
@@ -91,6 +93,10 @@ class FusedPrefill(Prefill):
             if length <= longest:
                 self._write_kv(self._stage_padded((), length, start=0, pages=[0]))
                 self._write_kv(self._stage_padded((), length, start=1, pages=[0]))
+
+    def _most_unpacked(self) -> int:
+        """The elements that must be unpacked at a time."""
+        return max(matrix.elements for matrix in self._dense.values())
 
     def _stage(self, token_ids: Sequence[int], start: int, pages: Sequence[int]) -> Chunk:
         return self._stage_padded(token_ids, _padded_length(len(token_ids)), start, pages)

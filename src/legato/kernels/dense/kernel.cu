@@ -1,4 +1,5 @@
 // outputs = inputs @ matrix.T + bias, or its SwiGLU, from bf16 fragments where they lie. One block stays on each SM.
+#include "dense/decoder.cuh"
 #include "dense/results.cuh"
 
 DEVICE void make_patches(const Problem& problem, const ptx::TensorMap& outputs, u32 warp) {
@@ -36,6 +37,8 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) __cluster_dims__(CLUSTER, 1,
   ptx::sync_cluster();
   if (warp < CONSUMER_WARPS) {
     make_patches(problem, outputs, warp);
+  } else if (FORMAT != Format::BF16 && warp > CONSUMER_WARPS) {
+    with_codec(true, [&]<class Codec>(Codec) { decode_matrix<Codec>(problem.next, warp - CONSUMER_WARPS - 1); });
   } else if (ptx::elect()) {
     load_patches(problem, inputs, weights);
   }

@@ -15,8 +15,15 @@ constexpr int STEP_COLUMNS = ptx::SLAB_COLUMNS;  // a slot of the ring holds one
 constexpr int STEP_FRAGMENTS = STEP_COLUMNS / FRAGMENT_COLUMNS;
 constexpr int FRAGMENT_BYTES = BLOCK_ROWS * FRAGMENT_COLUMNS * sizeof(bf16);
 
-// Mirrored in backends/dense_kernel.py.
+// These two are mirrored in backends/dense_kernel.py.
+struct Decoding {
+  const u8* tiles;  // in FORMAT
+  uint4* pieces;    // the same tiles in bf16
+  u32 blocks, fragments;
+};
+
 struct Problem {
+  Decoding next;    // of no blocks, if there is none
   const u32* bias;  // in pairs, or null
   u32 rows, steps;
   u32 runs;   // of a cluster's tokens

@@ -1,5 +1,5 @@
 // A matrix product for a few positions, straight from the tiles. Their time is that of reading the
-// weights, which unpacking for cuBLAS would triple.
+// weights, which unpacking them first would triple.
 //
 // The grid is [FEW_ROWS positions][FEW_BLOCKS row blocks of the matrix], and the warps share out the
 // columns. As in the decode kernel, a lane's 8 adjacent columns stand in for the scattered ones of two mmas.

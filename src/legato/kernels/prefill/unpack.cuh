@@ -1,4 +1,4 @@
-// Tiles become row-major bf16: a matrix for cuBLAS, or some rows of the embedding. A warp takes
+// Tiles become row-major bf16: a matrix for a product, or some rows of the embedding. A warp takes
 // UNPACK_FRAGMENTS of one block of rows, which keeps enough bytes in flight.
 #pragma once
 #include "prefill/piece.cuh"
