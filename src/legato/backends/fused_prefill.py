@@ -31,6 +31,7 @@ SHORT_LENGTHS = (32, 64, 128, 256, 512)  # as later chunks, their launches do no
 MEDIUM_LENGTHS = tuple(range(640, 2049, 128))
 LONG_LENGTHS = (2560, 3072, 3584, 4096)
 _LENGTHS = SHORT_LENGTHS + MEDIUM_LENGTHS + LONG_LENGTHS
+FEW_POSITIONS = 2 * FEW_ROWS  # the most that `project_few` takes
 
 _KERNELS = (
     "embed",
@@ -71,10 +72,12 @@ class FusedPrefill(Prefill):
         self._pages = kv.data.unbind()
         self._matrices = weights.layout.matrices
         self._packed = weights.packed
-        dense = [
-            m for name, m in self._matrices.items() if name.startswith("layers.") and ".expert_" not in name
-        ]
-        self._unpacked = weights.vectors.new_empty(max(matrix.elements for matrix in dense))
+        self._dense = {
+            name: matrix
+            for name, matrix in self._matrices.items()
+            if name.startswith("layers.") and ".expert_" not in name
+        }
+        self._unpacked = weights.vectors.new_empty(self._most_unpacked())
         self._tokens = rope_table.new_zeros(_LENGTHS[-1], dtype=torch.int64)
         # The lengths that `Pages` needs, then the Chunk of chunk.cuh: start, count and the page table.
         self._words = rope_table.new_zeros(5 + _ceil_div(len(rope_table), PAGE_POSITIONS), dtype=torch.int32)
@@ -91,12 +94,17 @@ class FusedPrefill(Prefill):
                 self._write_kv(self._stage_padded((), length, start=0, pages=[0]))
                 self._write_kv(self._stage_padded((), length, start=1, pages=[0]))
 
+    def _most_unpacked(self) -> int:
+        """The elements that must be unpacked at a time."""
+        return max(matrix.elements for matrix in self._dense.values())
+
     def _stage(self, token_ids: Sequence[int], start: int, pages: Sequence[int]) -> Chunk:
         return self._stage_padded(token_ids, _padded_length(len(token_ids)), start, pages)
 
     def _stage_padded(self, token_ids: Sequence[int], length: int, start: int, pages: Sequence[int]) -> Chunk:
         """Padding comes last, so no token attends to it."""
-        padded = array("q", [*token_ids, *[0] * (length - len(token_ids))])
+        padded = array("q", token_ids)
+        padded.frombytes(bytes(padded.itemsize * (length - len(token_ids))))
         tokens = torch.frombuffer(padded, dtype=torch.int64)  # torch.tensor takes several times as long
         count = len(token_ids)
         words = torch.tensor([0, count, start + count, start, count, *pages], dtype=torch.int32)
@@ -118,7 +126,7 @@ class FusedPrefill(Prefill):
         return rows
 
     def _project(self, inputs: Tensor, name: str) -> Tensor:
-        if len(inputs) > 2 * FEW_ROWS:
+        if len(inputs) > FEW_POSITIONS:
             return super()._project(inputs, name)
         matrix, bias = self._matrices[name], self._weights.vector(name + "_bias")
         outputs = inputs.new_empty(len(inputs), matrix.rows)
