@@ -11,7 +11,7 @@ from ops.attention_cases import CASES, OTHER_SOFTMAX, Case, assert_accurate, def
 
 import legato.ops
 from legato import InputError
-from legato.ops import attention, attention_torch, fallback, paged_attention
+from legato.ops import attention, attention_torch, fallback, paged_attention, write_pages
 from legato.ops.attention_kernel import Window, attend_plain
 from legato.ops.attention_variant import best_variant
 
@@ -246,6 +246,24 @@ def test_bad_pages_are_named(index, change, message):
     arguments[index] = change(arguments[index])
     with pytest.raises(InputError, match=message):
         paged_attention(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("index", "change", "message"),
+    [
+        (0, lambda kv: kv[0], "kv_pages must be"),
+        (1, lambda slots: slots.float(), "slots must be a vector of int32 or int64"),
+        (2, lambda keys: keys[:, :1], r"keys must be \[3, 2, 64\] torch.bfloat16 on cpu, not \[3, 1, 64\]"),
+        (3, lambda values: values.float(), "values must be .* torch.float32"),
+    ],
+)
+def test_a_bad_write_is_named_and_changes_nothing(index, change, message):
+    kv, heads = torch.zeros(1, 2, 4, 2, 16, 64).bfloat16(), torch.ones(3, 2, 64).bfloat16()
+    arguments = [kv, torch.arange(3), heads, heads]
+    arguments[index] = change(arguments[index])
+    with pytest.raises(InputError, match=message):
+        write_pages(*arguments)
+    assert not kv.any()
 
 
 def test_the_package_loads_an_op_only_when_it_is_named():

@@ -11,7 +11,7 @@ from legato.jit.sources import PACKAGED_KERNELS
 from legato.ops.attention_variant import ENTRY, HEAD_DIMS, best_variant
 
 VARIANTS = [best_variant(head_dim, paged) for head_dim in HEAD_DIMS for paged in (False, True)]
-VARIANTS += [replace(best_variant(head_dim, False), **OTHER_SOFTMAX) for head_dim in HEAD_DIMS]
+VARIANTS += [replace(variant, **OTHER_SOFTMAX) for variant in VARIANTS]
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -21,6 +21,10 @@ def test_it_compiles_without_a_spill_or_a_serialised_product(variant):
     assert not cubin.serialises_wgmma, cubin.log
     assert "warning" not in cubin.log
     assert "setmaxnreg ignored" not in cubin.log
+
+
+def test_it_compiles_with_bounded_waits():
+    assert replace(VARIANTS[0], bounded_waits=True).compile().image != VARIANTS[0].compile().image
 
 
 def test_a_serialised_product_would_be_noticed(tmp_path):

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from legato.backends.dense_variant import PATCH_TOKENS, WARP_TOKENS, Variant, best_variant
-from legato.jit.bindings import call, driver
-from legato.jit.launch import Kernel, entered
-from legato.jit.tensor_map import SLAB_COLUMNS, TensorMap, tensor_map
+from legato.jit.launch import Kernel
+from legato.jit.tensor_map import SLAB_COLUMNS, tensor_map
 from legato.plan.abi import BLOCK_ROWS, FRAGMENT_COLUMNS
 from legato.plan.formats import Format
 from legato.weights.packed import Packed
 
 _BAND_TOKENS = 2048  # that cross the matrix together
+_BLOCK_STEP = (SLAB_COLUMNS // FRAGMENT_COLUMNS, BLOCK_ROWS, FRAGMENT_COLUMNS)
 
 
 class Decoding(NamedTuple):
@@ -70,7 +70,7 @@ def multiply(
         _sms(device) // cluster * cluster,
         variant.threads,
         tensor_map(inputs, (PATCH_TOKENS, SLAB_COLUMNS)),
-        _map(device, fragments.data_ptr(), fragments.shape, fragments.stride(), variant.width // cluster),
+        tensor_map(fragments, (variant.width // cluster // BLOCK_ROWS, *_BLOCK_STEP)),
         tensor_map(outputs, (WARP_TOKENS, SLAB_COLUMNS)),
         _Problem(decoding, None if bias is None else bias.data_ptr(), rows, steps, runs, spans, band, gated),
     )
@@ -91,25 +91,3 @@ def _sms(device: int) -> int:
 def _load(variant: Variant, device: int) -> Kernel:
     with torch.cuda.device(device):
         return Kernel(variant.compile(), "dense", variant.shared_bytes)
-
-
-@functools.lru_cache(maxsize=4096)  # every matrix of the largest model, for each variant
-def _map(device: int, address: int, shape: tuple[int, ...], strides: tuple[int, ...], rows: int) -> TensorMap:
-    """Its box is one step of so many rows, each fragment in the 64-byte swizzle."""
-    cuda, box = driver(), (rows // BLOCK_ROWS, SLAB_COLUMNS // FRAGMENT_COLUMNS, BLOCK_ROWS, FRAGMENT_COLUMNS)
-    with entered(device):
-        encoded = call(
-            cuda.cuTensorMapEncodeTiled,
-            cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
-            len(shape),
-            address,
-            [cuda.cuuint64_t(size) for size in reversed(shape)],
-            [cuda.cuuint64_t(2 * stride) for stride in reversed(strides[:-1])],
-            [cuda.cuuint32_t(size) for size in reversed(box)],
-            [cuda.cuuint32_t(1)] * len(shape),
-            cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            cuda.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_64B,
-            cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-            cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-        )
-    return TensorMap.from_buffer_copy(ctypes.string_at(encoded.getPtr(), ctypes.sizeof(TensorMap)))

@@ -13,8 +13,8 @@ from legato.jit.launch import entered
 ALIGNMENT = 16  # bytes, of a tensor's address and of every stride but the last
 SLAB_COLUMNS = 64  # of bf16: the widest box that can be swizzled
 
-_REMEMBERED = 1024  # layouts: torch's allocator hands out the same addresses again and again
-_TYPES = {torch.bfloat16: "BFLOAT16", torch.float32: "FLOAT32", torch.uint8: "UINT8"}
+_REMEMBERED = 8192  # layouts: every matrix of a large model, and the addresses that torch's allocator reuses
+_TYPES = {torch.bfloat16: "BFLOAT16", torch.float32: "FLOAT32"}
 
 
 class TensorMap(ctypes.Structure):
@@ -30,7 +30,7 @@ def is_mappable(tensor: Tensor) -> bool:
 def tensor_map(tensor: Tensor, box: tuple[int, ...], swizzle: bool = True) -> TensorMap:
     """`box` is in torch's order of dimensions, and a kernel's coordinates are in the reverse.
 
-    A box lands densely. With `swizzle`, its rows must be 128 bytes, and it lands as a slab of wgmma.cuh.
+    A box lands densely. With `swizzle`, its rows must be 64 bytes, or 128 as in a slab of wgmma.cuh.
     """
     layout = tensor.dtype, tensor.shape, tensor.stride()
     return _encode(tensor.get_device(), tensor.data_ptr(), *layout, box, swizzle)
@@ -63,7 +63,7 @@ def _encode(
             f"the copy engine needs dense rows that start at multiples of {ALIGNMENT} bytes, "
             f"not strides {strides} from address {address:#x}"
         )
-    cuda = driver()
+    cuda, span = driver(), f"{box[-1] * dtype.itemsize}B" if swizzle else "NONE"
     with entered(device):
         encoded = call(
             cuda.cuTensorMapEncodeTiled,
@@ -75,7 +75,7 @@ def _encode(
             [cuda.cuuint32_t(size) for size in reversed(box)],
             [cuda.cuuint32_t(1)] * len(shape),
             cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{'128B' if swizzle else 'NONE'}"),
+            getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{span}"),
             cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )

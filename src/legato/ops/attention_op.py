@@ -11,7 +11,7 @@ from legato.ops import attention_kernel, attention_torch
 from legato.ops.attention_kernel import MOST_POSITIONS, Pages, Window
 from legato.ops.attention_variant import HEAD_DIMS
 from legato.ops.fallback import DTYPES, runs_kernel
-from legato.plan.abi import PAGE_POSITIONS, STRIP_POSITIONS
+from legato.ops.kv_cache import require_pages
 
 
 def attention(
@@ -66,12 +66,7 @@ def paged_attention(
     """
     _require_dims("q", q, "queries", "heads", "head_dim")
     _require_dims("page_table", page_table, "sequences", "pages")
-    page = (PAGE_POSITIONS // STRIP_POSITIONS, 2, STRIP_POSITIONS)
-    if kv_pages.dim() != 6 or kv_pages.shape[2:5] != page or kv_pages.shape[5] not in HEAD_DIMS:
-        raise InputError(
-            f"kv_pages must be [pages, kv_heads, {page[0]}, {page[1]}, {page[2]}, head_dim] "
-            f"with a head_dim of 64 or 128, not {_shape(kv_pages)}"
-        )
+    require_pages(kv_pages)
     _require_match(q, "kv_pages", kv_pages, kv_heads=kv_pages.shape[1])
     sequences = page_table.shape[0]
     _require_integers(q, "page_table", page_table, page_table.shape)

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from legato.checkpoint.spec import ModelSpec
-from legato.errors import CheckpointError
+from legato.errors import CheckpointError, InputError
 from legato.plan.abi import PAGE_POSITIONS, STRIP_POSITIONS
+from legato.plan.limits import HEAD_DIMS
 
 PIECE_ELEMENTS = 8  # 16 bytes
 SWIZZLE_PERIOD = 8  # pieces that span every bank of shared memory
@@ -51,7 +52,7 @@ class KvCache:
         if len(shapes) > 1:
             raise CheckpointError("the kernel needs the same KV heads and head_dim in every layer")
         kv_heads, head_dim = shapes.pop()
-        if head_dim not in (64, 128):
+        if head_dim not in HEAD_DIMS:
             raise CheckpointError(f"the kernel needs a head_dim of 64 or 128, not {head_dim}")
         strips = PAGE_POSITIONS // STRIP_POSITIONS
         shape = (len(spec.layers), pool_pages, kv_heads, strips, 2, STRIP_POSITIONS, head_dim)
@@ -69,8 +70,24 @@ class KvCache:
         return read_pages(self.data[layer], slots)
 
 
+def require_pages(kv_pages: Tensor) -> None:
+    page = (PAGE_POSITIONS // STRIP_POSITIONS, 2, STRIP_POSITIONS)
+    if kv_pages.dim() != 6 or kv_pages.shape[2:5] != page or kv_pages.shape[5] not in HEAD_DIMS:
+        raise InputError(
+            f"kv_pages must be [pages, kv_heads, {page[0]}, {page[1]}, {page[2]}, head_dim] "
+            f"with a head_dim of 64 or 128, not {list(kv_pages.shape)}"
+        )
+
+
 def write_pages(kv_pages: Tensor, slots: Tensor, keys: Tensor, values: Tensor) -> None:
     """Store [slots, kv_heads, head_dim] keys and values in one layer of a `KvCache`."""
+    require_pages(kv_pages)
+    if slots.dim() != 1 or slots.dtype not in (torch.int32, torch.int64):
+        raise InputError(f"slots must be a vector of int32 or int64, not {list(slots.shape)} {slots.dtype}")
+    wanted = [slots.shape[0], kv_pages.shape[1], kv_pages.shape[5]], kv_pages.dtype, kv_pages.device
+    for name, heads in (("keys", keys), ("values", values)):
+        if (given := (list(heads.shape), heads.dtype, heads.device)) != wanted:
+            raise InputError("{} must be {} {} on {}, not {} {} on {}".format(name, *wanted, *given))
     index = _index(kv_pages, slots)
     for pieces, heads in zip(_pieces(kv_pages), (keys, values), strict=True):
         pieces[index] = torch.unflatten(heads, -1, (-1, PIECE_ELEMENTS)).transpose(1, 2)
