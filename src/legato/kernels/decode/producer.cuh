@@ -5,6 +5,7 @@
 #pragma once
 #include "decode/bundle.cuh"
 #include "decode/instruments.cuh"
+#include "decode/lookahead.cuh"
 #include "decode/product.cuh"
 #include "decode/shared.cuh"
 #include "decode/watchdog.cuh"
@@ -94,9 +95,23 @@ struct Producer {
     oldest.advance();
   }
 
+  template <class Codec>
+  DEVICE void prefetch_while_ring_is_full(Lookahead& lookahead) {
+    wait_for_consumers([&] {
+      if (stopped() || !lookahead.has_more() || ptx::test_wait(shared.empty[next.slot], next.lap_parity ^ 1)) {
+        return true;
+      }
+      if (ptx::test_wait(shared.full[recent.slot], recent.lap_parity)) {
+        lookahead.prefetch_if_due<Codec>();
+      }
+      return false;
+    });
+  }
+
   // In the order of `project`: by group of row blocks, then by chunk of columns, then by block.
   template <class Codec>
   DEVICE void copy_weights(const Product& product) {
+    Lookahead lookahead{product};
 #pragma unroll 1
     for (int group = product.first; group < product.end; group += GROUP_BLOCKS) {
       int end = min(group + GROUP_BLOCKS, product.end);
@@ -105,6 +120,11 @@ struct Producer {
         u32 bytes = product.tile_bytes<Codec>(chunk);
 #pragma unroll 1
         for (int block = group; block < end; block += SLOT_TILES<Codec>) {
+          // A batch's hand-offs outlast a ring of lossless tiles.
+          if constexpr (WIDTH > 1 && Codec::HAS_ESCAPES) {
+            prefetch_while_ring_is_full<Codec>(lookahead);
+            lookahead.count_copy();
+          }
           Copy second;
           if (SLOT_TILES<Codec> == 2 && block + 1 < end) {
             second = {product.tile<Codec>(block + 1, chunk), bytes, SLOT_BYTES / 2};

@@ -19,6 +19,11 @@ DEVICE void bulk_copy(void* to, const void* from, u32 bytes, Mbarrier& barrier, 
       : "memory");
 }
 
+// Brings bytes as far as L2. The address and the length are multiples of 16.
+DEVICE void bulk_prefetch(const void* from, u32 bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+
 // Orders this thread's stores to shared memory before later bulk copies to the same bytes.
 DEVICE void fence_shared_for_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 

@@ -5,6 +5,7 @@
 namespace ptx {
 
 DEVICE u64 evict_first_policy() { return 0; }  // no cache is modelled
+DEVICE void bulk_prefetch(const void*, u32) {}
 
 void bulk_copy(void* to, const void* from, u32 bytes, Mbarrier& barrier, u64 policy);
 void fence_shared_for_copies();
