@@ -23,6 +23,7 @@ def with_escapes(weights, seed=0):
     flat[places[2]] = -(2.0**-130)
     row = weights.view(-1, weights.shape[-1])[3]
     row[1:] *= 2.0**-14
+    row[0] = weights.abs().max()
     return weights
 
 

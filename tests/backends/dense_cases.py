@@ -55,6 +55,8 @@ def awkward_tiles(form):
         packed = Packed(matrix, form, rows.device)
         codes, scales = packed.read_fp8(keep=False)
         powers = torch.randint(-8, 8, scales.shape, generator=generator)
+        if form is Format.FP8_BLOCKS:  # a tile holds one scale for its even rows and one for its odd
+            powers = powers[:, :, :2].repeat(1, 1, 4, 1)
         packed.write_fp8(rows.to(torch.float8_e4m3fn).view(torch.uint8).view(codes.shape), 2.0**powers)
     packed.data = packed.data.cuda()
     return packed

@@ -140,10 +140,10 @@ def test_updated_weights_answer_as_a_model_loaded_with_them(tiny_model, tmp_path
     folder = edited_copy(tiny_model("llama"), tmp_path, lambda tensors: tensors[name].neg_())
     llm, fresh = (LLM(each, device=device, max_model_len=128) for each in (tiny_model("llama"), folder))
     prompt = {"prompt_token_ids": list(range(10, 80))}
-    before = reply(llm, prompt, temperature=0)
+    before, cached = (reply(llm, prompt, temperature=0) for _ in range(2))  # their prefills round apart
     with pytest.raises(InputError, match="no weight named"):
         llm.update_weights({"nonsense": torch.zeros(1)})
-    assert reply(llm, prompt, temperature=0) == before
+    assert reply(llm, prompt, temperature=0) == cached
     llm.update_weights([(name, load_file(folder / "model.safetensors")[name])])
     assert reply(llm, prompt, temperature=0) == reply(fresh, prompt, temperature=0) != before
 

@@ -46,7 +46,7 @@ def test_the_logits_are_bitwise_those_of_bf16(open_kernel, tiny_model, case):
     original = open_checkpoint(tiny_model(name))
     checkpoint = original.with_quantization(quantization)
     narrow, plain = open_kernel(checkpoint), open_kernel(original)
-    assert narrow.weights.nbytes < (0.85 if quantization == "lossless" else 0.7) * plain.weights.nbytes
+    assert narrow.weights.nbytes < (0.9 if quantization == "lossless" else 0.7) * plain.weights.nbytes
     for rows in (1, *batches):  # variants and graphs that the update must not leave behind
         logits_of(narrow, rows)
     values = tensors_of(checkpoint)

@@ -148,6 +148,8 @@ def test_fp8_tiles_give_the_bits_of_their_codes_times_their_scales(format):
     for packed in plain:
         narrow.append(Packed(packed.matrix, format, packed.data.device))
         scales = narrow[-1].read_fp8(keep=False)[1].uniform_(0.5, 2)
+        if format is Format.FP8_BLOCKS:  # a tile holds one scale for its even rows and one for its odd
+            scales = scales[:, :, :2].repeat(1, 1, 4, 1)
         narrow[-1].write_fp8(packed.read_bf16().to(torch.float8_e4m3fn).view(torch.uint8), scales)
     plain = [pack(packed.unpack(), packed.matrix, Format.BF16) for packed in narrow]
     expected = mix_tiles(*tokens, *plain, Variant(Format.BF16))
