@@ -194,6 +194,15 @@ def test_the_default_quantization_changes_no_weight(tmp_path, backend, changes, 
     assert choose_quantization(choice, checkpoint, requested).quantization == held
 
 
+@pytest.mark.parametrize(
+    ("shape", "held"),
+    [("Qwen3-0.6B", "lossless"), ("granite-3.1-1b-a400m", "none"), ("Qwen3-30B-A3B", "lossless")],
+)
+def test_small_experts_are_not_packed_by_default(shape, held):
+    checkpoint = open_checkpoint(SHAPES / shape, "dummy")
+    assert choose_quantization(BackendChoice("cuda", "cuda:0", ""), checkpoint, None).quantization == held
+
+
 def test_mixtral_fits_80_gb_unless_it_is_bf16(monkeypatch):
     monkeypatch.setattr(memory, "free_bytes", lambda device: 80 * 10**9)
     mixtral, choice = open_checkpoint(SHAPES / "Mixtral-8x7B", "dummy"), BackendChoice("cuda", "cuda:0", "")
