@@ -24,17 +24,17 @@ SHAPES = Path(__file__).parent / "shapes"
 EVERY_MODEL = "--load-format dummy --repeats 3 --json"
 FORMATS = ("lossless", "none", "fp8")  # speculation, serving and the peers go with the first
 SMALL, DENSE, EXPERTS = "Llama-3.2-1B", "Qwen3-8B", "Qwen3-30B-A3B"
+TINY = "Qwen3-0.6B", "granite-3.1-1b-a400m"
 MODELS = {
-    **dict.fromkeys(
-        (SMALL, DENSE, EXPERTS, "Llama-3.1-8B", "OLMoE-1B-7B", "Qwen3-0.6B", "Qwen2.5-0.5B"), FORMATS
-    ),
+    **dict.fromkeys((SMALL, DENSE, EXPERTS), FORMATS),
+    **dict.fromkeys(("Llama-3.1-8B", "OLMoE-1B-7B", "Qwen2.5-0.5B", *TINY), FORMATS[:2]),
     "Mixtral-8x7B": ("fp8",),
 }
 # The options that each part adds, by model. Every command times one sequence, and the first token.
 PARTS = {
     "formats": {},
     "batches": dict.fromkeys((SMALL, DENSE), "--batch 8 --batch 16"),
-    "context": dict.fromkeys((SMALL, DENSE), "--position 4096"),
+    "context": dict.fromkeys((SMALL, DENSE, EXPERTS, *TINY), "--position 4096"),
     "speculation": dict.fromkeys((SMALL, DENSE), "--speculation"),
     "expert-batches": {EXPERTS: "--batch 8 --batch 16"},
     "large-batches": dict.fromkeys((SMALL, DENSE), "--batch 32 --batch 64"),
