@@ -1,5 +1,7 @@
 """Prefill's dense product: its builds, its choice of variant, and on a GPU its results."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -13,7 +15,7 @@ from legato.plan.formats import Format
 from legato.plan.layout import Matrix
 from legato.weights.packed import pack
 
-BUILDS = [*VARIANTS, Variant(64, 1, Format.LOSSLESS), *(Variant(256, 2, form) for form in Format if form)]
+BUILDS = [replace(variant, format=form) for variant in VARIANTS for form in Format]
 
 
 @pytest.mark.parametrize("variant", BUILDS, ids=lambda v: f"{v.width}x{v.cluster}-{v.format.name}")

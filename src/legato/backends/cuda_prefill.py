@@ -95,7 +95,9 @@ class CudaPrefill(FusedPrefill):
             fragments = self._decoded[name] if name in self._decoded else as_fragments(self._matrix(name))
         if following and self._packed[following].format is not Format.BF16:
             meanwhile = Decoding(self._packed[following], self._decoded[following])
-        return multiply(inputs, fragments, self._weights.vector(name + "_bias"), gated, meanwhile=meanwhile)
+        format = self._format if self._following else Format.BF16  # the builds that warming up loads
+        bias = self._weights.vector(name + "_bias")
+        return multiply(inputs, fragments, bias, gated, meanwhile=meanwhile, format=format)
 
     def _router_logits(self, inputs: Tensor, router: Tensor) -> Tensor:
         return torch.mm(inputs, router.T, out_dtype=torch.float32)

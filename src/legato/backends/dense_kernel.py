@@ -51,13 +51,15 @@ def multiply(
     gated: bool,
     variant: Variant | None = None,
     meanwhile: Decoding | None = None,
+    format: Format = Format.BF16,
 ) -> Tensor:
     """inputs @ matrix.T + bias, or if `gated` its SwiGLU, for which the rows must be a multiple of 16.
 
     `fragments` is the matrix as [row block][fragment][row][column], with any strides but the last.
+    With nothing to decode meanwhile, it runs the build that would decode `format`.
     """
     (tokens, columns), rows, device = inputs.shape, fragments.shape[0] * BLOCK_ROWS, inputs.get_device()
-    format, decoding = Format.BF16, _Decoding()
+    decoding = _Decoding()
     if meanwhile:
         packed, target = meanwhile
         format = packed.format

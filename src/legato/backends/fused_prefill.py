@@ -155,7 +155,8 @@ class FusedPrefill(Prefill):
     def _head(self, inputs: Tensor) -> Tensor:
         """In slabs of row blocks, since it may be far larger than any matrix of a layer."""
         head = self._matrices["head"]
-        blocks, step = range(head.blocks), len(self._unpacked) // (BLOCK_ROWS * head.columns)
+        most = max(matrix.elements for matrix in self._dense.values())  # as in bf16, so cuBLAS sums alike
+        blocks, step = range(head.blocks), most // (BLOCK_ROWS * head.columns)
         slabs = (self._unpack("head", blocks[first : first + step]) for first in blocks[::step])
         return torch.cat([project(inputs, slab, None) for slab in slabs], dim=1)
 

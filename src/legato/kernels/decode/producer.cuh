@@ -122,6 +122,7 @@ struct Producer {
         for (int block = group; block < end; block += SLOT_TILES<Codec>) {
           // A batch's hand-offs outlast a ring of lossless tiles.
           if constexpr (WIDTH > 1 && Codec::HAS_ESCAPES) {
+            static_assert(SLOT_TILES<Codec> == 1, "the lookahead counts one tile for each slot");
             prefetch_while_ring_is_full<Codec>(lookahead);
             lookahead.count_copy();
           }
