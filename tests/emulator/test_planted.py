@@ -55,7 +55,7 @@ REPORTS = {
     "index_past_an_array": ("out-of-bounds access", "indexes an array with 64"),
     "misaligned_global": ("misaligned access", r"16 bytes at byte 8 of the \d+ in embedding"),
     "misaligned_shared": ("misaligned access", r"8 bytes at shared\.words\[1\]"),
-    "write_to_const": ("write to a const buffer", "in tiles"),
+    "write_to_const": ("write to a const buffer", "in embedding"),
     "divide_by_zero": ("division by zero", "divides"),
     "lane_skips_a_collective": ("divergent warp", "warp 0 .*sync_warp"),
     "lanes_in_different_collectives": ("divergent warp", "calls warp_m.* waits in warp_m"),

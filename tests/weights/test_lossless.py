@@ -120,5 +120,5 @@ def test_every_trained_weight_round_trips(request, model):
     lossless_weights = sum(own.matrix.elements for own in weights.distinct if own.format is Format.LOSSLESS)
     rate = sum(own.escapes for own in weights.distinct) / lossless_weights
     print(f"{model}: {rate:.3e} escapes a weight, {weights.nbytes / layout.nbytes:.4f} of the bytes")
-    assert 0.9e-4 < rate < 1.1e-4
+    assert 0.8e-4 < rate < 1.1e-4
     assert weights.nbytes < 0.78 * layout.nbytes

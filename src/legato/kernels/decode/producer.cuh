@@ -120,8 +120,8 @@ struct Producer {
         u32 bytes = product.tile_bytes<Codec>(chunk);
 #pragma unroll 1
         for (int block = group; block < end; block += SLOT_TILES<Codec>) {
-          // A batch's hand-offs outlast a ring of lossless tiles.
-          if constexpr (WIDTH > 1 && Codec::HAS_ESCAPES) {
+          // A batch's hand-offs outlast a ring of lossless tiles. With experts, no registers are left for this.
+          if constexpr (WIDTH > 1 && Codec::HAS_ESCAPES && !HAS_EXPERTS) {
             static_assert(SLOT_TILES<Codec> == 1, "the lookahead counts one tile for each slot");
             prefetch_while_ring_is_full<Codec>(lookahead);
             lookahead.count_copy();
