@@ -11,21 +11,30 @@ static_assert(GROUP_BLOCKS % 2 == 0, "no pair may straddle groups");
 // This warp's part of two tiles. After a lone tile, the second is stale, and its sums are never read.
 struct TilePair {
   static constexpr bool SCALED = FORMAT == Format::FP8_ROWS || FORMAT == Format::FP8_BLOCKS;
+  static constexpr bool SHORT_OF_REGISTERS = HAS_EXPERTS && SPECULATIVE && PANELS > 1;
   uint4 weights[2][WARP_FRAGMENTS];
   float2 scales[2];
 
   // Takes those of `block` and any next one from the ring, and gives their slots back.
   DEVICE void take(Consumer& me, const Product& product, int block, int chunk) {
     with_codec(product.packed, [&](auto codec) {
-      if (block + 1 < product.end) {
-        take<decltype(codec), 2>(me, product, chunk);
+      using Codec = decltype(codec);
+      bool has_next = block + 1 < product.end;
+      if constexpr (SHORT_OF_REGISTERS && Codec::HAS_ESCAPES) {
+        take<Codec, 1>(me, product, chunk);
+        if (has_next) {
+          take<Codec, 1, 1>(me, product, chunk);
+        }
+      } else if (has_next) {
+        take<Codec, 2>(me, product, chunk);
       } else {
-        take<decltype(codec), 1>(me, product, chunk);
+        take<Codec, 1>(me, product, chunk);
       }
     });
   }
 
-  template <class Codec, int TILES>
+  // Fills the pair from its place `AT` on.
+  template <class Codec, int TILES, int AT = 0>
   DEVICE void take(Consumer& me, const Product& product, int chunk) {
     typename Codec::Header headers[TILES];
     typename Codec::Codes codes[TILES][WARP_FRAGMENTS];
@@ -42,14 +51,14 @@ struct TilePair {
     }
 #pragma unroll
     for (int t = 0; t < TILES; ++t) {
-      scales[t] = Codec::scale_of_sums(headers[t]);
+      scales[AT + t] = Codec::scale_of_sums(headers[t]);
 #pragma unroll
       for (int i = 0; i < WARP_FRAGMENTS; ++i) {
-        weights[t][i] = Codec::widen(codes[t][i], headers[t]);
+        weights[AT + t][i] = Codec::widen(codes[t][i], headers[t]);
       }
     }
     if constexpr (Codec::HAS_ESCAPES) {
-      amend<Codec>(me, product, headers);
+      amend<Codec, AT>(me, product, headers);
     }
   }
 
@@ -78,7 +87,7 @@ struct TilePair {
     }
   }
 
-  template <class Codec, int TILES>
+  template <class Codec, int AT, int TILES>
   DEVICE void amend(const Consumer& me, const Product& product, const typename Codec::Header (&headers)[TILES]) {
     int first = me.warp * WARP_FRAGMENTS;
     typename Codec::template Amendments<WARP_FRAGMENTS> amendments[TILES];
@@ -94,7 +103,7 @@ struct TilePair {
         // Once a wait has expired, a slot may hold anything, and a wild load would end the CUDA context.
         u32& next = amendments[t].next;
         next = next & EXTENDED_FLAG ? min(next, product.packed) : next;
-        amendments[t].apply(weights[t], first, product.matrix, me.lane);
+        amendments[t].apply(weights[AT + t], first, product.matrix, me.lane);
       }
     }
   }
