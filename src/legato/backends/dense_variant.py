@@ -4,7 +4,7 @@ import functools
 from dataclasses import dataclass, replace
 
 from legato.jit.compiler import Cubin, compile_kernel
-from legato.jit.header import TILE_CONSTANTS, format_lines
+from legato.jit.header import TILE_CONSTANTS, constant_line, format_lines
 from legato.jit.tensor_map import SLAB_COLUMNS
 from legato.plan import abi
 from legato.plan.formats import Format
@@ -60,7 +60,7 @@ class Variant:
             "BOUNDED_WAITS": self.bounded_waits,
             **{name: getattr(abi, name) for name in TILE_CONSTANTS},
         }
-        lines = (f"constexpr int {name} = {int(value)};" for name, value in constants.items())
+        lines = (constant_line(name, value) for name, value in constants.items())
         width = f"#define PATCH_WIDTH {self.width}"  # an asm statement cannot follow a constant
         return "\n".join(["#pragma once", width, *format_lines(self.format), *lines, ""])
 

@@ -84,7 +84,7 @@ def decode_header(
         "#pragma once",
         '#include "ptx/types.cuh"',
         *format_lines(format),
-        *(_constant(name, value) for name, value in constants.items()),
+        *(constant_line(name, value) for name, value in constants.items()),
         f"enum class Op : int {{ {', '.join(f'{op.name} = {op.value}' for op in abi.Op)} }};",
         f"DEVICE bool is_projection(Op op) {{ return {projections} >> int(op) & 1; }}",
         "struct Task {",
@@ -112,6 +112,6 @@ def format_lines(format: Format) -> list[str]:
     ]
 
 
-def _constant(name: str, value: bool | int | float) -> str:
+def constant_line(name: str, value: bool | int | float) -> str:
     literal = f"{value:.9e}f" if isinstance(value, float) else str(value).lower()
     return f"constexpr {type(value).__name__} {name} = {literal};"

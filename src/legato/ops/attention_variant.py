@@ -4,6 +4,7 @@ import functools
 from dataclasses import dataclass
 
 from legato.jit.compiler import Cubin, compile_kernel
+from legato.jit.header import constant_line
 from legato.plan.abi import PAGE_POSITIONS, STRIP_POSITIONS
 
 ENTRY = "attention/kernel.cu"
@@ -67,7 +68,7 @@ class Variant:
             "PAGE_POSITIONS": PAGE_POSITIONS,
             "STRIP_POSITIONS": STRIP_POSITIONS,
         }
-        lines = (f"constexpr {type(v).__name__} {name} = {str(v).lower()};" for name, v in constants.items())
+        lines = (constant_line(name, value) for name, value in constants.items())
         return "\n".join(["#pragma once", *lines, ""])
 
     def compile(self) -> Cubin:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from legato.jit.compiler import Cubin, compile_kernel
-from legato.jit.header import TILE_CONSTANTS, format_lines
+from legato.jit.header import TILE_CONSTANTS, constant_line, format_lines
 from legato.jit.tensor_map import SLAB_COLUMNS
 from legato.plan import abi
 from legato.plan.formats import Format
@@ -46,7 +46,7 @@ class Variant:
             "BOUNDED_WAITS": self.bounded_waits,
             **{name: getattr(abi, name) for name in TILE_CONSTANTS},
         }
-        lines = (f"constexpr {type(v).__name__} {name} = {str(v).lower()};" for name, v in constants.items())
+        lines = (constant_line(name, value) for name, value in constants.items())
         return "\n".join(["#pragma once", *format_lines(self.tiles or Format.BF16), *lines, ""])
 
     def compile(self) -> Cubin:
