@@ -9,7 +9,7 @@ from toy_text import ScriptedBackend, write_model
 
 from legato import LLM, CheckpointError, DeviceError, InputError, SamplingParams
 from legato.backends.protocol import Lookup
-from legato.backends.select import BackendChoice, choose_quantization, weight_bytes
+from legato.backends.select import BackendChoice, choose_quantization
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.engine import memory
 from legato.engine.speculation.config import read_config
@@ -208,8 +208,7 @@ def test_mixtral_fits_80_gb_unless_it_is_bf16(monkeypatch):
     mixtral, choice = open_checkpoint(SHAPES / "Mixtral-8x7B", "dummy"), BackendChoice("cuda", "cuda:0", "")
 
     def context(quantization):
-        nbytes = weight_bytes(choice, mixtral.with_quantization(quantization))
-        return memory.fit_context(mixtral.spec, None, torch.device(choice.device), nbytes)
+        return memory.fit_context(choice, mixtral.with_quantization(quantization), None)
 
     assert context("fp8") == context("lossless") == mixtral.spec.max_positions
     with pytest.raises(DeviceError, match=r"93\.41 GB of weights"):

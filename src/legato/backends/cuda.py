@@ -1,14 +1,14 @@
 """The decode kernel on a Hopper GPU."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 
 from legato.backends.cuda_prefill import CudaPrefill
 from legato.backends.kernel_backend import KernelBackend
 from legato.backends.kernel_options import KernelOptions
-from legato.backends.kernel_variant import Launcher
+from legato.backends.kernel_variant import Launcher, RankLaunch
+from legato.backends.ranks.group import Group
 from legato.checkpoint.checkpoint import Checkpoint
 from legato.errors import DeviceError
 from legato.jit.compiler import compile_kernel
@@ -28,14 +28,18 @@ class CudaBackend(KernelBackend):
         pool_pages: int,
         max_positions: int,
         options: KernelOptions = KernelOptions(),  # noqa: B008 (it is frozen)
+        group: Group | None = None,
     ) -> None:
         with torch.cuda.device(device):
-            super().__init__(checkpoint, device, pool_pages, max_positions, options, CudaPrefill)
+            super().__init__(checkpoint, device, pool_pages, max_positions, options, group, CudaPrefill)
 
     def _machine(self, options: KernelOptions) -> Machine:
         sms = torch.cuda.get_device_properties(self.device).multi_processor_count
+        sharing = self.group.size if self.group.in_one_launch else 1
+        sms = min(self.group.collect(sms)) // sharing  # every rank must plan alike
         if options.num_sms is not None and options.num_sms > sms:
-            raise DeviceError(f"num_sms is {options.num_sms}, but this GPU has {sms} SMs")
+            each = f" for each of {sharing} ranks" * (sharing > 1)
+            raise DeviceError(f"num_sms is {options.num_sms}, but this GPU has {sms} SMs{each}")
         return Machine(sms if options.num_sms is None else options.num_sms)
 
     def _compile(self, program: Program, header: str, options: KernelOptions) -> Launcher:
@@ -52,10 +56,11 @@ class _CudaLauncher:
         self._workers = program.machine.workers
         self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
 
-    def start(self, arguments: abi.Arguments, buffers: Mapping[str, Tensor]) -> None:
+    def start(self, ranks: Sequence[RankLaunch]) -> None:
+        launch = abi.launch_parameter([rank.arguments for rank in ranks])
         self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
         with torch.cuda.stream(self._stream):
-            self._kernel.launch(self._workers, abi.THREADS, arguments, cooperative=True)
+            self._kernel.launch(len(ranks) * self._workers, abi.THREADS, launch, cooperative=True)
 
     def done(self) -> bool:
         return self._stream.query()

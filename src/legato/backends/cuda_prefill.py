@@ -10,6 +10,7 @@ from legato.backends.dense_kernel import Decoding, as_fragments, multiply
 from legato.backends.fused_prefill import FEW_POSITIONS, SHORT_LENGTHS, FusedPrefill
 from legato.backends.prefill import Chunk
 from legato.backends.prefill_kernels import compile_prefill
+from legato.backends.ranks.group import Group
 from legato.checkpoint.spec import ExpertsSpec, ModelSpec
 from legato.jit.launch import Kernel
 from legato.ops.experts import Routing
@@ -27,11 +28,18 @@ class CudaPrefill(FusedPrefill):
     Torch keeps cuBLAS handles for each thread, so warm up on the thread that will prefill.
     """
 
-    def __init__(self, spec: ModelSpec, weights: TiledWeights, kv: KvCache, rope_table: Tensor) -> None:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        weights: TiledWeights,
+        kv: KvCache,
+        rope_table: Tensor,
+        group: Group | None = None,
+    ) -> None:
         self._device, self._format = rope_table.device, weights.format
         with torch.cuda.device(self._device):
             super().__init__(
-                spec, weights, kv, rope_table, partial(Kernel, compile_prefill(spec, weights.format))
+                spec, weights, kv, rope_table, partial(Kernel, compile_prefill(spec, weights.format)), group
             )
             self._capture_stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
         self._graphs: dict[tuple[int, bool], torch.cuda.CUDAGraph] = {}
@@ -58,8 +66,8 @@ class CudaPrefill(FusedPrefill):
         return place.view(matrix.blocks, -1, BLOCK_ROWS, FRAGMENT_COLUMNS)
 
     def _write_kv(self, chunk: Chunk) -> None:
-        """Launching a short chunk's kernels would take longer than running them."""
-        if len(chunk.tokens) not in SHORT_LENGTHS or self.route_observer:
+        """Launching a short chunk's kernels outlasts running them, but a graph holds no collective."""
+        if len(chunk.tokens) not in SHORT_LENGTHS or self.route_observer or self._group.size > 1:
             super()._write_kv(chunk)
             return
         shape = len(chunk.tokens), chunk.start > 0

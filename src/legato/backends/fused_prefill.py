@@ -15,6 +15,7 @@ from legato.backends.prefill_kernels import (
     TILE_ROWS,
     UNPACK_FRAGMENTS,
 )
+from legato.backends.ranks.group import Group
 from legato.checkpoint.spec import ExpertsSpec, ModelSpec
 from legato.jit.launch import Kernel
 from legato.ops.attention_kernel import Pages, Window, attend_paged
@@ -65,8 +66,9 @@ class FusedPrefill(Prefill):
         kv: KvCache,
         rope_table: Tensor,
         load_kernel: Callable[[str], Kernel],
+        group: Group | None = None,
     ) -> None:
-        super().__init__(spec, weights, kv, rope_table)
+        super().__init__(spec, weights, kv, rope_table, group)
         names = (*_KERNELS, "route") if spec.experts else _KERNELS
         self._kernels = {name: load_kernel(name) for name in names}
         self._pages = kv.data.unbind()
@@ -165,8 +167,7 @@ class FusedPrefill(Prefill):
         self._launch("add_and_norm", len(stream), stream, update, gain, outputs)
         return outputs
 
-    def _rotate_and_store(self, qkv: Tensor, layer: int, chunk: Chunk) -> None:
-        gains = self._weights.vector(f"layers.{layer}.qk_norm")
+    def _rotate_and_store(self, qkv: Tensor, gains: Tensor | None, layer: int, chunk: Chunk) -> None:
         self._launch("rotate_and_store", len(qkv), qkv, gains, self._rope, self._chunk, self._pages[layer])
 
     def _attend(self, qkv: Tensor, layer: int, chunk: Chunk) -> Tensor:

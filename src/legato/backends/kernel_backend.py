@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -15,6 +16,8 @@ from legato.backends.kernel_rows import KernelRows, host_words
 from legato.backends.kernel_variant import Launcher, Variant
 from legato.backends.prefill import Prefill
 from legato.backends.protocol import Backend, Drafting, Draw, Lookup, Member, Pick, Row, Run
+from legato.backends.ranks.group import Group, mirrored
+from legato.backends.ranks.updates import in_portions
 from legato.checkpoint.checkpoint import Checkpoint
 from legato.errors import CheckpointError, KernelError
 from legato.jit.header import decode_header
@@ -37,7 +40,7 @@ class KernelBackend(Backend):
     """Owns the kernel's memory, launches it, and reads its tokens as they appear.
 
     For the oracle: `variant` made the last launch, and if `options.record_routes` is set, `routes` then
-    holds its experts as [step][layer][row][chosen], with -1 for dense layers.
+    holds its experts as [step][layer][row][chosen], with -1 for dense layers. All that is one rank's.
     """
 
     def __init__(
@@ -47,8 +50,10 @@ class KernelBackend(Backend):
         pool_pages: int,
         max_positions: int,
         options: KernelOptions,
+        group: Group | None = None,
         prefill: Callable[..., Prefill] = Prefill,
     ) -> None:
+        self.group = group or Group()
         self.spec = spec = checkpoint.spec
         if refusal := kernel_refusal(spec):
             raise CheckpointError(refusal)
@@ -56,15 +61,17 @@ class KernelBackend(Backend):
         self._format = format_of(checkpoint)
         self._compiled(options, 1, speculative=False)  # what cannot run should fail before a long load
         self.weights = TiledWeights(checkpoint, WeightLayout(spec), device)
-        self.configure(options)
+        self._configure(options)
         self.kv = KvCache(spec, pool_pages, device)
         self.routes: Tensor | None = None
         self._rope = rope_table(spec.layers[0].mixer.rope, max_positions, device)
-        self._prefill = prefill(spec, self.weights, self.kv, self._rope)
-        self._rows = KernelRows(spec.vocab, self.program.max_steps, device)
-        self._last_logits = torch.empty(abi.MAX_ROWS, spec.vocab, dtype=torch.float32, device=device)
-        self._stop_flag = host_words(device, 1)
-        self._stop = self._stop_flag.numpy()
+        self._prefill = prefill(spec, self.weights, self.kv, self._rope, self.group)
+        self._rows = KernelRows(spec, self.program.max_steps, device)
+        self._last_logits = torch.empty(abi.MAX_ROWS, spec.vocab_share, dtype=torch.float32, device=device)
+        self._kept_logits: Tensor | None = None
+        self._stop_flag = host_words(device, 2)
+        self._stop = stop = self._stop_flag.numpy()
+        self.group.watch(lambda _: stop.fill(1))  # its second word ends every wait
 
     def _machine(self, options: KernelOptions) -> Machine:
         raise NotImplementedError
@@ -81,8 +88,12 @@ class KernelBackend(Backend):
     def route_observer(self, observer: RouteObserver | None) -> None:
         self._prefill.route_observer = observer
 
+    @mirrored
     def configure(self, options: KernelOptions) -> None:
         """Plan and compile anew, keeping the weights and the KV."""
+        self._configure(options)
+
+    def _configure(self, options: KernelOptions) -> None:
         self.variant = self._build(options, 1, speculative=False)
         self._variants = {(1, False): self.variant}
         self.program, self.options = self.variant.program, options
@@ -90,6 +101,7 @@ class KernelBackend(Backend):
         self._launch_steps = min(options.max_launch_steps or abi.MAX_TAG, self.program.max_steps)
         self._launches = 0
 
+    @mirrored
     def prepare(self, rows: int, speculative: bool = False) -> None:
         for count in range(1, min(rows, self.max_rows) + 1):
             self._variant_for(count, speculative=False)
@@ -98,6 +110,11 @@ class KernelBackend(Backend):
         self._prefill.warm_up()
 
     def update_weights(self, update: Mapping[str, Tensor]) -> None:
+        for portion in in_portions(update, self.group):
+            self._update_weights(portion)
+
+    @mirrored
+    def _update_weights(self, update: Mapping[str, Tensor]) -> None:
         places = [(packed.format, packed.data.data_ptr()) for packed in self.weights.distinct]
         try:
             self.weights.update(update)
@@ -107,9 +124,11 @@ class KernelBackend(Backend):
                 for variant in self._variants.values():
                     variant.link(self.weights)
 
+    @mirrored
     def prefill(self, row: Row, token_ids: Sequence[int]) -> None:
         self._prefill(row, token_ids)
 
+    @mirrored
     def prefill_scored(
         self, row: Row, token_ids: Sequence[int], next_token_ids: Sequence[int], ranks: int, vocab_limit: int
     ) -> list[Pick]:
@@ -126,7 +145,7 @@ class KernelBackend(Backend):
         if any(member.draw.logprobs is not None for member in members):
             steps = min(steps, KernelRows.LOGPROB_STEPS)
         forced = [[member.token_ids[-1] for member in members]]
-        with self._launch(members, forced, steps, self._last_logits, seconds):
+        with self._launch(members, forced, steps, seconds):
             self._rows.post_masks()
             for step in range(steps):
                 picks = self._await(self._rows.picks, step, should_stop)
@@ -156,7 +175,7 @@ class KernelBackend(Backend):
         ]
         tokens = min(tokens, abi.SPECULATED_TOKENS, self._launch_steps)
         gained: list[list[int]] = [[] for _ in members]
-        with self._launch(members, [inputs], tokens, self._last_logits, seconds, lookup):
+        with self._launch(members, [inputs], tokens, seconds, lookup):
             for step in range(tokens if lookup else 1):
                 runs = self._await(self._rows.runs, step, should_stop)
                 if runs is None:
@@ -180,35 +199,45 @@ class KernelBackend(Backend):
 
     def batch_logits(self, rows: Sequence[Row], token_ids: Sequence[Sequence[int]]) -> Tensor:
         by_step = [*zip(*token_ids, strict=True)]
-        logits = self._last_logits.new_full((len(by_step), len(rows), self.spec.vocab), math.nan)
+        logits = self._last_logits.new_empty(len(by_step), len(rows), self.spec.vocab)
         for done in range(0, len(by_step), self._launch_steps):
             forced = by_step[done : done + self._launch_steps]
             members = [Member(Row(row.position + done, row.pages), (), Draw(self.spec.vocab)) for row in rows]
-            with self._launch(members, forced, len(forced), logits[done : done + len(forced)]):
+            with self._launch(members, forced, len(forced), keep_logits=True):
                 if self._await(self._rows.picks, len(forced) - 1) is None:
                     raise KernelError("the kernel ended before it had run all its steps")
+            logits[done : done + len(forced)] = self._take_kept_logits()
         return logits.transpose(0, 1)
 
+    @mirrored
     def last_logits(self, row: int = 0) -> Tensor:
         """Those of the last step that a decode ran."""
-        return self._last_logits[row].clone()
+        return self.group.join(self._last_logits[row])[: self.spec.vocab].clone()
+
+    @mirrored
+    def _take_kept_logits(self) -> Tensor:
+        kept, self._kept_logits = self._kept_logits, None
+        assert kept is not None
+        return self.group.join(kept)[..., : self.spec.vocab]
 
     def read_mailbox(self, name: str, row: int = 0) -> Tensor:
         return self.variant.read_mailbox(name, row)
 
     def _compiled(self, options: KernelOptions, width: int, speculative: bool) -> tuple[Program, Launcher]:
-        program = plan(self.spec, self._machine(options), options.keep_activations, width, speculative)
-        header = decode_header(program, options.trace, options.jitter, self._format)
-        return program, self._compile(program, header, options)
+        group, machine, compiled = self.group, self._machine(options), None
+        if group.rank == 0 or not group.in_one_launch:
+            program = plan(self.spec, machine, options.keep_activations, width, speculative)
+            header = decode_header(program, options.trace, options.jitter, self._format, group.in_one_launch)
+            compiled = program, self._compile(program, header, options)
+        if group.in_one_launch:
+            compiled = group.collect(compiled)[0]
+        assert compiled
+        return compiled
 
     def _build(self, options: KernelOptions, width: int, speculative: bool) -> Variant:
-        return Variant(*self._compiled(options, width, speculative), options.trace, self.weights)
+        return Variant(*self._compiled(options, width, speculative), options.trace, self.weights, self.group)
 
     def _variant_for(self, rows: int, speculative: bool) -> Variant:
-        if not 1 <= rows <= self.max_rows:
-            raise ValueError(
-                f"a batch has 1 to {self.max_rows} {'rows' if speculative else 'members'}, not {rows}"
-            )
         kind = next(width for width in abi.WIDTHS if width >= rows), speculative
         if kind not in self._variants:
             self._variants[kind] = self._build(self.options, *kind)
@@ -220,14 +249,39 @@ class KernelBackend(Backend):
         members: Sequence[Member],
         forced: Sequence[Sequence[int]],
         steps: int,
-        logits: Tensor,
         seconds: float | None = None,
         lookup: Lookup | None = None,
+        keep_logits: bool = False,
     ) -> Iterator[None]:
         """`forced` is [step][row]. With more rows than members, the others are for drafts."""
-        rows = len(forced[0])
+        if not 1 <= (rows := len(forced[0])) <= self.max_rows:
+            kind = "rows" if rows > len(members) else "members"
+            raise ValueError(f"a batch has 1 to {self.max_rows} {kind}, not {rows}")
         if max(member.row.position for member in members) + steps > len(self._rope):
             raise ValueError(f"a row would pass the {len(self._rope)} positions of the RoPE table")
+        if self.group.size > 1:
+            members = [_portable(member, lookup) for member in members]
+        try:
+            self._start(members, forced, steps, seconds, lookup, keep_logits)
+            yield
+        finally:
+            self._stop[0] = 1
+            self.variant.launcher.wait()
+
+    @mirrored
+    def _start(
+        self,
+        members: Sequence[Member],
+        forced: Sequence[Sequence[int]],
+        steps: int,
+        seconds: float | None,
+        lookup: Lookup | None,
+        keep_logits: bool,
+    ) -> None:
+        """Only rank 0 reads the tokens and asks the kernel to leave. Its vote takes the others along."""
+        rows, logits = len(forced[0]), self._last_logits
+        if keep_logits:
+            self._kept_logits = logits = logits.new_full((steps, rows, logits.shape[1]), math.nan)
         self.variant = variant = self._variant_for(rows, speculative=rows > len(members))
         self._launches += 1
         arguments = abi.Arguments(
@@ -237,7 +291,7 @@ class KernelBackend(Backend):
             depth=rows // len(members),
             steps=steps,
             forced=len(forced),
-            logits_stride=logits.stride(0) if logits.dim() == 3 else 0,
+            logits_stride=logits.stride(0) if keep_logits else 0,
             pool_pages=self.kv.data.shape[1],
             patience=math.ceil(self.options.deadline_seconds * _CYCLES_PER_SECOND / abi.TICK_CYCLES),
         )
@@ -254,11 +308,10 @@ class KernelBackend(Backend):
             shape = (steps, len(self.spec.layers), rows, self.spec.experts.chosen)
             buffers["routes"] = self.routes = torch.full(shape, -1, dtype=torch.int32, device=self.device)
         self._stop[0] = 0
-        try:
-            variant.start(arguments, buffers)
-            yield
-        finally:
-            self._stop[0] = 1
+        if self.group.rank:
+            self._rows.post_masks()
+        variant.start(arguments, buffers)
+        if self.group.rank and not self.group.in_one_launch:
             variant.launcher.wait()
 
     def _await(
@@ -275,11 +328,27 @@ class KernelBackend(Backend):
             time.sleep(0)  # lets other threads have the interpreter
         self.variant.launcher.wait()
         result = read(step)
-        if result is None and (stall := self.variant.stall()):
+        if result is None and (stall := self._stall()):
             raise KernelError(stall)
         if result is None and step == 0:
             raise KernelError("the kernel ended without a token")
         return result
+
+    @mirrored
+    def _stall(self) -> str | None:
+        """Names the earliest task that gave up, if any did: the later ones only waited for it."""
+        stalls = [stall for own in self.group.collect(self.variant.stalls()) for stall in own]
+        if not stalls:
+            return None
+        step, _, _, rank, worker, task = min(stalls)
+        place = f"SM {worker}" + f" of rank {rank}" * (self.group.size > 1)
+        return f"the kernel stalled in step {step}: {task} on {place} gave up waiting"
+
+
+def _portable(member: Member, lookup: Lookup | None) -> Member:
+    """What another rank needs of it. So its mask is made before the launch, and not while the layers run."""
+    token_ids = member.token_ids if lookup or member.draw.penalized else ()
+    return replace(member, token_ids=token_ids, mask=member.mask and partial(torch.clone, member.mask()))
 
 
 def _ends(member: Member, pick: Pick) -> bool:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from legato.backends.protocol import Lookup, Member, Pick, Run, none_allowed, not_finite
+from legato.checkpoint.spec import ModelSpec
 from legato.plan import abi
 from legato.plan.layout import round_up
 
@@ -26,10 +27,10 @@ class KernelRows:
 
     LOGPROB_STEPS = abi.SPECULATED_TOKENS  # the longest launch that reports logprobs
 
-    def __init__(self, vocab: int, max_steps: int, device: torch.device) -> None:
-        self._vocab = vocab
+    def __init__(self, spec: ModelSpec, max_steps: int, device: torch.device) -> None:
+        self._vocab = spec.vocab
         self._device = device
-        tokens = round_up(vocab, abi.BLOCK_ROWS)
+        tokens = round_up(spec.split.ranks * spec.vocab_share, abi.BLOCK_ROWS)
         mask_words = -(-tokens // abi.MASK_WORD_TOKENS)
         self.buffers = {
             "candidates": torch.empty(abi.MAX_ROWS, tokens, 2, dtype=torch.int32, device=device),

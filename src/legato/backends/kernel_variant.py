@@ -1,11 +1,13 @@
 """One Program with its compiled kernel, and the memory that only it uses."""
 
-from collections.abc import Mapping
-from typing import Protocol
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from legato.backends.ranks.group import Group
+from legato.backends.ranks.inbox import Inbox
 from legato.plan import abi
 from legato.plan.program import Program
 from legato.weights.tiled import TiledWeights
@@ -13,9 +15,25 @@ from legato.weights.tiled import TiledWeights
 _WEIGHTS, _LINK = (abi.Task._fields.index(name) for name in ("weights", "tiles_low"))
 
 
+class RankLaunch(NamedTuple):
+    arguments: abi.Arguments
+    buffers: Mapping[str, Tensor]  # what the arguments and tasks point to
+
+
+class Stall(NamedTuple):
+    """A task that gave up. The least is the earliest."""
+
+    step: int
+    layer: int
+    op: abi.Op
+    rank: int
+    worker: int
+    task: abi.Task
+
+
 class Launcher(Protocol):
-    def start(self, arguments: abi.Arguments, buffers: Mapping[str, Tensor]) -> None:
-        """Launch after all torch work queued so far. `buffers` are what the arguments and tasks point to."""
+    def start(self, ranks: Sequence[RankLaunch]) -> None:
+        """Launch after all torch work queued so far."""
 
     def done(self) -> bool: ...
 
@@ -23,10 +41,16 @@ class Launcher(Protocol):
 
 
 class Variant:
-    def __init__(self, program: Program, launcher: Launcher, trace: bool, weights: TiledWeights) -> None:
+    """One rank's. Ranks in one launch have the same `launcher`, and only the first uses it."""
+
+    def __init__(
+        self, program: Program, launcher: Launcher, trace: bool, weights: TiledWeights, group: Group
+    ) -> None:
         device = weights.vectors.device
         self.program = program
         self.launcher = launcher
+        self._group = group
+        self._inbox = Inbox(program, group, device) if group.size > 1 else None
         workers, starts = program.machine.workers, program.queue_starts()
         # One allocation, so that one fill clears both.
         self._cleared = torch.zeros(program.mail_words + workers, dtype=torch.int32, device=device)
@@ -56,12 +80,18 @@ class Variant:
 
     def start(self, arguments: abi.Arguments, buffers: Mapping[str, Tensor]) -> None:
         self._in_use = {**self.buffers, **buffers}  # the kernel outlives this call
+        if self._inbox:
+            self._in_use["inbox"] = self._inbox.turn(arguments)
         for name, buffer in self._in_use.items():
             setattr(arguments, name, buffer.data_ptr())
         self._cleared.zero_()
-        self.launcher.start(
+        launch = RankLaunch(
             arguments, self._in_use | {name: own.data for own, name in self._matrices.items()}
         )
+        if not self._group.in_one_launch:
+            self.launcher.start([launch])
+        elif (launches := self._group.collect(launch)) and self._group.rank == 0:
+            self.launcher.start(launches)
 
     def read_mailbox(self, name: str, row: int) -> Tensor:
         """The activations that the last step left in a mailbox, padding included, as float32."""
@@ -71,14 +101,12 @@ class Variant:
             (words & ~abi.MAX_TAG).view(torch.float32) if box.tagged else words.view(torch.bfloat16).float()
         )
 
-    def stall(self) -> str | None:
-        """Names the earliest task that gave up, if any did: the later ones only waited for it."""
+    def stalls(self) -> list[Stall]:
+        """Those of the last launch."""
         stalls = []
         for worker, word in enumerate(self.buffers["stalls"].tolist()):
             if word:
                 step, index = divmod(~word % 2**32, 1 << abi.PLACE_BITS)
-                stalls.append((step, self.program.queues[worker][index], worker))
-        if not stalls:
-            return None
-        step, task, worker = min(stalls, key=lambda stall: (stall[0], stall[1].layer, stall[1].op))
-        return f"the kernel stalled in step {step}: {task} on SM {worker} gave up waiting"
+                task = self.program.queues[worker][index]
+                stalls.append(Stall(step, task.layer, task.op, self._group.rank, worker, task))
+        return stalls

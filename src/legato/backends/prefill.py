@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from legato.backends.protocol import Pick, Row
+from legato.backends.ranks.group import Group
 from legato.checkpoint.spec import ExpertsSpec, ModelSpec
-from legato.ops.experts import RouteObserver, Routing, mix_experts, route, router_logits
+from legato.ops.experts import RouteObserver, Routing, held_by, mix_experts, route, router_logits
 from legato.ops.kv_cache import KvStore, covering_pages, page_slots
 from legato.ops.layer import (
     clipped,
@@ -21,6 +22,7 @@ from legato.ops.layer import (
     split_heads,
     swiglu,
     turned_heads,
+    whole_normed,
 )
 from legato.ops.logprobs import score_tokens
 from legato.ops.rope import rotate
@@ -57,7 +59,10 @@ class Prefill:
     chunk_positions = 1024  # bounds the activations' memory
     scored_logits = 1 << 24  # the most that exist at a time
 
-    def __init__(self, spec: ModelSpec, weights: Weights, kv: KvStore, rope_table: Tensor) -> None:
+    def __init__(
+        self, spec: ModelSpec, weights: Weights, kv: KvStore, rope_table: Tensor, group: Group | None = None
+    ) -> None:
+        self._group = group or Group()
         self.route_observer: RouteObserver | None = None
         self._spec = spec
         self._weights = weights
@@ -82,7 +87,8 @@ class Prefill:
             update = self._finish_layer(stream, qkv, len(spec.layers) - 1, chunk)
             normed = self._add_and_norm(stream, update, self._gain("final_norm"))[: chunk.count]
             for inputs in torch.split(normed, max(1, self.scored_logits // spec.vocab)):
-                logits = self._head(inputs)[:, : min(vocab_limit, spec.vocab)].float().mul_(spec.logit_scale)
+                logits = self._group.join(self._head(inputs))[:, : min(vocab_limit, spec.vocab)]
+                logits = logits.float().mul_(spec.logit_scale)
                 following = next_token_ids[len(picks) : len(picks) + len(inputs)]
                 picks += score_tokens(logits, following, ranks, row.position + len(picks))
         return picks
@@ -110,7 +116,7 @@ class Prefill:
 
     def _until_last_attention(self, chunk: Chunk) -> tuple[Tensor, Tensor]:
         """The residual stream as it enters the last layer, and that layer's queries, keys and values."""
-        stream = self._embed(chunk.tokens)
+        stream = self._embed_on_every_rank(chunk.tokens)
         if self._spec.embedding_scale != 1:
             stream *= self._spec.embedding_scale
         qkv = self._start_layer(stream, None, 0, chunk)
@@ -121,25 +127,37 @@ class Prefill:
     def _start_layer(self, stream: Tensor, update: Tensor | None, layer: int, chunk: Chunk) -> Tensor:
         at = f"layers.{layer}."
         qkv = self._project(self._add_and_norm(stream, update, self._gain(at + "mixer_norm")), at + "qkv")
-        self._rotate_and_store(qkv, layer, chunk)
+        mixer, gains = self._spec.layers[layer].mixer, self._weights.vector(at + "qk_norm")
+        if gains is not None and mixer.qk_norm_whole and self._group.size > 1:
+            heads = turned_heads(qkv, mixer)
+            heads.copy_(whole_normed(heads, gains, mixer, self._spec.norm_eps, self._group.gather))
+            gains = None
+        self._rotate_and_store(qkv, gains, layer, chunk)
         return qkv
 
     def _finish_layer(self, stream: Tensor, qkv: Tensor, layer: int, chunk: Chunk) -> Tensor:
         """Returns the MLP's output, which the next norm adds to the stream."""
         at, mlp = f"layers.{layer}.", self._spec.layers[layer].mlp
         update = self._project(_pad(self._attend(qkv, layer, chunk).flatten(1)), at + "out")
-        normed = self._add_and_norm(stream, update, self._gain(at + "mlp_norm"))
+        normed = self._add_and_norm(stream, self._group.sum(update), self._gain(at + "mlp_norm"))
         if not isinstance(mlp, ExpertsSpec):
-            return self._project(self._activate(normed, at + "gate_up"), at + "down")
+            return self._group.sum(self._project(self._activate(normed, at + "gate_up"), at + "down"))
         routing = self._route(self._router_logits(normed, self._matrix(at + "router")), mlp)
         if self.route_observer:
             self.route_observer(layer, chunk.start, routing.experts[: chunk.count])
-        return self._mix_experts(normed, routing, at, mlp)
+        return self._group.sum(self._mix_experts(normed, held_by(self._group.rank, routing, mlp), at, mlp))
 
     def _gain(self, name: str) -> Tensor:
         gain = self._weights.vector(name)
         assert gain is not None
         return gain
+
+    def _embed_on_every_rank(self, tokens: Tensor) -> Tensor:
+        if self._group.size == 1:
+            return self._embed(tokens)
+        own = tokens - self._group.rank * self._spec.vocab_share
+        held = own.clamp(0, self._spec.vocab_share - 1)
+        return self._group.sum(self._embed(held).where((own == held)[:, None], 0))
 
     def _embed(self, tokens: Tensor) -> Tensor:
         return self._weights.embed(tokens)
@@ -162,11 +180,10 @@ class Prefill:
             stream.add_(update, alpha=self._spec.residual_scale)
         return rms_norm(stream, gain, self._spec.hidden, self._spec.norm_eps)
 
-    def _rotate_and_store(self, qkv: Tensor, layer: int, chunk: Chunk) -> None:
+    def _rotate_and_store(self, qkv: Tensor, gains: Tensor | None, layer: int, chunk: Chunk) -> None:
         mixer = self._spec.layers[layer].mixer
         heads, (_, keys, values) = turned_heads(qkv, mixer), split_heads(qkv, mixer)
-        gains = head_gains(self._weights.vector(f"layers.{layer}.qk_norm"), mixer)
-        normed = qk_normed(heads, gains, mixer, self._spec.norm_eps)
+        normed = qk_normed(heads, head_gains(gains, mixer), mixer, self._spec.norm_eps)
         heads.copy_(rotate(clipped(normed, mixer), self._rope[chunk.start : chunk.stop]))
         values.copy_(clipped(values, mixer))
         self._kv.write(layer, chunk.slots[chunk.start :], keys, values)
@@ -193,7 +210,7 @@ class Prefill:
 
     def _mix_experts(self, inputs: Tensor, routing: Routing, at: str, experts: ExpertsSpec) -> Tensor:
         gate_up, down = (self._matrix(at + name) for name in ("expert_gate_up", "expert_down"))
-        by_expert = (matrix.view(experts.count, -1, matrix.shape[1]) for matrix in (gate_up, down))
+        by_expert = (matrix.view(experts.held, -1, matrix.shape[1]) for matrix in (gate_up, down))
         return mix_experts(inputs, routing, *by_expert)
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from legato.backends.ranks.group import Group
 from legato.errors import KernelError
 from legato.plan.program import Program
 
@@ -107,6 +108,7 @@ class Backend(Protocol):
 
     name: str
     device: torch.device
+    group: Group  # of a split model, this is the backend of rank 0. Whoever is done with it closes the group.
     program: Program  # of width 1
     max_rows: int  # the most members of a batch
 

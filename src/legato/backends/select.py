@@ -2,14 +2,17 @@
 
 import logging
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Literal
 
 import torch
 
 from legato.backends.kernel_options import KernelOptions
 from legato.backends.protocol import Backend
-from legato.checkpoint.spec import ModelSpec
+from legato.backends.ranks.group import Group
+from legato.checkpoint.spec import ModelSpec, Split
+from legato.checkpoint.split import share_spec
 from legato.errors import CheckpointError, DeviceError, InputError
 from legato.jit.probe import probe_gpu
 from legato.plan.abi import TILE_COLUMNS
@@ -26,19 +29,32 @@ _log = logging.getLogger("legato")
 @dataclass(frozen=True)
 class BackendChoice:
     name: Literal["cuda", "torch", "emulator"]
-    device: str  # as torch spells it
+    device: str  # as torch spells it; of rank 0
     reason: str
+    split: Split = Split()  # noqa: RUF009 (it is frozen)
+    devices: tuple[str, ...] = ()  # of each rank, if each has a process; otherwise all are in one launch
 
     def __str__(self) -> str:
-        return f"{self.name} backend on {self.device}"
+        ranks = f", in {self.split.ranks} ranks" * (self.split.ranks > 1)
+        return f"{self.name} backend on {', '.join(dict.fromkeys(self.devices or [self.device]))}{ranks}"
+
+    @property
+    def ranks_on_device(self) -> int:
+        """Those that share the memory of rank 0."""
+        return self.devices.count(self.device) or self.split.ranks
+
+    def unsplit(self) -> "BackendChoice":
+        """For a whole model beside rank 0."""
+        return replace(self, split=Split(), devices=())
 
     def for_model(self, spec: ModelSpec) -> "BackendChoice":
         """This choice, or torch on the same GPU if the kernel cannot run the model's shape."""
-        if self.name == "torch" or (refusal := kernel_refusal(spec)) is None:
+        share = share_spec(spec, self.split)  # it raises if the model does not divide
+        if self.name == "torch" or (refusal := kernel_refusal(share)) is None:
             return self
         if self.name == "emulator":
             raise CheckpointError(f"the emulator cannot run this model: {refusal}")
-        return BackendChoice("torch", self.device, refusal)
+        return replace(self, name="torch", reason=refusal)
 
 
 def choose_backend(device: str) -> BackendChoice:
@@ -91,9 +107,10 @@ def _packing_pays(spec: ModelSpec) -> bool:
 
 
 def weight_bytes(choice: BackendChoice, checkpoint: "Checkpoint") -> int:
-    """The memory that the weights will take, unless some pack badly."""
+    """The memory that one rank's weights will take, unless some pack badly."""
     from legato.weights.tiled import wanted_formats
 
+    checkpoint = checkpoint.of_rank(choice.split, 0)
     layout = WeightLayout(checkpoint.spec)
     if choice.name == "torch":
         return layout.nbytes
@@ -108,20 +125,42 @@ def open_backend(
     max_positions: int,
     options: KernelOptions,
 ) -> Backend:
-    """Load the model. A backend is imported only when chosen, as not every machine can import them all."""
-    device = torch.device(choice.device)
+    """Load the model, on every rank."""
+    if choice.name == "torch":
+        unused = "" if options.num_sms is None else " (so num_sms has no effect)"
+        _log.warning(f"using the {choice}, not the persistent kernel{unused}: {choice.reason}")
+    open_own = partial(open_rank, choice, checkpoint, pool_pages, max_positions, options)
+    if choice.split.ranks == 1:
+        return open_own(Group())
+    checkpoint.share_spec(choice.split)  # what does not divide should fail before any rank starts
+    if not choice.devices:
+        from legato.backends.ranks.threads import lead_threads
+
+        return lead_threads(choice.split.ranks, torch.device(choice.device), open_own)
+    raise NotImplementedError("ranks in processes")
+
+
+def open_rank(
+    choice: BackendChoice,
+    checkpoint: "Checkpoint",
+    pool_pages: int,
+    max_positions: int,
+    options: KernelOptions,
+    group: Group,
+) -> Backend:
+    """A backend is imported only when chosen, as not every machine can import them all."""
+    device = torch.device(choice.devices[group.rank] if choice.devices else choice.device)
+    checkpoint = checkpoint.of_rank(choice.split, group.rank)
     match choice.name:
         case "cuda":
             from legato.backends.cuda import CudaBackend
 
-            return CudaBackend(checkpoint, device, pool_pages, max_positions, options)
+            return CudaBackend(checkpoint, device, pool_pages, max_positions, options, group)
         case "emulator":
             from legato.backends.emulator.backend import EmulatorBackend
 
-            return EmulatorBackend(checkpoint, pool_pages, max_positions, options)
+            return EmulatorBackend(checkpoint, pool_pages, max_positions, options, group)
         case "torch":
             from legato.backends.torch_backend import TorchBackend
 
-            unused = "" if options.num_sms is None else " (so num_sms has no effect)"
-            _log.warning(f"using the {choice}, not the persistent kernel{unused}: {choice.reason}")
-            return TorchBackend(checkpoint, device, pool_pages, max_positions)
+            return TorchBackend(checkpoint, device, pool_pages, max_positions, group=group)

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from legato.backends.prefill import Prefill
 from legato.backends.protocol import Backend, Drafting, Lookup, Member, Pick, Row, Run
+from legato.backends.ranks.group import Group, mirrored
+from legato.backends.ranks.updates import in_portions
 from legato.backends.torch_step import Action, Step, TaskBinder
 from legato.checkpoint.checkpoint import Checkpoint
 from legato.ops.experts import RouteObserver
@@ -39,6 +41,8 @@ class TorchBackend(Backend):
     and SAMPLE: the token is picked after the last task.
 
     `route_observer` hears of the experts that are chosen, in prefill and in decode.
+
+    The ranks of a split model step together, and only rank 0 picks tokens.
     """
 
     name = "torch"
@@ -51,7 +55,9 @@ class TorchBackend(Backend):
         pool_pages: int,
         max_positions: int,
         workers: int = 1,
+        group: Group | None = None,
     ) -> None:
+        self.group = group or Group()
         spec = checkpoint.spec
         self.device = torch.device(device)
         self.program = plan(spec, Machine(workers, _UNLIMITED_SHARED_BYTES))
@@ -59,9 +65,8 @@ class TorchBackend(Backend):
         self.weights = PlainWeights(checkpoint, self.program.layout, self.device)
         self.kv = PlainKvCache(spec, pool_pages, self.device)
         self._rope = rope_table(spec.layers[0].mixer.rope, max_positions, self.device)
-        self._prefill = Prefill(spec, self.weights, self.kv, self._rope)
-        self._binder = TaskBinder(self.program, self.weights, self.kv)
-        self._logits = self._binder.logits[: spec.vocab]
+        self._prefill = Prefill(spec, self.weights, self.kv, self._rope, self.group)
+        self._binder = TaskBinder(self.program, self.weights, self.kv, self.group)
         self._actions = [(task, self._bind(task)) for stage in self.program.stages() for task in stage]
 
     @property
@@ -76,11 +81,18 @@ class TorchBackend(Backend):
         """Nothing is compiled or allocated on first use."""
 
     def update_weights(self, update: Mapping[str, Tensor]) -> None:
+        for portion in in_portions(update, self.group):
+            self._update_weights(portion)
+
+    @mirrored
+    def _update_weights(self, update: Mapping[str, Tensor]) -> None:
         self.weights.update(update)
 
+    @mirrored
     def prefill(self, row: Row, token_ids: Sequence[int]) -> None:
         self._prefill(row, token_ids)
 
+    @mirrored
     def prefill_scored(
         self, row: Row, token_ids: Sequence[int], next_token_ids: Sequence[int], ranks: int, vocab_limit: int
     ) -> list[Pick]:
@@ -119,11 +131,11 @@ class TorchBackend(Backend):
 
     def batch_logits(self, rows: Sequence[Row], token_ids: Sequence[Sequence[int]]) -> Tensor:
         by_step = [*zip(*token_ids, strict=True)]
-        slots = self._slots(rows, len(by_step))
-        logits = self._logits.new_empty(len(rows), len(by_step), len(self._logits))
+        self._place(rows, len(by_step))
+        logits = self._binder.logits.new_empty(len(rows), len(by_step), self.program.spec.vocab)
         for step, tokens in enumerate(by_step):
             for index, (row, token) in enumerate(zip(rows, tokens, strict=True)):
-                logits[index, step] = self._step(token, row.position + step, slots[index])
+                logits[index, step] = self._step(token, row.position + step, index)
         return logits
 
     def _passes(
@@ -135,39 +147,41 @@ class TorchBackend(Backend):
         seconds: float | None,
     ) -> Generator[list[Run], None, None]:
         deadline = math.inf if seconds is None else time.perf_counter() + seconds
-        slots = self._slots([member.row for member in members], tokens)
+        self._place([member.row for member in members], tokens)
         histories = [list(member.token_ids) for member in members]
         while True:
             runs, ended = [], False
             for index, (member, history) in enumerate(zip(members, histories, strict=True)):
                 left = tokens - (len(history) - len(member.token_ids))
-                runs.append(
-                    run := self._run(member, history, drafts_of(index, history)[: left - 1], slots[index])
-                )
+                runs.append(run := self._run(member, history, drafts_of(index, history)[: left - 1], index))
                 last = run.picks[-1]
                 ended |= len(run.picks) == left or bool(last.fault) or last.token in member.draw.stop_tokens
             yield runs
             if ended or time.perf_counter() >= deadline or (should_stop and should_stop()):
                 return
 
-    def _run(self, member: Member, history: list[int], drafts: Sequence[int], slots: Tensor) -> Run:
+    def _run(self, member: Member, history: list[int], drafts: Sequence[int], row: int) -> Run:
         """Step for as long as the picks are the drafts, and add them to `history`."""
         picks = []
         for draft in (*drafts, None):
             position = member.row.position + len(history) - len(member.token_ids)
-            logits = self._step(history[-1], position, slots)
+            logits = self._step(history[-1], position, row)
             picks.append(picked := pick(logits, replace(member, token_ids=history), position))
             history.append(picked.token)
             if picked.token != draft or picked.token in member.draw.stop_tokens:
                 break
         return Run(picks, len(drafts))
 
-    def _slots(self, rows: Sequence[Row], steps: int) -> list[Tensor]:
+    def _place(self, rows: Sequence[Row], steps: int) -> None:
         if not 1 <= len(rows) <= self.max_rows:
             raise ValueError(f"a batch has 1 to {self.max_rows} members, not {len(rows)}")
         if max(row.position for row in rows) + steps > len(self._rope):
             raise ValueError(f"a row would pass the {len(self._rope)} positions of the RoPE table")
-        return [page_slots(row.pages, row.position + steps).to(self.device) for row in rows]
+        self._take_slots([page_slots(row.pages, row.position + steps) for row in rows])
+
+    @mirrored
+    def _take_slots(self, slots: Sequence[Tensor]) -> None:
+        self._slots = [own.to(self.device) for own in slots]
 
     def _bind(self, task: Task) -> Action:
         action = self._binder.bind(task)
@@ -180,13 +194,14 @@ class TorchBackend(Backend):
 
         return route if task.op is Op.ROUTE else action
 
+    @mirrored
     @torch.inference_mode()
-    def _step(self, token: int, position: int, slots: Tensor) -> Tensor:
-        """The logits, which last until the next step."""
-        seen = slots[: position + 1]
+    def _step(self, token: int, position: int, row: int) -> Tensor:
+        """The logits, which last until the next step. `row` is among those of the last `_place`."""
+        seen = self._slots[row][: position + 1]
         step = Step(token, position, seen, seen[-1:], rotation_matrix(self._rope[position]))
         for task, action in self._actions:
             produced = action(step)
             if self.observer:
                 self.observer(task, produced)
-        return self._logits
+        return self.group.join(self._binder.logits)[: self.program.spec.vocab]

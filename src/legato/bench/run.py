@@ -171,7 +171,7 @@ class _Benchmark:
     def _transformers(self) -> Runners:
         progress("Loading the model into transformers")
         if not self._on_gpu:  # where running out of memory kills the process
-            fit_context(self._spec, self._context, self._place)
+            fit_context(choose_backend("cpu"), self._checkpoint, self._context)
         return {"transformers": transformers_runner(self._checkpoint, self._place)}
 
     def _time_transformers(self) -> None:

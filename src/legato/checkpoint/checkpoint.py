@@ -16,11 +16,13 @@ from legato.checkpoint.declared import declared_fp8
 from legato.checkpoint.dummy import DummyWeights
 from legato.checkpoint.families import FAMILIES
 from legato.checkpoint.files import read_json
-from legato.checkpoint.fp8 import Fp8Tensor, Scaling
+from legato.checkpoint.fp8 import BLOCK, Fp8Tensor, Scaling
 from legato.checkpoint.naming import Bundle, every_layout
 from legato.checkpoint.quantized import Fp8Weights, quantizable, quantizing
+from legato.checkpoint.share import Share
 from legato.checkpoint.source import CONFIG, Source, locate
-from legato.checkpoint.spec import ModelSpec
+from legato.checkpoint.spec import ModelSpec, Split
+from legato.checkpoint.split import share_spec
 from legato.checkpoint.stored import StoredWeights
 from legato.checkpoint.tokenizer_files import fetch_tokenizer
 from legato.errors import CheckpointError, InputError
@@ -43,6 +45,9 @@ class Checkpoint:
     _weights: StoredWeights | DummyWeights = field(repr=False)
     _fp8: Fp8Weights | None = field(default=None, repr=False)  # stands in for those of `_weights` it names
     quantization: str = "none"  # how a backend is to hold the weights: one of QUANTIZATIONS
+    # For one rank's view: the model that it is a part of, and which part.
+    whole: "Checkpoint | None" = field(default=None, repr=False)
+    share: Share | None = field(default=None, repr=False)
 
     @property
     def dummy(self) -> bool:
@@ -57,6 +62,16 @@ class Checkpoint:
             return replace(self, _fp8=fp8, quantization=name)
         return replace(self, quantization=name)
 
+    def share_spec(self, split: Split) -> ModelSpec:
+        """Raises InputError if the model does not divide so."""
+        return share_spec(self.spec, split, BLOCK if self.fp8_scaling is Scaling.BLOCKS else 1)
+
+    def of_rank(self, split: Split, rank: int) -> "Checkpoint":
+        """A view whose `spec` and tensors are one rank's share. Choose the quantization first."""
+        if (spec := self.share_spec(split)) is self.spec:
+            return self
+        return replace(self, spec=spec, whole=self, share=Share(self.spec, spec, rank))
+
     @property
     def fp8_scaling(self) -> Scaling | None:
         return self._fp8.scaling if self._fp8 and self.quantization == "fp8" else None
@@ -64,15 +79,21 @@ class Checkpoint:
     @cached_property
     def fp8_names(self) -> frozenset[str]:
         """Those of `spec.tensor_shapes()` that are to be held in FP8. A router stored so is not."""
+        if self.whole and self.share:
+            return frozenset(
+                name for name, cut in self.share.cuts.items() if cut.name in self.whole.fp8_names
+            )
         if self._fp8 and self.quantization == "fp8":
             return self._fp8.names & quantizable(self.spec)
         return frozenset()
 
-    def fp8_slices(self, name: str, device: torch.device) -> Iterator[Fp8Tensor]:
-        """One of `fp8_names`, as fresh runs of rows."""
+    def fp8_slices(self, name: str, device: torch.device, rows: range | None = None) -> Iterator[Fp8Tensor]:
+        """One of `fp8_names`, as fresh runs of rows. Only a whole model can be asked for some `rows`."""
+        if self.whole and self.share:
+            return self.share.fp8_slices(self.whole.fp8_slices, name, device)
         if self._fp8 is None or name not in self._fp8.names:
             raise KeyError(f"{name} is not an FP8 tensor of {self.name}")
-        return self._fp8.slices(name, device)
+        return self._fp8.slices(name, device, rows)
 
     def slices(self, name: str, device: torch.device) -> Iterator[torch.Tensor]:
         """One of `spec.tensor_shapes()` in bf16, as fresh runs of rows of a few dozen megabytes at most."""
@@ -105,10 +126,14 @@ class Checkpoint:
     def _layouts(self) -> list[dict[str, Bundle]]:
         return every_layout(self.spec, FAMILIES[self.config.model_type].expert_layouts)
 
-    def _exact_slices(self, name: str, device: torch.device) -> Iterator[torch.Tensor]:
+    def _exact_slices(
+        self, name: str, device: torch.device, rows: range | None = None
+    ) -> Iterator[torch.Tensor]:
+        if self.whole and self.share:
+            return self.share.slices(self.whole._exact_slices, name, device)
         if self._fp8 and name in self._fp8.names:
-            return (rows.dequantize() for rows in self._fp8.slices(name, device))
-        return self._weights.slices(name, device)
+            return (run.dequantize() for run in self._fp8.slices(name, device, rows))
+        return self._weights.slices(name, device, rows)
 
     def _gather(self, bundle: Bundle, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
         whole = torch.empty(bundle.shape, dtype=dtype, device=device)

@@ -8,7 +8,7 @@ from statistics import NormalDist
 
 import torch
 
-from legato.checkpoint.slicing import slice_shapes
+from legato.checkpoint.slicing import keep_rows, slice_shapes
 from legato.checkpoint.spec import ExpertsSpec, LayerSpec, ModelSpec
 
 _STREAM_STD = 0.05  # of the embedding as it enters: small enough for the norms' epsilon to count
@@ -29,7 +29,10 @@ class DummyWeights:
         self._spec = spec
         self._shapes = spec.tensor_shapes()
 
-    def slices(self, name: str, device: torch.device) -> Iterator[torch.Tensor]:
+    def slices(self, name: str, device: torch.device, rows: range | None = None) -> Iterator[torch.Tensor]:
+        return keep_rows(self._draw(name, device), rows)
+
+    def _draw(self, name: str, device: torch.device) -> Iterator[torch.Tensor]:
         mean, std = self._distribution(name)
         seed = zlib.crc32(name.encode())
         generator = torch.Generator(device).manual_seed(seed)

@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import tee
+from operator import itemgetter
 
 import torch
 from torch import Tensor
 
 from legato.checkpoint.fp8 import BLOCK, Fp8Tensor, Scaling, quantize
+from legato.checkpoint.slicing import keep_rows
 from legato.checkpoint.spec import ModelSpec
 
 
@@ -14,7 +17,7 @@ from legato.checkpoint.spec import ModelSpec
 class Fp8Weights:
     scaling: Scaling
     names: frozenset[str]  # among `spec.tensor_shapes()`
-    slices: Callable[[str, torch.device], Iterator[Fp8Tensor]]
+    slices: Callable[[str, torch.device, range | None], Iterator[Fp8Tensor]]  # None is all the rows
 
 
 def quantizable(spec: ModelSpec) -> frozenset[str]:
@@ -26,15 +29,19 @@ def quantizable(spec: ModelSpec) -> frozenset[str]:
 
 
 def quantizing(
-    read: Callable[[str, torch.device], Iterator[Tensor]], names: frozenset[str], scaling: Scaling
+    read: Callable[[str, torch.device, range | None], Iterator[Tensor]],
+    names: frozenset[str],
+    scaling: Scaling,
 ) -> Fp8Weights:
     """Those of the bf16 matrices that `read` gives, quantised a run of rows at a time."""
 
-    def slices(name: str, device: torch.device) -> Iterator[Fp8Tensor]:
-        runs = read(name, device)
-        if scaling is Scaling.BLOCKS:
-            runs = _in_whole_blocks(runs)
-        return (quantize(rows, scaling) for rows in runs)
+    def slices(name: str, device: torch.device, rows: range | None) -> Iterator[Fp8Tensor]:
+        if scaling is Scaling.ROWS:
+            return (quantize(run, scaling) for run in read(name, device, rows))
+        # A block's scale depends on all its rows, wanted or not.
+        halves = tee(quantize(run, scaling) for run in _in_whole_blocks(read(name, device, None)))
+        codes, scales = (keep_rows(map(itemgetter(i), half), rows) for i, half in enumerate(halves))
+        return map(Fp8Tensor, codes, scales)
 
     return Fp8Weights(scaling, names, slices)
 

@@ -48,6 +48,12 @@ class ScaledEntry:
         scales = self.scales.part(matrix, self.scales.shape[-2:])
         return replace(self, codes=self.codes.part(index, shape), scales=scales, first_row=first_row)
 
+    def only(self, rows: range | None) -> "ScaledEntry":
+        """Those rows of a `part`. None is all."""
+        return replace(
+            self, codes=self.codes.only(rows), first_row=self.first_row + (rows.start if rows else 0)
+        )
+
     def slices(self, scaling: Scaling, device: torch.device) -> Iterator[Fp8Tensor]:
         """The rows of a `part`."""
         grid = torch.cat(list(self.scales.slices(torch.device("cpu")))).float()

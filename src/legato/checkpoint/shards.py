@@ -52,6 +52,13 @@ class Entry:
         except OSError as error:
             raise CheckpointError(f"cannot read {self.file}: {error.strerror}") from error
 
+    def only(self, rows: range | None) -> "Entry":
+        """Those of its rows. None is all."""
+        if rows is None:
+            return self
+        row = self.part(rows.start, self.shape[1:])
+        return Entry(self.file, row.offset, self.dtype, (len(rows), *self.shape[1:]))
+
     def part(self, index: int, shape: tuple[int, ...]) -> "Entry":
         """One of the tensors of that shape which follow one another within this one."""
         skipped = index * math.prod(shape) * DTYPES[self.dtype].itemsize

@@ -1,7 +1,7 @@
 """Large tensors move a few rows at a time, so that no whole one has to be held twice."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -14,6 +14,19 @@ def slice_shapes(shape: tuple[int, ...]) -> list[tuple[int, ...]]:
     rows, *rest = shape
     step = max(1, SLICE_ELEMENTS // math.prod(rest))
     return [(min(step, rows - start), *rest) for start in range(0, rows, step)]
+
+
+def keep_rows(runs: Iterable[Tensor], wanted: range | None) -> Iterator[Tensor]:
+    """What `runs` hold of the `wanted` rows. None wants them all."""
+    first = 0
+    for rows in runs:
+        if wanted is None:
+            yield rows
+        elif first + len(rows) > wanted.start:
+            yield rows[max(0, wanted.start - first) : wanted.stop - first]
+            if first + len(rows) >= wanted.stop:
+                return
+        first += len(rows)
 
 
 def sliced(tensor: Tensor, device: torch.device) -> Iterator[Tensor]:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+SHARE_MULTIPLE = 32  # of a rank's MLP columns and vocabulary, so that padding never lies between two ranks'
+
 
 @dataclass(frozen=True)
 class RopeSpec:
@@ -58,6 +60,12 @@ class ExpertsSpec:
     width: int  # of each
     renormalize: bool  # the softmax is over the chosen experts, not over all
     activation: Literal["silu"] = "silu"
+    holders: int = 1  # the ranks that they are dealt to, in consecutive runs
+
+    @property
+    def held(self) -> int:
+        """By each of those."""
+        return -(-self.count // self.holders)
 
 
 @dataclass(frozen=True)
@@ -81,7 +89,7 @@ class LayerSpec:
         mlp_shapes = {"gate": (mlp.width, hidden), "up": (mlp.width, hidden), "down": (hidden, mlp.width)}
         if isinstance(mlp, ExpertsSpec):
             shapes["router"] = (mlp.count, hidden)
-            shapes |= {f"experts.{e}.{name}": s for e in range(mlp.count) for name, s in mlp_shapes.items()}
+            shapes |= {f"experts.{e}.{name}": s for e in range(mlp.held) for name, s in mlp_shapes.items()}
         else:
             shapes |= mlp_shapes
             biased += [*mlp_shapes] * mlp.bias
@@ -94,7 +102,21 @@ class LayerSpec:
 
 
 @dataclass(frozen=True)
+class Split:
+    """Ranks divide the heads, the vocabulary and each MLP's columns; or `by_experts`, take whole experts."""
+
+    ranks: int = 1
+    by_experts: bool = False
+
+    def share(self, count: int, multiple: int = SHARE_MULTIPLE) -> int:
+        """What each rank takes of so many rows or columns."""
+        return count if self.ranks == 1 else -(-count // (self.ranks * multiple)) * multiple
+
+
+@dataclass(frozen=True)
 class ModelSpec:
+    """With a `split`, the layers are one rank's share. `vocab` and the count of experts stay the model's."""
+
     hidden: int
     vocab: int
     layers: tuple[LayerSpec, ...]
@@ -104,6 +126,12 @@ class ModelSpec:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0  # multiplies what each mixer and MLP adds
     logit_scale: float = 1.0
+    split: Split = Split()
+
+    @property
+    def vocab_share(self) -> int:
+        """The rows of the embedding and of the head."""
+        return self.split.share(self.vocab)
 
     @property
     def experts(self) -> ExpertsSpec | None:
@@ -112,10 +140,10 @@ class ModelSpec:
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
         """Every tensor of the model, under the names that the rest of Legato uses."""
-        shapes: dict[str, tuple[int, ...]] = {"embedding": (self.vocab, self.hidden)}
+        shapes: dict[str, tuple[int, ...]] = {"embedding": (self.vocab_share, self.hidden)}
         for index, layer in enumerate(self.layers):
             shapes |= {f"layers.{index}.{name}": s for name, s in layer.tensor_shapes(self.hidden).items()}
         shapes["final_norm"] = (self.hidden,)
         if not self.tied_head:
-            shapes["head"] = (self.vocab, self.hidden)
+            shapes["head"] = (self.vocab_share, self.hidden)
         return shapes

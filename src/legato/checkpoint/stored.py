@@ -37,16 +37,20 @@ class StoredWeights:
         if "adapter_config.json" in source.files:
             _log.warning("The LoRA adapter beside the weights of %s is not applied.", source.name)
 
-    def slices(self, name: str, device: torch.device) -> Iterator[torch.Tensor]:
+    def slices(self, name: str, device: torch.device, rows: range | None = None) -> Iterator[torch.Tensor]:
         """Of a tensor that is not among `self.fp8`."""
-        return (rows.bfloat16() for rows in self._entries[name].slices(device))
+        return (run.bfloat16() for run in self._entries[name].only(rows).slices(device))
 
 
 def _fp8(entries: dict[str, ScaledEntry]) -> Fp8Weights | None:
     if not entries:
         return None
     scaling = common_scaling(entry.strategy for entry in entries.values())
-    return Fp8Weights(scaling, frozenset(entries), lambda name, device: entries[name].slices(scaling, device))
+    return Fp8Weights(
+        scaling,
+        frozenset(entries),
+        lambda name, device, rows: entries[name].only(rows).slices(scaling, device),
+    )
 
 
 def _check_dtypes(model: str, entries: dict[str, Entry]) -> None:

@@ -26,6 +26,8 @@ def chat(
     repetition_penalty: options.RepetitionPenalty = None,
     seed: options.Seed = None,
     device: options.Device = "auto",
+    tensor_parallel_size: options.TensorParallelSize = 1,
+    enable_expert_parallel: options.EnableExpertParallel = False,
     max_model_len: options.MaxModelLen = None,
     load_format: options.LoadFormat = "auto",
     quantization: options.Quantization = None,
@@ -54,6 +56,8 @@ def chat(
     llm = LLM(
         model,
         device=device,
+        tensor_parallel_size=tensor_parallel_size,
+        enable_expert_parallel=enable_expert_parallel,
         max_model_len=max_model_len,
         load_format=load_format,
         quantization=quantization,

@@ -33,6 +33,8 @@ def generate(
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past the model's end tokens.")] = False,
     json_schema: Annotated[str | None, Option(help="Reply with JSON that fits this schema.")] = None,
     device: options.Device = "auto",
+    tensor_parallel_size: options.TensorParallelSize = 1,
+    enable_expert_parallel: options.EnableExpertParallel = False,
     max_model_len: options.MaxModelLen = None,
     load_format: options.LoadFormat = "auto",
     quantization: options.Quantization = None,
@@ -69,6 +71,8 @@ def generate(
     llm = LLM(
         model,
         device=device,
+        tensor_parallel_size=tensor_parallel_size,
+        enable_expert_parallel=enable_expert_parallel,
         max_model_len=max_model_len,
         load_format=load_format,
         quantization=quantization,

@@ -10,6 +10,17 @@ from legato.errors import InputError
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A Hugging Face hub id or a folder.")]
 Device = Annotated[str, Option(help="auto, cuda, cuda:N, cpu, or emulator (the CUDA source on the CPU).")]
+TensorParallelSize = Annotated[
+    int,
+    Option(
+        "--tensor-parallel-size",
+        "-tp",
+        help="Split the model over this many ranks, each on a GPU of its own, or as --device lists them.",
+    ),
+]
+EnableExpertParallel = Annotated[
+    bool, Option("--enable-expert-parallel", help="Give each rank whole experts, and not columns of each.")
+]
 LoadFormat = Annotated[str, Option(help="auto, or dummy for random weights from config.json alone.")]
 Quantization = Annotated[
     str | None,
@@ -54,6 +65,10 @@ RepetitionPenalty = Annotated[
     float | None, Option(help="Above 1 discourages tokens already in the text.", show_default="the model's")
 ]
 Seed = Annotated[int | None, Option(help="Makes sampling repeatable.", show_default="random")]
+
+
+def follow_under_torchrun(tensor_parallel_size: int) -> None:
+    """Call it before any other work. Under torchrun it returns only on rank 0, whom the others then serve."""
 
 
 def speculation(

@@ -9,12 +9,11 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from legato.backends.kernel_options import KernelOptions
+from legato.backends.ranks.placement import place_ranks
 from legato.backends.select import (
     check_quantization,
-    choose_backend,
     choose_quantization,
     open_backend,
-    weight_bytes,
 )
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.engine import checks
@@ -37,6 +36,9 @@ class BaseLLM:
     Args:
         model: A Hugging Face hub id or a folder.
         device: "auto", "cuda", "cuda:N", "cpu", or "emulator" for the CUDA source on the CPU.
+            With several ranks, also a list such as "cuda:2,cuda:3".
+        tensor_parallel_size: The ranks that the model is split over, each with a GPU of its own.
+        enable_expert_parallel: Whether they take whole experts, in place of some columns of each.
         max_model_len: The most tokens of prompt and reply. None is the model's limit, or what fits.
         load_format: "auto", or "dummy" for seeded random weights.
         quantization: How the weights are held: "none" is bf16, "lossless" is 12 bits with the same logits,
@@ -61,6 +63,8 @@ class BaseLLM:
         model: str | os.PathLike[str],
         *,
         device: str | torch.device = "auto",
+        tensor_parallel_size: int = 1,
+        enable_expert_parallel: bool = False,
         max_model_len: int | None = None,
         load_format: str = "auto",
         quantization: str | None = None,
@@ -84,24 +88,30 @@ class BaseLLM:
         )
         check_quantization(quantization)
         speculation = None if speculative_config is None else read_config(speculative_config)
-        choice = choose_backend(str(device))  # a wrong device should fail before a download
+        split = checks.split(tensor_parallel_size, enable_expert_parallel)
+        choice = place_ranks(str(device), split)  # a wrong device should fail before a download
         checkpoint = open_checkpoint(model, load_format)
         self.backend = choice = choice.for_model(checkpoint.spec)
         self._checkpoint = checkpoint = choose_quantization(choice, checkpoint, quantization)
         self.quantization = checkpoint.quantization
         self._tokenizer = open_tokenizer(checkpoint)
-        draft = open_draft(speculation, load_format, choice, self._tokenizer) if speculation else None
-        models = [Footprint(each.spec, weight_bytes(choice, each)) for each in (checkpoint, draft) if each]
+        draft = (
+            open_draft(speculation, load_format, choice.unsplit(), self._tokenizer) if speculation else None
+        )
+        models = [
+            Footprint.of(choice, checkpoint),
+            *([Footprint.of(choice.unsplit(), draft)] if draft else []),
+        ]
         place = torch.device(choice.device)
         self.max_model_len, pages = size_pool(models, limits, place)
         self._requests = RequestBuilder(checkpoint, self._tokenizer, self.max_model_len)
-        pool, pacing = PagePool(pages, enable_prefix_caching), Pacing.of(checkpoint.spec, place)
+        pool, pacing = PagePool(pages, enable_prefix_caching), Pacing.of(models[0].spec, place)
         # Tensors made in the caller's inference mode could not be written on the engine's thread.
         with explain_out_of_memory("loading the model"), torch.inference_mode(False):
             self._backend = backend = open_backend(choice, checkpoint, pages, self.max_model_len, options)
             decoder = Decoder(backend)
             if speculation:
-                placement = choice, pool, self.max_model_len, options
+                placement = choice.unsplit(), pool, self.max_model_len, options
                 decoder = open_decoder(speculation, backend, models[0], draft, *placement)
         self._worker = Worker(Scheduler(decoder, pool, pacing, max_num_seqs, max_launch_seconds))
         weakref.finalize(self, self._worker.close)  # at exit too

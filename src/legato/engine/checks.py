@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from numbers import Integral, Real
 from typing import Any
 
+from legato.checkpoint.spec import Split
 from legato.errors import InputError
 
 # The plain types come first, as a test against an abstract one is slow, and a request makes dozens.
@@ -73,3 +74,8 @@ def _is_finite(value: float | Real) -> bool:
         return math.isfinite(value)
     except OverflowError:  # an integer beyond any float
         return False
+
+
+def split(tensor_parallel_size: object, enable_expert_parallel: object) -> Split:
+    ranks = integer("tensor_parallel_size", tensor_parallel_size, 1)
+    return Split(ranks, flag("enable_expert_parallel", enable_expert_parallel))

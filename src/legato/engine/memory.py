@@ -7,16 +7,18 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 import torch
 
+from legato.backends.select import BackendChoice, weight_bytes
+from legato.checkpoint.checkpoint import Checkpoint
 from legato.checkpoint.spec import ModelSpec
 from legato.engine import checks
 from legato.engine.pages import pages_for
 from legato.errors import DeviceError, InputError
 from legato.ops.kv_cache import KvCache
 from legato.plan.abi import PAGE_POSITIONS
-from legato.plan.layout import WeightLayout
 
 _log = logging.getLogger("legato")
 
@@ -43,10 +45,17 @@ class MemoryLimits:
 
 @dataclass(frozen=True)
 class Footprint:
-    """A model, and the memory that its weights take in the form that they are held in."""
+    """A model or a rank's share, and the memory that its weights take in the form that they are held in."""
 
     spec: ModelSpec
     weight_bytes: int
+    copies: int = 1  # the ranks that share the device
+
+    @classmethod
+    def of(cls, choice: BackendChoice, checkpoint: Checkpoint) -> Self:
+        return cls(
+            checkpoint.share_spec(choice.split), weight_bytes(choice, checkpoint), choice.ranks_on_device
+        )
 
 
 class _Room:
@@ -55,6 +64,7 @@ class _Room:
     def __init__(self, models: Sequence[Footprint], device: torch.device) -> None:
         self._spec = models[0].spec
         self._who_needs = "the model needs" if len(models) == 1 else "the model and its draft need"
+        models = [model for model in models for _ in range(model.copies)]
         self._weights = sum(model.weight_bytes for model in models)
         self._workspace = sum(min(model.weight_bytes, _MAX_WORKSPACE_BYTES) for model in models)
         self.fixed_bytes = self._weights + self._workspace
@@ -90,15 +100,10 @@ class _Room:
         return length
 
 
-def fit_context(
-    spec: ModelSpec, max_model_len: int | None, device: torch.device, weight_bytes: int | None = None
-) -> int:
-    """`max_model_len` if it fits; for None, the model's limit, lowered with a notice if it must be.
-
-    Without `weight_bytes`, the weights are taken to be bf16.
-    """
-    model = Footprint(spec, WeightLayout(spec).nbytes if weight_bytes is None else weight_bytes)
-    return _Room([model], device).context(max_model_len, _DEFAULT_KV_SHARE)
+def fit_context(choice: BackendChoice, checkpoint: Checkpoint, max_model_len: int | None) -> int:
+    """`max_model_len` if it fits; for None, the model's limit, lowered with a notice if it must be."""
+    room = _Room([Footprint.of(choice, checkpoint)], torch.device(choice.device))
+    return room.context(max_model_len, _DEFAULT_KV_SHARE)
 
 
 def size_pool(models: Sequence[Footprint], limits: MemoryLimits, device: torch.device) -> tuple[int, int]:

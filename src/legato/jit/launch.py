@@ -13,7 +13,7 @@ from legato.errors import DeviceError
 from legato.jit.bindings import call, device_attribute, driver
 from legato.jit.compiler import Cubin
 
-Value: TypeAlias = "ctypes._SimpleCData[Any] | ctypes.Structure"
+Value: TypeAlias = "ctypes._SimpleCData[Any] | ctypes.Structure | ctypes.Array[Any]"
 Argument: TypeAlias = "Value | torch.Tensor | None"
 
 

@@ -46,6 +46,14 @@ def route(logits: Tensor, spec: ExpertsSpec) -> Routing:
     return Routing(experts, logits.softmax(1).gather(1, experts))
 
 
+def held_by(rank: int, routing: Routing, spec: ExpertsSpec) -> Routing:
+    """With the experts numbered from that rank's first. Those of other ranks become expert `spec.held`."""
+    if spec.holders == 1:
+        return routing
+    own = routing.experts - rank * spec.held
+    return Routing(own.where((own >= 0) & (own < spec.held), spec.held), routing.weights)
+
+
 def group_by_expert(experts: Tensor, count: int) -> Groups:
     """A choice of expert `count` is in no group. Unlike `bincount`, this never waits for the device."""
     ordered, choices = experts.flatten().sort(stable=True)
@@ -53,13 +61,17 @@ def group_by_expert(experts: Tensor, count: int) -> Groups:
 
 
 def mix_experts(inputs: Tensor, routing: Routing, gate_up: Tensor, down: Tensor) -> Tensor:
-    """The weighted sum of each token's experts. The matrices are [experts, rows, columns]."""
+    """The weighted sum of each token's experts. The matrices are [experts, rows, columns].
+
+    A choice of the expert after the last adds nothing.
+    """
     tokens, chosen = routing.experts.shape
     choices, bounds = group_by_expert(routing.experts, len(gate_up))
     gated = swiglu(_project_groups(inputs[choices // chosen], gate_up, bounds))
     gated = (gated * routing.weights.flatten()[choices, None]).bfloat16()
     grouped = _project_groups(gated, down, bounds)
     terms = torch.empty_like(grouped).index_copy_(0, choices, grouped).view(tokens, chosen, -1)
+    terms.masked_fill_(routing.experts[..., None] == len(gate_up), 0)
     total = terms[:, 0].float()
     for slot in range(1, chosen):
         total += terms[:, slot]
@@ -69,5 +81,8 @@ def mix_experts(inputs: Tensor, routing: Routing, gate_up: Tensor, down: Tensor)
 def _project_groups(inputs: Tensor, matrices: Tensor, bounds: Tensor) -> Tensor:
     if not inputs.is_cpu:
         return F.grouped_mm(inputs, matrices.transpose(1, 2), offs=bounds[1:].int())
-    spans = zip(matrices, pairwise(bounds.tolist()), strict=True)
-    return torch.cat([project(inputs[a:b], matrix, None) for matrix, (a, b) in spans if a < b])
+    outputs = inputs.new_empty(len(inputs), matrices.shape[1])
+    for matrix, (start, stop) in zip(matrices, pairwise(bounds.tolist()), strict=True):
+        if start < stop:
+            outputs[start:stop] = project(inputs[start:stop], matrix, None)
+    return outputs

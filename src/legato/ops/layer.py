@@ -1,5 +1,7 @@
 """A layer's arithmetic apart from attention. Activations are bf16 [positions, padded width]."""
 
+from collections.abc import Callable, Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -67,6 +69,21 @@ def qk_normed(heads: Tensor, gains: Tensor | None, mixer: AttentionSpec, eps: fl
     spans = slice(mixer.heads), slice(mixer.heads, None)
     parts = [rms_norm(heads[:, s].flatten(1), gains[s].flatten(), gains[s].numel(), eps) for s in spans]
     return torch.cat(parts, dim=1).view(heads.shape)
+
+
+def whole_normed(
+    heads: Tensor,
+    gains: Tensor,
+    mixer: AttentionSpec,
+    eps: float,
+    gather: Callable[[Tensor], Sequence[Tensor]],
+) -> Tensor:
+    """`qk_normed` where the norm spans the heads of all ranks. `gather` gives a tensor of each."""
+    spans = heads.float().split_with_sizes((mixer.heads, mixer.kv_heads), dim=1)
+    means = torch.stack([span.square().mean((1, 2), keepdim=True) for span in spans])
+    scales = torch.stack([*gather(means)]).mean(0).add_(eps).rsqrt_()
+    normed = torch.cat([span * scale for span, scale in zip(spans, scales, strict=True)], dim=1)
+    return normed.mul_(gains.view(-1, mixer.head_dim)).bfloat16()
 
 
 def clipped(heads: Tensor, mixer: AttentionSpec) -> Tensor:

@@ -59,7 +59,7 @@ class Checks:
         token_ids = random.Random(0).choices(range(checkpoint.spec.vocab), k=coverage.length)
         self._open = partial(Subject, choice=choice, options=options, token_ids=token_ids)
         self._reference = Reference(checkpoint, torch.device(choice.device), token_ids)
-        self._backend = choice.name
+        self._choice, self._backend = choice, choice.name
         self._coverage = coverage
         self._checkpoint = checkpoint
         self._original = original
@@ -173,11 +173,11 @@ class Checks:
     def _lossless(self) -> Outcome:
         if self._backend == "torch":
             return Outcome(Status.NOT_APPLICABLE, "the torch backend holds bf16")
-        packed, device = self._plain, self._subject.backend.device
+        packed = self._plain
         del self._subject, self._batches  # both forms at once may not fit
         gc.collect()
         try:
-            fit_context(self._checkpoint.spec, self._coverage.length, device)
+            fit_context(self._choice, self._checkpoint.with_quantization("none"), self._coverage.length)
         except DeviceError as error:
             return Outcome(Status.NOT_APPLICABLE, f"the bf16 model does not fit: {error}")
         unpacked = self._open(self._checkpoint.with_quantization("none"))

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from legato.backends.kernel_options import KernelOptions
-from legato.backends.select import check_quantization, choose_backend, choose_quantization, weight_bytes
+from legato.backends.select import check_quantization, choose_backend, choose_quantization
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.engine.checks import integer
 from legato.engine.memory import explain_out_of_memory, fit_context
@@ -45,9 +45,7 @@ def verify(
             "use a Hopper GPU or the emulator"
         )
     coverage = choose_coverage(checkpoint.spec, choice.name, steps, positions)
-    fit_context(
-        checkpoint.spec, coverage.length, torch.device(choice.device), weight_bytes(choice, checkpoint)
-    )
+    fit_context(choice, checkpoint, coverage.length)
     with explain_out_of_memory("verifying the model"):
         outcomes = _run(Checks(checkpoint, original, choice, options, coverage), fail_fast)
     copy = None if kernels is None else str(kernels)

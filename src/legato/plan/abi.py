@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
+from legato.checkpoint.split import MAX_RANKS
+
 NONE = -1  # an offset that a task does not use
 
 CONSUMER_WARPS = 8
@@ -64,34 +66,40 @@ class Op(IntEnum):
     """In the order that a step runs them."""
 
     EMBED = 0
-    QKV = 1
-    ATTEND = 2
-    MERGE = 3
-    OUT = 4
-    GATE_UP = 5
-    DOWN = 6
-    ROUTER = 7
-    ROUTE = 8
-    EXPERT_GATE_UP = 9
-    EXPERT_DOWN = 10
-    LISTEN = 11
-    HEAD = 12
-    SAMPLE = 13
+    SUM_EMBED = 1
+    QKV = 2
+    ATTEND = 3
+    MERGE = 4
+    OUT = 5
+    SUM_OUT = 6
+    GATE_UP = 7
+    DOWN = 8
+    ROUTER = 9
+    ROUTE = 10
+    EXPERT_GATE_UP = 11
+    EXPERT_DOWN = 12
+    SUM_DOWN = 13
+    LISTEN = 14
+    HEAD = 15
+    SAMPLE = 16
 
 
 PROJECTIONS = frozenset(
     {Op.QKV, Op.OUT, Op.GATE_UP, Op.DOWN, Op.ROUTER, Op.EXPERT_GATE_UP, Op.EXPERT_DOWN, Op.HEAD}
 )
+# With several ranks, the op that adds their terms of the residual stream, after each op that makes some.
+SUM_AFTER = {Op.EMBED: Op.SUM_EMBED, Op.OUT: Op.SUM_OUT, Op.DOWN: Op.SUM_DOWN, Op.EXPERT_DOWN: Op.SUM_DOWN}
+SUMS = frozenset(SUM_AFTER.values())
 
 
 class Task(NamedTuple):
     """One record of the table that the kernel executes: a 32-bit integer a field.
 
     `first` and `count` are:
-    - EMBED, projections and SAMPLE: row blocks (SAMPLE: those of this worker's HEAD)
+    - EMBED, projections, sums and SAMPLE: row blocks (SAMPLE: those of this worker's HEAD)
     - ATTEND: units, each being slot * kv_heads + kv head; see `Program.row_stride` for slots
     - MERGE: row * heads + query head
-    - ROUTE and EXPERT_GATE_UP: this worker's rank among those with such a task, and their number
+    - ROUTE and EXPERT_GATE_UP: this worker's turn among those with such a task, and their number
 
     Mailbox offsets count 32-bit words. Tags count from the step's base, step * tags_per_step.
     Above width 1, the inputs of projections are plain bf16 under a counter, in place of tagged words.
@@ -115,6 +123,9 @@ class Task(NamedTuple):
     counter: int = NONE  # `source` is ready when this word reaches (step + 1) * arrivals
     arrivals: int = 0
     signal: int = NONE  # the counter that it adds 1 to when it is done
+    # A mailbox in each sender's section of the inboxes. A sum and ATTEND wait for every rank's, under
+    # `source_tag`; EMBED and projections post to every rank, under `target_tag`; SAMPLE does both.
+    exchange: int = NONE
     # A Program leaves these to whoever launches it, and knows where `weights` lies and in which format.
     tiles_low: int = 0
     tiles_high: int = 0
@@ -123,7 +134,7 @@ class Task(NamedTuple):
     def __str__(self) -> str:
         span = f" [{self.first}:{self.first + self.count}]" if self.count else ""
         if self.op in (Op.ROUTE, Op.EXPERT_GATE_UP):
-            span = f" (rank {self.first} of {self.count})"
+            span = f" (share {self.first} of {self.count})"
         return f"{self.op.name} of layer {self.layer}{span}"
 
 
@@ -161,9 +172,10 @@ ARGUMENTS = (
     ("rope", "const float*", "[position][cosine, sine][HEAD_DIM / 2]"),
     ("kv", "u8*", "[layer][page][kv head][strip][key, value][position][HEAD_DIM], swizzled"),
     ("mail", "u32*", "the mailboxes and counters, zeroed before each launch"),
+    ("inbox", "u32*", "[sender][INBOX_WORDS]: the mailboxes that all ranks write, zeroed a launch ahead"),
     ("stalls", "u32*", "[worker]: 0, or the complement of the earliest place where it gave up"),
     ("inputs", "const int*", "[forced step][row]: the input tokens; then pages, stop tokens and texts"),
-    ("logits", "float*", "[step * logits_stride + row * VOCAB + token]"),
+    ("logits", "float*", "[step * logits_stride + row * VOCAB_SHARE + token of this rank]"),
     ("candidates", "u32*", "[row][padded token][scaled logit, score], as ordered bits; for filtered rows"),
     ("adjustments", "u32*", "[row][padded token][count and flags, bias as float32]"),
     ("added_text", "int*", "for a lookup: [worker][sequence][SPECULATED_TOKENS], a copy for each worker"),
@@ -171,7 +183,11 @@ ARGUMENTS = (
     ("masks", "const u32*", "host memory: [row][mask word]"),
     ("tokens_out", "u32*", "host memory: [step][row]"),
     ("logprobs_out", "u32*", "host memory: [step][row][LOGPROB_WORDS]"),
-    ("stop_flag", "const u32*", "host memory: non-zero asks the kernel to leave"),
+    (
+        "stop_flag",
+        "const u32*",
+        "host memory: non-zero asks the kernel to leave; in the next word, to give up",
+    ),
     (
         "trace",
         "u32*",
@@ -180,6 +196,7 @@ ARGUMENTS = (
     ("trace_clocks", "u64*", "TRACE only: [worker][start, end][nanoseconds, cycles]"),
     ("nanoseconds", "u64", "0, or the launch ends with the first step whose layers end later than this"),
     ("jitter_seed", "u32", "JITTER only: keys the injected delays"),
+    ("rank", "int", ""),
     ("row_count", "int", "at most the width"),
     ("steps", "int", "the most that this launch runs, and the most tokens that a sequence gets"),
     ("depth", "int", "SPECULATIVE only: the consecutive rows of each sequence, all with its RowArguments"),
@@ -203,6 +220,18 @@ class RowArguments(ctypes.Structure):
 
 
 class Arguments(ctypes.Structure):
-    """The kernel's one parameter."""
+    """One rank's. The kernel's one parameter holds those of each rank in the launch.
 
-    _fields_ = (*_c_fields(ARGUMENTS), ("rows", RowArguments * MAX_ROWS))
+    `outboxes` has the address of this rank's section in each rank's inbox, its own included.
+    """
+
+    _fields_ = (
+        *_c_fields(ARGUMENTS),
+        ("rows", RowArguments * MAX_ROWS),
+        ("outboxes", ctypes.c_void_p * MAX_RANKS),
+    )
+
+
+def launch_parameter(ranks: Sequence[Arguments]) -> "ctypes.Array[Arguments]":
+    """A copy of them, as the kernel's `Launch`."""
+    return (Arguments * len(ranks))(*ranks)

@@ -78,21 +78,21 @@ class WeightLayout:
             self._add_vector(at + "mlp_norm", hidden)
             gate_up_rows = 2 * padded(layer.mlp.width)
             if isinstance(layer.mlp, ExpertsSpec):
-                experts = [f"{at}experts.{expert}." for expert in range(layer.mlp.count)]
+                experts = [f"{at}experts.{expert}." for expert in range(layer.mlp.held)]
                 gate_ups = tuple(expert + role for expert in experts for role in ("gate", "up"))
                 downs = tuple(expert + "down" for expert in experts)
-                self._add_matrix(at + "router", round_up(len(experts), BLOCK_ROWS))
+                self._add_matrix(at + "router", round_up(layer.mlp.count, BLOCK_ROWS))
                 self._add_matrix(at + "expert_gate_up", gate_up_rows, gate_ups, True, len(experts))
                 self._add_matrix(at + "expert_down", hidden, downs, False, len(experts))
             else:
                 self._add_matrix(at + "gate_up", gate_up_rows, (at + "gate", at + "up"), True)
                 self._add_matrix(at + "down", hidden)
         self._add_vector("final_norm", hidden)
-        self._add_matrix("embedding", round_up(spec.vocab, BLOCK_ROWS))
+        self._add_matrix("embedding", round_up(spec.vocab_share, BLOCK_ROWS))
         if spec.tied_head:
             self.matrices["head"] = self.matrices["embedding"]
         else:
-            self._add_matrix("head", round_up(spec.vocab, BLOCK_ROWS))
+            self._add_matrix("head", round_up(spec.vocab_share, BLOCK_ROWS))
 
     @property
     def nbytes(self) -> int:

@@ -1,16 +1,20 @@
-"""A Program: each worker's ordered tasks for one decode step, and the memory that they use."""
+"""A Program: each worker's ordered tasks for one decode step, and the memory that they use.
+
+Every rank of a split model runs the same one, on its own weights, KV, mail and inbox.
+"""
 
 from array import array
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate, groupby
 
 from legato.checkpoint.spec import ModelSpec
 from legato.plan.abi import BLOCK_ROWS, MAX_TAG, TILE_COLUMNS, Task
 from legato.plan.formats import Format
-from legato.plan.layout import WeightLayout
+from legato.plan.layout import WeightLayout, round_up
 from legato.plan.shared_memory import SharedMemory, bundle_rows
 
 HOPPER_SHARED_BYTES = 227 * 1024
+LINE_WORDS = 32  # no two mailboxes share a cache line
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,11 @@ class Program:
     shared: SharedMemory
     width: int = 1  # the most rows that share a step
     speculative: bool = False  # consecutive rows are one sequence's input and its drafts
+    exchanges: dict[str, Mailbox] = field(default_factory=dict)  # in each sender's section of an inbox
+
+    @property
+    def ranks(self) -> int:
+        return self.spec.split.ranks
 
     @property
     def row_stride(self) -> int:
@@ -75,6 +84,13 @@ class Program:
     @property
     def mail_words(self) -> int:
         return max(box.offset + box.words for box in self.mailboxes.values())
+
+    @property
+    def inbox_words(self) -> int:
+        """Of one sender's section."""
+        return round_up(
+            max((box.offset + box.words for box in self.exchanges.values()), default=0), LINE_WORDS
+        )
 
     @property
     def max_steps(self) -> int:

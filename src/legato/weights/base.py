@@ -50,10 +50,12 @@ class Weights:
         Nothing may be reading the weights meanwhile, and the writes are complete on return.
         """
         with torch.inference_mode():  # the weights may have been made in this mode
-            self._write(UpdateSource(values, self._checkpoint), values.keys(), lambda nbytes: None)
+            source = UpdateSource(values, self._checkpoint)
+            self._write(source, source.names, lambda nbytes: None)
 
     def _load(self) -> None:
-        with _progress_bar() as progress:
+        share = self._checkpoint.share
+        with _progress_bar(quiet=bool(share and share.rank)) as progress:
             bar = progress.add_task("Loading weights", total=self._bf16_bytes(self._shapes))
             self._write(self._checkpoint, self._shapes, lambda nbytes: progress.advance(bar, nbytes))
         if self._device.type == "cuda":
@@ -78,7 +80,7 @@ class Weights:
         return sum(2 * math.prod(self._shapes[name]) for name in names)
 
 
-def _progress_bar() -> Progress:
+def _progress_bar(quiet: bool) -> Progress:
     console = Console(stderr=True)
     return Progress(
         *Progress.get_default_columns(),
@@ -86,5 +88,5 @@ def _progress_bar() -> Progress:
         console=console,
         transient=True,
         redirect_stdout=False,
-        disable=not console.is_terminal,
+        disable=quiet or not console.is_terminal,
     )

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from legato.checkpoint.checkpoint import Checkpoint
-from legato.checkpoint.fp8 import BLOCK, Fp8Tensor, quantize
+from legato.checkpoint.fp8 import Fp8Tensor
 from legato.checkpoint.naming import DERIVED_SUFFIX, EMBEDDING_KEY, HEAD_KEY, Bundle
-from legato.checkpoint.slicing import slice_shapes, sliced
+from legato.checkpoint.quantized import quantizing
+from legato.checkpoint.slicing import sliced
 from legato.errors import InputError
-from legato.plan.layout import round_up
 
 NamedTensors = Iterable[tuple[str, Tensor]] | Mapping[str, Tensor]
 
@@ -18,22 +18,31 @@ _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
 class UpdateSource:
-    """A `checked_update`, as `checkpoint` would give those values if they were its own."""
+    """A `checked_update`, as `checkpoint` would give those values if they were its own.
+
+    A rank takes its share of the whole model's update. `names` are those of its tensors that change.
+    """
 
     def __init__(self, values: Mapping[str, Tensor], checkpoint: Checkpoint) -> None:
-        self._values = values
+        self._values, self._share = values, checkpoint.share
+        self.names = {*values}
+        if self._share:
+            self.names = {name for name, cut in self._share.cuts.items() if cut.name in values}
         self._scaling, self._fp8_names = checkpoint.fp8_scaling, checkpoint.fp8_names
 
     def slices(self, name: str, device: torch.device) -> Iterator[Tensor]:
         if name in self._fp8_names:
             return (rows.dequantize().bfloat16() for rows in self.fp8_slices(name, device))
-        return sliced(self._values[name], device)
+        return self._share.slices(self._read, name, device) if self._share else self._read(name, device)
 
     def fp8_slices(self, name: str, device: torch.device) -> Iterator[Fp8Tensor]:
         assert self._scaling
+        read = quantizing(self._read, self._fp8_names, self._scaling).slices
+        return self._share.fp8_slices(read, name, device) if self._share else read(name, device, None)
+
+    def _read(self, name: str, device: torch.device, rows: range | None = None) -> Iterator[Tensor]:
         tensor = self._values[name]
-        for rows in torch.split(tensor, round_up(slice_shapes(tensor.shape)[0][0], BLOCK)):
-            yield quantize(rows.to(device, torch.bfloat16), self._scaling)
+        return sliced(tensor if rows is None else tensor[rows.start : rows.stop], device)
 
 
 def checked_update(checkpoint: Checkpoint, named_tensors: NamedTensors) -> dict[str, Tensor]:

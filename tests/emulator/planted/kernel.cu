@@ -272,7 +272,8 @@ DEVICE void observe(const Arguments& args, bool watches_posts) {
   ptx::post(args.tokens_out, 0u);
 }
 
-extern "C" __global__ void decode(const Arguments args) {
+extern "C" __global__ void decode(const Launch launch) {
+  const Arguments& args = launch.ranks[0];
   Shared& shared = *reinterpret_cast<Shared*>(ptx::shared_memory());
   if (threadIdx.x == 0) {
     ptx::init(shared.full[0], 1);

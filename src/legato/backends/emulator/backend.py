@@ -6,6 +6,7 @@ from legato.backends.emulator.launcher import EmulatorLauncher
 from legato.backends.kernel_backend import KernelBackend
 from legato.backends.kernel_options import KernelOptions
 from legato.backends.kernel_variant import Launcher
+from legato.backends.ranks.group import Group
 from legato.checkpoint.checkpoint import Checkpoint
 from legato.errors import InputError
 from legato.plan.program import Machine, Program
@@ -28,18 +29,20 @@ class EmulatorBackend(KernelBackend):
         pool_pages: int,
         max_positions: int,
         options: KernelOptions = KernelOptions(),  # noqa: B008 (it is frozen)
+        group: Group | None = None,
         *,
         run_watchdog: bool = False,
     ) -> None:
         self._run_watchdog = run_watchdog
-        super().__init__(checkpoint, torch.device("cpu"), pool_pages, max_positions, options)
+        super().__init__(checkpoint, torch.device("cpu"), pool_pages, max_positions, options, group)
         assert isinstance(self.variant.launcher, EmulatorLauncher)
         self.variant.launcher.poison(self.kv.data)
 
     def _machine(self, options: KernelOptions) -> Machine:
         sms = DEFAULT_SMS if options.num_sms is None else options.num_sms
-        if not 1 <= sms <= MAX_SMS:
-            raise InputError(f"the emulator has 1 to {MAX_SMS} SMs, not {sms}")
+        if not 1 <= sms <= (most := MAX_SMS // self.group.size):
+            each = f" for each of {self.group.size} ranks" * (self.group.size > 1)
+            raise InputError(f"the emulator has 1 to {most} SMs{each}, not {sms}")
         return Machine(sms)
 
     def _compile(self, program: Program, header: str, options: KernelOptions) -> Launcher:

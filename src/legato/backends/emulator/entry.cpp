@@ -3,7 +3,7 @@
 #include "decode/kernel.cu"
 #include "runtime/interface.h"
 
-void emu::call_kernel(const void* arguments) { decode(*static_cast<const Arguments*>(arguments)); }
+void emu::call_kernel(const void* arguments) { decode(*static_cast<const ::Launch*>(arguments)); }
 
 #define FIELD(name) \
   {#name, __builtin_offsetof(Shared, name), sizeof(Shared::name), emu::ARRAY_STRIDE<decltype(Shared::name)>},

@@ -7,13 +7,14 @@ the kernel sees the stop flag follows from the seed.
 import ctypes
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
 from legato.backends.emulator.build import build_library
 from legato.backends.emulator.report import explain
 from legato.backends.kernel_options import KernelOptions
+from legato.backends.kernel_variant import RankLaunch
 from legato.errors import DeviceError, KernelError
 from legato.plan import abi
 from legato.plan.program import Program
@@ -65,17 +66,18 @@ class EmulatorLauncher:
         """Mark a contiguous tensor as unwritten."""
         self._library.emu_poison(ctypes.c_void_p(tensor.data_ptr()), ctypes.c_uint64(tensor.nbytes))
 
-    def start(self, arguments: abi.Arguments, buffers: Mapping[str, Tensor]) -> None:
+    def start(self, ranks: Sequence[RankLaunch]) -> None:
+        arguments = ranks[0].arguments
         launch = _Launch(
             seed=arguments.jitter_seed,
-            blocks=self._program.machine.workers,
+            blocks=len(ranks) * self._program.machine.workers,
             threads=abi.THREADS,
             shared_bytes=self._program.shared.total_bytes,
             tick_cycles=abi.TICK_CYCLES,
             deadlock_ticks=arguments.patience + 1 if self._run_watchdog else 0,
         )
         self._report = ""
-        self._run = _Run(self._library, launch, arguments, buffers)
+        self._run = _Run(self._library, launch, ranks)
 
     def done(self) -> bool:
         if self._run and (report := self._run.advance()) is not None:
@@ -93,19 +95,18 @@ class EmulatorLauncher:
 class _Run:
     """One machine in the runtime, and everything that it points to."""
 
-    def __init__(
-        self, library: ctypes.CDLL, launch: _Launch, arguments: abi.Arguments, buffers: Mapping[str, Tensor]
-    ) -> None:
+    def __init__(self, library: ctypes.CDLL, launch: _Launch, ranks: Sequence[RankLaunch]) -> None:
         self._library = library
-        self._buffers = dict(buffers)
-        self._stand_ins = _separate(buffers)
-        self._arguments = abi.Arguments.from_buffer_copy(arguments)
+        self._buffers = [(dict(rank.buffers), _separate(rank.buffers)) for rank in ranks]
+        self._arguments = abi.launch_parameter([rank.arguments for rank in ranks])
         launch.arguments = ctypes.addressof(self._arguments)
-        table = [_Buffer(b"arguments", launch.arguments, ctypes.sizeof(arguments), False)]
-        for name, buffer in (self._buffers | self._stand_ins).items():
-            if name in _POINTERS:
-                setattr(self._arguments, name, buffer.data_ptr())
-            table.append(_Buffer(name.encode(), buffer.data_ptr(), buffer.nbytes, name in _WRITABLE))
+        table = [_Buffer(b"arguments", launch.arguments, ctypes.sizeof(self._arguments), False)]
+        for rank, (buffers, stand_ins) in enumerate(self._buffers):
+            for name, buffer in (buffers | stand_ins).items():
+                if name in _POINTERS:
+                    setattr(self._arguments[rank], name, buffer.data_ptr())
+                label = name if len(ranks) == 1 else f"{name}_of_rank_{rank}"
+                table.append(_Buffer(label.encode(), buffer.data_ptr(), buffer.nbytes, name in _WRITABLE))
         self._table = table, (_Buffer * len(table))(*table)
         launch.buffers, launch.buffer_count = self._table[1], len(table)
         with _RUNTIME_LOCK:
@@ -120,8 +121,9 @@ class _Run:
             report: bytes | None = self._library.emu_advance(self._machine)
         if report is None:
             return None
-        for name in self._stand_ins.keys() & _WRITABLE:
-            self._buffers[name].copy_(self._stand_ins[name])
+        for buffers, stand_ins in self._buffers:
+            for name in stand_ins.keys() & _WRITABLE:
+                buffers[name].copy_(stand_ins[name])
         return report.decode()
 
 

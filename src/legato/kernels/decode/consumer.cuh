@@ -102,7 +102,7 @@ struct Consumer {
     for (int i = 0; i < N; ++i) {
       set_fresh_zeros(words[i], tag);
       if (wanted >> i & 1) {
-        words[i] = ptx::peek(address_of(i));
+        words[i] = poll(address_of(i));
       }
     }
   }
@@ -124,7 +124,7 @@ struct Consumer {
 #pragma unroll
       for (int i = 0; i < N; ++i) {
         if (stale[i]) {
-          words[i] = ptx::peek(address_of(i));
+          words[i] = poll(address_of(i));
         }
       }
       u32 any = 0;
@@ -163,9 +163,7 @@ struct Consumer {
   }
 
   DEVICE void send_tagged(const Task& task, int row, int column, float2 values) const {
-    u32 own = tag(task.target_tag);
-    uint2 words = {activation_word(values.x, own), activation_word(values.y, own)};
-    ptx::post(mailbox<uint2>(task.target + row * task.pitch + column), words);
+    ptx::post(mailbox<uint2>(task.target + row * task.pitch + column), activation_words(values, tag(task.target_tag)));
   }
 
   DEVICE void signal(const Task& task) {

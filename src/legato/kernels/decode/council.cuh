@@ -2,6 +2,7 @@
 //
 // In a round, every worker posts a message and reads everyone's. All then know the same, and take the
 // same next step. Messages hold integers, so no result depends on how the vocabulary was dealt.
+// With several ranks, a round has a second half, in which each rank speaks with one summary of its workers.
 #pragma once
 #include "decode/logits.cuh"
 
@@ -11,6 +12,14 @@ struct Message {
 
   DEVICE static Message about(Candidate best, u64 third, u64 fourth) {
     return {{u64(best.score) << 16 | best.token >> 16, u64(best.key) << 16 | u16(best.token), third, fourth}};
+  }
+
+  DEVICE ulonglong2 half(int which, u16 tag) const {
+    return {(which ? fields[2] : fields[0]) << 16 | tag, (which ? fields[3] : fields[1]) << 16 | tag};
+  }
+
+  DEVICE static Message from(ulonglong2 low, ulonglong2 high) {
+    return {{low.x >> 16, low.y >> 16, high.x >> 16, high.y >> 16}};
   }
 
   DEVICE Candidate candidate() const {
@@ -29,7 +38,14 @@ constexpr float MASS_OF_TOP = VOCAB < 1 << 18 ? 0x1p30f : 0x1p25f;
 
 DEVICE u32 mass_of(float logit, float top) { return __float2uint_rn(fast_exp(logit - top) * MASS_OF_TOP); }
 
-// A round's messages, spread over the lanes.
+// What a round's messages hold, and so how several become one.
+enum class Topic {
+  VOTES,   // a candidate, a highest key, and flags
+  TOTALS,  // a candidate, and two sums
+  COUNTS,  // four sums
+};
+
+// A round's messages, spread over the lanes. Zeros stand for no speaker.
 struct Round {
   static constexpr int PER_LANE = (WORKERS + LANES - 1) / LANES;
   Message messages[PER_LANE];
@@ -61,7 +77,7 @@ struct Round {
     return ptx::warp_max(join_in_lane(field, [](u32 a, u32 b) { return max(a, b); }));
   }
 
-  // A value that at least `count` workers' fields reach, or 0.
+  // A value that at least `count` speakers' fields reach, or 0.
   DEVICE u32 reached_by(u32 count, int field) const {
     u32 speakers = ptx::warp_add(join_in_lane(field, [](u32 a, u32 b) { return a + (b != 0); }));
     u32 lowest = ~ptx::warp_max(join_in_lane(field, [](u32 a, u32 b) { return b ? max(a, ~b) : a; }));
@@ -70,6 +86,17 @@ struct Round {
 
   DEVICE u32 any(int field) const {
     return ptx::warp_or(join_in_lane(field, [](u32 a, u32 b) { return a | b; }));
+  }
+
+  template <Topic TOPIC>
+  DEVICE Message summary() const {
+    if constexpr (TOPIC == Topic::VOTES) {
+      return Message::about(best(), highest(2), any(3));
+    } else if constexpr (TOPIC == Topic::TOTALS) {
+      return Message::about(best(), sum(2), sum(3));
+    } else {
+      return {{sum(0), sum(1), sum(2), sum(3)}};
+    }
   }
 };
 
@@ -88,9 +115,9 @@ struct Council {
   template <class Load, class Visit>
   DEVICE void for_own_pairs(Load load, Visit visit) const {
     constexpr int AT_ONCE = 8;
-    int end = (task.first + task.count) * BLOCK_ROWS;
+    int end = first_token(me.args) + (task.first + task.count) * BLOCK_ROWS;
 #pragma unroll 1
-    for (int first = task.first * BLOCK_ROWS; first < end; first += AT_ONCE * 2 * LANES) {
+    for (int first = first_token(me.args) + task.first * BLOCK_ROWS; first < end; first += AT_ONCE * 2 * LANES) {
       auto token_at = [&](int i) { return first + 2 * (i * LANES + me.lane); };
       decltype(load(0)) loaded[AT_ONCE] = {};
 #pragma unroll
@@ -106,17 +133,23 @@ struct Council {
     }
   }
 
-  // Rounds alternate between two sets of mailboxes, since a worker may post again before a slow one has
-  // read. Each round rewrites all of its set, so an old tag is never more than two behind and may wrap.
+  template <Topic TOPIC>
   DEVICE Round exchange(Message mine) {
     ++round;
+    Round heard = among_workers(mine);
+    if constexpr (RANKS > 1) {
+      return among_ranks(heard.summary<TOPIC>());
+    }
+    return heard;
+  }
+
+  // Rounds alternate between two sets of mailboxes, since a worker may post again before a slow one has
+  // read. Each round rewrites all of its set, so an old tag is never more than two behind and may wrap.
+  DEVICE Round among_workers(Message mine) {
     u16 tag = round;
     int set = (2 * row + round % 2) * WORKERS * 2;
     if (me.lane < 2) {
-      u64 low = me.lane ? mine.fields[2] : mine.fields[0];
-      u64 high = me.lane ? mine.fields[3] : mine.fields[1];
-      ulonglong2* target = me.mailbox<ulonglong2>(task.target) + set + 2 * blockIdx.x + me.lane;
-      ptx::post(target, {low << 16 | tag, high << 16 | tag});
+      ptx::post(me.mailbox<ulonglong2>(task.target) + set + 2 * worker() + me.lane, mine.half(me.lane, tag));
     }
     ulonglong2 words[2 * Round::PER_LANE];
     const ulonglong2* source = me.mailbox<ulonglong2>(task.source) + set + 2 * me.lane;
@@ -125,10 +158,23 @@ struct Council {
     Round heard;
 #pragma unroll
     for (int i = 0; i < Round::PER_LANE; ++i) {
-      ulonglong2 low = words[2 * i];
-      ulonglong2 high = words[2 * i + 1];
-      heard.messages[i] = {{low.x >> 16, low.y >> 16, high.x >> 16, high.y >> 16}};
+      heard.messages[i] = Message::from(words[2 * i], words[2 * i + 1]);
     }
     return heard;
+  }
+
+  // Worker 0 speaks for its rank, and only once all its workers have: so they have read the round before.
+  DEVICE Round among_ranks(Message ours) {
+    static_assert(2 * RANKS <= LANES, "a lane posts each half of each rank's copy");
+    constexpr int HALF_WORDS = MESSAGE_WORDS / 2;
+    u16 tag = round;
+    u32 set = task.exchange + (2 * row + round % 2) * MESSAGE_WORDS;
+    if (worker() == 0 && me.lane < 2 * RANKS) {
+      post_to_rank(me.args, me.lane / 2, set + me.lane % 2 * HALF_WORDS, ours.half(me.lane % 2, tag));
+    }
+    ulonglong2 words[2];
+    me.receive(words, me.lane < RANKS ? 0b11 : 0, tag,
+               [&](int half) { return InboxAddress<ulonglong2>(me.args, me.lane, set + half * HALF_WORDS); });
+    return {{Message::from(words[0], words[1])}};
   }
 };

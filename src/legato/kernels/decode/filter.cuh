@@ -47,7 +47,7 @@ DEVICE u32 top_k_floor(Council& council, u32 k, u32 low, u32 high) {
     for (int i = 0; i < PIVOTS / 2; ++i) {
       mine.fields[i] = u64(ptx::warp_add(counts[2 * i + 1])) << COUNT_BITS | ptx::warp_add(counts[2 * i]);
     }
-    Round heard = council.exchange(mine);
+    Round heard = council.exchange<Topic::COUNTS>(mine);
 #pragma unroll
     for (int i = 0; i < PIVOTS; ++i) {
       u64 both = heard.join_in_lane(i / 2, [](u64 a, u64 b) { return a + b; });
@@ -59,7 +59,7 @@ DEVICE u32 top_k_floor(Council& council, u32 k, u32 low, u32 high) {
   return low;
 }
 
-// `votes` tell each worker's best candidate and its highest key.
+// `votes` tell each speaker's best candidate and its highest key.
 DEVICE Candidate filter(Council& council, const Round& votes, Candidate winner) {
   const RowArguments& draw = council.me.args.rows[council.row];
   u32 top_key = votes.highest(2);
@@ -80,7 +80,8 @@ DEVICE Candidate filter(Council& council, const Round& votes, Candidate winner) 
       // A lane meets its tokens in ascending order, so a tie keeps the lowest.
       next = candidate.key >= above && candidate.score > next.score ? candidate : next;
     });
-    Round heard = council.exchange(Message::about(best_of_warp(next), add_lanes(mass_above), add_lanes(mass_kept)));
+    Message mine = Message::about(best_of_warp(next), add_lanes(mass_above), add_lanes(mass_kept));
+    Round heard = council.exchange<Topic::TOTALS>(mine);
     bool in_nucleus = float(heard.sum(2)) < draw.top_p * float(heard.sum(3));
     next = heard.best();
     if ((winner.key >= floor && in_nucleus) || next.score == 0) {

@@ -11,20 +11,29 @@ constexpr int KEY_WIDTH = KV_HEADS * HEAD_DIM;
 constexpr int QKV_WIDTH = QUERY_WIDTH + 2 * KEY_WIDTH;
 
 // The mean squares of all a row's queries and of all its keys, for a norm that spans the heads.
+// Those of all ranks count. Replicating every KV head alike leaves the mean as it is.
 DEVICE float2 whole_mean_squares(Consumer& me, const Task& task, int row) {
   constexpr int AT_ONCE = 4;
-  const uint4* source = me.mailbox<uint4>(task.source + row * QKV_WIDTH) + threadIdx.x;
+  constexpr u32 NORMED_WIDTH = QUERY_WIDTH + KEY_WIDTH;
+  auto address_of = [&](u32 column) {
+    if constexpr (RANKS > 1) {
+      u32 offset = task.exchange + row * QKV_WIDTH + column % NORMED_WIDTH;
+      return InboxAddress<uint4>(me.args, column / NORMED_WIDTH, offset);
+    } else {
+      return me.mailbox<uint4>(task.source + row * QKV_WIDTH + column);
+    }
+  };
   float2 squares = {};
 #pragma unroll 1
-  for (int start = 0; start < QUERY_WIDTH + KEY_WIDTH; start += AT_ONCE * 4 * CONSUMERS) {
-    int column = start + 4 * threadIdx.x;
+  for (int start = 0; start < RANKS * NORMED_WIDTH; start += AT_ONCE * 4 * CONSUMERS) {
+    auto column_at = [&](int i) -> u32 { return start + 4 * (threadIdx.x + i * CONSUMERS); };
     uint4 words[AT_ONCE];
-    u32 wanted = low_bits((QUERY_WIDTH + KEY_WIDTH - column + 4 * CONSUMERS - 1) / (4 * CONSUMERS));
-    me.receive(words, wanted, me.tag(task.source_tag), [&](int i) { return source + start / 4 + i * CONSUMERS; });
+    u32 wanted = low_bits((int(RANKS * NORMED_WIDTH - column_at(0)) + 4 * CONSUMERS - 1) / (4 * CONSUMERS));
+    me.receive(words, wanted, me.tag(task.source_tag), [&](int i) { return address_of(column_at(i)); });
 #pragma unroll
     for (int i = 0; i < AT_ONCE; ++i) {
       float sum = add_squares(0.0f, activations(words[i]));
-      bool is_query = column + i * 4 * CONSUMERS < QUERY_WIDTH;
+      bool is_query = (RANKS > 1 ? column_at(i) % NORMED_WIDTH : column_at(i)) < QUERY_WIDTH;
       squares = {squares.x + (is_query ? sum : 0.0f), squares.y + (is_query ? 0.0f : sum)};
     }
   }
@@ -39,7 +48,7 @@ DEVICE float2 whole_mean_squares(Consumer& me, const Task& task, int row) {
   for (int warp = 0; warp < CONSUMER_WARPS; ++warp) {
     squares = {squares.x + me.shared.qk_squares[warp].x, squares.y + me.shared.qk_squares[warp].y};
   }
-  return {squares.x * (1.0f / QUERY_WIDTH), squares.y * (1.0f / KEY_WIDTH)};
+  return {squares.x * (1.0f / (RANKS * QUERY_WIDTH)), squares.y * (1.0f / (RANKS * KEY_WIDTH))};
 }
 
 DEVICE float4 normed_by(float4 v, float scale, uint2 gain_pairs) {

@@ -1,8 +1,8 @@
 // The oracle's compile-time variants. With TRACE and JITTER off, nothing here leaves an instruction.
 #pragma once
 #include "decode/noise.cuh"
+#include "decode/ranks.cuh"
 #include "decode/shared.cuh"
-#include "ptx/memory.cuh"
 
 // Times each task in each consumer warp. Every step overwrites the one before it. Moments come from
 // the common clock, since each SM's own drifts; the waits for tiles are too short for it.
@@ -58,7 +58,7 @@ struct Tracer {
     if constexpr (TRACE) {
       if (threadIdx.x == 0) {
         ulonglong2 clocks = {ptx::nanoseconds(), ptx::long_cycles()};
-        ptx::write(reinterpret_cast<ulonglong2*>(args.trace_clocks) + 2 * blockIdx.x + which, clocks);
+        ptx::write(reinterpret_cast<ulonglong2*>(args.trace_clocks) + 2 * worker() + which, clocks);
       }
     }
   }

@@ -7,6 +7,7 @@
 #include "decode/project.cuh"
 #include "decode/route.cuh"
 #include "decode/sample.cuh"
+#include "decode/sum.cuh"
 
 // Each of the three warpgroups starts with 168 a thread.
 constexpr int CONSUMER_REGISTERS = 232;
@@ -37,8 +38,8 @@ struct SpreadRecord {
 // Calls run(task, step, record) on this worker's tasks, step after step, until it returns true.
 template <class Record, class Run>
 DEVICE void walk_queue(const Arguments& args, Watchdog& watchdog, Run run) {
-  int begin = ptx::read(args.queue_starts + blockIdx.x);
-  int end = ptx::read(args.queue_starts + blockIdx.x + 1);
+  int begin = ptx::read(args.queue_starts + worker());
+  int end = ptx::read(args.queue_starts + worker() + 1);
   Record next(args.tasks + begin);
 #pragma unroll 1
   for (int step = 0; step < args.steps; ++step) {
@@ -84,6 +85,8 @@ DEVICE void consume(const Arguments& args, Shared& shared, int warp) {
     me.tracer.begin_task();
     if (is_projection(task.op)) {
       project(me, task);
+    } else if (RANKS > 1 && is_sum(task.op)) {
+      sum_ranks(me, task);
     } else if (task.op == Op::ATTEND) {
       attend(me, task);
     } else if (task.op == Op::MERGE) {
@@ -109,7 +112,8 @@ DEVICE void consume(const Arguments& args, Shared& shared, int warp) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) decode(const __grid_constant__ Arguments args) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) decode(const __grid_constant__ Launch launch) {
+  const Arguments& args = own_arguments(launch);
   Shared& shared = *reinterpret_cast<Shared*>(ptx::shared_memory());
   if (threadIdx.x == 0) {
     for (int slot = 0; slot < SLOTS; ++slot) {

@@ -3,7 +3,7 @@
 #include "decode/consumer.cuh"
 #include "decode/noise.cuh"
 
-constexpr int PADDED_VOCAB = (VOCAB + BLOCK_ROWS - 1) / BLOCK_ROWS * BLOCK_ROWS;
+constexpr int PADDED_VOCAB = (RANKS * VOCAB_SHARE + BLOCK_ROWS - 1) / BLOCK_ROWS * BLOCK_ROWS;
 constexpr int MASK_WORDS = (PADDED_VOCAB + MASK_WORD_TOKENS - 1) / MASK_WORD_TOKENS;
 
 // RowState::flags
@@ -24,8 +24,9 @@ DEVICE Candidate best_of_warp(Candidate mine) {
   return {score, token, ptx::warp_max(mine.score == score && mine.token == token ? mine.key : 0)};
 }
 
+// To be indexed by the tokens of this rank.
 DEVICE float* logits_of(const Consumer& me, int row) {
-  return me.args.logits + u64(me.step) * me.args.logits_stride + row * VOCAB;
+  return me.args.logits + u64(me.step) * me.args.logits_stride + row * VOCAB_SHARE - first_token(me.args);
 }
 
 // These two hold a pair of words for each token.
@@ -37,7 +38,7 @@ DEVICE u32* adjustments_of(const Consumer& me, int row) {
 
 // One thread of each worker calls this, and the worker that has the token in HEAD counts it.
 DEVICE void count_occurrence(const Consumer& me, const Task& task, int row, int token) {
-  if (u32(token - task.first * BLOCK_ROWS) < task.count * BLOCK_ROWS) {
+  if (u32(token - first_token(me.args) - task.first * BLOCK_ROWS) < task.count * BLOCK_ROWS) {
     u32* history = adjustments_of(me, row) + 2 * token;
     ptx::write(history, ptx::read_back(history) + 1);
   }

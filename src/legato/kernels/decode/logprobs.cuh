@@ -21,7 +21,7 @@ DEVICE void report_logprobs(Council& council, u32 sampled) {
   int ranks = me.args.rows[council.row].logprobs;
   u32* out = me.args.logprobs_out + (me.step * row_count(me.args) + council.row) * LOGPROB_WORDS;
   auto tell = [&](int word, u32 value) {
-    if (blockIdx.x == 0 && me.lane == 0) {
+    if (worker() == 0 && me.lane == 0) {
       ptx::post<ptx::Scope::SYSTEM>(out + word, value);
     }
   };
@@ -40,7 +40,8 @@ DEVICE void report_logprobs(Council& council, u32 sampled) {
       mass += rank == 1 && bits ? mass_of(ordered_value(bits), top) : 0;
       sampled_bits |= token == sampled ? bits : 0;
     });
-    Round heard = council.exchange(Message::about(best_of_warp(next), add_lanes(mass), ptx::warp_or(sampled_bits)));
+    Message mine = Message::about(best_of_warp(next), add_lanes(mass), ptx::warp_or(sampled_bits));
+    Round heard = council.exchange<Topic::TOTALS>(mine);
     if (rank == 1) {
       log_total = logf(float(heard.sum(2)) * (1.0f / MASS_OF_TOP));
       tell(0, __float_as_uint(ordered_value(heard.any(3)) - top - log_total));

@@ -15,7 +15,7 @@ struct Text {
   DEVICE Text(const Consumer& me, int sequence) {
     const RowArguments& own = me.args.rows[sequence * me.args.depth];
     given = me.args.inputs + own.text;
-    added = me.args.added_text + (blockIdx.x * Drafts::SEQUENCES + sequence) * SPECULATED_TOKENS;
+    added = me.args.added_text + (worker() * Drafts::SEQUENCES + sequence) * SPECULATED_TOKENS;
     given_length = own.text_length;
     length = given_length + me.shared.drafts.gained[sequence];
   }

@@ -7,6 +7,10 @@
 // An activation: bf16 above, the tag below.
 DEVICE u32 activation_word(float value, u32 tag) { return ptx::pack_bf16(0.0f, value) | tag; }
 
+DEVICE uint2 activation_words(float2 values, u32 tag) {
+  return {activation_word(values.x, tag), activation_word(values.y, tag)};
+}
+
 DEVICE uint4 activation_words(float4 values, u32 tag) {
   return {activation_word(values.x, tag), activation_word(values.y, tag), activation_word(values.z, tag),
           activation_word(values.w, tag)};

@@ -83,7 +83,7 @@ struct Producer {
       }
     }
     ptx::arrive_expecting(shared.full[next.slot], first.bytes + second.bytes);
-    if (!SPECULATIVE || first.bytes) {
+    if (!(SPECULATIVE || SPLITS_EXPERTS) || first.bytes) {
       ptx::bulk_copy(shared.ring[next.slot], first.source, first.bytes, shared.full[next.slot], policy);
     }
     if (second.bytes) {
@@ -185,6 +185,10 @@ struct Producer {
   // The one point where the weight stream depends on an activation. The consumers cannot route again
   // before they have used tiles that follow this wait, so no phase is missed.
   DEVICE void await_routing() {
+    if constexpr (SPLITS_EXPERTS) {
+      // The last routing may have given this worker no tile, so an empty one says that it is done with.
+      fill_slot({});
+    }
     wait_for_consumers([&] { return ptx::try_wait(shared.routed, routing_parity); });
     routing_parity ^= 1;
   }

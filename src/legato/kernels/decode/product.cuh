@@ -50,7 +50,10 @@ struct Product {
     }
   }
 
-  DEVICE int used() const { return WIDTH == 1 ? CHOSEN : routing.used; }
+  DEVICE int used() const { return WIDTH == 1 && !SPLITS_EXPERTS ? CHOSEN : routing.used; }
+
+  // Other ranks may hold most or all of the chosen experts.
+  DEVICE bool is_empty() const { return first == end || chunks == 0; }
 
   DEVICE int expert_of_block(u32 block) const { return routing.experts[block / EXPERT_BLOCKS]; }
 

@@ -2,6 +2,7 @@
 #pragma once
 #include "decode/logits.cuh"
 #include "decode/multiply.cuh"
+#include "decode/sum.cuh"
 
 static_assert(GROUP_ROWS <= 2 * LANES, "a lane finishes one pair of outputs");
 
@@ -32,6 +33,9 @@ DEVICE float swiglu(float2 gate_and_up) {
 DEVICE void finish_pair(Consumer& me, const Task& task, const Product& product, int row, u32 output, float2 y) {
   if (task.op == Op::QKV) {
     me.send_tagged(task, row, output, y);
+    if (RANKS > 1 && QK_NORM_WHOLE && output < (HEADS + KV_HEADS) * HEAD_DIM) {
+      post_to_every_rank(me.args, task.exchange + row * task.pitch + output, activation_words(y, me.tag(task.target_tag)));
+    }
   } else if (task.op == Op::GATE_UP) {
     me.send(task, row, output / 2, swiglu(y));
   } else if (HAS_EXPERTS && task.op == Op::ROUTER) {
@@ -43,16 +47,22 @@ DEVICE void finish_pair(Consumer& me, const Task& task, const Product& product, 
     if (slot != Routing::NOT_CHOSEN) {
       me.send(task, row, slot * EXPERT_PITCH + output / 2 % EXPERT_WIDTH, swiglu(y) * routing.weights[row][slot]);
     }
+  } else if constexpr (RANKS > 1) {
+    post_terms(me, task, row, output, y);
   } else {
-    float2& residual = *reinterpret_cast<float2*>(me.shared.residual[row] + output - task.first * BLOCK_ROWS);
-    y = {fmaf(y.x, RESIDUAL_SCALE, residual.x), fmaf(y.y, RESIDUAL_SCALE, residual.y)};
-    residual = y;
-    me.send(task, row, output, y);
+    add_to_stream(me, task, row, output, y);
   }
 }
 
 DEVICE void project(Consumer& me, const Task& task) {
   Product product(task, me.shared.routing);
+  if (SPLITS_EXPERTS && product.is_empty()) {
+    // Nobody would wait for this task, so it must not read its input.
+    if (product.joins_experts) {
+      me.for_own_rows([&](int row) { post_zero_terms(me, task, row); });
+    }
+    return;
+  }
   Input input(me, task, product);
   // The first tiles are decoded while the input is on its way.
   TilePair pair = {};
@@ -77,7 +87,7 @@ DEVICE void project(Consumer& me, const Task& task) {
       float2 y = finishes ? add_warps(me, row, task.gain != NONE) : float2{};
       y = {y.x + ptx::low_bf16(bias), y.y + ptx::high_bf16(bias)};
       if (task.op == Op::HEAD) {
-        offer_logits(me, row, output, y, finishes);
+        offer_logits(me, row, first_token(me.args) + output, y, finishes);
       } else if (finishes) {
         finish_pair(me, task, product, row, output, y);
       }

@@ -51,19 +51,27 @@ DEVICE void choose_experts(Consumer& me, const Task& task, int row) {
     own_expert = me.lane == rank ? chosen : own_expert;
     own_key = me.lane == rank ? best : own_key;
   }
-  int slot = 0;
+  bool holds_choice = me.lane < CHOSEN;
+  u32 first_held = SPLITS_EXPERTS ? me.args.rank * HELD_EXPERTS : 0;
+  u32 held_expert = own_expert - first_held;
+  bool is_held = holds_choice && (!SPLITS_EXPERTS || held_expert < HELD_EXPERTS);
+  int place = 0;  // among all the chosen
 #pragma unroll
   for (int rank = 0; rank < CHOSEN; ++rank) {
-    slot += u32(ptx::shuffle(own_expert, rank)) < own_expert;
+    place += u32(ptx::shuffle(own_expert, rank)) < own_expert;
   }
-  bool holds_choice = me.lane < CHOSEN;
+  int slot = place - (SPLITS_EXPERTS ? __popc(ptx::ballot(holds_choice && own_expert < first_held)) : 0);
   if constexpr (WIDTH == 1) {
     // Memory is idle until the producer hears of this, so the weights wait.
-    if (holds_choice) {
-      routing.experts[slot] = own_expert;
+    if (is_held) {
+      routing.experts[slot] = held_expert;
     }
+    int used = SPLITS_EXPERTS ? __popc(ptx::ballot(is_held)) : CHOSEN;
     ptx::sync_warp();
     if (me.lane == 0) {
+      if constexpr (SPLITS_EXPERTS) {
+        routing.used = used;
+      }
       ptx::arrive(me.shared.routed);
     }
   }
@@ -81,13 +89,13 @@ DEVICE void choose_experts(Consumer& me, const Task& task, int row) {
   weight *= ptx::reciprocal(sum_lanes<LANES>(total));
   // Other lanes cleared these slots.
   ptx::sync_warp();
-  if (holds_choice) {
-    routing.slots[row][own_expert] = slot;
+  if (is_held) {
+    routing.slots[row][held_expert] = slot;
     routing.weights[row][slot] = weight;
-    if (me.args.routes && task.first == 0) {
-      int place = (me.step * LAYERS + task.layer) * row_count(me.args) + row;
-      ptx::write(me.args.routes + place * CHOSEN + slot, int(own_expert));
-    }
+  }
+  if (holds_choice && me.args.routes && task.first == 0) {
+    int routed_row = (me.step * LAYERS + task.layer) * row_count(me.args) + row;
+    ptx::write(me.args.routes + routed_row * CHOSEN + place, int(own_expert));
   }
 }
 
@@ -117,6 +125,11 @@ DEVICE void list_experts(Consumer& me) {
 }
 
 DEVICE void route(Consumer& me, const Task& task) {
+  if constexpr (SPLITS_EXPERTS) {
+    // The producer and every warp are done with the last routing, even if it gave them no work.
+    me.release(me.take_tile());
+    me.sync();
+  }
   me.for_own_rows([&](int row) { choose_experts(me, task, row); });
   if constexpr (WIDTH > 1) {
     // Every row has chosen, and every warp is done with the last layer's list.

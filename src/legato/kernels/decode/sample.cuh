@@ -58,7 +58,8 @@ DEVICE bool sample_row(Consumer& me, const Task& task, int row, bool gave_up) {
   const RowArguments& draw = args.rows[row];
   RowState& state = me.shared.rows[row];
   Council council{me, task, row, state.round};
-  Round votes = council.exchange(Message::about(state.best, state.top_key, state.flags | (gave_up ? GAVE_UP : 0)));
+  Message mine = Message::about(state.best, state.top_key, state.flags | (gave_up ? GAVE_UP : 0));
+  Round votes = council.exchange<Topic::VOTES>(mine);
   me.tracer.got_inputs();
   Candidate winner = votes.best();
   u32 flags = votes.any(3);
@@ -78,7 +79,7 @@ DEVICE bool sample_row(Consumer& me, const Task& task, int row, bool gave_up) {
   if (broken) {
     return true;
   }
-  if (!SPECULATIVE && blockIdx.x == 0 && me.lane == 0) {
+  if (!SPECULATIVE && worker() == 0 && me.lane == 0) {
     ptx::post<ptx::Scope::SYSTEM>(args.tokens_out + me.step * row_count(args) + row, drawn);
   }
   if (draw.logprobs != NONE && !fault) {

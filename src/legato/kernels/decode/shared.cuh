@@ -33,9 +33,10 @@ struct RowState {
 };
 
 // One layer's choices. A row's experts are numbered by slot, in ascending order.
+// Where the ranks divide the experts, it lists only those of this rank, and numbers them from its first.
 struct Routing {
   static constexpr u8 NOT_CHOSEN = 0xff;
-  static constexpr int PADDED_EXPERTS = (EXPERTS + LANES - 1) / LANES * LANES;
+  static constexpr int PADDED_EXPERTS = (HELD_EXPERTS + LANES - 1) / LANES * LANES;
   int used;  // how many experts any row chose
   float weights[WIDTH][CHOSEN];
   u16 experts[WIDTH * CHOSEN];  // those, in ascending order

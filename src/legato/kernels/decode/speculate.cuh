@@ -97,7 +97,7 @@ DEVICE bool accept(Consumer& me, const Task& task) {
   int count = min(__ffs(~ptx::ballot(follows) >> (row - rank)) - 1, args.depth);
   bool accepted = live && rank < count;
   int drawn = accepted ? drafts.drawn[row] : live ? TOKEN_REJECTED : TOKEN_UNUSED;
-  if (blockIdx.x == 0 && me.lane < args.row_count) {
+  if (worker() == 0 && me.lane < args.row_count) {
     ptx::post<ptx::Scope::SYSTEM>(args.tokens_out + me.step * args.row_count + row, drawn);
   }
   int gained = drafts.gained[sequence] + count;

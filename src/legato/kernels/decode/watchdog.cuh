@@ -3,9 +3,10 @@
 // A thread that gives up runs on through the step, skipping its waits, so that it still meets every
 // barrier. The step's vote then discards the result and makes everyone leave.
 #pragma once
-#include "generated.cuh"
-#include "ptx/memory.cuh"
+#include "decode/ranks.cuh"
 #include "ptx/sync.cuh"
+
+constexpr int QUIET_TICKS = 2;  // a short wait may span these, and must not pay for a load from the host
 
 struct Watchdog {
   const Arguments& args;
@@ -13,6 +14,8 @@ struct Watchdog {
   u32 place = 0;                 // the step above, the task's index in this worker's queue below
 
   DEVICE bool gave_up() const { return patience == 0; }
+
+  DEVICE bool has_lost_a_rank() const { return ptx::peek<ptx::Scope::SYSTEM>(args.stop_flag + 1); }
 
   DEVICE void enter(int step, int queue_start, int record) {
     place = gave_up() ? place : step << PLACE_BITS | (record - queue_start);
@@ -27,9 +30,10 @@ struct Watchdog {
     while (!ready()) {
       // However long another process held the GPU, that counts as one tick.
       u32 now = ptx::cycles();
-      ticks += (now ^ last) >= TICK_CYCLES;
+      bool ticked = (now ^ last) >= TICK_CYCLES;
+      ticks += ticked;
       last = now;
-      if (ticks > patience) {
+      if (ticks > patience || (RANKS > 1 && ticked && ticks > QUIET_TICKS && has_lost_a_rank())) {
         patience = 0;
         return;
       }
@@ -40,7 +44,7 @@ struct Watchdog {
   // Tells the host where this thread gave up, if it did. The complement keeps the earliest place.
   DEVICE void report() const {
     if (gave_up()) {
-      ptx::post_max(args.stalls + blockIdx.x, ~place);
+      ptx::post_max(args.stalls + worker(), ~place);
     }
   }
 };

@@ -32,7 +32,11 @@ DEVICE void write(T* address, T value) {
 
 // `post` and `peek` cross SMs with no fence. Each element of a vector is atomic and nothing more
 // is ordered, so each element must carry its own proof of freshness.
-enum class Scope { GPU, SYSTEM };
+enum class Scope {
+  GPU,
+  RANKS,   // other GPUs
+  SYSTEM,  // the host. The instructions are those of RANKS, but the emulator tells them apart.
+};
 
 template <Scope SCOPE = Scope::GPU>
 DEVICE void post(u32* address, u32 word) {
@@ -54,9 +58,15 @@ DEVICE u32 peek(const u32* address) {
   return word;
 }
 
+template <Scope SCOPE = Scope::GPU>
 DEVICE void post(uint2* address, uint2 words) {
-  asm volatile("st.relaxed.gpu.global.v2.u32 [%0], {%1, %2};" ::"l"(address), "r"(words.x), "r"(words.y)
-               : "memory");
+  if constexpr (SCOPE == Scope::GPU) {
+    asm volatile("st.relaxed.gpu.global.v2.u32 [%0], {%1, %2};" ::"l"(address), "r"(words.x), "r"(words.y)
+                 : "memory");
+  } else {
+    asm volatile("st.relaxed.sys.global.v2.u32 [%0], {%1, %2};" ::"l"(address), "r"(words.x), "r"(words.y)
+                 : "memory");
+  }
 }
 
 DEVICE void post(uint4* address, uint4 words) {
@@ -65,12 +75,20 @@ DEVICE void post(uint4* address, uint4 words) {
                : "memory");
 }
 
+template <Scope SCOPE = Scope::GPU>
 DEVICE uint4 peek(const uint4* address) {
   uint4 words;
-  asm volatile("ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
-               : "l"(address)
-               : "memory");
+  if constexpr (SCOPE == Scope::GPU) {
+    asm volatile("ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+                 : "l"(address)
+                 : "memory");
+  } else {
+    asm volatile("ld.relaxed.sys.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+                 : "l"(address)
+                 : "memory");
+  }
   return words;
 }
 

@@ -2,8 +2,6 @@
 
 import random
 
-import torch
-
 from legato.backends.kernel_options import KernelOptions
 from legato.backends.protocol import Row
 from legato.backends.select import (
@@ -11,7 +9,6 @@ from legato.backends.select import (
     choose_backend,
     choose_quantization,
     open_backend,
-    weight_bytes,
 )
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.engine import checks
@@ -45,7 +42,7 @@ def trace_model(
         raise InputError(f"position is {position:,}, and the model's last is {spec.max_positions - 1:,}")
     choice = choice.for_model(spec)
     checkpoint = choose_quantization(choice, checkpoint, quantization)
-    fit_context(spec, context, torch.device(choice.device), weight_bytes(choice, checkpoint))
+    fit_context(choice, checkpoint, context)
 
     pages, steps = pages_for(context), min(STEPS[choice.name], context)
     rows = [Row(context - steps, range(index * pages, (index + 1) * pages)) for index in range(batch)]

@@ -51,7 +51,7 @@ DEVICE void write(float* address, float value) {
   emu::check_not_poison(address, __builtin_bit_cast(u32, value));
 }
 
-enum class Scope { GPU, SYSTEM };
+enum class Scope { GPU, RANKS, SYSTEM };
 
 template <Scope SCOPE = Scope::GPU, class T>
 DEVICE void post(T* address, decltype(T(*address)) words) {

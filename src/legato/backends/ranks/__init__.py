@@ -1,0 +1,1 @@
+"""The ranks of a split model, and how they reach one another."""

@@ -1,0 +1,48 @@
+"""Chooses a device for each rank, and the one backend that all of them can run."""
+
+import re
+from dataclasses import replace
+from itertools import permutations
+
+import torch
+
+from legato.backends.select import BackendChoice, choose_backend
+from legato.checkpoint.spec import Split
+from legato.errors import DeviceError, InputError
+
+
+def place_ranks(device: str, split: Split) -> BackendChoice:
+    """Each rank gets a process, unless `device` is the emulator or a single GPU: those run one launch.
+
+    "auto" and "cuda" take the first GPUs, and a list with commas names each rank's.
+    """
+    names = [name.strip() for name in device.split(",")]
+    if len(names) > 1 and len(names) != split.ranks:
+        raise InputError(f"device names {len(names)} GPUs, but tensor_parallel_size is {split.ranks}")
+    if len(names) > 1 and not all(re.fullmatch("cuda:[0-9]+", name) for name in names):
+        raise InputError(f"a list of devices has the form cuda:0,cuda:1, not {device!r}")
+    first = replace(choose_backend(names[0]), split=split)
+    if split.ranks == 1 or first.name == "emulator":
+        return first
+    if first.device == "cpu":
+        return replace(first, devices=("cpu",) * split.ranks)
+    if device in ("auto", "cuda"):
+        if (count := torch.cuda.device_count()) < split.ranks:
+            raise DeviceError(
+                f"tensor_parallel_size is {split.ranks}, but torch sees {count} GPU{'s' * (count > 1)}; "
+                'to try the ranks on one, name it, as in device="cuda:0"'
+            )
+        names = [f"cuda:{index}" for index in range(split.ranks)]
+    return first if len(names) == 1 else _on_gpus([*map(choose_backend, names)], split)
+
+
+def _on_gpus(choices: list[BackendChoice], split: Split) -> BackendChoice:
+    devices = tuple(choice.device for choice in choices)
+    together = replace(choices[0], split=split, devices=devices)
+    for choice in choices:
+        if choice.name != "cuda":
+            return replace(together, name="torch", reason=f"on {choice.device}, {choice.reason}")
+    for one, other in permutations(dict.fromkeys(devices), 2):
+        if not torch.cuda.can_device_access_peer(one, other):
+            return replace(together, name="torch", reason=f"{one} has no peer access to {other}")
+    return together
