@@ -99,15 +99,21 @@ def open_cuda(locate):
 def assert_verifies(locate):
     """Every check must pass: none may be skipped or not applicable."""
 
-    def run(name, routing="spread", positions=(), quantization=None):
+    def run(name, routing="spread", positions=(), quantization=None, ranks=1, by_experts=False):
         folder, load_format = locate(name, routing)
         start = time.perf_counter()
         report = verify(
-            folder, device="cuda", load_format=load_format, positions=positions, quantization=quantization
+            folder,
+            device="cuda:0",
+            load_format=load_format,
+            positions=positions,
+            quantization=quantization,
+            tensor_parallel_size=ranks,
+            enable_expert_parallel=by_experts,
         )
         print(f"\n{name}: {time.perf_counter() - start:.1f} s")
         print_report(report)
-        assert report.backend == "cuda"
+        assert (report.backend, report.ranks.count) == ("cuda", ranks)
         statuses = {outcome.status for outcome in report.checks.values()}
         assert statuses == {Status.PASSED, *[Status.MEASURED] * (quantization == "fp8")}, report.failures
 

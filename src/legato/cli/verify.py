@@ -26,11 +26,15 @@ def verify(
     load_format: options.LoadFormat = "auto",
     quantization: options.Quantization = None,
     num_sms: options.NumSms = None,
+    tensor_parallel_size: options.TensorParallelSize = 1,
+    enable_expert_parallel: options.EnableExpertParallel = False,
 ) -> None:
     """Check a model's decoding against transformers, and for races.
 
     Exits with 1 if any check fails, naming the first layer and op that departs.
     """
+    options.follow_under_torchrun(tensor_parallel_size)
+
     from legato.oracle import verify as oracle
     from legato.oracle.table import print_report
 
@@ -41,6 +45,8 @@ def verify(
         quantization=quantization,
         kernels=kernels,
         num_sms=num_sms,
+        tensor_parallel_size=tensor_parallel_size,
+        enable_expert_parallel=enable_expert_parallel,
         steps=steps,
         positions=position or (),
         fail_fast=fail_fast,

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from legato.backends.kernel_options import KernelOptions
+from legato.backends.ranks.group import Group
 from legato.backends.select import BackendChoice
 from legato.checkpoint.checkpoint import Checkpoint
 from legato.engine.memory import fit_context
@@ -57,13 +58,15 @@ class Checks:
     ) -> None:
         """`checkpoint` is `original` with the quantization to judge."""
         token_ids = random.Random(0).choices(range(checkpoint.spec.vocab), k=coverage.length)
-        self._open = partial(Subject, choice=choice, options=options, token_ids=token_ids)
+        self._subject_of = partial(Subject, choice=choice, options=options, token_ids=token_ids)
         self._reference = Reference(checkpoint, torch.device(choice.device), token_ids)
         self._choice, self._backend = choice, choice.name
         self._coverage = coverage
         self._checkpoint = checkpoint
         self._original = original
         self._builds: list[Future[Cubin]] = []
+        self._group = Group()  # of the model that is loaded
+        self._sms = "SMs" + " a rank" * (choice.split.ranks > 1)
 
     def __iter__(self) -> Iterator[tuple[str, Callable[[], Outcome]]]:
         yield "build", self._build
@@ -74,6 +77,8 @@ class Checks:
         yield "top-1", self._top1
         if self._checkpoint.spec.experts:
             yield "routing", self._routing
+        if self._choice.split.ranks > 1:
+            yield "ranks agree", self._agreement
         yield "sampling", lambda: check_sampling(self._subject, self._coverage.sampled)
         yield "repetition", self._repetition
         for size in self._coverage.batch_sizes:
@@ -86,12 +91,25 @@ class Checks:
         if self._checkpoint.quantization == "lossless":
             yield "lossless", self._lossless  # last, as it unloads the subject
 
+    @property
+    def lost_a_rank(self) -> bool:
+        return self._group.failure is not None
+
+    def close(self) -> None:
+        self._group.close()
+
+    def _open(self, checkpoint: Checkpoint) -> Subject:
+        subject = self._subject_of(checkpoint)
+        self._group = subject.backend.group
+        return subject
+
     def _build(self) -> Outcome:
         self._subject = self._open(self._checkpoint)
         self._batches = Batches(self._subject, self._coverage)
         if self._backend == "torch":
             return _NO_KERNEL
-        return Outcome(Status.PASSED, f"compiled for {self._subject.backend.program.machine.workers} SMs")
+        workers = self._subject.backend.program.machine.workers
+        return Outcome(Status.PASSED, f"compiled for {workers} {self._sms}")
 
     def _static_check(self) -> Outcome:
         program = self._subject.backend.program
@@ -102,7 +120,8 @@ class Checks:
         programs = [program, *(wider(width=w, speculative=s) for w, s in product(widths[1:], (False, True)))]
         if self._backend == "cuda":
             format, kernels = format_of(self._checkpoint), self._subject.options.kernels
-            self._builds = start_compiling(programs, format, self._coverage.speculations, kernels)
+            shapes = self._coverage.speculations
+            self._builds = start_compiling(programs, format, shapes, kernels, self._group.in_one_launch)
         proofs = list(map(check, programs))
         tasks, waits = sum(proof.tasks for proof in proofs), sum(proof.waits for proof in proofs)
         detail = f"{tasks:,} tasks and {waits:,} waits are safe, at widths {', '.join(map(str, widths))}"
@@ -136,6 +155,14 @@ class Checks:
         runs = {run: (routes, self._expected[run]) for run, (_, routes) in self._plain.items() if routes}
         return check_routing(self._checkpoint, runs)
 
+    def _agreement(self) -> Outcome:
+        run = self._coverage.sampled
+        streams = self._subject.streams(run)
+        if (rank := first_true(differing_bits(streams, streams[0]))) is not None:
+            detail = f"the residual stream of rank {rank} differs from that of rank 0 at position {run[-1]}"
+            return Outcome(Status.FAILED, detail)
+        return Outcome(Status.PASSED, f"all {len(streams)} hold the same bits of the residual stream")
+
     def _repetition(self) -> Outcome:
         self._subject.move_pages()
         for relaunch, how in ((False, "on a rerun"), (True, "across a relaunch")):
@@ -151,9 +178,9 @@ class Checks:
         if self._backend == "torch":
             return _NO_KERNEL
         workers = self._subject.backend.program.machine.workers
-        variants = stress_variants(self._subject.options, self._backend, workers)
+        variants = stress_variants(self._subject.options, self._backend, workers, self._group.size)
         for variant in variants:
-            how = f"with schedule {variant.schedule_seed} on {variant.num_sms or workers} SMs"
+            how = f"with schedule {variant.schedule_seed} on {variant.num_sms or workers} {self._sms}"
             how += " and delays" * variant.jitter
             try:
                 if failure := self._rerun(variant, how) or self._rerun_batches(variant, how):
@@ -161,7 +188,7 @@ class Checks:
             except KernelError as error:
                 raise KernelError(f"{how}: {error}") from error
         counts = ", ".join(map(str, sorted({variant.num_sms or workers for variant in variants})))
-        others = f", and under {len(variants)} schedules on {counts} SMs" * (len(variants) > 1)
+        others = f", and under {len(variants)} schedules on {counts} {self._sms}" * (len(variants) > 1)
         return Outcome(Status.PASSED, f"the same bits with delays injected, alone and in batches{others}")
 
     def _speculation(self, shape: Drafts) -> Outcome:
@@ -174,6 +201,7 @@ class Checks:
         if self._backend == "torch":
             return Outcome(Status.NOT_APPLICABLE, "the torch backend holds bf16")
         packed = self._plain
+        self.close()
         del self._subject, self._batches  # both forms at once may not fit
         gc.collect()
         try:

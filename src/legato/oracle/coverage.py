@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from legato.backends.emulator.backend import MAX_SMS
 from legato.backends.kernel_options import KernelOptions
 from legato.checkpoint.spec import ModelSpec
 from legato.engine import checks
@@ -126,11 +127,12 @@ def _default_edges(spec: ModelSpec) -> set[int]:
     return {SPAN_POSITIONS, *(size for size in windows if SPAN_POSITIONS < size <= _LONGEST_DEFAULT_WINDOW)}
 
 
-def stress_variants(plain: KernelOptions, backend: str, workers: int) -> list[KernelOptions]:
+def stress_variants(plain: KernelOptions, backend: str, workers: int, ranks: int) -> list[KernelOptions]:
     """Builds that must give the plain one's very bits."""
     variants = [replace(plain, jitter=True)]
     if backend == "emulator":
-        others = [count + (count == workers) for count in (_MANY_SMS, 1)]
+        many = min(_MANY_SMS, MAX_SMS // ranks)
+        others = many - (many == workers), 1 + (workers == 1)
         variants = [plain, *(replace(plain, num_sms=count) for count in others), *variants]
     return [replace(options, schedule_seed=seed) for seed, options in enumerate(variants, 1)]
 

@@ -10,7 +10,7 @@ from legato.oracle.routing_check import usable_routes
 from legato.oracle.subject import Subject
 from legato.oracle.taps import Activations
 from legato.oracle.tolerance import MAXIMUM_ALLOWANCE, differing_bits, relative_errors
-from legato.plan.abi import SPAN_POSITIONS, Op
+from legato.plan.abi import SPAN_POSITIONS, SUM_AFTER, Op
 
 _YARDSTICK_POSITIONS = 16
 
@@ -23,7 +23,7 @@ def departure_from_reference(subject: Subject, reference: Reference, run: range)
     head = len(subject.spec.layers), Op.HEAD
     exact, bf16 = (answer.activations | {head: answer.logits} for answer in answers)
     for place, wanted in exact.items():
-        error = relative_errors(ours[place][: wanted.shape[1]], wanted[-1])
+        error = relative_errors(ours[place][:, : wanted.shape[1]], wanted[-1]).max()
         usual = relative_errors(bf16[place], wanted).max()
         if error > MAXIMUM_ALLOWANCE * usual:
             return _departure(subject, run, *place, f"error {error:.1e}, against {usual:.1e} in bf16")
@@ -35,7 +35,7 @@ def departure_in_bits(
 ) -> Departure | None:
     """The first op whose bits differ between two replays of the run's last step."""
     for place, wanted in plain.items():
-        if differing_bits(varied[place], wanted):
+        if differing_bits(varied[place], wanted).any():
             return _departure(subject, run, *place, "its bits differ")
     return None
 
@@ -54,6 +54,8 @@ def _departure(subject: Subject, run: range, layer: int, op: Op, evidence: str) 
     ops, position = [op.name], run[-1]
     if op is Op.EXPERT_GATE_UP:
         ops.append(Op.ROUTE.name)  # whose weights are in the same output
+    if op in SUM_AFTER and subject.backend.group.size > 1:
+        ops.append(SUM_AFTER[op].name)  # only the sum of the ranks' terms is kept
     if op is Op.ATTEND:
         # The same output has passed through MERGE, or depends on cached KV that decode did not write.
         program = subject.backend.program

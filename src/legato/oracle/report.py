@@ -5,6 +5,8 @@ import math
 from dataclasses import asdict, dataclass, field
 from enum import StrEnum
 
+from legato.oracle.ranks import Ranks
+
 
 class Status(StrEnum):
     PASSED = "passed"
@@ -42,6 +44,7 @@ class Report:
     backend: str  # the one that ran, which `device` alone does not settle
     device: str
     reason: str  # for that backend
+    ranks: Ranks
     kernels: str | None  # a changed copy, if one was judged
     checks: dict[str, Outcome]
 

@@ -12,13 +12,16 @@ from torch import Tensor
 from legato.backends.kernel_backend import KernelBackend
 from legato.backends.kernel_options import KernelOptions
 from legato.backends.protocol import Row
+from legato.backends.ranks.group import mirrored
 from legato.backends.select import BackendChoice, open_backend
 from legato.backends.torch_backend import TorchBackend
 from legato.checkpoint.checkpoint import Checkpoint
+from legato.checkpoint.spec import ExpertsSpec
 from legato.engine.pages import pages_for
 from legato.ops.kv_cache import page_slots
-from legato.oracle.activations import from_mailboxes, from_observer
+from legato.oracle.activations import from_mailboxes, from_observer, last_streams
 from legato.oracle.routing_check import Routes
+from legato.oracle.shares import join_shares
 from legato.oracle.taps import Activations
 from legato.plan.abi import MAX_ROWS, PAGE_POSITIONS, Op
 
@@ -59,8 +62,7 @@ class Subject:
         if self._prefilled and self._prefilled.position == start:
             poison_kv(backend, self._prefilled)
             return self._prefilled
-        for layer in backend.kv.data:
-            layer.fill_(math.nan)
+        _poison_pool(backend)
         self._routes.fill_(-1)
         self._random.shuffle(self._pool)
         pages = self._pool[: pages_for(len(self.token_ids))]
@@ -71,7 +73,7 @@ class Subject:
 
     def branch(self, positions: Sequence[int], variant: KernelOptions | None = None) -> list[Row]:
         """Rows that go on from these positions. They share whole pages, and each has a copy of its last."""
-        trunk, kv = self.begin(len(self.token_ids), variant).pages, self.backend.kv
+        trunk = self.begin(len(self.token_ids), variant).pages
         spare = iter(self._pool[len(trunk) :])
         rows, sources, copies = [], [], []
         for position in positions:
@@ -80,9 +82,7 @@ class Subject:
             rows.append(Row(position, [*trunk[:whole], *own]))
             sources.append(page_slots(trunk[whole:], rest))
             copies.append(page_slots(own, rest))
-        source, copy = (torch.cat(slots).to(self.backend.device) for slots in (sources, copies))
-        for layer in range(len(self.spec.layers)):
-            kv.write(layer, copy, *kv.read(layer, source))
+        _copy_kv(self.backend, torch.cat(sources), torch.cat(copies))
         poison_kv(self.backend, *rows)
         return rows
 
@@ -103,20 +103,43 @@ class Subject:
         return Routes(self._routes[: run.stop].clone(), experts.count) if experts else None
 
     def activations(self, run: range, variant: KernelOptions | None = None) -> Activations:
-        """What each op handed on in the run's last step. HEAD hands on the logits."""
+        """What each op handed on in the run's last step, as [copy, width]. HEAD hands on the logits."""
         return self.replay(lambda options: self.logits(run, options)[-1], variant)
+
+    def streams(self, run: range) -> Tensor:
+        """[rank, width]: the residual stream that each rank hands to HEAD in the run's last step."""
+        if isinstance(self.backend, TorchBackend):
+            down = Op.EXPERT_DOWN if isinstance(self.spec.layers[-1].mlp, ExpertsSpec) else Op.DOWN
+            return self.activations(run)[len(self.spec.layers) - 1, down]
+        self.logits(run)
+        return last_streams(self.backend)
 
     def replay(
         self, last_logits: Callable[[KernelOptions], Tensor], variant: KernelOptions | None, row: int = 0
     ) -> Activations:
         """The activations of `row` in the last step that `last_logits` runs with the given options."""
         options = replace(variant or self.options, keep_activations=True)
-        if isinstance(self.backend, TorchBackend):
-            return from_observer(self.backend, lambda: last_logits(options))
-        logits = last_logits(options)
-        return from_mailboxes(self.backend.variant, row) | {(len(self.spec.layers), Op.HEAD): logits}
+        backend, share = self.backend, self.backend.program.spec
+        if isinstance(backend, TorchBackend):
+            return join_shares(from_observer(backend, lambda: last_logits(options)), self.spec, share)
+        head = {(len(self.spec.layers), Op.HEAD): last_logits(options)[None]}
+        return join_shares(from_mailboxes(backend, row), self.spec, share) | head
 
 
+@mirrored
+def _poison_pool(backend: KernelBackend | TorchBackend) -> None:
+    for layer in backend.kv.data:
+        layer.fill_(math.nan)
+
+
+@mirrored
+def _copy_kv(backend: KernelBackend | TorchBackend, sources: Tensor, copies: Tensor) -> None:
+    sources, copies = sources.to(backend.device), copies.to(backend.device)
+    for layer in range(len(backend.program.spec.layers)):
+        backend.kv.write(layer, copies, *backend.kv.read(layer, sources))
+
+
+@mirrored
 def poison_kv(backend: KernelBackend | TorchBackend, *rows: Row) -> None:
     """Fill each row's KV with NaN from its position on, so that an early read finds no earlier run's."""
     unwritten = (page_slots(row.pages, len(row.pages) * PAGE_POSITIONS)[row.position :] for row in rows)

@@ -17,6 +17,8 @@ def print_report(report: Report) -> None:
     kernels = f", kernels from {report.kernels}" * bool(report.kernels)
     console.print(f"{report.model}{weights}{kernels}", soft_wrap=True)
     console.print(f"{report.backend} backend on {report.device}: {report.reason}", soft_wrap=True)
+    if report.ranks.count > 1:
+        console.print(str(report.ranks), soft_wrap=True)
 
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     table.add_column("Check", no_wrap=True)

@@ -2,19 +2,22 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 
 import torch
 
 from legato.backends.kernel_options import KernelOptions
-from legato.backends.select import check_quantization, choose_backend, choose_quantization
+from legato.backends.ranks.placement import place_ranks
+from legato.backends.select import check_quantization, choose_quantization
 from legato.checkpoint.checkpoint import open_checkpoint
-from legato.engine.checks import integer
+from legato.engine.checks import integer, split
 from legato.engine.memory import explain_out_of_memory, fit_context
-from legato.errors import InputError, KernelError
+from legato.errors import DeviceError, InputError, KernelError
 from legato.jit.sources import read_sources
 from legato.oracle.checks import STATIC_CHECK, Checks
 from legato.oracle.coverage import choose_coverage
+from legato.oracle.ranks import Ranks
 from legato.oracle.report import Outcome, Report, Status
 from legato.plan.check.table import UnsafeProgramError
 
@@ -27,13 +30,15 @@ def verify(
     quantization: str | None = None,
     kernels: Path | None = None,
     num_sms: int | None = None,
+    tensor_parallel_size: int = 1,
+    enable_expert_parallel: bool = False,
     steps: int | None = None,
     positions: Sequence[int] = (),
     fail_fast: bool = False,
 ) -> Report:
     """Run every check. Whatever is wrong with the kernel is in the Report; a wrong argument raises."""
     options = KernelOptions(None if num_sms is None else integer("num_sms", num_sms, 1), kernels=kernels)
-    choice = choose_backend(device)
+    choice = place_ranks(device, split(tensor_parallel_size, enable_expert_parallel))
     check_quantization(quantization)
     read_sources(kernels)  # a wrong folder should fail before a download
     original = open_checkpoint(model, load_format)
@@ -46,8 +51,9 @@ def verify(
         )
     coverage = choose_coverage(checkpoint.spec, choice.name, steps, positions)
     fit_context(choice, checkpoint, coverage.length)
-    with explain_out_of_memory("verifying the model"):
-        outcomes = _run(Checks(checkpoint, original, choice, options, coverage), fail_fast)
+    checks = Checks(checkpoint, original, choice, options, coverage)
+    with explain_out_of_memory("verifying the model"), closing(checks):
+        outcomes = _run(checks, fail_fast)
     copy = None if kernels is None else str(kernels)
     return Report(
         checkpoint.name,
@@ -56,6 +62,7 @@ def verify(
         choice.name,
         choice.device,
         choice.reason,
+        Ranks.of(choice),
         copy,
         outcomes,
     )
@@ -70,6 +77,11 @@ def _run(checks: Checks, fail_fast: bool) -> dict[str, Outcome]:
             # The planner runs the checker too, so an unsafe program already stops the build.
             blamed = STATIC_CHECK if isinstance(error, UnsafeProgramError) else name
             outcomes[blamed] = Outcome(Status.FAILED, str(error))
+            break
+        except DeviceError as error:
+            if not checks.lost_a_rank:
+                raise
+            outcomes[name] = Outcome(Status.FAILED, str(error))  # which is how another rank's fault arrives
             break
         if fail_fast and outcomes[name].status is Status.FAILED:
             break
