@@ -190,15 +190,15 @@ def wrong_pitch(mutant):
         mutant.edit_all(lambda other: other[:2] == task[:2], pitch=task.pitch)
 
 
-def rerank(mutant, op, layer):
+def renumber_turns(mutant, op, layer):
     tasks = mutant.find(lambda task: task[:2] == (op, layer))
-    for rank, (queue, i) in enumerate(tasks):
-        queue[i] = queue[i]._replace(first=rank, count=len(tasks))
+    for turn, (queue, i) in enumerate(tasks):
+        queue[i] = queue[i]._replace(first=turn, count=len(tasks))
 
 
 def missing_route(mutant):
     queue, i = mutant.pick(lambda task: task.op is Op.ROUTE)
-    rerank(mutant, *queue.pop(i)[:2])
+    renumber_turns(mutant, *queue.pop(i)[:2])
 
 
 def misplaced_route(mutant):
@@ -206,16 +206,16 @@ def misplaced_route(mutant):
     queue.insert(i + mutant.rng.choice([-2, -1, 1, 2]), queue.pop(i))
 
 
-def wrong_rank(mutant):
+def wrong_turn(mutant):
     field = mutant.rng.choice(["first", "count"])
     mutant.nudge(field, [-1, 1], lambda task: task.op in (Op.ROUTE, Op.EXPERT_GATE_UP))
 
 
-def fewer_ranks(mutant):
+def fewer_shares(mutant):
     """A worker leaves the experts' gates to the others."""
     queue, i = mutant.pick(lambda task: task.op is Op.EXPERT_GATE_UP)
     task = queue.pop(i)
-    rerank(mutant, task.op, task.layer)
+    renumber_turns(mutant, task.op, task.layer)
     if signals(task):
         recount(mutant, task.signal, mutant.rng.choice([0, -1]))
 
@@ -244,7 +244,7 @@ def uncounted_seal(mutant):
 
 SPECULATIVE_MUTATIONS = [early_seal, miscounted_seal, uncounted_seal]
 COUNTER_MUTATIONS = [dropped_signal, early_signal, wrong_arrivals, wrong_counter, shared_counter, wrong_pitch]
-EXPERT_MUTATIONS = [missing_route, misplaced_route, wrong_rank, fewer_ranks]
+EXPERT_MUTATIONS = [missing_route, misplaced_route, wrong_turn, fewer_shares]
 MUTATIONS = [
     dropped_wait,
     wrong_tag,

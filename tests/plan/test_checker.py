@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from plan.mutations import Mutant, recount, rerank, seals
+from plan.mutations import Mutant, recount, renumber_turns, seals
 from plan.shapes import programs, shape
 
 from legato.errors import KernelError
@@ -195,7 +195,7 @@ def test_residual_rows_cannot_move(mutant):
         (Op.QKV, {"first": -1}, r"QKV of layer 1 \[-1:0\] on SM \d+ reaches outside the 24 blocks"),
         (Op.MERGE, {"count": 0}, "no task does head 0 of MERGE of layer 1"),
         (Op.DOWN, {"layer": 2}, r"DOWN of layer 2 \[0:1\] on SM 0 is no part of this model"),
-        (Op.DOWN, {"op": 14}, "the kernel has no op 14"),
+        (Op.DOWN, {"op": len(Op)}, f"the kernel has no op {len(Op)}"),
         (Op.DOWN, {"weights": 2**31}, "does not fit 32 bits"),
         (Op.DOWN, {"tiles_low": 64}, r"DOWN of layer 1 \[0:1\] on SM 0 sets tiles_low"),
         (Op.DOWN, {"tiles_high": 1}, "sets tiles_high"),
@@ -238,8 +238,12 @@ def test_a_wrong_constant_is_named(mutant, fields, message):
         (Op.QKV, {"signal": 0}, r"QKV of layer 1 .* signals, and writes no value that has a counter"),
         (Op.ROUTER, {"arrivals": 3}, r"ROUTER .* waits for 3 signals .* but `mixed` of layer 1 has 4"),
         (Op.QKV, {"pitch": 8}, r"`qkv` of layer 1 at word \d+ with tag 2 and pitch 192, but .* pitch 8"),
-        (Op.EXPERT_GATE_UP, {"count": 15}, r"EXPERT_GATE_UP of layer 1 .* counts 15 ranks, and there are 16"),
-        (Op.EXPERT_GATE_UP, {"first": 1}, "no task does rank 0 of EXPERT_GATE_UP of layer 1"),
+        (
+            Op.EXPERT_GATE_UP,
+            {"count": 15},
+            r"EXPERT_GATE_UP of layer 1 .* counts 15 shares, and there are 16",
+        ),
+        (Op.EXPERT_GATE_UP, {"first": 1}, "no task does turn 0 of EXPERT_GATE_UP of layer 1"),
         (Op.MERGE, {"count": 0}, "no task does head 0 of MERGE of layer 1"),
     ],
 )
@@ -270,14 +274,14 @@ def test_a_mailbox_must_hold_every_row(batch):
 
 def test_an_expert_task_needs_the_routing_of_its_layer(batch):
     queue, i = batch.find(stage(Op.ROUTE, 1))[0]
-    rerank(batch, *queue.pop(i)[:2])
+    renumber_turns(batch, *queue.pop(i)[:2])
     assert_refused(batch.program, r"EXPERT_\w+ of layer 1 .* needs the routing .* that of ROUTE of layer 0")
 
 
 def test_a_routing_that_no_tile_follows_is_refused(batch):
     queue, i = batch.find(stage(Op.ROUTE, 0))[0]
     batch.insert(batch.queues[-1], queue[i])
-    rerank(batch, Op.ROUTE, 0)
+    renumber_turns(batch, Op.ROUTE, 0)
     assert_refused(batch.program, r"no expert task follows ROUTE of layer 0 .* on SM 39")
 
 
@@ -285,7 +289,7 @@ def test_a_share_that_some_routing_leaves_empty_is_refused(batch):
     for op in (Op.ROUTE, Op.EXPERT_GATE_UP):
         queue, i = batch.find(stage(op, 0))[0]
         batch.insert(batch.queues[-1], task := queue[i])
-        rerank(batch, op, 0)
+        renumber_turns(batch, op, 0)
     recount(batch, task.signal, 1)
     assert_refused(batch.program, r"EXPERT_GATE_UP of layer 0 .* may get no block")
 

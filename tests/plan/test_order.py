@@ -28,7 +28,7 @@ def reply(**span):
 
 
 def act(wait=None, post=None, barrier=True):
-    return wait, (post,) if post else (), barrier
+    return (wait,) if wait else (), (post,) if post else (), barrier
 
 
 def prove(*queues):

@@ -53,9 +53,7 @@ def plan(
 ) -> Program:
     """The Program for one step. `keep_activations` gives each layer its own mailboxes, to read afterwards."""
     program = plan_unchecked(spec, machine, keep_activations, width, speculative)
-    if spec.split.ranks == 1 and not kernel_refusal(
-        spec
-    ):  # only the torch backend runs the others, one task at a time
+    if not kernel_refusal(spec):  # only the torch backend runs the others, one task at a time
         check(program)
     return program
 

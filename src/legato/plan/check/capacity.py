@@ -2,6 +2,7 @@
 
 from itertools import pairwise
 
+from legato.checkpoint.split import MAX_RANKS
 from legato.plan.abi import BLOCK_ROWS, CONSUMER_WARPS, MAX_SPLITS, MAX_TAG, PLACE_BITS, SLOT_BYTES, WIDTHS
 from legato.plan.check.table import Placed, UnsafeProgramError
 from legato.plan.check.work import RESIDUAL_OPS
@@ -20,6 +21,7 @@ def check_capacity(program: Program, queues: list[list[Placed]]) -> None:
     if refusal := kernel_refusal(program.spec):
         raise UnsafeProgramError(refusal)
     _check_constants(program)
+    _check_ranks(program)
     _check_bundles(program)
     _check_ring(program)
     _check_shared_memory(program, queues)
@@ -39,6 +41,14 @@ def _check_constants(program: Program) -> None:
         raise UnsafeProgramError(f"a tag wraps within {program.max_steps} steps")
     if program.max_steps >= 1 << (32 - PLACE_BITS):
         raise UnsafeProgramError(f"the place of a stall cannot count {program.max_steps} steps")
+
+
+def _check_ranks(program: Program) -> None:
+    if not 1 <= program.ranks <= MAX_RANKS:
+        raise UnsafeProgramError(f"a launch has from 1 to {MAX_RANKS} ranks, not {program.ranks}")
+    experts = program.spec.experts
+    if experts and experts.holders not in (1, program.ranks):
+        raise UnsafeProgramError(f"the experts are dealt to {experts.holders} ranks of {program.ranks}")
 
 
 def _check_bundles(program: Program) -> None:

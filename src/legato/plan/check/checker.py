@@ -43,7 +43,10 @@ def _collector_paused() -> Iterator[None]:
 
 @_collector_paused()
 def check(program: Program) -> CheckReport:
-    """Proves `program` safe for all rows, positions and routings, or raises UnsafeProgramError."""
+    """Proves `program` safe for all rows, positions, routings and speeds of its ranks.
+
+    Raises UnsafeProgramError otherwise. The report counts what one rank does.
+    """
     started = time.perf_counter()
     queues = decode_queues(program)
     check_capacity(program, queues)
@@ -54,7 +57,7 @@ def check(program: Program) -> CheckReport:
     actions = list(map(Effects(program, regimes).of, queues))
     values = match_mail(actions, regimes)
     mailboxes = check_mailboxes(values, program.width, program.tags_per_step)
-    check_regions(mailboxes + check_counters(queues, values), program.mail_words)
+    check_regions(mailboxes + check_counters(queues, values), program.mail_words, program.inbox_words)
     order = schedule(actions, values)
     OrderProof(actions, values).run(order)
     if program.speculative:

@@ -8,7 +8,10 @@ from legato.plan.check.table import UnsafeProgramError
 
 
 def schedule(actions: list[list[Action]], values: Values) -> list[tuple[int, int]]:
-    """(worker, turn) pairs. A wait comes after all posts of its value, so one order always serves."""
+    """(worker, turn) pairs. A wait comes after all posts of its value, so one order always serves.
+
+    It serves any number of ranks too, if all take each action before any takes the next.
+    """
     unposted = {value: len(value.posts) for value in values.values()}
     sleepers: dict[Value, list[int]] = defaultdict(list)
     turns = [0] * len(actions)
@@ -19,8 +22,8 @@ def schedule(actions: list[list[Action]], values: Values) -> list[tuple[int, int
         queue = actions[worker]
         while turns[worker] < len(queue):
             action = queue[turns[worker]]
-            if action.wait and unposted[value := values[action.wait.value]]:
-                sleepers[value].append(worker)
+            if missing := [value for wait in action.waits if unposted[value := values[wait.value]]]:
+                sleepers[missing[0]].append(worker)
                 break
             order.append((worker, turns[worker]))
             turns[worker] += 1

@@ -1,7 +1,7 @@
 """With speculation, any worker may copy or overwrite in the next step the KV that any other appends in this.
 
 So a chain of releases and acquires must lead from every ATTEND to every worker's seal, in SAMPLE. Only
-counters make one: a tagged word orders nothing but itself.
+counters make one: a tagged word orders nothing but itself. Each rank has its own KV and its own counters.
 
 A set of workers is an integer with a bit for each.
 """
@@ -21,9 +21,10 @@ def check_kv_is_visible(actions: list[list[Action]], order: list[tuple[int, int]
     released: dict[int, int] = defaultdict(int)  # by each counter
     signals: Counter[int] = Counter()
     for worker, turn in order:
-        placed, wait, _, _ = actions[worker][turn]
-        if wait and wait.place.encoding is COUNTED:
-            acquired[worker] |= released[placed.task.counter]
+        placed, waits, _, _ = actions[worker][turn]
+        for wait in waits:
+            if wait.place.encoding is COUNTED and wait.is_heard:
+                acquired[worker] |= released[placed.task.counter]
         if placed is writers.get(worker):
             acquired[worker] |= 1 << worker
         if placed.task.signal != NONE:

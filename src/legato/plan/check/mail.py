@@ -18,7 +18,7 @@ class Party(NamedTuple):
 
 @dataclass(eq=False)
 class Value:
-    """Something that crosses SMs in one layer, and everyone who touches it within a step."""
+    """Something that crosses SMs or ranks in one layer, and everyone on a rank who touches it in a step."""
 
     name: str
     layer: int
@@ -62,8 +62,8 @@ def _collect(actions: list[list[Action]]) -> Values:
         return value
 
     for queue in actions:
-        for turn, (placed, wait, posts, _) in enumerate(queue):
-            if wait:
+        for turn, (placed, waits, posts, _) in enumerate(queue):
+            for wait in waits:
                 value_of(wait, placed).waits.append(Party(wait.spans, placed, turn))
                 if wait.borrowed:
                     values[wait.value].borrowings.append(Party(wait.borrowed, placed, turn))

@@ -11,39 +11,47 @@ _ALIGNMENT = 4  # words: mail moves in 16-byte vectors
 
 
 class Region(NamedTuple):
-    """Words of mail."""
+    """Words of mail, or of each sender's section of an inbox."""
 
     start: int
     words: int
     holds: str
     witness: Placed
+    exchanged: bool = False
 
 
 def check_mailboxes(values: Values, width: int, tags_per_step: int) -> list[Region]:
     """Returns the words of each mailbox, for all the rows of its largest tenant."""
-    tenants: dict[int, list[Value]] = defaultdict(list)
+    tenants: dict[tuple[bool, int], list[Value]] = defaultdict(list)
     for value in values.values():
-        tenants[value.place.mailbox].append(value)
+        tenants[value.place.address].append(value)
     regions = []
-    for mailbox, sharers in tenants.items():
+    for (exchanged, mailbox), sharers in tenants.items():
         if mailbox % _ALIGNMENT:
             raise UnsafeProgramError(f"{sharers[0].witness} has {sharers[0]} misaligned at word {mailbox}")
         _check_tags(sharers, tags_per_step)
         largest = max(sharers, key=lambda value: value.place.pitch)
         words = width * largest.place.pitch * largest.place.encoding.element_bytes // 4
-        regions.append(Region(mailbox, words, str(largest), largest.witness))
+        regions.append(Region(mailbox, words, str(largest), largest.witness, exchanged))
     return regions
 
 
-def check_regions(regions: list[Region], mail_words: int) -> None:
-    for start, words, holds, witness in regions:
-        if not 0 <= start <= mail_words - words:
-            raise UnsafeProgramError(f"{witness} has {holds} outside the {mail_words} words of mail")
+def check_regions(regions: list[Region], mail_words: int, inbox_words: int) -> None:
+    if inbox_words % _ALIGNMENT:
+        raise UnsafeProgramError(f"sections of {inbox_words} words misalign the second rank's in an inbox")
+    _check_memory([region for region in regions if not region.exchanged], mail_words, "mail")
+    _check_memory([region for region in regions if region.exchanged], inbox_words, "an inbox's section")
+
+
+def _check_memory(regions: list[Region], size: int, memory: str) -> None:
+    for start, words, holds, witness, _ in regions:
+        if not 0 <= start <= size - words:
+            raise UnsafeProgramError(f"{witness} has {holds} outside the {size} words of {memory}")
     for first, second in pairwise(sorted(regions)):
         if first.start + first.words > second.start:
             raise UnsafeProgramError(
                 f"{first.witness} and {second.witness} have {first.holds} and {second.holds} "
-                f"both at word {second.start}"
+                f"both at word {second.start} of {memory}"
             )
 
 

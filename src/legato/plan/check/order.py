@@ -7,9 +7,16 @@ landed. That needs no word about which rows are live, which units are at work, o
   what its worker next posts from behind a barrier.
 - A value is complete once all its waits are over, since mail.py has shown that every post is awaited.
 - Whoever hears any of a value knows what all its writers knew. Whoever hears all of it knows it complete.
-- What a wait borrows of other rows must be over like the rest of it, but teaches nothing.
+- What a wait borrows must be over like the rest of it, but teaches nothing. Nor does a value that may vanish.
 
-A set of facts is an integer with a bit for each value.
+All ranks run one program, and no step above depends on a routing, so one pass speaks for them all. A fact
+holds here, of the posts to the knower's own rank, or everywhere.
+
+- The steps above draw conclusions here from facts here, and everywhere from facts everywhere.
+- Whoever hears an exchanged value has heard from every rank. What its writers knew here, it knows everywhere.
+- A post to the inboxes needs their earlier waits to be over everywhere.
+
+A set of facts is an integer with a bit for each value here, and above those a bit for each everywhere.
 """
 
 from collections import defaultdict
@@ -26,27 +33,32 @@ class OrderProof:
     def __init__(self, actions: list[list[Action]], values: Values) -> None:
         self._actions, self._values = actions, values
         self._fact = {key: 2 << index for index, key in enumerate(values)}
+        self._everywhere = len(values) + 1  # the shift from a fact here
         self._witnesses = list(map(self._find_witnesses, actions))  # by worker and turn
         self._vacated: dict[Value, int] = defaultdict(int)  # the witnesses of all its waits
         for value in values.values():
             for _, placed, turn in value.waits:
                 self._vacated[value] |= self._witnesses[placed.worker][turn]
         self._rules = [(self._vacated[value], self._fact[key]) for key, value in reversed(values.items())]
-        self._consequences = cache(self._deduce)
-        self._tenants: dict[int, list[Value]] = defaultdict(list)  # of each mailbox, so far
+        self._closed = cache(self._deduce)
+        self._tenants: dict[tuple[bool, int], list[Value]] = defaultdict(list)  # of each mailbox, so far
         self._needs: dict[Value, int] = {}  # what a writer must know: that the earlier tenants have left
 
     def run(self, order: list[tuple[int, int]]) -> None:
         known = [0] * len(self._actions)  # to every warp of each worker
         common: dict[tuple[str, int], int] = {}  # to every writer of each value
         for worker, turn in order:
-            placed, wait, posts, barrier = self._actions[worker][turn]
+            placed, waits, posts, barrier = self._actions[worker][turn]
             facts = known[worker]
-            if wait and wait.spans:
+            for wait in waits:
+                if not wait.is_heard:
+                    continue
                 facts |= common[wait.value]
+                if wait.place.encoding.exchanged:
+                    facts |= self._here(common[wait.value]) << self._everywhere
                 if barrier:
                     known[worker] = facts = self._consequences(facts | self._fact[wait.value])
-            for key, _, spans, _ in posts:
+            for key, _, spans, _, _ in posts:
                 if not spans:
                     continue
                 value = self._values[key]
@@ -67,6 +79,12 @@ class OrderProof:
                 next_barrier = own
         return witnesses[::-1]
 
+    def _here(self, facts: int) -> int:
+        return facts & (1 << self._everywhere) - 1
+
+    def _consequences(self, facts: int) -> int:
+        return self._closed(self._here(facts)) | self._closed(facts >> self._everywhere) << self._everywhere
+
     def _deduce(self, facts: int) -> int:
         while True:
             before = facts
@@ -77,15 +95,19 @@ class OrderProof:
                 return facts
 
     def _move_in(self, value: Value) -> None:
-        tenants = self._tenants[value.place.mailbox]
-        self._needs[value] = self._needs[tenants[-1]] | self._vacated[tenants[-1]] if tenants else 0
+        tenants = self._tenants[value.place.address]
+        shift = self._everywhere if value.place.encoding.exchanged else 0
+        self._needs[value] = self._needs[tenants[-1]] | self._vacated[tenants[-1]] << shift if tenants else 0
         tenants.append(value)
 
     def _unfinished(self, newcomer: Value, facts: int) -> str:
         """Describes the earliest wait in the newcomer's way that `facts` do not show to be over."""
+        whose = ""
+        if newcomer.place.encoding.exchanged:
+            facts, whose = facts >> self._everywhere, " of another rank"
         return next(
-            f"{value} while {placed} waits for it"
-            for value in self._tenants[newcomer.place.mailbox]
+            f"{value} while {placed}{whose} waits for it"
+            for value in self._tenants[newcomer.place.address]
             for _, placed, turn in value.waits
             if self._witnesses[placed.worker][turn] & ~facts
         )

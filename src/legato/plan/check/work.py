@@ -4,13 +4,13 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from legato.checkpoint.spec import ExpertsSpec
-from legato.plan.abi import BLOCK_ROWS, NONE, Op
+from legato.plan.abi import BLOCK_ROWS, NONE, SUM_AFTER, SUMS, Op
 from legato.plan.check.routing import check_routing
 from legato.plan.check.table import Placed, UnsafeProgramError
 from legato.plan.layout import padded
 from legato.plan.program import Program
 
-RESIDUAL_OPS = frozenset({Op.EMBED, Op.OUT, Op.DOWN, Op.EXPERT_DOWN})
+RESIDUAL_OPS = frozenset(SUM_AFTER) | SUMS
 
 
 class _Operands(NamedTuple):
@@ -24,7 +24,7 @@ class _Operands(NamedTuple):
 
 
 class _Stage(NamedTuple):
-    items: int | None  # that its tasks divide among themselves; None if they have ranks instead
+    items: int | None  # that its tasks divide among themselves; None if they have turns instead
     item: str
     operands: _Operands = _Operands()
 
@@ -41,7 +41,7 @@ def check_work(program: Program, queues: list[list[Placed]]) -> None:
     for (op, layer), stage in stages.items():
         _check_operands(stage, tasks[op, layer])
         if stage.items is None:
-            _check_ranks(f"{op.name} of layer {layer}", tasks[op, layer])
+            _check_turns(f"{op.name} of layer {layer}", tasks[op, layer])
         else:
             _check_shares(f"{op.name} of layer {layer}", stage.items, stage.item, tasks[op, layer])
     _check_residual_rows(queues)
@@ -76,13 +76,16 @@ def _stages(program: Program) -> dict[tuple[Op, int], _Stage]:
         stages[Op.OUT, index] = projection(at + "out")
         if isinstance(layer.mlp, ExpertsSpec):
             stages[Op.ROUTER, index] = projection(at + "router", at + "mlp_norm")
-            stages[Op.ROUTE, index] = _Stage(None, "rank")
+            stages[Op.ROUTE, index] = _Stage(None, "turn")
             gate_up = projection(at + "expert_gate_up", at + "mlp_norm")
-            stages[Op.EXPERT_GATE_UP, index] = _Stage(None, "rank", gate_up.operands)
+            stages[Op.EXPERT_GATE_UP, index] = _Stage(None, "turn", gate_up.operands)
             stages[Op.EXPERT_DOWN, index] = projection(at + "expert_down")
         else:
             stages[Op.GATE_UP, index] = projection(at + "gate_up", at + "mlp_norm")
             stages[Op.DOWN, index] = projection(at + "down")
+    if program.ranks > 1:
+        terms = ((op, layer, stage) for (op, layer), stage in stages.items() if op in SUM_AFTER)
+        stages |= {(SUM_AFTER[op], layer): _Stage(stage.items, "block") for op, layer, stage in terms}
     stages[Op.HEAD, last] = projection("head", "final_norm")
     stages[Op.LISTEN, last] = _Stage(0, "item")
     stages[Op.SAMPLE, last] = _Stage(layout.matrices["head"].blocks, "block")
@@ -99,13 +102,15 @@ def _check_operands(stage: _Stage, tasks: list[Placed]) -> None:
             raise UnsafeProgramError(f"{placed} has {' and '.join(wrong)}")
 
 
-def _check_ranks(name: str, tasks: list[Placed]) -> None:
+def _check_turns(name: str, tasks: list[Placed]) -> None:
     for placed in tasks:
         if placed.task.count != len(tasks):
-            raise UnsafeProgramError(f"{placed} counts {placed.task.count} ranks, and there are {len(tasks)}")
-    # A worker's rank is like a share of one item.
+            raise UnsafeProgramError(
+                f"{placed} counts {placed.task.count} shares, and there are {len(tasks)}"
+            )
+    # A worker's turn is like a share of one item.
     shares = [Placed(task._replace(count=1), worker) for task, worker in tasks]
-    _check_shares(name, max(len(tasks), 1), "rank", shares)
+    _check_shares(name, max(len(tasks), 1), "turn", shares)
 
 
 def _check_shares(name: str, items: int, item: str, tasks: list[Placed]) -> None:
@@ -124,7 +129,10 @@ def _check_shares(name: str, items: int, item: str, tasks: list[Placed]) -> None
 
 
 def _check_residual_rows(queues: list[list[Placed]]) -> None:
-    """A worker's shared memory holds one run of the residual stream's rows, and no other worker sees it."""
+    """A worker's shared memory holds one run of the residual stream's rows, and no other worker sees it.
+
+    Each stage covers all rows, so a worker that makes terms also has their sum.
+    """
     by_worker: dict[int, Placed] = {}
     by_rows: dict[tuple[int, int], Placed] = {}
     for queue in queues:
@@ -145,7 +153,8 @@ def _check_residual_rows(queues: list[list[Placed]]) -> None:
 def _check_step_ends(queues: list[list[Placed]]) -> None:
     """SAMPLE seals the step's KV for the producer, and is the only way out of the loop.
 
-    Nobody leaves it before all have entered it. So no step overlaps the next, but for SAMPLE's own messages.
+    Nobody leaves it before all workers of all ranks have entered it. So no step overlaps the next, but for
+    SAMPLE's own messages.
     """
     for worker, queue in enumerate(queues):
         last = queue[-1].task
