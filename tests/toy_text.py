@@ -11,6 +11,7 @@ from tokenizers.trainers import BpeTrainer
 from transformers import PreTrainedTokenizerFast
 
 from legato.backends.protocol import Backend, Lookup, Pick, Run
+from legato.backends.ranks.group import Group
 from legato.ops.lookup import find_drafts
 from legato.plan.abi import PAGE_POSITIONS
 
@@ -73,6 +74,7 @@ class ScriptedBackend(Backend):
     device = torch.device("cpu")
 
     def __init__(self, max_rows=16):
+        self.group = Group()
         self.max_rows = max_rows
         self.next_token = scripted_token
         self.step_seconds = 0

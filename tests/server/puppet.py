@@ -9,6 +9,7 @@ from toy_text import EOS, TEMPLATE, write_model
 from transformers import AutoTokenizer
 
 from legato.backends.protocol import Pick
+from legato.backends.ranks.group import Group
 from legato.engine.async_llm import AsyncLLM
 
 
@@ -17,6 +18,7 @@ class Puppet:
     max_rows = 16
 
     def __init__(self):
+        self.group = Group()
         self.tokenizer = None
         self.reset()
 

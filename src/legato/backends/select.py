@@ -10,6 +10,7 @@ import torch
 
 from legato.backends.kernel_options import KernelOptions
 from legato.backends.protocol import Backend
+from legato.backends.ranks.environment import under_torchrun
 from legato.backends.ranks.group import Group
 from legato.checkpoint.spec import ModelSpec, Split
 from legato.checkpoint.split import share_spec
@@ -32,7 +33,8 @@ class BackendChoice:
     device: str  # as torch spells it; of rank 0
     reason: str
     split: Split = Split()  # noqa: RUF009 (it is frozen)
-    devices: tuple[str, ...] = ()  # of each rank, if each has a process; otherwise all are in one launch
+    # Of each rank, if each has a process; otherwise all are in one launch. On another node: "node1/cuda:0".
+    devices: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         ranks = f", in {self.split.ranks} ranks" * (self.split.ranks > 1)
@@ -42,6 +44,14 @@ class BackendChoice:
     def ranks_on_device(self) -> int:
         """Those that share the memory of rank 0."""
         return self.devices.count(self.device) or self.split.ranks
+
+    @property
+    def spans_nodes(self) -> bool:
+        return any("/" in device for device in self.devices)
+
+    def device_of(self, rank: int) -> torch.device:
+        """On that rank's node."""
+        return torch.device(self.devices[rank].rpartition("/")[2] if self.devices else self.device)
 
     def unsplit(self) -> "BackendChoice":
         """For a whole model beside rank 0."""
@@ -137,7 +147,36 @@ def open_backend(
         from legato.backends.ranks.threads import lead_threads
 
         return lead_threads(choice.split.ranks, torch.device(choice.device), open_own)
-    raise NotImplementedError("ranks in processes")
+
+    from legato.backends.ranks.children import Children, threads_for_each
+    from legato.backends.ranks.processes import Opening, lead_processes
+    from legato.backends.ranks.torchrun import borrow_crew
+
+    # Another node has the model in a folder of its own.
+    model = checkpoint.name if choice.spans_nodes else str(checkpoint.folder)
+    source = model, "dummy" if checkpoint.dummy else "auto", checkpoint.quantization
+    reopen = partial(_reopen_rank, choice, *source, pool_pages, max_positions, options)
+    devices = [*map(choice.device_of, range(choice.split.ranks))]
+    opening = Opening(devices, reopen, threads_for_each(devices))
+    return lead_processes(
+        borrow_crew(len(devices)) if under_torchrun() else Children.start(len(devices)), opening, open_own
+    )
+
+
+def _reopen_rank(
+    choice: BackendChoice,
+    model: str,
+    load_format: str,
+    quantization: str,
+    pool_pages: int,
+    max_positions: int,
+    options: KernelOptions,
+    group: Group,
+) -> Backend:
+    from legato.checkpoint.checkpoint import open_checkpoint
+
+    checkpoint = open_checkpoint(model, load_format).with_quantization(quantization)
+    return open_rank(choice, checkpoint, pool_pages, max_positions, options, group)
 
 
 def open_rank(
@@ -149,7 +188,7 @@ def open_rank(
     group: Group,
 ) -> Backend:
     """A backend is imported only when chosen, as not every machine can import them all."""
-    device = torch.device(choice.devices[group.rank] if choice.devices else choice.device)
+    device = choice.device_of(group.rank)
     checkpoint = checkpoint.of_rank(choice.split, group.rank)
     match choice.name:
         case "cuda":

@@ -40,6 +40,7 @@ def chat(
     enable_prefix_caching: options.EnablePrefixCaching = True,
 ) -> None:
     """Talk with a model, one line a turn."""
+    options.follow_under_torchrun(tensor_parallel_size)
     params = SamplingParams(
         temperature=temperature,
         top_p=top_p,

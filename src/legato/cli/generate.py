@@ -49,6 +49,7 @@ def generate(
 
     The speed and the backend go to stderr.
     """
+    options.follow_under_torchrun(tensor_parallel_size)
     params = SamplingParams(
         temperature=temperature,
         top_p=top_p,

@@ -3,6 +3,7 @@
 import os
 import weakref
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -106,14 +107,17 @@ class BaseLLM:
         self.max_model_len, pages = size_pool(models, limits, place)
         self._requests = RequestBuilder(checkpoint, self._tokenizer, self.max_model_len)
         pool, pacing = PagePool(pages, enable_prefix_caching), Pacing.of(models[0].spec, place)
-        # Tensors made in the caller's inference mode could not be written on the engine's thread.
-        with explain_out_of_memory("loading the model"), torch.inference_mode(False):
-            self._backend = backend = open_backend(choice, checkpoint, pages, self.max_model_len, options)
-            decoder = Decoder(backend)
-            if speculation:
-                placement = choice.unsplit(), pool, self.max_model_len, options
-                decoder = open_decoder(speculation, backend, models[0], draft, *placement)
-        self._worker = Worker(Scheduler(decoder, pool, pacing, max_num_seqs, max_launch_seconds))
+        with ExitStack() as unless_loaded:
+            # Tensors made in the caller's inference mode could not be written on the engine's thread.
+            with explain_out_of_memory("loading the model"), torch.inference_mode(False):
+                self._backend = backend = open_backend(choice, checkpoint, pages, self.max_model_len, options)
+                unless_loaded.callback(backend.group.close)
+                decoder = Decoder(backend)
+                if speculation:
+                    placement = choice.unsplit(), pool, self.max_model_len, options
+                    decoder = open_decoder(speculation, backend, models[0], draft, *placement)
+            self._worker = Worker(Scheduler(decoder, pool, pacing, max_num_seqs, max_launch_seconds))
+            unless_loaded.pop_all()
         weakref.finalize(self, self._worker.close)  # at exit too
 
     def get_tokenizer(self) -> PreTrainedTokenizerBase | None:
@@ -127,6 +131,11 @@ class BaseLLM:
     def stats(self) -> Stats:
         return self._worker.stats()
 
+    @property
+    def rank_failure(self) -> str | None:
+        """Why the ranks of a split model have ended, if one of them failed. The engine cannot recover."""
+        return self._backend.group.failure
+
     def close(self) -> None:
-        """Stop the engine. Unfinished requests end with an EngineClosedError."""
+        """Stop the engine and any other ranks. Unfinished requests end with an EngineClosedError."""
         self._worker.close()

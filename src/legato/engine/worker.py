@@ -38,6 +38,8 @@ class Worker:
         self._submitted = 0
         self._ended: Future[None] = Future()
         self._ended.set_running_or_notify_cancel()  # so that no waiter can cancel it
+        self._group = scheduler.backend.group
+        self._group.watch(partial(_wake, self._inbox))
         # A daemon, since Python waits for other threads before it runs the finalizer that would end this one.
         self._thread = threading.Thread(target=self._run, name="legato-engine", daemon=True)
         self._thread.start()
@@ -113,7 +115,7 @@ class Worker:
         with self._gate:
             if not self._closed:
                 self._refusal, self._closed = reason, at_once
-            self._inbox.put(lambda: None)  # wakes the thread
+            _wake(self._inbox)
 
     def _run(self) -> None:
         scheduler, device = self.scheduler, self.scheduler.backend.device
@@ -128,10 +130,14 @@ class Worker:
                 self._inbox.get()()
             scheduler.fail([*scheduler.running, *scheduler.waiting], EngineClosedError(self._refusal))
             scheduler.outbox.send()
-            self._ended.set_result(None)
+            try:
+                self._group.close()
+            finally:
+                self._ended.set_result(None)
 
     def _serve(self) -> None:
         while not self._closed:
+            self._group.check()
             draining = self._refusal is not None  # read first: by then, all accepted work is in the inbox
             if self._has_mail():
                 self._inbox.get()()
@@ -166,3 +172,7 @@ class Worker:
                 future.set_result(work())
         except Exception as error:
             future.set_exception(error)
+
+
+def _wake(inbox: SimpleQueue[Callable[[], None]], *_: object) -> None:
+    inbox.put(lambda: None)

@@ -9,6 +9,7 @@ from types import FrameType
 
 import uvicorn
 
+from legato.errors import DeviceError
 from legato.server.app import create_app
 from legato.server.listener import listen
 from legato.server.service import Service
@@ -38,7 +39,10 @@ class Server(uvicorn.Server):
         self._shutdown_timeout = shutdown_timeout
 
     async def serve_on(self, listener: socket.socket, on_ready: Callable[[], None]) -> None:
-        """Serve until a signal. Meanwhile /health fails until the warm-up ends, whose error is raised."""
+        """Serve until a signal. Meanwhile /health fails until the warm-up ends, whose error is raised.
+
+        The loss of a rank ends it too, with an error, so that whatever supervises it can start it anew.
+        """
         listen(listener)
         serving = asyncio.create_task(self.serve([listener]))
         try:
@@ -50,6 +54,11 @@ class Server(uvicorn.Server):
                 raise
         finally:
             await serving
+        if failure := self._service.llm.rank_failure:
+            raise DeviceError(failure)
+
+    async def on_tick(self, counter: int) -> bool:
+        return await super().on_tick(counter) or self._service.llm.rank_failure is not None
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """A second signal ends the drain. Unlike uvicorn's own, this lets the process exit with status 0."""

@@ -32,7 +32,39 @@ class SharedWords(NamedTuple):
     addresses: Sequence[int]  # of every rank's, as this rank's kernel reaches them
 
 
-class Group:
+class Alarm:
+    """Keeps the first failure of any rank."""
+
+    def __init__(self) -> None:
+        self.failure: str | None = None  # once set, the ranks may be out of step, and nothing more runs
+        self._watchers: list[Callable[[str], None]] = []
+        self._lock = threading.RLock()
+
+    def watch(self, watcher: Callable[[str], None]) -> None:
+        """Have `watcher` hear the failure, on any thread. It must not block."""
+        with self._lock:
+            self._watchers.append(watcher)
+            if self.failure:
+                watcher(self.failure)
+
+    def unwatch(self, watcher: Callable[[str], None]) -> None:
+        with self._lock:
+            self._watchers.remove(watcher)
+
+    def fail(self, cause: str) -> None:
+        """Only the first cause counts: later ones follow from it."""
+        with self._lock:
+            if not self.failure:
+                self.failure = cause
+                for watcher in self._watchers:
+                    watcher(cause)
+
+    def check(self) -> None:
+        if self.failure:
+            raise DeviceError(self.failure)
+
+
+class Group(Alarm):
     """This base is a model on one rank. Every rank must call each collective, and gets the same result."""
 
     rank = 0
@@ -40,9 +72,7 @@ class Group:
     in_one_launch = False  # the ranks are in this process, and share one device's SMs
 
     def __init__(self) -> None:
-        self.failure: str | None = None  # once set, the ranks may be out of step, and nothing more runs
-        self._watchers: list[Callable[[str], None]] = []
-        self._lock = threading.Lock()
+        super().__init__()
         self._is_leading = False
 
     def collect(self, value: _Value) -> list[_Value]:
@@ -68,25 +98,6 @@ class Group:
 
     def close(self) -> None:
         """Let the other ranks go. It is idempotent, and any thread may call it."""
-
-    def watch(self, watcher: Callable[[str], None]) -> None:
-        """Have `watcher` hear the failure, on any thread. It must not block."""
-        with self._lock:
-            self._watchers.append(watcher)
-            if self.failure:
-                watcher(self.failure)
-
-    def fail(self, cause: str) -> None:
-        """Only the first cause counts: later ones follow from it."""
-        with self._lock:
-            if not self.failure:
-                self.failure = cause
-                for watcher in self._watchers:
-                    watcher(cause)
-
-    def check(self) -> None:
-        if self.failure:
-            raise DeviceError(self.failure)
 
     @contextmanager
     def leading(self, order: Order) -> Iterator[None]:

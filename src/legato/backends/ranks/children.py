@@ -1,0 +1,101 @@
+"""The followers that rank 0 starts by itself."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Self
+
+import torch
+import torch.distributed as dist
+
+from legato.backends.ranks.crew import PARTING, Crew
+from legato.backends.ranks.gloo import FOREVER
+from legato.errors import DeviceError
+
+_REAPING_SECONDS = 1  # a process closes its sockets a moment before its status can be read
+
+
+def threads_for_each(devices: Sequence[torch.device]) -> int | None:
+    """Ranks that each took every core would spin on one another's. OMP_NUM_THREADS is each rank's count."""
+    if devices[0].type != "cpu" or "OMP_NUM_THREADS" in os.environ:
+        return None
+    return max(1, torch.get_num_threads() // len(devices))
+
+
+def open_file_store(folder: Path) -> dist.Store:
+    store = dist.FileStore(str(folder / "store"))
+    store.set_timeout(FOREVER)
+    return store
+
+
+class Children(Crew):
+    """Rank 0's crew for one model. All meet in a private folder, which also takes the followers' output."""
+
+    def __init__(self, size: int) -> None:
+        self._folder = Path(tempfile.mkdtemp(prefix="legato-ranks-"))
+        self.processes: dict[int, subprocess.Popen[bytes]] = {}
+        super().__init__(0, [0] * size, partial(open_file_store, self._folder))
+
+    @classmethod
+    def start(cls, size: int) -> Self:
+        crew = cls(size)
+        try:
+            for rank in range(1, size):
+                crew._start_follower(rank)
+            crew.connect()
+        except BaseException:
+            crew.fail("rank 0 gave up on the start")
+            crew.release()
+            raise
+        return crew
+
+    def release(self) -> None:
+        self.dismiss()
+        for process in self.processes.values():
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(0 if self.failure else PARTING.total_seconds())
+            process.kill()
+        for process in self.processes.values():
+            process.wait()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _start_follower(self, rank: int) -> None:
+        arguments = map(str, (self._folder, rank, self.size, os.getpid()))
+        paths = os.pathsep.join(map(os.path.abspath, sys.path))  # so it imports what this process did
+        with self._log_of(rank).open("wb") as log:
+            self.processes[rank] = subprocess.Popen(
+                [sys.executable, "-P", "-m", "legato.backends.ranks.follower", *arguments],
+                env=os.environ | {"PYTHONPATH": paths},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,  # the terminal's Ctrl-C is for rank 0 to handle
+            )
+
+    def _check_absent(self) -> None:
+        for rank, process in self.processes.items():
+            if process.poll() is not None:
+                raise DeviceError(self._describe_death(rank))
+
+    def _describe_death(self, rank: int) -> str:
+        try:
+            status = self.processes[rank].wait(_REAPING_SECONDS)
+        except subprocess.TimeoutExpired:
+            return f"rank {rank} died"
+        how = f"of signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"with status {status}"
+        if status == -signal.SIGKILL:
+            return f"rank {rank} died {how}: someone killed it, or the system ran out of memory"
+        last_lines = []
+        with suppress(OSError):
+            last_lines = self._log_of(rank).read_text(errors="replace").strip().splitlines()[-1:]
+        return "; its last output was: ".join([f"rank {rank} died {how}", *last_lines])
+
+    def _log_of(self, rank: int) -> Path:
+        return self._folder / f"rank-{rank}.log"
