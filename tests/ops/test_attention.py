@@ -71,6 +71,16 @@ def test_the_fallback_is_accurate_a_few_rows_at_a_time_and_under_autocast(monkey
 
 
 @targets
+@pytest.mark.parametrize("scale", [1e-20, 1e-42, 1e-60])
+def test_a_vanishing_scale_weighs_all_that_is_seen_alike(device, head_dim, scale):
+    q, k, v = (x[None] for x in sequences_of([(200, 200)], head_dim, device)[0])
+    means = v.float().cumsum(1) / torch.arange(1, 201, device=device)[:, None, None]
+    outputs = attention(q, k, v, causal=True, softmax_scale=scale)
+    expected = means.repeat_interleave(q.shape[2] // v.shape[2], dim=2)
+    torch.testing.assert_close(outputs.float(), expected, rtol=2**-7, atol=2**-9)
+
+
+@targets
 @pytest.mark.parametrize("options", [{}, {"causal": True, "softmax_scale": 0.3}, {"window_size": (70, 3)}])
 def test_sequences_of_mixed_lengths_and_their_padding(device, head_dim, options):
     lengths = [(5, 17), (0, 9), (200, 449), (3, 0), (1, 64), (130, 130), (40, 16), (1, 1)]

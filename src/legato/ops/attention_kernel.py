@@ -16,6 +16,7 @@ from legato.plan.abi import PAGE_POSITIONS, STRIP_POSITIONS
 
 MOST_POSITIONS = 1 << 29  # so that a position plus a window fits in 32 bits
 
+_SMALLEST_SCALE = 2.0**-126  # float32 could round less to 0, which times a hidden score's -inf is NaN
 _SECTION_BYTES = 10 << 20  # of keys and values; each half of an H100's L2 keeps its own copy in 25 MB
 
 
@@ -117,7 +118,7 @@ def _launch(
     problem.left, problem.right = (side if 0 <= side < MOST_POSITIONS else MOST_POSITIONS for side in window)
     # Tiles of equal length gain nothing from an order, so those of one head stay together.
     problem.section_keys = _SECTION_BYTES // (2 * head_dim * q.itemsize) if window.right >= 0 else 0
-    problem.scale = scale * math.log2(math.e)
+    problem.scale = max(scale * math.log2(math.e), _SMALLEST_SCALE)
     query_map = tensor_map(q, (1, variant.tile_queries, 1, SLAB_COLUMNS))
     with torch.cuda.device(q.get_device()):
         kernel, sms = _load(variant, q.device)
