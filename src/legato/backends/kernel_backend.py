@@ -71,7 +71,7 @@ class KernelBackend(Backend):
         self._kept_logits: Tensor | None = None
         self._stop_flag = host_words(device, 2)
         self._stop = stop = self._stop_flag.numpy()
-        self.group.watch(lambda _: stop.fill(1))  # its second word ends every wait
+        self.group.watch(lambda _: stop.fill(1))  # its second word ends the waits for other ranks
 
     def _machine(self, options: KernelOptions) -> Machine:
         raise NotImplementedError
@@ -321,13 +321,13 @@ class KernelBackend(Backend):
         while True:
             if should_stop and should_stop():
                 self._stop[0] = 1
-            if result := read(step):
-                return result
-            if self.variant.launcher.done():
+            if (result := read(step)) or self.variant.launcher.done():
                 break
             time.sleep(0)  # lets other threads have the interpreter
-        self.variant.launcher.wait()
-        result = read(step)
+        if result is None:
+            self.variant.launcher.wait()
+            result = read(step)
+        self.group.check()  # a kernel that has lost a rank goes on without its terms
         if result is None and (stall := self._stall()):
             raise KernelError(stall)
         if result is None and step == 0:

@@ -58,6 +58,7 @@ def decode_header(
         "MAX_CHUNKS": -(-staged_columns(spec, 1) // abi.TILE_COLUMNS),
         "WHOLE_TILES": all(matrix.columns % abi.TILE_COLUMNS == 0 for matrix in matrices),
         "WHOLE_EIGHTHS": all(matrix.columns % (abi.TILE_COLUMNS // 8) == 0 for matrix in matrices),
+        "HAS_BIASES": any(name.endswith("_bias") for name in program.layout.vectors),
         "EMBEDDING_SCALE": float(spec.embedding_scale),
         "RESIDUAL_SCALE": float(spec.residual_scale),
         "LOGIT_SCALE": float(spec.logit_scale),

@@ -186,7 +186,7 @@ ARGUMENTS = (
     (
         "stop_flag",
         "const u32*",
-        "host memory: non-zero asks the kernel to leave; in the next word, to give up",
+        "host memory: non-zero asks the kernel to leave; the next word, that a rank is lost",
     ),
     (
         "trace",

@@ -120,7 +120,7 @@ struct Consumer {
 
   template <int N, class Words, class AddressOf>
   DEVICE void refresh(Words* words, u32 (&stale)[N], u32 tag, AddressOf address_of) {
-    watchdog.wait([&] {
+    watchdog.wait<IS_IN_INBOX<decltype(address_of(0))>>([&] {
 #pragma unroll
       for (int i = 0; i < N; ++i) {
         if (stale[i]) {

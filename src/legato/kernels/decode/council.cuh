@@ -175,6 +175,9 @@ struct Council {
     ulonglong2 words[2];
     me.receive(words, me.lane < RANKS ? 0b11 : 0, tag,
                [&](int half) { return InboxAddress<ulonglong2>(me.args, me.lane, set + half * HALF_WORDS); });
+    if (ptx::ballot(staleness(words[0], tag) | staleness(words[1], tag))) {
+      me.watchdog.give_up();  // a rank is lost
+    }
     return {{Message::from(words[0], words[1])}};
   }
 };

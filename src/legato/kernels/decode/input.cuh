@@ -179,7 +179,9 @@ struct CountedInput {
       const uint4* source = me.mailbox<uint4>(task.source + (offset + product.first_column(chunk) + column) / 2);
 #pragma unroll
       for (int i = 0; i < WARP_FRAGMENTS; ++i) {
-        bool present = live && product.reaches(chunk, column + i * FRAGMENT_COLUMNS);
+        // One test for all of a warp's fragments saves registers.
+        int reach = WHOLE_EIGHTHS ? me.warp * WARP_COLUMNS : column + i * FRAGMENT_COLUMNS;
+        bool present = live && product.reaches(chunk, reach);
         if (present) {
           x[panel][i] = ptx::fetch(source + i * ROW_LANES);
         } else if (HAS_EXPERTS || !WHOLE_TILES) {  // otherwise only idle rows are absent, and they stay zero

@@ -77,7 +77,7 @@ DEVICE void project(Consumer& me, const Task& task) {
     int output = group * BLOCK_ROWS + 2 * me.lane;
     bool finishes = 2 * me.lane < blocks * BLOCK_ROWS;
     u32 bias = 0;
-    if (task.bias != NONE && finishes && me.warp < WIDTH) {
+    if (HAS_BIASES && task.bias != NONE && finishes && me.warp < WIDTH) {
       bias = ptx::read(reinterpret_cast<const u32*>(me.args.vectors + task.bias + output));
     }
     multiply(me, task, product, input, pair, group);

@@ -39,6 +39,12 @@ struct InboxAddress {
       : words(reinterpret_cast<const Words*>(args.inbox + sender * INBOX_WORDS + offset)) {}
 };
 
+template <class Address>
+constexpr bool IS_IN_INBOX = false;
+
+template <class Words>
+constexpr bool IS_IN_INBOX<InboxAddress<Words>> = true;
+
 template <class Words>
 DEVICE Words poll(InboxAddress<Words> address) {
   return ptx::peek<ptx::Scope::RANKS>(address.words);

@@ -15,6 +15,8 @@ struct Watchdog {
 
   DEVICE bool gave_up() const { return patience == 0; }
 
+  DEVICE void give_up() { patience = 0; }
+
   DEVICE bool has_lost_a_rank() const { return ptx::peek<ptx::Scope::SYSTEM>(args.stop_flag + 1); }
 
   DEVICE void enter(int step, int queue_start, int record) {
@@ -23,7 +25,10 @@ struct Watchdog {
   }
 
   // Calls `ready` until it returns true. Lanes that call this together give up together.
-  template <class Ready>
+  //
+  // A wait FOR_RANKS also ends once the host has lost one. The thread goes on with stale words but keeps its
+  // other waits, so that its own rank reaches the vote in good order. The host discards what comes of that.
+  template <bool FOR_RANKS = false, class Ready>
   DEVICE void wait(Ready ready) {
     u32 last = 0;
     int ticks = 0;
@@ -33,8 +38,11 @@ struct Watchdog {
       bool ticked = (now ^ last) >= TICK_CYCLES;
       ticks += ticked;
       last = now;
-      if (ticks > patience || (RANKS > 1 && ticked && ticks > QUIET_TICKS && has_lost_a_rank())) {
-        patience = 0;
+      if (ticks > patience) {
+        give_up();
+        return;
+      }
+      if (FOR_RANKS && ticked && ticks > QUIET_TICKS && has_lost_a_rank()) {
         return;
       }
       ptx::poll_failed();
