@@ -16,7 +16,8 @@ constexpr int ALL_DONE = 418;
 struct Case {
   const Arguments& args;
   Shared& shared;
-  const u8* const tiles = ptx::read(reinterpret_cast<const u8* const*>(&args.tasks->tiles_low));  // the embedding
+  const u8* const tiles =  // the embedding
+      reinterpret_cast<const u8*>(u64(args.tasks->tiles_high) << 32 | u32(args.tasks->tiles_low));
   const int thread = threadIdx.x;
   const int one = args.steps;  // which the compiler cannot see through
 

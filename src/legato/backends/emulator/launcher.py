@@ -30,7 +30,9 @@ class _Buffer(ctypes.Structure):
         ("name", ctypes.c_char_p),
         ("data", ctypes.c_void_p),
         ("bytes", ctypes.c_uint64),
+        ("rank", ctypes.c_uint32),
         ("writable", ctypes.c_bool),
+        ("is_inbox", ctypes.c_bool),
     )
 
 
@@ -40,6 +42,7 @@ class _Launch(ctypes.Structure):
         ("buffers", ctypes.POINTER(_Buffer)),
         ("seed", ctypes.c_uint64),
         ("buffer_count", ctypes.c_uint32),
+        ("ranks", ctypes.c_uint32),
         ("blocks", ctypes.c_uint32),
         ("threads", ctypes.c_uint32),
         ("shared_bytes", ctypes.c_uint32),
@@ -70,6 +73,7 @@ class EmulatorLauncher:
         arguments = ranks[0].arguments
         launch = _Launch(
             seed=arguments.jitter_seed,
+            ranks=len(ranks),
             blocks=len(ranks) * self._program.machine.workers,
             threads=abi.THREADS,
             shared_bytes=self._program.shared.total_bytes,
@@ -100,13 +104,14 @@ class _Run:
         self._buffers = [(dict(rank.buffers), _separate(rank.buffers)) for rank in ranks]
         self._arguments = abi.launch_parameter([rank.arguments for rank in ranks])
         launch.arguments = ctypes.addressof(self._arguments)
-        table = [_Buffer(b"arguments", launch.arguments, ctypes.sizeof(self._arguments), False)]
+        table = []
         for rank, (buffers, stand_ins) in enumerate(self._buffers):
+            table.append(_Buffer(b"arguments", launch.arguments, ctypes.sizeof(self._arguments), rank))
             for name, buffer in (buffers | stand_ins).items():
                 if name in _POINTERS:
                     setattr(self._arguments[rank], name, buffer.data_ptr())
-                label = name if len(ranks) == 1 else f"{name}_of_rank_{rank}"
-                table.append(_Buffer(label.encode(), buffer.data_ptr(), buffer.nbytes, name in _WRITABLE))
+                uses = name in _WRITABLE, name == "inbox"
+                table.append(_Buffer(name.encode(), buffer.data_ptr(), buffer.nbytes, rank, *uses))
         self._table = table, (_Buffer * len(table))(*table)
         launch.buffers, launch.buffer_count = self._table[1], len(table)
         with _RUNTIME_LOCK:

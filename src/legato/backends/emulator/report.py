@@ -4,22 +4,23 @@ import re
 import shutil
 import subprocess
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from legato.plan.abi import CONSUMER_WARPS, MAX_TAG, NONE, Op, Task
-from legato.plan.program import Program
+from legato.plan.abi import CONSUMER_WARPS, MAX_TAG, SUMS, Op, Task
+from legato.plan.program import Mailbox, Program
 
 _THREAD = re.compile(r"<thread ([-\d ]+)>")
-_GLOBAL = re.compile(r"<global (\w+) (-?\d+) (\d+)>(?:<holding ([\d ]+)>)?")
+_GLOBAL = re.compile(r"<global ([\w.]+) (\d+) (-?\d+) (\d+)>(?:<holding ([\d ]+)>)?")
 _SOURCE_LINE = re.compile(r"(?:decode|tiles)/(\w+\.cuh?:\d+)")
-_WIDE_READERS = (Op.MERGE, Op.ROUTE, Op.SAMPLE)  # of 64-bit words, whose lower half has the tag
+_WIDE_READERS = (Op.MERGE, Op.ROUTE, Op.SAMPLE, *SUMS)  # of 64-bit words, whose lower half has the tag
 _MAX_WAITERS = 12
 _MAX_FRAMES = 4
 
 
 class _Thread(NamedTuple):
-    sm: int
+    block: int  # of the launch, which has one rank's SMs after another's
     number: int
     step: int
     record: int  # of the task table; negative before the first task
@@ -47,7 +48,7 @@ class _Speller:
         """One line for an SM's warps that wait at one place. The earliest task, the likely cause, leads."""
         first_at: dict[_Thread, str] = {}
         warps: Counter[_Thread] = Counter()
-        for line in sorted(waiters, key=self._rank):
+        for line in sorted(waiters, key=self._urgency):
             place = _first_thread(line)._replace(number=0)
             first_at.setdefault(place, line)
             warps[place] += 1
@@ -59,7 +60,7 @@ class _Speller:
             lines.append(f"and {unlisted} more warps")
         return lines
 
-    def _rank(self, line: str) -> tuple[int, int, int, bool, bool]:
+    def _urgency(self, line: str) -> tuple[int, int, int, bool, bool]:
         thread = _first_thread(line)
         task = self._task(thread) or Task(Op.EMBED, layer=-1)
         is_producer = thread.number // 32 >= CONSUMER_WARPS
@@ -72,7 +73,11 @@ class _Speller:
         warp, lane = divmod(thread.number, 32)
         task = self._task(thread)
         context = [f"step {thread.step}, {task}" if task else "before any task", *self._source(thread.code)]
-        return f"SM {thread.sm} warp {warp} lane {lane} ({', '.join(context)})"
+        rank, sm = divmod(thread.block, self._program.machine.workers)
+        return f"SM {sm}{self._of_rank(rank)} warp {warp} lane {lane} ({', '.join(context)})"
+
+    def _of_rank(self, rank: int) -> str:
+        return f" of rank {rank}" * (self._program.ranks > 1)
 
     def _source(self, code: int) -> list[str]:
         """The kernel's line and its inlined callers, where binutils can tell."""
@@ -83,18 +88,23 @@ class _Speller:
         return [" from ".join(frames[:_MAX_FRAMES])] if frames else []
 
     def _name_global(self, marker: re.Match[str], thread: _Thread) -> str:
-        buffer, offset, size = marker[1], int(marker[2]), int(marker[3])
-        words = [int(word) for word in (marker[4] or "").split()]
-        for name, box in self._program.mailboxes.items():
-            if buffer == "mail" and 0 <= offset // 4 - box.offset < box.words:
-                return f"word {offset // 4 - box.offset} of mailbox {name}{self._awaited(words, thread)}"
+        buffer, owner, offset, size = marker[1], self._of_rank(int(marker[2])), int(marker[3]), int(marker[4])
+        words = [int(word) for word in (marker[5] or "").split()]
+        boxes: Mapping[str, Mailbox] = self._program.mailboxes if buffer == "mail" else {}
+        word, where = offset // 4, owner
+        if buffer == "inbox" and 0 <= offset < size:
+            sender, word = divmod(word, self._program.inbox_words)
+            boxes, where = self._program.exchanges, f" from rank {sender} in the inbox{owner}"
+        for name, box in boxes.items():
+            if 0 <= word - box.offset < box.words:
+                return f"word {word - box.offset} of mailbox {name}{where}{self._awaited(box, words, thread)}"
         holding = f", which holds {', '.join(map(str, words))}" if words else ""
-        return f"byte {offset} of the {size} in {buffer}{holding}"
+        return f"byte {offset} of the {size} in {buffer}{owner}{holding}"
 
-    def _awaited(self, words: list[int], thread: _Thread) -> str:
+    def _awaited(self, box: Mailbox, words: list[int], thread: _Thread) -> str:
         if not words or not (task := self._task(thread)):
             return ""
-        if task.counter != NONE:
+        if not box.tagged:
             return f" to reach {(thread.step + 1) * task.arrivals}, and sees {words[0]}"
         tagged = words[::2] if task.op in _WIDE_READERS else words
         seen = ", ".join(dict.fromkeys(str(word & MAX_TAG) for word in tagged))

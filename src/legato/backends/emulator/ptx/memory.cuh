@@ -2,11 +2,17 @@
 #pragma once
 #include "ptx/types.cuh"
 
+namespace ptx {
+
+enum class Scope { GPU, RANKS, SYSTEM };
+
+}  // namespace ptx
+
 namespace emu {
 
 // In runtime/posts.cpp. An access is `bytes` long, and each of its elements is atomic.
-void post(void* address, const void* value, u32 bytes, u32 element_bytes, bool is_for_host);
-void peek(const void* address, void* value, u32 bytes);
+void post(void* address, const void* value, u32 bytes, u32 element_bytes, ptx::Scope scope);
+void peek(const void* address, void* value, u32 bytes, ptx::Scope scope);
 void check_not_poison(const void* address, u32 word);
 void check_no_poison_among_bf16(const void* address, u32 bytes);
 
@@ -51,17 +57,15 @@ DEVICE void write(float* address, float value) {
   emu::check_not_poison(address, __builtin_bit_cast(u32, value));
 }
 
-enum class Scope { GPU, RANKS, SYSTEM };
-
 template <Scope SCOPE = Scope::GPU, class T>
 DEVICE void post(T* address, decltype(T(*address)) words) {
-  emu::post(address, &words, sizeof(T), emu::ELEMENT_BYTES<T>, SCOPE == Scope::SYSTEM);
+  emu::post(address, &words, sizeof(T), emu::ELEMENT_BYTES<T>, SCOPE);
 }
 
-template <Scope = Scope::GPU, class T>
+template <Scope SCOPE = Scope::GPU, class T>
 DEVICE T peek(const T* address) {
   T words;
-  emu::peek(address, &words, sizeof(T));
+  emu::peek(address, &words, sizeof(T), SCOPE);
   return words;
 }
 

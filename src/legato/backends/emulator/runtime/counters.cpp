@@ -6,7 +6,7 @@ namespace emu {
 
 static void signal(Thread& me, u32* counter) {
   check_global(me, counter, sizeof *counter, sizeof *counter, Use::ATOMIC_WRITE);
-  land_all_posts(*me.block);
+  land_posts_within_rank(*me.block);
   release_to_blocks(me, machine->counters[counter]);
   ++*counter;
   changed(counter);
@@ -15,7 +15,7 @@ static void signal(Thread& me, u32* counter) {
 
 static u32 count(Thread& me, const u32* counter) {
   u32 value;
-  poll_global(me, counter, &value, sizeof value);
+  poll_global(me, counter, &value, sizeof value, ptx::Scope::GPU);
   if (auto released = machine->counters.find(counter); released != machine->counters.end()) {
     acquire(me, released->second);
   }

@@ -13,15 +13,18 @@ struct Buffer {
   const char* name;
   u8* data;
   u64 bytes;
+  u32 rank;  // whose it is
   bool writable;
+  bool is_inbox;  // which has an equal section for each rank to post to
 };
 
 struct Launch {
   void* arguments;
-  const Buffer* buffers;
+  const Buffer* buffers;  // in the order of their ranks
   u64 seed;
   u32 buffer_count;
-  u32 blocks;
+  u32 ranks;
+  u32 blocks;  // an equal run for each rank
   u32 threads;
   u32 shared_bytes;
   u32 tick_cycles;

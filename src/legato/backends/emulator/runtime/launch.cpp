@@ -21,6 +21,8 @@ static void run_thread() {
 static void build_block(Machine& owner, Block& block, u16 index) {
   const Launch& launch = owner.launch;
   block.index = index;
+  block.rank = index / (launch.blocks / launch.ranks);
+  block.buffers = std::ranges::equal_range(std::span(launch.buffers, launch.buffer_count), block.rank, {}, &Buffer::rank);
   block.shared = owner.shared.data() + index * SHARED_PITCH + SHARED_PITCH / 2;
   poison(block.shared, launch.shared_bytes);
   block.histories.resize(launch.shared_bytes / GRANULE_BYTES + 1);
@@ -58,6 +60,7 @@ Machine::Machine(const Launch& launch)
   machine = this;
   schedule.next_block = schedule.random.below(launch.blocks);
   schedule.next_role = schedule.random.below(launch.threads);
+  schedule.next_rank = schedule.next_block % launch.ranks;
   for (u32 i = 0; i < launch.blocks; ++i) {
     build_block(*this, blocks[i], i);
   }

@@ -2,9 +2,11 @@
 #pragma once
 #include <cstdint>
 #include <deque>
+#include <span>
 #include <string>
 #include <unordered_map>
 
+#include "ptx/memory.cuh"
 #include "runtime/clock.h"
 #include "runtime/fiber.h"
 #include "runtime/interface.h"
@@ -131,11 +133,13 @@ struct Post {
   void* address;
   u64 value;
   u32 bytes;
-  bool is_for_host;
+  ptx::Scope scope;
 };
 
 struct Block {
   u16 index;
+  u32 rank;
+  std::span<const Buffer> buffers;  // of its rank
   u8* shared;
   int live_threads;
   std::vector<Thread> threads;
@@ -174,6 +178,7 @@ struct Schedule {
   u32 stalls_left = 0;
   u32 next_block = 0;  // to be starved
   u32 next_role = 0;
+  u32 next_rank = 0;
 };
 
 struct Machine {

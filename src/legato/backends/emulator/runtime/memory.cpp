@@ -15,10 +15,13 @@ static bool is_shared(const Thread& me, const void* address, size_t bytes) {
   return lies_in(address, bytes, me.block->shared, machine->launch.shared_bytes);
 }
 
-static const Buffer* find_buffer(const void* address, size_t bytes) {
-  for (const Buffer& buffer : std::span(machine->launch.buffers, machine->launch.buffer_count)) {
-    if (lies_in(address, bytes, buffer.data, buffer.bytes)) {
-      return &buffer;
+// Its own rank's come first, as that is quicker, and all ranks list the arguments.
+static const Buffer* find_buffer(const Thread& me, const void* address, size_t bytes) {
+  for (auto buffers : {me.block->buffers, std::span(machine->launch.buffers, machine->launch.buffer_count)}) {
+    for (const Buffer& buffer : buffers) {
+      if (lies_in(address, bytes, buffer.data, buffer.bytes)) {
+        return &buffer;
+      }
     }
   }
   return nullptr;
@@ -47,10 +50,14 @@ void check_shared_bounds(Thread& me, const void* address, size_t bytes, size_t a
   check_alignment(me, address, bytes, alignment);
 }
 
-const Buffer& check_global_bounds(Thread& me, const void* address, size_t bytes, size_t alignment, Use use) {
-  const Buffer* buffer = find_buffer(address, bytes);
+const Buffer& check_global_bounds(Thread& me, const void* address, size_t bytes, size_t alignment, Use use,
+                                  ptx::Scope scope) {
+  const Buffer* buffer = find_buffer(me, address, bytes);
   if (!buffer) {
     refuse(me, "out-of-bounds access", address, bytes);
+  }
+  if (buffer->is_inbox || buffer->rank != me.block->rank) {
+    check_between_ranks(me, *buffer, address, bytes, use, scope);
   }
   if (use >= Use::WRITE && !buffer->writable) {
     refuse(me, "write to a const buffer", address, bytes);
@@ -68,8 +75,8 @@ void check_shared(Thread& me, const void* address, size_t bytes, size_t alignmen
   }
 }
 
-void check_global(Thread& me, const void* address, size_t bytes, size_t alignment, Use use) {
-  if (check_global_bounds(me, address, bytes, alignment, use).writable) {
+void check_global(Thread& me, const void* address, size_t bytes, size_t alignment, Use use, ptx::Scope scope) {
+  if (check_global_bounds(me, address, bytes, alignment, use, scope).writable) {
     track_global(me, address, bytes, {me.origin, now(me), 0, use});
   }
 }
@@ -79,7 +86,7 @@ void check_access(Thread& me, const void* address, size_t bytes, size_t alignmen
     check_shared(me, address, bytes, alignment, use);
   } else if (lies_in(address, bytes, me.stack, STACK_BYTES)) {
     check_alignment(me, address, bytes, alignment);
-  } else if (find_buffer(address, bytes) || use != Use::READ || !is_constant(address)) {
+  } else if (find_buffer(me, address, bytes) || use != Use::READ || !is_constant(address)) {
     check_global(me, address, bytes, alignment, use);
   }
 }

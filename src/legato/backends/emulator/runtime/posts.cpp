@@ -22,7 +22,7 @@ static bool land_oldest(Block& block, const void* address, u32 bytes) {
   }
   std::memcpy(post->address, &post->value, post->bytes);
   changed(post->address);
-  machine->host_has_news |= post->is_for_host;
+  machine->host_has_news |= post->scope == ptx::Scope::SYSTEM;
   block.posts.erase(post);
   return true;
 }
@@ -38,9 +38,14 @@ void land_some_posts(Block& block) {
   }
 }
 
-void land_all_posts(Block& block) {
-  while (!block.posts.empty()) {
-    land_oldest(block, block.posts.front().address, block.posts.front().bytes);
+// A release at the scope of one GPU does not hurry what is on its way to the others.
+void land_posts_within_rank(Block& block) {
+  for (size_t kept = 0; kept < block.posts.size();) {
+    if (Post post = block.posts[kept]; post.scope == ptx::Scope::RANKS) {
+      ++kept;
+    } else {
+      land_oldest(block, post.address, post.bytes);
+    }
   }
 }
 
@@ -65,11 +70,11 @@ void check_no_poison_among_bf16(const void* address, u32 bytes) {
   }
 }
 
-void post(void* address, const void* value, u32 bytes, u32 element_bytes, bool is_for_host) {
+void post(void* address, const void* value, u32 bytes, u32 element_bytes, ptx::Scope scope) {
   Thread& me = caller();
-  check_global(me, address, bytes, bytes, Use::ATOMIC_WRITE);
+  check_global(me, address, bytes, bytes, Use::ATOMIC_WRITE, scope);
   for (u32 offset = 0; offset < bytes; offset += element_bytes) {
-    Post post = {static_cast<u8*>(address) + offset, 0, element_bytes, is_for_host};
+    Post post = {static_cast<u8*>(address) + offset, 0, element_bytes, scope};
     std::memcpy(&post.value, static_cast<const u8*>(value) + offset, element_bytes);
     // A 64-bit word may hold any integer. If it holds a poisoned sum, its reader's result is poisoned too.
     if (element_bytes == sizeof(u32)) {
@@ -81,8 +86,8 @@ void post(void* address, const void* value, u32 bytes, u32 element_bytes, bool i
   maybe_yield(me);
 }
 
-void poll_global(Thread& me, const void* address, void* value, u32 bytes) {
-  check_global(me, address, bytes, bytes, Use::ATOMIC_READ);
+void poll_global(Thread& me, const void* address, void* value, u32 bytes, ptx::Scope scope) {
+  check_global(me, address, bytes, bytes, Use::ATOMIC_READ, scope);
   maybe_yield(me);
   land_own_posts(*me.block, address, bytes);
   std::memcpy(value, address, bytes);
@@ -92,7 +97,9 @@ void poll_global(Thread& me, const void* address, void* value, u32 bytes) {
   }
 }
 
-void peek(const void* address, void* value, u32 bytes) { poll_global(caller(), address, value, bytes); }
+void peek(const void* address, void* value, u32 bytes, ptx::Scope scope) {
+  poll_global(caller(), address, value, bytes, scope);
+}
 
 }  // namespace emu
 

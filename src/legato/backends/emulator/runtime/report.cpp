@@ -79,7 +79,7 @@ string name(const void* address, const Block& block) {
   if (distance(nearest) > NEARBY_BYTES) {
     return "an address far from every buffer";
   }
-  return marker(string("global ") + nearest.name, {offset_in(nearest), (long long)nearest.bytes});
+  return marker(string("global ") + nearest.name, {nearest.rank, offset_in(nearest), (long long)nearest.bytes});
 }
 
 string name_words(const void* address, u32 bytes, const Block& block) {

@@ -31,10 +31,16 @@ void fence(Thread& me, Known kind);
 // memory.cpp: each checks bounds and alignment, and then races.
 void check_access(Thread& me, const void* address, size_t bytes, size_t alignment, Use use);
 void check_shared(Thread& me, const void* address, size_t bytes, size_t alignment, Use use);
-void check_global(Thread& me, const void* address, size_t bytes, size_t alignment, Use use);
+void check_global(Thread& me, const void* address, size_t bytes, size_t alignment, Use use,
+                  ptx::Scope scope = ptx::Scope::GPU);
 void check_shared_bounds(Thread& me, const void* address, size_t bytes, size_t alignment);
-const Buffer& check_global_bounds(Thread& me, const void* address, size_t bytes, size_t alignment, Use use);
+const Buffer& check_global_bounds(Thread& me, const void* address, size_t bytes, size_t alignment, Use use,
+                                  ptx::Scope scope = ptx::Scope::GPU);
 void poison(void* data, size_t bytes);
+
+// ranks.cpp: for an access to an inbox, or to any buffer of another rank.
+void check_between_ranks(Thread& me, const Buffer& buffer, const void* address, size_t bytes, Use use,
+                         ptx::Scope scope);
 
 // races.cpp
 void track_shared_read(Thread& me, const void* address, size_t bytes, Use use);
@@ -62,8 +68,8 @@ void check_copies_awaited(const Block& block);
 
 // posts.cpp
 void land_some_posts(Block& block);
-void land_all_posts(Block& block);
-void poll_global(Thread& me, const void* address, void* value, u32 bytes);
+void land_posts_within_rank(Block& block);
+void poll_global(Thread& me, const void* address, void* value, u32 bytes, ptx::Scope scope);
 
 // report.cpp
 struct Stopped {};

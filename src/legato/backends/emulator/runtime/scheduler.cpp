@@ -15,7 +15,7 @@ constexpr u32 ERA_TURNS_PER_BLOCK = 2048;
 constexpr u32 ERA_STALLS = 16;
 constexpr u64 RUNAWAY_BEATS = 1 << 26;
 
-enum class Victim { NOBODY, ONE_BLOCK, ONE_ROLE, SOME_BLOCKS, KINDS };
+enum class Victim { NOBODY, ONE_BLOCK, ONE_ROLE, SOME_BLOCKS, ONE_RANK, KINDS };
 
 static u32 random_below(u32 bound) { return machine->schedule.random.below(bound); }
 
@@ -39,12 +39,14 @@ static void begin_era(Victim victim) {
   u32 roles = machine->launch.threads / LANES + 2;
   int role = victim == Victim::ONE_ROLE ? Actor::POSTS + schedule.next_role++ % roles : roles;
   u32 block_index = victim == Victim::ONE_BLOCK ? schedule.next_block++ % machine->blocks.size() : ~0u;
+  u32 rank = victim == Victim::ONE_RANK ? schedule.next_rank++ % machine->launch.ranks : ~0u;
   schedule.turns_left = 1 + random_below(ERA_TURNS_PER_BLOCK * machine->blocks.size());
   schedule.stalls_left = 1 + random_below(ERA_STALLS);
   schedule.ready.clear();
   schedule.starved.clear();
   for (Block& block : machine->blocks) {
-    bool whole_block = block.index == block_index || (victim == Victim::SOME_BLOCKS && random_below(4) == 0);
+    bool whole_block = block.index == block_index || block.rank == rank ||
+                       (victim == Victim::SOME_BLOCKS && random_below(4) == 0);
     auto place = [&](Actor& actor) {
       actor.starved = whole_block || actor.role == role;
       if (std::exchange(actor.queued, false)) {
@@ -62,7 +64,7 @@ static Actor* pick_actor() {
   if (!schedule.starved.empty() && machine->idle_beats > RUNAWAY_BEATS / 16) {
     begin_era(Victim::NOBODY);  // somebody may be spinning on a starved actor without parking
   } else if (schedule.turns_left == 0 || schedule.stalls_left == 0) {
-    begin_era(Victim(random_below(u32(Victim::KINDS))));
+    begin_era(Victim(random_below(u32(machine->launch.ranks > 1 ? Victim::KINDS : Victim::ONE_RANK))));
   }
   --schedule.turns_left;
   if (!schedule.ready.empty()) {
