@@ -274,3 +274,14 @@ def test_a_gpu_reports_every_figure(bench):
     assert report["weights"]["escape_rate"] > 0
     assert decode["step_bytes"] < report["other_formats"][0]["decode"][0]["step_bytes"]
     assert min(decode["bf16_share"], decode["speed_up"]) > 0
+
+
+def test_the_bytes_of_a_split_model_are_those_on_one_device(bench):
+    whole, split = (
+        json.loads(bench("--device", "cpu", "--json", *flags, model="olmoe").stdout)
+        for flags in ((), ("-tp", "2", "--enable-expert-parallel"))
+    )
+    assert (split["split"], split["ranks_on_device"]) == ({"ranks": 2, "by_experts": True}, 2)
+    assert split["failures"] == {}
+    # Both ranks read the norms and the router, and their shares of the vocabulary are padded.
+    assert 1 < split["decode"][0]["step_bytes"] / whole["decode"][0]["step_bytes"] < 1.05

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from legato.checkpoint.checkpoint import open_checkpoint
+from legato.checkpoint.spec import Split
 from legato.jit.compiler import compile_kernel
 from legato.jit.header import DECODE_ENTRY, decode_header
 from legato.plan.formats import Format
@@ -24,7 +25,21 @@ BUILDS += [(name, w, FORMATS[w], True) for name in ("Qwen3-8B", "Qwen3-30B-A3B")
 def test_it_compiles_without_a_spill_or_a_stack_frame(shape, width, form, speculative):
     spec = open_checkpoint(SHAPES / shape, "dummy").spec
     program = plan_unchecked(spec, Machine(132), width=width, speculative=speculative)
-    cubin = compile_kernel(DECODE_ENTRY, decode_header(program, format=form))
+    assert_compiles_cleanly(decode_header(program, format=form))
+
+
+@pytest.mark.parametrize(("width", "speculative"), [(1, False), (16, True)])
+@pytest.mark.parametrize(
+    ("shape", "by_experts"), [("Llama-3.1-70B", False), ("Mixtral-8x7B", False), ("Mixtral-8x7B", True)]
+)
+def test_a_rank_of_eight_does_too(shape, by_experts, width, speculative):
+    spec = open_checkpoint(SHAPES / shape, "dummy").share_spec(Split(8, by_experts))
+    program = plan_unchecked(spec, Machine(132), width=width, speculative=speculative)
+    assert_compiles_cleanly(decode_header(program, format=Format.LOSSLESS))
+
+
+def assert_compiles_cleanly(header):
+    cubin = compile_kernel(DECODE_ENTRY, header)
     assert (cubin.spill_bytes, cubin.stack_bytes) == (0, 0)
     assert "warning" not in cubin.log
     assert "setmaxnreg ignored" not in cubin.log

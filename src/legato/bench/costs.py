@@ -26,12 +26,13 @@ def release_memory(device: torch.device) -> int:
     return torch.cuda.memory_reserved(device)
 
 
-def held_weights(backend: Backend, quantization: str) -> HeldWeights:
-    bf16_bytes = stored_weight_bytes(backend.program.spec)
+def held_weights(backend: Backend, quantization: str, ranks: int = 1) -> HeldWeights:
+    """Those of so many `ranks`, taking each to pack as the first does."""
+    bf16_bytes = ranks * stored_weight_bytes(backend.program.spec)
     if not isinstance(backend, KernelBackend):
         return HeldWeights(quantization, bf16_bytes, bf16_bytes)
     weights = backend.weights
-    held = HeldWeights(quantization, weights.nbytes, bf16_bytes)
+    held = HeldWeights(quantization, ranks * weights.nbytes, bf16_bytes)
     if weights.format is not Format.BF16:
         held.bf16_matrices = [name for name, own in weights.packed.items() if own.format is Format.BF16]
     if lossless := [own for own in packed_matrices(backend) if own.format is Format.LOSSLESS]:
@@ -42,10 +43,13 @@ def held_weights(backend: Backend, quantization: str) -> HeldWeights:
     return held
 
 
-def kernel_costs(backend: CudaBackend) -> KernelCosts:
+def kernel_costs(backend: CudaBackend, ranks: int = 1) -> KernelCosts:
     """Call it after the backend has done its work, and before anything else takes GPU memory."""
-    cubin = compile_kernel(DECODE_ENTRY, decode_header(backend.program, format=backend.weights.format))
-    weights_and_kv = backend.weights.nbytes + backend.kv.data.nbytes
+    header = decode_header(
+        backend.program, format=backend.weights.format, in_one_launch=backend.group.in_one_launch
+    )
+    cubin = compile_kernel(DECODE_ENTRY, header)
+    weights_and_kv = ranks * (backend.weights.nbytes + backend.kv.data.nbytes)
     return KernelCosts(cubin.compile_seconds, cubin.seconds, _peak_bytes(backend.device) - weights_and_kv)
 
 

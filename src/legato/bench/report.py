@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from legato.checkpoint.spec import Split
 from legato.errors import LegatoError
 
 
@@ -142,6 +143,8 @@ class Report:
     versions: dict[str, str]
     new_tokens: int
     repeats: int
+    split: Split = field(default_factory=Split)
+    ranks_on_device: int = 1  # all bytes are those on the device of rank 0, which so many ranks share
     transformers_runs: Runs | None = None  # if they were cut short
     decode: list[Decode] = field(default_factory=list)  # the short prompt comes first
     first_token: list[FirstToken] = field(default_factory=list)

@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 
+from legato.backends.ranks.placement import place_ranks
 from legato.backends.select import BackendChoice, check_quantization, choose_backend, choose_quantization
 from legato.bench import passes, serving, speculation
 from legato.bench.costs import release_memory
@@ -26,6 +27,7 @@ from legato.bench.workload import (
     Workload,
 )
 from legato.checkpoint.checkpoint import open_checkpoint
+from legato.checkpoint.spec import Split
 from legato.engine.llm import LLM
 from legato.engine.memory import explain_out_of_memory, fit_context
 from legato.engine.pages import pages_for
@@ -37,8 +39,14 @@ _SPARE_PAGES = 2  # for each sequence, so that none ever waits or is paused for 
 _LIBRARY_BYTES = 500 * 10**6  # cuBLAS and its like keep workspaces that outlive a model
 
 
-def run_benchmark(model: str, workload: Workload, device: str = "auto", load_format: str = "auto") -> Report:
-    benchmark = _Benchmark(model, workload, device, load_format)
+def run_benchmark(
+    model: str,
+    workload: Workload,
+    device: str = "auto",
+    load_format: str = "auto",
+    split: Split | None = None,
+) -> Report:
+    benchmark = _Benchmark(model, workload, device, load_format, split or Split())
     with explain_out_of_memory("benchmarking"):
         benchmark.run()
     return benchmark.report
@@ -47,10 +55,10 @@ def run_benchmark(model: str, workload: Workload, device: str = "auto", load_for
 class _Benchmark:
     """On a GPU, one copy of the weights is loaded at a time, since a second may not fit."""
 
-    def __init__(self, model: str, workload: Workload, device: str, load_format: str) -> None:
+    def __init__(self, model: str, workload: Workload, device: str, load_format: str, split: Split) -> None:
         for quantization in workload.quantizations:
             check_quantization(quantization)
-        choice = choose_backend(device)
+        choice = place_ranks(device, split)
         self._model, self._device, self._load_format = model, device, load_format
         self._workload = workload
         self._checkpoint = open_checkpoint(model, load_format)
@@ -61,10 +69,17 @@ class _Benchmark:
         self._long_prompt = self._on_gpu and spec.max_positions >= LONG_PROMPT + FEWEST_TOKENS
         self._check_graph(choice)
         self._context = self._longest_context()
-        choice = choice.for_model(spec)
+        self._choice = choice = choice.for_model(spec)
         self._quantizations = workload.quantizations or self._default_quantizations(choice)
         setting = (model, load_format, choice.name, hardware(place), versions(place))
-        self._new_report = partial(Report, *setting, workload.new_tokens, workload.repeats)
+        self._new_report = partial(
+            Report,
+            *setting,
+            workload.new_tokens,
+            workload.repeats,
+            split=split,
+            ranks_on_device=choice.ranks_on_device,
+        )
         self.report = self._new_report()
         self._stopwatch = Stopwatch(self.report, Prompts(range(spec.vocab), seed=0))
 
@@ -120,7 +135,8 @@ class _Benchmark:
             [LONGEST_BATCH_PROMPT + workload.new_tokens] * max(workload.batches, default=0),
         ]
         pages = max(sum(pages_for(length) + _SPARE_PAGES for length in lengths) for lengths in cases)
-        return pages * KvCache.page_bytes(self._spec)
+        share = self._checkpoint.share_spec(self._choice.split)
+        return pages * KvCache.page_bytes(share) * self._choice.ranks_on_device
 
     def _time_other_formats(self) -> None:
         workload = replace(self._workload, serving=(), speculation=False)
@@ -151,6 +167,8 @@ class _Benchmark:
         return LLM(
             self._model,
             device=self._device,
+            tensor_parallel_size=self._choice.split.ranks,
+            enable_expert_parallel=self._choice.split.by_experts,
             load_format=self._load_format,
             quantization=quantization,
             max_model_len=self._context,
@@ -161,12 +179,14 @@ class _Benchmark:
         """It gets one short stream, so it need not compile batches or warm up long prompts."""
         options = {
             "--device": self._device,
+            "--tensor-parallel-size": self._choice.split.ranks,
             "--load-format": self._load_format,
             "--quantization": self._quantizations[0],
             "--max-model-len": SHORT_PROMPT + self._workload.new_tokens,
             "--max-num-seqs": 1,
         }
-        return ServerProcess(self._model, [f"{name}={value}" for name, value in options.items()])
+        flags = ["--enable-expert-parallel"] * self._choice.split.by_experts
+        return ServerProcess(self._model, [*flags, *(f"{name}={value}" for name, value in options.items())])
 
     def _transformers(self) -> Runners:
         progress("Loading the model into transformers")

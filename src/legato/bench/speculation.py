@@ -7,7 +7,6 @@ from functools import partial
 
 from legato.backends.kernel_options import KernelOptions
 from legato.backends.protocol import Lookup
-from legato.backends.select import weight_bytes
 from legato.bench.passes import ALPHABET, even_draw, time_passes
 from legato.bench.progress import progress
 from legato.bench.report import DraftedReply, Report, Runs, Speculation
@@ -55,7 +54,7 @@ def lookup_shares(prompt: list[int], reply: list[int], lookup: Lookup) -> tuple[
 
 def _ngram_decoder(llm: LLM) -> Decoder:
     """What `speculative_config` would have given it. A second LLM would need the weights again."""
-    model = Footprint(llm._checkpoint.spec, weight_bytes(llm.backend, llm._checkpoint))
+    model = Footprint.of(llm.backend, llm._checkpoint)
     placement = llm.backend, llm._worker.scheduler.pool, llm.max_model_len, KernelOptions()
     return open_decoder(_CONFIG, llm._backend, model, None, *placement)
 

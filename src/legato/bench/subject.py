@@ -23,7 +23,7 @@ class Subject:
 
     def __init__(self, llm: LLM, workload: Workload, report: Report, prompts: Prompts) -> None:
         self._llm = llm
-        self._spec = llm._checkpoint.spec
+        self._spec = llm._backend.program.spec
         self._workload = workload
         self._report = report
         self._prompts = prompts
@@ -32,7 +32,9 @@ class Subject:
     def measure(self, beside: Runners, long_prompt: bool) -> None:
         """Time all that the workload asks, and close the engine. `beside` take turns with Legato."""
         with closing(self._llm):
-            self._report.weights = held_weights(self._llm._backend, self._llm.quantization)
+            self._report.weights = held_weights(
+                self._llm._backend, self._llm.quantization, self._report.ranks_on_device
+            )
             self._time_one_sequence(beside, long_prompt)
             for sequences in self._workload.batches:
                 with self._report.attempt(f"batch {sequences}"):
@@ -41,7 +43,7 @@ class Subject:
             if self._workload.speculation:
                 time_speculation(self._llm, self._workload, self._report, self._prompts)
             if isinstance(self._llm._backend, CudaBackend):  # now, as the ceiling's buffers would count
-                self._report.kernel = kernel_costs(self._llm._backend)
+                self._report.kernel = kernel_costs(self._llm._backend, self._report.ranks_on_device)
                 progress("Timing the read ceilings")
             for timed in self._timed:
                 self._weigh(*timed)
@@ -87,9 +89,9 @@ class Subject:
                 report.pause = serving.time_pause(self._llm, self._prompts, runs.repeats)
 
     def _weigh(self, reads: StepReads, step: Seconds, positions: list[range]) -> None:
-        backend = self._llm._backend
-        weight_bytes = step_weight_bytes(self._spec, reads.experts_used, packed_matrices(backend))
-        kv_bytes = sum(step_kv_bytes(self._spec, own) for own in positions)
+        backend, ranks = self._llm._backend, self._report.ranks_on_device
+        weight_bytes = ranks * step_weight_bytes(self._spec, reads.experts_used, packed_matrices(backend))
+        kv_bytes = ranks * sum(step_kv_bytes(self._spec, own) for own in positions)
         reads.step_bytes = weight_bytes + kv_bytes
         if not isinstance(backend, CudaBackend):
             return
@@ -97,6 +99,6 @@ class Subject:
             reads.ceiling_seconds = ceiling = ceiling_seconds(backend.device, weight_bytes, kv_bytes)
             reads.share = ceiling / step.median
             if isinstance(reads, Decode):
-                if (bf16_bytes := step_weight_bytes(self._spec)) != weight_bytes:
+                if (bf16_bytes := ranks * step_weight_bytes(self._spec)) != weight_bytes:
                     ceiling = ceiling_seconds(backend.device, bf16_bytes, kv_bytes)
                 reads.bf16_ceiling_seconds, reads.bf16_share = ceiling, ceiling / step.median

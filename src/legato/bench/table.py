@@ -38,6 +38,9 @@ def _heading(report: Report) -> Iterator[str]:
         yield f"{report.backend} backend on {report.hardware}, quantization {report.weights.quantization}"
     else:
         yield report.hardware
+    if (ranks := report.split.ranks) > 1:
+        kind = ", which divide the experts" * report.split.by_experts
+        yield f"{ranks} ranks{kind}; all bytes are those of the {report.ranks_on_device} on one device"
     yield ", ".join(f"{name} {version}" for name, version in report.versions.items())
     yield f"Greedy, {report.new_tokens} new tokens; medians of {report.repeats} runs"
     if runs := report.transformers_runs:

@@ -39,14 +39,14 @@ def step_weight_bytes(
 ) -> int:
     """An embedding table counts only if it is the head too, and an expert only if it is used.
 
-    By default a layer uses as many experts as one token chooses.
+    By default a layer uses as many experts as one token chooses. A rank that holds some reads its even share.
     """
     sizes = tensor_bytes(spec, packed)
     unread = 0.0 if spec.tied_head else sizes["embedding"]
     for index, mlp in enumerate(layer.mlp for layer in spec.layers):
         if isinstance(mlp, ExpertsSpec):
             expert = sum(sizes[f"layers.{index}.experts.0.{role}"] for role in ("gate", "up", "down"))
-            unread += (mlp.count - (experts_used or mlp.chosen)) * expert
+            unread += (mlp.held - (experts_used or mlp.chosen) / mlp.holders) * expert
     return round(sum(sizes.values()) - unread)
 
 

@@ -6,7 +6,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from legato.checkpoint.spec import Split
 from legato.cli import options
+from legato.engine import checks
 from legato.errors import InputError, LegatoError
 
 
@@ -58,6 +60,8 @@ def bench(
     repeats: Annotated[int, Option(help="The timed runs of each case.")] = 5,
     as_json: options.Json = False,
     device: options.Device = "auto",
+    tensor_parallel_size: options.TensorParallelSize = 1,
+    enable_expert_parallel: options.EnableExpertParallel = False,
     load_format: options.LoadFormat = "auto",
 ) -> None:
     """Time a model against the GPU's read ceiling.
@@ -65,6 +69,10 @@ def bench(
     Share is the time of a plain read of the weights and KV that a step needs, over the time per token.
     On a CPU, the comparison is with transformers.
     """
+    split = checks.split(tensor_parallel_size, enable_expert_parallel)
+    if (ops or url) and split != Split():
+        raise InputError("only a model that is loaded here can be split, so not with --ops or --url")
+    options.follow_under_torchrun(tensor_parallel_size)
     if ops:
         if model or url or position or batch or serving or compare or quantization or speculation:
             raise InputError("--ops times no model, and takes only --repeats, --device and --json")
@@ -81,7 +89,7 @@ def bench(
     if url is None:
         from legato.bench.run import run_benchmark
 
-        report = run_benchmark(model, workload, device, load_format)
+        report = run_benchmark(model, workload, device, load_format, split)
     else:
         from legato.bench.remote import run_remote_benchmark
 

@@ -92,9 +92,10 @@ def lead_threads(size: int, device: torch.device, open_rank: Callable[[Group], _
     try:
         backend = open_rank(leader)
         leader.collect(None)
-    except BaseException:
+    except BaseException as error:
         leader.close()
-        leader.check()
+        if isinstance(error, threading.BrokenBarrierError):
+            leader.check()
         raise
     weakref.finalize(backend, leader.close)
     return backend

@@ -1,0 +1,111 @@
+"""Ranks that share one launch, and exchange through their inboxes."""
+
+import runpy
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+import torch
+from kernel.rig import some_tokens
+from reference import assert_within_tolerance
+
+from legato.backends.kernel_options import KernelOptions
+from legato.backends.protocol import Draw, Lookup, Member, Row
+from legato.backends.ranks.group import mirrored
+from legato.backends.select import BackendChoice, open_backend
+from legato.checkpoint.checkpoint import open_checkpoint
+from legato.checkpoint.spec import Split
+from legato.errors import DeviceError
+from legato.ops.sampling import pick
+
+# Every bias; and a norm over all ranks' heads, with fewer KV heads than ranks and often no expert on one.
+SPLITS = {"llama-biases": Split(2), "olmoe": Split(4, by_experts=True)}
+PAGES = [2, 0]
+
+
+def choice_of(device, split):
+    return BackendChoice(device, "cuda:0" if device == "cuda" else "cpu", "under test", split)
+
+
+@pytest.fixture(scope="module", params=SPLITS)
+def name(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def ranks(device, tiny_model, name):
+    options = KernelOptions(num_sms=3 if device == "emulator" else None, record_routes=True)
+    backend = open_backend(
+        choice_of(device, SPLITS[name]), open_checkpoint(tiny_model(name)), 8, 128, options
+    )
+    with closing(backend.group):
+        yield backend
+
+
+def test_every_schedule_gives_the_same_right_logits(ranks, tiny_model, name):
+    tokens = [0, ranks.spec.vocab - 1, *some_tokens(ranks, 2)]
+    first = ranks.logits(Row(0, PAGES), tokens)
+    routes = ranks.routes[:, :, 0].cpu() if ranks.spec.experts else None
+    assert_within_tolerance(first, tiny_model(name), tokens, routes=routes)
+    for _ in range(4):  # each launch has a schedule of its own, and the other half of the inboxes
+        assert torch.equal(ranks.logits(Row(0, PAGES), tokens), first)
+
+
+def test_the_ranks_draw_together_as_the_host_does(ranks):
+    vocab, history = ranks.spec.vocab, some_tokens(ranks, 40)
+    allowed = torch.full((-(-vocab // 32),), 0x11111111, dtype=torch.int32)
+    members = [
+        Member(Row(0, PAGES), history, draw, prompt_length=20, mask=mask)
+        for draw, mask in [
+            (Draw(vocab, 1.5, seed=1, top_k=30, top_p=0.8, logprobs=3), None),
+            (Draw(vocab, logit_bias={vocab - 1: 50}, frequency_penalty=1), None),
+            (Draw(vocab - 40, 2.0, seed=2, min_p=0.1, repetition_penalty=1.5), lambda: allowed),
+        ]
+    ]
+    for member in members:
+        ((picked,),) = ranks.decode_batch([member], 1)
+        expected = pick(ranks.last_logits(), member, 0)
+        assert picked.token == expected.token
+        assert picked.logprob == pytest.approx(expected.logprob, abs=1e-4)
+        assert [token for token, _ in picked.likeliest] == [token for token, _ in expected.likeliest]
+
+
+def test_drafts_change_no_token(ranks):
+    draw = Draw(
+        ranks.spec.vocab, 1.0, seed=3, logit_bias={5: 9, ranks.spec.vocab - 2: 9}, frequency_penalty=1
+    )
+    member = Member(Row(0, PAGES), [5, 5, 5], draw)
+    plain = [picked for (picked,) in ranks.decode_batch([member], 5)]
+    runs = [run for (run,) in ranks.speculate([member], Lookup(3, 1, 2), 5)]
+    assert [picked for run in runs for picked in run.picks] == plain
+    assert any(run.drafted for run in runs)
+
+
+def test_all_leave_when_rank_0_is_asked_to(ranks):
+    member = Member(Row(0, PAGES), [7], Draw(ranks.spec.vocab))
+    stopped = [*ranks.decode_batch([member], 100, seconds=1e-9)]
+    assert len(stopped) < 100
+    assert [*ranks.decode_batch([member], len(stopped) + 1)][:-1] == stopped
+
+
+@mirrored
+def fail_on_rank_1(backend):
+    if backend.group.rank == 1:
+        raise MemoryError("no room")
+    backend.group.collect(None)
+
+
+def test_one_rank_s_error_ends_them_all(device, tiny_model):
+    options = KernelOptions(num_sms=3 if device == "emulator" else None)
+    checkpoint = open_checkpoint(tiny_model("llama-biases"))
+    backend = open_backend(choice_of(device, Split(2)), checkpoint, 8, 128, options)
+    for call in (lambda: fail_on_rank_1(backend), lambda: backend.logits(Row(0, PAGES), [1])):
+        with pytest.raises(DeviceError, match="rank 1 failed: MemoryError: no room"):
+            call()
+
+
+def test_a_lone_rank_stands_in_for_its_peers_in_a_projection(device, tiny_model):
+    project = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "projection.py"))["project"]
+    figures = project(choice_of(device, Split(2)), tiny_model("mixtral"), "none", link_seconds=1, tokens=2)
+    assert figures["exchanges"] == 1 + 2 * 2 + 1
+    assert figures["projected_seconds"] == figures["measured_seconds"] + 6
