@@ -2,8 +2,11 @@
 
 import asyncio
 import gc
+import os
 from contextlib import closing
-from typing import Annotated, Literal
+from dataclasses import asdict, dataclass
+from socket import socket
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -11,8 +14,18 @@ from legato.cli import options
 from legato.cli.streaming import describe, note
 from legato.errors import InputError
 from legato.server.listener import bind, is_loopback, url_of
+from legato.server.parsing.names import ReasoningParser, ToolCallParser
 
-_ToolCallParser = Literal["auto", "none", "hermes", "qwen3_xml", "llama3_json", "granite"]
+
+@dataclass(frozen=True)
+class _Front:
+    """The options that concern HTTP, and not the engine."""
+
+    served_model_name: list[str]
+    api_key: str | None
+    tool_call_parser: str
+    reasoning_parser: str
+    shutdown_timeout: float
 
 
 def serve(
@@ -26,10 +39,10 @@ def serve(
         list[str] | None, Option(help="The name that clients ask for. May repeat.", show_default="MODEL")
     ] = None,
     tool_call_parser: Annotated[
-        _ToolCallParser, Option(help="How the model writes tool calls; auto goes by its chat template.")
+        ToolCallParser, Option(help="How the model writes tool calls; auto goes by its chat template.")
     ] = "auto",
     reasoning_parser: Annotated[
-        Literal["auto", "none", "qwen3"], Option(help="How it writes its thinking; likewise.")
+        ReasoningParser, Option(help="How it writes its thinking; likewise.")
     ] = "auto",
     max_waiting_seqs: Annotated[
         int, Option(help="The queue's length, beyond which the answer is 429.")
@@ -37,7 +50,13 @@ def serve(
     shutdown_timeout: Annotated[
         float, Option(min=0, help="The seconds that requests get to finish after SIGTERM.")
     ] = 30,
+    replicas: Annotated[
+        int | None,
+        Option(min=1, help="Run this many engines on Ray Serve. Needs legato[ray].", show_default="no Ray"),
+    ] = None,
     device: options.Device = "auto",
+    tensor_parallel_size: options.TensorParallelSize = 1,
+    enable_expert_parallel: options.EnableExpertParallel = False,
     max_model_len: options.MaxModelLen = None,
     load_format: options.LoadFormat = "auto",
     quantization: options.Quantization = None,
@@ -59,37 +78,63 @@ def serve(
     ] = None,
 ) -> None:
     """Serve a model over OpenAI's HTTP API."""
+    if replicas is not None and "TORCHELASTIC_RUN_ID" in os.environ:
+        raise InputError("--replicas cannot run under torchrun: Ray starts the processes itself")
+    options.follow_under_torchrun(tensor_parallel_size)
     if api_key == "":  # most likely an unset shell variable, which must not leave the server open
         raise InputError("the API key is empty")
-    speculation = options.speculation(speculative_config, spec_method, spec_model, spec_tokens)
+    engine: dict[str, Any] = {
+        "device": device,
+        "tensor_parallel_size": tensor_parallel_size,
+        "enable_expert_parallel": enable_expert_parallel,
+        "max_model_len": max_model_len,
+        "load_format": load_format,
+        "quantization": quantization,
+        "speculative_config": options.speculation(speculative_config, spec_method, spec_model, spec_tokens),
+        "max_num_seqs": max_num_seqs,
+        "max_waiting_seqs": max_waiting_seqs,
+        "gpu_memory_utilization": gpu_memory_utilization,
+        "kv_cache_memory_bytes": kv_cache_memory_bytes,
+        "enable_prefix_caching": enable_prefix_caching,
+        "num_sms": num_sms,
+        "max_launch_seconds": max_launch_seconds,
+    }
+    front = _Front(
+        served_model_name or [model], api_key, tool_call_parser, reasoning_parser, shutdown_timeout
+    )
     with bind(host, port) as listener:
         if api_key is None and not is_loopback(listener):
             note(f"legato: anyone who can reach {url_of(listener)} may use it: consider --api-key")
+        if replicas is None:
+            _serve_here(model, engine, front, listener)
+        else:
+            _serve_on_ray(model, engine, front, listener, replicas)
 
-        from legato.engine.async_llm import AsyncLLM
-        from legato.server.lifecycle import Server
-        from legato.server.service import Service
 
-        llm = AsyncLLM(
-            model,
-            device=device,
-            max_model_len=max_model_len,
-            load_format=load_format,
-            quantization=quantization,
-            speculative_config=speculation,
-            max_num_seqs=max_num_seqs,
-            max_waiting_seqs=max_waiting_seqs,
-            gpu_memory_utilization=gpu_memory_utilization,
-            kv_cache_memory_bytes=kv_cache_memory_bytes,
-            enable_prefix_caching=enable_prefix_caching,
-            num_sms=num_sms,
-            max_launch_seconds=max_launch_seconds,
-        )
+def _serve_here(model: str, engine: dict[str, Any], front: _Front, listener: socket) -> None:
+    from legato.engine.async_llm import AsyncLLM
+    from legato.server.lifecycle import Server
+    from legato.server.service import Service
 
-        def on_ready() -> None:
-            gc.freeze()  # or each full collection would walk all of torch, and pause every stream
-            note(f"legato: serving {model} at {url_of(listener)}; {describe(llm)}")
+    def on_ready() -> None:
+        gc.freeze()  # or each full collection would walk all of torch, and pause every stream
+        note(f"legato: serving {model} at {url_of(listener)}; {describe(llm)}")
 
-        with closing(llm):
-            service = Service(llm, served_model_name or [model], tool_call_parser, reasoning_parser)
-            asyncio.run(Server(service, api_key, shutdown_timeout).serve_on(listener, on_ready))
+    with closing(AsyncLLM(model, **engine)) as llm:
+        service = Service(llm, front.served_model_name, front.tool_call_parser, front.reasoning_parser)
+        asyncio.run(Server(service, front.api_key, front.shutdown_timeout).serve_on(listener, on_ready))
+
+
+def _serve_on_ray(model: str, engine: dict[str, Any], front: _Front, listener: socket, replicas: int) -> None:
+    from legato.server.replicas.connection import import_ray, named_cluster
+    from legato.server.replicas.settings import Settings
+
+    settings = Settings.read({"model": model, "replicas": replicas} | engine | asdict(front))
+    import_ray()
+    from legato.server.replicas.lifecycle import serve_replicas
+
+    where = "the Ray cluster, whose head node has that address" if named_cluster() else "a local Ray"
+    ready = (
+        f"legato: serving {model} at {url_of(listener)}; {replicas} replica{'s' * (replicas > 1)} on {where}"
+    )
+    serve_replicas(settings, listener, lambda: note(ready))

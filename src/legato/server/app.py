@@ -7,6 +7,7 @@ from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from prometheus_client.exposition import choose_encoder
+from prometheus_client.registry import Collector
 from starlette.exceptions import HTTPException
 
 from legato.errors import LegatoError
@@ -16,7 +17,10 @@ from legato.server.openai_api.completions import CompletionTranslation
 from legato.server.service import Service
 
 
-def create_app(service: Service, api_key: str | None = None) -> FastAPI:
+def create_app(
+    service: Service, api_key: str | None = None, scrape: Callable[[], Awaitable[Collector]] | None = None
+) -> FastAPI:
+    """`scrape` gathers what /metrics reports, if that is more than this service's own."""
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     app.include_router(_openai_routes(service), dependencies=[Depends(_guard(api_key))] if api_key else [])
 
@@ -28,7 +32,8 @@ def create_app(service: Service, api_key: str | None = None) -> FastAPI:
     @app.get("/metrics")
     async def metrics(request: Request) -> Response:
         encode, content_type = choose_encoder(request.headers.get("accept", ""))
-        return Response(encode(service.metrics.registry), media_type=content_type)
+        collector = await scrape() if scrape else service.metrics.registry
+        return Response(encode(collector), media_type=content_type)
 
     async def refuse(request: Request, error: Exception) -> Response:
         refusal = as_api_error(error)

@@ -1,6 +1,6 @@
 """What /metrics reports. No label takes its value from a request."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
@@ -27,6 +27,28 @@ class Metrics:
 
     def _counter(self, name: str, meaning: str, label: str) -> Counter:
         return Counter(f"legato_{name}", meaning, [label], registry=self.registry)
+
+
+def labelled(collector: Collector, **labels: str) -> list[Metric]:
+    """A snapshot, with `labels` added to every sample."""
+    families = list(collector.collect())
+    for family in families:
+        family.samples = [sample._replace(labels=sample.labels | labels) for sample in family.samples]
+    return families
+
+
+class MergedMetrics(Collector):
+    """Several snapshots as one, since Prometheus wants all samples of a name together."""
+
+    def __init__(self, snapshots: Sequence[Sequence[Metric]]) -> None:
+        self._families: dict[str, Metric] = {}
+        for snapshot in snapshots:
+            for family in snapshot:
+                if (first := self._families.setdefault(family.name, family)) is not family:
+                    first.samples += family.samples
+
+    def collect(self) -> Iterator[Metric]:
+        return iter(self._families.values())
 
 
 class _EngineCollector(Collector):

@@ -1,0 +1,6 @@
+"""The names by which a user picks a parser."""
+
+from typing import Literal
+
+ToolCallParser = Literal["auto", "none", "hermes", "qwen3_xml", "llama3_json", "granite"]
+ReasoningParser = Literal["auto", "none", "qwen3"]
