@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Self
 
 import torch
-import torch.distributed as dist
+from torch._C._distributed_c10d import FileStore, Store
 
 from legato.backends.ranks.crew import PARTING, Crew
 from legato.backends.ranks.gloo import FOREVER
@@ -29,8 +29,8 @@ def threads_for_each(devices: Sequence[torch.device]) -> int | None:
     return max(1, torch.get_num_threads() // len(devices))
 
 
-def open_file_store(folder: Path) -> dist.Store:
-    store = dist.FileStore(str(folder / "store"))
+def open_file_store(folder: Path) -> Store:
+    store = FileStore(str(folder / "store"))
     store.set_timeout(FOREVER)
     return store
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import partial
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 from legato.backends.ranks.gloo import GlooChannel, interruptibly, open_gloo
 from legato.backends.ranks.group import Alarm, describe_failure
@@ -22,15 +22,16 @@ _CAUSE = "cause"  # the key of the first failure, which a rank stores before it 
 class Crew(Alarm):
     """One rank's place in it. Rank 0 has a lifeline to each follower."""
 
-    def __init__(self, rank: int, nodes: Sequence[int], open_store: Callable[[], dist.Store]) -> None:
+    def __init__(self, rank: int, nodes: Sequence[int], open_store: Callable[[], Store]) -> None:
         """`nodes` has each rank's."""
         super().__init__()
         self.rank, self.size, self.nodes = rank, len(nodes), nodes
         self.open_store = open_store  # a store that waits for one thread may hold up all others
-        self.is_dismissed = False
+        self._is_dismissed = False
         self._store = open_store()
         self._lifelines: list[Lifeline] = []
         self._channel: GlooChannel | None = None
+        self._is_ending = False  # lifelines that break from now on are no news
         self._has_failed = threading.Event()
         self._pid = os.getpid()
 
@@ -52,7 +53,7 @@ class Crew(Alarm):
 
     def fail(self, cause: str) -> None:
         """Tell every rank. One that has already failed has the last word."""
-        if not (self.failure or self.is_dismissed):
+        if not (self.failure or self._is_dismissed):
             with suppress(RuntimeError):  # the store may have gone with a rank
                 cause = self._store.compare_set(_CAUSE, "", cause).decode()
             self._end(cause)
@@ -63,7 +64,7 @@ class Crew(Alarm):
         try:
             yield
         except RuntimeError as error:
-            if not (self.is_dismissed or self._has_failed.wait(PARTING.total_seconds())):
+            if not (self._is_dismissed or self._has_failed.wait(PARTING.total_seconds())):
                 self.fail(describe_failure(self.rank, error))
             if self.failure:
                 raise DeviceError(self.failure) from None
@@ -71,9 +72,9 @@ class Crew(Alarm):
 
     def dismiss(self) -> None:
         """Part in good order, if the crew has not failed. Rank 0 begins."""
-        if self.is_dismissed or self.is_inherited:
+        if self._is_dismissed or self.is_inherited:
             return
-        self.is_dismissed = True
+        self._is_dismissed = True
         if self.rank == 0 and self._channel and not self.failure:
             with suppress(RuntimeError):
                 self._channel.tell(None, PARTING)
@@ -87,7 +88,7 @@ class Crew(Alarm):
         self._channel, self._lifelines = None, []
 
     def release(self) -> None:
-        """On rank 0, when its model is closed."""
+        """Its model has been closed."""
 
     def _check_absent(self) -> None:
         """Raise if a rank will never come to the rendezvous."""
@@ -106,7 +107,7 @@ class Crew(Alarm):
         return channel, lifelines
 
     def _on_break(self, peer: int, silent: bool) -> None:
-        if self.failure or self.is_dismissed:
+        if self._is_ending or self._is_dismissed:
             return
         if not silent:
             self.fail(self._describe_death(peer))
@@ -118,6 +119,7 @@ class Crew(Alarm):
             self.fail(cause)
 
     def _end(self, cause: str) -> None:
+        self._is_ending = True
         for lifeline in self._lifelines:
             lifeline.cut()
         super().fail(cause)

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import PrefixStore, Store
 
 # For waits that only another rank's death should end. Gloo has no "never", and a timeout closes its sockets.
 FOREVER = timedelta(days=3650)
@@ -22,14 +23,14 @@ _LENGTH_BYTES = 8
 _Result = TypeVar("_Result")
 
 
-def open_gloo(store: dist.Store, name: str, rank: int, size: int, loopback: bool) -> Any:
+def open_gloo(store: Store, name: str, rank: int, size: int, loopback: bool) -> Any:
     """It blocks until every rank has called it."""
     gloo: Any = dist.ProcessGroupGloo
     if not loopback:  # torch finds the interface, and heeds GLOO_SOCKET_IFNAME
-        return gloo(dist.PrefixStore(name, store), rank, size, FOREVER)
+        return gloo(PrefixStore(name, store), rank, size, FOREVER)
     options = gloo._Options()
     options._devices, options._timeout = [gloo.create_device(hostname="127.0.0.1")], FOREVER
-    return gloo(dist.PrefixStore(name, store), rank, size, options)
+    return gloo(PrefixStore(name, store), rank, size, options)
 
 
 def interruptibly(connect: Callable[[], _Result], check: Callable[[], None]) -> _Result:

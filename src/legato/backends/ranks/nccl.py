@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import Store
 
 from legato.backends.ranks.gloo import FOREVER
 
@@ -16,9 +17,10 @@ _CLEAN_UP_ONLY = "2"  # by default torch aborts the process, and the user would 
 class NcclChannel:
     """Its collectives are queued behind the current stream, which then waits for them."""
 
-    def __init__(self, store: dist.Store, rank: int, size: int, device: torch.device) -> None:
+    def __init__(self, store: Store, rank: int, size: int, device: torch.device) -> None:
         """It blocks until every rank has called it."""
         self._size, self._device = size, device
+        self._is_unsettled = False
         self._nccl = _open_nccl(store, rank, size)
         with torch.cuda.device(device):
             self.all_gather(torch.zeros(1, device=device))  # NCCL connects on first use
@@ -52,7 +54,7 @@ class NcclChannel:
         self._is_unsettled = True
 
 
-def _open_nccl(store: dist.Store, rank: int, size: int) -> Any:
+def _open_nccl(store: Store, rank: int, size: int) -> Any:
     options = dist.ProcessGroupNCCL.Options()
     options._timeout = FOREVER
     usual = os.environ.get(_ERROR_HANDLING)

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
+from torch._C._distributed_c10d import PrefixStore
 from torch.overrides import TorchFunctionMode
 
 from legato.backends.ranks.crew import PARTING, Crew
@@ -58,7 +59,7 @@ class ProcessRanks(Group):
         card = str(torch.cuda.get_device_properties(self._device).uuid)
         cards, names = zip(*self.collect((card, uuid.uuid4().hex)), strict=True)
         if len(set(cards)) == self.size and dist.is_nccl_available():
-            store = dist.PrefixStore(names[0], self._crew.open_store())
+            store = PrefixStore(names[0], self._crew.open_store())
             self._nccl = interruptibly(
                 partial(NcclChannel, store, self.rank, self.size, self._device), self.check
             )

@@ -10,7 +10,8 @@ from functools import cache
 from typing import NoReturn
 
 import torch
-import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store
+from torch.distributed.rendezvous import rendezvous
 
 from legato.backends.ranks.crew import Crew
 from legato.backends.ranks.processes import follow_orders
@@ -22,7 +23,7 @@ class _LastingCrew(Crew):
 
     def release(self) -> None:
         self.is_lent = False
-        if self.rank and torch.cuda.is_initialized():  # rank 0 sizes its next model by what is free
+        if self.rank:  # rank 0 may need the same GPU, and the program may run on for long
             gc.collect()
             torch.cuda.empty_cache()
 
@@ -63,10 +64,10 @@ def _connected_crew() -> _LastingCrew:
     return crew
 
 
-def _open_store() -> dist.Store:
+def _open_store() -> Store:
     """torchrun's store outlives a restart, and the user's own groups meet there too."""
-    store, _, _ = next(dist.rendezvous("env://"))
-    return dist.PrefixStore(f"legato {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    store, _, _ = next(rendezvous("env://"))
+    return PrefixStore(f"legato {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
 
 
 def _follow(crew: Crew) -> NoReturn:
