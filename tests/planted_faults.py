@@ -17,6 +17,17 @@ MODELS = {
     "dense": TINY["qwen3"] | _SMALL | _WINDOW_IN_LAYER_1,
     "experts": TINY["olmoe"] | _SMALL | {"hidden_size": 64, "num_experts": 5, "num_experts_per_tok": 2},
 }
+MODELS["dense in 2 ranks"] = MODELS["dense"] | {"hidden_size": 64, "num_attention_heads": 2}
+# Neighbours share a KV head, and the last rank holds no expert.
+MODELS["experts in 4 ranks"] = TINY["mixtral"] | {
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "vocab_size": 131,
+}
+SPLITS = {
+    "dense in 2 ranks": {"tensor_parallel_size": 2, "num_sms": 2},
+    "experts in 4 ranks": {"tensor_parallel_size": 4, "enable_expert_parallel": True, "num_sms": 1},
+}
 
 
 @dataclass(frozen=True)
@@ -27,6 +38,8 @@ class Fault:
     departs: tuple[int, str] | None = None  # the layer and op to blame, for a fault of arithmetic
     caught_by: str = ""  # the start of a check's name, where only that one can see it
     model: str = "dense"  # of MODELS
+    position: int = 8  # to decode across; a step at 256 costs the emulator several times as much
+    says: str = ""  # a pattern in the failure's detail
 
 
 # fmt: off
@@ -55,7 +68,7 @@ FAULTS = {
         (0, "ATTEND")),
     "splits merged without their maxima": Fault(
         "merge.cuh", "ptx::exp2(softmax.x - ordered_value(ptx::warp_max(ordered_bits(softmax.x))))", "weighs",
-        (0, "MERGE"), caught_by="after prefill"),
+        (0, "MERGE"), caught_by="after prefill", position=256),
     "dropped bias": Fault(
         "project.cuh", "task.bias != NONE", "task.bias != NONE && (task.op != Op::OUT || task.layer != 1)",
         (1, "OUT")),
@@ -74,6 +87,30 @@ FAULTS = {
         caught_by="routing", model="experts"),
     "expert weights renormalised": Fault(
         "route.cuh", "(!RENORMALIZE)", "(false)", (0, "ROUTE"), model="experts"),
+    # Ranks
+    "sum that does not wait for the last rank": Fault(
+        "sum.cuh", "me.receive(words,",
+        """auto hasty = [&](auto& all, u32 wanted, u32 tag, auto at) {
+             me.receive(all, wanted >> 1, tag, at);
+             if (wanted) all[RANKS - 1] = poll(at(RANKS - 1));
+           };
+           hasty(words,""",
+        model="dense in 2 ranks"),
+    "terms posted at GPU scope": Fault(
+        "ranks.cuh", "ptx::post<ptx::Scope::RANKS>", "ptx::post", model="dense in 2 ranks",
+        says=r"^wrong scope: SM \d of rank \d .*EMBED of layer 0.* mailbox mlp terms from rank"),
+    "one rank's sums off by a thousandth": Fault(
+        "sum.cuh", "float2 y = partials(words[0]);",
+        "float2 y = partials(words[0]); y.x *= me.args.rank == 1 ? 1.001f : 1.0f;",
+        caught_by="ranks agree", model="dense in 2 ranks", says="stream of rank 1 differs"),
+    "missing zero term": Fault(
+        "project.cuh", "post_zero_terms(me, task, row);", "", model="experts in 4 ranks",
+        says=r"^deadlock.*\n.* of rank \d .*SUM_DOWN of layer 0.* mlp terms from rank 3 in the inbox"),
+    "terms doubled on the last rank": Fault(
+        "sum.cuh", "add_to_stream(me, task, row, output, y,",
+        """y.x *= 1 + (me.args.rank == 3 && task.op == Op::SUM_DOWN && task.layer == 1);
+           add_to_stream(me, task, row, output, y,""",
+        (1, "SUM_DOWN"), model="experts in 4 ranks"),
     # Sampling
     "noise that ignores the position": Fault(
         "logits.cuh", "draw.seed, me.position(row)", "draw.seed, 0", caught_by="sampling"),

@@ -1,6 +1,11 @@
 """Ranks that share one GPU's SMs in one launch, and exchange their sums through the real inboxes."""
 
 import pytest
+from rank_traces import assert_sums_wait_for_every_rank
+
+from legato.oracle.trace.outputs import write_output
+from legato.oracle.trace.run import trace_model
+from legato.oracle.trace.summary import summary
 
 pytestmark = pytest.mark.gpu
 
@@ -38,3 +43,13 @@ def test_verify_passes_with_experts(name, ranks, by_experts, assert_verifies):
 )
 def test_verify_passes_with_narrow_weights(name, ranks, quantization, assert_verifies):
     assert_verifies(name, ranks=ranks, quantization=quantization)
+
+
+def test_a_trace_shows_both_ranks(locate, tmp_path):
+    folder, load_format = locate("Llama-3.2-1B")
+    trace = trace_model(str(folder), 128, device="cuda:0", load_format=load_format, tensor_parallel_size=2)
+    print(summary(trace))
+    assert (trace.backend, trace.ranks.count) == ("cuda", 2)
+    assert_sums_wait_for_every_rank(trace, skew=0.5)
+    write_output(trace, tmp_path / "step.html")
+    assert "rank 1, SM 0" in (tmp_path / "step.html").read_text(encoding="utf-8")

@@ -5,6 +5,7 @@ from itertools import groupby, pairwise
 import pytest
 
 from legato.checkpoint.spec import AttentionSpec, LayerSpec, MlpSpec, ModelSpec, RopeSpec
+from legato.oracle.ranks import Ranks
 from legato.oracle.trace.reads import bytes_by_op
 from legato.oracle.trace.timeline import Span, TokenTimes, Trace
 from legato.plan.abi import PROJECTIONS, Op, Task
@@ -37,6 +38,20 @@ def expert_trace(small_trace):
         for ends in ends_by_sm
     ]
     return replace(small_trace, tracks=tracks)
+
+
+@pytest.fixture(scope="session")
+def ranks_trace(small_trace):
+    """One layer on two ranks of two SMs. Rank 1 ends DOWN 30 µs late, and rank 0 waits for it in the sum."""
+    tracks = [
+        [
+            Span(Task(Op.QKV), 0, 10, 0, 20),
+            Span(Task(Op.DOWN), 20, 25, 0, end),
+            Span(Task(Op.SUM_DOWN), end, 92, 0, 100),
+        ]
+        for end in (58, 62, 88, 90)
+    ]
+    return replace(small_trace, tracks=tracks, ranks=Ranks(2, processes=("cuda:0", "cuda:1")))
 
 
 @pytest.fixture(scope="session")

@@ -36,6 +36,12 @@ def test_perfetto_gets_a_track_for_the_stages_and_for_each_sm(small_trace):
     ]
 
 
+def test_perfetto_names_each_ranks_sms(ranks_trace):
+    slices = slices_by_track(ranks_trace)
+    assert list(slices) == ["Stages", "rank 0, SM 0", "rank 0, SM 1", "rank 1, SM 0", "rank 1, SM 1"]
+    assert slices["rank 1, SM 0"][-3:-1] == [("SUM_DOWN", 88_000, 100_000), (STATES[0], 88_000, 92_000)]
+
+
 def test_states_nest_in_their_tasks_to_the_nanosecond(large_trace):
     for slices in slices_by_track(replace(large_trace, tracks=large_trace.tracks[:16])).values():
         task_end = state_end = 0

@@ -88,6 +88,13 @@ def test_hovering_describes_the_task_under_the_pointer(show, small_trace):
     expect(page.locator("#tooltip")).to_be_hidden()
 
 
+def test_a_line_parts_the_ranks_and_hovering_names_them(show, ranks_trace):
+    page = show(ranks_trace)
+    assert [colour_at(page, 0.5, row - 0.5 - 1 / ROW) for row in (1, 2)] == ["#ffffff", "#1c2430"]
+    point_at(page, 0.95, row=2)
+    expect(page.locator("#tooltip")).to_contain_text("rank 1, SM 0: SUM_DOWN of layer 0")
+
+
 def test_the_wheel_zooms_about_the_pointer_and_a_drag_pans(show, small_trace):
     page = show(small_trace)
     shown = page.locator("#range")

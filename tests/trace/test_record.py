@@ -1,6 +1,8 @@
 from itertools import pairwise
 
 import pytest
+from planted_faults import MODELS, SPLITS
+from rank_traces import assert_sums_wait_for_every_rank
 from tiny_models import TINY, write_config
 
 from legato.backends.kernel_options import KernelOptions
@@ -93,9 +95,22 @@ def test_a_batch_counts_each_chosen_expert_once(device, routing, tiny_model):
 
 @pytest.mark.parametrize("device", ["emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_the_bytes_are_those_of_the_format(device, tiny_model):
-    trace = trace_model(str(tiny_model("llama")), 3, device=device, quantization="lossless", num_sms=3)
+    checkpoint = open_checkpoint(tiny_model("llama")).with_quantization("lossless")
+    options = KernelOptions(num_sms=3, trace=True)  # which saves the emulator the plain build
+    trace = record(open_backend(choose_backend(device), checkpoint, 1, 2, options), [Row(0, [0])], steps=2)
     layers, blocks = 2, 192 // 8
     assert trace.op_bytes[Op.OUT] == layers * blocks * (8 * 192 * 12 // 8 + HEADER_BYTES)
+
+
+def test_a_trace_has_every_ranks_sums_and_bytes(tmp_path):
+    config = MODELS["experts in 4 ranks"]
+    folder, split = write_config(config, tmp_path), SPLITS["experts in 4 ranks"]
+    trace = trace_model(str(folder), 1, device="emulator", load_format="dummy", **split)
+    assert trace.track_names == [f"rank {rank}, SM 0" for rank in range(4)]
+    assert_sums_wait_for_every_rank(trace, skew=0)
+    layers, hidden, width = (config[key] for key in ("num_hidden_layers", "hidden_size", "intermediate_size"))
+    assert trace.op_bytes[Op.EXPERT_DOWN] == layers * config["num_experts_per_tok"] * 2 * hidden * width
+    assert trace.op_bytes[Op.OUT] == layers * 2 * hidden * config["num_attention_heads"] * config["head_dim"]
 
 
 def test_the_emulator_claims_no_speed(kernel_trace):

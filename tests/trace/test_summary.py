@@ -5,6 +5,7 @@ from tiny_models import TINY, write_config
 
 from legato.bench.traffic import step_kv_bytes, step_weight_bytes
 from legato.checkpoint.checkpoint import open_checkpoint
+from legato.oracle.ranks import Ranks
 from legato.oracle.trace.breakdown import OpTime, breakdown
 from legato.oracle.trace.reads import bytes_by_op
 from legato.oracle.trace.summary import summary
@@ -45,6 +46,19 @@ def test_the_ops_share_out_the_bytes_that_bench_counts(name, tmp_path):
 def test_the_routing_gap_runs_from_the_last_end_of_out_to_the_first_expert_tile(expert_trace):
     assert expert_trace.routing_gaps == [(20, 45)]
     assert "25.00 µs a layer, 25.0% of the step" in summary(expert_trace)
+
+
+def test_of_several_ranks_the_routing_gap_is_that_of_the_last_to_reach_it(expert_trace):
+    late = [[Span(task, a + 40, b + 40, wait, c + 40) for task, a, b, wait, c in expert_trace.tracks[1]]]
+    assert replace(expert_trace, tracks=expert_trace.tracks[:1] + late, ranks=Ranks(2)).routing_gaps == [
+        (58, 89)
+    ]
+
+
+def test_the_summary_says_how_long_each_rank_waits_in_sums(ranks_trace):
+    assert ranks_trace.layer_bounds == [(0, 100)]
+    for phrase in ("SMs: 2 a rank", "2 ranks in processes on cuda:0, cuda:1", "by rank: 32.0 / 3.0 µs"):
+        assert phrase in summary(ranks_trace)
 
 
 def test_the_summary_gives_the_time_above_the_ceiling_and_the_cost_of_tracing(small_trace):

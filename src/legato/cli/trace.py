@@ -23,11 +23,15 @@ def trace(
     load_format: options.LoadFormat = "auto",
     quantization: options.Quantization = None,
     num_sms: options.NumSms = None,
+    tensor_parallel_size: options.TensorParallelSize = 1,
+    enable_expert_parallel: options.EnableExpertParallel = False,
 ) -> None:
     """Show where the time of one decode step goes.
 
     Prints each op's time above the read ceiling, and what tracing itself costs.
     """
+    options.follow_under_torchrun(tensor_parallel_size)
+
     from legato.oracle.trace.outputs import check_output, write_output
 
     for path in output or ():
@@ -44,6 +48,8 @@ def trace(
         load_format=load_format,
         quantization=quantization,
         num_sms=num_sms,
+        tensor_parallel_size=tensor_parallel_size,
+        enable_expert_parallel=enable_expert_parallel,
     )
     print(summary(recorded), flush=True)
     for path in output or ():

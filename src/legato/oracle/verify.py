@@ -62,7 +62,7 @@ def verify(
         choice.name,
         choice.device,
         choice.reason,
-        Ranks.of(choice),
+        Ranks(choice.split.ranks, choice.split.by_experts, choice.devices),
         copy,
         outcomes,
     )

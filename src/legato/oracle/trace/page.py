@@ -37,4 +37,5 @@ def _data(trace: Trace) -> dict[str, object]:
         "gaps": trace.routing_gaps,
         "gapColour": GAP_COLOUR,
         "tracks": tracks,
+        "namesInRank": trace.names_in_a_rank,
     }

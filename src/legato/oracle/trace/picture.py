@@ -1,6 +1,7 @@
 """A trace as a picture: the whole step, and below it two layers up close."""
 
 import io
+import re
 from collections.abc import Iterable
 
 import numpy as np
@@ -29,19 +30,21 @@ _Interval = tuple[str, float, float]  # a label, a start and an end
 
 def render_picture(trace: Trace) -> bytes:
     figure = Figure(figsize=_INCHES, dpi=_DPI)
-    _write_heading(figure, trace)
+    heading_bottom = _write_heading(figure, trace)
 
     layers = trace.layer_bounds
     overview = [(str(index), *bounds) for index, bounds in enumerate(layers)]
     overview += [(stage.op.name, stage.start, stage.end) for stage in trace.stages if stage.op is Op.HEAD]
-    whole = _draw_tracks(figure, trace, (0, trace.duration), bottom=0.61, height=0.19)
+    whole = _draw_tracks(
+        figure, trace, (0, trace.duration), bottom=0.61, height=min(0.19, heading_bottom - 0.65)
+    )
     _draw_band(whole, "layer", overview, height=0.03)
 
     first = max(0, (len(layers) - _CLOSE_LAYERS) // 2)
     shown = layers[first : first + _CLOSE_LAYERS]
     window = shown[0][0], shown[-1][1]
     close = _draw_tracks(figure, trace, window, bottom=0.095, height=0.365)
-    stages = [(s.op.name.replace("EXPERT_", "EXPERT\n"), s.start, s.end) for s in trace.stages]
+    stages = [(re.sub("^(EXPERT|SUM)_", "\\1\n", s.op.name), s.start, s.end) for s in trace.stages]
     band = _draw_band(close, "op", stages, height=0.082)
     _mark_window(whole, band, window)
 
@@ -55,11 +58,13 @@ def render_picture(trace: Trace) -> bytes:
     return picture.getvalue()
 
 
-def _write_heading(figure: Figure, trace: Trace) -> None:
+def _write_heading(figure: Figure, trace: Trace) -> float:
+    """Returns where it ends, as a share of the picture's height."""
     # A dollar sign in a name would otherwise start a formula.
     figure.text(_LEFT, 0.975, trace.model, va="top", size=14, weight="bold", color=_INK, parse_math=False)
     lines = "\n".join([setting(trace), *findings(trace)])
-    figure.text(_LEFT, 0.937, lines, va="top", size=9, color=_QUIET, linespacing=1.4, parse_math=False)
+    text = figure.text(_LEFT, 0.937, lines, va="top", size=9, color=_QUIET, linespacing=1.4, parse_math=False)
+    return float(text.get_window_extent().y0 / figure.bbox.height)
 
 
 def _draw_tracks(figure: Figure, trace: Trace, window: _Window, bottom: float, height: float) -> Axes:
@@ -69,7 +74,11 @@ def _draw_tracks(figure: Figure, trace: Trace, window: _Window, bottom: float, h
     axes.imshow(pixels, extent=(*window, len(pixels) - 0.5, -0.5), aspect="auto", interpolation="nearest")
     axes.xaxis.set_major_formatter("{x:,.10g} µs")
     axes.yaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1, steps=[1, 2, 5]))
-    if trace.sees_waits:
+    if trace.ranks.count > 1:
+        ranks, each = range(trace.ranks.count), trace.tracks_of_a_rank
+        axes.set_yticks([(rank + 0.5) * each - 0.5 for rank in ranks], [f"rank {rank}" for rank in ranks])
+        axes.hlines([rank * each - 0.5 for rank in ranks[1:]], *window, color=_INK, linewidth=0.6)
+    elif trace.sees_waits:
         axes.set_ylabel("SM", size=9, color=_QUIET)
     else:
         axes.set_yticks(range(len(pixels)), trace.track_names)

@@ -2,15 +2,16 @@
 
 import math
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
 from legato.backends.kernel_backend import KernelBackend
 from legato.backends.protocol import Backend
+from legato.backends.ranks.group import mirrored
 from legato.bench.ceiling import ceiling_seconds
-from legato.bench.traffic import step_kv_bytes, tensor_bytes
+from legato.bench.traffic import packed_matrices, step_kv_bytes, tensor_bytes
 from legato.checkpoint.spec import ModelSpec
 from legato.plan.abi import Op
 from legato.weights.packed import Packed
@@ -47,8 +48,35 @@ def bytes_by_op(
     return {op: round(nbytes) for op, nbytes in read.items()}
 
 
-def ceiling_microseconds(backend: Backend, op_bytes: Mapping[Op, int]) -> float:
-    """Measures a plain read of one step's bytes on the backend's device."""
+@mirrored
+def bytes_by_rank(
+    backend: Backend, positions: Sequence[int], chosen: Mapping[int, set[int]]
+) -> list[dict[Op, int]]:
+    """`chosen` has the experts that any row chose, by layer."""
+    spec, used = backend.program.spec, {layer: len(experts) for layer, experts in chosen.items()}
+    if spec.experts and spec.experts.holders > 1:
+        held, rank = spec.experts.held, backend.group.rank
+        used = {layer: sum(each // held == rank for each in experts) for layer, experts in chosen.items()}
+    return backend.group.collect(bytes_by_op(spec, positions, used, packed_matrices(backend)))
+
+
+def of_all_ranks(ranks: Iterable[Mapping[Op, int]]) -> dict[Op, int]:
+    return dict(sum(map(Counter, ranks), Counter[Op]()))
+
+
+def ceiling_microseconds(backend: Backend, ranks: Sequence[Mapping[Op, int]]) -> float:
+    """Measures a plain read of one step's bytes. Processes each read their own, at the same time."""
+    if backend.group.in_one_launch:
+        return _read_microseconds(backend, of_all_ranks(ranks))
+    return _slowest_read(backend, ranks)
+
+
+@mirrored
+def _slowest_read(backend: Backend, ranks: Sequence[Mapping[Op, int]]) -> float:
+    return max(backend.group.collect(_read_microseconds(backend, ranks[backend.group.rank])))
+
+
+def _read_microseconds(backend: Backend, op_bytes: Mapping[Op, int]) -> float:
     total, kv_bytes = sum(op_bytes.values()), op_bytes[Op.ATTEND]
     if isinstance(backend, KernelBackend):
         with torch.cuda.device(backend.device):

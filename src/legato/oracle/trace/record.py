@@ -6,12 +6,13 @@ from collections.abc import Sequence
 
 from legato.backends.kernel_backend import KernelBackend
 from legato.backends.protocol import Backend, Draw, Member, Row
+from legato.backends.ranks.group import mirrored
 from legato.backends.torch_backend import TorchBackend
 from legato.bench.hardware import hardware
-from legato.bench.traffic import packed_matrices
 from legato.engine import checks
 from legato.errors import KernelError
-from legato.oracle.trace.reads import bytes_by_op, ceiling_microseconds
+from legato.oracle.ranks import Ranks
+from legato.oracle.trace.reads import bytes_by_rank, ceiling_microseconds, of_all_ranks
 from legato.oracle.trace.recorders import KernelRecorder, TorchRecorder
 from legato.oracle.trace.timeline import TokenTimes, Trace, Track
 
@@ -39,9 +40,7 @@ def record(backend: Backend, rows: Sequence[Row], *, steps: int | None = None, m
         else:
             tracks, per_token = _compare_variants(backend, recorder, rows, steps)
         # Every run draws the same tokens, and so the same experts.
-        op_bytes = bytes_by_op(
-            backend.program.spec, positions, recorder.experts_used(), packed_matrices(backend)
-        )
+        reads = bytes_by_rank(backend, positions, recorder.chosen_experts())
     finally:
         recorder.restore()
     return Trace(
@@ -50,11 +49,19 @@ def record(backend: Backend, rows: Sequence[Row], *, steps: int | None = None, m
         hardware=hardware(backend.device),
         position=max(positions),
         tracks=tracks,
-        op_bytes=op_bytes,
-        ceiling=None if emulated else ceiling_microseconds(backend, op_bytes),
+        op_bytes=of_all_ranks(reads),
+        ceiling=None if emulated else ceiling_microseconds(backend, reads),
         per_token=per_token,
         rows=len(rows),
+        ranks=_ranks(backend),
     )
+
+
+@mirrored
+def _ranks(backend: Backend) -> Ranks:
+    group, devices = backend.group, tuple(backend.group.collect(str(backend.device)))
+    in_processes = group.size > 1 and not group.in_one_launch
+    return Ranks(group.size, backend.program.spec.split.by_experts, devices if in_processes else ())
 
 
 def _recorder(backend: Backend, rows: int) -> KernelRecorder | TorchRecorder:

@@ -1,15 +1,12 @@
 """Loads a model and traces the step at one position."""
 
 import random
+from contextlib import closing
 
 from legato.backends.kernel_options import KernelOptions
 from legato.backends.protocol import Row
-from legato.backends.select import (
-    check_quantization,
-    choose_backend,
-    choose_quantization,
-    open_backend,
-)
+from legato.backends.ranks.placement import place_ranks
+from legato.backends.select import check_quantization, choose_quantization, open_backend
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.engine import checks
 from legato.engine.memory import explain_out_of_memory, fit_context
@@ -29,13 +26,15 @@ def trace_model(
     load_format: str = "auto",
     quantization: str | None = None,
     num_sms: int | None = None,
+    tensor_parallel_size: int = 1,
+    enable_expert_parallel: bool = False,
 ) -> Trace:
     """In each row, a prompt of its own random tokens and a run of decode steps lead up to `position`."""
     context = checks.integer("position", position, 1) + 1
     batch = checks.integer("batch", batch, 1, MAX_ROWS)
     options = KernelOptions(num_sms=None if num_sms is None else checks.integer("num_sms", num_sms, 1))
     check_quantization(quantization)
-    choice = choose_backend(device)
+    choice = place_ranks(device, checks.split(tensor_parallel_size, enable_expert_parallel))
     checkpoint = open_checkpoint(model, load_format)
     spec = checkpoint.spec
     if context > spec.max_positions:
@@ -50,9 +49,10 @@ def trace_model(
     name += f", {checkpoint.quantization}" * (checkpoint.quantization != "none")
     with explain_out_of_memory("tracing"):
         backend = open_backend(choice, checkpoint, batch * pages, context, options)
-        if batch > backend.max_rows:
-            raise InputError(f"batch is {batch}, and shared memory holds {backend.max_rows} on so few SMs")
-        for seed, row in enumerate(rows):
-            if prompt := random.Random(seed).choices(range(spec.vocab), k=row.position):
-                backend.prefill(Row(0, row.pages), prompt)
-        return record(backend, rows, steps=steps, model=name)
+        with closing(backend.group):
+            if batch > (most := backend.max_rows):
+                raise InputError(f"batch is {batch}, and shared memory holds {most} on so few SMs")
+            for seed, row in enumerate(rows):
+                if prompt := random.Random(seed).choices(range(spec.vocab), k=row.position):
+                    backend.prefill(Row(0, row.pages), prompt)
+            return record(backend, rows, steps=steps, model=name)

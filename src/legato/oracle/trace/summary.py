@@ -12,7 +12,7 @@ def summary(trace: Trace) -> str:
 
 
 def setting(trace: Trace) -> str:
-    sms = f", SMs: {len(trace.tracks)}" if trace.sees_waits else ""
+    sms = f", SMs: {trace.tracks_of_a_rank}{' a rank' * (trace.ranks.count > 1)}" if trace.sees_waits else ""
     step = f"the step at position {trace.position:,}" + f", in a batch of {trace.rows}" * (trace.rows > 1)
     return f"{trace.backend} backend on {trace.hardware}{sms}; {step}"
 
@@ -45,9 +45,10 @@ def key(trace: Trace) -> list[str]:
 
 def findings(trace: Trace) -> list[str]:
     if trace.ceiling is None or trace.per_token is None:
-        return [*_routing_gap(trace), EMULATOR_CAVEAT]
+        return [*_ranks(trace), *_routing_gap(trace), EMULATOR_CAVEAT]
     step_bytes, (traced, untraced) = sum(trace.op_bytes.values()), trace.per_token
     return [
+        *_ranks(trace),
         f"Read ceiling: {step_bytes / 1e6:,.1f} MB in {trace.ceiling:,.1f} µs "
         f"({step_bytes / trace.ceiling / 1e3:,.1f} GB/s), {trace.ceiling / trace.duration:.1%} of the step",
         *_routing_gap(trace),
@@ -56,11 +57,22 @@ def findings(trace: Trace) -> list[str]:
     ]
 
 
+def _ranks(trace: Trace) -> list[str]:
+    if trace.ranks.count == 1:
+        return []
+    clocks = "their clocks are aligned at the sums" if trace.ranks.processes else "they share one clock"
+    waits = " / ".join(_figure(rank.sum_wait) for rank in trace.by_rank)
+    return [f"{trace.ranks}; {clocks}. Bytes are of all ranks", f"Waiting in sums, by rank: {waits} µs"]
+
+
 def _routing_gap(trace: Trace) -> list[str]:
     if not (gaps := [end - start for start, end in trace.routing_gaps]):
         return []
     mean, share = sum(gaps) / len(gaps), sum(gaps) / trace.duration
-    return [f"Routing gap (end of OUT to first expert tile): {mean:,.2f} µs a layer, {share:.1%} of the step"]
+    since = "SUM_OUT" if trace.ranks.count > 1 else "OUT"
+    return [
+        f"Routing gap (end of {since} to first expert tile): {mean:,.2f} µs a layer, {share:.1%} of the step"
+    ]
 
 
 def _against_ceiling(wall: float, read: float | None) -> dict[str, str]:

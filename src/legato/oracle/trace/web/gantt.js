@@ -4,13 +4,17 @@ const [chart, tooltip] = ["chart", "tooltip"].map((id) => document.getElementByI
 const pen = chart.getContext("2d");
 
 const EDGES = trace.states.length + 1; // for each task: the bounds of its states
-const GUTTER = 64; // for the tracks' names
+const RANK_TRACKS = trace.namesInRank.length;
+const RANKS = trace.tracks.length / RANK_TRACKS;
+const RANK_STRIP = RANKS > 1 ? 20 : 0; // for the ranks' names
+const GUTTER = RANK_STRIP + 64; // and for the tracks'
 const BAND = 20; // the height of the axis, of the layers and of the stages
 const TOP = 3 * BAND + 2;
 const ROW = Math.max(4, Math.min(48, Math.floor(540 / trace.tracks.length)));
 const HEIGHT = TOP + ROW * trace.tracks.length;
 const NARROWEST_VIEW = Math.min(0.05, trace.duration);
 const INK = "#1c2430";
+const BAND_COLOURS = ["#eef1f5", "#d9dee6"];
 const COLOURS = trace.states.map(([, hex]) => [1, 3, 5].map((at) => parseInt(hex.slice(at, at + 2), 16)));
 
 const view = { start: 0, length: trace.duration };
@@ -94,21 +98,39 @@ function paintTracks(columns) {
 function drawTracks() {
   pen.imageSmoothingEnabled = false;
   pen.drawImage(paintTracks(Math.ceil(plotWidth() * devicePixelRatio)), GUTTER, TOP, plotWidth(), HEIGHT - TOP);
-  const rowsPerName = Math.ceil(32 / ROW);
+  const rowsPerName = ROW >= 16 ? 1 : Math.ceil(32 / ROW);
   pen.textAlign = "right";
-  trace.tracks.forEach(({ name }, row) => {
+  trace.tracks.forEach((_, row) => {
+    const place = row % RANK_TRACKS;
+    const y = Math.min(TOP + (row + 0.5) * ROW, TOP + (row - place + RANK_TRACKS) * ROW - 12, HEIGHT - 6);
     pen.fillStyle = INK;
-    if (row % rowsPerName === 0) pen.fillText(name, GUTTER - 6, Math.min(TOP + (row + 0.5) * ROW, HEIGHT - 6));
+    if (place % rowsPerName === 0) pen.fillText(trace.namesInRank[place], GUTTER - 6, y, GUTTER - RANK_STRIP - 8);
     pen.fillStyle = "#fff";
     if (ROW > 8) pen.fillRect(GUTTER, TOP + (row + 1) * ROW - 1, plotWidth(), 1);
   });
+}
+
+function drawRanks() {
+  const height = RANK_TRACKS * ROW;
+  pen.textAlign = "center";
+  for (let rank = 0, top = TOP; rank < RANKS; rank++, top += height) {
+    pen.fillStyle = BAND_COLOURS[rank % 2];
+    pen.fillRect(0, top, RANK_STRIP - 2, height);
+    pen.fillStyle = INK;
+    if (rank) pen.fillRect(GUTTER, top - 1, plotWidth(), 1);
+    pen.save();
+    pen.translate(RANK_STRIP / 2 - 1, top + height / 2);
+    pen.rotate(-Math.PI / 2);
+    pen.fillText(`rank ${rank}`, 0, 0, height);
+    pen.restore();
+  }
 }
 
 function drawBand(title, top, intervals) {
   pen.textAlign = "center";
   intervals.forEach(([label, start, end], index) => {
     const [left, right] = [clampedX(start), clampedX(end)];
-    pen.fillStyle = index % 2 ? "#d9dee6" : "#eef1f5";
+    pen.fillStyle = BAND_COLOURS[index % 2];
     pen.fillRect(left, top + 1, right - left, BAND - 1);
     pen.fillStyle = INK;
     const fits = pen.measureText(label).width + 2 < right - left;
@@ -184,6 +206,7 @@ function draw() {
   drawBand("op", 2 * BAND, trace.stages);
   drawRoutingGaps();
   drawTracks();
+  if (RANKS > 1) drawRanks();
   drawHover();
   document.getElementById("range").value = `${figure(view.start)} to ${figure(view.start + view.length)} µs`;
 }

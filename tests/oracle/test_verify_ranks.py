@@ -1,0 +1,127 @@
+"""`legato verify` and `legato trace` with ranks of the torch backend."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from legato.backends.kernel_options import KernelOptions
+from legato.backends.ranks.group import mirrored
+from legato.backends.select import choose_backend
+from legato.backends.torch_backend import TorchBackend
+from legato.checkpoint.checkpoint import open_checkpoint
+from legato.checkpoint.spec import Split
+from legato.cli.main import app
+from legato.jit.header import decode_header
+from legato.oracle import head_start
+from legato.oracle.report import Status
+from legato.oracle.subject import Subject
+from legato.oracle.verify import verify
+from legato.plan.abi import Op
+from legato.plan.formats import Format
+from legato.plan.planner import plan
+from legato.plan.program import Machine
+
+
+def _in_threads(device, split):
+    """Processes would take seconds to start, and would not see a test's patches."""
+    return replace(choose_backend(device), split=split)
+
+
+@pytest.fixture
+def verify_damaged(tiny_model, monkeypatch):
+    """With `damage` called on what one op has just written on one rank."""
+    monkeypatch.setattr("legato.oracle.verify.place_ranks", _in_threads)
+    bind = TorchBackend._bind
+
+    def run(name, place, damage, **options):
+        def damaged_bind(self, task):
+            action = bind(self, task)
+            is_there = (self.group.rank, task.layer, task.op) == place
+            return (lambda step: damage(action(step))) if is_there else action
+
+        monkeypatch.setattr(TorchBackend, "_bind", damaged_bind)
+        options |= {"steps": 2, "positions": [4], "fail_fast": True}
+        return verify(tiny_model(name), device="cpu", tensor_parallel_size=4, **options)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("name", "by_experts", "place", "ops"),
+    [
+        ("qwen3", False, (3, 1, Op.QKV), ("QKV",)),
+        ("qwen3", False, (2, 1, Op.OUT), ("OUT", "SUM_OUT")),
+        ("qwen3", False, (1, 3, Op.HEAD), ("HEAD",)),
+        ("mixtral", False, (3, 1, Op.SUM_DOWN), ("EXPERT_DOWN", "SUM_DOWN")),
+        ("olmoe", True, (1, 1, Op.SUM_DOWN), ("EXPERT_DOWN", "SUM_DOWN")),
+    ],
+)
+def test_a_departure_on_one_rank_names_its_op(name, by_experts, place, ops, verify_damaged):
+    report = verify_damaged(name, place, torch.neg_, enable_expert_parallel=by_experts)
+    (outcome,) = report.failures.values()
+    assert (outcome.departure.layer, outcome.departure.ops) == (place[1], ops)
+
+
+def test_a_rank_that_drifts_within_tolerance_fails(verify_damaged):
+    report = verify_damaged("qwen3", (2, 2, Op.SUM_DOWN), _nudge)
+    assert list(report.failures) == ["ranks agree"]
+    assert "of rank 2 differs" in report.failures["ranks agree"].detail
+
+
+def _nudge(stream):
+    stream.view(torch.int16)[0] ^= 1
+    return stream
+
+
+def test_a_rank_that_raises_fails_its_row(verify_damaged):
+    report = verify_damaged("qwen3", (1, 0, Op.QKV), lambda out: 1 / 0)
+    (outcome,) = report.failures.values()
+    assert outcome.detail.startswith("rank 1 failed: ZeroDivisionError")
+    assert report.checks["top-1"].status is Status.NOT_RUN
+
+
+@mirrored
+def _written_slots(backend):
+    return backend.group.collect(int(backend.kv.data[0][0, :, 0, 0].isfinite().sum()))
+
+
+def test_every_ranks_kv_is_poisoned_and_branched(tiny_model):
+    choice = _in_threads("cpu", Split(2))
+    subject = Subject(open_checkpoint(tiny_model("mistral")), choice, KernelOptions(), range(10))
+    subject.logits(range(4, 10))
+    subject.begin(4)
+    assert _written_slots(subject.backend) == [4, 4]
+    subject.branch([3])
+    assert _written_slots(subject.backend) == [10 + 3, 10 + 3]
+    subject.backend.group.close()
+
+
+@pytest.mark.parametrize("in_one_launch", [False, True])
+def test_the_head_start_compiles_the_header_that_the_ranks_will_need(in_one_launch, tiny_model, monkeypatch):
+    monkeypatch.setattr(head_start, "compile_kernel", lambda entry, header, kernels: header)
+    program = plan(open_checkpoint(tiny_model("mistral")).share_spec(Split(2)), Machine(2))
+    _, delayed = head_start.start_compiling([program], Format.BF16, (), None, in_one_launch)
+    assert delayed.result() == decode_header(program, jitter=True, in_one_launch=in_one_launch)
+
+
+def _command(name, folder, *arguments):
+    result = CliRunner().invoke(app, [name, str(folder), "--device", "cpu", "-tp", "2", *map(str, arguments)])
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+def test_ranks_in_processes_pass_with_fp8(tiny_model):
+    arguments = "--enable-expert-parallel", "--quantization", "fp8", "--steps", 2, "--position", 4, "--json"
+    report = json.loads(_command("verify", tiny_model("olmoe"), *arguments))
+    assert report["ranks"] == {"count": 2, "expert_parallel": True, "processes": ["cpu", "cpu"]}
+    assert report["checks"]["ranks agree"]["status"] == "passed"
+    assert report["checks"]["divergence from bf16"]["status"] == "measured"
+
+
+def test_ranks_in_processes_are_traced(tiny_model, tmp_path):
+    text = _command("trace", tiny_model("mistral"), "--position", 1, "-o", tmp_path / "step.json")
+    assert "2 ranks in processes on cpu; their clocks are aligned" in text
+    assert '"rank 1, SUM_OUT"' in (tmp_path / "step.json").read_text()
