@@ -40,7 +40,8 @@ class EmulatorBackend(KernelBackend):
 
     def _machine(self, options: KernelOptions) -> Machine:
         sms = DEFAULT_SMS if options.num_sms is None else options.num_sms
-        if not 1 <= sms <= (most := MAX_SMS // self.group.size):
+        most = MAX_SMS // self.group.size
+        if not 1 <= sms <= most:
             each = f" for each of {self.group.size} ranks" * (self.group.size > 1)
             raise InputError(f"the emulator has 1 to {most} SMs{each}, not {sms}")
         return Machine(sms)
