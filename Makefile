@@ -2,6 +2,7 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= What does legato mean in music? Answer in a few sentences.
 JOBS ?= 2
+TORCH ?= torch
 
 VENV := .venv
 BIN := $(VENV)/bin
@@ -32,5 +33,5 @@ install: $(INSTALLED)
 $(INSTALLED): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Legato needs Python 3.11 or newer: set PYTHON")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --editable '.[dev]'
+	$(BIN)/pip install --editable '.[dev]' '$(TORCH)'
 	touch $@
