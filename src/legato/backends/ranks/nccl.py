@@ -22,8 +22,9 @@ class NcclChannel:
         self._size, self._device = size, device
         self._is_unsettled = False
         self._nccl = _open_nccl(store, rank, size)
-        with torch.cuda.device(device):
-            self.all_gather(torch.zeros(1, device=device))  # NCCL connects on first use
+        with torch.cuda.device(device):  # NCCL connects on first use, and no abort could end that
+            self.all_gather(trial := torch.zeros(size, device=device))
+            self.all_to_all(trial)
             self.settle()
 
     def all_gather(self, tensor: Tensor) -> Tensor:

@@ -96,7 +96,6 @@ class ProcessRanks(Group):
             self._crew.fail(cause)
 
     def close(self) -> None:
-        """Followers unmap rank 0's memory, rank 0 unmaps theirs, and only then does any free its own."""
         if self._crew.is_inherited:
             return
         with self._closing:
@@ -104,19 +103,13 @@ class ProcessRanks(Group):
                 return
             self._is_closed = True
             try:
-                self._tell_all_to_close()
-                if self._shared:
-                    self._shared.unmap_all()
-                self._wait_until_all_unmapped()
-                if self._nccl and not self.failure:
-                    self._nccl.abort()  # nothing is in flight, and unlike a shutdown this waits for no rank
+                self._part()
+            except RuntimeError:
+                if not self.failure:  # or else it is the GPU's echo of that, and would hide the cause
+                    raise
             finally:
-                self._crew.unwatch(self._stop)
-                self._crew.release()
                 if self._threads:
                     torch.set_num_threads(self._usual_threads)
-            if self._shared:
-                self._shared.free_all()
 
     def follow(self, opening: Opening) -> None:
         """Obey rank 0 until it closes the model."""
@@ -149,15 +142,24 @@ class ProcessRanks(Group):
             self._nccl.settle()
         self.check()
 
-    def _tell_all_to_close(self) -> None:
-        if self.rank == 0 and not self.failure:
-            with suppress(DeviceError), self._crew.explaining_losses():
-                self._crew.channel.tell(None, PARTING)
-
-    def _wait_until_all_unmapped(self) -> None:
-        if self._shared and not self.failure:
-            with suppress(DeviceError):
-                self.collect(None)
+    def _part(self) -> None:
+        """No rank frees its shared memory before every other has unmapped it, or ended."""
+        try:
+            if self.rank == 0 and not self.failure:
+                with suppress(DeviceError), self._crew.explaining_losses():
+                    self._crew.channel.tell(None, PARTING)
+            if self._shared:
+                self._shared.unmap_all()
+            if self._shared and not self.failure:
+                with suppress(DeviceError):
+                    self.collect(None)
+            if self._nccl and not self.failure:
+                self._nccl.abort()  # nothing is in flight, and unlike a shutdown this waits for no rank
+        finally:
+            self._crew.unwatch(self._stop)
+            self._crew.release()
+        if self._shared:
+            self._shared.free_all()
 
     def _stop(self, cause: str) -> None:
         super().fail(cause)  # first, as an abort waits for the GPU, where the kernel must have given up
