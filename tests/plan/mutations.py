@@ -11,6 +11,7 @@ class Mutant:
     def __init__(self, program, rng=None):
         self.base, self.rng = program, rng
         self.queues = [list(queue) for queue in program.queues]
+        self.suspects = []  # the workers to starve, if not those whose queues changed
 
     @property
     def program(self):
@@ -107,9 +108,14 @@ def shifted_range(mutant):
 
 
 def idle_poller(mutant):
-    """A first-layer task with no rows, which nobody waits for, on one of the least busy workers."""
+    """A first-layer task with no rows, which nobody waits for, on a worker that is least busy after it."""
     queue, i = mutant.pick(lambda task: task.op in (Op.QKV, Op.OUT, Op.GATE_UP, Op.ROUTER) and not task.layer)
-    other = mutant.rng.choice(sorted(mutant.queues, key=len)[:3])
+    op = queue[i].op
+
+    def projections_before_its_next(other):
+        return sum((0, op) <= (task.layer, task.op) < (1, op) for task in other if task.op in PROJECTIONS)
+
+    other = mutant.rng.choice(sorted(mutant.queues, key=projections_before_its_next)[:3])
     mutant.insert(other, queue[i]._replace(count=0, signal=NONE))
 
 

@@ -1,14 +1,20 @@
 """Model shapes for the planner's and the checker's tests."""
 
+import json
 from dataclasses import replace
+from pathlib import Path
 
 from hypothesis import strategies as st
 
-from legato.checkpoint.spec import AttentionSpec, ExpertsSpec, LayerSpec, MlpSpec, ModelSpec, RopeSpec
+from legato.checkpoint.spec import AttentionSpec, ExpertsSpec, LayerSpec, MlpSpec, ModelSpec, RopeSpec, Split
+from legato.checkpoint.split import dividing_sizes, share_spec
 from legato.plan.abi import WIDTHS
 from legato.plan.limits import kernel_refusal, widest
 from legato.plan.planner import plan_unchecked
 from legato.plan.program import Machine
+
+BUILDS = [*((width, False) for width in WIDTHS), (WIDTHS[-1], True)]  # a width, and whether it speculates
+WHOLE = Split()
 
 
 def shape(
@@ -23,10 +29,12 @@ def shape(
     whole_norm=False,
     experts=None,
     dense_layers=(),
+    split=WHOLE,
 ):
     """A layer for each of `windows`. `extras` adds biases and query norms, and ties the head.
 
     `experts` is their count, how many are chosen, and their width. All but `dense_layers` then have them.
+    With a `split`, it is one rank's share.
     """
     rope = RopeSpec((1.0,) * (head_dim // 2))
     mixer = AttentionSpec(
@@ -47,7 +55,25 @@ def shape(
         LayerSpec(replace(mixer, window=window), dense if index in dense_layers else sparse)
         for index, window in enumerate(windows)
     )
-    return ModelSpec(hidden, vocab, layers, 1e-5, 32768, extras)
+    return share_spec(ModelSpec(hidden, vocab, layers, 1e-5, 32768, extras), split)
+
+
+def benchmark_shape(name, split=WHOLE):
+    """Read without transformers, which takes seconds to import."""
+    config = json.loads((Path(__file__).parents[2] / "benchmarks/shapes" / name / "config.json").read_text())
+    heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
+    width, experts = config["intermediate_size"], config.get("num_local_experts")
+    return shape(
+        hidden=config["hidden_size"],
+        width=width,
+        kv_heads=kv_heads,
+        group=heads // kv_heads,
+        head_dim=config["hidden_size"] // heads,
+        vocab=config["vocab_size"],
+        windows=[None] * config["num_hidden_layers"],
+        experts=experts and (experts, config["num_experts_per_tok"], width),
+        split=split,
+    )
 
 
 _experts = st.tuples(st.integers(1, 130), st.integers(1, 8), st.integers(1, 2100))
@@ -70,7 +96,9 @@ shapes = st.builds(
 
 @st.composite
 def programs(draw):
-    """Unchecked, on 1 to 148 SMs, at any width that fits, with or without speculation."""
+    """Unchecked, on 1 to 16 ranks of 1 to 148 SMs, at any width that fits, with or without speculation."""
     spec, machine = draw(shapes), Machine(draw(st.integers(1, 148)))
+    ranks = draw(st.sampled_from(dividing_sizes(spec)))
+    spec = share_spec(spec, Split(ranks, bool(spec.experts) and draw(st.booleans())))
     width = draw(st.sampled_from([width for width in WIDTHS if width <= widest(spec, machine)]))
     return plan_unchecked(spec, machine, draw(st.booleans()), width, width > 1 and draw(st.booleans()))

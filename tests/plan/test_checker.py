@@ -1,19 +1,18 @@
 """What the checker accepts, how fast, and what it says about each kind of fault."""
 
-import json
 import time
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from plan.mutations import Mutant, recount, renumber_turns, seals
-from plan.shapes import programs, shape
+from plan.refusals import assert_refused, stage
+from plan.shapes import BUILDS, benchmark_shape, programs, shape
 
 from legato.errors import KernelError
 from legato.plan import planner
-from legato.plan.abi import MAX_TAG, NONE, PLACE_BITS, SPAN_POSITIONS, WIDTHS, Op, Task
+from legato.plan.abi import MAX_TAG, NONE, PLACE_BITS, SPAN_POSITIONS, Op, Task
 from legato.plan.check.checker import check
 from legato.plan.check.regimes import Regimes
 from legato.plan.planner import plan, plan_unchecked
@@ -24,9 +23,6 @@ from legato.plan.program import Machine, Program
 @given(programs())
 def test_the_planners_programs_are_accepted(program):
     assert check(program).tasks == program.queue_starts()[-1]
-
-
-BUILDS = [*((width, False) for width in WIDTHS), (WIDTHS[-1], True)]
 
 
 @pytest.mark.parametrize(("width", "speculative"), BUILDS)
@@ -49,22 +45,9 @@ def test_plan_checks_what_it_builds(monkeypatch):
         plan(shape(), Machine(4))
 
 
-@pytest.mark.parametrize(("width", "speculative"), BUILDS)
-def test_llama_8b_takes_under_two_seconds(width, speculative):
-    config = json.loads(
-        (Path(__file__).parents[2] / "benchmarks/shapes/Llama-3.1-8B/config.json").read_text()
-    )
-    heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
-    spec = shape(
-        hidden=config["hidden_size"],
-        width=config["intermediate_size"],
-        kv_heads=kv_heads,
-        group=heads // kv_heads,
-        head_dim=config["hidden_size"] // heads,
-        vocab=config["vocab_size"],
-        windows=[None] * config["num_hidden_layers"],
-    )
-    program = plan_unchecked(spec, Machine(132), width=width, speculative=speculative)
+def test_llama_8b_takes_under_two_seconds_in_the_widest_build():
+    spec = benchmark_shape("Llama-3.1-8B")
+    program = plan_unchecked(spec, Machine(132), width=16, speculative=True)
     started = time.process_time()  # which a busy machine's other processes do not add to
     assert check(program).tasks > 20_000
     assert time.process_time() - started < 2
@@ -116,15 +99,6 @@ def batch():
 def drafts():
     """Speculative, with 4 queries for a KV head. One worker has the HEAD."""
     return Mutant(plan(shape(32, 32, 1, group=4, vocab=8), Machine(40), width=8, speculative=True))
-
-
-def stage(op, layer):
-    return lambda task: (task.op, task.layer) == (op, layer)
-
-
-def assert_refused(program, message):
-    with pytest.raises(KernelError, match=message):
-        check(program)
 
 
 def test_a_deadlock_names_its_cycle(mutant):

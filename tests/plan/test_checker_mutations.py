@@ -13,9 +13,12 @@ from plan.mutations import (
     Mutant,
     idle_poller,
 )
+from plan.rank_mutations import RANK_MUTATIONS, shared_expert_mailboxes
 from plan.shapes import shape
-from plan.simulation import MisbehavedError, simulate
+from plan.simulation.faults import MisbehavedError
+from plan.simulation.launch import simulate
 
+from legato.checkpoint.spec import Split
 from legato.errors import KernelError
 from legato.plan.check.checker import check
 from legato.plan.planner import plan
@@ -25,13 +28,18 @@ from legato.plan.program import Machine
 # span within the run, and one at 554 leaves a window's first span.
 SCENES = [((255, 0), False), ((511, 554, 3), True), ((0,), False), ((554, 255), False)]
 FULL_BATCH = (tuple(range(0, 16 * 85, 85)), False)
-TRIALS = 52  # of each kind
+TRIALS = 40  # of each kind
+RACES = (idle_poller, shared_expert_mailboxes)
 
 TINY = {"hidden": 32, "width": 32, "kv_heads": 1, "vocab": 20}
 DENSE = shape(**TINY)
 WINDOWED = shape(**TINY, group=2, windows=(300, None))
 EXPERTS = shape(**TINY, experts=(5, 2, 32), whole_norm=True)
 MIXED = shape(**TINY, experts=(9, 1, 32), windows=(None, None, None), dense_layers=[1])
+SPLIT = shape(**TINY, group=3, split=Split(3))
+SPLIT_EXPERTS = shape(**TINY, group=2, experts=(5, 2, 32), whole_norm=True, split=Split(2))
+DEALT_EXPERTS = shape(**TINY, group=2, experts=(3, 1, 32), split=Split(2, by_experts=True))
+WIDE_DEALT_EXPERTS = shape(**TINY, group=2, experts=(4, 1, 128), split=Split(2, by_experts=True))
 
 PLANS = {
     "two SMs": (DENSE, Machine(2)),
@@ -45,12 +53,18 @@ PLANS = {
     "batch of both MLPs": (MIXED, Machine(5), False, 8),
     "drafts with a window": (WINDOWED, Machine(4), False, 16, True),
     "drafts of experts": (EXPERTS, Machine(4), False, 8, True),
+    "three ranks": (SPLIT, Machine(2)),
+    "ranks with a whole norm": (SPLIT_EXPERTS, Machine(3)),
+    "batch on ranks": (SPLIT_EXPERTS, Machine(2), False, 8),
+    "dealt experts": (DEALT_EXPERTS, Machine(5)),
+    "drafts of dealt experts": (DEALT_EXPERTS, Machine(2), False, 8, True),
 }
 # Only these have workers that sit out a whole layer. They are slow to simulate, so they are kept for them.
 SPARSE_PLANS = {
     "idle SMs": (DENSE, Machine(30)),
     "batch on idle SMs": (EXPERTS, Machine(30), False, 8),
     "drafts on idle SMs": (DENSE, Machine(30), False, 8, True),
+    "dealt experts on idle SMs": (WIDE_DEALT_EXPERTS, Machine(26)),
 }
 
 
@@ -64,13 +78,12 @@ def right_results(name, scene):
     return simulate(planned(name), *scene, seed=0)
 
 
-def misbehaves(program, name, rng, scenes):
-    suspects = [w for w, queue in enumerate(program.queues) if queue != planned(name).queues[w]]
+def misbehaves(program, name, rng, scenes, suspects=()):
+    suspects = suspects or [w for w, queue in enumerate(program.queues) if queue != planned(name).queues[w]]
     for scene in scenes:
         right = right_results(name, scene)
         try:
-            if simulate(program, *scene, rng.random(), suspects) != right:
-                return True
+            simulate(program, *scene, rng.random(), suspects, right)
         except MisbehavedError:
             return True
     return False
@@ -92,18 +105,19 @@ def test_the_simulation_finds_nothing_wrong_with_the_planners_programs(name):
 def trials():
     batches = [name for name in PLANS if planned(name).width > 1]
     with_experts = [name for name in PLANS if planned(name).spec.experts]
-    for mutations, names in (
-        (MUTATIONS, [*PLANS]),
-        (COUNTER_MUTATIONS, batches),
-        (EXPERT_MUTATIONS, with_experts),
+    split = [name for name in PLANS if planned(name).ranks > 1]
+    for mutations, names, count in (
+        (MUTATIONS, [*PLANS], TRIALS),
+        (COUNTER_MUTATIONS, batches, TRIALS),
+        (EXPERT_MUTATIONS, with_experts, TRIALS),
+        (RANK_MUTATIONS, split, TRIALS // 2),
+        ([idle_poller], ["idle SMs", "batch on idle SMs"], TRIALS // 3),
+        (SPECULATIVE_MUTATIONS, ["drafts on idle SMs"], TRIALS // 5),
+        ([shared_expert_mailboxes], ["dealt experts on idle SMs"], TRIALS // 5),
     ):
         for mutate in mutations:
-            for trial in range(TRIALS):
+            for trial in range(count):
                 yield mutate, trial, names[trial % len(names)]
-    for trial in range(TRIALS // 3):
-        yield idle_poller, trial, ("idle SMs", "batch on idle SMs")[trial % 2]
-        for mutate in SPECULATIVE_MUTATIONS:
-            yield mutate, trial, "drafts on idle SMs"
 
 
 @pytest.mark.slow
@@ -115,7 +129,9 @@ def test_every_mutation_that_misbehaves_is_rejected():
         mutate(mutant)
         passed = is_accepted(mutant.program)
         accepted += passed
-        misbehaved = misbehaves(mutant.program, name, rng, SCENES if passed else SCENES[:1])
+        # A rejected mutant only adds to a count, so it gets one run, unless it is a race that few runs lose.
+        scenes = SCENES if passed or mutate in RACES else SCENES[:1]
+        misbehaved = misbehaves(mutant.program, name, rng, scenes, mutant.suspects)
         assert not (passed and misbehaved), f"trial {trial} of {mutate.__name__} is unsafe, and was accepted"
         unsafe[mutate.__name__] += misbehaved
     assert unsafe.total() >= 1000

@@ -5,7 +5,7 @@ import pytest
 from legato.errors import KernelError
 from legato.plan.abi import Op, Task
 from legato.plan.check.deadlock import schedule
-from legato.plan.check.effects import ACTIVATIONS, Access, Action, Place, Span
+from legato.plan.check.effects import ACTIVATIONS, TERMS, Access, Action, Place, Span
 from legato.plan.check.mail import match_mail
 from legato.plan.check.order import OrderProof
 from legato.plan.check.regimes import Regimes
@@ -105,6 +105,38 @@ def test_borrowing_teaches_nothing():
     others = [act(data(0), reply()), act(data(1))], [act(reply())]
     prove([act(post=data(0)), act(reply(), data(1))], *others)
     assert_races([act(post=data(0)), act(borrowing(reply()._replace(spans=())), data(1))], *others)
+
+
+def test_a_value_that_may_vanish_teaches_nothing():
+    reader = [act(data(0), reply()), act(data(1))]
+    assert_races([act(post=data(0)), act(reply()._replace(vanishes=True), data(1))], reader)
+
+
+def exchanged(local):
+    return local._replace(place=local.place._replace(encoding=TERMS))
+
+
+def test_a_reply_from_this_rank_does_not_speak_for_the_others():
+    def queues(answer):
+        first, second = exchanged(data(0)), exchanged(data(1))
+        relay = access("relay", 0, 32)
+        return [act(post=first), act(answer, second)], [act(first, relay), act(second)], [act(relay, answer)]
+
+    prove(*queues(exchanged(reply())))
+    with pytest.raises(KernelError, match=r"SM 0 may overwrite `data` .* on SM 1 of another rank waits"):
+        prove(*queues(reply()))
+
+
+def test_an_exchange_speaks_only_for_what_its_writers_knew():
+    """Another rank's second reader may still be waiting, though this rank's has answered."""
+    first, second, answer = map(exchanged, (data(0), data(1), reply()))
+    relay = access("relay", 0, 32)
+    writer = [act(post=first), act(answer), act(relay, second)]
+    assert_races(writer, [act(first, answer), act(second)], [act(first, relay)])
+
+
+def test_a_mailbox_of_the_inbox_is_not_the_one_of_the_mail_at_the_same_word():
+    prove([act(post=data(0)), act(post=exchanged(data(1)))], [act(data(0)), act(exchanged(data(1)))])
 
 
 def test_waits_and_posts_must_match_for_every_row_and_position():

@@ -2,13 +2,14 @@ import subprocess
 import sys
 from collections import Counter
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 from hypothesis import given, settings
 from plan.shapes import programs, shape
 
 from legato.errors import DeviceError, InputError
-from legato.plan.abi import NONE, PROJECTIONS, SLOT_BYTES, WIDTHS, Op
+from legato.plan.abi import NONE, PROJECTIONS, SLOT_BYTES, SUM_AFTER, SUMS, WIDTHS, Op
 from legato.plan.limits import kernel_refusal, widest
 from legato.plan.planner import plan, plan_unchecked
 from legato.plan.program import HOPPER_SHARED_BYTES, Machine
@@ -77,6 +78,27 @@ def test_speculation_changes_no_task_but_sample(program):
         return [[(*task[:4], task.weights, task.arrivals) for task in queue] for queue in tasks]
 
     assert work(program) == work(plan_unchecked(program.spec, program.machine, width=program.width))
+
+
+@quick
+@given(programs())
+def test_only_split_models_have_sums_and_each_follows_its_terms_at_once(program):
+    pairs = [pair for queue in program.queues for pair in pairwise(queue) if pair[1].op in SUMS]
+    makers = [task for queue in program.queues for task in queue if task.op in SUM_AFTER]
+    assert [terms for terms, _ in pairs] == (makers if program.ranks > 1 else [])
+    for terms, total in pairs:
+        assert total[:4] == (SUM_AFTER[terms.op], *terms[1:4])
+        assert (total.exchange, total.source_tag) == (terms.exchange, terms.target_tag)
+
+
+@quick
+@given(programs())
+def test_the_inbox_has_the_same_few_mailboxes_for_any_number_of_layers_and_sms(program):
+    expected = {"mixer terms", "mlp terms", "messages"}
+    expected |= {"qkv"} if program.spec.layers[0].mixer.qk_norm_whole else set()
+    assert program.exchanges.keys() == (expected if program.ranks > 1 else set())
+    shallow = replace(program.spec, layers=program.spec.layers[:1])
+    assert program.exchanges == plan_unchecked(shallow, Machine(148), width=program.width).exchanges
 
 
 @quick

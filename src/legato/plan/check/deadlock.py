@@ -22,8 +22,8 @@ def schedule(actions: list[list[Action]], values: Values) -> list[tuple[int, int
         queue = actions[worker]
         while turns[worker] < len(queue):
             action = queue[turns[worker]]
-            if missing := [value for wait in action.waits if unposted[value := values[wait.value]]]:
-                sleepers[missing[0]].append(worker)
+            if missing := _first_unposted(action, values, unposted):
+                sleepers[missing].append(worker)
                 break
             order.append((worker, turns[worker]))
             turns[worker] += 1
@@ -36,6 +36,13 @@ def schedule(actions: list[list[Action]], values: Values) -> list[tuple[int, int
         awaited = {worker: value for value, workers in sleepers.items() for worker in workers}
         raise UnsafeProgramError(f"deadlock: {_describe_cycle(actions, turns, awaited)}")
     return order
+
+
+def _first_unposted(action: Action, values: Values, unposted: dict[Value, int]) -> Value | None:
+    for wait in action.waits:
+        if unposted[value := values[wait.value]]:
+            return value
+    return None
 
 
 def _describe_cycle(actions: list[list[Action]], turns: list[int], awaited: dict[int, Value]) -> str:

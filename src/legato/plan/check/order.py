@@ -20,7 +20,7 @@ A set of facts is an integer with a bit for each value here, and above those a b
 """
 
 from collections import defaultdict
-from functools import cache
+from functools import cache, partial
 
 from legato.plan.check.effects import Action
 from legato.plan.check.mail import Value, Values
@@ -39,8 +39,10 @@ class OrderProof:
         for value in values.values():
             for _, placed, turn in value.waits:
                 self._vacated[value] |= self._witnesses[placed.worker][turn]
-        self._rules = [(self._vacated[value], self._fact[key]) for key, value in reversed(values.items())]
-        self._closed = cache(self._deduce)
+        rules = [(self._vacated[value], self._fact[key]) for key, value in reversed(values.items())]
+        self._closed = cache(
+            partial(_deduce, rules)
+        )  # no cycle, so the actions need no collection to be freed
         self._tenants: dict[tuple[bool, int], list[Value]] = defaultdict(list)  # of each mailbox, so far
         self._needs: dict[Value, int] = {}  # what a writer must know: that the earlier tenants have left
 
@@ -85,15 +87,6 @@ class OrderProof:
     def _consequences(self, facts: int) -> int:
         return self._closed(self._here(facts)) | self._closed(facts >> self._everywhere) << self._everywhere
 
-    def _deduce(self, facts: int) -> int:
-        while True:
-            before = facts
-            for premises, conclusion in self._rules:
-                if premises & facts == premises:
-                    facts |= conclusion
-            if facts == before:
-                return facts
-
     def _move_in(self, value: Value) -> None:
         tenants = self._tenants[value.place.address]
         shift = self._everywhere if value.place.encoding.exchanged else 0
@@ -111,3 +104,13 @@ class OrderProof:
             for _, placed, turn in value.waits
             if self._witnesses[placed.worker][turn] & ~facts
         )
+
+
+def _deduce(rules: list[tuple[int, int]], facts: int) -> int:
+    while True:
+        before = facts
+        for premises, conclusion in rules:
+            if premises & facts == premises:
+                facts |= conclusion
+        if facts == before:
+            return facts

@@ -1,0 +1,74 @@
+"""The thread that fills a worker's ring."""
+
+from plan.simulation.faults import require
+from plan.simulation.seats import STEPS
+
+from legato.plan.abi import NONE, PROJECTIONS, Op
+
+
+class Producer:
+    def __init__(self, scene, worker):
+        self.scene, self.worker = scene, worker
+        self.slots = scene.program.shared.slots if scene.program.machine.tiles_in_flight else 0
+        self.routed_parity = 0
+
+    def loop(self):
+        for step in range(STEPS):
+            for task in self.worker.queue:
+                if task.op in PROJECTIONS:
+                    yield from self.copy_weights(task)
+                elif task.op == Op.ATTEND:
+                    yield from self.copy_kv(task, step)
+                elif task.op == Op.ROUTE:
+                    yield from self.await_routing()
+                elif task.op == Op.SAMPLE:
+                    self.worker.produced = step + 1
+                    self.worker.to_warps.ring()
+                    yield
+
+    def await_routing(self):
+        if self.scene.splits_experts:
+            yield from self.copy((NONE,))
+        while self.worker.routed_parity == self.routed_parity:
+            yield self.worker.to_producer
+        self.routed_parity ^= 1
+        yield
+
+    def copy_weights(self, task):
+        """A tile starts with its expert. Only the router's are the same on every rank."""
+        worker = self.worker
+        blocks, tiles_each = self.scene.product(task, worker)
+        owner = NONE if task.op == Op.ROUTER else worker.rank.index
+        for block in blocks:
+            for index in range(tiles_each):
+                place = NONE, block
+                if task.op == Op.EXPERT_GATE_UP:
+                    place = self.scene.expert_block(worker, block)
+                elif task.op == Op.EXPERT_DOWN:
+                    place = worker.listed_expert(index), block
+                yield from self.copy((*place, task.weights, task.columns, owner))
+
+    def copy_kv(self, task, step):
+        scene, worker = self.scene, self.worker
+        units = scene.active_units(task, step)
+        while (units or scene.program.speculative) and worker.sealed < step:
+            yield worker.to_producer
+        for bundle, split, kv_head in units:
+            first = scene.seats[step][bundle.start]
+            entries = [
+                ("kv", earlier, task.layer, row, kv_head)
+                for earlier in range(step)
+                for row, seat in scene.seats[earlier].items()
+                if seat.sequence == first.sequence
+                and seat.accepted
+                and scene.split_at(seat.position) == split
+            ]
+            require(worker.copyable.issuperset(entries), "stale KV")
+            yield from self.copy((scene.oldest(task, first), *(worker.rank.results[at] for at in entries)))
+
+    def copy(self, tile):
+        worker = self.worker
+        while len(worker.tiles) - min(worker.released) >= self.slots:
+            yield worker.to_producer
+        worker.tiles.append(tile)
+        worker.to_warps.ring()
