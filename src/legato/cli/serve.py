@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import os
 from contextlib import closing
 from dataclasses import asdict, dataclass
 from socket import socket
@@ -10,6 +9,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from legato.backends.ranks.environment import under_torchrun
 from legato.cli import options
 from legato.cli.streaming import describe, note
 from legato.errors import InputError
@@ -78,7 +78,7 @@ def serve(
     ] = None,
 ) -> None:
     """Serve a model over OpenAI's HTTP API."""
-    if replicas is not None and "TORCHELASTIC_RUN_ID" in os.environ:
+    if replicas is not None and under_torchrun():
         raise InputError("--replicas cannot run under torchrun: Ray starts the processes itself")
     options.follow_under_torchrun(tensor_parallel_size)
     if api_key == "":  # most likely an unset shell variable, which must not leave the server open
