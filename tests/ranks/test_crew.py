@@ -12,7 +12,7 @@ import torch
 from ranks.processes_rig import DEATH_SECONDS, crews_of_threads, in_time, on_each
 from server.harness import wait_until
 
-from legato.backends.ranks.group import add_in_order
+from legato.backends.ranks.group import Order, add_in_order
 from legato.backends.ranks.processes import Opening, ProcessRanks, follow_orders, lead_processes
 from legato.errors import DeviceError
 
@@ -47,6 +47,13 @@ def test_a_collective_ends_with_the_cause_of_a_rank_that_never_joins_it(groups):
 
     with in_time():
         on_each(wait_in_vain, groups[:2])
+
+
+def test_an_order_that_nobody_hears_ends_with_the_failure(groups):
+    """The sockets of its channel stay open, as they do when a node vanishes."""
+    threading.Timer(0.2, groups[1].fail, ["rank 1 failed: it is stuck"]).start()
+    with in_time(), pytest.raises(DeviceError, match="it is stuck"), groups[0].leading(Order(id, (), {})):
+        pytest.fail("the order was passed on")
 
 
 def refuse_to_load(group):

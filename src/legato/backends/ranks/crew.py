@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import partial
 
+import torch
 from torch._C._distributed_c10d import Store
 
 from legato.backends.ranks.gloo import GlooChannel, interruptibly, open_gloo
@@ -63,8 +64,10 @@ class Crew(Alarm):
         """A collective knows only that a connection broke. In a moment, a lifeline will know why."""
         try:
             yield
+        except torch.OutOfMemoryError:
+            raise
         except RuntimeError as error:
-            if not (self._is_dismissed or self._has_failed.wait(PARTING.total_seconds())):
+            if not (self._is_dismissed or self._has_failed.wait(SILENCE.total_seconds() + 1)):
                 self.fail(describe_failure(self.rank, error))
             if self.failure:
                 raise DeviceError(self.failure) from None

@@ -3,6 +3,7 @@
 import ctypes
 import pickle
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from datetime import timedelta
@@ -15,9 +16,9 @@ from torch._C._distributed_c10d import PrefixStore, Store
 
 # For waits that only another rank's death should end. Gloo has no "never", and a timeout closes its sockets.
 FOREVER = timedelta(days=3650)
-POLL = timedelta(seconds=0.1)
+_POLL = timedelta(seconds=0.1)
 
-_FRAME_BYTES = 8192  # holds nearly every message, and a socket takes it in one write
+_FRAME_BYTES = 8192  # holds nearly every message, which then takes one collective
 _LENGTH_BYTES = 8
 
 _Result = TypeVar("_Result")
@@ -44,7 +45,7 @@ def interruptibly(connect: Callable[[], _Result], check: Callable[[], None]) -> 
             future.set_exception(error)
 
     threading.Thread(target=run, name="legato-rendezvous", daemon=True).start()
-    while not wait([future], POLL.total_seconds()).done:
+    while not wait([future], _POLL.total_seconds()).done:
         check()
     return future.result()
 
@@ -60,19 +61,20 @@ class GlooChannel:
     def __init__(self, process_group: Any, check: Callable[[], None]) -> None:
         self._gloo, self._check = process_group, check
         self._rank, self._size = process_group.rank(), process_group.size()
+        self._is_stuck = False
 
     def tell(self, message: object, timeout: timedelta = FOREVER) -> None:
         """From rank 0. It returns once all the others are listening, so it never runs far ahead of them."""
         frame, rest = _framed(message)
-        for work in [self._gloo.send([frame], rank, 0) for rank in range(1, self._size)]:
-            work.wait(timeout)
+        # A broadcast would wait for only some ranks, and the wait for a plain send cannot be interrupted.
+        self._wait(self._gloo.scatter([torch.empty_like(frame)], [[frame] * self._size]), timeout)
         if len(rest):
             self._wait(self._gloo.broadcast([rest]))
 
     def hear(self) -> Any:
         """Sleeps until rank 0 tells something."""
         frame = torch.empty(_FRAME_BYTES, dtype=torch.uint8)
-        self._gloo.recv([frame], 0, 0).wait(FOREVER)
+        self._gloo.scatter([frame], []).wait()
         rest = frame.new_empty(_overflow(frame))
         if len(rest):
             self._wait(self._gloo.broadcast([rest]))
@@ -99,18 +101,22 @@ class GlooChannel:
         return received.view(parts.dtype).view(parts.shape).to(parts.device)
 
     def close(self, in_step: bool) -> None:
-        if not in_step:
+        if self._is_stuck or not in_step:
             abandon(self._gloo)
         self._gloo = None
 
-    def _wait(self, work: dist.Work) -> None:
+    def _wait(self, work: dist.Work, timeout: timedelta = FOREVER) -> None:
         """Gloo never ends a transfer whose peer died in the middle of it, so this keeps checking."""
+        deadline = time.monotonic() + timeout.total_seconds()
         while True:
             try:
-                work.wait(POLL)  # unlike that of a send or receive, this timeout harms nothing
+                work.wait(_POLL)  # unlike that of a send or receive, this timeout harms nothing
             except RuntimeError:
                 self._check()
                 if not work.is_completed():
+                    if time.monotonic() > deadline:
+                        self._is_stuck = True
+                        raise
                     continue
                 work.wait()
             return

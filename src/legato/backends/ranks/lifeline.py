@@ -11,7 +11,7 @@ import torch
 
 from legato.backends.ranks.gloo import FOREVER
 
-SILENCE = timedelta(seconds=8)
+SILENCE = timedelta(seconds=7)
 
 _BEAT_SECONDS = 0.5
 _BEAT, _NEVER_SENT = range(2)  # tags
@@ -48,9 +48,10 @@ class Lifeline:
         with suppress(RuntimeError):
             while True:
                 answer = self._pair.recv([self._received], self._peer, _BEAT)
-                if self._pulse:
-                    self._pair.send([self._sent], self._peer, _BEAT).wait(SILENCE)
-                answer.wait(SILENCE if self._pulse else FOREVER)
+                beat = self._pair.send([self._sent], self._peer, _BEAT) if self._pulse else None
+                answer.wait(SILENCE if beat else FOREVER)  # first, as a send may miss that the socket broke
+                if beat:
+                    beat.wait(SILENCE)
                 time.sleep(_BEAT_SECONDS)
                 asked = time.monotonic()
         self._on_break(self._pulse and time.monotonic() - asked >= SILENCE.total_seconds())
