@@ -94,7 +94,10 @@ def generate(
 
     reply = read_reply(stream, show=None if as_json else _show_ids if token_ids else str)
     if as_json:
-        engine = {"backend": asdict(llm.backend), "quantization": llm.quantization}
+        backend = asdict(llm.backend)
+        if llm.backend.split.ranks == 1:
+            del backend["split"], backend["devices"]
+        engine = {"backend": backend, "quantization": llm.quantization}
         print(json.dumps(_summary(reply) | engine), flush=True)
     note(f"{reply}; {describe(llm)}")
 
