@@ -200,9 +200,8 @@ class Effects:
         terms, target, layers_ahead = _SUMS[task.op]
         rows = self._run(task.first, task.count, BLOCK_ROWS)
         waits = self._wait(task, terms, TERMS, task.pitch, rows)
-        return [
-            Action(placed, waits, self._post(task, (target, task.layer + layers_ahead), self._inputs, rows))
-        ]
+        posts = self._post(task, (target, task.layer + layers_ahead), self._inputs, rows)
+        return [Action(placed, waits, posts)]
 
     def _attend(self, placed: Placed) -> list[Action]:
         task, mixer = placed.task, self._mixer

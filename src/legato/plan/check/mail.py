@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from legato.plan.check.effects import Access, Action, Place, Spans
+from legato.plan.check.effects import Access, Action, Place, Span, Spans
 from legato.plan.check.regimes import Regimes
 from legato.plan.check.table import Placed, UnsafeProgramError
 
@@ -41,12 +41,15 @@ def match_mail(actions: list[list[Action]], regimes: Regimes) -> Values:
     matched = set()
     for value in values.values():
         posted = tuple(sorted(id(post.spans) for post in value.posts))
-        awaited = frozenset(id(wait.spans) for wait in value.waits)
-        pattern = posted, awaited, frozenset(id(wait.spans) for wait in value.borrowings)
+        pattern = posted, _all_spans(value.waits), _all_spans(value.borrowings)
         if pattern not in matched:
             _match_elements(value, regimes)
             matched.add(pattern)
     return values
+
+
+def _all_spans(waits: list[Party]) -> frozenset[Span]:
+    return frozenset().union(*{id(wait.spans): wait.spans for wait in waits}.values())
 
 
 def _collect(actions: list[list[Action]]) -> Values:
