@@ -95,10 +95,23 @@ shapes = st.builds(
 
 
 @st.composite
-def programs(draw):
-    """Unchecked, on 1 to 16 ranks of 1 to 148 SMs, at any width that fits, with or without speculation."""
-    spec, machine = draw(shapes), Machine(draw(st.integers(1, 148)))
+def shares(draw):
+    """Of 1 to 16 ranks."""
+    spec = draw(shapes)
     ranks = draw(st.sampled_from(dividing_sizes(spec)))
-    spec = share_spec(spec, Split(ranks, bool(spec.experts) and draw(st.booleans())))
+    return share_spec(spec, Split(ranks, bool(spec.experts) and draw(st.booleans())))
+
+
+@st.composite
+def shares_of_experts(draw):
+    """Few of `shares` have expert parallelism, so it has a strategy of its own."""
+    spec = draw(shapes.filter(lambda spec: spec.experts and len(dividing_sizes(spec)) > 1))
+    return share_spec(spec, Split(draw(st.sampled_from(dividing_sizes(spec)[1:])), by_experts=True))
+
+
+@st.composite
+def programs(draw, specs=shares):
+    """Unchecked, on 1 to 148 SMs a rank, at any width that fits, with or without speculation."""
+    spec, machine = draw(specs()), Machine(draw(st.integers(1, 148)))
     width = draw(st.sampled_from([width for width in WIDTHS if width <= widest(spec, machine)]))
     return plan_unchecked(spec, machine, draw(st.booleans()), width, width > 1 and draw(st.booleans()))

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from plan.mutations import Mutant, recount, renumber_turns, seals
 from plan.refusals import assert_refused, stage
-from plan.shapes import BUILDS, benchmark_shape, programs, shape
+from plan.shapes import BUILDS, benchmark_shape, programs, shape, shares, shares_of_experts
 
 from legato.errors import KernelError
 from legato.plan import planner
@@ -19,9 +19,11 @@ from legato.plan.planner import plan, plan_unchecked
 from legato.plan.program import Machine, Program
 
 
-@settings(max_examples=60)
-@given(programs())
-def test_the_planners_programs_are_accepted(program):
+@pytest.mark.parametrize("specs", [shares, shares_of_experts])
+@settings(max_examples=30)
+@given(st.data())
+def test_the_planners_programs_are_accepted(specs, data):
+    program = data.draw(programs(specs))
     assert check(program).tasks == program.queue_starts()[-1]
 
 
