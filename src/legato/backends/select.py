@@ -2,7 +2,7 @@
 
 import logging
 import re
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Literal
 
@@ -39,6 +39,11 @@ class BackendChoice:
     def __str__(self) -> str:
         ranks = f", in {self.split.ranks} ranks" * (self.split.ranks > 1)
         return f"{self.name} backend on {', '.join(dict.fromkeys(self.devices or [self.device]))}{ranks}"
+
+    def to_dict(self) -> dict[str, object]:
+        """For the JSON of the commands."""
+        ranks = {"split": asdict(self.split), "devices": self.devices} if self.split.ranks > 1 else {}
+        return {"name": self.name, "device": self.device, "reason": self.reason} | ranks
 
     @property
     def ranks_on_device(self) -> int:

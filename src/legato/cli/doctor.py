@@ -18,7 +18,7 @@ def doctor(as_json: options.Json = False) -> None:
     versions = {"legato": __version__, "python": platform.python_version()}
     versions |= {name: version(name) for name in ("torch", "transformers")}
     if as_json:
-        print(json.dumps({"versions": versions, "gpu": asdict(gpu), "backend": asdict(choice)}))
+        print(json.dumps({"versions": versions, "gpu": asdict(gpu), "backend": choice.to_dict()}))
         return
     card = gpu.card
     if card and gpu.capability and gpu.memory_bytes:

@@ -1,7 +1,6 @@
 """legato generate."""
 
 import json
-from dataclasses import asdict
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -94,10 +93,7 @@ def generate(
 
     reply = read_reply(stream, show=None if as_json else _show_ids if token_ids else str)
     if as_json:
-        backend = asdict(llm.backend)
-        if llm.backend.split.ranks == 1:
-            del backend["split"], backend["devices"]
-        engine = {"backend": backend, "quantization": llm.quantization}
+        engine = {"backend": llm.backend.to_dict(), "quantization": llm.quantization}
         print(json.dumps(_summary(reply) | engine), flush=True)
     note(f"{reply}; {describe(llm)}")
 

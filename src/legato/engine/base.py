@@ -132,7 +132,7 @@ class BaseLLM:
         return self._worker.stats()
 
     @property
-    def rank_failure(self) -> str | None:
+    def _rank_failure(self) -> str | None:
         """Why the ranks of a split model have ended, if one of them failed. The engine cannot recover."""
         return self._backend.group.failure
 

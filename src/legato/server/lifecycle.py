@@ -54,11 +54,11 @@ class Server(uvicorn.Server):
                 raise
         finally:
             await serving
-        if failure := self._service.llm.rank_failure:
+        if failure := self._service.llm._rank_failure:
             raise DeviceError(failure)
 
     async def on_tick(self, counter: int) -> bool:
-        return await super().on_tick(counter) or self._service.llm.rank_failure is not None
+        return await super().on_tick(counter) or self._service.llm._rank_failure is not None
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """A second signal ends the drain. Unlike uvicorn's own, this lets the process exit with status 0."""
