@@ -40,6 +40,20 @@ _KERNEL_FLAGS = (
     "-fsanitize=thread,bounds,integer-divide-by-zero",
     "-fsanitize-coverage=trace-pc",
 )
+# These passes of g++ take a fifth of a build, and gain little where every access is a call.
+_GCC_FLAGS = (
+    "-fno-tree-pta",
+    "-fno-tree-dominator-opts",
+    "-fno-tree-loop-optimize",
+    "-fno-tree-bit-ccp",
+    "-fno-tree-dse",
+    "-fno-dse",
+    "-fno-move-loop-invariants",
+    "-fno-forward-propagate",
+    "-fno-cprop-registers",
+    "-fno-if-conversion",
+    "-fno-if-conversion2",
+)
 _CLANG_FLAGS = (
     "-fsanitize-coverage=no-prune",  # or an empty loop has no hook, and never ends
     "-fno-sanitize=bounds",  # it also refuses a pointer that leaves its array only midway through a sum
@@ -54,7 +68,7 @@ def build_library(header: str, kernels: Path | None = None) -> Path:
     own = _own_sources()
     sources = {path: text for path, text in read_sources(kernels).items() if path.startswith(_EMULATED)}
     sources |= own | {GENERATED: header, "shared_fields.h": _shared_fields(sources)}
-    flags = (*_KERNEL_FLAGS, *(_CLANG_FLAGS if is_clang(compiler) else ()))
+    flags = (*_KERNEL_FLAGS, *(_CLANG_FLAGS if is_clang(compiler) else _GCC_FLAGS))
 
     def build() -> bytes:
         runtime = _runtime_object(compiler, own)
