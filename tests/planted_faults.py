@@ -17,7 +17,7 @@ MODELS = {
     "dense": TINY["qwen3"] | _SMALL | _WINDOW_IN_LAYER_1,
     "experts": TINY["olmoe"] | _SMALL | {"hidden_size": 64, "num_experts": 5, "num_experts_per_tok": 2},
 }
-MODELS["dense in 2 ranks"] = MODELS["dense"] | {"hidden_size": 64, "num_attention_heads": 2}
+MODELS["dense in 2 ranks"] = TINY["llama-biases"] | _SMALL | {"hidden_size": 64, "num_attention_heads": 2}
 # Neighbours share a KV head, and the last rank holds no expert.
 MODELS["experts in 4 ranks"] = TINY["mixtral"] | {
     "hidden_size": 32,
@@ -106,9 +106,9 @@ FAULTS = {
     "missing zero term": Fault(
         "project.cuh", "post_zero_terms(me, task, row);", "", model="experts in 4 ranks",
         says=r"^deadlock.*\n.* of rank \d .*SUM_DOWN of layer 0.* mlp terms from rank 3 in the inbox"),
-    "terms doubled on the last rank": Fault(
+    "sum doubled on one rank": Fault(
         "sum.cuh", "add_to_stream(me, task, row, output, y,",
-        """y.x *= 1 + (me.args.rank == 3 && task.op == Op::SUM_DOWN && task.layer == 1);
+        """y.x *= 1 + (me.args.rank == 1 && task.op == Op::SUM_DOWN && task.layer == 1);
            add_to_stream(me, task, row, output, y,""",
         (1, "SUM_DOWN"), model="experts in 4 ranks"),
     # Sampling

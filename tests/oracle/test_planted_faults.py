@@ -1,34 +1,58 @@
 """`verify` on the emulator passes the shipped kernel, and catches each planted fault."""
 
+import re
+from dataclasses import replace
+
 import pytest
-from planted_faults import FAULTS, MODELS, Fault, copy_kernels, plant
+from planted_faults import FAULTS, MODELS, SPLITS, Fault, copy_kernels, plant
 from tiny_models import write_config
 
-from legato.oracle.report import Status
+from legato.oracle import coverage
+from legato.oracle.coverage import Drafts
+from legato.oracle.report import Outcome, Status
 from legato.oracle.verify import verify
 
 
-def _verify(model, kernels):
-    folder = write_config(MODELS[model], kernels.parent / "model")
-    options = {"load_format": "dummy", "num_sms": 3, "steps": 3, "fail_fast": True}
-    return verify(folder, device="emulator", kernels=kernels, **options)
+def _verify(model, kernels, position=8, layers=2, **options):
+    folder = write_config(MODELS[model] | {"num_hidden_layers": layers}, kernels.parent / "model")
+    options = {"load_format": "dummy", "num_sms": 3, "steps": 3} | SPLITS.get(model, {}) | options
+    return verify(folder, device="emulator", kernels=kernels, positions=[position], fail_fast=True, **options)
 
 
-def test_an_unchanged_copy_passes_every_check(tmp_path):
-    report = _verify("experts", copy_kernels(tmp_path))
+@pytest.mark.parametrize(
+    ("model", "options", "batch", "drafts", "sms"),
+    [
+        ("experts", {"position": 256}, 3, 3, "1, 3, 40 SMs"),
+        ("dense in 2 ranks", {"layers": 1, "quantization": "lossless"}, 9, 1, "1, 2 SMs a rank"),
+        ("experts in 4 ranks", {"layers": 1}, 3, 1, "1, 2 SMs a rank"),
+    ],
+    ids=["1 rank", "2 ranks", "4 ranks"],
+)
+def test_an_unchanged_copy_passes_every_check(model, options, batch, drafts, sms, tmp_path, monkeypatch):
+    # Each width of batch costs two builds, so the models share them out.
+    effort = replace(coverage._EFFORTS["emulator"], batch_sizes=(batch,), speculations=(Drafts(2, drafts),))
+    monkeypatch.setitem(coverage._EFFORTS, "emulator", effort)
+    if model in SPLITS:
+        monkeypatch.setattr(coverage, "_MANY_SMS", 2)
+    report = _verify(model, copy_kernels(tmp_path), steps=2, **options)
     assert report.backend == "emulator"
     assert {outcome.status for outcome in report.checks.values()} == {Status.PASSED}, report
+    assert report.checks["stress"].detail.endswith(sms)
+    assert ("ranks agree" in report.checks) == (model in SPLITS)
 
 
 @pytest.mark.parametrize("name", FAULTS)
-def test_a_planted_fault_is_caught(name, tmp_path):
+def test_a_planted_fault_is_caught(name, tmp_path, monkeypatch):
     fault = FAULTS[name]
-    report = _verify(fault.model, plant(fault, tmp_path))
+    if fault.caught_by == "batch":  # the slowest check before those runs only one row
+        monkeypatch.setattr("legato.oracle.checks.check_sampling", lambda *_: Outcome(Status.NOT_RUN, ""))
+    report = _verify(fault.model, plant(fault, tmp_path), fault.position)
     assert report.checks["build"].status is Status.PASSED, report.checks["build"].detail
     assert not report.passed
     ((check, outcome),) = report.failures.items()
     print(f"\n{name}: {check}: {outcome.departure or outcome.detail}")
     assert check.startswith(fault.caught_by)
+    assert re.search(fault.says, outcome.detail)
     if fault.departs:
         layer, op = fault.departs
         assert outcome.departure, outcome.detail

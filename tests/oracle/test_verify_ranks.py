@@ -16,6 +16,7 @@ from legato.checkpoint.spec import Split
 from legato.cli.main import app
 from legato.jit.header import decode_header
 from legato.oracle import head_start
+from legato.oracle.coverage import stress_variants
 from legato.oracle.report import Status
 from legato.oracle.subject import Subject
 from legato.oracle.verify import verify
@@ -105,6 +106,12 @@ def test_the_head_start_compiles_the_header_that_the_ranks_will_need(in_one_laun
     program = plan(open_checkpoint(tiny_model("mistral")).share_spec(Split(2)), Machine(2))
     _, delayed = head_start.start_compiling([program], Format.BF16, (), None, in_one_launch)
     assert delayed.result() == decode_header(program, jitter=True, in_one_launch=in_one_launch)
+
+
+@pytest.mark.parametrize(("ranks", "workers", "counts"), [(2, 4, {40, 1}), (4, 4, {37, 1}), (4, 37, {36, 1})])
+def test_stress_varies_the_sms_within_the_emulators_limit(ranks, workers, counts):
+    variants = stress_variants(KernelOptions(workers), "emulator", workers, ranks)
+    assert {variant.num_sms for variant in variants} == {workers, *counts}
 
 
 def _command(name, folder, *arguments):

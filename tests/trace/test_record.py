@@ -95,9 +95,7 @@ def test_a_batch_counts_each_chosen_expert_once(device, routing, tiny_model):
 
 @pytest.mark.parametrize("device", ["emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_the_bytes_are_those_of_the_format(device, tiny_model):
-    checkpoint = open_checkpoint(tiny_model("llama")).with_quantization("lossless")
-    options = KernelOptions(num_sms=3, trace=True)  # which saves the emulator the plain build
-    trace = record(open_backend(choose_backend(device), checkpoint, 1, 2, options), [Row(0, [0])], steps=2)
+    trace = trace_model(str(tiny_model("llama")), 3, device=device, quantization="lossless", num_sms=3)
     layers, blocks = 2, 192 // 8
     assert trace.op_bytes[Op.OUT] == layers * blocks * (8 * 192 * 12 // 8 + HEADER_BYTES)
 

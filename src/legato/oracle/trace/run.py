@@ -32,7 +32,8 @@ def trace_model(
     """In each row, a prompt of its own random tokens and a run of decode steps lead up to `position`."""
     context = checks.integer("position", position, 1) + 1
     batch = checks.integer("batch", batch, 1, MAX_ROWS)
-    options = KernelOptions(num_sms=None if num_sms is None else checks.integer("num_sms", num_sms, 1))
+    sms = None if num_sms is None else checks.integer("num_sms", num_sms, 1)
+    options = KernelOptions(sms, trace=True)  # the emulator then needs no other build
     check_quantization(quantization)
     choice = place_ranks(device, checks.split(tensor_parallel_size, enable_expert_parallel))
     checkpoint = open_checkpoint(model, load_format)
