@@ -42,8 +42,8 @@ class BackendChoice:
 
     def to_dict(self) -> dict[str, object]:
         """For the JSON of the commands."""
-        ranks = {"split": asdict(self.split), "devices": self.devices} if self.split.ranks > 1 else {}
-        return {"name": self.name, "device": self.device, "reason": self.reason} | ranks
+        unused = ("split", "devices") if self.split.ranks == 1 else ()
+        return {name: value for name, value in asdict(self).items() if name not in unused}
 
     @property
     def ranks_on_device(self) -> int:

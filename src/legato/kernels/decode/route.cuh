@@ -34,7 +34,7 @@ DEVICE void choose_experts(Consumer& me, const Task& task, int row) {
   u32 own_expert = EXPERTS;
   u32 own_key = 0;
 #pragma unroll
-  for (int rank = 0; rank < CHOSEN; ++rank) {
+  for (int round = 0; round < CHOSEN; ++round) {
     u32 key = 0;
     u32 expert = EXPERTS;
 #pragma unroll
@@ -48,8 +48,8 @@ DEVICE void choose_experts(Consumer& me, const Task& task, int row) {
     for (int i = 0; i < 2 * LANE_PAIRS; ++i) {
       keys[i] = expert_at(i) == chosen ? 0 : keys[i];
     }
-    own_expert = me.lane == rank ? chosen : own_expert;
-    own_key = me.lane == rank ? best : own_key;
+    own_expert = me.lane == round ? chosen : own_expert;
+    own_key = me.lane == round ? best : own_key;
   }
   bool holds_choice = me.lane < CHOSEN;
   u32 first_held = SPLITS_EXPERTS ? me.args.rank * HELD_EXPERTS : 0;
@@ -57,8 +57,8 @@ DEVICE void choose_experts(Consumer& me, const Task& task, int row) {
   bool is_held = holds_choice && (!SPLITS_EXPERTS || held_expert < HELD_EXPERTS);
   int place = 0;  // among all the chosen
 #pragma unroll
-  for (int rank = 0; rank < CHOSEN; ++rank) {
-    place += u32(ptx::shuffle(own_expert, rank)) < own_expert;
+  for (int other = 0; other < CHOSEN; ++other) {
+    place += u32(ptx::shuffle(own_expert, other)) < own_expert;
   }
   int slot = place - (SPLITS_EXPERTS ? __popc(ptx::ballot(holds_choice && own_expert < first_held)) : 0);
   if constexpr (WIDTH == 1) {

@@ -28,7 +28,9 @@ def import_ray() -> None:
     try:
         import_module("ray.serve")
     except ImportError as error:
-        raise InputError(f"--replicas needs Ray Serve: install Legato with its extra, legato[ray] ({error})") from None
+        raise InputError(
+            f"--replicas needs Ray Serve: install Legato with its extra, legato[ray] ({error})"
+        ) from None
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
 
 
