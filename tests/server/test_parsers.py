@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from legato.cli.serve import _ToolCallParser
+from legato.server.parsing.names import ToolCallParser
 from legato.server.parsing.parser import Parsed, ReplyParser, Thinking
 from legato.server.parsing.tool_formats import BARE_LIST, TOOL_FORMATS, ToolCall
 
@@ -144,4 +144,4 @@ def test_an_argument_may_hold_any_text(name, form, value):
 
 
 def test_the_command_line_offers_every_format():
-    assert set(get_args(_ToolCallParser)) == {"auto", "none", *TOOL_FORMATS}
+    assert set(get_args(ToolCallParser)) == {"auto", "none", *TOOL_FORMATS}
