@@ -47,12 +47,12 @@ def test_cuda_never_falls_to_the_cpu(gpus, tiny_model, device):
 
 def test_a_shape_that_the_kernel_refuses_stays_on_the_gpu(gpus, tmp_path):
     gpus.append(HOPPER)
-    spec = open_checkpoint(write_config(TINY["llama"] | {"head_dim": 80}, tmp_path), "dummy").spec
-    choice = choose_backend("cuda").for_model(spec)
+    checkpoint = open_checkpoint(write_config(TINY["llama"] | {"head_dim": 80}, tmp_path), "dummy")
+    choice = choose_backend("cuda").for_model(checkpoint)
     assert (choice.name, choice.device) == ("torch", "cuda:0")
     assert "not 80" in choice.reason
     with pytest.raises(CheckpointError, match=r"emulator cannot run.*not 80"):
-        choose_backend("emulator").for_model(spec)
+        choose_backend("emulator").for_model(checkpoint)
 
 
 def test_the_torch_backend_is_announced_in_one_line(gpus, tiny_model, caplog):

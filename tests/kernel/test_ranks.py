@@ -1,6 +1,7 @@
 """Ranks that share one launch, and exchange through their inboxes."""
 
 import runpy
+import shutil
 from contextlib import closing
 from pathlib import Path
 
@@ -9,13 +10,14 @@ import torch
 from kernel.rig import some_tokens
 from reference import assert_within_tolerance
 
+import legato
 from legato.backends.kernel_options import KernelOptions
 from legato.backends.protocol import Draw, Lookup, Member, Row
 from legato.backends.ranks.group import mirrored
 from legato.backends.select import BackendChoice, open_backend
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.checkpoint.spec import Split
-from legato.errors import DeviceError
+from legato.errors import DeviceError, KernelError
 from legato.ops.sampling import pick
 
 # Every bias; and a norm over all ranks' heads, with fewer KV heads than ranks and often no expert on one.
@@ -83,9 +85,23 @@ def test_drafts_change_no_token(ranks):
 
 def test_all_leave_when_rank_0_is_asked_to(ranks):
     member = Member(Row(0, PAGES), [7], Draw(ranks.spec.vocab))
-    stopped = [*ranks.decode_batch([member], 100, seconds=1e-9)]
+    stopped = [*ranks.decode_batch([member], 100, should_stop=lambda: True)]
     assert len(stopped) < 100
     assert [*ranks.decode_batch([member], len(stopped) + 1)][:-1] == stopped
+
+
+def test_a_vote_that_one_rank_left_unfinished_gives_no_token(device, tiny_model, tmp_path):
+    kernels = Path(shutil.copytree(Path(legato.__file__).parent / "kernels", tmp_path / "kernels"))
+    source, heard = (kernels / "decode/council.cuh").read_text(), "    Round heard;\n"
+    assert source.count(heard) == 1
+    expires = "if (me.args.rank == 1) me.watchdog.give_up();"
+    (kernels / "decode/council.cuh").write_text(source.replace(heard, expires + heard))
+    options = KernelOptions(num_sms=2, kernels=kernels)
+    backend = open_backend(
+        choice_of(device, Split(2)), open_checkpoint(tiny_model("llama-biases")), 8, 128, options
+    )
+    with pytest.raises(KernelError, match=r"SAMPLE .* of rank 1 gave up"):
+        next(backend.decode_batch([Member(Row(0, PAGES), [7], Draw(100))], 1))
 
 
 @mirrored

@@ -162,4 +162,4 @@ def test_closing_a_launch_stops_it(sampler):
     next(launch)
     launch.close()
     assert sampler.variant.launcher.done()
-    assert sampler.variant.stall() is None
+    assert sampler.variant.stalls() == []

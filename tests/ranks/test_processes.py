@@ -4,6 +4,7 @@ import gc
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -210,6 +211,18 @@ def test_a_draft_that_fails_to_load_closes_the_model_s_group(dense, monkeypatch)
     with pytest.raises(DeviceError, match="out of memory"):
         split_llm(dense, speculative_config={"model": str(dense)})
     backend.group.close.assert_called_once()
+
+
+def test_a_stopped_follower_does_not_hold_up_closing(dense, monkeypatch):
+    monkeypatch.setattr("legato.engine.worker._CLOSING_SECONDS", 0.5)
+    llm = split_llm(dense, speculative_config={"model": str(dense)})
+    (follower,) = followers_of(llm._backend)
+    stream = llm.stream(PROMPT, ENDLESS)
+    next(stream)
+    follower.send_signal(signal.SIGSTOP)
+    with in_time():
+        llm.close()
+    assert follower.poll() == -signal.SIGKILL
 
 
 def test_a_follower_that_is_killed_in_a_reply_ends_all_ranks(tiny_model, meeting_places):

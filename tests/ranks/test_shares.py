@@ -128,6 +128,8 @@ def test_a_split_that_does_not_divide_is_refused_with_those_that_do(shape, ranks
 def test_no_cut_falls_within_an_fp8_block(tmp_path):
     folder = save_fp8(save_model(TINY["mixtral"], tmp_path / "bf16"), tmp_path / "fp8", "blocks")
     checkpoint = open_checkpoint(folder)
+    with pytest.raises(InputError, match=r"4 attention heads; the sizes that do are 1, 2$"):
+        LLM(folder, device="cpu", tensor_parallel_size=3)
     with pytest.raises(InputError, match=r"FP8 blocks of 128 columns; the sizes that do are 1, 2$"):
         checkpoint.share_spec(Split(4))
     assert_shares_make_up(checkpoint.with_quantization("none"), Split(4))
@@ -137,6 +139,7 @@ def test_no_cut_falls_within_an_fp8_block(tmp_path):
     ("arguments", "message"),
     [
         ({"tensor_parallel_size": 0}, "tensor_parallel_size must be at least 1"),
+        ({"tensor_parallel_size": 10**14}, "tensor_parallel_size must be at most"),
         ({"tensor_parallel_size": "2"}, "tensor_parallel_size must be an integer"),
         ({"tensor_parallel_size": 3, "enable_expert_parallel": True}, "needs a model with experts"),
         ({"tensor_parallel_size": 3, "device": "cuda:0,cuda:1"}, "names 2 GPUs, but .* is 3"),

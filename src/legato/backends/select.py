@@ -13,7 +13,6 @@ from legato.backends.protocol import Backend
 from legato.backends.ranks.environment import under_torchrun
 from legato.backends.ranks.group import Group
 from legato.checkpoint.spec import ModelSpec, Split
-from legato.checkpoint.split import share_spec
 from legato.errors import CheckpointError, DeviceError, InputError
 from legato.jit.probe import probe_gpu
 from legato.plan.abi import TILE_COLUMNS
@@ -62,9 +61,12 @@ class BackendChoice:
         """For a whole model beside rank 0."""
         return replace(self, split=Split(), devices=())
 
-    def for_model(self, spec: ModelSpec) -> "BackendChoice":
-        """This choice, or torch on the same GPU if the kernel cannot run the model's shape."""
-        share = share_spec(spec, self.split)  # it raises if the model does not divide
+    def for_model(self, checkpoint: "Checkpoint", quantization: str | None = None) -> "BackendChoice":
+        """This choice, or torch on the same GPU if the kernel cannot run the model's shape.
+
+        Raises InputError if the model, held in that `quantization`, does not divide over the ranks.
+        """
+        share = checkpoint.with_quantization(quantization or checkpoint.quantization).share_spec(self.split)
         if self.name == "torch" or (refusal := kernel_refusal(share)) is None:
             return self
         if self.name == "emulator":

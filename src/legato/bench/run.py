@@ -69,7 +69,7 @@ class _Benchmark:
         self._long_prompt = self._on_gpu and spec.max_positions >= LONG_PROMPT + FEWEST_TOKENS
         self._check_graph(choice)
         self._context = self._longest_context()
-        self._choice = choice = choice.for_model(spec)
+        self._choice = choice = choice.for_model(self._checkpoint, *workload.quantizations[:1])
         self._quantizations = workload.quantizations or self._default_quantizations(choice)
         setting = (model, load_format, choice.name, hardware(place), versions(place))
         self._new_report = partial(

@@ -1,6 +1,5 @@
 """A real `legato serve` for the benchmark's own use: another process, on a free loopback port."""
 
-import os
 import re
 import secrets
 import subprocess
@@ -9,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import IO, cast
 
+from legato.backends.ranks.environment import outside_torchrun
 from legato.bench.client import API_KEY_VARIABLE, Client
 from legato.errors import LegatoError
 
@@ -30,7 +30,7 @@ class ServerProcess:
         arguments = ["serve", "--host", "127.0.0.1", "--port", "0", *options, "--", model]
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-c", _IMPORT_THEN_WAIT, *arguments],
-            env=os.environ | {API_KEY_VARIABLE: self._api_key},
+            env=outside_torchrun() | {API_KEY_VARIABLE: self._api_key},
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,

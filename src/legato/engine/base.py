@@ -92,7 +92,7 @@ class BaseLLM:
         split = checks.split(tensor_parallel_size, enable_expert_parallel)
         choice = place_ranks(str(device), split)  # a wrong device should fail before a download
         checkpoint = open_checkpoint(model, load_format)
-        self.backend = choice = choice.for_model(checkpoint.spec)
+        self.backend = choice = choice.for_model(checkpoint, quantization)
         self._checkpoint = checkpoint = choose_quantization(choice, checkpoint, quantization)
         self.quantization = checkpoint.quantization
         self._tokenizer = open_tokenizer(checkpoint)

@@ -77,5 +77,5 @@ def _is_finite(value: float | Real) -> bool:
 
 
 def split(tensor_parallel_size: object, enable_expert_parallel: object) -> Split:
-    ranks = integer("tensor_parallel_size", tensor_parallel_size, 1)
+    ranks = integer("tensor_parallel_size", tensor_parallel_size, 1, 1024)  # the model has the last word
     return Split(ranks, flag("enable_expert_parallel", enable_expert_parallel))

@@ -20,6 +20,8 @@ from legato.errors import EngineClosedError, InputError, LegatoError, QueueFullE
 
 _log = logging.getLogger("legato")
 
+_CLOSING_SECONDS = 5  # after which a rank that has stopped or hung no longer holds up the end
+
 _Result = TypeVar("_Result")
 
 
@@ -95,8 +97,12 @@ class Worker:
 
     def close(self) -> None:
         self._refuse("the engine is closed", at_once=True)
-        if threading.current_thread() is not self._thread:
-            self._thread.join()
+        if threading.current_thread() is self._thread:
+            return
+        self._thread.join(_CLOSING_SECONDS)
+        if self._thread.is_alive() and self._group.size > 1:
+            self._group.fail(f"the ranks did not finish their work within {_CLOSING_SECONDS} s of closing")
+        self._thread.join()
 
     def warm_up(self) -> None:
         """On the engine's thread."""

@@ -42,7 +42,7 @@ def verify(
     check_quantization(quantization)
     read_sources(kernels)  # a wrong folder should fail before a download
     original = open_checkpoint(model, load_format)
-    choice = choice.for_model(original.spec)
+    choice = choice.for_model(original, quantization)
     checkpoint = choose_quantization(choice, original, quantization)
     if kernels is not None and choice.name == "torch":
         raise InputError(

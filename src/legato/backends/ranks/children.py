@@ -1,5 +1,6 @@
 """The followers that rank 0 starts by itself."""
 
+import logging
 import os
 import shutil
 import signal
@@ -19,6 +20,9 @@ from legato.backends.ranks.crew import PARTING, Crew
 from legato.backends.ranks.gloo import FOREVER
 from legato.errors import DeviceError
 
+_log = logging.getLogger("legato")
+
+_SHOWN_LINES = 40  # of each follower's output, after a failure
 _REAPING_SECONDS = 1  # a process closes its sockets a moment before its status can be read
 
 
@@ -62,8 +66,10 @@ class Children(Crew):
             with suppress(subprocess.TimeoutExpired):
                 process.wait(0 if self.failure else PARTING.total_seconds())
             process.kill()
-        for process in self.processes.values():
+        for rank, process in self.processes.items():
             process.wait()
+            if self.failure and (lines := self._output_of(rank)[-_SHOWN_LINES:]):
+                _log.warning("\n  ".join([f"the last output of rank {rank} was:", *lines]))
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def _start_follower(self, rank: int) -> None:
@@ -92,10 +98,13 @@ class Children(Crew):
         how = f"of signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"with status {status}"
         if status == -signal.SIGKILL:
             return f"rank {rank} died {how}: someone killed it, or the system ran out of memory"
-        last_lines = []
-        with suppress(OSError):
-            last_lines = self._log_of(rank).read_text(errors="replace").strip().splitlines()[-1:]
-        return "; its last output was: ".join([f"rank {rank} died {how}", *last_lines])
+        return "; its last output was: ".join([f"rank {rank} died {how}", *self._output_of(rank)[-1:]])
+
+    def _output_of(self, rank: int) -> list[str]:
+        try:
+            return self._log_of(rank).read_text(errors="replace").strip().splitlines()
+        except OSError:
+            return []
 
     def _log_of(self, rank: int) -> Path:
         return self._folder / f"rank-{rank}.log"

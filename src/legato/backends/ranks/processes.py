@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import traceback
 import uuid
 import weakref
 from collections.abc import Callable, Sequence
@@ -21,7 +22,7 @@ from legato.backends.ranks.cuda_ipc import SharedMemory
 from legato.backends.ranks.gloo import GlooChannel, interruptibly
 from legato.backends.ranks.group import Group, Order, Ranked, SharedWords, add_in_order, describe_failure
 from legato.backends.ranks.nccl import NcclChannel
-from legato.errors import DeviceError
+from legato.errors import DeviceError, LegatoError
 
 _log = logging.getLogger("legato")
 
@@ -223,5 +224,7 @@ def follow_orders(crew: Crew) -> None:
                 break
             ProcessRanks(crew, opening).follow(opening)
     except BaseException as error:
+        if not isinstance(error, LegatoError):
+            traceback.print_exc()
         crew.fail(describe_failure(crew.rank, error))
     crew.dismiss()

@@ -138,7 +138,11 @@ struct Council {
     ++round;
     Round heard = among_workers(mine);
     if constexpr (RANKS > 1) {
-      return among_ranks(heard.summary<TOPIC>());
+      // A summary that lacks a worker must never count. Only a vote can say so; otherwise the ranks wait in vain.
+      Message ours = heard.summary<TOPIC>();
+      bool is_whole = !broken();
+      ours.fields[3] |= TOPIC == Topic::VOTES && !is_whole ? GAVE_UP : 0;
+      return among_ranks(ours, TOPIC == Topic::VOTES || is_whole);
     }
     return heard;
   }
@@ -164,12 +168,12 @@ struct Council {
   }
 
   // Worker 0 speaks for its rank, and only once all its workers have: so they have read the round before.
-  DEVICE Round among_ranks(Message ours) {
+  DEVICE Round among_ranks(Message ours, bool speaks) {
     static_assert(2 * RANKS <= LANES, "a lane posts each half of each rank's copy");
     constexpr int HALF_WORDS = MESSAGE_WORDS / 2;
     u16 tag = round;
     u32 set = task.exchange + (2 * row + round % 2) * MESSAGE_WORDS;
-    if (worker() == 0 && me.lane < 2 * RANKS) {
+    if (speaks && worker() == 0 && me.lane < 2 * RANKS) {
       post_to_rank(me.args, me.lane / 2, set + me.lane % 2 * HALF_WORDS, ours.half(me.lane % 2, tag));
     }
     ulonglong2 words[2];

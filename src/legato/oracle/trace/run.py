@@ -40,7 +40,7 @@ def trace_model(
     spec = checkpoint.spec
     if context > spec.max_positions:
         raise InputError(f"position is {position:,}, and the model's last is {spec.max_positions - 1:,}")
-    choice = choice.for_model(spec)
+    choice = choice.for_model(checkpoint, quantization)
     checkpoint = choose_quantization(choice, checkpoint, quantization)
     fit_context(choice, checkpoint, context)
 
