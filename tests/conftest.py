@@ -1,5 +1,6 @@
 """Fixtures and settings that all tests share."""
 
+import gc
 import os
 from functools import cache
 from pathlib import Path
@@ -11,6 +12,10 @@ from hypothesis import settings
 # The same examples on every run, and no deadline for a busy machine to miss.
 settings.register_profile("legato", derandomize=True, deadline=None)
 settings.load_profile("legato")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all of torch and transformers
 
 
 def pytest_runtest_setup(item):

@@ -15,7 +15,10 @@ from legato.plan.program import Machine
 SHAPES = Path(__file__).parents[2] / "benchmarks" / "shapes"
 # Each build costs seconds. Any build has the code for bf16 too, so a shape's widths share out the formats.
 FORMATS = {1: Format.LOSSLESS, 8: Format.FP8_BLOCKS, 16: Format.LOSSLESS}
-BUILDS = [(folder.name, 1, FORMATS[1], False) for folder in sorted(SHAPES.iterdir())]
+ALIKE = ("Llama-3.1-70B", "Mistral-7B-v0.3", "Qwen3-0.6B")  # what they need, other builds have
+BUILDS = [
+    (folder.name, 1, FORMATS[1], False) for folder in sorted(SHAPES.iterdir()) if folder.name not in ALIKE
+]
 BUILDS += [("Llama-3.2-1B", 1, Format.BF16, False), ("Mixtral-8x7B", 1, Format.FP8_ROWS, False)]
 BUILDS += [("Llama-3.2-1B", 8, Format.BF16, False), ("Llama-3.2-1B", 16, Format.FP8_ROWS, False)]
 BUILDS += [(name, w, FORMATS[w], True) for name in ("Qwen3-8B", "Qwen3-30B-A3B") for w in (8, 16)]

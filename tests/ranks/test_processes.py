@@ -243,7 +243,7 @@ def test_a_follower_that_is_killed_in_a_reply_ends_all_ranks(tiny_model, meeting
 def test_an_idle_server_exits_when_its_follower_is_killed(dense, tmp_path):
     options = "--device", "cpu", "--tensor-parallel-size", "2", "--max-num-seqs", "1"
     with serve_in_process(dense, *options, log=tmp_path / "log") as client:
-        assert client.post(COMPLETIONS, prompt="a", max_tokens=2)["usage"]["completion_tokens"] == 2
+        assert client.post(COMPLETIONS, prompt="a", max_tokens=1)["usage"]["completion_tokens"] == 1
         (follower,) = psutil.Process(client.process.pid).children()
         follower.kill()
         assert client.process.wait(DEATH_SECONDS) == 1

@@ -143,8 +143,6 @@ class Report:
     versions: dict[str, str]
     new_tokens: int
     repeats: int
-    split: Split = field(default_factory=Split)
-    ranks_on_device: int = 1  # all bytes are those on the device of rank 0, which so many ranks share
     transformers_runs: Runs | None = None  # if they were cut short
     decode: list[Decode] = field(default_factory=list)  # the short prompt comes first
     first_token: list[FirstToken] = field(default_factory=list)
@@ -157,6 +155,8 @@ class Report:
     weights: HeldWeights | None = None  # None for a server at a URL
     speculation: Speculation | None = None
     other_formats: list["Report"] = field(default_factory=list)
+    split: Split = field(default_factory=Split)
+    ranks_on_device: int = 1  # all bytes are those on the device of rank 0, which so many ranks share
 
     @property
     def formats(self) -> dict[str, "Report"]:
