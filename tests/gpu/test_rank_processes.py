@@ -19,6 +19,11 @@ from legato.backends.select import open_backend
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.checkpoint.spec import Split
 from legato.errors import DeviceError
+from legato.oracle.report import Status
+from legato.oracle.trace.record import STEPS
+from legato.oracle.trace.run import trace_model
+from legato.oracle.trace.summary import summary
+from legato.oracle.verify import verify
 
 pytestmark = pytest.mark.gpu
 
@@ -61,6 +66,25 @@ def test_two_processes_compute_what_two_ranks_in_one_launch_do(tiny_model):
         apart.prefill(Row(0, PAGES), TOKENS[:42])
         assert_within_tolerance(apart.logits(Row(42, PAGES), TOKENS[42:]), folder, TOKENS, 42)
     assert (apart.group.failure, follower.poll()) == (None, 0)
+
+
+def test_verify_reaches_kernels_in_other_processes(tiny_model):
+    report = verify(
+        tiny_model("olmoe"),
+        device="cuda:0,cuda:0",
+        tensor_parallel_size=2,
+        enable_expert_parallel=True,
+        steps=4,
+    )
+    assert report.backend == "cuda"
+    assert {outcome.status for outcome in report.checks.values()} == {Status.PASSED}, report.failures
+
+
+def test_a_trace_reaches_them_too(tiny_model, monkeypatch):
+    monkeypatch.setitem(STEPS, "cuda", 3)
+    trace = trace_model(str(tiny_model("mistral")), 8, device="cuda:0,cuda:0", tensor_parallel_size=2)
+    assert (trace.backend, trace.ranks.count) == ("cuda", 2)
+    assert "SUM_OUT" in summary(trace)
 
 
 def test_a_killed_rank_ends_the_other_s_kernel_and_leaves_the_gpu_usable(tiny_model):
