@@ -83,11 +83,19 @@ def test_drafts_change_no_token(ranks):
     assert any(run.drafted for run in runs)
 
 
-def test_all_leave_when_rank_0_is_asked_to(ranks):
+def test_all_leave_when_rank_0_is_asked_to(ranks, monkeypatch):
     member = Member(Row(0, PAGES), [7], Draw(ranks.spec.vocab))
-    stopped = [*ranks.decode_batch([member], 100, should_stop=lambda: True)]
-    assert len(stopped) < 100
-    assert [*ranks.decode_batch([member], len(stopped) + 1)][:-1] == stopped
+    plain = [*ranks.decode_batch([member], 2)]
+    start = ranks.variant.start
+
+    def start_after_asking(arguments, buffers):  # a tiny model could finish before the host has asked
+        buffers["stop_flag"][0] = 1
+        start(arguments, buffers)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(ranks.variant, "start", start_after_asking)
+        assert [*ranks.decode_batch([member], 100)] == plain[:1]
+    assert [*ranks.decode_batch([member], 2)] == plain
 
 
 def test_a_vote_that_one_rank_left_unfinished_gives_no_token(device, tiny_model, tmp_path):
