@@ -196,9 +196,16 @@ def test_the_default_quantization_changes_no_weight(tmp_path, backend, changes, 
 
 @pytest.mark.parametrize(
     ("shape", "held"),
-    [("Qwen3-0.6B", "lossless"), ("granite-3.1-1b-a400m", "none"), ("Qwen3-30B-A3B", "lossless")],
+    [
+        ("Qwen3-0.6B", "lossless"),
+        ("granite-3.1-1b-a400m", "none"),
+        ("Qwen3-30B-A3B", "lossless"),
+        ("Qwen2.5-0.5B", "none"),
+        ("OLMoE-1B-7B", "none"),
+        ("Mixtral-8x7B", "lossless"),
+    ],
 )
-def test_small_experts_are_not_packed_by_default(shape, held):
+def test_the_default_packs_where_that_pays_or_makes_the_model_fit(shape, held):
     checkpoint = open_checkpoint(SHAPES / shape, "dummy")
     assert choose_quantization(BackendChoice("cuda", "cuda:0", ""), checkpoint, None).quantization == held
 

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.gpu
     "name", ["Qwen3-30B-A3B", "OLMoE-1B-7B", "Qwen3-8B", "Llama-3.1-8B", "Mistral-7B-v0.3"]
 )
 def test_verify_passes(name, assert_verifies):
-    assert_verifies(name)
+    assert_verifies(name, quantization="lossless")  # which loads bf16 too
 
 
 def test_a_thousand_generations_with_experts_end_in_the_same_logits(open_cuda):

@@ -25,6 +25,9 @@ if TYPE_CHECKING:  # it brings transformers, which `legato doctor` does without
 
 _log = logging.getLogger("legato")
 
+_MOST_EXPERT_SHARE = 0.7  # of the weights that a token uses; with more, packing slows prefill by over 10%
+_MOST_BF16_BYTES = 70 * 10**9  # beyond it, only a packed model leaves an H100 room for KV
+
 
 @dataclass(frozen=True)
 class BackendChoice:
@@ -111,16 +114,26 @@ def choose_quantization(
     check_quantization(requested)
     if requested is None:
         requested = checkpoint.quantization
-        if requested == "none" and choice.name == "cuda" and _packing_pays(checkpoint.spec):
+        if (
+            requested == "none"
+            and choice.name == "cuda"
+            and _packing_pays(checkpoint.spec, choice.split.ranks)
+        ):
             requested = "lossless"
     if choice.name == "torch" and requested != "none":
         _log.warning(f"the {choice} holds weights in bf16, so {requested} saves it neither time nor memory")
     return checkpoint.with_quantization(requested)
 
 
-def _packing_pays(spec: ModelSpec) -> bool:
-    """A short tile costs decoding as much as a whole one, and small experts prefill over 10% slower."""
-    return spec.hidden >= TILE_COLUMNS * (2 if spec.experts else 1)
+def _packing_pays(spec: ModelSpec, ranks: int) -> bool:
+    """A short tile costs decoding as much as a whole one, and packed experts are slower to prefill."""
+    if spec.hidden < TILE_COLUMNS:
+        return False
+    if not (experts := spec.experts) or WeightLayout(spec).nbytes > ranks * _MOST_BF16_BYTES:
+        return True
+    mixer = spec.layers[0].mixer
+    in_experts, in_attention = 3 * experts.chosen * experts.width, 2 * (mixer.q_width + mixer.kv_width)
+    return in_experts <= _MOST_EXPERT_SHARE * (in_experts + in_attention)
 
 
 def weight_bytes(choice: BackendChoice, checkpoint: "Checkpoint") -> int:
