@@ -17,7 +17,6 @@ from legato.backends.kernel_variant import Launcher, Variant
 from legato.backends.prefill import Prefill
 from legato.backends.protocol import Backend, Drafting, Draw, Lookup, Member, Pick, Row, Run
 from legato.backends.ranks.group import Group, mirrored
-from legato.backends.ranks.updates import in_portions
 from legato.checkpoint.checkpoint import Checkpoint
 from legato.errors import CheckpointError, KernelError
 from legato.jit.header import decode_header
@@ -109,12 +108,8 @@ class KernelBackend(Backend):
             self._variant_for(count, speculative=True)
         self._prefill.warm_up()
 
-    def update_weights(self, update: Mapping[str, Tensor]) -> None:
-        for portion in in_portions(update, self.group):
-            self._update_weights(portion)
-
     @mirrored
-    def _update_weights(self, update: Mapping[str, Tensor]) -> None:
+    def update_weights(self, update: Mapping[str, Tensor]) -> None:
         places = [(packed.format, packed.data.data_ptr()) for packed in self.weights.distinct]
         try:
             self.weights.update(update)

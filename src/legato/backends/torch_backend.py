@@ -11,7 +11,6 @@ from torch import Tensor
 from legato.backends.prefill import Prefill
 from legato.backends.protocol import Backend, Drafting, Lookup, Member, Pick, Row, Run
 from legato.backends.ranks.group import Group, mirrored
-from legato.backends.ranks.updates import in_portions
 from legato.backends.torch_step import Action, Step, TaskBinder
 from legato.checkpoint.checkpoint import Checkpoint
 from legato.ops.experts import RouteObserver
@@ -80,12 +79,8 @@ class TorchBackend(Backend):
     def prepare(self, rows: int, speculative: bool = False) -> None:
         """Nothing is compiled or allocated on first use."""
 
-    def update_weights(self, update: Mapping[str, Tensor]) -> None:
-        for portion in in_portions(update, self.group):
-            self._update_weights(portion)
-
     @mirrored
-    def _update_weights(self, update: Mapping[str, Tensor]) -> None:
+    def update_weights(self, update: Mapping[str, Tensor]) -> None:
         self.weights.update(update)
 
     @mirrored

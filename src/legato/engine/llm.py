@@ -11,6 +11,7 @@ import torch
 from tqdm.auto import tqdm
 
 from legato.backends.protocol import Row
+from legato.backends.ranks.updates import in_portions
 from legato.engine.base import BaseLLM
 from legato.engine.events import ErrorEvent, FinishEvent, PromptEvent, TokenEvent
 from legato.engine.job import Job, Letter
@@ -100,7 +101,8 @@ class LLM(BaseLLM):
 
         def update() -> None:
             scheduler.forget_kv()  # first, in case the update fails halfway
-            scheduler.backend.update_weights(checked)
+            for portion in in_portions(checked, scheduler.backend.group):
+                scheduler.backend.update_weights(portion)
 
         if self._backend.device.type == "cuda":
             torch.cuda.current_stream(self._backend.device).synchronize()  # the engine's stream is another

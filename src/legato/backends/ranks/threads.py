@@ -23,7 +23,6 @@ class _Table:
         self.barrier = threading.Barrier(size)
         self.values: list[Any] = [None] * size
         self.orders: list[SimpleQueue[tuple[Order, Any] | None]] = [SimpleQueue() for _ in range(size)]
-        self.groups: list[Group] = []
         self.threads: list[threading.Thread] = []
 
 
@@ -57,7 +56,7 @@ class _ThreadGroup(Group):
             for thread in self._table.threads:
                 thread.join()
 
-    def follow(self, open_rank: Callable[[Group], Ranked]) -> None:
+    def follow(self, leader: Group, open_rank: Callable[[Group], Ranked]) -> None:
         try:
             backend = open_rank(self)
             self.collect(None)
@@ -69,7 +68,7 @@ class _ThreadGroup(Group):
         except threading.BrokenBarrierError:
             pass  # another rank has told why
         except BaseException as error:
-            self._table.groups[0].fail(describe_failure(self.rank, error))
+            leader.fail(describe_failure(self.rank, error))
 
     def _tell(self, order: Order) -> None:
         stream = torch.cuda.current_stream(self._device) if self._device.type == "cuda" else None
@@ -83,11 +82,12 @@ class _ThreadGroup(Group):
 def lead_threads(size: int, device: torch.device, open_rank: Callable[[Group], _Backend]) -> _Backend:
     """The backend of rank 0. The other ranks end when it is dropped."""
     table = _Table(size)
-    leader, *followers = groups = [_ThreadGroup(rank, table, device) for rank in range(size)]
-    table.groups += groups
+    leader, *followers = [_ThreadGroup(rank, table, device) for rank in range(size)]
     for group in followers:
         name = f"legato-rank-{group.rank}"
-        table.threads.append(threading.Thread(target=group.follow, args=[open_rank], name=name, daemon=True))
+        table.threads.append(
+            threading.Thread(target=group.follow, args=[leader, open_rank], name=name, daemon=True)
+        )
         table.threads[-1].start()
     try:
         backend = open_rank(leader)
