@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from legato.engine.events import FinishEvent, TokenEvent
 from legato.server.errors import ApiError
+from legato.server.openai_api.chat_body import ChatBody
 from legato.server.openai_api.logprobs import chat_logprobs
-from legato.server.openai_api.schema import ChatBody
 from legato.server.openai_api.template import template_messages, template_variables
 from legato.server.openai_api.tool_choice import ToolChoice, tool_choice
 from legato.server.openai_api.translation import Json, OpenAiTranslation

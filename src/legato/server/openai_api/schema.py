@@ -16,15 +16,15 @@ from legato.server.limits import (
     MAX_STOP_STRINGS,
 )
 
-_FAIL_FAST = Field(fail_fast=True)  # or a long list of wrong items would make as many errors
+FAIL_FAST = Field(fail_fast=True)  # or a long list of wrong items would make as many errors
 _StopString = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
-_LogprobCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+LogprobCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 
 # Fields of OpenAI's and vLLM's that would change the reply, each with the values that ask for nothing.
-_Unsupported = dict[str, tuple[object, ...]]
+Unsupported = dict[str, tuple[object, ...]]
 
 
-class _Fields(BaseModel):
+class Fields(BaseModel):
     """Unknown fields are ignored, null means the default, and 5.0 is an integer, as in JSON Schema."""
 
     model_config = ConfigDict(strict=True, frozen=True)  # frozen defaults are not copied for each request
@@ -41,16 +41,16 @@ class _Fields(BaseModel):
         }
 
 
-class StreamOptions(_Fields):
+class StreamOptions(Fields):
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
-class JsonSchema(_Fields):
+class JsonSchema(Fields):
     definition: dict[str, Any] = Field(default={"type": "object"}, alias="schema")
 
 
-class ResponseFormat(_Fields):
+class ResponseFormat(Fields):
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: JsonSchema | None = None
 
@@ -62,20 +62,10 @@ class ResponseFormat(_Fields):
         return self.json_schema.definition
 
 
-class Function(_Fields):
-    name: str = Field(min_length=1)
-    parameters: dict[str, Any] = {"type": "object", "additionalProperties": False}
-
-
-class Tool(_Fields):
-    type: Literal["function"] = "function"
-    function: Function
-
-
-class GenerationBody(_Fields):
+class GenerationBody(Fields):
     """What chats and completions share."""
 
-    unsupported: ClassVar[_Unsupported] = {
+    unsupported: ClassVar[Unsupported] = {
         "allowed_token_ids": (),
         "bad_words": ([],),
         "cache_salt": (),
@@ -110,8 +100,8 @@ class GenerationBody(_Fields):
     frequency_penalty: float = 0.0
     logit_bias: dict[int, Any] = Field(default={}, max_length=MAX_LISTED_TOKENS)
     min_tokens: int = 0
-    stop: Annotated[list[_StopString], _FAIL_FAST] = Field(default=[], max_length=MAX_STOP_STRINGS)
-    stop_token_ids: Annotated[list[int], _FAIL_FAST] = Field(default=[], max_length=MAX_LISTED_TOKENS)
+    stop: Annotated[list[_StopString], FAIL_FAST] = Field(default=[], max_length=MAX_STOP_STRINGS)
+    stop_token_ids: Annotated[list[int], FAIL_FAST] = Field(default=[], max_length=MAX_LISTED_TOKENS)
     ignore_eos: bool = False
     skip_special_tokens: bool = True
 
@@ -157,7 +147,7 @@ def _schema_text(schema: dict[str, Any]) -> str:
 
 
 class CompletionBody(GenerationBody):
-    unsupported: ClassVar[_Unsupported] = GenerationBody.unsupported | {
+    unsupported: ClassVar[Unsupported] = GenerationBody.unsupported | {
         "add_special_tokens": (True,),
         "prompt_embeds": (),
         "suffix": ("",),
@@ -166,37 +156,5 @@ class CompletionBody(GenerationBody):
     prompt: Any
     max_tokens: int = Field(default=16, ge=0)
     echo: bool = False
-    logprobs: _LogprobCount | None = None
-    prompt_logprobs: _LogprobCount | None = None
-
-
-class ChatBody(GenerationBody):
-    unsupported: ClassVar[_Unsupported] = GenerationBody.unsupported | {
-        "add_special_tokens": (False,),
-        "audio": (),
-        "chat_template": (),
-        "echo": (False,),
-        "function_call": ("none",),
-        "functions": ([],),
-        "modalities": (["text"],),
-        "moderation": (),
-        "prompt_logprobs": (),
-        "reasoning_effort": ("none", "medium"),
-        "store": (False,),
-        "verbosity": ("medium",),
-        "web_search_options": (),
-    }
-
-    messages: Annotated[list[dict[str, Any]], _FAIL_FAST]
-    max_tokens: int | None = None
-    max_completion_tokens: int | None = Field(default=None, ge=1)
-    logprobs: bool = False
-    top_logprobs: _LogprobCount = 0
-    tools: Annotated[list[Tool], _FAIL_FAST] = []
-    tool_choice: Any = "auto"
-    parallel_tool_calls: bool = True
-    reasoning_effort: str | None = None
-    chat_template_kwargs: dict[str, Any] = {}
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool | None = None
-    documents: list[Any] | None = None
+    logprobs: LogprobCount | None = None
+    prompt_logprobs: LogprobCount | None = None

@@ -7,7 +7,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from legato.server.errors import ApiError
-from legato.server.openai_api.schema import ChatBody
+from legato.server.openai_api.chat_body import ChatBody
 from legato.server.parsing.markup import Markup
 
 _OPTIONS = ("add_generation_prompt", "continue_final_message", "documents")

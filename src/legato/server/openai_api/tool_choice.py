@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from legato.server.errors import ApiError
-from legato.server.openai_api.schema import ChatBody
+from legato.server.openai_api.chat_body import ChatBody
 from legato.server.parsing.tool_formats import Tools
 
 
