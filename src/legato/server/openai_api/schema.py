@@ -120,9 +120,13 @@ class GenerationBody(Fields):
             raise ApiError("best_of must equal n", param="best_of", code="unsupported_parameter")
         return body
 
-    def sampling_params(self, schema: dict[str, Any] | None, **specific: Any) -> SamplingParams:
+    def sampling_params(
+        self, structure: dict[str, Any] | StructuredOutputsParams | None, **specific: Any
+    ) -> SamplingParams:
+        """`structure` is the form that the reply is held to. A dict is a JSON schema."""
         shared = GenerationBody.model_fields.keys() & SamplingParams.__dataclass_fields__.keys()
-        structure = None if schema is None else StructuredOutputsParams(json=_schema_text(schema))
+        if isinstance(structure, dict):
+            structure = StructuredOutputsParams(json=_schema_text(structure))
         fields = {name: getattr(self, name) for name in shared} | specific
         return SamplingParams(structured_outputs=structure, **fields)
 
