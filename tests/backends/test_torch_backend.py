@@ -267,3 +267,31 @@ def test_scored_prefill(tiny_model, name, device):
         for token, logprob in [picked[:2], *picked.likeliest]:
             assert abs(logprob - logprobs[token]) <= noise
         assert (torch.tensor(picked.likeliest)[:, 1] - logprobs.topk(3).values).abs().max() <= noise
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_logits_are_not_rounded_to_bf16(tiny_model, device):
+    backend = poisoned_backend(tiny_model("llama"), device)
+    tokens, vocab = random_tokens(backend, 4), backend.program.spec.vocab
+    logits = backend.logits(START, tokens)
+    assert (logits != logits.bfloat16()).float().mean() > 0.9
+    # bf16 logits would leave gaps of whole 1/1024ths between the likeliest.
+    scored = backend.prefill_scored(START, tokens, tokens, 20, vocab)
+    gaps = torch.tensor([[logprob for _, logprob in picked.likeliest] for picked in scored]).diff() * 1024
+    assert ((gaps - gaps.round()).abs() > 0.01).float().mean() > 0.9
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("filters", [{"top_k": 1}, {"top_p": 1e-9}])
+def test_a_filter_that_leaves_one_token_gives_the_greedy_one(smollm2, filters):
+    """In bf16, the two best logits after this prompt tie."""
+    backend, tokens = (
+        poisoned_backend(smollm2),
+        AutoTokenizer.from_pretrained(smollm2).encode("The sea is a vast, mysterious"),
+    )
+    backend.prefill(START, tokens[:-1])
+    (logits,) = backend.logits(Row(len(tokens) - 1, PAGES), tokens[-1:])
+    assert len({*logits.topk(2).values.tolist()}) == 2
+    assert {sample(logits, Draw(len(logits), 1.0, seed, **filters), 0) for seed in range(20)} == {
+        int(logits.argmax())
+    }

@@ -69,6 +69,8 @@ CASES = {
     "twenty-ranks": member(3.0, top_k=30, logprobs=20),
     "ranks-ignore-adjustments": member(logit_bias=FAVOURITES, frequency_penalty=4.0, logprobs=2),
     "more-ranks-than-tokens": member(3.0, vocab_limit=3, logprobs=5),
+    "named-tokens": member(3.0, VOCAB - 1, logprobs=1, logprob_token_ids=[*FAVOURITES, 3, 0]),
+    "the-most-named-tokens": member(stop_tokens=[8], logprobs=20, logprob_token_ids=range(5, 2181, 17)),
 }
 
 MASKED = {
@@ -87,6 +89,7 @@ TIED = {
     "top-k-of-1": member(1.0, top_k=1),
     "top-k-ending-in-a-tie": member(9.0, top_k=6),
     "tiny-top-p": member(1.0, top_p=1e-6),
+    "top-p-ending-in-a-tie": member(9.0, top_k=6, top_p=0.4),
     "min-p-of-1": member(1.0, min_p=1.0),
 }
 
@@ -113,6 +116,8 @@ def assert_same_picks(picks, expected):
         assert list(dict(ours.likeliest)) == list(dict(theirs.likeliest))
         # Some float32 roundings of numbers below 16.
         assert dict(ours.likeliest) == pytest.approx(dict(theirs.likeliest), abs=1e-5)
+        assert [token for token, _ in ours.named] == [token for token, _ in theirs.named]
+        assert dict(ours.named) == pytest.approx(dict(theirs.named), abs=1e-5)
         assert ours.logprob == pytest.approx(theirs.logprob, abs=1e-5)
 
 
@@ -169,6 +174,11 @@ def test_only_rows_with_nothing_allowed_have_a_fault(masked):
 @pytest.mark.parametrize("name", TIED)
 def test_among_tied_logits(tied, name):
     assert_same_picks(*tied[name])
+
+
+@pytest.mark.parametrize("name", ["top-k-of-1", "tiny-top-p"])
+def test_a_filter_that_leaves_one_token_is_greedy_where_the_best_tie(tied, name):
+    assert [pick.token for pick in tied[name][0]] == [pick.token for pick in tied["greedy"][0]]
 
 
 def test_one_rows_nan_ends_the_launch_and_harms_no_other(load_sampler):

@@ -76,11 +76,11 @@ def test_filters_keep_what_a_sort_keeps(top_k, top_p, min_p, device):
         logits = random_logits(3000, position).round(decimals=1)  # many ties
         shares = (logits.double() / 2).softmax(0)
         shares[shares < min_p * shares.max()] = 0
-        shares[shares < shares.sort().values[-top_k]] = 0
-        ordered = shares.sort(descending=True).values
-        last = ordered[ordered.cumsum(0) - ordered < top_p * shares.sum()][-1]
+        order = shares.argsort(descending=True, stable=True)
+        shares[order[top_k or 3000 :]] = 0
+        shares[order[shares[order].cumsum(0) - shares[order] >= top_p * shares.sum()]] = 0
         scores = logits / 2 + gumbel_noise(7, position, torch.arange(3000))
-        expected = scores.masked_fill((shares < last) | (shares == 0), -math.inf).argmax()
+        expected = scores.masked_fill(shares == 0, -math.inf).argmax()
         draw = Draw(3000, 2.0, 7, top_k=top_k, top_p=top_p, min_p=min_p)
         assert sample(logits.to(device), draw, position) == expected
 
@@ -144,6 +144,15 @@ def test_logprobs_ignore_adjustments_and_ties_go_to_the_lowest_id(asked, given, 
     leaders = sorted(range(30), key=lambda token: -values[token])[:given]
     assert picked[:2] == (17, pytest.approx(values[17] - log_total))
     assert picked.likeliest == tuple((t, pytest.approx(values[t] - log_total, abs=1e-6)) for t in leaders)
+
+
+def test_named_tokens_get_their_logprobs():
+    picked = pick(SHARES.log(), member(Draw(4, logprobs=0, logprob_token_ids=[3, 4, 0])), 0)
+    assert [(token, math.exp(logprob)) for token, logprob in picked.named] == [
+        (3, pytest.approx(0.3 / 0.85)),
+        (4, 0),
+        (0, pytest.approx(0.05 / 0.85)),
+    ]
 
 
 def test_scoring_marks_bad_rows_and_tokens_beyond_the_limit():

@@ -22,7 +22,7 @@ from legato.ops.attention_kernel import Pages, Window, attend_paged
 from legato.ops.attention_variant import best_variant
 from legato.ops.experts import Routing
 from legato.ops.kv_cache import PIECE_ELEMENTS, KvCache
-from legato.ops.layer import project, split_heads
+from legato.ops.layer import project_in_float32, split_heads
 from legato.plan.abi import BLOCK_ROWS, FRAGMENT_COLUMNS, PAGE_POSITIONS
 from legato.plan.formats import Format
 from legato.weights.tiled import TiledWeights
@@ -160,7 +160,7 @@ class FusedPrefill(Prefill):
         most = max(matrix.elements for matrix in self._dense.values())  # as in bf16, so cuBLAS sums alike
         blocks, step = range(head.blocks), most // (BLOCK_ROWS * head.columns)
         slabs = (self._unpack("head", blocks[first : first + step]) for first in blocks[::step])
-        return torch.cat([project(inputs, slab, None) for slab in slabs], dim=1)
+        return torch.cat([project_in_float32(inputs, slab) for slab in slabs], dim=1)
 
     def _add_and_norm(self, stream: Tensor, update: Tensor | None, gain: Tensor) -> Tensor:
         outputs = torch.empty_like(stream)

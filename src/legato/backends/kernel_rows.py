@@ -125,19 +125,25 @@ class KernelRows:
             return explain(member.row.position + earlier_picks)
         if member.draw.logprobs is None:
             return Pick(token)
-        words = self._logprobs[step, row, : 1 + 2 * _ranks(member)].copy()
+        named, ranked = member.draw.logprob_token_ids, 1 + 2 * _ranks(member)
+        words = self._logprobs[step, row, : ranked + len(named)].copy()
         if (words == abi.TOKEN_PENDING).any():
             return None
-        sampled, *likeliest = words[::2].view(np.float32).tolist()
-        return Pick(token, sampled, tuple(zip(words[1::2].tolist(), likeliest, strict=True)))
+        logprobs = words.view(np.float32).tolist()
+        likeliest = zip(words[1:ranked:2].tolist(), logprobs[2:ranked:2], strict=True)
+        return Pick(
+            token, logprobs[0], tuple(likeliest), named=tuple(zip(named, logprobs[ranked:], strict=True))
+        )
 
     def _describe(self, index: int, member: Member, steps: int, inputs: "array[int]") -> abi.RowArguments:
         row, draw = member.row, member.draw
         page_count = -(-(row.position + steps) // abi.PAGE_POSITIONS)
         if len(row.pages) < page_count:
             raise ValueError(f"position {row.position + steps - 1} lies beyond the row's pages")
+        if len(draw.logprob_token_ids) > abi.MAX_LOGPROB_TOKEN_IDS:
+            raise ValueError(f"a row reports at most {abi.MAX_LOGPROB_TOKEN_IDS} named tokens")
         pages_at = len(inputs)
-        inputs.extend([*row.pages[:page_count], *draw.stop_tokens])
+        inputs.extend([*row.pages[:page_count], *draw.stop_tokens, *draw.logprob_token_ids])
         adjusted = draw.penalized or bool(draw.logit_bias) or draw.min_position > row.position
         if adjusted:
             self._write_adjustments(self.buffers["adjustments"][index], member)
@@ -163,6 +169,8 @@ class KernelRows:
             min_position=draw.min_position,
             masked=member.mask is not None,
             logprobs=abi.NONE if draw.logprobs is None else _ranks(member),
+            named_tokens=pages_at + page_count + len(draw.stop_tokens),
+            named_token_count=len(draw.logprob_token_ids),
         )
 
     def _write_adjustments(self, table: Tensor, member: Member) -> None:

@@ -17,6 +17,7 @@ from legato.ops.layer import (
     clipped,
     head_gains,
     project,
+    project_in_float32,
     qk_normed,
     rms_norm,
     split_heads,
@@ -88,7 +89,7 @@ class Prefill:
             normed = self._add_and_norm(stream, update, self._gain("final_norm"))[: chunk.count]
             for inputs in torch.split(normed, max(1, self.scored_logits // spec.vocab)):
                 logits = self._group.join(self._head(inputs))[:, : min(vocab_limit, spec.vocab)]
-                logits = logits.float().mul_(spec.logit_scale)
+                logits = logits.mul_(spec.logit_scale)
                 following = next_token_ids[len(picks) : len(picks) + len(inputs)]
                 picks += score_tokens(logits, following, ranks, row.position + len(picks))
         return picks
@@ -172,7 +173,7 @@ class Prefill:
         return self._weights.matrix(name)
 
     def _head(self, inputs: Tensor) -> Tensor:
-        return self._project(inputs, "head")
+        return project_in_float32(inputs, self._matrix("head"))
 
     def _add_and_norm(self, stream: Tensor, update: Tensor | None, gain: Tensor) -> Tensor:
         """Add `update` to `stream` in place, and return the norm of the sum."""

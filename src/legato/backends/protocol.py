@@ -26,10 +26,11 @@ class Draw:
     """How the decode loop picks tokens. The noise depends on the seed, position and token alone.
 
     In order: the mask and `min_position`, the bias, the penalties, the temperature, min-p, top-k, top-p.
+    Among equal logits, the lowest id ranks first.
     """
 
     vocab_limit: int  # ids from here on are never picked
-    temperature: float = 0.0  # 0 is greedy, with ties going to the lowest id
+    temperature: float = 0.0  # 0 is greedy
     seed: int = 0  # 0 <= seed < 2**64
     stop_tokens: Sequence[int] = ()
     top_k: int = 0  # 0 keeps all
@@ -41,6 +42,7 @@ class Draw:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     min_position: int = 0  # an input before it is never followed by a stop token
     logprobs: int | None = None  # how many of the likeliest tokens to report; None reports nothing
+    logprob_token_ids: Sequence[int] = ()  # others to report with them
 
     @property
     def filtered(self) -> bool:
@@ -72,6 +74,7 @@ class Pick(NamedTuple):
     logprob: float | None = None
     likeliest: tuple[tuple[int, float], ...] = ()
     fault: str | None = None  # why there is no token; the other members are unharmed
+    named: tuple[tuple[int, float], ...] = ()  # the draw's `logprob_token_ids`
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from legato.ops.kv_cache import PlainKvCache
 from legato.ops.layer import (
     clipped,
     head_gains,
+    project_in_float32,
     qk_normed,
     rms_norm,
     split_heads,
@@ -64,6 +65,8 @@ class TaskBinder:
                 return self._embed(task)
             case Op.ATTEND if task.first < self._spec.layers[task.layer].mixer.kv_heads:
                 return self._attend(task)
+            case Op.HEAD:
+                return self._head(task)
             case Op.ROUTER:
                 return self._router(task)
             case Op.ROUTE if task.first == 0:  # the other workers would choose the same
@@ -95,11 +98,13 @@ class TaskBinder:
             return lambda step: target.copy_(residual.copy_(self._group.sum(terms)))
         return lambda step: target.copy_(residual.add_(self._group.sum(terms), alpha=scale))
 
+    def _head(self, task: Task) -> Action:
+        inputs, logits = self._inputs(task), self.logits[_rows(task)]
+        matrix, scale = self._weights.matrix("head")[_rows(task)], self._spec.logit_scale
+        return lambda step: torch.mul(project_in_float32(inputs()[None], matrix)[0], scale, out=logits)
+
     def _project(self, task: Task) -> Action:
         product, rows = self._product(task), _rows(task)
-        if task.op is Op.HEAD:
-            logits = self.logits[rows]
-            return lambda step: logits.copy_(product()).mul_(self._spec.logit_scale)
         if task.op is Op.GATE_UP:
             gated = self._mail[task.target :][rows.start // 2 : rows.stop // 2]
             return lambda step: gated.copy_(swiglu(product()))
@@ -229,7 +234,7 @@ class TaskBinder:
 
 
 def _matrix_name(task: Task) -> str:
-    return "head" if task.op is Op.HEAD else f"layers.{task.layer}.{task.op.name.lower()}"
+    return f"layers.{task.layer}.{task.op.name.lower()}"
 
 
 def _rows(task: Task) -> slice:

@@ -17,10 +17,17 @@ def project(inputs: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
     if not inputs.is_cpu:
         return F.linear(inputs, matrix, bias)
     # Most CPUs have no bf16 matrix instructions, and torch's stand-in is many times slower than float32.
+    outputs = project_in_float32(inputs, matrix)
+    return (outputs if bias is None else outputs + bias).bfloat16()
+
+
+def project_in_float32(inputs: Tensor, matrix: Tensor) -> Tensor:
+    """inputs @ matrix.T, unrounded: as bf16, the best logits would often tie."""
+    if not inputs.is_cpu:
+        return torch.mm(inputs, matrix.T, out_dtype=torch.float32)
     wide = inputs.float()
     slabs = torch.split(matrix, max(1, _WIDENED_ELEMENTS // matrix.shape[1]))
-    outputs = torch.cat([F.linear(wide, slab.float()) for slab in slabs], dim=-1)
-    return (outputs if bias is None else outputs + bias).bfloat16()
+    return torch.cat([F.linear(wide, slab.float()) for slab in slabs], dim=-1)
 
 
 def rms_norm(inputs: Tensor, gain: Tensor, width: int, eps: float) -> Tensor:

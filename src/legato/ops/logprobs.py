@@ -9,19 +9,26 @@ from legato.backends.protocol import Pick, not_finite
 from legato.plan.abi import MAX_LOGPROBS
 
 
-def score_tokens(logits: Tensor, tokens: Sequence[int], ranks: int, position: int) -> list[Pick]:
+def score_tokens(
+    logits: Tensor, tokens: Sequence[int], ranks: int, position: int, named: Sequence[int] = ()
+) -> list[Pick]:
     """Each token's logprob under its row of float32 logits, which follow inputs at `position` and on.
 
     A token beyond the logits has a logprob of -inf.
     """
     vocab = logits.shape[1]
     logprobs = logits.log_softmax(1)
-    ids = torch.tensor(tokens, device=logits.device)[:, None]
-    own = logprobs.gather(1, ids.clamp(max=vocab - 1)).masked_fill_(ids >= vocab, -torch.inf)[:, 0].tolist()
+    ids = torch.tensor([[token, *named] for token in tokens], device=logits.device)
+    own = logprobs.gather(1, ids.clamp(max=vocab - 1)).masked_fill_(ids >= vocab, -torch.inf).tolist()
     leaders = _leaders(logits, min(ranks, vocab, MAX_LOGPROBS))
     leader_ids, leader_logprobs = leaders.tolist(), logprobs.gather(1, leaders).tolist()
     return [
-        Pick(tokens[row], own[row], tuple(zip(leader_ids[row], leader_logprobs[row], strict=True)))
+        Pick(
+            tokens[row],
+            own[row][0],
+            tuple(zip(leader_ids[row], leader_logprobs[row], strict=True)),
+            named=tuple(zip(named, own[row][1:], strict=True)),
+        )
         if finite
         else not_finite(position + row)
         for row, finite in enumerate(logits.isfinite().all(1).tolist())

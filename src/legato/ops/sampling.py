@@ -30,7 +30,7 @@ def pick(logits: Tensor, member: Member, position: int) -> Pick:
         token = _filtered_draw(adjusted * inverse, draw, position)
     if draw.logprobs is None:
         return Pick(int(token))
-    return score_tokens(logits[None], [int(token)], draw.logprobs, position)[0]
+    return score_tokens(logits[None], [int(token)], draw.logprobs, position, draw.logprob_token_ids)[0]
 
 
 def sample(logits: Tensor, draw: Draw, position: int) -> int:
@@ -72,12 +72,14 @@ def _allowed(words: Tensor, vocab: int) -> Tensor:
 
 
 def _filtered_draw(keys: Tensor, draw: Draw, position: int) -> Tensor:
-    """A draw from the softmax of `keys`. Each filter sees what the one before left, and keeps ties."""
+    """A draw from the softmax of `keys`. Each filter sees what the one before left."""
     top = keys.max()
     floor = top + max(math.log(draw.min_p) if draw.min_p > 0 else -math.inf, -_OUT_OF_REACH)
     if 0 < draw.top_k < len(keys):
         floor = torch.maximum(floor, keys.topk(draw.top_k).values[-1])
     tokens = (keys >= floor).nonzero()[:, 0]
+    if 0 < draw.top_k < len(tokens):  # the last place is tied
+        tokens = tokens[keys[tokens].argsort(descending=True, stable=True)[: draw.top_k]].sort().values
     keys = keys[tokens]
     scores = keys + gumbel_noise(draw.seed, position, tokens)
     winner = scores.argmax()
@@ -85,7 +87,12 @@ def _filtered_draw(keys: Tensor, draw: Draw, position: int) -> Tensor:
         masses = (keys - top).exp().double()
         nucleus = draw.top_p * masses.sum()
         # No sort: if too much mass lies above the winner, the best of the tokens above it is next.
-        while (above := keys > keys[winner]).any() and masses[above].sum() >= nucleus:
+        while (above := _outranking(keys, winner)).any() and masses[above].sum() >= nucleus:
             tokens, keys, scores, masses = tokens[above], keys[above], scores[above], masses[above]
             winner = scores.argmax()
     return tokens[winner]
+
+
+def _outranking(keys: Tensor, index: Tensor) -> Tensor:
+    """Which keys rank above the one at `index`: the higher ones, and the equal ones before it."""
+    return torch.cat((keys[:index] >= keys[index], keys[index:] > keys[index]))

@@ -44,7 +44,9 @@ MAX_TAG = 0xFFFF  # at width 1 an activation's word holds bf16 above and the tag
 MESSAGE_WORDS = 8  # what one worker says about one row in one round of SAMPLE
 
 MAX_LOGPROBS = 20
-LOGPROB_WORDS = 1 + 2 * MAX_LOGPROBS  # the sampled token's, then a token and its logprob for each rank
+MAX_LOGPROB_TOKEN_IDS = 128
+# The sampled token's logprob, a token and its logprob for each rank, then those of the named tokens.
+LOGPROB_WORDS = 1 + 2 * MAX_LOGPROBS + MAX_LOGPROB_TOKEN_IDS
 MASK_WORD_TOKENS = 16  # a word of a grammar mask has their bits above, and a 1 below once it is written
 
 # The first word of a token's adjustment counts how often it was generated, below these flags.
@@ -163,6 +165,8 @@ ROW_ARGUMENTS = (
     ("min_position", "int", "inputs before it are never followed by a stop token"),
     ("masked", "int", "whether this row's `masks` applies; the launch then has one step"),
     ("logprobs", "int", "how many of the likeliest tokens to report; NONE reports nothing"),
+    ("named_tokens", "int", "where the ids start in `inputs` whose logprobs are reported with those"),
+    ("named_token_count", "int", ""),
 )
 
 ARGUMENTS = (
@@ -174,7 +178,7 @@ ARGUMENTS = (
     ("mail", "u32*", "the mailboxes and counters, zeroed before each launch"),
     ("inbox", "u32*", "[sender][INBOX_WORDS]: the mailboxes that all ranks write, zeroed a launch ahead"),
     ("stalls", "u32*", "[worker]: 0, or the complement of the earliest place where it gave up"),
-    ("inputs", "const int*", "[forced step][row]: the input tokens; then pages, stop tokens and texts"),
+    ("inputs", "const int*", "[forced step][row]: the input tokens; then pages, lists of ids and texts"),
     ("logits", "float*", "[step * logits_stride + row * VOCAB_SHARE + token of this rank]"),
     ("candidates", "u32*", "[row][padded token][scaled logit, score], as ordered bits; for filtered rows"),
     ("adjustments", "u32*", "[row][padded token][count and flags, bias as float32]"),

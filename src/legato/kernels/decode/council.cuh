@@ -8,7 +8,8 @@
 
 // Four fields of 48 bits. On the way, each lies above a 16-bit tag.
 struct Message {
-  u64 fields[4];
+  static constexpr int FIELDS = 4;
+  u64 fields[FIELDS];
 
   DEVICE static Message about(Candidate best, u64 third, u64 fourth) {
     return {{u64(best.score) << 16 | best.token >> 16, u64(best.key) << 16 | u16(best.token), third, fourth}};

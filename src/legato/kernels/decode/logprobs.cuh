@@ -1,4 +1,4 @@
-// The log-probabilities of the sampled token and of the likeliest ones, before any adjustment.
+// The log-probabilities of the sampled token, the likeliest ones and any named ones, before any adjustment.
 #pragma once
 #include "decode/council.cuh"
 
@@ -15,10 +15,31 @@ DEVICE void for_own_logits(const Council& council, Visit visit) {
   });
 }
 
+// The logit of each lane's `token` as ordered bits, from whichever worker has it. A round carries four.
+DEVICE u32 fetch_logits(Council& council, int token) {
+  const Consumer& me = council.me;
+  bool own = u32(token - first_token(me.args) - council.task.first * BLOCK_ROWS) < council.task.count * BLOCK_ROWS;
+  bool known = own && token < me.args.rows[council.row].vocab_limit;
+  u32 bits = known ? ordered_bits(ptx::read_back(logits_of(me, council.row) + token)) : 0;
+  Message mine;
+#pragma unroll
+  for (int i = 0; i < Message::FIELDS; ++i) {
+    mine.fields[i] = ptx::shuffle(bits, i);
+  }
+  Round heard = council.exchange<Topic::COUNTS>(mine);
+#pragma unroll
+  for (int i = 0; i < Message::FIELDS; ++i) {
+    u32 found = heard.any(i);
+    bits = me.lane == i ? found : bits;
+  }
+  return bits;
+}
+
 // Round r finds the token of rank r. Round 1 also totals the mass, which needs the top of round 0.
 DEVICE void report_logprobs(Council& council, u32 sampled) {
   Consumer& me = council.me;
-  int ranks = me.args.rows[council.row].logprobs;
+  const RowArguments& draw = me.args.rows[council.row];
+  int ranks = draw.logprobs;
   u32* out = me.args.logprobs_out + (me.step * row_count(me.args) + council.row) * LOGPROB_WORDS;
   auto tell = [&](int word, u32 value) {
     if (worker() == 0 && me.lane == 0) {
@@ -52,5 +73,15 @@ DEVICE void report_logprobs(Council& council, u32 sampled) {
     }
     previous = heard.best();
     top = rank == 0 ? ordered_value(previous.score) : top;
+  }
+#pragma unroll 1
+  for (int first = 0; first < draw.named_token_count && !council.broken(); first += Message::FIELDS) {
+    int index = first + me.lane;
+    bool present = me.lane < Message::FIELDS && index < draw.named_token_count;
+    u32 bits = fetch_logits(council, present ? ptx::read(me.args.inputs + draw.named_tokens + index) : NONE);
+    float logprob = bits ? ordered_value(bits) - top - log_total : negative_infinity();
+    if (worker() == 0 && present) {
+      ptx::post<ptx::Scope::SYSTEM>(out + 1 + 2 * ranks + index, __float_as_uint(logprob));
+    }
   }
 }
