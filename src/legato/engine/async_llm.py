@@ -113,13 +113,16 @@ class AsyncLLM(BaseLLM):
         self._max_waiting_seqs = max_waiting_seqs
         super().__init__(model, **options)
 
-    def prompt_request(self, prompt: Prompt, sampling_params: SamplingParams | None = None) -> Request:
-        """Check and tokenize a string or {"prompt_token_ids": [...]}, or raise InputError.
+    def prompt_request(
+        self, prompt: Prompt, sampling_params: SamplingParams | None = None, *, score_only: bool = False
+    ) -> Request:
+        """Check and tokenize a prompt, or raise InputError.
 
         Any thread may call it: a long prompt or a schema takes milliseconds. The request has `prompt`
-        (None for ids), `prompt_token_ids` and `max_tokens`.
+        (None for ids), `prompt_token_ids` and `max_tokens`. With `score_only` the prompt may fill the
+        context, and each choice finishes with "length" and no token.
         """
-        return self._requests.from_prompt(prompt, sampling_params)
+        return self._requests.from_prompt(prompt, sampling_params, checks.flag("score_only", score_only))
 
     def chat_request(
         self,

@@ -4,6 +4,7 @@ import math
 import operator
 import reprlib
 from collections.abc import Mapping
+from contextlib import suppress
 from numbers import Integral, Real
 from typing import Any
 
@@ -55,10 +56,14 @@ def integers(name: str, values: Any) -> list[int]:
         values = values.tolist()
     if isinstance(values, str | bytes | Mapping):
         raise must_be(name, "a list of integers", values)
-    try:
-        return list(map(operator.index, values))
-    except TypeError:
-        raise must_be(name, "a list of integers", values) from None
+    with suppress(TypeError):
+        plain = list(values)
+        if set(map(type, plain)) <= {int}:
+            return plain
+        plain = [value.tolist() if hasattr(value, "tolist") else value for value in plain]
+        if bool not in map(type, plain):
+            return list(map(operator.index, plain))
+    raise must_be(name, "a list of integers", values)
 
 
 def token_ids(name: str, values: object, vocab: int) -> list[int]:

@@ -6,19 +6,30 @@ choices, each choice's `TokenEvent`s and one `FinishEvent`. An `ErrorEvent` ends
 
 from typing import NamedTuple
 
-from legato.engine.outputs import Acceptance, FinishReason, Logprobs, StopReason
+from legato.engine.outputs import Acceptance, FinishReason, Logprobs, PackedLogprobs, StopReason
 
 
 class PromptEvent(NamedTuple):
-    logprobs: list[Logprobs | None]  # one for each prompt token, and None for the first
+    packed: list[PackedLogprobs]  # for each prompt token but the first
+
+    @property
+    def logprobs(self) -> list[Logprobs | None]:
+        """One for each prompt token, and None for the first. Each read builds them anew."""
+        return [None, *(position.unpack() for position in self.packed)]
 
 
 class TokenEvent(NamedTuple):
     choice: int
     token_id: int
     text: str  # empty while it is half a character or may begin a stop string
-    logprobs: Logprobs | None  # if the request asked for them
+    packed: PackedLogprobs | None  # if the request asked for logprobs
     last: bool  # its choice's `FinishEvent` comes next
+    thinking: bool = False  # it is part of the thinking block
+
+    @property
+    def logprobs(self) -> Logprobs | None:
+        """Each read builds them anew."""
+        return self.packed.unpack() if self.packed else None
 
 
 class Usage(NamedTuple):

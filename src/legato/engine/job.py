@@ -8,9 +8,9 @@ from typing import Any
 from legato.backends.protocol import Member, Pick, Row, Run
 from legato.engine.events import ErrorEvent, Event, FinishEvent, PromptEvent, TokenEvent, Usage
 from legato.engine.grammar import Grammar
-from legato.engine.outputs import Acceptance, Logprobs
+from legato.engine.outputs import Acceptance, PackedLogprobs
 from legato.engine.pages import PageTable
-from legato.engine.reply import Reply, describe_logprobs
+from legato.engine.reply import Reply, pack_logprobs
 from legato.engine.request import Request
 from legato.errors import KernelError
 
@@ -29,6 +29,10 @@ class Job:
         self.cached_tokens: int | None = None  # None until its first choice has started
         self.completion_tokens = 0
         self.choices_left = request.params.n
+
+    @property
+    def usage(self) -> Usage:
+        return Usage(len(self.request.prompt_token_ids), self.cached_tokens or 0, self.completion_tokens)
 
 
 class Outbox:
@@ -64,7 +68,7 @@ class Choice:
         self._request = job.request
         self._outbox = outbox
         self._drafted = self._accepted = 0
-        self._prompt_logprobs: list[Logprobs | None] = [None]
+        self._prompt_logprobs: list[PackedLogprobs] = []
 
     @cached_property
     def token_ids(self) -> list[int]:
@@ -113,11 +117,18 @@ class Choice:
             self._outbox.fail(self.job, KernelError(fault))
             return
         tokenizer = self._request.tokenizer
-        self._prompt_logprobs[start + 1 :] = [describe_logprobs(pick, tokenizer) for pick in picks]
+        self._prompt_logprobs[start:] = [pack_logprobs(pick, tokenizer) for pick in picks]
 
-    def report_scores(self) -> None:
-        self._outbox.post(self.job, PromptEvent(self._prompt_logprobs))
-        self.scoring = False
+    def end_prefill(self) -> None:
+        """Report the prompt's scores. If no reply is wanted, that finishes all choices of the job."""
+        job = self.job
+        if self.scoring:
+            self._outbox.post(job, PromptEvent(self._prompt_logprobs))
+            self.scoring = False
+        if not self._request.max_tokens:
+            for index in range(self._request.params.n):
+                self._outbox.post(job, FinishEvent(index, "length", None, job.usage))
+            job.over = True
 
     def _take(self, pick: Pick) -> bool:
         """False if the pick is a failure, which ends the whole job."""
@@ -132,11 +143,15 @@ class Choice:
         self.written += 1
         job.completion_tokens += 1
         text = reply.add(pick.token)
-        logprobs = None if pick.logprob is None else describe_logprobs(pick, self._request.tokenizer)
+        logprobs = None if pick.logprob is None else pack_logprobs(pick, self._request.tokenizer)
         self._outbox.post(job, TokenEvent(self.index, pick.token, text, logprobs, bool(reply.finish_reason)))
         if reply.finish_reason:
-            usage = Usage(len(self._request.prompt_token_ids), job.cached_tokens or 0, job.completion_tokens)
-            ending = reply.finish_reason, reply.stop_reason, usage, Acceptance(self._drafted, self._accepted)
+            ending = (
+                reply.finish_reason,
+                reply.stop_reason,
+                job.usage,
+                Acceptance(self._drafted, self._accepted),
+            )
             self._outbox.post(job, FinishEvent(self.index, *ending))
             self.finished = True
             job.choices_left -= 1

@@ -1,6 +1,7 @@
 """What a caller gets back."""
 
-from collections.abc import Sequence
+from array import array
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Self
 
@@ -15,6 +16,23 @@ class Logprob(NamedTuple):
 
 
 Logprobs = dict[int, Logprob]  # by token id: the token that stands there first, then the likeliest in order
+
+
+@dataclass(slots=True)
+class PackedLogprobs:
+    """One position's logprobs in an eighth of their size, for as long as they wait for their reader."""
+
+    token_ids: "array[int]"  # the token that stands there, the likeliest in order, and those asked for by id
+    values: "array[float]"
+    ranked: int  # how many are the likeliest
+    spell: Callable[[int], str] | None = field(compare=False, repr=False)
+
+    def unpack(self) -> Logprobs:
+        spell, ranks = self.spell, range(1, self.ranked + 1)
+        return {
+            token: Logprob(value, at if at in ranks else None, spell(token) if spell else None)
+            for at, (token, value) in enumerate(zip(self.token_ids, self.values, strict=True))
+        }
 
 
 class Acceptance(NamedTuple):

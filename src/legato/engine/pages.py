@@ -1,5 +1,6 @@
 """Hands out the pages of the KV pool, and remembers what the full ones hold."""
 
+import hashlib
 import itertools
 import struct
 from collections import OrderedDict
@@ -9,8 +10,7 @@ from typing import NamedTuple
 
 from legato.plan.abi import PAGE_POSITIONS
 
-_EMPTY_PREFIX = 0
-_KEY = struct.Struct(f"q{PAGE_POSITIONS}i")
+_TOKENS = struct.Struct(f"{PAGE_POSITIONS}i")
 
 
 def pages_for(positions: int) -> int:
@@ -23,19 +23,19 @@ class PageTable:
 
     pages: list[int] = field(default_factory=list)
     sealed: int = 0
-    prefix: int = _EMPTY_PREFIX  # stands for all the tokens of the sealed pages
+    prefix: bytes = b""  # stands for the salt and all the tokens of the sealed pages
 
 
 class _Cached(NamedTuple):
     page: int
-    prefix: int  # stands for all tokens up to the page's end; no number is ever used twice
+    prefix: bytes  # stands for the salt and all tokens up to the page's end; none is ever used twice
 
 
 class PagePool:
     """A page is free, held by tables, or idle: held by the prefix cache alone, until its room is needed.
 
     The cache's key is a page's own tokens, and the number of the prefix before them. No digest stands in
-    for either, so a hit cannot be a collision.
+    for either, so a hit cannot be a collision. Before the first page stands the SHA-256 of the caller's salt.
     """
 
     def __init__(self, size: int, caching: bool) -> None:
@@ -48,19 +48,22 @@ class PagePool:
         self._holders = [0] * size
         self._cache: dict[bytes, _Cached] = {}
         self._keys: dict[int, bytes] = {}
-        self._prefixes = itertools.count(_EMPTY_PREFIX + 1)
+        self._prefixes = (number.to_bytes(8) for number in itertools.count())
 
     @property
     def available(self) -> int:
         return len(self._free) + len(self._idle)
 
-    def open(self, positions: int, reusable: Sequence[int] = (), spare: int = 0) -> PageTable | None:
+    def open(
+        self, positions: int, reusable: Sequence[int] = (), spare: int = 0, salt: str = ""
+    ) -> PageTable | None:
         """A table that starts with what the cache has of `reusable`, or None unless `spare` pages remain."""
-        hits = self._look_up(reusable)
+        root = hashlib.sha256(salt.encode(errors="surrogatepass")).digest()
+        hits = self._look_up(root, reusable)
         already_held = sum(self._holders[hit.page] > 0 for hit in hits)
         if pages_for(positions) - already_held + spare > self.available:
             return None
-        table = PageTable([hit.page for hit in hits], len(hits), hits[-1].prefix if hits else _EMPTY_PREFIX)
+        table = PageTable([hit.page for hit in hits], len(hits), hits[-1].prefix if hits else root)
         for page in table.pages:
             self._holders[page] += 1
             self._idle.pop(page, None)
@@ -94,9 +97,8 @@ class PagePool:
         self._cache.clear()
         self._keys.clear()
 
-    def _look_up(self, token_ids: Sequence[int]) -> list[_Cached]:
+    def _look_up(self, prefix: bytes, token_ids: Sequence[int]) -> list[_Cached]:
         hits: list[_Cached] = []
-        prefix = _EMPTY_PREFIX
         for index in range(len(token_ids) // PAGE_POSITIONS):
             if (hit := self._cache.get(_key(prefix, token_ids, index))) is None:
                 break
@@ -119,5 +121,5 @@ class PagePool:
             self._free.append(page)
 
 
-def _key(prefix: int, token_ids: Sequence[int], index: int) -> bytes:
-    return _KEY.pack(prefix, *token_ids[index * PAGE_POSITIONS : (index + 1) * PAGE_POSITIONS])
+def _key(prefix: bytes, token_ids: Sequence[int], index: int) -> bytes:
+    return prefix + _TOKENS.pack(*token_ids[index * PAGE_POSITIONS : (index + 1) * PAGE_POSITIONS])

@@ -10,6 +10,7 @@ from legato.plan.abi import MAX_LOGPROBS
 
 _MAX_CHOICES = 1024
 _MAX_BIAS = 100
+MAX_LOGPROB_TOKEN_IDS = 128
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,8 +55,10 @@ class SamplingParams:
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     logprobs: int | None = None  # how many of the likeliest tokens to report beside the chosen one
+    logprob_token_ids: Sequence[int] | None = None  # the tokens to report in place of the likeliest
     prompt_logprobs: int | None = None
     structured_outputs: StructuredOutputsParams | None = None
+    thinking_token_budget: int | None = None  # -1 is no limit
 
     def __post_init__(self) -> None:
         self._check_draw()
@@ -104,11 +107,21 @@ class SamplingParams:
         if self.stop_token_ids is not None:
             self.stop_token_ids = checks.integers("stop_token_ids", self.stop_token_ids)
         checks.flag("ignore_eos", self.ignore_eos)
+        if self.thinking_token_budget is not None:
+            budget = checks.integer("thinking_token_budget", self.thinking_token_budget, -1)
+            self.thinking_token_budget = None if budget == -1 else budget
 
     def _check_output(self) -> None:
         checks.flag("skip_special_tokens", self.skip_special_tokens)
+        if self.logprob_token_ids is not None:
+            self.logprob_token_ids = named = checks.integers("logprob_token_ids", self.logprob_token_ids)
+            if len(named) > MAX_LOGPROB_TOKEN_IDS:
+                raise InputError(
+                    f"logprob_token_ids must be at most {MAX_LOGPROB_TOKEN_IDS} ids, not {len(named):,}"
+                )
         if self.logprobs is not None:
-            self.logprobs = checks.integer("logprobs", self.logprobs, 0, MAX_LOGPROBS)
+            most = max(MAX_LOGPROBS, len(self.logprob_token_ids or ()))  # vLLM's callers give their number
+            self.logprobs = checks.integer("logprobs", self.logprobs, 0, most)
         if self.prompt_logprobs is not None:
             self.prompt_logprobs = checks.integer("prompt_logprobs", self.prompt_logprobs, 0, MAX_LOGPROBS)
         if not isinstance(self.structured_outputs, StructuredOutputsParams | None):

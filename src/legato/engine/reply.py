@@ -1,7 +1,9 @@
 """A choice's tokens become text, until something ends the reply."""
 
+from array import array
+
 from legato.backends.protocol import Pick
-from legato.engine.outputs import FinishReason, Logprob, Logprobs, StopReason
+from legato.engine.outputs import FinishReason, PackedLogprobs, StopReason
 from legato.engine.request import Request
 from legato.engine.text import Detokenizer, StopStrings
 from legato.engine.tokenizer import Tokenizer
@@ -35,10 +37,7 @@ class Reply:
         return text
 
 
-def describe_logprobs(pick: Pick, tokenizer: Tokenizer | None) -> Logprobs:
-    assert pick.logprob is not None
-    spell = tokenizer.token_text if tokenizer else lambda token: None
-    logprobs = {pick.token: Logprob(pick.logprob, None, spell(pick.token))}
-    for rank, (token, logprob) in enumerate(pick.likeliest, 1):
-        logprobs[token] = Logprob(logprob, rank, spell(token))
-    return logprobs
+def pack_logprobs(pick: Pick, tokenizer: Tokenizer | None) -> PackedLogprobs:
+    token_ids, values = zip((pick.token, pick.logprob), *pick.likeliest, strict=True)
+    spell = tokenizer.token_text if tokenizer else None
+    return PackedLogprobs(array("i", token_ids), array("d", values), len(pick.likeliest), spell)

@@ -12,10 +12,11 @@ from legato.checkpoint.checkpoint import Checkpoint
 from legato.engine import checks
 from legato.engine.grammar import Grammar, GrammarCompiler
 from legato.engine.params import SamplingParams
+from legato.engine.thinking import Thinking
 from legato.engine.tokenizer import Tokenizer
 from legato.errors import InputError
 
-Prompt = str | Mapping[str, Sequence[int]]
+Prompt = str | Mapping[str, str | Sequence[int]]
 
 _NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 _GREEDY_BELOW = 1e-5  # dividing logits by a smaller temperature could overflow float32
@@ -30,11 +31,14 @@ class TooLongError(InputError):
 class Request:
     prompt: str | None  # None if it was given as token ids
     prompt_token_ids: list[int]
-    max_tokens: int
+    max_tokens: int  # 0 if the prompt is only scored
     params: SamplingParams  # a copy, with the model's defaults filled in
     draw: Draw  # of the first choice
     grammar: Grammar | None  # each choice follows a copy
     tokenizer: Tokenizer | None
+    cache_salt: str = ""  # requests share cached pages only if their salts are equal
+    thinking: Thinking | None = None
+    markers: frozenset[str] = frozenset()  # special tokens that the text keeps despite skip_special_tokens
 
     def draw_for(self, choice: int) -> Draw:
         """Seeds are hashed, not counted up, so that no choice repeats the reply to a neighbouring seed."""
@@ -56,15 +60,22 @@ class RequestBuilder:
         self._defaults: dict[str, Any] = {**_NEUTRAL, **checkpoint.sampling_defaults}
         self._grammars = GrammarCompiler(tokenizer, self._vocab, self._end_tokens) if tokenizer else None
 
-    def from_prompt(self, prompt: object, params: SamplingParams | None) -> Request:
+    def from_prompt(self, prompt: object, params: SamplingParams | None, score_only: bool = False) -> Request:
         match prompt:
-            case "":
-                raise InputError("the prompt is empty")
-            case str(text):
-                return self._build(text, self._encode(text, add_special_tokens=True), params)
             case {"prompt_token_ids": token_ids}:
-                return self._build(None, token_ids, params)
-        raise checks.must_be("a prompt", 'a string or {"prompt_token_ids": [...]}', prompt)
+                text = None
+            case "" | {"prompt": ""}:
+                raise InputError("the prompt is empty")
+            case str(text) | {"prompt": str(text)}:
+                token_ids = self._encode(text, add_special_tokens=True)
+            case _:
+                raise checks.must_be(
+                    "a prompt", 'a string or a dict with "prompt" or "prompt_token_ids"', prompt
+                )
+        salt = prompt.get("cache_salt") if isinstance(prompt, Mapping) else None
+        if not isinstance(salt, str | None):
+            raise checks.must_be("cache_salt", "a string", salt)
+        return dataclasses.replace(self._build(text, token_ids, params, score_only), cache_salt=salt or "")
 
     def from_chat(
         self, messages: object, params: SamplingParams | None, tools: object, variables: object
@@ -99,11 +110,13 @@ class RequestBuilder:
             raise InputError('this model has no tokenizer, so a prompt must be {"prompt_token_ids": [...]}')
         return self._tokenizer
 
-    def _build(self, text: str | None, token_ids: object, params: SamplingParams | None) -> Request:
+    def _build(
+        self, text: str | None, token_ids: object, params: SamplingParams | None, score_only: bool = False
+    ) -> Request:
         params = self._with_defaults(SamplingParams() if params is None else params)
-        ids = self.check_prompt(token_ids, params.max_tokens or 1)
-        max_tokens = params.max_tokens or self._max_model_len - len(ids)
-        if params.min_tokens > max_tokens:
+        ids = self.check_prompt(token_ids, 0 if score_only else params.max_tokens or 1)
+        max_tokens = 0 if score_only else params.max_tokens or self._max_model_len - len(ids)
+        if params.min_tokens > max_tokens > 0:
             raise InputError(
                 f"min_tokens is {params.min_tokens:,}, and the context has room for {max_tokens:,}"
             )

@@ -124,13 +124,13 @@ class Scheduler:
             if count:
                 work -= pacing.work(count, choice.written)
                 self._prefill(choice, count)
+            if choice.active and not choice.unwritten:
+                choice.end_prefill()
             if not choice.active:
                 self.sweep()
             elif choice.unwritten:
                 return
             else:
-                if choice.scoring:
-                    choice.report_scores()
                 self._decoding.insert(ready, choice)  # a first token goes ahead of the rotation
                 ready += 1
 
@@ -140,7 +140,9 @@ class Scheduler:
         choice = self.waiting[0]
         reusable = () if choice.scoring else choice.token_ids[:-1]
         # A spare page for each running sequence, or the newcomer would be preempted within a few tokens.
-        table = self.pool.open(len(choice.token_ids), reusable, spare=len(self.running))
+        table = self.pool.open(
+            len(choice.token_ids), reusable, len(self.running), choice.job.request.cache_salt
+        )
         if table is None:
             return None
         self.running.append(self.waiting.popleft())
