@@ -1,7 +1,7 @@
 """What a checkpoint says about generating: where a text ends, and how to sample."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from legato.checkpoint.values import is_integer, is_number
 from legato.errors import CheckpointError
@@ -14,15 +14,50 @@ _SAMPLING_RULES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "repetition_penalty": ("a number above 0", lambda value: is_number(value) and value > 0),
 }
 
+# The other keys with which transformers would reply differently, under the value that turns them off.
+_NOT_APPLIED = {
+    1: "num_beams num_return_sequences typical_p guidance_scale encoder_repetition_penalty",
+    0: """min_length min_new_tokens epsilon_cutoff eta_cutoff no_repeat_ngram_size
+        encoder_no_repeat_ngram_size penalty_alpha token_healing remove_invalid_values""",
+    None: """max_length max_new_tokens max_time stop_strings top_h bad_words_ids sequence_bias force_words_ids
+        constraints forced_bos_token_id forced_eos_token_id exponential_decay_length_penalty dola_layers
+        watermarking_config""",
+}
+
+
+class Rules(NamedTuple):
+    """What a generation_config.json says that no request can change."""
+
+    suppressed: frozenset[int]  # tokens that are never sampled
+    suppressed_first: frozenset[int]  # and those that begin no reply
+    not_applied: list[str]  # its keys that are left aside, though they would change a reply
+
+
+def rules(settings: dict[str, Any], vocab: int) -> Rules:
+    not_applied = [
+        key
+        for off, keys in _NOT_APPLIED.items()
+        for key in keys.split()
+        if settings.get(key) not in (None, [], off)
+    ]
+    if settings.get("do_sample") is False and settings.get("temperature") != 0:
+        not_applied.append("do_sample")
+    suppressed = _tokens(settings, "suppress_tokens", vocab)
+    return Rules(suppressed, _tokens(settings, "begin_suppress_tokens", vocab), not_applied)
+
 
 def end_tokens(settings: dict[str, Any], vocab: int) -> frozenset[int]:
     """The end tokens of a config.json or a generation_config.json that the model can produce."""
-    value = settings.get("eos_token_id")
+    return _tokens(settings, "eos_token_id", vocab)
+
+
+def _tokens(settings: dict[str, Any], key: str, vocab: int) -> frozenset[int]:
+    value = settings.get(key)
     if value is None:
         return frozenset()
     tokens = value if isinstance(value, list) else [value]
     if not all(map(is_integer, tokens)):
-        raise CheckpointError(f"eos_token_id must be a token id or a list of them, not {value!r}")
+        raise CheckpointError(f"{key} must be a token id or a list of them, not {value!r}")
     return frozenset(token for token in tokens if 0 <= token < vocab)
 
 
