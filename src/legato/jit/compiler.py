@@ -23,9 +23,9 @@ _FLAGS = (
     "--fmad=false",  # only the source may fuse, so that every variant of a kernel rounds alike
     "--generate-line-info",  # profilers and compute-sanitizer can name lines; the code is unchanged
     "--ptxas-options=--verbose",
-    "--no-cache",  # a hit in NVRTC's own cache skips ptxas, and with it the resource report
     "--no-source-include",  # includes come from the sources given, never from the working directory
 )
+_FIRST_WITH_CACHE = (12, 9)
 
 
 @dataclass(frozen=True)
@@ -79,9 +79,14 @@ def compile_kernel(entry: str, generated: str, kernels: Path | None = None) -> C
         report = {"log": log, "compile_seconds": time.perf_counter() - start}
         return json.dumps(report).encode() + b"\n" + image
 
-    key = [f"NVRTC {nvrtc_version()}", *_FLAGS, entry, *chain.from_iterable(sources.items())]
+    key = [f"NVRTC {nvrtc_version()}", *_flags(), entry, *chain.from_iterable(sources.items())]
     report, _, image = cached_file(key, ".kernel", build).read_bytes().partition(b"\n")
     return Cubin(image, seconds=time.perf_counter() - start, cached=cached, **json.loads(report))
+
+
+def _flags() -> list[str]:
+    """A hit in NVRTC's own cache skips ptxas, and with it the resource report."""
+    return [*_FLAGS, "--no-cache"] if nvrtc_version() >= _FIRST_WITH_CACHE else [*_FLAGS]
 
 
 def _spinner(text: str) -> Live:
@@ -90,7 +95,7 @@ def _spinner(text: str) -> Live:
 
 
 def _run_nvrtc(entry: str, sources: dict[str, str]) -> tuple[bytes, str]:
-    compiler = nvrtc()
+    compiler, flags = nvrtc(), [flag.encode() for flag in _flags()]
     headers = {name.encode(): text.encode() for name, text in sources.items()}
     source = headers.pop(entry.encode())
     program = call(
@@ -103,7 +108,7 @@ def _run_nvrtc(entry: str, sources: dict[str, str]) -> tuple[bytes, str]:
         return bytes(buffer)
 
     try:
-        (status,) = compiler.nvrtcCompileProgram(program, len(_FLAGS), [flag.encode() for flag in _FLAGS])
+        (status,) = compiler.nvrtcCompileProgram(program, len(flags), flags)
         log = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace").strip()
         if status != compiler.nvrtcResult.NVRTC_SUCCESS:
             raise KernelError(f"{entry} did not compile ({status.name}):\n{log}")

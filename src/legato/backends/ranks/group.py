@@ -75,8 +75,8 @@ class Group(Alarm):
         super().__init__()
         self._is_leading = False
 
-    def collect(self, value: _Value) -> list[_Value]:
-        """Every rank's small value."""
+    def collect(self, value: _Value, kind: Any = Any) -> list[_Value]:
+        """Every rank's small value. Unless it is made of scalars and lists, `kind` must give its type."""
         return [value]
 
     def gather(self, tensor: Tensor) -> Sequence[Tensor]:

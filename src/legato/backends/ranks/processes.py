@@ -68,7 +68,7 @@ class ProcessRanks(Group):
             cause = "some ranks share a GPU" if dist.is_nccl_available() else "this torch has no NCCL"
             _log.warning(f"{cause}, so collectives go through the host with gloo, which is slow")
 
-    def collect(self, value: _Value) -> list[_Value]:
+    def collect(self, value: _Value, kind: Any = Any) -> list[_Value]:
         with self._crew.explaining_losses():
             return self._crew.channel.collect(value)
 

@@ -37,7 +37,7 @@ class _ThreadGroup(Group):
         self._table, self._device = table, device
         self.watch(lambda _: table.barrier.abort())
 
-    def collect(self, value: _Value) -> list[_Value]:
+    def collect(self, value: _Value, kind: Any = Any) -> list[_Value]:
         table = self._table
         table.values[self.rank] = value
         table.barrier.wait()
