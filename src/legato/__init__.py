@@ -14,6 +14,7 @@ from legato.errors import (
     KernelError,
     LegatoError,
     QueueFullError,
+    SchemaMissError,
 )
 
 if TYPE_CHECKING:
@@ -47,6 +48,7 @@ __all__ = [
     "QueueFullError",
     "RequestOutput",
     "SamplingParams",
+    "SchemaMissError",
     "StructuredOutputsParams",
     "TextPiece",
     "TokenEvent",

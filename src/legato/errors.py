@@ -9,6 +9,10 @@ class InputError(LegatoError, ValueError):
     """A prompt, parameter or argument is wrong."""
 
 
+class SchemaMissError(LegatoError, ValueError):
+    """A finished reply breaks a rule of its schema that no grammar can hold. Another sample may keep it."""
+
+
 class CheckpointError(LegatoError, ValueError):
     """A model cannot be found, read or supported."""
 

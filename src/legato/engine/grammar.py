@@ -1,47 +1,47 @@
 """Structured output: llguidance says which tokens may come next. It is imported on first use."""
 
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 import torch
 
 from legato.engine.params import StructuredOutputsParams
+from legato.engine.schema import Schema
 from legato.engine.tokenizer import Tokenizer
 from legato.errors import InputError
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
-    from llguidance._lib import JsonCompileOptions
 
 _WORD_BITS = 32
-
-# Given free whitespace, a model that favours newlines would write them until it ran out of tokens.
-_ONE_LINE: "JsonCompileOptions" = {
-    "whitespace_flexible": False,
-    "whitespace_pattern": None,
-    "item_separator": ", ?",
-    "key_separator": ": ?",
-}
 
 
 class Grammar:
     """Follows one reply."""
 
-    def __init__(self, matcher: "LLMatcher", vocab: int) -> None:
+    def __init__(self, matcher: "LLMatcher", vocab: int, schema: Schema | None) -> None:
         self.error: InputError | None = None  # once it is set, the masks mean nothing
         self._matcher = matcher
         self._vocab = vocab
-        self._consumed = 0
+        self._schema = schema
 
     def copy(self) -> "Grammar":
-        return Grammar(self._matcher.deep_copy(), self._vocab)
+        return Grammar(self._matcher.deep_copy(), self._vocab, self._schema)
 
-    def mask(self, token_ids: Sequence[int], prompt_length: int) -> torch.Tensor:
-        """What may follow `token_ids`. It reports failure in `error`, as raising would end a whole batch."""
-        self._matcher.consume_tokens(list(token_ids[prompt_length + self._consumed :]))
-        self._consumed = len(token_ids) - prompt_length
+    def consume(self, token_id: int) -> None:
+        """A token that the mask ruled out sets `error`."""
+        if not self._matcher.consume_token(token_id):
+            self.error = _failure("the grammar failed in mid-reply", self._matcher.get_error())
+
+    def check(self, text: str) -> None:
+        """Raises SchemaMissError if the text that this grammar has ended breaks its schema."""
+        if self._schema:
+            self._schema.check(json.loads(text))
+
+    def mask(self) -> torch.Tensor:
+        """What may come next. It reports failure in `error`, as raising would end a whole batch."""
         words = torch.frombuffer(bytearray(self._matcher.compute_bitmask()), dtype=torch.int32)
         if self._matcher.is_error():
             self.error = _failure("the grammar failed in mid-reply", self._matcher.get_error())
@@ -61,19 +61,14 @@ class GrammarCompiler:
             from llguidance import LLMatcher
         except ImportError:
             raise InputError("structured output needs the package llguidance: pip install it") from None
-        try:
-            if form.grammar is not None:
-                source = LLMatcher.grammar_from_lark(form.grammar)
-            else:
-                schema = {"type": "object"} if form.json_object else form.json
-                text = schema if isinstance(schema, str) else json.dumps(schema)
-                source = LLMatcher.grammar_from_json_schema(text, overrides=_ONE_LINE)
-            matcher = LLMatcher(self._vocabulary, source, log_level=0)
-        except (TypeError, ValueError, RecursionError) as error:
-            raise _failure("cannot compile the structured output", str(error)) from None
+        schema = None if form.json is None else Schema(form.json)
+        source = form.grammar
+        if source is None:
+            source = f"start: {(schema or Schema({'type': 'object'})).lark()}"
+        matcher = LLMatcher(self._vocabulary, LLMatcher.grammar_from_lark(source), log_level=0)
         if matcher.is_error():
             raise _failure("cannot compile the structured output", matcher.get_error())
-        return Grammar(matcher, self._vocab)
+        return Grammar(matcher, self._vocab, schema)
 
     @cached_property
     def _vocabulary(self) -> "LLTokenizer":

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 from legato.backends.protocol import Member, Pick, Row, Run
@@ -95,7 +95,7 @@ class Choice:
     def member(self, whole_text: bool = False) -> Member:
         row, draw = Row(self.written, self.table.pages), self._request.draw_for(self.index)
         prompt_length = len(self._request.prompt_token_ids)
-        mask = partial(self._grammar.mask, self.token_ids, prompt_length) if self._grammar else None
+        mask = self._grammar.mask if self._grammar else None
         if whole_text or draw.penalized:
             return Member(row, self.token_ids[:], draw, prompt_length, mask)
         return Member(row, self.token_ids[-1:], draw, mask=mask)
@@ -143,6 +143,8 @@ class Choice:
         self.written += 1
         job.completion_tokens += 1
         text = reply.add(pick.token)
+        if self._grammar and not reply.finish_reason:
+            self._grammar.consume(pick.token)
         logprobs = None if pick.logprob is None else pack_logprobs(pick, self._request.tokenizer)
         self._outbox.post(job, TokenEvent(self.index, pick.token, text, logprobs, bool(reply.finish_reason)))
         if reply.finish_reason:
