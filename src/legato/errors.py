@@ -13,6 +13,10 @@ class SchemaMissError(LegatoError, ValueError):
     """A finished reply breaks a rule of its schema that no grammar can hold. Another sample may keep it."""
 
 
+class TooLongError(InputError):
+    """A prompt and its reply do not fit the context."""
+
+
 class CheckpointError(LegatoError, ValueError):
     """A model cannot be found, read or supported."""
 

@@ -12,7 +12,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 from legato.checkpoint.checkpoint import Checkpoint
 from legato.engine import checks
 from legato.engine.messages import normalise
-from legato.errors import CheckpointError, InputError
+from legato.errors import CheckpointError, InputError, TooLongError
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
@@ -48,6 +48,21 @@ class Tokenizer:
         )  # frees the GIL
         token_ids: list[int] = encoding.ids
         return token_ids
+
+    def encode_prompt(self, text: str, context: int, add_special_tokens: bool = True) -> list[int]:
+        if self.surely_exceeds(text, context):
+            raise TooLongError(
+                f"the prompt has {len(text):,} characters, "
+                f"which make more tokens than the {context:,} that the context holds"
+            )
+        return self.encode(text, add_special_tokens)
+
+    def encode_chat(
+        self, messages: object, tools: object, variables: object, context: int
+    ) -> tuple[str, list[int]]:
+        text = self.render_chat(messages, tools, variables)
+        # The template writes BOS itself, if the model wants one.
+        return text, self.encode_prompt(text, context, add_special_tokens=False)
 
     def surely_exceeds(self, text: str, tokens: int) -> bool:
         """Reads only as much of a suspiciously long text as it takes to tell, and none of any other."""
