@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from concurrent.futures import wait
 
 from toy_text import ScriptedBackend, scripted_reply
 
@@ -29,7 +30,10 @@ class Rig:
 
     def add(self, token_ids, max_tokens, **params):
         params = SamplingParams(max_tokens=max_tokens, **params)
-        job = Job(self._requests.from_prompt({"prompt_token_ids": token_ids}, params), self._receive)
+        return self.submit(self._requests.from_prompt({"prompt_token_ids": token_ids}, params))
+
+    def submit(self, request):
+        job = Job(request, self._receive)
         job.address = job
         self.scheduler.add([job])
         return job
@@ -47,6 +51,7 @@ class Rig:
                 break
             self.step(hurry=False)
         assert not self.scheduler.busy
+        assert not wait([*self.scheduler.outbox.checks], 30).not_done
         assert self.scheduler.pool.available == self.scheduler.pool.size
 
     def of(self, job, kind):

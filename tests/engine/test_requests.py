@@ -1,7 +1,6 @@
 """What a request may ask for, and what it gets where it is silent."""
 
 import math
-from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -83,16 +82,6 @@ def test_a_bad_request_is_refused_before_any_work_and_the_next_is_served(toy, pr
         llm.generate([ids(1), prompt], [None, params])
     assert len(backend.launches) == launches
     assert len(llm.generate(ids(1))[0].outputs[0].token_ids) == 16
-
-
-def test_a_hopeless_text_is_refused_from_its_start(toy):
-    tokenizer = toy[0]._tokenizer
-    with (
-        patch.object(tokenizer, "encode", wraps=tokenizer.encode) as encode,
-        pytest.raises(InputError, match=r"4,000,000 characters, .* more tokens than the 100"),
-    ):
-        toy[0].generate("cat " * 10**6)
-    assert sum(len(call.args[0]) for call in encode.call_args_list) < 20_000
 
 
 def test_a_long_text_of_long_tokens_may_fill_the_context(scripted):

@@ -150,3 +150,5 @@ class AsyncLLM(BaseLLM):
     async def drain(self) -> None:
         """Refuse new requests, and wait for the others to end. Bound it with `asyncio.timeout`."""
         await asyncio.wrap_future(self._worker.drain())
+        if unchecked := [*map(asyncio.wrap_future, self._worker.scheduler.outbox.checks)]:
+            await asyncio.wait(unchecked)

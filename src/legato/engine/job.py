@@ -2,12 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from typing import Any
+from weakref import WeakSet
 
 from legato.backends.protocol import Member, Pick, Row, Run
+from legato.engine.constraint import Constraint
 from legato.engine.events import ErrorEvent, Event, FinishEvent, PromptEvent, TokenEvent, Usage
-from legato.engine.grammar import Grammar
 from legato.engine.outputs import Acceptance, PackedLogprobs
 from legato.engine.pages import PageTable
 from legato.engine.reply import Reply, pack_logprobs
@@ -15,11 +17,11 @@ from legato.engine.request import Request
 from legato.errors import KernelError
 
 Letter = tuple[Any, Event]  # a job's address, and one of its events
-Courier = Callable[[list[Letter]], None]  # runs on the engine's thread, so it must neither block nor raise
+Courier = Callable[[list[Letter]], None]  # runs on the engine's threads, so it must neither block nor raise
 
 
 class Job:
-    """Any thread may set `over`, to cancel. The other fields are the engine thread's."""
+    """Any thread may set `over`, to cancel. The other fields are the engine thread's, or its checker's."""
 
     def __init__(self, request: Request, courier: Courier, address: object = None) -> None:
         self.request = request
@@ -34,15 +36,47 @@ class Job:
     def usage(self) -> Usage:
         return Usage(len(self.request.prompt_token_ids), self.cached_tokens or 0, self.completion_tokens)
 
+    @cached_property
+    def checker(self) -> ThreadPoolExecutor:
+        """With a grammar, a thread of the job's own ends its choices in order, so no other job waits."""
+        return ThreadPoolExecutor(1, "legato-check")
+
+    def count_finish(self) -> None:
+        self.choices_left -= 1
+        if not self.choices_left:
+            self.over = True
+
+    def finish_checked(self, events: list[Event], answer: str | None) -> None:
+        """On the checker's thread."""
+        if self.over:
+            return
+        try:
+            if self.request.grammar and answer is not None:
+                self.request.grammar.check(answer)
+            self.count_finish()
+        except Exception as error:
+            self.over, events = True, [ErrorEvent(error)]
+        self.courier([(self.address, event) for event in events])
+
 
 class Outbox:
     """Gathers a step's events, so that a reader of many jobs is woken once for them all."""
 
     def __init__(self) -> None:
         self._letters: defaultdict[Courier, list[Letter]] = defaultdict(list)
+        self._unchecked: list[tuple[Job, list[Event], str | None]] = []
+        self.checks: WeakSet[Future[None]] = WeakSet()  # that may still be running
 
     def post(self, job: Job, event: Event) -> None:
         self._letters[job.courier].append((job.address, event))
+
+    def finish(self, job: Job, events: list[Event], answer: str | None) -> None:
+        """A choice's last events. If the model itself ended it, `answer` must pass the grammar's check."""
+        if job.request.grammar:
+            self._unchecked.append((job, events, answer))
+        else:
+            self._letters[job.courier] += ((job.address, event) for event in events)
+            job.count_finish()
 
     def fail(self, job: Job, error: Exception) -> None:
         if not job.over:
@@ -53,6 +87,9 @@ class Outbox:
         while self._letters:
             courier, letters = self._letters.popitem()
             courier(letters)
+        while self._unchecked:  # only now, or they could overtake their choices' earlier events
+            job, events, answer = self._unchecked.pop(0)
+            self.checks.add(job.checker.submit(job.finish_checked, events, answer))
 
 
 class Choice:
@@ -67,6 +104,7 @@ class Choice:
         self.scoring = index == 0 and job.request.params.prompt_logprobs is not None
         self._request = job.request
         self._outbox = outbox
+        self._awaits_mask = False
         self._drafted = self._accepted = 0
         self._prompt_logprobs: list[PackedLogprobs] = []
 
@@ -78,6 +116,15 @@ class Choice:
     @property
     def active(self) -> bool:
         return not (self.finished or self.job.over)
+
+    @property
+    def masked(self) -> bool:
+        return self._constraint is not None and self._constraint.masked
+
+    @property
+    def taking(self) -> bool:
+        """Whether the running launch's next pick is of use. One that lacked its mask is dropped."""
+        return not (self.finished or self.job.over or self._awaits_mask)
 
     @property
     def unwritten(self) -> int:
@@ -93,9 +140,11 @@ class Choice:
         return self._request.max_tokens - self.generated
 
     def member(self, whole_text: bool = False) -> Member:
+        """For the next launch."""
         row, draw = Row(self.written, self.table.pages), self._request.draw_for(self.index)
         prompt_length = len(self._request.prompt_token_ids)
-        mask = self._grammar.mask if self._grammar else None
+        mask = self._constraint.mask if self._constraint and self._constraint.masked else None
+        self._awaits_mask = False
         if whole_text or draw.penalized:
             return Member(row, self.token_ids[:], draw, prompt_length, mask)
         return Member(row, self.token_ids[-1:], draw, mask=mask)
@@ -104,11 +153,10 @@ class Choice:
         """Report what a pass picked, up to the end of the reply, and count the tokens."""
         self._drafted += run.drafted
         for index, pick in enumerate(run.picks):
-            if not self.active:
+            if not (self.taking and self._admissible(pick)):
                 return index
             self._accepted += index + 1 < len(run.picks)
-            if not self._take(pick):
-                return index
+            self._take(pick)
         return len(run.picks)
 
     def take_scores(self, start: int, picks: list[Pick]) -> None:
@@ -130,41 +178,46 @@ class Choice:
                 self._outbox.post(job, FinishEvent(index, "length", None, job.usage))
             job.over = True
 
-    def _take(self, pick: Pick) -> bool:
-        """False if the pick is a failure, which ends the whole job."""
-        job, reply = self.job, self._reply
-        if self._grammar and self._grammar.error:
-            self._outbox.fail(job, self._grammar.error)
-            return False
-        if pick.fault:
-            self._outbox.fail(job, KernelError(pick.fault))
-            return False
+    def _admissible(self, pick: Pick) -> bool:
+        """False if the pick is a failure, which ends the whole job, or must be made again."""
+        constraint = self._constraint
+        if constraint and constraint.error:
+            self._outbox.fail(self.job, constraint.error)
+        elif pick.fault:
+            self._outbox.fail(self.job, KernelError(pick.fault))
+        elif constraint and constraint.refuses(pick.token):
+            self._awaits_mask = True
+        else:
+            return True
+        return False
+
+    def _take(self, pick: Pick) -> None:
+        job, request, reply = self.job, self._request, self._reply
         self.token_ids.append(pick.token)
         self.written += 1
         job.completion_tokens += 1
         text = reply.add(pick.token)
-        if self._grammar and not reply.finish_reason:
-            self._grammar.consume(pick.token)
-        logprobs = None if pick.logprob is None else pack_logprobs(pick, self._request.tokenizer)
-        self._outbox.post(job, TokenEvent(self.index, pick.token, text, logprobs, bool(reply.finish_reason)))
+        logprobs = None if pick.logprob is None else pack_logprobs(pick, request.tokenizer)
+        event = TokenEvent(self.index, pick.token, text, logprobs, bool(reply.finish_reason), reply.thinking)
         if reply.finish_reason:
-            ending = (
-                reply.finish_reason,
-                reply.stop_reason,
-                job.usage,
-                Acceptance(self._drafted, self._accepted),
-            )
-            self._outbox.post(job, FinishEvent(self.index, *ending))
             self.finished = True
-            job.choices_left -= 1
-            if not job.choices_left:
-                job.over = True
-        return True
+            acceptance = Acceptance(self._drafted, self._accepted)
+            finish = FinishEvent(self.index, reply.finish_reason, reply.stop_reason, job.usage, acceptance)
+            answer = "".join(reply.answer) if pick.token in request.end_tokens else None
+            self._outbox.finish(job, [event, finish], answer)
+            return
+        self._outbox.post(job, event)
+        if self._constraint:
+            self._constraint.advance(pick.token)
+            self._awaits_mask = self._constraint.masked
 
     @cached_property
     def _reply(self) -> Reply:
         return Reply(self._request)
 
     @cached_property
-    def _grammar(self) -> Grammar | None:
-        return self._request.grammar.copy() if self._request.grammar else None
+    def _constraint(self) -> Constraint | None:
+        request = self._request
+        budgeted = request.thinking and request.thinking.budget is not None
+        needed = request.grammar or budgeted or request.suppressed_first
+        return Constraint(request, self._reply.block) if needed else None

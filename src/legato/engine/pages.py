@@ -80,6 +80,9 @@ class PagePool:
         # Last page first: the end of a text is then evicted before its start, which it is useless without.
         while len(table.pages) > length:
             self._let_go(table.pages.pop())
+        if used := positions % PAGE_POSITIONS:  # the draft model may have read picks that were then dropped
+            last = table.pages[-1]
+            self.draft_filled[last] = min(self.draft_filled[last], used)
 
     def seal(self, table: PageTable, token_ids: Sequence[int], written: int) -> None:
         """Offer the cache the pages that the first `written` tokens have filled."""

@@ -6,11 +6,10 @@ from typing import Any
 
 from legato.engine import checks
 from legato.errors import InputError
-from legato.plan.abi import MAX_LOGPROBS
+from legato.plan.abi import MAX_LOGPROB_TOKEN_IDS, MAX_LOGPROBS
 
 _MAX_CHOICES = 1024
 _MAX_BIAS = 100
-MAX_LOGPROB_TOKEN_IDS = 128
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,39 +5,62 @@ from array import array
 from legato.backends.protocol import Pick
 from legato.engine.outputs import FinishReason, PackedLogprobs, StopReason
 from legato.engine.request import Request
-from legato.engine.text import Detokenizer, StopStrings
+from legato.engine.text import Text
+from legato.engine.thinking import Block, Phase
 from legato.engine.tokenizer import Tokenizer
+
+_MAX_UNFINISHED_BYTES = 3  # of one UTF-8 character
 
 
 class Reply:
     def __init__(self, request: Request) -> None:
         self.finish_reason: FinishReason | None = None
         self.stop_reason: StopReason = None
+        self.answer: list[str] = []  # in pieces, and only if there is a grammar to check it
         self._request = request
         self._length = 0
-        self._stops = StopStrings(request.params.stop or ())
-        tokenizer, skip = request.tokenizer, request.params.skip_special_tokens
-        self._detokenizer = Detokenizer(tokenizer, request.prompt_token_ids, skip) if tokenizer else None
+        stops, thinking = request.params.stop or (), request.thinking
+        before = b"".join(map(request.token_bytes, request.prompt_token_ids[-_MAX_UNFINISHED_BYTES:]))
+        self._answer = Text(stops, before)
+        self.block = Block(thinking, request.grammar is not None) if thinking else None
+        # A stop string that holds the closer can be meant for nothing but the end of the thinking.
+        self._thought = Text(stop for stop in stops if thinking and thinking.closer in stop)
+
+    @property
+    def thinking(self) -> bool:
+        return self.block is not None and self.block.phase in (Phase.THINKING, Phase.CLOSED)
 
     def add(self, token: int) -> str:
         """The text that `token` releases."""
-        request, stops = self._request, self._stops
+        request, block = self._request, self.block
         self._length += 1
-        if token in request.draw.stop_tokens:
+        if stopped := token in request.draw.stop_tokens:
             self.finish_reason = "stop"
             self.stop_reason = token if token in (request.params.stop_token_ids or ()) else None
-            return stops.held
-        text = self._detokenizer.add(token) if self._detokenizer else ""
-        text = stops.add(text, may_stop=self._length > request.params.min_tokens)
-        if stops.found is not None:
-            self.finish_reason, self.stop_reason = "stop", stops.found
         elif self._length == request.max_tokens:
             self.finish_reason = "length"
-            return text + stops.held
-        return text
+        data = b"" if stopped else request.token_bytes(token)
+        hidden, thought = data if request.hides(token) else b"", ""
+        if request.thinking and block and block.phase is not Phase.ANSWER:
+            inside, data = block.read(data, last=bool(self.finish_reason))
+            thought = self._write(self._thought, inside, hidden, whole=block.phase is Phase.ANSWER)
+            thought = thought if request.thinking.shown else ""
+            if self._thought.stops.found:
+                return thought
+        answer = self._write(self._answer, data, hidden, whole=False)
+        if request.grammar:
+            self.answer.append(answer)
+        return thought + answer
+
+    def _write(self, text: Text, data: bytes, hidden: bytes, whole: bool) -> str:
+        """Nothing is held back of a text that is now `whole`, or of a reply that is."""
+        released = text.add(data, hidden, may_stop=self._length > self._request.params.min_tokens)
+        if text.stops.found:
+            self.finish_reason, self.stop_reason = "stop", text.stops.found
+        return released + text.stops.held if whole or self.finish_reason else released
 
 
 def pack_logprobs(pick: Pick, tokenizer: Tokenizer | None) -> PackedLogprobs:
-    token_ids, values = zip((pick.token, pick.logprob), *pick.likeliest, strict=True)
+    token_ids, values = zip((pick.token, pick.logprob), *pick.likeliest, *pick.named, strict=True)
     spell = tokenizer.token_text if tokenizer else None
     return PackedLogprobs(array("i", token_ids), array("d", values), len(pick.likeliest), spell)

@@ -2,6 +2,8 @@
 
 import dataclasses
 import hashlib
+import logging
+import math
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,22 +11,21 @@ from typing import Any
 
 from legato.backends.protocol import Draw
 from legato.checkpoint.checkpoint import Checkpoint
+from legato.checkpoint.generation import Rules
 from legato.engine import checks
 from legato.engine.grammar import Grammar, GrammarCompiler
 from legato.engine.params import SamplingParams
-from legato.engine.thinking import Thinking
+from legato.engine.thinking import CLOSER, OPENER, Thinking
 from legato.engine.tokenizer import Tokenizer
-from legato.errors import InputError
+from legato.errors import InputError, TooLongError
+
+_log = logging.getLogger("legato")
 
 Prompt = str | Mapping[str, str | Sequence[int]]
 
 _NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 _GREEDY_BELOW = 1e-5  # dividing logits by a smaller temperature could overflow float32
 _HOTTEST = 1e9  # as good as uniform; the inverse of a far larger one is 0 in float32, which means greedy
-
-
-class TooLongError(InputError):
-    """A prompt and its reply do not fit the context."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,9 +37,20 @@ class Request:
     draw: Draw  # of the first choice
     grammar: Grammar | None  # each choice follows a copy
     tokenizer: Tokenizer | None
+    end_tokens: frozenset[int] = frozenset()  # the model's own
+    suppressed_first: frozenset[int] = frozenset()  # tokens that may not begin the reply
     cache_salt: str = ""  # requests share cached pages only if their salts are equal
     thinking: Thinking | None = None
     markers: frozenset[str] = frozenset()  # special tokens that the text keeps despite skip_special_tokens
+
+    def token_bytes(self, token: int) -> bytes:
+        return self.tokenizer.token_bytes(token, skip_special=False) if self.tokenizer else b""
+
+    def hides(self, token: int) -> bool:
+        """Whether the reply's text leaves `token` out."""
+        if not self.params.skip_special_tokens or not self.tokenizer or self.tokenizer.token_bytes(token):
+            return False
+        return self.tokenizer.token_text(token) not in self.markers
 
     def draw_for(self, choice: int) -> Draw:
         """Seeds are hashed, not counted up, so that no choice repeats the reply to a neighbouring seed."""
@@ -56,9 +68,12 @@ class RequestBuilder:
         self._max_model_len = max_model_len
         self._vocab = checkpoint.spec.vocab
         self._vocab_limit = min(self._vocab, tokenizer.id_limit) if tokenizer else self._vocab
-        self._end_tokens = {*checkpoint.end_tokens, *(tokenizer.end_tokens if tokenizer else ())}
+        self._end_tokens = checkpoint.end_tokens.union(tokenizer.end_tokens if tokenizer else ())
         self._defaults: dict[str, Any] = {**_NEUTRAL, **checkpoint.sampling_defaults}
         self._grammars = GrammarCompiler(tokenizer, self._vocab, self._end_tokens) if tokenizer else None
+        self._rules = Rules(frozenset(), frozenset(), [])
+        if keys := ", ".join(self._rules.not_applied):
+            _log.warning(f"these settings of the model's generation_config.json are not applied: {keys}")
 
     def from_prompt(self, prompt: object, params: SamplingParams | None, score_only: bool = False) -> Request:
         match prompt:
@@ -67,7 +82,7 @@ class RequestBuilder:
             case "" | {"prompt": ""}:
                 raise InputError("the prompt is empty")
             case str(text) | {"prompt": str(text)}:
-                token_ids = self._encode(text, add_special_tokens=True)
+                token_ids = self._text().encode_prompt(text, self._max_model_len)
             case _:
                 raise checks.must_be(
                     "a prompt", 'a string or a dict with "prompt" or "prompt_token_ids"', prompt
@@ -75,14 +90,26 @@ class RequestBuilder:
         salt = prompt.get("cache_salt") if isinstance(prompt, Mapping) else None
         if not isinstance(salt, str | None):
             raise checks.must_be("cache_salt", "a string", salt)
-        return dataclasses.replace(self._build(text, token_ids, params, score_only), cache_salt=salt or "")
+        request = dataclasses.replace(self._build(text, token_ids, params, score_only), cache_salt=salt or "")
+        if request.params.thinking_token_budget is None:
+            return request
+        turn = text or b"".join(map(request.token_bytes, request.prompt_token_ids)).decode(errors="replace")
+        return _with_thinking(request, turn, may_open=True)
 
     def from_chat(
-        self, messages: object, params: SamplingParams | None, tools: object, variables: object
+        self, messages: Any, params: SamplingParams | None, tools: object, variables: Any
     ) -> Request:
-        text = self._text().render_chat(messages, tools, variables)
-        # The template writes BOS itself, if the model wants one.
-        return self._build(text, self._encode(text, add_special_tokens=False), params)
+        text, token_ids = self._text().encode_chat(messages, tools, variables, self._max_model_len)
+        request = self._build(text, token_ids, params)
+        options = variables or {}
+        # A schema's max_tokens seldom has room for thinking, so there the caller must ask for it.
+        wanted = options.get("enable_thinking") or not request.grammar
+        may_open = wanted and CLOSER in str(self._text().inner.chat_template)
+        # Earlier messages may mention the block, so only the assistant's own turn counts.
+        turn = text.rstrip()[-len(CLOSER) :]
+        if options.get("continue_final_message"):
+            turn = str(messages[-1].get("content")) + turn
+        return _with_thinking(request, turn, may_open or request.params.thinking_token_budget is not None)
 
     def check_prompt(self, token_ids: object, reply_tokens: int) -> list[int]:
         """The ids as a list, if they are in the vocabulary and leave room for `reply_tokens`."""
@@ -96,14 +123,6 @@ class RequestBuilder:
                 sizes += f", so max_tokens can be at most {room:,}, not {reply_tokens:,}"
             raise TooLongError(f"{sizes}, which leaves no room for a reply" if room == 0 else sizes)
         return ids
-
-    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        if self._text().surely_exceeds(text, self._max_model_len):
-            raise TooLongError(
-                f"the prompt has {len(text):,} characters, "
-                f"which make more tokens than the {self._max_model_len:,} that the context holds"
-            )
-        return self._text().encode(text, add_special_tokens)
 
     def _text(self) -> Tokenizer:
         if self._tokenizer is None:
@@ -122,8 +141,11 @@ class RequestBuilder:
             )
         if params.stop and self._tokenizer is None:
             raise InputError("this model has no tokenizer, so use stop_token_ids instead of stop")
-        draw = self._draw(params, len(ids))
-        return Request(text, ids, max_tokens, params, draw, self._grammar(params), self._tokenizer)
+        if params.thinking_token_budget is not None and self._tokenizer is None:
+            raise InputError("this model has no tokenizer, which thinking_token_budget needs")
+        draw, first = self._draw(params, len(ids)), self._rules.suppressed_first
+        grammar = self._grammar(params)
+        return Request(text, ids, max_tokens, params, draw, grammar, self._tokenizer, self._end_tokens, first)
 
     def _with_defaults(self, params: object) -> SamplingParams:
         """A copy, checked anew, since the caller may have changed a field after making it."""
@@ -138,9 +160,10 @@ class RequestBuilder:
         if params.structured_outputs or not params.ignore_eos:  # nothing can follow a grammar's end
             stop_tokens |= self._end_tokens
         checks.token_ids("logit_bias", [*(params.logit_bias or ())], self._vocab)
+        named = checks.token_ids("logprob_token_ids", params.logprob_token_ids or (), self._vocab)
         return Draw(
             vocab_limit=self._vocab_limit,
-            temperature=min(temperature, _HOTTEST) if temperature >= _GREEDY_BELOW else 0.0,
+            temperature=min(temperature, _HOTTEST) if temperature >= _GREEDY_BELOW and top_k != 1 else 0.0,
             seed=secrets.randbits(64) if params.seed is None else params.seed % 2**64,
             stop_tokens=tuple(sorted(stop_tokens)),
             top_k=top_k if 0 < top_k < self._vocab_limit else 0,
@@ -149,9 +172,10 @@ class RequestBuilder:
             repetition_penalty=params.repetition_penalty or 1.0,
             presence_penalty=params.presence_penalty,
             frequency_penalty=params.frequency_penalty,
-            logit_bias=params.logit_bias or {},
+            logit_bias={**(params.logit_bias or {}), **dict.fromkeys(self._rules.suppressed, -math.inf)},
             min_position=prompt_length - 1 + params.min_tokens if params.min_tokens else 0,
-            logprobs=params.logprobs,
+            logprobs=0 if named else params.logprobs,
+            logprob_token_ids=named,
         )
 
     def _grammar(self, params: SamplingParams) -> Grammar | None:
@@ -164,3 +188,12 @@ class RequestBuilder:
                 "min_tokens cannot be kept with structured output, where the grammar ends the reply"
             )
         return self._grammars.compile(params.structured_outputs)
+
+
+def _with_thinking(request: Request, turn: str, may_open: bool) -> Request:
+    """`turn` is the end of the prompt. Under a grammar, the reply's text is the answer alone."""
+    begun = turn.rfind(OPENER) > turn.rfind(CLOSER)
+    if not begun and (not may_open or turn.rstrip().endswith(CLOSER)):
+        return request
+    thinking = Thinking(begun=begun, budget=request.params.thinking_token_budget, shown=not request.grammar)
+    return dataclasses.replace(request, thinking=thinking)

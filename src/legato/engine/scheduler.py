@@ -121,7 +121,7 @@ class Scheduler:
                 count = min(choice.unwritten, max(count, PAGE_POSITIONS))
             elif count < choice.unwritten:
                 return  # a scrap of a turn is not worth a pass over the weights
-            if count:
+            if count and choice.active:
                 work -= pacing.work(count, choice.written)
                 self._prefill(choice, count)
             if choice.active and not choice.unwritten:
@@ -197,23 +197,23 @@ class Scheduler:
     def _decode(
         self, batch: list[Choice], steps: int, seconds: float | None, interrupted: Callable[[], bool]
     ) -> None:
-        active = len(batch)
+        taking = len(batch)
 
         def should_stop() -> bool:
-            return active < len(batch) or interrupted()
+            return taking < len(batch) or interrupted()
 
         with closing(self.decoder.launch(batch, Limits(steps, should_stop, seconds))) as passes:
             for runs in passes:
                 for choice, run in zip(batch, runs, strict=True):
-                    if choice.active:
+                    if choice.taking:
                         self._take(choice, run)
-                if not (active := sum(choice.active for choice in batch)):
+                if not (taking := sum(choice.taking for choice in batch)):
                     break  # the last events wait below, so whoever reads them finds the backend free
                 self.outbox.send()
         for choice in batch:
             self.pool.seal(choice.table, choice.token_ids, choice.written)
             self.pool.resize(choice.table, choice.written)
-        if active < len(batch):
+        if not all(choice.active for choice in batch):
             self.sweep()
         self.outbox.send()
 

@@ -9,7 +9,7 @@ _FEWEST_TOKENS = 3  # a shorter launch, as between the chunks of a prompt, canno
 
 
 def room_for_drafts(batch: Sequence[Choice], limits: Limits, max_rows: int) -> int:
-    """For each member. A grammar's mask needs the host between any two tokens, so it leaves none."""
-    if limits.tokens < _FEWEST_TOKENS or any(choice.job.request.grammar for choice in batch):
+    """For each member. A mask needs the host between any two tokens, so it leaves none."""
+    if limits.tokens < _FEWEST_TOKENS or any(choice.masked for choice in batch):
         return 0
     return max_rows // len(batch) - 1
