@@ -166,11 +166,10 @@ def test_a_wrong_name_is_explained(name, cause):
     [
         (["README.md"], "has no config.json"),
         (["config.json"], "has no model.safetensors"),
-        (["adapter_config.json", "adapter_model.safetensors"], "LoRA adapter.*merge"),
         (["model-Q4_K_M.gguf"], "GGUF"),
         (["config.json", "model-Q4_K_M.gguf"], "GGUF"),
         (["config.json", "pytorch_model.bin"], "pickled.*convert"),
-        (["params.json", "consolidated.00.pth"], "publisher's own format"),
+        (["params.json", "consolidated.00.pth"], "pickled"),
         (["config.json", "model.safetensors.part"], "unfinished download"),
         (["config.json", "model-00001-of-00002.safetensors"], "unfinished download"),
     ],

@@ -12,6 +12,8 @@ from transformers import AutoModelForCausalLM
 from legato.checkpoint import slicing
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.errors import CheckpointError
+from legato.oracle.reference_weights import ReferenceWeights
+from legato.weights.update import checked_update
 
 CPU = torch.device("cpu")
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -175,10 +177,23 @@ def test_an_untied_model_needs_a_head(tiny_model, tmp_path):
         open_checkpoint(folder)
 
 
-def test_an_adapter_beside_whole_weights_gets_a_notice(folder, caplog):
-    (folder / "adapter_config.json").write_text("{}")
-    open_checkpoint(folder)
-    assert "LoRA adapter" in caplog.text
+@pytest.mark.parametrize("name", ["llama", "mixtral"])
+def test_keys_may_lack_their_prefix(tiny_model, tmp_path, name):
+    folder = shutil.copytree(tiny_model(name), tmp_path / "model")
+    bare = {key.removeprefix("model."): tensor for key, tensor in read(folder).items()}
+    save_file(bare, folder / "model.safetensors", metadata={"format": "pt"})
+    checkpoint, original = open_checkpoint(folder), open_checkpoint(tiny_model(name))
+    reference = ReferenceWeights(checkpoint, CPU)
+    for key in original.state_keys:
+        assert torch.equal(checkpoint.state_tensor(key, CPU), original.state_tensor(key, CPU)), key
+        assert torch.equal(reference[key], original.state_tensor(key, CPU)), key
+    assert [*checked_update(checkpoint, {"norm.weight": bare["norm.weight"]})] == ["final_norm"]
+
+
+def test_a_tensor_with_and_without_its_prefix_is_refused(folder):
+    rewrite(folder, {"norm.weight": torch.ones(192)})
+    with pytest.raises(CheckpointError, match=r"model\.norm\.weight is stored twice"):
+        open_checkpoint(folder)
 
 
 @pytest.mark.parametrize(

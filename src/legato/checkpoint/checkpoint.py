@@ -6,21 +6,24 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import PreTrainedConfig
 
 from legato.checkpoint import generation
+from legato.checkpoint.adapter import LoraConfig
 from legato.checkpoint.config import describe, normalise
 from legato.checkpoint.declared import declared_fp8
 from legato.checkpoint.dummy import DummyWeights
 from legato.checkpoint.families import FAMILIES
 from legato.checkpoint.files import read_json
 from legato.checkpoint.fp8 import BLOCK, Fp8Tensor, Scaling
-from legato.checkpoint.naming import Bundle, every_layout
+from legato.checkpoint.merged import Adapter, MergedWeights
+from legato.checkpoint.naming import Bundle, every_layout, full_key
 from legato.checkpoint.quantized import Fp8Weights, quantizable, quantizing
 from legato.checkpoint.share import Share
-from legato.checkpoint.source import CONFIG, Source, locate
+from legato.checkpoint.source import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, Source, locate
 from legato.checkpoint.spec import ModelSpec, Split
 from legato.checkpoint.split import share_spec
 from legato.checkpoint.stored import StoredWeights
@@ -31,18 +34,22 @@ LOAD_FORMATS = ("auto", "safetensors", "dummy")
 QUANTIZATIONS = ("none", "lossless", "fp8")
 
 _GROUPED_MM_MULTIPLE = 8  # torch.grouped_mm needs rows of whole 16 bytes
-_GENERATION_CONFIG = "generation_config.json"
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+_TOKENIZER_SETTINGS = ("tokenizer_config.json", "chat_template.jinja")
 
 
 @dataclass(frozen=True, eq=False)
 class Checkpoint:
     name: str  # as the user gave it
-    folder: Path  # also holds the tokenizer, if the model has one
+    folder: Path  # opens the same model again
+    weights_folder: Path = field(repr=False)  # these two may be those of an adapter's base model
+    tokenizer_folder: Path = field(repr=False)
     spec: ModelSpec = field(repr=False)
     config: PreTrainedConfig = field(repr=False)
     end_tokens: frozenset[int]  # of both configs; the tokenizer may have another
     sampling_defaults: Mapping[str, float | int]  # the fields of SamplingParams that the model sets
-    _weights: StoredWeights | DummyWeights = field(repr=False)
+    generation_rules: generation.Rules
+    _weights: StoredWeights | MergedWeights | DummyWeights = field(repr=False)
     _fp8: Fp8Weights | None = field(default=None, repr=False)  # stands in for those of `_weights` it names
     quantization: str = "none"  # how a backend is to hold the weights: one of QUANTIZATIONS
     # For one rank's view: the model that it is a part of, and which part.
@@ -52,6 +59,11 @@ class Checkpoint:
     @property
     def dummy(self) -> bool:
         return isinstance(self._weights, DummyWeights)
+
+    @property
+    def merged_names(self) -> frozenset[str]:
+        """Those of `spec.tensor_shapes()` that an adapter has changed."""
+        return self._weights.names if isinstance(self._weights, MergedWeights) else frozenset()
 
     def with_quantization(self, name: str) -> "Checkpoint":
         """A view of the same files. Weights that are FP8 here keep their values under any other name."""
@@ -116,6 +128,7 @@ class Checkpoint:
 
     def bundle(self, key: str) -> Bundle | None:
         """What a key holds in any layout of the model's family, or None if it has no such key."""
+        key = full_key(key)
         return next((keys[key] for keys in self._layouts if key in keys), None)
 
     @cached_property
@@ -146,44 +159,72 @@ class Checkpoint:
 
 
 def open_checkpoint(model: str | os.PathLike[str], load_format: str = "auto") -> Checkpoint:
-    """Open a folder or a Hugging Face id. With "dummy", weights are random and none is read or downloaded."""
+    """Open a model or a LoRA adapter, by its folder or Hub id. "dummy" weights are random: none is read."""
     if load_format not in LOAD_FORMATS:
         raise InputError(f"load_format must be one of {', '.join(LOAD_FORMATS)}, not {load_format!r}")
     if not isinstance(model, str | os.PathLike):
         raise InputError(f"the model must be a folder or a Hugging Face id, not {model!r}")
-    source = locate(os.fspath(model))
+    source = base = locate(os.fspath(model))
+    dummy, lora = load_format == "dummy", None
 
     # The small files come first, so that an unusable model is refused before a long download.
-    settings = read_json(source.folder / CONFIG)
-    with _blaming(source, CONFIG):
+    if ADAPTER_CONFIG in source.files:
+        with _reading(source, ADAPTER_CONFIG) as settings:
+            lora = LoraConfig(settings)
+            base = lora.locate_base(source, dummy)
+    with _reading(base, CONFIG) as settings:
         config = normalise(settings)
         declared = declared_fp8(settings)
         spec = describe(config)
-        end_tokens = generation.end_tokens(settings, spec.vocab)
-    source.fetch([_GENERATION_CONFIG])
-    settings = read_json(source.folder / _GENERATION_CONFIG) if _GENERATION_CONFIG in source.files else {}
-    with _blaming(source, _GENERATION_CONFIG):
-        end_tokens |= generation.end_tokens(settings, spec.vocab)
-        sampling_defaults = generation.sampling_defaults(settings)
-    fetch_tokenizer(source)
+    adapter = Adapter(source, lora) if lora and not dummy else None
+    config.vocab_size = vocab = (adapter and adapter.vocab) or spec.vocab
+    with _blaming(base, CONFIG):
+        end_tokens = generation.end_tokens(settings, vocab)
+    with _reading(source if GENERATION_CONFIG in source.files else base, GENERATION_CONFIG) as settings:
+        end_tokens |= generation.end_tokens(settings, vocab)
+        sampling_defaults, rules = generation.sampling_defaults(settings), generation.rules(settings, vocab)
+    fetch_tokenizer(tokenizer := _tokenizer_source(source, base))
 
-    weights: StoredWeights | DummyWeights
+    weights: StoredWeights | MergedWeights | DummyWeights
     layouts, fp8 = FAMILIES[config.model_type].expert_layouts, None
-    if load_format == "dummy":
+    if dummy:
         weights = DummyWeights(spec)
-        with _blaming(source, CONFIG):
+        with _blaming(base, CONFIG):
             if declared and (names := declared.names(every_layout(spec, layouts)) & quantizable(spec)):
                 fp8 = quantizing(weights.slices, names, declared.scaling)
     else:
-        weights = StoredWeights(source, spec, layouts, declared)
+        stored = StoredWeights(base, spec, layouts, declared)
+        weights = MergedWeights(stored, adapter, layouts) if adapter else stored
         spec, fp8 = weights.spec, weights.fp8
         config.tie_word_embeddings = spec.tied_head
+    for each in (base, source):
+        each.keep_for_offline(complete=not dummy)
     if spec.experts and (spec.hidden % _GROUPED_MM_MULTIPLE or spec.experts.width % _GROUPED_MM_MULTIPLE):
         config._experts_implementation = "eager"  # transformers' default would fail on this model
-    quantization = "fp8" if fp8 else "none"
+    folders, quantization = (source.folder, base.folder, tokenizer.folder), "fp8" if fp8 else "none"
     return Checkpoint(
-        source.name, source.folder, spec, config, end_tokens, sampling_defaults, weights, fp8, quantization
+        source.name, *folders, spec, config, end_tokens, sampling_defaults, rules, weights, fp8, quantization
     )
+
+
+def _tokenizer_source(source: Source, base: Source) -> Source:
+    """An adapter's own tokenizer may have more tokens, or another chat template."""
+    if source is base or any(file in source.files for file in _VOCABULARIES):
+        return source
+    if parts := [file for file in _TOKENIZER_SETTINGS if file in source.files]:
+        raise CheckpointError(
+            f"{source.name} has {parts[0]} but no tokenizer.json; copy in that of {base.name}"
+        )
+    return base
+
+
+@contextmanager
+def _reading(source: Source, file: str) -> Iterator[dict[str, Any]]:
+    """The settings in a file. An absent one has none."""
+    source.fetch([file])
+    settings = read_json(source.folder / file) if file in source.files else {}
+    with _blaming(source, file):
+        yield settings
 
 
 @contextmanager

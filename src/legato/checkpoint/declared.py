@@ -1,5 +1,6 @@
 """What config.json says of quantised weights. Any kind but FP8 is refused here, before a download."""
 
+import fnmatch
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any
 
 from legato.checkpoint.fp8 import BLOCK, Scaling
 from legato.checkpoint.naming import HEAD_KEY, Bundle
+from legato.checkpoint.patterns import first_matches
 from legato.errors import CheckpointError
 
 QUANTIZATION_KEYS = ("quantization_config", "quantization")
@@ -22,6 +24,13 @@ class Strategy(StrEnum):
     TENSOR = "tensor"
     CHANNEL = "channel"
     BLOCK = "block"
+
+
+_MODELOPT_ALGORITHMS = {
+    "FP8": Strategy.TENSOR,
+    "FP8_PER_CHANNEL_PER_TOKEN": Strategy.CHANNEL,
+    "FP8_PB_WO": Strategy.BLOCK,
+}
 
 
 @dataclass(frozen=True)
@@ -48,6 +57,10 @@ def declared_fp8(settings: dict[str, Any]) -> Declared | None:
             return _fp8_method(block)
         case {"quant_method": "compressed-tensors"}:
             return _compressed_tensors(block)
+        case {"quantization": {"quant_algo": _} as inner}:  # as in ModelOpt's hf_quant_config.json
+            return _modelopt(inner)
+        case {"quant_algo": _} if block.get("quant_method") in (None, "modelopt", "modelopt_fp8"):
+            return _modelopt(block)
     raise _unsupported(_method_name(block))
 
 
@@ -71,6 +84,13 @@ def _fp8_method(block: dict[str, Any]) -> Declared:
     skipped = _strings(block, "modules_to_not_convert") + _strings(block, "ignored_layers")
     ignored = (rf"(.*\.)?({'|'.join([*skipped, HEAD_KEY.removesuffix('.weight')])})(\..*)?",)
     return Declared(strategies, scaling, (_ANY_LINEAR,), ignored)
+
+
+def _modelopt(block: dict[str, Any]) -> Declared:
+    if (strategy := _MODELOPT_ALGORITHMS.get(str(block["quant_algo"]).upper())) is None:
+        raise _unsupported(f"quant_algo {block['quant_algo']}")
+    ignored = tuple(map(fnmatch.translate, _strings(block, "ignore") + _strings(block, "exclude_modules")))
+    return Declared(frozenset([strategy]), common_scaling([strategy]), (_ANY_LINEAR,), ignored)
 
 
 def _compressed_tensors(block: dict[str, Any]) -> Declared:
@@ -132,15 +152,8 @@ def _strings(block: dict[str, Any], key: str) -> list[str]:
 
 
 def _matching(patterns: Iterable[str], modules: Mapping[str, Bundle]) -> frozenset[str]:
-    try:
-        pattern = re.compile("|".join(patterns))
-    except re.error as error:
-        raise CheckpointError(
-            f"a module pattern of the quantization_config is invalid: {error.msg}"
-        ) from error
-    return frozenset(
-        name for module, each in modules.items() if pattern.fullmatch(module) for name in each.names
-    )
+    found = first_matches("the quantization_config", ["|".join(patterns)], modules)
+    return frozenset(name for module in found for name in modules[module].names)
 
 
 def _method_name(block: object) -> str:
@@ -155,5 +168,5 @@ def _method_name(block: object) -> str:
 def _unsupported(kind: str) -> CheckpointError:
     return CheckpointError(
         f"quantised weights ({kind}) are not supported; use the unquantised model, "
-        "or one in e4m3 FP8 whose quant_method is fp8 or compressed-tensors"
+        "or one in e4m3 FP8 whose quant_method is fp8, compressed-tensors or modelopt"
     )

@@ -25,10 +25,10 @@ def require_content(path: Path) -> None:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """The object in a JSON file, in UTF-8 or UTF-16, with or without a byte order mark."""
+    """The object in a JSON file."""
     require_content(path)
     try:
-        value = json.loads(path.read_bytes())  # given bytes, json detects the encoding
+        value = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(value, dict):

@@ -53,6 +53,11 @@ class Bundle:
     shape: tuple[int, ...]
 
 
+def full_key(key: str) -> str:
+    """A decoder that was saved without its head has no `model.` before its keys."""
+    return f"model.{key}" if key.startswith(("embed_tokens.", "layers.", "norm.")) else key
+
+
 def bundles(spec: ModelSpec, layout: ExpertKeys | None) -> dict[str, Bundle]:
     """By key, the whole model in one layout."""
     shapes = spec.tensor_shapes()

@@ -23,6 +23,8 @@ _UNUSED_SUFFIXES = (
     ".kv_scale",
     ".k_scale",
     ".v_scale",
+    ".k_bias",
+    ".v_bias",
     ".q_scale",
     ".prob_scale",
 )
@@ -115,6 +117,8 @@ def _scaled(model: str, key: str, codes: Entry, scales: Entry, strategies: list[
         Strategy.CHANNEL: (*experts, rows, 1),
         Strategy.BLOCK: (*experts, math.ceil(rows / BLOCK), math.ceil(columns / BLOCK)),
     }
+    if len(scales.shape) == 4 and scales.shape[1::2] == (1, 1):  # ModelOpt keeps each block's own two axes
+        scales = replace(scales, shape=scales.shape[::2])
     for strategy in strategies:
         if _trimmed(scales.shape) == _trimmed(grids[strategy]):
             return ScaledEntry(key, codes, replace(scales, shape=grids[strategy]), strategy)

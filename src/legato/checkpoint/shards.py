@@ -10,17 +10,16 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from legato.checkpoint.files import read_json, require_content
-from legato.checkpoint.naming import DERIVED_SUFFIX
+from legato.checkpoint.naming import DERIVED_SUFFIX, full_key
 from legato.checkpoint.slicing import slice_shapes
-from legato.checkpoint.source import Source, explain_absence
+from legato.checkpoint.source import WEIGHTS, Source, explain_absence
 from legato.checkpoint.values import some
 from legato.errors import CheckpointError
 
 E4M3 = "F8_E4M3"
 DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, E4M3: torch.float8_e4m3fn}
 
-_SINGLE_FILE = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
+_SINGLE_FILE, _INDEX = WEIGHTS
 _LENGTH_BYTES = 8  # a file starts with the length of its JSON header
 
 
@@ -69,15 +68,15 @@ def read_entries(source: Source) -> dict[str, Entry]:
     """Fetch the model's shards, and list their tensors by key."""
     entries: dict[str, Entry] = {}
     for shard in _fetch_shards(source):
-        for key, entry in _read_header(shard).items():
-            if key in entries:
+        for stored_key, entry in read_header(shard).items():
+            if (key := full_key(stored_key)) in entries:
                 raise CheckpointError(f"{key} is stored twice, in {entries[key].file} and {shard.name}")
             if not key.endswith(DERIVED_SUFFIX):
                 entries[key] = entry
     return entries
 
 
-def _read_header(path: Path) -> dict[str, Entry]:
+def read_header(path: Path) -> dict[str, Entry]:
     require_content(path)
     try:
         # safetensors checks the header against the file, but does not tell the offsets.
@@ -94,28 +93,22 @@ def _read_header(path: Path) -> dict[str, Entry]:
 
 
 def _fetch_shards(source: Source) -> list[Path]:
+    if source.origin == "cache" and not any((source.folder / file).exists() for file in WEIGHTS):
+        raise CheckpointError(
+            f"the weights of {source.name} are not in the cache, and the Hub is out of reach"
+        )
     if _SINGLE_FILE in source.files:  # transformers, too, prefers it to an index
         shards = [_SINGLE_FILE]
     elif _INDEX in source.files:
         source.fetch([_INDEX])
         shards = _read_index(source.folder / _INDEX)
-    elif source.origin == "cache":
-        raise CheckpointError(
-            f"the weights of {source.name} are not in the cache, and the Hub is out of reach"
-        )
     else:
         raise explain_absence(source.name, source.files, f"{_SINGLE_FILE} or {_INDEX}")
     if absent := [shard for shard in shards if shard not in source.files]:
         raise CheckpointError(
             f"{source.name} lacks {some(absent)}, which its index lists; the download may be unfinished"
         )
-    # aria2 gives a file its full length at once, so only its control file shows that data is lacking.
-    if partial := [shard for shard in shards if f"{shard}.aria2" in source.files]:
-        raise CheckpointError(
-            f"{source.name} is an unfinished download: aria2 has not completed {some(partial)}"
-        )
-    source.fetch(shards)
-    return [source.folder / shard for shard in shards]
+    return source.fetch_whole(shards)
 
 
 def _read_index(path: Path) -> list[str]:

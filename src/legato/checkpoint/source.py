@@ -1,11 +1,13 @@
 """Where a checkpoint's files are: in a folder, or on the Hugging Face Hub."""
 
+import json
 import logging
 import os
 import re
+import uuid
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, replace
-from fnmatch import fnmatch
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
@@ -13,28 +15,25 @@ import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
+from legato.checkpoint.files import read_json
+from legato.checkpoint.values import some
 from legato.errors import CheckpointError
 
 CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
+
+_CONFIGS = (ADAPTER_CONFIG, CONFIG)
 _LISTING_TIMEOUT_SECONDS = 10
 _HUB_PAGE = re.compile(r"(?:https?://)?(?:huggingface|hf)\.co/([\w.-]+/[\w.-]+)")
 
-_LORA = "is a LoRA adapter, not a whole model; merge it into its base model first (PEFT's merge_and_unload)"
 _GGUF = "is in GGUF format, which is not supported; use the model's safetensors release"
-_PICKLE = "has only pickled weights, which are unsafe to load; convert them to safetensors"
-_UNFINISHED = "is an unfinished download; finish it and try again"
 # What stands where a needed file should, most telling first.
 _IMPOSTORS = {
-    "adapter_config.json": _LORA,
-    "*.incomplete": _UNFINISHED,
-    "*.part": _UNFINISHED,
-    "*.crdownload": _UNFINISHED,
-    "*.gguf": _GGUF,
-    "model-*-of-*.safetensors": _UNFINISHED,
-    "consolidated*": "is in its publisher's own format; use its release for transformers",
-    "pytorch_model*.bin": _PICKLE,
-    "*.pth": _PICKLE,
-    "snapshots": "is a Hub cache entry; give the model's id, or a folder inside its snapshots/",
+    r".*\.(incomplete|part|crdownload)|model-.*-of-.*\.safetensors": "is an unfinished download; finish it",
+    r".*\.gguf": _GGUF,
+    r".*model.*\.bin|.*\.pth": "has only pickled weights, which are unsafe; convert them to safetensors",
 }
 
 _log = logging.getLogger("legato")
@@ -46,18 +45,40 @@ class Source:
     folder: Path
     files: Collection[str]  # those that are in the folder, or can be fetched into it
     origin: Literal["folder", "hub", "cache"] = "folder"
+    revision: str = "main"
 
     def fetch(self, files: Iterable[str]) -> None:
         """Bring those of `files` that the source has into its folder."""
-        if self.origin == "hub":
-            for file in files:
-                if file in self.files:
-                    # A snapshot's folder is named after its commit, so all files are of one version.
-                    _download(self.name, file, revision=self.folder.name)
+        for file in (file for file in files if file in self.files):
+            if self.origin == "hub":
+                # A snapshot's folder is named after its commit, so all files are of one version.
+                _download(self.name, file, revision=self.folder.name)
+            elif self.origin == "cache" and not (self.folder / file).exists():
+                raise CheckpointError(
+                    f"the cached copy of {self.name} lacks {file}, and the Hub is out of reach; load it once "
+                    f"online or, if the model has no such file, give its folder, {self.folder}"
+                )
+
+    def fetch_whole(self, files: list[str]) -> list[Path]:
+        """The same for large files, whose download may be unfinished."""
+        # aria2 gives a file its full length at once, so only its control file shows that data is lacking.
+        if partial := [file for file in files if f"{file}.aria2" in self.files]:
+            raise CheckpointError(
+                f"{self.name} is an unfinished download: aria2 has not completed {some(partial)}"
+            )
+        self.fetch(files)
+        return [self.folder / file for file in files]
+
+    def keep_for_offline(self, complete: bool) -> None:
+        """Point the cache at this snapshot. One without its weights must not displace another."""
+        if self.origin == "hub" and self.revision != self.folder.name:
+            ref = self.folder.parent.parent / "refs" / self.revision
+            if complete or not ref.exists():
+                _record(ref, self.folder.name)
 
 
-def locate(name: str) -> Source:
-    """The folder of that name or, failing that, the Hub model. It is known to have a config.json."""
+def locate(name: str, revision: str = "main") -> Source:
+    """The folder of that name or, failing that, the Hub model. It has a model's or an adapter's config."""
     if not name.strip():
         raise CheckpointError("the model's name is empty; give a folder or a Hugging Face id")
     path = Path(os.path.expanduser(name))
@@ -73,13 +94,13 @@ def locate(name: str) -> Source:
         validate_repo_id(name)
     except hub_errors.HFValidationError:
         raise CheckpointError(f"there is no folder {name}, and it is not a Hugging Face id") from None
-    return _on_hub(name)
+    return _on_hub(name, revision)
 
 
 def explain_absence(name: str, files: Collection[str], wanted: str) -> CheckpointError:
     """Why a model lacks `wanted`, judging by the files that it has."""
     for pattern, cause in _IMPOSTORS.items():
-        if any(fnmatch(file, pattern) for file in files):
+        if any(re.fullmatch(pattern, file) for file in files):
             return CheckpointError(f"{name} {cause} (it has no {wanted})")
     return CheckpointError(f"{name} has no {wanted}")
 
@@ -89,26 +110,63 @@ def _in_folder(name: str, folder: Path) -> Source:
         files = frozenset(os.listdir(folder))
     except OSError as error:
         raise CheckpointError(f"cannot read {folder}: {error.strerror}") from error
-    if CONFIG not in files:
-        raise explain_absence(name, files, CONFIG)
+    _config_among(name, files)
     return Source(name, folder.absolute(), files)
 
 
-def _on_hub(name: str) -> Source:
+def _config_among(name: str, files: Collection[str]) -> str:
+    for config in _CONFIGS:
+        if config in files:
+            return config
+    raise explain_absence(name, files, CONFIG)
+
+
+def _on_hub(name: str, revision: str) -> Source:
     try:
-        listing = hub.HfApi().model_info(name, timeout=_LISTING_TIMEOUT_SECONDS).siblings or []
+        branch = None if revision == "main" else revision
+        info = hub.HfApi().model_info(name, revision=branch, timeout=_LISTING_TIMEOUT_SECONDS)
     except Exception as error:  # network errors are those of an HTTP library that changes between versions
-        cached = hub.try_to_load_from_cache(name, CONFIG)
-        if not isinstance(cached, str):
+        if (cached := _in_cache(name, revision)) is None:
             raise _explain_hub_failure(name, error) from error
         if not isinstance(error, hub_errors.OfflineModeIsEnabled):
             _log.warning("The Hugging Face Hub did not list %s, so its cached copy is used.", name)
-        return replace(_in_folder(name, Path(cached).parent), origin="cache")
-    files = frozenset(file.rfilename for file in listing)
-    if CONFIG not in files:
-        raise explain_absence(name, files, CONFIG)
-    # Asking for the branch, not a commit, records in the cache which snapshot to use offline.
-    return Source(name, _download(name, CONFIG, revision="main").parent, files, origin="hub")
+        return cached
+    files = frozenset(file.rfilename for file in info.siblings or [])
+    # Asking for the branch would at once point the cache at a snapshot that has nothing else yet.
+    folder = _download(name, _config_among(name, files), info.sha or revision).parent
+    _record(_listings(folder)[0], json.dumps({"files": sorted(files)}))
+    return Source(name, folder, files, "hub", revision)
+
+
+def _in_cache(name: str, revision: str) -> Source | None:
+    """Its `files` are those that the Hub has, as far as the cache tells, so that a missing one shows."""
+    with suppress(OSError, ValueError):  # a revision may be no file's name
+        paths = (hub.try_to_load_from_cache(name, file, revision=revision) for file in _CONFIGS)
+        return next((_snapshot(name, Path(path).parent) for path in paths if isinstance(path, str)), None)
+    return None
+
+
+def _snapshot(name: str, folder: Path) -> Source:
+    files = {*os.listdir(folder)}
+    if listing := next(filter(Path.exists, _listings(folder)), None):
+        files.update(read_json(listing).get("files", ()))
+    elif CONFIG in files and not hub.try_to_load_from_cache(name, GENERATION_CONFIG, revision=folder.name):
+        files.add(GENERATION_CONFIG)  # nearly every model has one, and the cache has no mark of its absence
+    return Source(name, folder, files, "cache")
+
+
+def _listings(snapshot: Path) -> list[Path]:
+    """Where the cache may list a commit's files: Legato's record, and that of `hf download`."""
+    return [snapshot.parent.parent / keeper / f"{snapshot.name}.json" for keeper in ("legato", "trees")]
+
+
+def _record(path: Path, text: str) -> None:
+    """Other processes may be reading it, and the cache may be read-only."""
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_name(f"{path.name}.{uuid.uuid4().hex}")
+        draft.write_text(text)
+        draft.replace(path)
 
 
 def _download(name: str, file: str, revision: str) -> Path:

@@ -34,12 +34,16 @@ class StoredWeights:
         if dtypes := {DTYPES[entry.dtype] for entry in self._entries.values()} - {torch.bfloat16}:
             rounded = " and ".join(sorted(str(dtype).removeprefix("torch.") for dtype in dtypes))
             _log.warning("Rounding the %s weights of %s to bfloat16.", rounded, source.name)
-        if "adapter_config.json" in source.files:
-            _log.warning("The LoRA adapter beside the weights of %s is not applied.", source.name)
 
     def slices(self, name: str, device: torch.device, rows: range | None = None) -> Iterator[torch.Tensor]:
         """Of a tensor that is not among `self.fp8`."""
-        return (run.bfloat16() for run in self._entries[name].only(rows).slices(device))
+        return (run.bfloat16() for run in self.exact_slices(name, device, rows))
+
+    def exact_slices(self, name: str, device: torch.device, rows: range | None) -> Iterator[torch.Tensor]:
+        """Of any tensor: in its stored type, or float32 for FP8."""
+        if self.fp8 and name in self.fp8.names:
+            return (run.dequantize() for run in self.fp8.slices(name, device, rows))
+        return self._entries[name].only(rows).slices(device)
 
 
 def _fp8(entries: dict[str, ScaledEntry]) -> Fp8Weights | None:

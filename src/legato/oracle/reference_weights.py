@@ -35,11 +35,14 @@ class ReferenceWeights:
     def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
         self._checkpoint = checkpoint
         self._device = device
-        files = {} if checkpoint.dummy else _files_by_key(checkpoint.folder)
+        files = {} if checkpoint.dummy else _files_by_key(checkpoint.weights_folder)
         self._stored = {_plain(key): (path, key) for key, path in files.items()}
 
     def __getitem__(self, key: str) -> Tensor:
         """Exact: in its stored type, or float32 for FP8. If a file holds it so, it is mapped and not read."""
+        bundle = self._checkpoint.bundle(key)
+        if bundle and not self._checkpoint.merged_names.isdisjoint(bundle.names):
+            return self._checkpoint.state_tensor(key, self._device, torch.float32)  # no file holds it
         keys = self._checkpoint.state_keys if self._checkpoint.dummy else self._stored
         if key not in keys:
             key = {HEAD: EMBEDDING, EMBEDDING: HEAD}.get(key, key)  # a tied pair is stored once
@@ -83,6 +86,7 @@ class ReferenceWeights:
 def _dequantized(codes: Tensor, scales: Tensor) -> Tensor:
     """Each matrix has one scale, one for each row, or one for each block."""
     *experts, rows, columns = codes.shape
+    scales = scales[:, 0, :, 0] if scales.ndim == 4 else scales  # ModelOpt's blocks
     grid = scales.float().reshape(*experts, -1, scales.shape[-1] if scales.ndim == codes.ndim else 1)
     for dim, size in ((-2, rows), (-1, columns)):
         if grid.shape[dim] not in (1, size):
@@ -93,7 +97,7 @@ def _dequantized(codes: Tensor, scales: Tensor) -> Tensor:
 def _plain(key: str) -> str:
     for old, new in _SYNONYMS.items():
         key = key.replace(old, new)
-    return key
+    return key if key.startswith(("model.", "lm_head.")) else f"model.{key}"
 
 
 def _files_by_key(folder: Path) -> dict[str, Path]:

@@ -1,0 +1,162 @@
+"""A model's weights with a LoRA adapter merged in, a run of rows at a time."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from legato.checkpoint.adapter import MERGE_IT, LoraConfig
+from legato.checkpoint.naming import EMBEDDING_KEY, HEAD_KEY, Bundle, ExpertKeys, every_layout, full_key
+from legato.checkpoint.shards import DTYPES, E4M3, Entry, read_header
+from legato.checkpoint.source import Source, explain_absence
+from legato.checkpoint.stored import StoredWeights
+from legato.checkpoint.values import some
+from legato.errors import CheckpointError
+
+_FILE = "adapter_model.safetensors"
+_FACTOR = re.compile(r"(.*)\.lora_(?:embedding_)?(A|B|magnitude_vector)(?:\.weight)?")
+_COPY = re.compile(r"\.(modules_to_save|original_module)\.")  # saved beside the plain key, with a new vocab
+_WRAPPED = ".base_layer"
+_TIED = {EMBEDDING_KEY: HEAD_KEY, HEAD_KEY: EMBEDDING_KEY}
+
+
+class Adapter:
+    """Its tensors: `factors` by their module, and `whole` ones, which replace the base's, by their key."""
+
+    def __init__(self, source: Source, config: LoraConfig) -> None:
+        if _FILE not in source.files:
+            raise explain_absence(source.name, source.files, _FILE)
+        self.config, self.path = config, source.fetch_whole([_FILE])[0]
+        self.factors: dict[str, dict[str, Entry]] = {}
+        self.whole: dict[str, Entry] = {}
+        self.wrapped: set[str] = set()  # those of `whole` that lie under a LoRA layer
+        for stored_key, entry in read_header(self.path).items():
+            key = full_key(stored_key.removeprefix("base_model.model."))
+            if entry.dtype not in DTYPES.keys() - {E4M3} or not entry.shape or 0 in entry.shape:
+                raise self.error(f"{key} is {entry.dtype} of shape {entry.shape}, which cannot be merged")
+            if factor := _FACTOR.fullmatch(key):
+                self.factors.setdefault(factor[1], {})[factor[2]] = entry
+            elif not _COPY.search(key):
+                self.whole[key.replace(_WRAPPED, "")] = entry
+                if _WRAPPED in key:
+                    self.wrapped.add(key.replace(_WRAPPED, ""))
+        if not self.factors:
+            raise self.error("it holds no LoRA weights")
+
+    @property
+    def vocab(self) -> int | None:
+        """It differs from the base's if tokens were added for the training."""
+        return next((self.whole[key].shape[0] for key in _TIED if key in self.whole), None)
+
+    def error(self, cause: str) -> CheckpointError:
+        return CheckpointError(f"{self.path}: {cause}")
+
+
+@dataclass(frozen=True)
+class _Delta:
+    """What is added to one matrix: `scale` * B @ A, or its transpose."""
+
+    a: Entry  # [rank, input]
+    b: Entry  # [output, rank], or for fused experts [output, rank * expert]
+    experts: slice  # of B's columns
+    first_row: int  # of the product: an expert's up rows may follow its gate rows
+    scale: float
+    transposed: bool
+    magnitude: Entry | None  # under DoRA, each row's length
+
+    def added(self, runs: Iterator[Tensor], first_row: int, device: torch.device) -> Iterator[Tensor]:
+        """In float64, so that neither TF32 nor the way in which rows are cut shows in the rounded sums."""
+        a, b = _read(self.a, device).double(), _read(self.b, device)[:, self.experts].double()
+        left, right = (a.T, b.T) if self.transposed else (b, a)
+        lengths = _read(self.magnitude, device) if self.magnitude else None
+        first_row += self.first_row
+        for run in runs:
+            rows = slice(first_row, first_row := first_row + len(run))
+            merged = run.double().addmm_(left[rows], right, alpha=self.scale)
+            if lengths is not None:
+                merged *= lengths[rows, None] / torch.linalg.vector_norm(merged, dim=1, keepdim=True)
+            yield merged
+
+
+class MergedWeights:
+    """`names` are the tensors that the adapter changes. They are bf16, as FP8 would round the change away."""
+
+    def __init__(self, base: StoredWeights, adapter: Adapter, layouts: Sequence[ExpertKeys]) -> None:
+        self._base, self._adapter = base, adapter
+        # PEFT changes either of a tied pair apart from the other, unless it saves the weight that they share.
+        whole, modules = dict(adapter.whole), {f"{module}.weight" for module in adapter.factors}
+        untied = base.spec.tied_head and not _TIED.keys().isdisjoint({*whole, *modules})
+        for key in adapter.wrapped & _TIED.keys() if untied else ():
+            whole.setdefault(_TIED[key], whole[key])
+        self.spec = replace(
+            base.spec, vocab=adapter.vocab or base.spec.vocab, tied_head=base.spec.tied_head and not untied
+        )
+        if self.spec.vocab != base.spec.vocab and (missing := [key for key in _TIED if key not in whole]):
+            raise adapter.error(f"it has {self.spec.vocab} tokens, unlike its base, but no {some(missing)}")
+        bundles = {key: each for keys in every_layout(self.spec, layouts) for key, each in keys.items()}
+        self._whole = self._place_whole(whole, bundles)
+        self._deltas = self._place_factors(bundles)
+        self.names = frozenset({*self._whole, *self._deltas, *(("embedding", "head") if untied else ())})
+        kept = base.fp8.names - self.names if base.fp8 else None
+        self.fp8 = replace(base.fp8, names=kept) if base.fp8 and kept else None
+
+    def slices(self, name: str, device: torch.device, rows: range | None = None) -> Iterator[Tensor]:
+        """Of a tensor that is not among `self.fp8`."""
+        if name in self._whole:
+            runs = self._whole[name].only(rows).slices(device)
+        else:
+            shared = name == "head" and self._base.spec.tied_head
+            runs = self._base.exact_slices("embedding" if shared else name, device, rows)
+        if name in self._deltas:
+            runs = self._deltas[name].added(runs, rows.start if rows else 0, device)
+        return (run.bfloat16() for run in runs)
+
+    def _place_whole(self, whole: Mapping[str, Entry], bundles: Mapping[str, Bundle]) -> dict[str, Entry]:
+        places, shapes = {}, self.spec.tensor_shapes()
+        for key, entry in whole.items():
+            if key not in bundles or bundles[key].shape != entry.shape:
+                raise self._adapter.error(f"the base model has no {key} of shape {entry.shape}")
+            places |= {name: entry.part(index, shapes[name]) for index, name in enumerate(bundles[key].names)}
+        return places
+
+    def _place_factors(self, bundles: Mapping[str, Bundle]) -> dict[str, _Delta]:
+        config, error = self._adapter.config, self._adapter.error
+        adapted = {module: self._adapted_weight(module, bundles) for module in self._adapter.factors}
+        scales = config.ranks_and_scales([config.target(key) for key, _ in adapted.values()])
+        deltas = {}
+        for module, (key, transposed) in adapted.items():
+            factors, bundle = self._adapter.factors[module], bundles[key]
+            (rank, scale), (experts, height, _) = scales[config.target(key)], (1, *bundle.shape)[-3:]
+            a, b, magnitude = factors["A"], factors["B"], factors.get("magnitude_vector")
+            if not a.shape[0] == b.shape[1] == experts * rank:
+                raise error(f"{module} has factors of {a.shape} and {b.shape}, but its config's r is {rank}")
+            if config.dora and (transposed or experts > 1):
+                raise error(f"use_dora is not supported for {module}, only for linear layers; {MERGE_IT}")
+            if (magnitude and magnitude.shape) != ((height,) if config.dora else None):
+                raise error(f"the lora_magnitude_vector of {module} does not agree with use_dora")
+            parts = len(bundle.names) // experts
+            for index, name in enumerate(bundle.names):
+                expert, part = divmod(index, parts)
+                own = a.part(expert, (rank, a.shape[1])), b, slice(expert, None, experts)
+                deltas[name] = _Delta(*own, part * height // parts, scale, transposed, magnitude)
+        return deltas
+
+    def _adapted_weight(self, module: str, bundles: Mapping[str, Bundle]) -> tuple[str, bool]:
+        """Its key, and whether B @ A is its transpose. Only their shapes tell fused experts' two apart."""
+        factors, plain = self._adapter.factors[module], module.replace(_WRAPPED, "")
+        if not all(role in factors and len(factors[role].shape) == 2 for role in "AB"):
+            raise self._adapter.error(f"{module} needs both lora_A and lora_B, as matrices")
+        product = factors["B"].shape[0], factors["A"].shape[1]
+        for key in (f"{plain}.{weight}" for weight in ("weight", "gate_up_proj", "down_proj")):
+            shape = bundles[key].shape if key in bundles else ()
+            usual = self._adapter.config.transposes_experts
+            for transposed in (usual, not usual) if len(shape) == 3 else (key == EMBEDDING_KEY,):
+                if shape[-2:] == (product[::-1] if transposed else product):
+                    return key, transposed
+        raise self._adapter.error(f"the base model has no {plain} of shape {product}; is it the right base?")
+
+
+def _read(entry: Entry, device: torch.device) -> Tensor:
+    return torch.cat(list(entry.slices(device)))
