@@ -34,4 +34,4 @@ class QueueFullError(LegatoError, RuntimeError):
 
 
 class EngineClosedError(LegatoError, RuntimeError):
-    """The engine takes no more requests: it is draining, closed, or broken beyond recovery."""
+    """The engine takes no requests: it is draining, closed or broken, or it belongs to a parent process."""

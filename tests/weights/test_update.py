@@ -122,8 +122,73 @@ def test_a_model_is_no_state_dict(model):
         model.update(torch.nn.Linear(1, 1))
 
 
-def test_an_iterator_that_reuses_its_buffer_is_refused(model):
-    buffer = torch.empty(128)
-    pairs = ((f"model.layers.{layer}.input_layernorm.weight", buffer.fill_(layer)) for layer in range(2))
-    with pytest.raises(InputError, match=r"layers\.0.* was overwritten"):
-        model.update(pairs)
+def through_one_buffer(state, fill):
+    buffer = torch.empty(max(tensor.numel() for tensor in state.values()))
+    for key, tensor in state.items():
+        view = buffer[: tensor.numel()].view(tensor.shape)
+        fill(view, -tensor.float())
+        yield key, view
+    buffer.untyped_storage().resize_(0) if fill is torch.Tensor.copy_ else buffer.zero_()
+
+
+def unseen_by_torch(view, values):
+    view.numpy()[:] = values.numpy()
+
+
+@pytest.mark.parametrize("fill", [torch.Tensor.copy_, unseen_by_torch])
+@pytest.mark.parametrize("inference", [False, True])
+def test_an_iterator_may_overwrite_or_free_what_it_gave(model, inference, fill):
+    before = model.contents()
+    with torch.inference_mode(inference):
+        model.update(through_one_buffer(model.state, fill))
+    assert torch.equal(model.contents(), -before)
+
+
+@pytest.mark.parametrize("collect", [dict, list])
+@pytest.mark.parametrize("inference", [False, True])
+def test_a_collection_that_was_filled_through_one_buffer_is_refused(model, inference, collect):
+    with torch.inference_mode(inference):
+        buffer = torch.empty(128)
+        pairs = collect((f"model.layers.{i}.input_layernorm.weight", buffer.fill_(i)) for i in range(2))
+        with pytest.raises(InputError, match=r"layers\.0.* and .*layers\.1.* lie in one buffer"):
+            model.update(pairs)
+
+
+@pytest.mark.parametrize("inference", [False, True])
+def test_views_of_one_flat_buffer_are_taken_without_a_copy(model, inference):
+    before = model.contents()
+    with torch.inference_mode(inference):
+        flat = torch.cat([tensor.flatten() for tensor in model.state.values()]).neg_()
+        parts = flat.split([tensor.numel() for tensor in model.state.values()])
+        views = {key: part.view_as(model.state[key]) for key, part in zip(model.state, parts, strict=True)}
+        model.update(views)
+        held = checked_update(model.checkpoint, views).values()
+    assert torch.equal(model.contents(), -before)
+    assert {tensor.untyped_storage().data_ptr() for tensor in held} == {flat.data_ptr()}
+
+
+def test_one_constant_may_set_several_weights(model):
+    model.update(dict.fromkeys([NORM, "model.layers.0.input_layernorm.weight"], torch.full([128], 3.0)))
+    assert (model.contents() == 3).sum() == 256
+
+
+@pytest.mark.parametrize("collect", [list, iter])
+@pytest.mark.parametrize("bytes_left", [0, 128 * 4 - 1])
+def test_a_tensor_whose_memory_was_freed_changes_nothing(model, collect, bytes_left):
+    before, freed = model.contents(), torch.nn.Parameter(torch.ones(128))
+    freed.untyped_storage().resize_(bytes_left)
+    with pytest.raises(InputError, match=f"memory of {NORM} has been freed"):
+        model.update(collect([(EMBEDDING, torch.ones(563, 128)), (NORM, freed)]))
+    assert torch.equal(model.contents(), before)
+
+
+@pytest.mark.parametrize("error", [OSError, KeyboardInterrupt])
+def test_an_iterator_that_raises_changes_nothing(model, error):
+    def pairs():
+        yield NORM, torch.ones(128)
+        raise error
+
+    before = model.contents()
+    with pytest.raises(error):
+        model.update(pairs())
+    assert torch.equal(model.contents(), before)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from legato.backends.kernel_options import KernelOptions
 from legato.backends.kernel_rows import KernelRows, host_words
-from legato.backends.kernel_variant import Launcher, Variant
+from legato.backends.kernel_variant import Launcher, Stall, Variant
 from legato.backends.prefill import Prefill
 from legato.backends.protocol import Backend, Drafting, Draw, Lookup, Member, Pick, Row, Run
 from legato.backends.ranks.group import Group, mirrored
@@ -24,6 +24,7 @@ from legato.ops.experts import RouteObserver
 from legato.ops.kv_cache import KvCache
 from legato.ops.rope import rope_table
 from legato.plan import abi
+from legato.plan.formats import Format
 from legato.plan.layout import WeightLayout
 from legato.plan.limits import kernel_refusal, widest
 from legato.plan.planner import plan
@@ -60,6 +61,7 @@ class KernelBackend(Backend):
         self._format = format_of(checkpoint)
         self._compiled(options, 1, speculative=False)  # what cannot run should fail before a long load
         self.weights = TiledWeights(checkpoint, WeightLayout(spec), device)
+        self._linked = self._places()
         self._configure(options)
         self.kv = KvCache(spec, pool_pages, device)
         self.routes: Tensor | None = None
@@ -110,14 +112,16 @@ class KernelBackend(Backend):
 
     @mirrored
     def update_weights(self, update: Mapping[str, Tensor]) -> None:
-        places = [(packed.format, packed.data.data_ptr()) for packed in self.weights.distinct]
-        try:
-            self.weights.update(update)
-        finally:
-            if places != [(packed.format, packed.data.data_ptr()) for packed in self.weights.distinct]:
-                self._prefill.forget_addresses()
-                for variant in self._variants.values():
-                    variant.link(self.weights)
+        self.weights.update(update)
+        if (places := self._places()) != self._linked:  # an update that failed may have moved some too
+            self._linked = []
+            self._prefill.forget_addresses()
+            for variant in self._variants.values():
+                variant.link(self.weights)
+            self._linked = places
+
+    def _places(self) -> list[tuple[Format, int]]:
+        return [(packed.format, packed.data.data_ptr()) for packed in self.weights.distinct]
 
     @mirrored
     def prefill(self, row: Row, token_ids: Sequence[int]) -> None:
@@ -332,7 +336,7 @@ class KernelBackend(Backend):
     @mirrored
     def _stall(self) -> str | None:
         """Names the earliest task that gave up, if any did: the later ones only waited for it."""
-        stalls = [stall for own in self.group.collect(self.variant.stalls()) for stall in own]
+        stalls = [stall for own in self.group.collect(self.variant.stalls(), list[Stall]) for stall in own]
         if not stalls:
             return None
         step, _, _, rank, worker, task = min(stalls)

@@ -35,7 +35,7 @@ class BaseLLM:
     """A model loaded for generation. Dropping it stops its engine and frees its memory.
 
     Args:
-        model: A Hugging Face hub id or a folder.
+        model: A Hugging Face hub id or a folder, of a model or a LoRA adapter.
         device: "auto", "cuda", "cuda:N", "cpu", or "emulator" for the CUDA source on the CPU.
             With several ranks, also a list such as "cuda:2,cuda:3".
         tensor_parallel_size: The ranks that the model is split over, each with a GPU of its own.
@@ -105,7 +105,7 @@ class BaseLLM:
         ]
         place = torch.device(choice.device)
         self.max_model_len, pages = size_pool(models, limits, place)
-        self._requests = RequestBuilder(checkpoint, self._tokenizer, self.max_model_len)
+        self._builder = RequestBuilder(checkpoint, self._tokenizer, self.max_model_len)
         pool, pacing = PagePool(pages, enable_prefix_caching), Pacing.of(models[0].spec, place)
         with ExitStack() as unless_loaded:
             # Tensors made in the caller's inference mode could not be written on the engine's thread.
@@ -130,6 +130,11 @@ class BaseLLM:
 
     def stats(self) -> Stats:
         return self._worker.stats()
+
+    @property
+    def _requests(self) -> RequestBuilder:
+        self._worker.check_process()  # in a forked child, even making a request may wait on a lost thread
+        return self._builder
 
     @property
     def _rank_failure(self) -> str | None:

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Generator, Mapping, Sequence
+from concurrent.futures import wait
 from contextlib import closing
 from functools import partial
 from queue import SimpleQueue
@@ -11,10 +12,10 @@ import torch
 from tqdm.auto import tqdm
 
 from legato.backends.protocol import Row
-from legato.backends.ranks.updates import in_portions
 from legato.engine.base import BaseLLM
 from legato.engine.events import ErrorEvent, FinishEvent, PromptEvent, TokenEvent
 from legato.engine.job import Job, Letter
+from legato.engine.memory import explain_out_of_memory
 from legato.engine.messages import Conversation, Tools
 from legato.engine.outputs import CompletionOutput, RequestOutput, TextPiece
 from legato.engine.params import SamplingParams
@@ -39,7 +40,10 @@ class LLM(BaseLLM):
         *,
         use_tqdm: _UseTqdm = True,
     ) -> list[RequestOutput]:
-        """Continue each prompt: a string, or {"prompt_token_ids": [...]}. All are checked before any runs."""
+        """Continue each prompt: a string, {"prompt": text} or {"prompt_token_ids": [...]}.
+
+        A dict may also hold a "cache_salt". All prompts are checked before any runs.
+        """
         batch = prompts if isinstance(prompts, list | tuple) else [prompts]
         requests = [self._requests.from_prompt(*pair) for pair in _pair_up(batch, sampling_params)]
         return self._complete(requests, use_tqdm)
@@ -95,18 +99,22 @@ class LLM(BaseLLM):
     def update_weights(self, named_tensors: NamedTensors) -> None:
         """Overwrite weights, by their names in the checkpoint, and clear the prefix cache.
 
-        It happens between two tokens. Unfinished requests go on, from KV computed anew.
+        It happens between two tokens. Unfinished requests go on, from KV computed anew. If a write fails,
+        it raises DeviceError, and nothing is served until updates have rewritten all that this one named.
         """
-        scheduler, checked = self._worker.scheduler, checked_update(self._checkpoint, named_tensors)
-
-        def update() -> None:
-            scheduler.forget_kv()  # first, in case the update fails halfway
-            for portion in in_portions(checked, scheduler.backend.group):
-                scheduler.backend.update_weights(portion)
-
+        self._worker.check_process()
+        with explain_out_of_memory("collecting the new weights"):
+            update, abandoned = checked_update(self._checkpoint, named_tensors), threading.Event()
         if self._backend.device.type == "cuda":
             torch.cuda.current_stream(self._backend.device).synchronize()  # the engine's stream is another
-        self._worker.call(update).result()
+        try:
+            done = self._worker.update_weights(update, abandoned)
+            try:
+                done.result()
+            finally:
+                wait([done])  # on Ctrl-C too, or the caller might free the tensors while they are read
+        finally:
+            abandoned.set()
 
     def _events(self, requests: Sequence[Request]) -> Generator[Letter, None, None]:
         """Run the requests, and yield each event with its request's index. An error ends them all."""
@@ -121,6 +129,7 @@ class LLM(BaseLLM):
                         raise event.error
                     choices_left -= isinstance(event, FinishEvent)
                     yield index, event
+                    self._worker.check_process()  # the reader may have forked meanwhile
         finally:
             self._worker.cancel(jobs)
 
@@ -177,10 +186,10 @@ def _blank_result(request: Request) -> RequestOutput:
 def _extend(output: CompletionOutput, event: TokenEvent) -> None:
     output.text += event.text
     output.token_ids.append(event.token_id)
-    if event.logprobs:
+    if logprobs := event.logprobs:
         output.logprobs = output.logprobs or []
-        output.logprobs.append(event.logprobs)
-        output.cumulative_logprob = (output.cumulative_logprob or 0) + event.logprobs[event.token_id].logprob
+        output.logprobs.append(logprobs)
+        output.cumulative_logprob = (output.cumulative_logprob or 0) + logprobs[event.token_id].logprob
 
 
 def _teacher_force(

@@ -1,8 +1,9 @@
 """The thread that owns the backend, and the ways in which other threads reach it."""
 
 import logging
+import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import nullcontext
 from functools import partial
@@ -11,12 +12,14 @@ from typing import TypeVar
 
 import torch
 
+from legato.backends.ranks.updates import update_every_rank
+from legato.checkpoint.values import some
 from legato.engine.decoder import trial_run
 from legato.engine.events import Stats
 from legato.engine.job import Job
 from legato.engine.memory import explain_out_of_memory
 from legato.engine.scheduler import Scheduler
-from legato.errors import EngineClosedError, InputError, LegatoError, QueueFullError
+from legato.errors import DeviceError, EngineClosedError, InputError, LegatoError, QueueFullError
 
 _log = logging.getLogger("legato")
 
@@ -37,6 +40,8 @@ class Worker:
         self._gate = threading.RLock()  # no work enters the inbox once there is a refusal
         self._refusal: str | None = None
         self._closed = False
+        self._pid = os.getpid()
+        self._spoiled: frozenset[str] = frozenset()  # weights that a failed update left old, new or torn
         self._submitted = 0
         self._ended: Future[None] = Future()
         self._ended.set_running_or_notify_cancel()  # so that no waiter can cancel it
@@ -48,7 +53,7 @@ class Worker:
 
     def submit(self, jobs: Sequence[Job], max_waiting_seqs: int | None = None) -> None:
         count = sum(job.request.params.n for job in jobs)
-        with self._gate:
+        with self._entering():
             self.check_health()
             if max_waiting_seqs is not None:
                 self._check_room(count, self.scheduler.max_num_seqs + max_waiting_seqs)
@@ -64,13 +69,21 @@ class Worker:
 
     def call(self, work: Callable[[], _Result]) -> "Future[_Result]":
         """Run `work` on the engine's thread, between launches."""
-        future: Future[_Result] = Future()
-        with self._gate:
-            self.check_health()
-            self._inbox.put(partial(self._answer, work, future))
-        return future
+
+        def on_whole_model() -> _Result:
+            self._check_weights()
+            return work()
+
+        return self._post(on_whole_model)
+
+    def update_weights(
+        self, update: Mapping[str, torch.Tensor], abandoned: threading.Event
+    ) -> "Future[None]":
+        """Write a `checked_update`. Its tensors are not to be trusted once their owner has `abandoned` it."""
+        return self._post(partial(self._update_weights, update, abandoned))
 
     def stats(self) -> Stats:
+        self.check_process()
         scheduler, totals = self.scheduler, self.scheduler.totals
         running = len(scheduler.running)
         return Stats(
@@ -87,8 +100,15 @@ class Worker:
         )
 
     def check_health(self) -> None:
-        if self._refusal:
-            raise EngineClosedError(self._refusal)
+        self._check_open()
+        self._check_weights()
+
+    def check_process(self) -> None:
+        if os.getpid() != self._pid:
+            raise EngineClosedError(
+                f"this LLM was made in process {self._pid} and inherited through fork, which does not copy "
+                "its engine; make the LLM in the process that uses it, and start that with the spawn method"
+            )
 
     def drain(self) -> "Future[None]":
         """Refuse new work. The thread ends when the rest is done."""
@@ -96,6 +116,8 @@ class Worker:
         return self._ended
 
     def close(self) -> None:
+        if os.getpid() != self._pid:  # a forked child runs the finalizer too
+            return
         self._refuse("the engine is closed", at_once=True)
         if threading.current_thread() is self._thread:
             return
@@ -111,6 +133,46 @@ class Worker:
             scheduler.decoder.prepare(scheduler.max_num_seqs, pages)
             trial_run(scheduler.backend, pages)
 
+    def _entering(self) -> "threading.RLock":
+        self.check_process()  # first: in a forked child, the gate may be held for ever
+        return self._gate
+
+    def _post(self, work: Callable[[], _Result]) -> "Future[_Result]":
+        future: Future[_Result] = Future()
+        with self._entering():
+            self._check_open()
+            self._inbox.put(partial(self._answer, work, future))
+        return future
+
+    def _update_weights(self, update: Mapping[str, torch.Tensor], abandoned: threading.Event) -> None:
+        if abandoned.is_set():
+            return
+        self.scheduler.forget_kv()
+        try:
+            with explain_out_of_memory("updating the weights"):
+                update_every_rank(self.scheduler.backend, update)
+            if abandoned.is_set():
+                raise InputError("its caller was interrupted")
+        except BaseException as error:
+            self._spoiled = self._spoiled.union(update)
+            raise DeviceError(f"{str(error) or repr(error)}; {self._describe_spoiled()}") from error
+        self._spoiled = self._spoiled.difference(update)
+
+    def _describe_spoiled(self) -> str:
+        return (
+            "a weight update failed half way, so nothing is served until update_weights has rewritten "
+            f"all that it was given; still to come: {some(sorted(self._spoiled))}"
+        )
+
+    def _check_weights(self) -> None:
+        if self._spoiled:
+            raise EngineClosedError(self._describe_spoiled())
+
+    def _check_open(self) -> None:
+        self.check_process()
+        if self._refusal:
+            raise EngineClosedError(self._refusal)
+
     def _check_room(self, count: int, capacity: int) -> None:
         if count > capacity:
             raise InputError(f"n is {count}, and the engine holds at most {capacity} sequences")
@@ -118,13 +180,13 @@ class Worker:
             raise QueueFullError(f"the queue is full: {held} sequences are running or waiting, of {capacity}")
 
     def _refuse(self, reason: str, at_once: bool = False) -> None:
-        with self._gate:
+        with self._entering():
             if not self._closed:
                 self._refusal, self._closed = reason, at_once
             _wake(self._inbox)
 
     def _run(self) -> None:
-        scheduler, device = self.scheduler, self.scheduler.backend.device
+        device = self.scheduler.backend.device
         try:
             with torch.no_grad(), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
                 self._serve()
@@ -134,8 +196,7 @@ class Worker:
         finally:
             while not self._inbox.empty():
                 self._inbox.get()()
-            scheduler.fail([*scheduler.running, *scheduler.waiting], EngineClosedError(self._refusal))
-            scheduler.outbox.send()
+            self._fail_all(self._refusal)
             try:
                 self._group.close()
             finally:
@@ -147,12 +208,19 @@ class Worker:
             draining = self._refusal is not None  # read first: by then, all accepted work is in the inbox
             if self._has_mail():
                 self._inbox.get()()
+            elif self.scheduler.busy and self._spoiled:
+                self._fail_all(self._describe_spoiled())
             elif self.scheduler.busy:
                 self._step()
             elif draining:
                 return
             else:
                 self._inbox.get()()
+
+    def _fail_all(self, cause: str | None) -> None:
+        scheduler = self.scheduler
+        scheduler.fail([*scheduler.running, *scheduler.waiting], EngineClosedError(cause))
+        scheduler.outbox.send()
 
     def _has_mail(self) -> bool:
         return not self._inbox.empty()
@@ -173,7 +241,7 @@ class Worker:
     def _answer(self, work: Callable[[], _Result], future: "Future[_Result]") -> None:
         try:
             if self._closed:
-                self.check_health()
+                self._check_open()
             with explain_out_of_memory("running the model"):
                 future.set_result(work())
         except Exception as error:

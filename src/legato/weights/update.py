@@ -7,7 +7,7 @@ from torch import Tensor
 
 from legato.checkpoint.checkpoint import Checkpoint
 from legato.checkpoint.fp8 import Fp8Tensor
-from legato.checkpoint.naming import DERIVED_SUFFIX, EMBEDDING_KEY, HEAD_KEY, Bundle
+from legato.checkpoint.naming import DERIVED_SUFFIX, EMBEDDING_KEY, HEAD_KEY, Bundle, full_key
 from legato.checkpoint.quantized import quantizing
 from legato.checkpoint.slicing import sliced
 from legato.errors import InputError
@@ -15,6 +15,7 @@ from legato.errors import InputError
 NamedTensors = Iterable[tuple[str, Tensor]] | Mapping[str, Tensor]
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_AT_HAND = (list, tuple, type({}.items()))  # no code of the caller's runs between their items
 
 
 class UpdateSource:
@@ -46,13 +47,16 @@ class UpdateSource:
 
 
 def checked_update(checkpoint: Checkpoint, named_tensors: NamedTensors) -> dict[str, Tensor]:
-    """Views of the new values, under the names of `ModelSpec.tensor_shapes()`.
+    """The new values, under the names of `ModelSpec.tensor_shapes()`.
 
-    It exhausts an iterator, which therefore must not reuse one buffer for several tensors.
+    Those of a dict or a list are views. An iterator may overwrite or free a tensor as soon as it is asked
+    for the next, in ways that torch does not record, so its tensors are copied to the host as they come.
     """
+    pairs = named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors
     values: dict[str, Tensor] = {}
     keys: dict[str, str] = {}
-    for key, tensor in _collected(named_tensors):
+    starts: dict[tuple[torch.device, int], str] = {}
+    for key, tensor in _checked_pairs(pairs):
         if key.endswith(DERIVED_SUFFIX):
             continue
         tied = key == HEAD_KEY and checkpoint.spec.tied_head
@@ -63,39 +67,26 @@ def checked_update(checkpoint: Checkpoint, named_tensors: NamedTensors) -> dict[
                 f"names are those of its transformers state dict, such as {EMBEDDING_KEY!r}"
             )
         _check_tensor(key, tensor, bundle.shape)
-        for name, part in zip(bundle.names, _parts(tensor.detach(), bundle), strict=True):
+        tensor = tensor.detach()
+        if isinstance(pairs, _AT_HAND) and type(tensor) is Tensor:  # a subclass may fail when it is read
+            _check_reuse(starts.setdefault((tensor.device, tensor.data_ptr()), key), key, tensor)
+        else:
+            tensor = torch.empty(bundle.shape, dtype=torch.bfloat16, device="cpu").copy_(tensor)
+        for name, part in zip(bundle.names, _parts(tensor, bundle), strict=True):
             if name in values:
                 _check_repeat(keys[name], values[name], key, part)
             values[name], keys[name] = part, key
     return values
 
 
-def _collected(named_tensors: NamedTensors) -> list[tuple[str, Tensor]]:
-    """Every pair, unless a tensor changed while the later ones were being made."""
-    received = [(key, tensor, _version(tensor)) for key, tensor in _pairs(named_tensors)]
-    for key, tensor, version in received:
-        if _version(tensor) != version:
-            raise InputError(
-                f"{key} was overwritten before it could be used; give each tensor its own memory, "
-                "or update the weights in several calls"
-            )
-    return [(key, tensor) for key, tensor, _ in received]
-
-
-def _version(tensor: Tensor) -> int | None:
-    """torch counts the in-place writes to any tensor that was not made in inference mode."""
-    return None if tensor.is_inference() else tensor._version
-
-
-def _pairs(named_tensors: NamedTensors) -> Iterable[tuple[str, Tensor]]:
-    pairs: object = named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors
+def _checked_pairs(pairs: object) -> Iterable[tuple[str, Tensor]]:
     wanted = "named_tensors must be a mapping from names to tensors, or (name, tensor) pairs"
     if not isinstance(pairs, Iterable):
         raise InputError(f"{wanted}, not a {type(pairs).__name__}")
     for pair in pairs:
         match pair:
             case (str() as key, Tensor() as tensor):
-                yield key, tensor
+                yield full_key(key), tensor
             case (str() as key, other):
                 raise InputError(f"{key} must be a torch tensor, not a {type(other).__name__}")
             case _:
@@ -113,6 +104,22 @@ def _check_tensor(key: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
         raise InputError(f"{key} is a distributed tensor; pass its full_tensor()")
     if tensor.shape != shape:
         raise InputError(f"{key} has shape {tuple(tensor.shape)}, but the model's has {shape}")
+    last = tensor.storage_offset() + sum(
+        (size - 1) * step for size, step in zip(shape, tensor.stride(), strict=True)
+    )
+    if tensor.untyped_storage().nbytes() <= last * tensor.itemsize:
+        raise InputError(f"the memory of {key} has been freed, as FSDP does; pass it while it is gathered")
+
+
+def _check_reuse(first_key: str, key: str, tensor: Tensor) -> None:
+    """A dict filled through one buffer holds only the last values. Inference mode counts no writes."""
+    if first_key == key or {first_key, key} == {EMBEDDING_KEY, HEAD_KEY}:
+        return
+    if tensor.is_inference() or tensor._version:
+        raise InputError(
+            f"{first_key} and {key} lie in one buffer, so the first may have been overwritten; "
+            "clone each tensor, or pass the iterator that fills the buffer"
+        )
 
 
 def _parts(tensor: Tensor, bundle: Bundle) -> list[Tensor]:
