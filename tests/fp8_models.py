@@ -27,6 +27,11 @@ def compressed_tensors(strategy, format="float-quantized", **weights):
     }
 
 
+def modelopt(algorithm):
+    """A quantization_config as NVIDIA's ModelOpt writes it, less what it repeats under config_groups."""
+    return {"quant_method": "modelopt", "quant_algo": algorithm, "ignore": ["lm_head", "model.layers.*.gate"]}
+
+
 _QWEN = {
     "quant_method": "fp8",
     "fmt": "e4m3",
@@ -47,6 +52,9 @@ KINDS = {
         compressed_tensors("block", block_structure=[128, 128]),
     ),
     "AutoFP8": ("scalar", "_scale", torch.float32, _AUTO_FP8),
+    "ModelOpt": ("scalar", "_scale", torch.float32, modelopt("FP8")),
+    "ModelOpt channel": ("flat channel", "_scale", torch.float32, modelopt("FP8_PER_CHANNEL_PER_TOKEN")),
+    "ModelOpt blocks": ("4-D block", "_scale", torch.float32, modelopt("FP8_PB_WO")),
     "undeclared": ("block", "_scale_inv", torch.float32, None),
 }
 
@@ -79,7 +87,9 @@ def save_fp8(bf16_folder, target_folder, kind, *, exact_folder=None, kept=_KEPT)
 def _quantize(matrix, unit, dtype, chance):
     """The codes, scales and exact values. Neighbouring scales differ widely, so that a mix-up shows."""
     rows, columns = matrix.shape
-    height, width = {"block": (_BLOCK, _BLOCK), "channel": (1, columns)}.get(unit, (rows, columns))
+    height, width = {"block": (_BLOCK, _BLOCK), "channel": (1, columns)}.get(
+        unit.split()[-1], (rows, columns)
+    )
     codes, exact = torch.empty(rows, columns, dtype=torch.float8_e4m3fn), torch.empty(rows, columns)
     scales = (1 + 7 * torch.rand(-(-rows // height), -(-columns // width), generator=chance)).to(dtype)
     scales *= matrix.abs().max().float() / 440
@@ -89,7 +99,8 @@ def _quantize(matrix, unit, dtype, chance):
             scale = scales[row, column].item()
             codes[part] = (matrix[part].float() / scale).clamp(-448, 448).to(codes.dtype)
             exact[part] = codes[part].float() * scale
-    return codes, scales.reshape({"tensor": (1,), "scalar": ()}.get(unit, scales.shape)), exact
+    shapes = {"tensor": (1,), "scalar": (), "flat channel": (-1,), "4-D block": (len(scales), 1, -1, 1)}
+    return codes, scales.reshape(shapes.get(unit, scales.shape)), exact
 
 
 def _save(source, folder, tensors, declaration):

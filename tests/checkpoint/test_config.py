@@ -236,8 +236,8 @@ def test_yarn_works_whether_or_not_a_family_states_its_head_dim(opened, name):
         ("qwen3-moe", {"quantization_config": {"quant_method": "mxfp8"}}, r"\(mxfp8\)"),
         (
             "qwen3-moe",
-            {"quantization_config": {"quant_algo": "FP8", "ignore": ["lm_head"]}},
-            "quant_algo FP8",
+            {"quantization_config": {"quant_algo": "NVFP4", "ignore": ["lm_head"]}},
+            "quant_algo NVFP4",
         ),
         ("mixtral", {"quantization_config": {"ignore": ["lm_head"]}}, r"weights \(of an unknown kind\)"),
         ("granite-moe", {"model_type": "granitemoeshared"}, "'granitemoeshared' are not supported"),

@@ -67,7 +67,7 @@ def assert_exact(folder, exact_folder):
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_layout_gives_code_times_scale(kind, saved, monkeypatch, caplog):
     monkeypatch.setattr(slicing, "SLICE_ELEMENTS", 10_000)  # so that runs end within blocks
-    checkpoint, by_blocks = assert_exact(*saved("llama-biases", kind)), KINDS[kind][0] == "block"
+    checkpoint, by_blocks = assert_exact(*saved("llama-biases", kind)), "block" in KINDS[kind][0]
     assert (checkpoint.quantization, roles(checkpoint)) == ("fp8", PROJECTIONS)
     assert checkpoint.fp8_scaling is (Scaling.BLOCKS if by_blocks else Scaling.ROWS)
     codes, scales = whole(checkpoint, "layers.1.down")
@@ -75,7 +75,9 @@ def test_each_layout_gives_code_times_scale(kind, saved, monkeypatch, caplog):
     assert (scales.dtype, scales.shape) == (torch.float32, (202, 3 if by_blocks else 1))
     assert max(run.codes.numel() for run in checkpoint.fp8_slices("layers.1.down", CPU)) <= 10_000
     notices = [record.getMessage() for record in caplog.records if record.name == "legato"]
-    assert ["are ignored" in notice for notice in notices] == [True] * (kind in ("tensor", "AutoFP8"))
+    assert ["are ignored" in notice for notice in notices] == [True] * (
+        kind in ("tensor", "AutoFP8", "ModelOpt")
+    )
 
 
 @pytest.mark.parametrize(

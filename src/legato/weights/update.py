@@ -104,10 +104,8 @@ def _check_tensor(key: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
         raise InputError(f"{key} is a distributed tensor; pass its full_tensor()")
     if tensor.shape != shape:
         raise InputError(f"{key} has shape {tuple(tensor.shape)}, but the model's has {shape}")
-    last = tensor.storage_offset() + sum(
-        (size - 1) * step for size, step in zip(shape, tensor.stride(), strict=True)
-    )
-    if tensor.untyped_storage().nbytes() <= last * tensor.itemsize:
+    span = 1 + sum((size - 1) * step for size, step in zip(shape, tensor.stride(), strict=True))
+    if tensor.untyped_storage().nbytes() < (tensor.storage_offset() + span) * tensor.itemsize:
         raise InputError(f"the memory of {key} has been freed, as FSDP does; pass it while it is gathered")
 
 
