@@ -5,6 +5,7 @@ import secrets
 from dataclasses import dataclass
 
 from legato.engine.events import FinishEvent, TokenEvent
+from legato.engine.schema import Schema
 from legato.server.errors import ApiError
 from legato.server.openai_api.chat_body import ChatBody
 from legato.server.openai_api.logprobs import chat_logprobs
@@ -13,7 +14,8 @@ from legato.server.openai_api.tool_choice import ToolChoice, tool_choice
 from legato.server.openai_api.translation import Json, OpenAiTranslation
 from legato.server.parsing.call_schema import call_schema
 from legato.server.parsing.markup import Markup
-from legato.server.parsing.parser import Parsed, ReplyParser, Thinking
+from legato.server.parsing.parameters import Parameters
+from legato.server.parsing.parser import Parsed, ReplyParser
 from legato.server.parsing.tool_formats import BARE_LIST, ToolCall, ToolFormat
 from legato.server.service import Service
 
@@ -53,8 +55,9 @@ class ChatTranslation(OpenAiTranslation):
             chat_template_kwargs=template_variables(body, markup, structured=schema is not None),
         )
         super().__init__(body, model, [request])
-        thinking = markup.thinking_after(request.prompt or "") if schema is None else Thinking.NEVER
-        self._choices = [_Choice(ReplyParser(thinking, tool_format, allowed.tools)) for _ in range(body.n)]
+        thinking = None if schema else markup.thinking_after(request.prompt or "", body.messages, {})
+        known = {name: Parameters(Schema(each)) for name, each in allowed.tools.items()}
+        self._choices = [_Choice(ReplyParser(thinking, tool_format, known)) for _ in range(body.n)]
         self._hidden = hidden or {}
         self._token_bytes = service.llm.token_bytes
 

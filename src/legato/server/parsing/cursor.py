@@ -1,19 +1,23 @@
 """Lets a parser be written as if it had the whole text.
 
 A method that may need more text is a generator, which pauses until that text has come. It decides nothing
-before then, so the result cannot depend on how the text was split.
+before then, so the result cannot depend on how the text was split. It pauses with at most a part of a marker
+unread, so a piece costs the same however much came before it.
 """
 
-import json
+import io
+import math
 import re
-from collections.abc import Callable, Generator, Sequence
-from typing import Any, TypeAlias, TypeVar
+from collections.abc import Callable, Generator
+from functools import cache
+from typing import TypeAlias, TypeVar
 
 _Result = TypeVar("_Result")
 Reading: TypeAlias = Generator[None, None, _Result]
 
-_JSON_STRUCTURE = re.compile(r'[][{}"]')
-_STRING_STRUCTURE = re.compile(r'["\\]')
+MAX_LOOKAHEAD = 2**14  # the characters of a reply, in all, that may be read again to settle where a call ends
+
+_SPACE = re.compile(r"\s*", re.ASCII)  # as the engine counts it before the thinking opens
 
 
 class MalformedError(Exception):
@@ -22,110 +26,105 @@ class MalformedError(Exception):
 
 class Cursor:
     def __init__(self) -> None:
-        self.text = ""
         self.at = 0
         self.ended = False
+        self.lookahead_left = MAX_LOOKAHEAD
+        self._whole = io.StringIO(newline="")
+        self._window = ""  # the end of the text, from `_start` on
+        self._start = 0
 
-    def skip_space(self) -> Reading[None]:
-        while (yield from self._has(1)) and self.text[self.at].isspace():
-            self.at += 1
+    def add(self, text: str, last: bool) -> None:
+        self._whole.seek(0, io.SEEK_END)
+        self._whole.write(text)
+        self._window, self._start = self._window[self.at - self._start :] + text, self.at
+        self.ended = last
+
+    def between(self, start: int, end: int) -> str:
+        self._whole.seek(start)
+        return self._whole.read(end - start)
+
+    def back_to(self, at: int) -> None:
+        if at < self._start:
+            self._window, self._start = self.between(at, self._start) + self._window, at
+        self.at = at
+
+    def peek(self) -> Reading[str]:
+        """The next character, or "" at the end."""
+        while self.at - self._start == len(self._window) and not self.ended:
+            yield
+        return self._ahead(1)
+
+    def take(self, count: int) -> Reading[str]:
+        while len(text := self._ahead(count)) < count and not self.ended:
+            yield
+        self.at += len(text)
+        return text
+
+    def read_run(self, run: re.Pattern[str]) -> Reading[str]:
+        """`run` is a class of characters with a star."""
+        start = self.at
+        while found := run.match(self._window, self.at - self._start):
+            self.at = self._start + found.end()
+            if found.end() < len(self._window) or self.ended:
+                break
+            yield
+        return self.between(start, self.at)
 
     def sees(self, marker: str) -> Reading[bool]:
-        while not self.ended and len(self.text) - self.at < len(marker):
-            if not marker.startswith(self.text[self.at :]):
-                return False
+        while (text := self._ahead(len(marker))) != marker and marker.startswith(text) and not self.ended:
             yield
-        return self.text.startswith(marker, self.at)
+        return text == marker
+
+    def next_is(self, *markers: str) -> Reading[bool]:
+        """Whether a marker follows any space, where "" stands for the end. The cursor stays."""
+        start = self.at
+        yield from self.read_run(_SPACE)
+        found = False
+        for marker in markers:
+            found = found or ((yield from self.sees(marker)) if marker else not (yield from self.peek()))
+        self.back_to(start)
+        return found
 
     def accept(self, marker: str) -> Reading[bool]:
         """Step over any space and `marker`, or else stay."""
         start = self.at
-        yield from self.skip_space()
+        yield from self.read_run(_SPACE)
         found = yield from self.sees(marker)
-        self.at = self.at + len(marker) if found else start
+        self.back_to(self.at + len(marker) if found else start)
         return found
 
     def expect(self, marker: str) -> Reading[None]:
         if not (yield from self.accept(marker)):
             raise MalformedError
 
-    def read_until(self, marker: str) -> Reading[str]:
-        """The text before `marker`, which is stepped over too."""
-        start = self.at
-        while (end := self.text.find(marker, self.at)) < 0:
-            if self.ended:
-                raise MalformedError
-            self.at = max(start, len(self.text) - len(marker))
-            yield
-        self.at = end + len(marker)
-        return self.text[start:end]
+    def find(
+        self, markers: tuple[str, ...], emit: Callable[[str], None] | None = None, limit: float = math.inf
+    ) -> Reading[str]:
+        """Stop before the next marker, and return it; or "" at the end of the text, or once past `limit`.
 
-    def read_object(self) -> Reading[dict[str, Any]]:
-        """A JSON object. It is read by its brackets, since its strings may hold any marker."""
-        yield from self.expect("{")
-        start, depth = self.at - 1, 1
-        while depth:
-            found = yield from self._next(_JSON_STRUCTURE)
-            if found == '"':
-                yield from self._skip_string()
-            else:
-                depth += 1 if found in "[{" else -1
-        return dict(load_json(self.text[start : self.at]))
-
-    def pass_on(self, emit: Callable[[str], None], markers: Sequence[str]) -> Reading[str | None]:
-        """Emit text as it comes, up to the first marker; return that marker, or None at the end.
-
-        The cursor stays before the marker and any space that leads up to it.
+        The text on the way goes to `emit` as soon as it cannot be a part of a marker.
         """
         while True:
-            text = self.text[self.at :]
-            found = [(text.find(marker), marker) for marker in markers if marker in text]
-            end, marker = min(found) if found else (len(text), None)
-            if marker is None and not self.ended:
-                end = _start_of_unfinished(text, markers)
-            if marker or (markers and not self.ended):
-                end = len(text[:end].rstrip())
-            emit(text[:end])
-            self.text, self.at = text[end:], 0
-            if marker or self.ended:
-                return marker
+            start = self.at - self._start
+            found = _pattern(markers, self.ended).search(self._window, start)
+            end = found.start() if found else len(self._window)
+            self.at = self._start + end
+            if emit and end > start:
+                emit(self._window[start:end])
+            if self.at > limit or (self.ended and not found):
+                return ""
+            if found and found[0] in markers:
+                return found[0]
             yield
 
-    def _has(self, count: int) -> Reading[bool]:
-        while len(self.text) - self.at < count and not self.ended:
-            yield
-        return len(self.text) - self.at >= count
-
-    def _next(self, pattern: re.Pattern[str]) -> Reading[str]:
-        while not (found := pattern.search(self.text, self.at)):
-            self.at = len(self.text)
-            if not (yield from self._has(1)):
-                raise MalformedError
-        self.at = found.end()
-        return found[0]
-
-    def _skip_string(self) -> Reading[None]:
-        while (yield from self._next(_STRING_STRUCTURE)) == "\\":
-            if not (yield from self._has(1)):
-                raise MalformedError
-            self.at += 1
+    def _ahead(self, count: int) -> str:
+        start = self.at - self._start
+        return self._window[start : start + count]
 
 
-def load_json(text: str) -> Any:
-    """The value of `text`, if it can be written as JSON in UTF-8 again. Line breaks in strings are let by."""
-    try:
-        value = json.loads(text, strict=False)
-        json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
-    except (ValueError, RecursionError):
-        raise MalformedError from None
-    return value
-
-
-def _start_of_unfinished(text: str, markers: Sequence[str]) -> int:
-    """Where the tail begins that may yet grow into a marker."""
-    start = len(text)
-    for marker in markers:
-        at = text.rfind(marker[0])  # no marker repeats its first character
-        if at >= 0 and marker.startswith(text[at:]):
-            start = min(start, at)
-    return start
+@cache
+def _pattern(markers: tuple[str, ...], ended: bool) -> re.Pattern[str]:
+    """Matches a marker, or a tail that may yet grow into one."""
+    tails = () if ended else {marker[:size] for marker in markers for size in range(1, len(marker))}
+    options = [*map(re.escape, markers), *(rf"{re.escape(tail)}\Z" for tail in tails)]
+    return re.compile("|".join(options) or r"\A(?!)")

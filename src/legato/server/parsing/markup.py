@@ -1,21 +1,42 @@
-"""What one model's replies may hold besides plain text."""
+"""What one model's replies may hold besides plain text, as its chat template tells."""
 
-import json
+import os
 from collections.abc import Mapping
+from dataclasses import replace
+from difflib import SequenceMatcher
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from legato.server.parsing.cursor import MalformedError, load_json
-from legato.server.parsing.parser import THINK_CLOSER, THINK_OPENER, Thinking
-from legato.server.parsing.tool_formats import TOOL_FORMATS
+from legato.engine.messages import Conversation, normalise
+from legato.engine.schema import Schema
+from legato.engine.thinking import Thinking
+from legato.server.parsing.parameters import Parameters
+from legato.server.parsing.parser import ReplyParser
+from legato.server.parsing.tool_formats import TOOL_FORMATS, ToolCall, ToolFormat
 
-# The first text that a chat template holds names its format. Qwen's XML has Hermes's tags around it.
-_TELLTALES = {
-    "<parameter=": "qwen3_xml",
-    "<|tool_call|>": "granite",
-    "<tool_call>": "hermes",
-    "ipython": "llama3_json",
+_THINKING = {"qwen3": Thinking(), "mistral": Thinking("[THINK]", "[/THINK]")}
+
+_QUESTION = {"role": "user", "content": "Is it raining?"}
+_CALL = ToolCall("probe_weather", {"city": "Valparaiso", "days": 3})
+_PARAMETERS = {
+    "type": "object",
+    "properties": {
+        "city": {"type": "string", "description": "Where"},
+        "days": {"type": "integer", "description": "How long"},
+    },
+    "required": ["city", "days"],
+}
+_TOOL = {
+    "type": "function",
+    "function": {"name": _CALL.name, "description": "Rain", "parameters": _PARAMETERS},
+}
+_CALLING = {
+    "role": "assistant",
+    "content": "",
+    "tool_calls": [
+        {"id": "abcdefghi", "type": "function", "function": _CALL._asdict()}
+    ],  # Mistral wants nine
 }
 
 
@@ -25,45 +46,93 @@ class Markup:
     def __init__(
         self, tokenizer: PreTrainedTokenizerBase | None, tool_call_parser: str, reasoning_parser: str
     ) -> None:
-        template = str(tokenizer.chat_template) if tokenizer is not None else ""  # some have several, by name
-        if tool_call_parser == "auto":
-            tool_call_parser = next((name for text, name in _TELLTALES.items() if text in template), "none")
+        self._tokenizer = tokenizer
+        self._thinking = _THINKING.get(reasoning_parser)
+        if reasoning_parser == "auto":
+            template = str(tokenizer and tokenizer.chat_template)  # some have several, by name
+            named = (
+                each for each in _THINKING.values() if each.opener in template or each.closer in template
+            )
+            self._thinking = next(named, None)
+        self.thinks = self._thinking is not None
         self.tool_format = TOOL_FORMATS.get(tool_call_parser)
-        self.thinks = THINK_CLOSER in template if reasoning_parser == "auto" else reasoning_parser != "none"
-        self._template_omits_calls = tool_call_parser == "granite" and "tool_calls" not in template
-        added = tokenizer.added_tokens_decoder if tokenizer is not None else {}
-        self._special = {token_id: token.content for token_id, token in added.items() if token.special}
+        if tool_call_parser == "auto" or self.tool_format:
+            found = self._probe_format()
+            if tool_call_parser == "auto" or (
+                found and self.tool_format and found.read is self.tool_format.read
+            ):
+                self.tool_format = found  # a name leaves it to the template which of its forms is written
 
-    def thinking_after(self, prompt: str) -> Thinking:
-        if not self.thinks:
-            return Thinking.NEVER
-        return Thinking.BEGUN if prompt.rstrip().endswith(THINK_OPENER) else Thinking.MAYBE
+    def markers(self, with_tools: bool) -> frozenset[str]:
+        """What the parser must see, though it may be a special token."""
+        markers = [self._thinking.opener, self._thinking.closer] if self._thinking else []
+        if with_tools and self.tool_format:
+            markers += *self.tool_format.openers, *self.tool_format.closers
+        return frozenset(markers)
 
     def tokens_to_hide(self, with_tools: bool) -> dict[int, str] | None:
-        """None if the engine may skip all special tokens. If some are markers, the others and their text."""
-        markers = {THINK_OPENER, THINK_CLOSER} if self.thinks else set()
-        if with_tools and self.tool_format:
-            markers.update(self.tool_format.openers, self.tool_format.closers)
-        others = {token_id: text for token_id, text in self._special.items() if text not in markers}
-        return others if len(others) < len(self._special) else None
+        added = self._tokenizer.added_tokens_decoder if self._tokenizer is not None else {}
+        special = {token_id: token.content for token_id, token in added.items() if token.special}
+        others = {
+            token_id: text for token_id, text in special.items() if text not in self.markers(with_tools)
+        }
+        return others if len(others) < len(special) else None
+
+    def thinking_after(
+        self, prompt: str, messages: Conversation, variables: Mapping[str, Any]
+    ) -> Thinking | None:
+        """How the reply to `prompt`, the rendering of the other two, may think. None if it no longer can."""
+        if (thinking := self._thinking) is None:
+            return None
+        tags, prompt = (thinking.opener, thinking.closer), prompt.rstrip()
+        (last,) = normalise(messages[-1:])
+        field = variables.get("continue_final_message")
+        said = str(last.get(field if isinstance(field, str) else "content") or "").strip()
+        if field and said:
+            if last["role"] != "assistant" or thinking.closer in said:
+                return None
+            begun = said.startswith(thinking.opener) or prompt.removesuffix(said).rstrip().endswith(
+                thinking.opener
+            )
+            return replace(thinking, begun=True) if begun else None
+        if said.endswith(tags) and prompt.endswith(tags):  # the tag may be the message's own
+            prompt = self._render([_QUESTION], **{**variables, "continue_final_message": False}).rstrip()
+        if prompt.endswith(thinking.closer):
+            return None
+        return replace(thinking, begun=prompt.endswith(thinking.opener))
 
     def keep_calls(self, message: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Granite's template would drop an earlier turn's calls, so they become the text that it wrote."""
-        match message:
-            case {"tool_calls": [_, *_] as calls} if self._template_omits_calls:
-                content = message.get("content") or []
-                parts = content if isinstance(content, list) else [content]
-                written = "<|tool_call|>" + json.dumps(list(map(_as_written, calls)), ensure_ascii=False)
-                return {**message, "content": [*parts, written]}
         return message
 
+    def _probe_format(self) -> ToolFormat | None:
+        """The format that parses what the template writes for a call, or else the one that it asks for."""
+        prompt = self._render([_QUESTION], tools=[_TOOL])
+        turn = self._render([_QUESTION, _CALLING], tools=[_TOOL], add_generation_prompt=False)
+        if _CALL.arguments["city"] not in turn:
+            asked = "".join(prompt.split())
+            return next((each for each in TOOL_FORMATS.values() if each.hint and each.hint in asked), None)
+        header, turn = (text.rpartition(_QUESTION["content"])[2] for text in (prompt, turn))
+        if self._thinking:
+            header = header.partition(self._thinking.opener)[0]
+        reply = turn[len(os.path.commonprefix([header, turn])) :]  # noqa: RUF071 (these are no paths)
+        fitting = [each for each in TOOL_FORMATS.values() if self._parses(each, reply)]
+        # One reader may know several forms, of which the model's own is the one most like the template's.
+        return max(
+            fitting, key=lambda each: SequenceMatcher(None, each.write([_CALL]), reply).ratio(), default=None
+        )
 
-def _as_written(call: object) -> object:
-    match call:
-        case {"function": {"name": name, "arguments": arguments}}:
-            try:
-                value = load_json(arguments or "{}") if isinstance(arguments, str) else arguments
-            except MalformedError:
-                value = arguments  # the engine refuses the message, and says why
-            return {"name": name, "arguments": value}
-    return call
+    def _parses(self, tool_format: ToolFormat, reply: str) -> bool:
+        tools = {_CALL.name: Parameters(Schema(_PARAMETERS))}
+        parsed = ReplyParser(self._thinking, tool_format, tools).feed(reply, last=True)
+        return parsed.calls == [_CALL] and reply.endswith(parsed.content)  # all that is left ends the turn
+
+    def _render(self, messages: list[dict[str, Any]], **options: Any) -> str:
+        if self._tokenizer is None:
+            return ""
+        options = {"add_generation_prompt": True, **options, "tokenize": False}
+        try:
+            return str(self._tokenizer.apply_chat_template(messages, **options))
+        except (
+            Exception
+        ):  # there is no template, or it cannot write this, as a chat that needs it will be told
+            return ""

@@ -2,5 +2,5 @@
 
 from typing import Literal
 
-ToolCallParser = Literal["auto", "none", "hermes", "qwen3_xml", "llama3_json", "granite"]
-ReasoningParser = Literal["auto", "none", "qwen3"]
+ToolCallParser = Literal["auto", "none", "hermes", "qwen3_xml", "llama3_json", "granite", "mistral"]
+ReasoningParser = Literal["auto", "none", "qwen3", "mistral"]

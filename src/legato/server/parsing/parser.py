@@ -1,18 +1,17 @@
 """Splits one choice's text into reasoning, content and tool calls."""
 
+import re
 from dataclasses import dataclass, field
-from enum import Enum, auto
 
+from legato.engine.thinking import Thinking
 from legato.server.parsing.cursor import Cursor, MalformedError, Reading
+from legato.server.parsing.fences import Fences
 from legato.server.parsing.tool_formats import ToolCall, ToolFormat, Tools
 
-THINK_OPENER, THINK_CLOSER = "<think>", "</think>"
-
-
-class Thinking(Enum):
-    NEVER = auto()
-    MAYBE = auto()  # if the reply opens with it
-    BEGUN = auto()  # the prompt has opened it
+_BLANK_LINES = re.compile(r"\A\s*\n")
+# A string that lacks its closing quote runs on to the first quote of the next call.
+_INTO_NEXT_CALL = re.compile(r'\{\s*"\w*\s*\Z')
+_NEXT_CALL_CHARACTERS = 128
 
 
 @dataclass(slots=True)
@@ -23,59 +22,168 @@ class Parsed:
 
 
 class ReplyParser:
-    """Text passes as soon as it cannot be a marker. A call comes whole, or as content if it is malformed."""
+    """Text passes as soon as it cannot be a marker. A call comes whole, or as content if it is malformed.
 
-    def __init__(self, thinking: Thinking, tool_format: ToolFormat | None, tools: Tools) -> None:
-        self._tools = tools
+    With `leading_only`, an answer that does not begin with a call is all content.
+    """
+
+    def __init__(
+        self,
+        thinking: Thinking | None,
+        tool_format: ToolFormat | None,
+        tools: Tools,
+        leading_only: bool = False,
+    ) -> None:
         self._cursor = Cursor()
-        self._parsed = Parsed()
-        self._reading = self._read(thinking, tool_format)
+        self._thought = _Thought(tool_format, tools)
+        self._answer = _Answer(tool_format, tools, leading_only)
+        self._reading = self._read(thinking)
 
     def feed(self, text: str, last: bool = False) -> Parsed:
         """What `text` adds to the reply."""
-        self._cursor.text += text
-        self._cursor.ended = last
-        self._parsed = Parsed()
+        self._cursor.add(text, last)
         next(self._reading, None)
-        return self._parsed
+        calls, self._answer.calls = self._answer.calls, []
+        return Parsed(self._thought.take(), self._answer.take(), calls)
 
-    def _read(self, thinking: Thinking, tool_format: ToolFormat | None) -> Reading[None]:
-        cursor = self._cursor
-        if thinking is not Thinking.NEVER:
-            opened = yield from cursor.accept(THINK_OPENER)
-            if opened or thinking is Thinking.BEGUN:
-                yield from self._read_thought()
-        if tool_format is None:
-            yield from cursor.pass_on(self._add_content, ())
-            return
-        if tool_format.may_open_bare:
-            yield from self._read_calls(tool_format, opener="")
-        while opener := (yield from cursor.pass_on(self._add_content, tool_format.openers)):
-            yield from self._read_calls(tool_format, opener)
+    def _read(self, thinking: Thinking | None) -> Reading[None]:
+        cursor, thought, answer = self._cursor, self._thought, self._answer
+        if thinking and ((yield from cursor.accept(thinking.opener)) or thinking.begun):
+            # As in the engine, the first closer ends the thinking, wherever it stands.
+            closer = yield from cursor.find((thinking.closer,), thought.feed)
+            cursor.at += len(closer)
+            thought.feed("", last=True)
+            answer.calls = thought.finish(closed=bool(closer))
+            answer.after_markup = True
+        yield from cursor.find((), answer.feed)
+        answer.feed("", last=True)
+        answer.finish()
 
-    def _read_thought(self) -> Reading[None]:
-        yield from self._cursor.skip_space()
-        yield from self._cursor.pass_on(self._add_reasoning, (THINK_CLOSER,))
-        yield from self._cursor.accept(THINK_CLOSER)
-        yield from self._cursor.skip_space()
 
-    def _read_calls(self, tool_format: ToolFormat, opener: str) -> Reading[None]:
-        cursor = self._cursor
-        start = cursor.at
-        if opener:
-            yield from cursor.expect(opener)
-        body = cursor.at
+class _Section:
+    """The thinking or the answer, as text and calls."""
+
+    def __init__(self, tool_format: ToolFormat | None, tools: Tools) -> None:
+        self.calls: list[ToolCall] = []
+        self._format, self._tools = tool_format, tools
+        self._cursor, self._fences = Cursor(), Fences()
+        self._ready: list[str] = []
+        self._held: list[str] = []  # the space since the last word, which may turn out to lead to markup
+        self._has_words = False
+        self._reading = self._read()
+
+    def feed(self, text: str, last: bool = False) -> None:
+        self._cursor.add(text, last)
+        next(self._reading, None)
+
+    def take(self) -> str:
+        text, self._ready = "".join(self._ready), []
+        return text
+
+    def _read(self) -> Reading[None]:
+        cursor, tool_format = self._cursor, self._format
+        while tool_format and (opener := (yield from cursor.find(tool_format.openers, self._add_prose))):
+            if self._fences.in_code():
+                self._add_prose((yield from cursor.take(len(opener))))
+            else:
+                yield from self._read_calls(tool_format)
+        yield from cursor.find((), self._add_text)
+
+    def _read_calls(self, tool_format: ToolFormat) -> Reading[bool]:
+        """What fails to be a call is text, and is not searched for calls again."""
+        cursor, start = self._cursor, self._cursor.at
         try:
             calls = yield from tool_format.read(cursor, self._tools)
         except MalformedError:
-            self._add_content(cursor.text[start:body])
-            cursor.at = body
-        else:
-            self._parsed.calls += calls
-            yield from cursor.skip_space()
+            calls = []
+            tail = cursor.between(
+                max(start + 1, cursor.at - _NEXT_CALL_CHARACTERS), max(start + 1, cursor.at)
+            )
+            if (
+                _INTO_NEXT_CALL.search(tail)
+                and (at := max(map(tail.rfind, tool_format.openers), default=-1)) >= 0
+            ):
+                cursor.back_to(cursor.at - len(tail) + at)
+        text = cursor.between(start, cursor.at)
+        if calls and all(call.name in self._tools for call in calls):
+            self._add_calls(calls, text)
+            return True
+        self._add_text(text)
+        self._fences.add(text[:1] + text[len(text.rstrip()) :])  # a fence in its values opens nothing
+        return False
 
-    def _add_reasoning(self, text: str) -> None:
-        self._parsed.reasoning += text
+    def _add_prose(self, text: str) -> None:
+        self._fences.add(text)
+        self._add_text(text)
 
-    def _add_content(self, text: str) -> None:
-        self._parsed.content += text
+    def _add_text(self, text: str) -> None:
+        if words := text.strip():
+            before, _, text = text.partition(words[0])
+            self._ready += self._space("".join(self._held) + before), words
+            self._held, self._has_words, text = [], True, text[len(words) - 1 :]
+        self._held.append(text)
+
+    def _space(self, held: str) -> str:
+        """What to send of the text that was held before a word."""
+        raise NotImplementedError
+
+    def _add_calls(self, calls: list[ToolCall], text: str) -> None:
+        raise NotImplementedError
+
+
+class _Thought(_Section):
+    """A call is only thought about, unless the model forgets to close the block and ends with it."""
+
+    def finish(self, closed: bool) -> list[ToolCall]:
+        if closed or not self.calls:
+            held = self._space("".join(self._held))
+            self._ready.append(held.rstrip() if closed else held)
+        return self.calls
+
+    def _space(self, held: str) -> str:
+        self.calls = []
+        return held if self._has_words else _BLANK_LINES.sub("", held)
+
+    def _add_calls(self, calls: list[ToolCall], text: str) -> None:
+        self.calls += calls
+        self._held.append(text)
+
+
+class _Answer(_Section):
+    def __init__(self, tool_format: ToolFormat | None, tools: Tools, leading_only: bool) -> None:
+        super().__init__(tool_format, tools)
+        self.after_markup = False
+        self._leading_only = leading_only
+        self._space_before_calls = ""
+
+    def finish(self) -> None:
+        if not self.after_markup:
+            self._ready += self._held
+            self._held = []
+
+    def _read(self) -> Reading[None]:
+        if tool_format := self._format:
+            leads = self._leading_only and (yield from self._cursor.next_is(*tool_format.openers))
+            called = (leads or tool_format.may_open_bare) and (yield from self._read_calls(tool_format))
+            if self._leading_only and not called:
+                self._format = None
+        yield from super()._read()
+
+    def _add_text(self, text: str) -> None:
+        super()._add_text(text)
+        if self._format is None:
+            self.finish()  # no call can follow, so no space need wait
+
+    def _space(self, held: str) -> str:
+        """Markup takes the space around it along, but words stay apart and an indent stays."""
+        if not self.after_markup:
+            return held
+        self.after_markup = False
+        if self._has_words:
+            return held or self._space_before_calls or "\n"
+        return "" if held == " " else _BLANK_LINES.sub("", held)
+
+    def _add_calls(self, calls: list[ToolCall], text: str) -> None:
+        self.calls += calls
+        self._space_before_calls, self._held = "".join(self._held), []
+        self.after_markup = True

@@ -1,0 +1,83 @@
+"""Reads the JSON, or Python's spelling of it, in which a model writes arguments."""
+
+import json
+import re
+from typing import Any
+
+from legato.server.parsing.cursor import Cursor, MalformedError, Reading
+
+MAX_DEPTH = 128
+
+_UNQUOTED = re.compile(r"[\w\s,:.+-]*")  # all that stands between strings and brackets
+_IN_STRING = re.compile(r'[^"\\]*')
+_IN_PYTHON_STRING = re.compile(r"""[^"'\\\n]*""")
+_PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
+
+
+def read_json(cursor: Cursor, python: bool = False) -> Reading[Any]:
+    """An object or an array. It is read by its brackets, since its strings may hold any marker.
+
+    It stops where the text cannot go on as JSON, so that a broken call does not swallow the next.
+    """
+    parts: list[str] = []
+    depth, previous = 0, "["
+    while True:
+        unquoted = (yield from cursor.read_run(_UNQUOTED)).strip()
+        if previous in "\"']}" and unquoted[:1] not in ",:":
+            raise MalformedError
+        previous, sign = unquoted[-1:] or previous, (yield from cursor.peek())
+        may_open = previous in "[{,:" and depth < MAX_DEPTH
+        if not sign or sign not in "]}" + ("[{\"'" if python else '[{"') * may_open:
+            raise MalformedError
+        cursor.at += 1
+        if python:
+            unquoted = _respell(unquoted.removesuffix(",") if sign in "]}" else unquoted)
+        parts += unquoted, (yield from _read_string(cursor, sign, python)) if sign in "\"'" else sign
+        depth += (sign in "[{") - (sign in "]}")
+        if depth <= 0:
+            return load_json("".join(parts))
+        previous = sign
+
+
+def load_json(text: str) -> Any:
+    """The value of `text`, if it can be written as JSON in UTF-8 again. Line breaks in strings are let by."""
+    try:
+        value = json.loads(text, strict=False)
+        json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
+    except (ValueError, RecursionError):
+        raise MalformedError from None
+    return value
+
+
+def load_scalar(text: str) -> Any:
+    return load_json(_PYTHON_CONSTANTS.get(text.strip(), text))
+
+
+def _respell(unquoted: str) -> str:
+    for constant, word in _PYTHON_CONSTANTS.items():
+        unquoted = unquoted.replace(constant, word)
+    return unquoted
+
+
+def _read_string(cursor: Cursor, quote: str, python: bool) -> Reading[str]:
+    """What follows an opening quote, as a string of JSON."""
+    parts = ['"']
+    while True:
+        parts.append((yield from cursor.read_run(_IN_PYTHON_STRING if python else _IN_STRING)))
+        sign = yield from cursor.take(1)
+        if sign == quote:
+            return "".join(parts) + '"'
+        if sign in ("", "\n"):
+            raise MalformedError
+        if sign == "\\":
+            sign += yield from cursor.take(1)
+        parts.append((yield from _respell_escape(cursor, sign)) if python else sign)
+
+
+def _respell_escape(cursor: Cursor, sign: str) -> Reading[str]:
+    if digits := {r"\x": 2, r"\U": 8}.get(sign):
+        try:
+            return json.dumps(chr(int((yield from cursor.take(digits)), 16)))[1:-1]
+        except (ValueError, OverflowError):
+            raise MalformedError from None
+    return {'"': r"\"", r"\'": "'"}.get(sign, sign)
