@@ -13,6 +13,7 @@ from contextlib import closing, contextmanager
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from legato.server.access import Access
 from legato.server.lifecycle import Server
 from legato.server.listener import bind
 from legato.server.service import Service
@@ -42,15 +43,15 @@ class Client:
         self.port = port
         self.url = f"http://127.0.0.1:{port}"
 
-    def open(self, path, body=None, headers=None):
+    def open(self, path, body=None, headers=None, method=None):
         """A connection with the request sent, and the response unread."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
         data = json.dumps(body) if isinstance(body, dict) else body
-        connection.request("GET" if body is None else "POST", path, data, headers or {})
+        connection.request(method or ("GET" if body is None else "POST"), path, data, headers or {})
         return connection
 
-    def fetch(self, path, body=None, headers=None):
-        with closing(self.open(path, body, headers)) as connection:
+    def fetch(self, path, body=None, headers=None, method=None):
+        with closing(self.open(path, body, headers, method)) as connection:
             response = connection.getresponse()
             response.body = response.read()
             return response
@@ -82,12 +83,13 @@ class Client:
 
 
 @contextmanager
-def serve_in_thread(llm, wait=True, api_key=None, shutdown_timeout=30, **parsers):
-    server = Server(Service(llm, ["toy", "org/alias"], **parsers), api_key, shutdown_timeout)
+def serve_in_thread(llm, wait=True, access=None, shutdown_timeout=30, **parsers):
+    service = Service(llm, ["toy", "org/alias"], **parsers)
+    server = Server(service, access or Access(), shutdown_timeout)
     ready = threading.Event()
     with bind("127.0.0.1", 0) as listener:
         client = Client(listener.getsockname()[1])
-        client.server = server
+        client.server, client.service = server, service
         thread = threading.Thread(
             target=asyncio.run, args=[server.serve_on(listener, ready.set)], daemon=True
         )

@@ -5,8 +5,7 @@ import signal
 import socket
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing, contextmanager
 from unittest.mock import Mock, patch
 
 import pytest
@@ -15,6 +14,7 @@ from server.puppet import puppet_llm, write_toy
 
 from legato.errors import InputError, KernelError
 from legato.server import limits
+from legato.server.access import Access
 from legato.server.lifecycle import Server
 from legato.server.listener import bind
 from legato.server.service import Service
@@ -57,23 +57,60 @@ def test_a_client_that_does_not_read_holds_no_slot_and_loses_nothing(start):
         assert len(read_events(slow.getresponse().read())) == 8000
 
 
-def test_large_prompts_hold_up_no_small_one(toy, monkeypatch):
-    monkeypatch.setattr("legato.server.service.MAX_LARGE_BODIES", 1)
-    large = {"prompt": "a" * limits.LARGE_BODY_BYTES}
-    entered, release, prepare = threading.Event(), threading.Event(), toy.llm.prompt_request
+@contextmanager
+def held_up(client):
+    """Prompts that begin with "slow" wait in preparation until the block ends. It yields those begun."""
+    begun, release, prepare = [], threading.Event(), client.llm.prompt_request
 
-    def slowly(*arguments):
-        entered.set()
-        release.wait(30)
-        return prepare(*arguments)
+    def slowly(prompt, *arguments, **options):
+        if prompt.startswith("slow"):
+            begun.append(prompt)
+            release.wait(30)
+        return prepare(prompt, *arguments, **options)
 
-    with patch.object(toy.llm, "prompt_request", slowly), ThreadPoolExecutor() as pool:
-        first = pool.submit(toy.fetch, COMPLETIONS, large)
-        entered.wait(30)
-        assert len(toy.stream(CHAT, messages=HELLO, max_tokens=3)) == 3
-        assert toy.fetch(COMPLETIONS, large).status == 429
+    with patch.object(client.llm, "prompt_request", slowly):
+        yield begun
         release.set()
-        assert first.result().status == 400
+        wait_until(lambda: not client.service._budget.claims)
+
+
+KINDS = {
+    "plain": {"user": "a" * limits.TINY_BODY_BYTES},
+    "schema": {"response_format": {"type": "json_object"}},
+    "large": {"user": "a" * limits.LARGE_BODY_BYTES},
+    "huge": {"user": "a" * limits.HUGE_BODY_BYTES},
+}
+
+
+@pytest.mark.parametrize("slow", KINDS)
+def test_slow_preparations_hold_up_no_other_kind_and_one_holds_up_nobody(toy, slow):
+    with held_up(toy) as begun, ExitStack() as stack:
+
+        def send_slow():
+            stack.enter_context(closing(toy.open(COMPLETIONS, {"prompt": "slow"} | KINDS[slow])))
+
+        send_slow()
+        wait_until(lambda: begun)
+        toy.post(COMPLETIONS, prompt="a", max_tokens=1, **KINDS[slow])
+        for _ in range(5):
+            send_slow()
+        wait_until(lambda: len(toy.service._budget.claims) == 6 and len(begun) > 1)
+        for kind in KINDS.keys() - {slow}:
+            toy.post(COMPLETIONS, prompt="a", max_tokens=1, **KINDS[kind])
+        assert len(toy.service._budget.claims) >= 6
+
+
+def test_preparation_stops_for_a_client_that_has_left(toy):
+    body = {"prompt": ["slow", "slow again"]} | KINDS["large"]
+    with held_up(toy) as begun:
+        with ExitStack() as stack:
+            for _ in range(5):
+                stack.enter_context(closing(toy.open(COMPLETIONS, body)))
+            wait_until(lambda: len(begun) == 2 and toy.service._budget.held > 5 * limits.LARGE_BODY_BYTES)
+        wait_until(lambda: not toy.service._budget.claims)
+        toy.service._lanes._large.submit(done := Mock())
+    wait_until(lambda: done.called)
+    assert begun == ["slow", "slow"]
 
 
 @pytest.mark.parametrize(
@@ -87,7 +124,7 @@ def test_large_prompts_hold_up_no_small_one(toy, monkeypatch):
     ],
 )
 def test_only_a_tiny_plain_request_is_prepared_on_the_loop(toy, fields, on_the_loop):
-    def refuse(*_):
+    def refuse(*_, **__):
         raise InputError(threading.current_thread().name)
 
     with patch.object(toy.llm, "prompt_request", refuse):
@@ -100,7 +137,7 @@ def test_a_port_that_was_taken_while_the_model_loaded_is_refused(toy):
     with bind("127.0.0.1", 0) as slower, bind(*slower.getsockname()) as faster:
         faster.listen()
         with pytest.raises(InputError, match="cannot listen"):
-            asyncio.run(Server(Service(toy.llm, ["toy"])).serve_on(slower, on_ready=Mock()))
+            asyncio.run(Server(Service(toy.llm, ["toy"]), Access()).serve_on(slower, on_ready=Mock()))
 
 
 def test_a_fault_fails_the_running_requests_and_the_engine_recovers(toy):
@@ -138,7 +175,7 @@ def test_a_failed_warm_up_ends_the_server(tmp_path):
     llm, puppet = puppet_llm(write_toy(tmp_path))
     puppet.on_prepare = Mock(side_effect=KernelError("it spills"))
     with bind("127.0.0.1", 0) as listener, pytest.raises(KernelError, match="it spills"):
-        asyncio.run(Server(Service(llm, ["toy"])).serve_on(listener, on_ready=Mock()))
+        asyncio.run(Server(Service(llm, ["toy"]), Access()).serve_on(listener, on_ready=Mock()))
 
 
 def test_a_drain_finishes_what_it_can_and_then_says_why_not(start):

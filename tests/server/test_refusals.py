@@ -10,12 +10,10 @@ from typer.testing import CliRunner
 
 from legato.cli.main import app
 from legato.server import limits
-from legato.server.body import parse_object
-from legato.server.errors import ApiError
 
 TOOL = {"type": "function", "function": {"name": "f"}}
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
-HUGE_SCHEMA = {"schema": {"const": "a" * limits.MAX_SCHEMA_CHARACTERS}}
+HUGE_SCHEMA = {"schema": {"const": "a" * 2**20}}
 BOTTOMLESS_CALL = [{"role": "assistant", "tool_calls": [{"function": {"arguments": "[" * 100_000}}]}]
 
 
@@ -55,7 +53,7 @@ def refusal(response):
             {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": 1}}}},
             "compile",
         ),
-        (CHAT, {"response_format": {"type": "json_schema", "json_schema": HUGE_SCHEMA}}, "262,144"),
+        (CHAT, {"response_format": {"type": "json_schema", "json_schema": HUGE_SCHEMA}}, "1,048,576"),
         (CHAT, {"tool_choice": "required"}, "no tools"),
         (CHAT, {"tools": [TOOL], "tool_choice": TOOL | {"function": {"name": "g"}}}, "tool_choice"),
         (CHAT, {"tools": [TOOL, TOOL]}, "same name"),
@@ -64,7 +62,27 @@ def refusal(response):
         (COMPLETIONS, {"prompt": [5, "a"]}, "prompt"),
         (COMPLETIONS, {"prompt": [5, 99999]}, "99999"),
         (COMPLETIONS, {"prompt": ["a", "b"], "n": limits.MAX_CHOICES}, "choices"),
-        (COMPLETIONS, {"prompt": [5] * 2000, "n": 128, "echo": True, "logprobs": 20}, "5,376,000"),
+        (COMPLETIONS, {"prompt": [5] * 2000, "n": 128, "echo": True, "logprobs": 20}, "5,419,008"),
+        (COMPLETIONS, {"prompt": [5] * 2000, "n": 128, "prompt_logprobs": 20}, "4,194,304"),
+        (CHAT, {"n": 128, "logprobs": True, "top_logprobs": 20}, "lower max_tokens"),
+        (
+            COMPLETIONS,
+            {"n": 128, "max_tokens": 300, "logprobs": 0, "logprob_token_ids": [*range(128)]},
+            "4,194,304",
+        ),
+        (COMPLETIONS, {"prompt": [True]}, "prompt"),
+        (COMPLETIONS, {"prompt": [[5, True]]}, "prompt"),
+        (COMPLETIONS, {"prompt": [5.5]}, "prompt"),
+        (COMPLETIONS, {"stop_token_ids": [True]}, "stop_token_ids"),
+        (COMPLETIONS, {"logprob_token_ids": [5]}, "needs logprobs"),
+        (CHAT, {"logprob_token_ids": [5]}, "needs logprobs"),
+        (COMPLETIONS, {"logprob_token_ids": [99999], "logprobs": 1}, "99999"),
+        (COMPLETIONS, {"logprob_token_ids": [5], "logprobs": 1, "echo": True, "max_tokens": 0}, "generated"),
+        (CHAT, {"cache_salt": ""}, "cache_salt"),
+        (CHAT, {"repetition_detection": {"min_count": 2}}, "repetition_detection"),
+        (CHAT, {"vllm_xargs": {"a": 1}}, "vllm_xargs"),
+        (COMPLETIONS, {"kv_transfer_params": {"do_remote_decode": True}}, "kv_transfer_params"),
+        (COMPLETIONS, {"watermarking": True}, "watermarking"),
         (COMPLETIONS, {"max_tokens": 0}, "max_tokens"),
         (COMPLETIONS, {"suffix": "a"}, "suffix"),
         (COMPLETIONS, {"best_of": 2}, "best_of"),
@@ -108,15 +126,10 @@ def test_a_body_must_be_a_json_object(toy, body):
     assert (status, "JSON" in message) == (400, True)
 
 
-def test_a_body_of_many_values_is_read_alike_without_holding_the_gil(monkeypatch):
-    good = json.dumps({"a": [1, -2.5e3, None, True, {"\N{GRINNING FACE}": "é\n\N{GRINNING FACE}"}]}).encode()
-    expected = parse_object(good)
-    monkeypatch.setattr("legato.server.body.VALUES_AT_ONCE", -1)
-    monkeypatch.delattr("legato.server.body.from_json")
-    assert parse_object(good) == expected
-    for bad in (b"{", b"\xff", rb'{"a": "\ud800"}', rb'{"\ud800": 1}', b'{"a": NaN}', b"[" * 100_000):
-        with pytest.raises(ApiError, match="not valid JSON"):
-            parse_object(bad)
+@pytest.mark.parametrize("padding", [0, limits.HUGE_BODY_BYTES])
+def test_a_body_is_read_alike_whatever_its_size(toy, padding):
+    body = '{"prompt": "a", "seed": 1\N{ARABIC-INDIC DIGIT ONE}}' + " " * padding
+    assert refusal(toy.fetch(COMPLETIONS, body.encode()))[0] == 400
 
 
 def test_nesting_is_limited(toy):
@@ -136,8 +149,14 @@ def test_a_large_body_is_refused_whether_declared_or_chunked(toy):
 
 
 def test_a_small_body_of_very_many_values_is_refused(toy):
-    structures, commas = limits.MAX_MARKS.values()
-    for many in ([[]] * structures, dict.fromkeys(range(structures), 0), [0] * (commas + 1)):
+    brackets, marks = limits.MAX_MARKS.values()
+    assert toy.fetch(COMPLETIONS, {"prompt": "a", "x": [0] * (marks - 10)}).status == 200
+    for many in (
+        [[]] * brackets,
+        dict.fromkeys(range(marks // 4), 0),
+        ["a"] * (marks // 3),
+        [0] * (marks - 9),
+    ):
         status, message = refusal(toy.fetch(COMPLETIONS, {"prompt": "a", "x": many}))
         assert (status, "characters" in message) == (413, True)
 
@@ -174,16 +193,6 @@ def test_unknown_models_paths_and_methods(toy):
     assert json.loads(toy.fetch("/v1/models/org/alias").body)["id"] == "org/alias"
 
 
-def test_the_key_guards_all_but_health_and_metrics(start):
-    client = start(api_key="sesame")
-    for path, body in [("/v1/models", None), (COMPLETIONS, {"prompt": "a"})]:
-        for wrong in ("", "Bearer", "Bearer sesam", "Bearer sésame", "Basic sesame"):
-            assert refusal(client.fetch(path, body, {"Authorization": wrong}))[0] == 401
-        assert client.fetch(path, body, {"Authorization": "bearer sesame"}).status == 200
-    assert [client.fetch(path).status for path in ("/health", "/metrics")] == [200, 200]
-
-
-def test_the_command_refuses_a_taken_port_or_an_empty_key_before_it_loads(toy):
-    for options, cause in [(["--port", str(toy.port)], "cannot listen"), (["--api-key", ""], "key is empty")]:
-        result = CliRunner().invoke(app, ["serve", "no-such-model", *options])
-        assert (result.exit_code, cause in result.output) == (1, True)
+def test_the_command_refuses_a_taken_port_before_it_loads(toy):
+    result = CliRunner().invoke(app, ["serve", "no-such-model", "--port", str(toy.port)])
+    assert (result.exit_code, "cannot listen" in result.output) == (1, True)

@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+import socket
 import sys
 import time
 from contextlib import ExitStack, closing, suppress
@@ -18,6 +19,8 @@ from typer.testing import CliRunner
 
 from legato import EngineClosedError, InputError, KernelError
 from legato.cli.main import app
+from legato.server import limits
+from legato.server.access import Access
 from legato.server.replicas import build_app
 from legato.server.replicas.settings import Settings
 
@@ -26,6 +29,7 @@ psutil = pytest.importorskip("psutil")
 pytestmark = pytest.mark.slow
 
 AUTHORIZED = {"Authorization": f"Bearer {single.KEY}"}
+FRIEND = "https://friend.example"
 SHORT = {"prompt": "Once", "max_tokens": 1}
 ENDLESS = {"prompt": "Once", "max_tokens": 500, "ignore_eos": True}
 PATIENCE = 240  # seconds, for a busy machine
@@ -34,7 +38,7 @@ PATIENCE = 240  # seconds, for a busy machine
 @pytest.fixture(scope="module")
 def server(smollm2, tmp_path_factory):
     options = ["--replicas", "2", "--max-model-len", "512", "--served-model-name", "smol"]
-    options += ["--device", "cpu", "--shutdown-timeout", "600"]
+    options += ["--device", "cpu", "--shutdown-timeout", "600", "--allowed-origins", FRIEND]
     environment = {"LEGATO_API_KEY": single.KEY, "RAY_ADDRESS": "", "RAY_AUTH_TOKEN": "of this test"}
     log = tmp_path_factory.mktemp("replicas") / "log"
     with serve_in_process(smollm2, *options, log=log, **environment) as server:
@@ -90,6 +94,20 @@ def is_alive(process):
     with suppress(psutil.NoSuchProcess):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False
+
+
+def test_a_foreign_origin_is_refused_and_an_allowed_one_gets_cors(server):
+    assert server.fetch(COMPLETIONS, SHORT, AUTHORIZED | {"Origin": "https://other.example"}).status == 403
+    response = server.fetch(COMPLETIONS, SHORT, AUTHORIZED | {"Origin": FRIEND})
+    assert (response.status, response.getheader("access-control-allow-origin")) == (200, FRIEND)
+
+
+def test_rays_proxy_drops_a_silent_connection_and_half_a_body(server):
+    with (
+        socket.create_connection(("127.0.0.1", server.port), 4 * limits.SEND_SECONDS) as silent,
+        closing(server.open(COMPLETIONS, b"{", AUTHORIZED | {"Content-Length": "9"})) as half,
+    ):
+        assert (silent.recv(1), half.getresponse().status) == (b"", 408)
 
 
 def test_both_replicas_batch_and_cancel_for_clients_that_leave(server):
@@ -178,7 +196,7 @@ def test_the_builder_reads_strings_and_reserves_a_replicas_gpus(device, gpus, mo
     deployment = build_app({"model": "m", "device": device} | words)._bound_deployment
     assert (deployment.num_replicas, deployment.ray_actor_options["num_gpus"]) == (3, gpus)
     (settings,) = deployment.init_args
-    assert (settings.api_key, settings.served_model_name) == ("sesame", ["a"])
+    assert (settings.access, settings.served_model_name) == (Access.read(["sesame"]), ["a"])
     assert settings.engine_options().items() >= {"max_model_len": 512, "tensor_parallel_size": 4}.items()
 
 
@@ -190,11 +208,23 @@ def test_the_builder_reads_strings_and_reserves_a_replicas_gpus(device, gpus, mo
         ({"device": "cuda:1"}, "device"),
         ({"tool_call_parser": "hermez"}, "tool_call_parser"),
         ({"api_key": ""}, "key is empty"),
+        ({"api_key": []}, "key is empty"),
+        ({"allowed_origins": 5}, "allowed_origins"),
     ],
 )
 def test_the_builder_names_a_wrong_argument(wrong, cause):
     with pytest.raises(InputError, match=f"{cause}(:|$)"):
         build_app({"model": "m"} | wrong)
+
+
+def test_the_builder_takes_keys_origins_and_hosts_and_refuses_an_empty_variable(monkeypatch):
+    args = {"api_key": ["a", "b"], "allowed_origins": '["https://a.example"]', "allowed_hosts": ["b.example"]}
+    settings = Settings.read({"model": "m"} | args)
+    assert settings.access == Access.read(["a", "b"], ["https://a.example"], ["b.example"])
+    assert not settings.engine_options().keys() & {*args, "access"}
+    monkeypatch.setenv("LEGATO_API_KEY", "")
+    with pytest.raises(InputError, match="key is empty"):
+        build_app({"model": "m"})
 
 
 def test_without_ray_the_command_names_the_extra():

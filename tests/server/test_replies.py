@@ -3,7 +3,10 @@
 import pytest
 from server.harness import CHAT, COMPLETIONS, HELLO
 from server.puppet import rendered
+from tokenizers import normalizers
 from toy_text import BOS, END_OF_TURN, EOS
+
+from legato.server.openai_api.encoding import join
 
 
 def texts(chunks):
@@ -113,6 +116,68 @@ def test_echo_gives_each_token_its_logprob_and_offset(toy):
     assert logprobs["text_offset"] == [0, 0, 5, 6, 6, 6, 7, 11]
     assert logprobs["token_logprobs"] == [None] + [-1] * 7
     assert [top and sorted(top.values()) for top in logprobs["top_logprobs"]] == [None] + [[-2, -1]] * 7
+
+
+def offsets(client, **body):
+    """The text and its offsets, which a stream must agree with."""
+    choice = client.post(COMPLETIONS, logprobs=0, **body)["choices"][0]
+    parts = [chunk["choices"][0]["logprobs"] for chunk in client.stream(COMPLETIONS, logprobs=0, **body)]
+    streamed = [offset for part in parts if part for offset in part["text_offset"]]
+    assert streamed == choice["logprobs"]["text_offset"]
+    assert len(streamed) == len(choice["logprobs"]["tokens"])
+    return choice["text"], streamed
+
+
+def test_offsets_index_the_returned_text(toy):
+    hello, the, cat = toy.puppet.tokenizer.encode("Hello the cat", add_special_tokens=False)
+    half, *rest = toy.puppet.tokenizer.encode("語", add_special_tokens=False)
+    toy.puppet.script = [the, BOS, cat, EOS]
+    assert offsets(toy, prompt="Hello", echo=True) == ("Hello the cat", [0, 0, 5, 9, 9, 13])
+    assert offsets(toy, prompt="Hello", skip_special_tokens=False) == (" the<s> cat", [0, 4, 7, 11])
+    assert offsets(toy, prompt="<s>Hello", echo=True, max_tokens=0) == ("<s>Hello", [0, 0, 3])
+    assert offsets(toy, prompt=[BOS, hello], echo=True, max_tokens=1) == ("<s>Hello the", [0, 3, 8])
+    toy.puppet.script = [hello, the, cat, EOS]
+    assert offsets(toy, prompt="a", stop="lo the c") == ("Hel", [0, 3, 3])
+    assert offsets(toy, prompt="a", stop="lo the d") == ("Hello the cat", [0, 5, 9, 13])
+    toy.puppet.script = [half, cat, EOS]
+    assert offsets(toy, prompt="a") == ("\N{REPLACEMENT CHARACTER} cat", [0, 1, 5])
+    toy.puppet.script = [*rest, cat, EOS]
+    assert offsets(toy, prompt=[hello, half], echo=True) == ("Hello語 cat", [0, 5, 5, 5, 6, 10])
+
+
+def test_offsets_follow_a_tokenizer_that_changes_the_text(start):
+    client = start()
+    client.puppet.tokenizer.backend_tokenizer.normalizer = normalizers.NFC()
+    text, starts = offsets(client, prompt="e\N{COMBINING ACUTE ACCENT} the cat", echo=True, max_tokens=0)
+    assert [text[start:] for start in starts[-2:]] == [" the cat", " cat"]
+
+
+def test_a_prompt_that_fills_the_context_is_scored(start):
+    client = start(engine={"max_model_len": 100})
+    body = {"prompt": [50] * 100, "echo": True, "logprobs": 1, "max_tokens": 0}
+    reply = client.post(COMPLETIONS, **body)
+    (choice,), (chunk,) = reply["choices"], client.stream(COMPLETIONS, **body)
+    assert choice["logprobs"]["token_logprobs"] == [None] + [-1] * 99
+    assert (choice["finish_reason"], reply["usage"]["completion_tokens"]) == ("length", 0)
+    assert chunk["choices"] == [choice]
+    client.post(COMPLETIONS, 400, **body | {"prompt": [50] * 101})
+
+
+def test_a_whole_float_is_a_token_id(toy):
+    reply = toy.post(COMPLETIONS, prompt=[5.0, 6], stop_token_ids=[50.0], return_token_ids=True)
+    assert (reply["choices"][0]["prompt_token_ids"], reply["choices"][0]["stop_reason"]) == ([5, 6], 50)
+    assert toy.post(COMPLETIONS, prompt=[[5.0], [6e0]])["usage"]["prompt_tokens"] == 2
+
+
+def test_a_long_whole_reply_is_what_its_stream_adds_up_to(toy):
+    toy.puppet.say("Hello 語 the cat " * 20)
+    body = {"prompt": [[*range(40, 240)] * 2, [5]], "n": 2, "max_tokens": 100, "echo": True, "logprobs": 20}
+    body |= {"prompt_logprobs": 3, "return_token_ids": True}
+    parts = [chunk["choices"][0] for chunk in toy.stream(COMPLETIONS, **body)]
+    choices = toy.post(COMPLETIONS, **body)["choices"]
+    assert choices == [join([part for part in parts if part["index"] == index]) for index in range(4)]
+    assert [len(choice["logprobs"]["top_logprobs"]) for choice in choices] == [500, 500, 101, 101]
+    assert [int(next(iter(each))) for each in choices[1]["prompt_logprobs"][1:]] == body["prompt"][0][1:]
 
 
 def test_prompt_logprobs_are_ranked_by_token_id(toy):

@@ -3,7 +3,7 @@
 import asyncio
 import gc
 from contextlib import closing
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from socket import socket
 from typing import Annotated, Any
 
@@ -13,6 +13,7 @@ from legato.backends.ranks.environment import under_torchrun
 from legato.cli import options
 from legato.cli.streaming import describe, note
 from legato.errors import InputError
+from legato.server.access import Access
 from legato.server.listener import bind, is_loopback, url_of
 from legato.server.parsing.names import ReasoningParser, ToolCallParser
 
@@ -22,7 +23,7 @@ class _Front:
     """The options that concern HTTP, and not the engine."""
 
     served_model_name: list[str]
-    api_key: str | None
+    access: Access
     tool_call_parser: str
     reasoning_parser: str
     shutdown_timeout: float
@@ -33,7 +34,17 @@ def serve(
     host: Annotated[str, Option(help="The address to listen on; 0.0.0.0 is every one.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
     api_key: Annotated[
-        str | None, Option(envvar="LEGATO_API_KEY", help="The bearer token that /v1 demands.")
+        list[str] | None,
+        Option(
+            help="A bearer token that /v1 takes. May repeat, and each has a prefix cache of its own.",
+            show_default="LEGATO_API_KEY, or else VLLM_API_KEY",
+        ),
+    ] = None,
+    allowed_origins: Annotated[
+        list[str] | None, Option(help="An origin whose web pages may call the server, or *. May repeat.")
+    ] = None,
+    allowed_hosts: Annotated[
+        list[str] | None, Option(help="A name under which clients reach the server, or *. May repeat.")
     ] = None,
     served_model_name: Annotated[
         list[str] | None, Option(help="The name that clients ask for. May repeat.", show_default="MODEL")
@@ -81,8 +92,7 @@ def serve(
     if replicas is not None and under_torchrun():
         raise InputError("--replicas cannot run under torchrun: Ray starts the processes itself")
     options.follow_under_torchrun(tensor_parallel_size)
-    if api_key == "":  # most likely an unset shell variable, which must not leave the server open
-        raise InputError("the API key is empty")
+    access = Access.read(api_key, allowed_origins, allowed_hosts)
     engine: dict[str, Any] = {
         "device": device,
         "tensor_parallel_size": tensor_parallel_size,
@@ -99,11 +109,12 @@ def serve(
         "num_sms": num_sms,
         "max_launch_seconds": max_launch_seconds,
     }
-    front = _Front(
-        served_model_name or [model], api_key, tool_call_parser, reasoning_parser, shutdown_timeout
-    )
     with bind(host, port) as listener:
-        if api_key is None and not is_loopback(listener):
+        access = access.listening_on(host, is_loopback(listener))
+        front = _Front(
+            served_model_name or [model], access, tool_call_parser, reasoning_parser, shutdown_timeout
+        )
+        if not (access.keys or is_loopback(listener)):
             note(f"legato: anyone who can reach {url_of(listener)} may use it: consider --api-key")
         if replicas is None:
             _serve_here(model, engine, front, listener)
@@ -122,14 +133,14 @@ def _serve_here(model: str, engine: dict[str, Any], front: _Front, listener: soc
 
     with closing(AsyncLLM(model, **engine)) as llm:
         service = Service(llm, front.served_model_name, front.tool_call_parser, front.reasoning_parser)
-        asyncio.run(Server(service, front.api_key, front.shutdown_timeout).serve_on(listener, on_ready))
+        asyncio.run(Server(service, front.access, front.shutdown_timeout).serve_on(listener, on_ready))
 
 
 def _serve_on_ray(model: str, engine: dict[str, Any], front: _Front, listener: socket, replicas: int) -> None:
     from legato.server.replicas.connection import import_ray, named_cluster
     from legato.server.replicas.settings import Settings
 
-    settings = Settings.read({"model": model, "replicas": replicas} | engine | asdict(front))
+    settings = Settings.read({"model": model, "replicas": replicas} | engine | vars(front))
     import_ray()
     from legato.server.replicas.lifecycle import serve_replicas
 

@@ -7,12 +7,23 @@ from typing import Any
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
-from legato.engine.request import TooLongError
-from legato.errors import EngineClosedError, InputError, LegatoError, QueueFullError
+from legato.errors import (
+    EngineClosedError,
+    InputError,
+    LegatoError,
+    QueueFullError,
+    SchemaMissError,
+    TooLongError,
+)
 
 _log = logging.getLogger(__name__)
 
-_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+}
 
 
 class ApiError(Exception):
@@ -48,6 +59,8 @@ def as_api_error(error: Exception) -> ApiError:
             return ApiError(error.detail, error.status_code, headers=error.headers)
         case TooLongError():  # on this code, clients shorten the history and try again
             return ApiError(str(error), code="context_length_exceeded")
+        case SchemaMissError():
+            return ApiError(str(error), 422, code="schema_miss")
         case InputError():
             return ApiError(str(error))
         case QueueFullError():

@@ -1,31 +1,44 @@
 """The events of all the prompts of one HTTP request, as one stream."""
 
 import asyncio
+import pickle
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 
 from legato.engine.async_llm import AsyncLLM, EventStream
-from legato.engine.events import ErrorEvent, Event, FinishEvent, TokenEvent
+from legato.engine.events import ErrorEvent, Event, FinishEvent, PromptEvent, TokenEvent
 from legato.engine.request import Request
+from legato.server.budget import Claim
 from legato.server.metrics import Metrics
 
 Batch = list[tuple[int, Event]]  # each event with the index of its prompt
 
-MAX_BATCH = 64  # so that a reader who catches up on a backlog holds the loop only briefly
+_BATCH_ENTRIES = 256  # tokens and logprobs, so that one batch holds the loop only briefly
+_TOKEN_ENTRIES = 4  # what a token costs by itself, in logprobs
+_SLICE_SECONDS = 0.002
 
 
 class Generation:
-    """Events are taken and timed as they come, however slowly the client reads. Closing cancels the rest."""
+    """Events are taken and timed as they come, however slowly the client reads. Closing cancels the rest.
+
+    A prompt's logprobs come as several `PromptEvent`s, each with the next positions.
+    """
 
     def __init__(
-        self, llm: AsyncLLM, requests: Sequence[Request], choices: int, metrics: Metrics, arrival: float
+        self, llm: AsyncLLM, requests: Sequence[Request], claim: Claim, metrics: Metrics, arrival: float
     ) -> None:
+        params = requests[0].params
+        ranks = max(params.logprobs or 0, params.prompt_logprobs or 0, len(params.logprob_token_ids or ()))
+        self._batch_size = max(2, _BATCH_ENTRIES // (_TOKEN_ENTRIES + ranks))
+        self._claim = claim
         self._metrics = metrics
         self._arrival = arrival
-        self._unfinished = choices
+        self._unfinished = params.n * len(requests)
         self._error: Exception | None = None
-        self._backlog: deque[tuple[int, Event]] = deque()
+        self._next: Batch = []
+        # Pickled, since the garbage collector would pause the loop to walk as many objects.
+        self._backlog: deque[bytes] = deque()
         self._news = asyncio.Event()
         self._streams: list[EventStream] = []
         self._readers: list[asyncio.Task[None]] = []
@@ -41,10 +54,11 @@ class Generation:
         while True:
             await self._news.wait()
             self._news.clear()
-            while self._backlog:
-                yield [self._backlog.popleft() for _ in range(min(len(self._backlog), MAX_BATCH))]
-                if self._backlog:
-                    await asyncio.sleep(0)
+            while self._next:
+                batch, self._next = self._next, self._from_backlog()
+                yield batch
+                if self._next:
+                    await self._claim.budget.take_turns()
             if self._error:
                 raise self._error
             if not self._unfinished:
@@ -52,6 +66,7 @@ class Generation:
 
     def close(self) -> None:
         self._stop()
+        self._backlog.clear()
         if self._unfinished:
             self._metrics.finished.labels("error" if self._error else "cancelled").inc(self._unfinished)
 
@@ -64,15 +79,43 @@ class Generation:
     async def _read(self, prompt: int, stream: EventStream) -> None:
         latest: dict[int, float] = {}  # when each choice's newest token came
         async for first in stream:
-            now = time.perf_counter()
-            for event in (first, *stream.take()):
-                if isinstance(event, ErrorEvent):
-                    self._error = event.error
+            now = resumed = time.perf_counter()
+            for events in self._cut([first, *stream.take()]):
+                if isinstance(events[-1], ErrorEvent):
+                    self._error = events[-1].error
+                    events.pop()
                     self._stop()
-                else:
+                for event in events:
                     self._count(event, now, latest)
-                    self._backlog.append((prompt, event))
-            self._news.set()
+                self._keep([(prompt, event) for event in events])
+                self._news.set()
+                if time.perf_counter() - resumed > _SLICE_SECONDS:
+                    await asyncio.sleep(0)
+                    resumed = time.perf_counter()
+
+    def _cut(self, events: list[Event]) -> Iterator[list[Event]]:
+        size = self._batch_size
+        if isinstance(events[0], PromptEvent):
+            positions, events = events[0].packed, events[1:]
+            for at in range(0, len(positions), size):
+                yield [PromptEvent(positions[at : at + size])]
+        yield from (events[at : at + size] for at in range(0, len(events), size))
+
+    def _keep(self, batch: Batch) -> None:
+        if not self._next:
+            self._next = batch
+        elif batch:
+            self._backlog.append(pickled := _pickle(batch))
+            self._claim.add(len(pickled))
+
+    def _from_backlog(self) -> Batch:
+        batch: Batch = []
+        while self._backlog and len(batch) < self._batch_size // 2:
+            self._claim.add(-len(self._backlog[0]))
+            batch += pickle.loads(self._backlog.popleft())
+            if isinstance(batch[-1][1], PromptEvent):
+                break
+        return batch
 
     def _count(self, event: Event, now: float, latest: dict[int, float]) -> None:
         if isinstance(event, TokenEvent):
@@ -83,3 +126,11 @@ class Generation:
             self._unfinished -= 1
             self._metrics.end_to_end.observe(now - self._arrival)
             self._metrics.finished.labels(event.finish_reason).inc()
+
+
+def _pickle(batch: Batch) -> bytes:
+    for _, event in batch:
+        if not isinstance(event, FinishEvent | ErrorEvent) and event.packed:
+            for position in event.packed if isinstance(event, PromptEvent) else [event.packed]:
+                position.spell = None  # or the tokenizer would go along
+    return pickle.dumps(batch)

@@ -1,19 +1,28 @@
 """The server's life: it listens, warms up, serves, and drains on a signal."""
 
 import asyncio
+import errno
+import logging
 import socket
 import sys
 import time
 from collections.abc import Callable
 from types import FrameType
+from typing import Any
 
 import uvicorn
 
 from legato.errors import DeviceError
+from legato.server.access import Access
 from legato.server.app import create_app
+from legato.server.connections import http_protocol
+from legato.server.limits import MAX_HEADER_BYTES
 from legato.server.listener import listen
 from legato.server.service import Service
 
+_log = logging.getLogger("legato")
+
+_ACCEPTS_AT_ONCE = 8  # each takes a descriptor some turns of the loop before the cap on connections counts it
 _KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep a connection, so none meets a closing one
 _LAST_WRITES_SECONDS = 5  # for slow readers, once the engine has stopped
 _POLL_SECONDS = 0.1
@@ -22,9 +31,12 @@ _SWITCH_SECONDS = 250e-6
 
 
 class Server(uvicorn.Server):
-    def __init__(self, service: Service, api_key: str | None = None, shutdown_timeout: float = 30) -> None:
+    def __init__(self, service: Service, access: Access, shutdown_timeout: float = 30) -> None:
         config = uvicorn.Config(
-            create_app(service, api_key),
+            create_app(service, access),
+            http=http_protocol(),  # type: ignore[arg-type]
+            h11_max_incomplete_event_size=MAX_HEADER_BYTES,
+            backlog=_ACCEPTS_AT_ONCE,
             lifespan="off",
             ws="none",
             log_level="error",  # its warnings are about clients' mistakes
@@ -32,11 +44,12 @@ class Server(uvicorn.Server):
             server_header=False,
             proxy_headers=False,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=_LAST_WRITES_SECONDS,
+            timeout_graceful_shutdown=2 * _LAST_WRITES_SECONDS,
         )
         super().__init__(config)
         self._service = service
         self._shutdown_timeout = shutdown_timeout
+        self._lacked_descriptors = False
 
     async def serve_on(self, listener: socket.socket, on_ready: Callable[[], None]) -> None:
         """Serve until a signal. Meanwhile /health fails until the warm-up ends, whose error is raised.
@@ -56,6 +69,12 @@ class Server(uvicorn.Server):
             await serving
         if failure := self._service.llm._rank_failure:
             raise DeviceError(failure)
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().set_exception_handler(self._report)
+        await super().startup(sockets)
+        for listener in sockets or ():
+            listen(listener)  # again, since asyncio makes the queue as short as its batch of accepts
 
     async def on_tick(self, counter: int) -> bool:
         return await super().on_tick(counter) or self._service.llm._rank_failure is not None
@@ -77,9 +96,24 @@ class Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """The port stays open during the drain, so that a load balancer sees /health fail."""
         start = time.monotonic()
-        draining = asyncio.create_task(self._service.llm.drain())
+        draining = asyncio.create_task(self._service.drain())
         while not draining.done() and time.monotonic() - start < self._shutdown_timeout:
             await asyncio.wait([draining], timeout=_POLL_SECONDS)
         draining.cancel()
         await asyncio.to_thread(self._service.llm.close)
+        asyncio.get_running_loop().call_later(_LAST_WRITES_SECONDS, self._disconnect_all)
         await super().shutdown(sockets)
+
+    def _disconnect_all(self) -> None:
+        """Their requests then end quietly, where uvicorn would cancel each with a traceback."""
+        for connection in [*self.server_state.connections]:
+            connection.transport.abort()
+
+    def _report(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        """asyncio would log a traceback for each connection that it cannot accept."""
+        error = context.get("exception")
+        if not (isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE)):
+            loop.default_exception_handler(context)
+        elif not self._lacked_descriptors:
+            self._lacked_descriptors = True
+            _log.warning(f"new connections have to wait: {error.strerror}. Raise `ulimit -n`.")

@@ -26,7 +26,7 @@ def bind(host: str, port: int) -> socket.socket:
 def listen(listener: socket.socket) -> None:
     """Two servers that load at the same time can both bind a port, and the slower finds out here."""
     try:
-        listener.listen()
+        listener.listen(socket.SOMAXCONN)
     except OSError as error:
         raise InputError(f"cannot listen on {url_of(listener)}: {error}") from None
 

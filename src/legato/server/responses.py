@@ -1,20 +1,22 @@
 """Sends a generation to its client, whole or as server-sent events, for as long as the client stays."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Protocol
 
-from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Receive, Send
 
-from legato.engine.events import PromptEvent
 from legato.engine.request import Request
-from legato.server.errors import ApiError, as_api_error
-from legato.server.generation import MAX_BATCH, Batch, Generation
+from legato.server.budget import Claim
+from legato.server.errors import ApiError
+from legato.server.generation import Batch, Generation
 
 if TYPE_CHECKING:
     from legato.server.service import Service
 
+_WRITE_BYTES = 128 * 2**10
+_JSON_HEADERS = [(b"content-type", b"application/json")]
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -25,76 +27,96 @@ _STREAM_HEADERS = [
 class Translation(Protocol):
     """One HTTP request in some API's dialect: what the engine is to run, and how to write its events."""
 
+    requests: Sequence[Request]
+    cache_salt: str
+    streamed: bool
+    blocks: bool  # `take` may wait for something, and so must not run on the loop
+    held: int  # the bytes that it keeps for later
+
     def __init__(self, service: "Service", data: dict[str, Any]) -> None: ...
 
     @staticmethod
     def is_plain(data: dict[str, Any]) -> bool:
         """Whether a body has one prompt and no schema, so that its size bounds the time to prepare it."""
 
-    @property
-    def requests(self) -> Sequence[Request]: ...
+    def take(self, events: Batch) -> Iterable[bytes]:
+        """The next part of a stream. A reply that is not streamed keeps it."""
 
-    @property
-    def choices(self) -> int:
-        """Over all requests."""
-
-    @property
-    def streamed(self) -> bool: ...
-
-    def whole(self, events: Batch) -> bytes:
-        """The JSON reply, from all events."""
-
-    def chunks(self, events: Batch) -> bytes:
-        """The next part of the stream, which may be empty."""
+    def whole(self) -> Iterable[bytes]:
+        """The JSON reply, once all events are taken."""
 
     def closing(self, error: ApiError | None) -> bytes:
-        """The last part of the stream."""
+        """The last part of a stream. What was kept is dropped."""
 
 
-class GenerationResponse(Response):
-    """Writes straight to ASGI, since this is the path of every token."""
-
-    def __init__(self, generation: Generation, translation: Translation) -> None:
-        super().__init__()
-        self._generation = generation
+class Responder:
+    def __init__(self, translation: Translation, claim: Claim, send: Send) -> None:
         self._translation = translation
+        self._claim = claim
+        self._send = send
+        self._started = False
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        reply = self._stream(send) if self._translation.streamed else self._send_whole(scope, receive, send)
-        sending = asyncio.create_task(reply)
-        leaving = asyncio.ensure_future(receive())  # with the body read, only a disconnection can come
-        try:
-            await asyncio.wait([sending, leaving], return_when=asyncio.FIRST_COMPLETED)
-            if sending.done():
-                sending.result()
-        finally:
-            self._generation.close()
-            sending.cancel()
-            leaving.cancel()
+    async def reply(self, generation: Generation) -> None:
+        translation, held = self._translation, 0
+        if translation.streamed:
+            await self._start(200, _STREAM_HEADERS)
+        async for batch in generation.batches():
+            take = translation.take
+            pieces = await asyncio.to_thread(take, batch) if translation.blocks else take(batch)
+            if translation.held != held:
+                self._claim.add(translation.held - held)
+                held = translation.held
+            if rest := await self._write(pieces):
+                await self._send({"type": "http.response.body", "body": rest, "more_body": True})
+        if translation.streamed:
+            await self._end(translation.closing(None))
+        else:
+            await self._end(await self._write(translation.whole()))
 
-    async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            events = [event async for batch in self._generation.batches() for event in batch]
-            body = await _write(self._translation.whole, events)
-            response = Response(body, media_type="application/json")
-        except Exception as error:
-            response = as_api_error(error).response()
-        await response(scope, receive, send)
+    async def fail(self, error: ApiError) -> None:
+        """A whole reply that has begun can only be cut short."""
+        last = self._translation.closing(error)
+        if not self._started:
+            response = error.response()
+            await self._start(error.status, response.raw_headers)
+            await self._end(bytes(response.body))
+        elif self._translation.streamed:
+            await self._end(last)
 
-    async def _stream(self, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        failure = None
-        try:
-            async for batch in self._generation.batches():
-                if body := await _write(self._translation.chunks, batch):
-                    await send({"type": "http.response.body", "body": body, "more_body": True})
-        except Exception as error:
-            failure = as_api_error(error)
-        await send({"type": "http.response.body", "body": self._translation.closing(failure)})
+    async def _write(self, pieces: Iterable[bytes]) -> bytes:
+        """Sends a long text in slices, at its reader's pace, and returns the last slice unsent."""
+        pending = bytearray()
+        for piece in pieces:
+            pending += piece
+            while len(pending) > _WRITE_BYTES:
+                if not self._started:
+                    await self._start(200, _JSON_HEADERS)
+                body = bytes(pending[:_WRITE_BYTES])
+                del pending[:_WRITE_BYTES]
+                await self._send({"type": "http.response.body", "body": body, "more_body": True})
+                await self._claim.budget.take_turns()
+        return bytes(pending)
+
+    async def _start(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
+        await self._send({"type": "http.response.start", "status": status, "headers": headers})
+        self._started = True
+
+    async def _end(self, body: bytes) -> None:
+        if not self._started:
+            await self._start(200, [*_JSON_HEADERS, (b"content-length", b"%d" % len(body))])
+        await self._send({"type": "http.response.body", "body": body})
 
 
-async def _write(translate: Callable[[Batch], bytes], events: Batch) -> bytes:
-    """On the loop if it is brief. A `PromptEvent` is as long as its prompt."""
-    if len(events) > MAX_BATCH or any(isinstance(event, PromptEvent) for _, event in events):
-        return await asyncio.to_thread(translate, events)
-    return translate(events)
+@contextmanager
+def until_disconnected(receive: Receive, claim: Claim) -> Iterator[None]:
+    """Ends the claim if the client leaves. With the body read, nothing else can come from it."""
+
+    async def watch() -> None:
+        await receive()
+        claim.end(ApiError("the client left", 499))
+
+    watching = asyncio.create_task(watch())
+    try:
+        yield
+    finally:
+        watching.cancel()

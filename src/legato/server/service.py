@@ -4,21 +4,24 @@ import asyncio
 import reprlib
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
+from dataclasses import replace
+from functools import partial
 
 from starlette.requests import Request
+from starlette.types import Receive, Scope, Send
 
 from legato.engine.async_llm import AsyncLLM
 from legato.engine.params import SamplingParams, StructuredOutputsParams
-from legato.errors import EngineClosedError, InputError, QueueFullError
-from legato.server.body import parse_object, read_body
-from legato.server.errors import ApiError
+from legato.errors import EngineClosedError, InputError
+from legato.server.body import read_body
+from legato.server.budget import Budget
+from legato.server.errors import ApiError, as_api_error
 from legato.server.generation import Generation
-from legato.server.limits import LARGE_BODY_BYTES, MAX_LARGE_BODIES, TINY_BODY_BYTES
+from legato.server.lanes import Lanes
 from legato.server.metrics import Metrics
 from legato.server.parsing.markup import Markup
-from legato.server.responses import GenerationResponse, Translation
+from legato.server.responses import Responder, Translation, until_disconnected
 
 
 class Service:
@@ -35,12 +38,11 @@ class Service:
         self.metrics = Metrics(llm.stats)
         self.created = int(time.time())
         self._warm = False
-        self._small_lane = ThreadPoolExecutor(4, "legato-prepare")
-        self._large_lane = ThreadPoolExecutor(1, "legato-prepare-large")
-        self._large_bodies = 0
+        self._lanes = Lanes()
+        self._budget = Budget()
 
     async def warm_up(self) -> None:
-        await asyncio.get_running_loop().run_in_executor(self._small_lane, self._warm_up)
+        await asyncio.to_thread(self._warm_up)
         self._warm = True
 
     def check_health(self) -> None:
@@ -54,13 +56,34 @@ class Service:
             raise ApiError(message, 404, param="model", code="model_not_found")
         return asked or self.names[0]
 
-    async def answer(self, request: Request, dialect: type[Translation]) -> GenerationResponse:
-        """All that can be refused is refused here, before any byte of a stream."""
-        arrival = time.perf_counter()
+    async def answer(
+        self, dialect: type[Translation], caller: str, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        """All that can be refused is raised, before any byte of a reply."""
+        arrival, responder = time.perf_counter(), None
         self.check_health()
-        translation = await self._prepare(await read_body(request), dialect)
-        generation = Generation(self.llm, translation.requests, translation.choices, self.metrics, arrival)
-        return GenerationResponse(generation, translation)
+        try:
+            async with self._budget.claim() as claim:
+                body = await read_body(Request(scope, receive), claim)
+                with until_disconnected(receive, claim):
+                    translation = await self._lanes.prepare(body, dialect.is_plain, partial(dialect, self))
+                    salt = caller + translation.cache_salt  # all callers' names are of one length
+                    requests = [replace(request, cache_salt=salt) for request in translation.requests]
+                    with closing(Generation(self.llm, requests, claim, self.metrics, arrival)) as generation:
+                        claim.running, responder = True, Responder(translation, claim, send)
+                        await responder.reply(generation)
+            return
+        except Exception as error:
+            if responder is None:
+                raise
+            failure = as_api_error(error).with_traceback(None)
+        await responder.fail(failure)
+
+    async def drain(self) -> None:
+        """Refuse new requests and those that are still arriving, and wait for the others to end."""
+        for claim in [claim for claim in self._budget.claims if not claim.running]:
+            claim.end(EngineClosedError("the server is shutting down"))
+        await self.llm.drain()
 
     def _warm_up(self) -> None:
         self.llm.warm_up()
@@ -70,17 +93,3 @@ class Service:
         with suppress(InputError):
             any_object = SamplingParams(structured_outputs=StructuredOutputsParams(json_object=True))
             self.llm.prompt_request("Hello", any_object)
-
-    async def _prepare(self, body: bytes, dialect: type[Translation]) -> Translation:
-        """Templates, tokenizers and schemas can take seconds, so all but the least run beside the loop."""
-        if len(body) <= TINY_BODY_BYTES and dialect.is_plain(data := parse_object(body)):
-            return dialect(self, data)
-        large = len(body) > LARGE_BODY_BYTES
-        if large and self._large_bodies >= MAX_LARGE_BODIES:
-            raise QueueFullError(f"{MAX_LARGE_BODIES} large requests are already waiting to be read")
-        lane = self._large_lane if large else self._small_lane
-        self._large_bodies += large
-        try:
-            return await asyncio.wrap_future(lane.submit(lambda: dialect(self, parse_object(body))))
-        finally:
-            self._large_bodies -= large

@@ -1,14 +1,21 @@
 """/v1/completions."""
 
+from typing import Any
+
 from legato.engine import checks
-from legato.engine.events import FinishEvent, TokenEvent
-from legato.engine.request import Prompt
+from legato.engine.events import FinishEvent, PromptEvent, TokenEvent
+from legato.engine.request import Prompt, Request
 from legato.server.errors import ApiError
-from legato.server.limits import MAX_CHOICES, MAX_REPEATED_TOKENS
-from legato.server.openai_api.logprobs import CompletionLogprobs, ranked_logprobs
-from legato.server.openai_api.schema import CompletionBody
-from legato.server.openai_api.translation import Json, OpenAiTranslation, join
+from legato.server.lanes import check_wanted
+from legato.server.limits import MAX_CHOICES
+from legato.server.openai_api.encoding import compact, join
+from legato.server.openai_api.logprobs import completion_logprobs, ranked_logprobs
+from legato.server.openai_api.offsets import ReplyOffsets, echo
+from legato.server.openai_api.schema import CompletionBody, whole_number
+from legato.server.openai_api.translation import Json, OpenAiTranslation
 from legato.server.service import Service
+
+_ECHO_CHARACTERS = 16  # that count as a token, where a prompt's tokens are longer than that
 
 
 class CompletionTranslation(OpenAiTranslation):
@@ -21,64 +28,78 @@ class CompletionTranslation(OpenAiTranslation):
         prompts = _prompts(body)
         if not (body.max_tokens or body.echo or body.prompt_logprobs is not None):
             raise ApiError("max_tokens may be 0 only with echo or prompt_logprobs", param="max_tokens")
+        if body.logprob_token_ids and not body.max_tokens:
+            raise ApiError("logprob_token_ids needs a token to be generated", param="logprob_token_ids")
         wanted = (body.prompt_logprobs, body.logprobs if body.echo else None)
         params = body.sampling_params(
             body.response_format.answer_schema(),
-            max_tokens=body.max_tokens or 1,  # the engine always makes a token, which is then left out
+            max_tokens=body.max_tokens or None,
             logprobs=body.logprobs,
             prompt_logprobs=max((count for count in wanted if count is not None), default=None),
         )
-        super().__init__(body, model, [service.llm.prompt_request(prompt, params) for prompt in prompts])
-        if body.echo or body.return_token_ids or body.prompt_logprobs is not None:
-            _check_repeats(self._prompt_tokens * body.n * (1 + (params.prompt_logprobs or 0)))
-        token_bytes = service.llm.token_bytes
-        self._echoes = [
-            request.prompt or b"".join(map(token_bytes, request.prompt_token_ids)).decode(errors="replace")
-            for request in (self.requests if body.echo else ())
-        ]
-        self._logprobs = [CompletionLogprobs(body.logprobs or 0, token_bytes) for _ in range(self.choices)]
-        self._begun: set[int] = set()
-
-    def _token_part(self, index: int, event: TokenEvent) -> Json:
-        opening = None if index in self._begun else self._opening(index)
-        part: Json = {"text": ""}
-        if self._body.max_tokens:
-            part = {"text": event.text, **self._count(event)}
-            if event.logprobs is not None:
-                part["logprobs"] = self._logprobs[index].of_token(event.token_id, event.logprobs)
-        return join([opening, part]) if opening else part
-
-    def _finish_part(self, index: int, event: FinishEvent) -> Json:
-        return {"text": "", "finish_reason": event.finish_reason if self._body.max_tokens else "length"}
-
-    def _opening(self, index: int) -> Json:
-        """What a choice says about its prompt."""
-        self._begun.add(index)
-        body, prompt = self._body, index // self._n
-        token_ids = self.requests[prompt].prompt_token_ids
-        part: Json = {}
-        if body.echo:
-            part["text"] = text = self._echoes[prompt]
+        requests, echoes, entries = [], [], 0
+        for prompt in prompts:
+            check_wanted()
+            requests.append(
+                request := service.llm.prompt_request(prompt, params, score_only=not body.max_tokens)
+            )
+            text, offsets = echo(request, body.logprobs is not None) if body.echo else ("", [])
+            echoes.append((text, offsets))
+            if body.echo or body.return_token_ids or body.prompt_logprobs is not None:
+                listed = len(request.prompt_token_ids) * (1 + (params.prompt_logprobs or 0))
+                entries += max(listed, len(text) // _ECHO_CHARACTERS)
+        super().__init__(body, model, requests, entries)
+        self._token_bytes = service.llm.token_bytes
+        self._offsets: list[ReplyOffsets] = []
+        for index, (request, (text, offsets)) in enumerate(zip(requests, echoes, strict=True)):
+            if opening := self._first_part(request, text, offsets):
+                self._openings[index].append(compact(opening))
             if body.logprobs is not None:
-                logprobs = self._prompt_logprobs[prompt].logprobs
-                part["logprobs"] = join(self._logprobs[index].of_prompt(text, token_ids, logprobs))
+                self._offsets += (ReplyOffsets(request, len(text)) for _ in range(body.n))
+
+    def _first_part(self, request: Request, text: str, offsets: list[int]) -> Json:
+        """What a choice says about its prompt before any logprob is known. The first token has none."""
+        body, token_ids = self._body, request.prompt_token_ids
+        part: Json = {"text": text} if body.echo else {}
+        if body.echo and body.logprobs is not None:
+            first = completion_logprobs(token_ids[0], None, None, self._token_bytes)
+            part["logprobs"] = first | {"text_offset": offsets}
         if body.prompt_logprobs is not None:
-            part["prompt_logprobs"] = list(map(ranked_logprobs, self._prompt_logprobs[prompt].logprobs))
+            part["prompt_logprobs"] = [None]
         if body.return_token_ids:
             part["prompt_token_ids"] = token_ids
         return part
 
+    def _prompt_part(self, prompt: int, event: PromptEvent) -> Json:
+        body, tokenizer = self._body, self.requests[prompt].tokenizer
+        positions = [(packed.token_ids[0], packed.unpack()) for packed in event.packed]
+        part: Json = {}
+        if body.echo and body.logprobs is not None:
+            part["logprobs"] = join(
+                [completion_logprobs(*each, body.logprobs, self._token_bytes) for each in positions]
+            )
+        if body.prompt_logprobs is not None:
+            spell = tokenizer.token_text if tokenizer else None
+            part["prompt_logprobs"] = [ranked_logprobs(logprobs, spell) for _, logprobs in positions]
+        return part
 
-def _check_repeats(count: int) -> None:
-    """Repeating a prompt costs the engine next to nothing, so only this bounds the reply's size."""
-    if count > MAX_REPEATED_TOKENS:
-        message = f"the reply would list {count:,} tokens for its prompts, of at most {MAX_REPEATED_TOKENS:,}"
-        raise ApiError(message, param="prompt")
+    def _token_part(self, index: int, event: TokenEvent) -> Json:
+        part = {"text": event.text, **self._count(event)}
+        if self._offsets:
+            top = None if self._body.logprob_token_ids else self._body.logprobs
+            position = completion_logprobs(event.token_id, event.logprobs, top, self._token_bytes)
+            part["logprobs"] = join(
+                self._offsets[index].add(event.token_id, position, event.text, event.last)
+            )
+        return part
+
+    def _finish_part(self, index: int, event: FinishEvent) -> Json:
+        return {"text": "", "finish_reason": event.finish_reason}
 
 
 def _prompts(body: CompletionBody) -> list[Prompt]:
     match body.prompt:
-        case str() | [int(), *_]:
+        case str() | [int() | float(), *_]:
             prompts = [body.prompt]
         case [str() | list(), *_]:
             prompts = body.prompt
@@ -87,4 +108,12 @@ def _prompts(body: CompletionBody) -> list[Prompt]:
     if len(prompts) * body.n > MAX_CHOICES:
         message = f"{len(prompts)} prompts with n = {body.n} make more than {MAX_CHOICES} choices"
         raise ApiError(message, param="prompt")
-    return [prompt if isinstance(prompt, str) else {"prompt_token_ids": prompt} for prompt in prompts]
+    return list(map(_prompt, prompts))
+
+
+def _prompt(prompt: Any) -> Prompt:
+    if isinstance(prompt, str):
+        return prompt
+    return {
+        "prompt_token_ids": [whole_number(each) for each in prompt] if isinstance(prompt, list) else prompt
+    }

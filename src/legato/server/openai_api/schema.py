@@ -1,9 +1,16 @@
 """The fields of a request. Their types are checked here, and their ranges by `SamplingParams`."""
 
-import json
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from legato.engine.params import SamplingParams, StructuredOutputsParams
 from legato.plan.abi import MAX_LOGPROBS
@@ -11,13 +18,20 @@ from legato.server.errors import ApiError
 from legato.server.limits import (
     MAX_CHOICES,
     MAX_LISTED_TOKENS,
-    MAX_SCHEMA_CHARACTERS,
+    MAX_SALT_LENGTH,
     MAX_STOP_LENGTH,
     MAX_STOP_STRINGS,
 )
 
+
+def whole_number(value: Any) -> Any:
+    """5.0 is an integer, as in JSON Schema."""
+    return int(value) if isinstance(value, float) and abs(value) < 2**53 and value % 1 == 0 else value
+
+
 FAIL_FAST = Field(fail_fast=True)  # or a long list of wrong items would make as many errors
 _StopString = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
+_TokenIds = Annotated[list[Annotated[int, BeforeValidator(whole_number)]], FAIL_FAST]
 LogprobCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 
 # Fields of OpenAI's and vLLM's that would change the reply, each with the values that ask for nothing.
@@ -25,7 +39,7 @@ Unsupported = dict[str, tuple[object, ...]]
 
 
 class Fields(BaseModel):
-    """Unknown fields are ignored, null means the default, and 5.0 is an integer, as in JSON Schema."""
+    """Unknown fields are ignored, and null means the default."""
 
     model_config = ConfigDict(strict=True, frozen=True)  # frozen defaults are not copied for each request
 
@@ -34,11 +48,7 @@ class Fields(BaseModel):
     def _tidy(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        return {
-            name: int(value) if isinstance(value, float) and abs(value) < 2**53 and value % 1 == 0 else value
-            for name, value in data.items()
-            if value is not None
-        }
+        return {name: whole_number(value) for name, value in data.items() if value is not None}
 
 
 class StreamOptions(Fields):
@@ -68,18 +78,24 @@ class GenerationBody(Fields):
     unsupported: ClassVar[Unsupported] = {
         "allowed_token_ids": (),
         "bad_words": ([],),
-        "cache_salt": (),
+        "ec_transfer_params": ({},),
         "guided_choice": (),
         "guided_grammar": (),
         "guided_json": (),
         "guided_regex": (),
+        "guided_whitespace_pattern": (),
         "include_stop_str_in_output": (False,),
+        "kv_transfer_params": ({},),
         "logits_processors": ([],),
         "priority": (0,),
+        "repetition_detection": ({},),
         "return_tokens_as_token_ids": (False,),
+        "structural_tag": (),
         "structured_outputs": (),
         "truncate_prompt_tokens": (),
         "use_beam_search": (False,),
+        "vllm_xargs": ({},),
+        "watermarking": (False,),
     }
 
     model: str | None = None
@@ -88,6 +104,7 @@ class GenerationBody(Fields):
     response_format: ResponseFormat = ResponseFormat()
     return_token_ids: bool = False
     best_of: int | None = None
+    cache_salt: str = Field(default="", min_length=1, max_length=MAX_SALT_LENGTH)
 
     n: int = Field(default=1, ge=1, le=MAX_CHOICES)
     temperature: float | None = None
@@ -101,9 +118,11 @@ class GenerationBody(Fields):
     logit_bias: dict[int, Any] = Field(default={}, max_length=MAX_LISTED_TOKENS)
     min_tokens: int = 0
     stop: Annotated[list[_StopString], FAIL_FAST] = Field(default=[], max_length=MAX_STOP_STRINGS)
-    stop_token_ids: Annotated[list[int], FAIL_FAST] = Field(default=[], max_length=MAX_LISTED_TOKENS)
+    stop_token_ids: _TokenIds = Field(default=[], max_length=MAX_LISTED_TOKENS)
     ignore_eos: bool = False
     skip_special_tokens: bool = True
+    logprob_token_ids: _TokenIds = Field(default=[])
+    thinking_token_budget: int | None = None
 
     @classmethod
     def parse(cls, data: dict[str, Any]) -> Self:
@@ -126,8 +145,10 @@ class GenerationBody(Fields):
         """`structure` is the form that the reply is held to. A dict is a JSON schema."""
         shared = GenerationBody.model_fields.keys() & SamplingParams.__dataclass_fields__.keys()
         if isinstance(structure, dict):
-            structure = StructuredOutputsParams(json=_schema_text(structure))
+            structure = StructuredOutputsParams(json=structure)
         fields = {name: getattr(self, name) for name in shared} | specific
+        if self.logprob_token_ids and fields.get("logprobs") is None:
+            raise ApiError("logprob_token_ids needs logprobs to be set", param="logprob_token_ids")
         return SamplingParams(structured_outputs=structure, **fields)
 
     @field_validator("stop", mode="before")
@@ -139,15 +160,6 @@ class GenerationBody(Fields):
     @classmethod
     def _by_token_id(cls, biases: Any) -> Any:
         return {int(token): bias for token, bias in biases.items()} if isinstance(biases, dict) else biases
-
-
-def _schema_text(schema: dict[str, Any]) -> str:
-    text = json.dumps(schema, ensure_ascii=False)
-    if len(text) > MAX_SCHEMA_CHARACTERS:
-        raise ApiError(
-            f"the reply's schema has {len(text):,} characters, of at most {MAX_SCHEMA_CHARACTERS:,}"
-        )
-    return text
 
 
 class CompletionBody(GenerationBody):

@@ -3,19 +3,22 @@
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any, ClassVar
-
-from pydantic_core import to_json
 
 from legato.engine.events import FinishEvent, PromptEvent, TokenEvent
 from legato.engine.request import Request
 from legato.server.errors import ApiError
 from legato.server.generation import Batch
+from legato.server.limits import COUNTED_TOKENS, MAX_REPLY_ENTRIES
+from legato.server.openai_api.encoding import compact, encode, join, size
 from legato.server.openai_api.schema import GenerationBody
 
 Json = dict[str, Any]
+
+_LOOSE_PARTS = 32  # of a whole reply's choice, before they are joined to save memory
 
 
 class OpenAiTranslation(ABC):
@@ -24,11 +27,18 @@ class OpenAiTranslation(ABC):
     id_prefix: ClassVar[str]
     whole_kind: ClassVar[str]
     chunk_kind: ClassVar[str]
+    blocks = False
 
-    def __init__(self, body: GenerationBody, model: str, requests: Sequence[Request]) -> None:
+    def __init__(
+        self, body: GenerationBody, model: str, requests: Sequence[Request], prompt_entries: int = 0
+    ) -> None:
+        """`prompt_entries` are the tokens and logprobs of the prompts that the reply lists `n` times."""
+        _check_size(requests, prompt_entries)
         self.requests = requests
         self.choices = body.n * len(requests)
+        self.cache_salt = body.cache_salt
         self.streamed = body.stream
+        self.held = 0
         self._n = body.n
         self._with_token_ids = body.return_token_ids
         self._stream_options = body.stream_options
@@ -39,7 +49,10 @@ class OpenAiTranslation(ABC):
             "model": model,
         }
         self._last_tokens: dict[int, Json | None] = {}  # each goes out with its choice's finish_reason
-        self._prompt_logprobs: dict[int, PromptEvent] = {}
+        self._begun: set[int] = set()  # in a stream
+        self._joined: defaultdict[int, list[Json]] = defaultdict(list)  # in a whole reply, by choice
+        self._loose: defaultdict[int, list[Json]] = defaultdict(list)  # the parts after those
+        self._openings: defaultdict[int, list[Json]] = defaultdict(list)  # what is said of each prompt
         self._prompt_tokens = sum(len(request.prompt_token_ids) for request in requests)
         self._cached_tokens = [0] * len(requests)
         self._completion_tokens = 0
@@ -62,29 +75,55 @@ class OpenAiTranslation(ABC):
     def _whole_choice(self, choice: Json) -> Json:
         return choice
 
-    def whole(self, events: Batch) -> bytes:
-        parts: list[list[Json]] = [[] for _ in range(self.choices)]
-        for part in self._parts(events):
-            parts[part["index"]].append(part)
-        choices = [self._whole_choice(join(each)) for each in parts]
-        return to_json({**self._envelope, "choices": choices, "usage": self._usage()})
+    def _prompt_part(self, prompt: int, event: PromptEvent) -> Json:
+        """What the next positions of a prompt add to the start of each of its choices."""
+        return {}
 
-    def chunks(self, events: Batch) -> bytes:
-        return b"".join(map(self._chunk, self._parts(events)))
+    def take(self, events: Batch) -> Iterable[bytes]:
+        if self.streamed:
+            return chain.from_iterable([self._chunk(part) for part in self._parts(events)])
+        for part in self._parts(events):
+            self._keep(part)
+        return ()
+
+    def whole(self) -> Iterator[bytes]:
+        yield b"".join(encode(self._envelope)).removesuffix(b"}") + b',"choices":['
+        for index in range(self.choices):
+            choice = self._whole_choice(join([self._opening(index), *self._joined.pop(index)]))
+            yield from encode(choice, b"," if index else b"")
+        yield from encode(self._usage(), b'],"usage":', b"}")
 
     def closing(self, error: ApiError | None) -> bytes:
-        last = b""
+        for kept in (self._joined, self._loose, self._openings):
+            kept.clear()
+        last: Iterable[bytes] = ()
         if error:
             last = _event(error.body())
         elif self._stream_options.include_usage:
             last = _event({**self._envelope, "choices": [], "usage": self._usage()})
-        return last + b"data: [DONE]\n\n"
+        return b"".join([*last, b"data: [DONE]\n\n"])
 
-    def _chunk(self, part: Json) -> bytes:
+    def _chunk(self, part: Json) -> Iterator[bytes]:
+        if self._openings and part["index"] not in self._begun:
+            self._begun.add(part["index"])
+            part = join([self._opening(part["index"]), part])
         chunk: Json = {**self._envelope, "choices": [part]}
         if self._stream_options.include_usage:
             chunk["usage"] = self._usage() if self._stream_options.continuous_usage_stats else None
         return _event(chunk)
+
+    def _keep(self, part: Json) -> None:
+        loose = self._loose[part["index"]]
+        loose.append(part | {key: compact(part[key]) for key in ("logprobs", "token_ids") if part.get(key)})
+        if len(loose) == _LOOSE_PARTS or part["finish_reason"]:
+            self._joined[part["index"]].append(joined := join(loose))
+            self.held += size(joined)
+            loose.clear()
+
+    def _opening(self, index: int) -> Json | None:
+        parts = self._openings[index // self._n]
+        parts[:] = [opening := join(parts)]  # once for all the prompt's choices
+        return opening  # type: ignore[no-any-return]
 
     def _parts(self, events: Batch) -> Iterator[Json]:
         for prompt, event in events:
@@ -103,7 +142,8 @@ class OpenAiTranslation(ABC):
                 part = join([self._last_tokens.pop(index, None), self._finish_part(index, event)])
                 yield {"index": index, "logprobs": None, "stop_reason": event.stop_reason, **part}
             elif isinstance(event, PromptEvent):
-                self._prompt_logprobs[prompt] = event
+                self._openings[prompt].append(part := compact(self._prompt_part(prompt, event)))
+                self.held += size(part)
 
     def _count(self, event: TokenEvent) -> Json:
         """Counts a token that the reply includes, and gives the fields that every such token has."""
@@ -123,21 +163,16 @@ class OpenAiTranslation(ABC):
         }
 
 
-def join(parts: Sequence[Any]) -> Any:
-    """Put parts together as a client would: texts and lists grow, field by field."""
-    match values := [part for part in parts if part is not None]:
-        case []:
-            return None
-        case [str(), *_]:
-            return "".join(values)
-        case [list(), *_]:
-            return list(chain.from_iterable(values))
-        case [dict(), *_]:
-            keys = dict.fromkeys(chain.from_iterable(values))
-            return {key: join([value.get(key) for value in values]) for key in keys}
-    return values[-1]
+def _check_size(requests: Sequence[Request], prompt_entries: int) -> None:
+    params = requests[0].params
+    ranks = len(params.logprob_token_ids or ()) or params.logprobs or 0
+    tokens = sum(min(request.max_tokens, COUNTED_TOKENS) for request in requests)
+    if (entries := params.n * (prompt_entries + tokens * (1 + ranks))) > MAX_REPLY_ENTRIES:
+        raise ApiError(
+            f"the reply could list {entries:,} tokens and logprobs, of at most {MAX_REPLY_ENTRIES:,}: "
+            "ask for fewer choices or logprobs, or set a lower max_tokens"
+        )
 
 
-def _event(data: Json) -> bytes:
-    # As ASCII, since some clients would also break a line at U+0085 or U+2028.
-    return b"data: " + to_json(data, ensure_ascii=True) + b"\n\n"
+def _event(data: Json) -> Iterator[bytes]:
+    return encode(data, b"data: ", b"\n\n")

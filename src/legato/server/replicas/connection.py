@@ -23,6 +23,9 @@ def import_ray() -> None:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     os.environ.setdefault("RAY_COLOR_PREFIX", "0")
     if not named_cluster():
+        os.environ.setdefault(
+            "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH", "legato.server.replicas.guard_proxy"
+        )
         # On Linux too, this binds Ray to loopback, and stops its search for an outward address.
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     try:

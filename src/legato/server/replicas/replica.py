@@ -27,7 +27,7 @@ class Replica:
         from legato.engine.async_llm import AsyncLLM
         from legato.server.service import Service
 
-        self._api_key = settings.api_key
+        self._access = settings.access
         self._draining = False
         llm = AsyncLLM(settings.model, **settings.engine_options())
         names = settings.served_model_name or [settings.model]
@@ -40,7 +40,7 @@ class Replica:
         keep_replica_port_local(get_node_ip_address())  # type: ignore[no-untyped-call]
         await self._service.warm_up()
         gc.freeze()  # or each full collection would walk all of torch, and pause every stream
-        return create_app(self._service, self._api_key, self._scrape_all)
+        return create_app(self._service, self._access, self._scrape_all)
 
     async def check_health(self) -> None:
         """Ray replaces a replica for which this keeps raising."""
@@ -52,7 +52,7 @@ class Replica:
         self._draining = True
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                await self._service.llm.drain()
+                await self._service.drain()
         await asyncio.to_thread(self._service.llm.close)
 
     async def scrape(self) -> list[Metric]:

@@ -1,16 +1,22 @@
 """What a deployment is told, by `legato serve` or a Ray Serve config."""
 
 import json
-import os
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, InstanceOf, ValidationError
 
 from legato.errors import InputError
+from legato.server.access import Access
 from legato.server.parsing.names import ReasoningParser, ToolCallParser
 
 _Names = Annotated[list[str], BeforeValidator(lambda names: [names] if isinstance(names, str) else names)]
+
+
+class _AccessOptions(BaseModel):
+    api_key: _Names | None = None
+    allowed_origins: _Names | None = None
+    allowed_hosts: _Names | None = None
 
 
 class Settings(BaseModel):
@@ -20,7 +26,7 @@ class Settings(BaseModel):
 
     model: str
     replicas: int = Field(default=1, ge=1)
-    api_key: str | None = Field(default_factory=lambda: os.environ.get("LEGATO_API_KEY") or None, repr=False)
+    access: InstanceOf[Access] = Access()
     served_model_name: _Names | None = None
     tool_call_parser: ToolCallParser = "auto"
     reasoning_parser: ReasoningParser = "auto"
@@ -31,10 +37,10 @@ class Settings(BaseModel):
 
     @classmethod
     def read(cls, args: Mapping[str, Any]) -> Self:
-        if args.get("api_key") == "":
-            raise InputError("the API key is empty")
         try:
-            return cls.model_validate(dict(args))
+            access = Access.read(**_AccessOptions.model_validate(args).model_dump())
+            others = {name: value for name, value in args.items() if name not in _AccessOptions.model_fields}
+            return cls.model_validate({"access": access} | others)
         except ValidationError as error:
             problems = (f"{each['loc'][0]}: {each['msg']}" for each in error.errors())
             raise InputError(f"cannot deploy replicas: {'; '.join(problems)}") from None

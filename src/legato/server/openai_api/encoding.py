@@ -1,0 +1,71 @@
+"""A reply's JSON, in pieces. Long lists are encoded as they grow, so that no step handles a whole reply."""
+
+import secrets
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from typing import Any
+
+from pydantic_core import to_json
+
+_BLOCK_BYTES = 128 * 2**10
+_PLACEHOLDER = secrets.token_hex(16)  # it never leaves the process, so no client's text can hold it
+
+
+class Items:
+    """A list as JSON, which takes a fraction of the memory and can stand in many choices at once."""
+
+    __slots__ = ("blocks",)
+
+    def __init__(self, blocks: list[bytes]) -> None:
+        self.blocks = blocks  # each has one item or more, with commas between
+
+
+def compact(value: Any) -> Any:
+    """`value`, with its outermost lists as `Items`."""
+    if isinstance(value, dict):
+        return {key: compact(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return Items([to_json(value, ensure_ascii=True)[1:-1]] if value else [])
+    return value
+
+
+def join(parts: Sequence[Any]) -> Any:
+    """Put parts together as a client would: texts and lists grow, field by field."""
+    match values := [part for part in parts if part is not None]:
+        case []:
+            return None
+        case [only]:
+            return only
+        case [str(), *_]:
+            return "".join(values)
+        case [list(), *_]:
+            return list(chain.from_iterable(values))
+        case [Items(), *_]:
+            blocks = [block for value in values for block in compact(value).blocks]
+            return Items([b",".join(blocks)] if 0 < sum(map(len, blocks)) <= _BLOCK_BYTES else blocks)
+        case [dict(), *_]:
+            keys = dict.fromkeys(chain.from_iterable(values))
+            return {key: join([value.get(key) for value in values]) for key in keys}
+    return values[-1]
+
+
+def encode(value: Any, before: bytes = b"", after: bytes = b"") -> Iterator[bytes]:
+    """As ASCII, since some clients would also break a stream's line at U+0085 or U+2028."""
+    lists: list[Items] = []
+
+    def stand_in(items: Items) -> str:
+        lists.append(items)
+        return _PLACEHOLDER
+
+    text = before + to_json(value, ensure_ascii=True, fallback=stand_in) + after
+    first, *others = text.split(f'"{_PLACEHOLDER}"'.encode()) if lists else [text]
+    yield first
+    for items, following in zip(lists, others, strict=True):
+        yield b"["
+        for at, block in enumerate(items.blocks):
+            yield b"," + block if at else block
+        yield b"]" + following
+
+
+def size(value: Any) -> int:
+    return sum(map(len, encode(value)))
