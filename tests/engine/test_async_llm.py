@@ -1,4 +1,5 @@
 import asyncio
+import tracemalloc
 
 import pytest
 from toy_text import scripted_reply
@@ -10,10 +11,13 @@ from legato import (
     FinishEvent,
     InputError,
     KernelError,
+    Logprob,
+    PromptEvent,
     QueueFullError,
     SamplingParams,
     TokenEvent,
 )
+from legato.backends.protocol import Pick
 
 
 @pytest.fixture
@@ -125,3 +129,40 @@ def test_a_stream_whose_loop_has_closed_harms_nobody(serve):
     with asyncio.run(abandon()):
         backend.gate.set()
         assert asyncio.run(main())[-1].finish_reason == "length"
+
+
+@pytest.mark.parametrize("length", [1, 256])
+def test_a_prompt_that_is_only_scored_may_fill_the_context(serve, length):
+    llm, backend = serve()
+    params = SamplingParams(n=3, prompt_logprobs=0)
+
+    async def score(length):
+        request = llm.prompt_request({"prompt_token_ids": [9] * length}, params, score_only=True)
+        return await read(llm.submit(request))
+
+    scores, *finishes = asyncio.run(score(length))
+    assert isinstance(scores, PromptEvent)
+    assert [each and each[9].logprob for each in scores.logprobs] == [None, *range(-1, -length, -1)]
+    assert finishes == [FinishEvent(choice, "length", None, (length, 0, 0)) for choice in range(3)]
+    assert (sum(map(len, backend.prefills)), backend.launches) == (length - 1, [])
+    assert llm.stats()[:4] == (0, 0, 256, 0)
+    with pytest.raises(InputError, match="257 tokens and the context holds 256"):
+        asyncio.run(score(257))
+
+
+def test_unread_logprobs_take_under_a_kilobyte_a_token(serve):
+    llm, backend = serve()
+    backend.next_token = lambda _: Pick(70, -1.0, tuple((70 + rank, -1.0 - rank) for rank in range(20)))
+
+    async def main():
+        tracemalloc.start()
+        try:
+            return await read(submit(llm, [9], 125, n=16, logprobs=20)), tracemalloc.get_traced_memory()[0]
+        finally:
+            tracemalloc.stop()
+
+    events, size = asyncio.run(main())
+    assert size < 1000 * 16 * 125
+    spell = llm.get_tokenizer().decode
+    expected = {70 + rank: Logprob(-1.0 - rank, rank + 1, spell([70 + rank])) for rank in range(20)}
+    assert (type(events[0].logprobs), events[0].logprobs) == (dict, expected)

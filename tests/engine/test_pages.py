@@ -1,5 +1,6 @@
 """The page pool and its prefix cache."""
 
+import pickle
 import random
 from collections import Counter
 
@@ -14,9 +15,9 @@ def text(*tokens):
     return [token for token in tokens for _ in range(PAGE_POSITIONS)]
 
 
-def visit(pool, token_ids):
+def visit(pool, token_ids, salt=""):
     """Write a text and let it go. Returns how many of its pages were cached."""
-    table = pool.open(len(token_ids), token_ids)
+    table = pool.open(len(token_ids), token_ids, salt=salt)
     hits = table.sealed
     pool.seal(table, token_ids, len(token_ids))
     pool.resize(table, 0)
@@ -35,6 +36,22 @@ def test_a_page_is_reused_only_after_the_same_tokens():
         0,
         3,
     ]
+
+
+def test_salts_share_no_page_and_leave_nothing_behind():
+    pool = PagePool(4, caching=True)
+    assert [visit(pool, text(1, 2), salt) for salt in ("a", "", "a", "")] == [0, 0, 2, 2]
+    size = len(pickle.dumps(vars(pool) | {"_prefixes": None}))
+    assert not any(visit(pool, text(1, 2), str(number) * 1000) for number in range(500))
+    assert len(pickle.dumps(vars(pool) | {"_prefixes": None})) < 1.1 * size
+
+
+def test_the_draft_model_keeps_no_kv_beyond_the_end_of_a_table():
+    pool = PagePool(4, caching=True)
+    table = pool.open(40)
+    pool.draft_filled[table.pages[0]] = 40
+    pool.resize(table, 33)
+    assert pool.draft_filled[table.pages[0]] == 33
 
 
 def test_prefixes_whose_hashes_collide_are_told_apart(monkeypatch):

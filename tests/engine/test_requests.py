@@ -5,8 +5,9 @@ import math
 import numpy as np
 import pytest
 import torch
+from toy_text import write_model
 
-from legato import LLM, InputError, SamplingParams
+from legato import LLM, CheckpointError, InputError, SamplingParams
 
 
 @pytest.fixture(scope="module")
@@ -28,13 +29,15 @@ def ids(count):
         "seed": [0.5, "0"],
         "max_tokens": [0, -1, 2.0, True],
         "stop": ["", ["a", ""], [1], 1],
-        "stop_token_ids": [1, ["a"], "12"],
+        "stop_token_ids": [1, ["a"], "12", [True]],
+        "thinking_token_budget": [-2, 1.5, True],
+        "logprob_token_ids": [1, [True], range(129)],
         "ignore_eos": ["false"],
         "n": [0, 1025, 1.0],
         "repetition_penalty": [0, -1, 1e-60, 1e60],
         "presence_penalty": [2.1, None],
         "frequency_penalty": [-2.1, math.nan, 10**400],
-        "logit_bias": [[1], {"5": 1}, {5: 101}, {5: math.nan}],
+        "logit_bias": [[1], {"5": 1}, {5: 101}, {5: math.nan}, {True: 1}],
         "min_tokens": [-1, 17],
         "logprobs": [-1, 21, True],
         "prompt_logprobs": [-1, 21],
@@ -62,6 +65,11 @@ def test_a_parameter_changed_afterwards_is_checked_too(toy):
         ("a\udcff", None, "not valid Unicode at the end of 'a"),
         (None, None, "a prompt must be a string or"),
         ({"prompt_token_ids": [1.0]}, None, "list of integers"),
+        ({"prompt_token_ids": [5, True]}, None, "list of integers"),
+        ({"prompt_token_ids": torch.tensor([True])}, None, "list of integers"),
+        ({"prompt_token_ids": [torch.tensor(True)]}, None, "list of integers"),
+        ({"prompt": "Hello", "cache_salt": 7}, None, "cache_salt must be a string"),
+        (ids(1), SamplingParams(logprob_token_ids=[1003]), "in logprob_token_ids is outside"),
         ({"prompt_token_ids": [5, 1003]}, None, "id 1003 in the prompt is outside the vocabulary, 0 to 1002"),
         ({"prompt_token_ids": [-1]}, None, "id -1 in the prompt"),
         (ids(1), SamplingParams(stop_token_ids=[2**40]), "in stop_token_ids is outside"),
@@ -134,8 +142,58 @@ def test_unset_fields_come_from_the_generation_config(scripted):
     assert sampling() == (0.6, 20, 0.9, 0, 1.1)
     assert sampling(temperature=2, top_k=0, min_p=0.1) == (2, 0, 0.9, 0.1, 1.1)
     assert sampling(top_k=-1, top_p=1, repetition_penalty=1) == (0.6, 0, 1, 0, 1)
+    assert sampling(top_k=1)[0] == 0
     assert sampling(temperature=0)[0] == sampling(temperature=1e-40)[0] == 0
     assert np.float32(1 / sampling(temperature=1e308)[0]) > 0  # the kernel takes 0 for greedy
+
+
+def test_a_salt_in_a_prompts_dict_keeps_its_pages_apart(toy):
+    def cached(**salt):
+        return toy[0].generate({"prompt": "x" * 70, **salt})[0].num_cached_tokens
+
+    assert [cached(cache_salt=salt) for salt in ("a", "b", "\udcff", "a", None)] == [0, 0, 0, 64, 0]
+    assert cached() == 64
+
+
+def test_suppressed_tokens_are_never_sampled_and_some_not_first(tmp_path):
+    generation = {"suppress_tokens": [70, 5000], "begin_suppress_tokens": [71]}
+    llm = LLM(
+        write_model(tmp_path, generation=generation), device="cpu", load_format="dummy", max_model_len=64
+    )
+    params = SamplingParams(n=2, max_tokens=3, logit_bias={70: 100, 71: 60, 72: 30})
+    assert [output.token_ids for output in llm.generate("Hello", params)[0].outputs] == [[72, 71, 71]] * 2
+
+
+def test_settings_that_are_not_applied_are_named_at_load(scripted, caplog):
+    scripted(
+        generation={
+            "num_beams": 1,
+            "min_length": 0,
+            "bad_words_ids": [],
+            "do_sample": True,
+            "use_cache": False,
+        }
+    )
+    assert "generation_config" not in caplog.text
+    scripted(
+        generation={"num_beams": 4, "no_repeat_ngram_size": 1, "forced_bos_token_id": 0, "do_sample": False}
+    )
+    assert "not applied: num_beams, no_repeat_ngram_size, forced_bos_token_id, do_sample" in caplog.text
+    with pytest.raises(CheckpointError, match="suppress_tokens must be a token id or a list"):
+        scripted(generation={"suppress_tokens": [True]})
+
+
+@pytest.mark.parametrize("logprobs", [None, 30])
+def test_logprob_token_ids_are_reported_in_place_of_the_likeliest(tiny_model, logprobs):
+    llm, named = LLM(tiny_model("llama"), device="cpu", max_model_len=64), list(range(60, 30, -1))
+    params = SamplingParams(max_tokens=2, seed=0, logprobs=logprobs, logprob_token_ids=named, ignore_eos=True)
+    (output,) = llm.generate(ids(1), params)[0].outputs
+    expected = llm.logits([9, output.token_ids[0]]).log_softmax(-1)
+    for token, reported, row in zip(output.token_ids, output.logprobs, expected, strict=True):
+        assert [*reported] == [*dict.fromkeys([token, *named])]
+        assert [each.logprob for each in reported.values()] == pytest.approx(
+            row[[*reported]].tolist(), abs=1e-4
+        )
 
 
 def test_a_stream_is_one_reply(toy):

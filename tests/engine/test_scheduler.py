@@ -6,13 +6,17 @@ from pathlib import Path
 
 import pytest
 import torch
-from engine.rig import CONTEXT, Rig
-from toy_text import scripted_reply, scripted_token
+from engine.rig import CONTEXT, PACING, Rig
+from speculating import costs_of
+from toy_text import ScriptedBackend, scripted_reply, scripted_token
 
-from legato import ErrorEvent, FinishEvent, PromptEvent
+from legato import ErrorEvent, FinishEvent, PromptEvent, SamplingParams
 from legato.backends.protocol import Row, not_finite
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.engine.pacing import Pacing
+from legato.engine.speculation.draft_model import DraftModelDecoder
+from legato.engine.speculation.drafter import Drafter
+from legato.engine.speculation.forecast import Forecast
 
 
 @pytest.fixture(scope="module")
@@ -92,6 +96,24 @@ def test_the_next_turn_prefills_only_what_is_new(rig, caching, cached):
     assert len(run.backend.prefills[-1]) == 209 - cached
 
 
+def test_the_draft_model_reads_a_prompt_anew_for_each_salt(scripted):
+    requests, draft = scripted(max_model_len=512)[0]._requests, ScriptedBackend()
+
+    def decoder(backend, pool):
+        forecast = Forecast(costs_of("Qwen3-8B"), costs_of("Qwen3-0.6B"))
+        return DraftModelDecoder(backend, Drafter(draft, pool, 1003, 512), 7, forecast, PACING)
+
+    run, read = Rig(requests, max_rows=16, decoder=decoder), []
+    for salt in "aba":
+        draft.prefills.clear()
+        prompt = {"prompt_token_ids": [9] * 130, "cache_salt": salt}
+        job = run.submit(requests.from_prompt(prompt, SamplingParams(max_tokens=300)))
+        run.finish()
+        assert run.is_whole(job)
+        read.append((job.cached_tokens, sum(tokens.count(9) for tokens in draft.prefills) >= 128))
+    assert read == [(0, True), (0, True), (128, False)]
+
+
 def test_choices_share_their_prompt_and_each_finishes_once(rig):
     run = rig()
     job = run.add([9] * 200, 5, n=3)
@@ -121,6 +143,13 @@ def test_a_cancel_frees_at_once_in_the_queue_in_prefill_and_in_decode(rig):
         run.cancel(job)
         seen.append((len(scheduler.waiting), len(scheduler.running), 256 - scheduler.pool.available))
     assert seen == [(0, 2, 11), (0, 1, 1), (0, 0, 0)]
+
+
+def test_a_request_that_is_over_before_its_turn_is_not_prefilled(rig):
+    run = rig()
+    run.add([9] * 640, 5, n=3).over = True  # as from another thread, with no sweep yet
+    run.finish()
+    assert run.backend.prefills == []
 
 
 def test_a_fault_ends_its_own_request_only(rig):

@@ -1,6 +1,7 @@
 """Tokens to text: characters, spaces, stop strings and end tokens."""
 
 import copy
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given
@@ -8,6 +9,8 @@ from hypothesis import strategies as st
 from toy_text import END_OF_TURN, EOS
 
 from legato import InputError, SamplingParams
+from legato.engine import text as text_module
+from legato.engine.text import StopStrings
 
 
 @pytest.fixture(scope="module", params=["byte-level", "sentencepiece"])
@@ -107,9 +110,56 @@ def test_a_stream_equals_the_plain_reply_and_leaks_no_stop_string(toy, text, sto
         assert plain.text == text
 
 
+@pytest.mark.parametrize(
+    ("stop", "text", "stop_reason"),
+    [
+        ("<end>", " world", "<end>"),
+        ("ld<end> c", " wor", "ld<end> c"),
+        ("<end> cat", " world", "<end> cat"),
+        ("<end> dog", " world cat", None),
+        (["end", "<end> dog"], " world cat", None),  # a part of a hidden token is not in the text
+        (["d c", "<end> dog"], " worl", "d c"),  # and the token does not part its neighbours
+    ],
+)
+def test_a_stop_string_may_spell_a_hidden_token(toy, stop, text, stop_reason):
+    prompt, (world, cat) = split(toy[0], "Hello", " world cat")
+    pieces = stream(toy, prompt, [world, END_OF_TURN, cat], stop=stop)
+    assert ("".join(pieces), pieces[-1].stop_reason) == (text, stop_reason)
+
+
+_PIECES = st.lists(st.sampled_from(["a", "b", "ab", "<x>", "<y>"]), min_size=1, max_size=12)
+
+
+@given(tokens=_PIECES, stops=st.lists(_PIECES.map(lambda pieces: "".join(pieces[:3])), max_size=3))
+def test_a_reply_stops_at_the_first_token_that_completes_a_stop_string_shown_or_spelled(tokens, stops):
+    search, shown, spelled, released = StopStrings(stops), "", "", ""
+    for token in tokens:
+        text = "" if "<" in token else token
+        shown, spelled = shown + text, spelled + token
+        released += search.add(text, token.removeprefix(text), may_stop=True)
+        starts = [shown.find(stop) for stop in stops if stop in shown]
+        before = [spelled.partition(stop)[0] for stop in stops if "<" in stop and stop in spelled]
+        if starts := starts + [text.count("a") + text.count("b") for text in before]:
+            assert (released, search.found in stops) == (shown[: min(starts)], True)
+            return
+        assert (released + search.held, search.found) == (shown, None)
+
+
+def test_stop_strings_that_nearly_match_cost_two_lookups_a_character():
+    search = StopStrings(["a" * 254 + f"{number:02}" for number in range(32)])
+    with patch.object(text_module, "bisect_right", wraps=text_module.bisect_right) as lookups:
+        released = [search.add(character, "", may_stop=True) for character in ("a" * 300 + "b") * 5]
+    assert "".join(released) == ("a" * 300 + "b") * 5
+    assert lookups.call_count <= 2 * len(released)
+
+
 def test_a_stop_string_counts_only_after_min_tokens(toy):
     pieces = stream(toy, *split(toy[0], "Hello", " cat the cat world"), stop="cat", min_tokens=1)
     assert ("".join(pieces), pieces[-1].stop_reason) == (" cat the ", "cat")
+    pieces = stream(
+        toy, *split(toy[0], "Hello", " cat the world"), stop=["cat", " cat the end"], min_tokens=1
+    )
+    assert ("".join(pieces), pieces[-1].stop_reason) == (" cat the world", None)
 
 
 def test_held_text_is_released_by_an_end_token(toy):

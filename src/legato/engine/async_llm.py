@@ -73,6 +73,7 @@ class EventStream:
 
     async def __anext__(self) -> Event:
         """Ends after the last choice's FinishEvent, or an ErrorEvent. It does not raise the error."""
+        self._llm._worker.check_process()
         mailbox = self._mailbox
         while not mailbox.events:
             if not mailbox.choices_left:
@@ -83,6 +84,7 @@ class EventStream:
 
     def take(self) -> list[Event]:
         """The events that have already arrived, without waiting: to send several in one write."""
+        self._llm._worker.check_process()
         events = list(self._mailbox.events)
         self._mailbox.events.clear()
         return events

@@ -89,7 +89,7 @@ class Constraint:
 
     def _before_answer(self) -> list[int]:
         """The tokens that may come although the grammar has not begun."""
-        if not (block := self._block) or block.phase is Phase.ANSWER:
+        if not (block := self._block) or block.over:
             return []
         expected = block.opener + BREAK if block.phase is Phase.UNDECIDED else BREAK
         return self._beginnings(expected.removeprefix(block.seen))
@@ -114,7 +114,7 @@ class Constraint:
 def _token_for(data: bytes, tokenizer: Tokenizer) -> int | None:
     """It tries the names that an added token, byte-level BPE and SentencePiece would give these bytes."""
     names = [data.decode(errors="replace"), "".join(map(_LETTER_OF_BYTE.get, data)), f"<0x{data[0]:02X}>"]
-    tokens = (token for token in tokenizer.inner.convert_tokens_to_ids(names) if token is not None)
+    tokens = (token for token in map(tokenizer.inner.convert_tokens_to_ids, names) if isinstance(token, int))
     return next((token for token in tokens if tokenizer.token_bytes(token, skip_special=False) == data), None)
 
 

@@ -39,11 +39,16 @@ class Reply:
             self.stop_reason = token if token in (request.params.stop_token_ids or ()) else None
         elif self._length == request.max_tokens:
             self.finish_reason = "length"
-        data = b"" if stopped else request.token_bytes(token)
-        hidden, thought = data if request.hides(token) else b"", ""
-        if request.thinking and block and block.phase is not Phase.ANSWER:
+        data = hidden = b""
+        if request.tokenizer and not stopped:
+            data = request.tokenizer.token_bytes(token, request.params.skip_special_tokens)
+            if not data:
+                data = request.token_bytes(token)
+                hidden = b"" if data.decode() in request.markers else data
+        thought = ""
+        if request.thinking and block and not block.over:
             inside, data = block.read(data, last=bool(self.finish_reason))
-            thought = self._write(self._thought, inside, hidden, whole=block.phase is Phase.ANSWER)
+            thought = self._write(self._thought, inside, hidden, whole=block.over)
             thought = thought if request.thinking.shown else ""
             if self._thought.stops.found:
                 return thought

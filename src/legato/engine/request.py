@@ -11,7 +11,6 @@ from typing import Any
 
 from legato.backends.protocol import Draw
 from legato.checkpoint.checkpoint import Checkpoint
-from legato.checkpoint.generation import Rules
 from legato.engine import checks
 from legato.engine.grammar import Grammar, GrammarCompiler
 from legato.engine.params import SamplingParams
@@ -46,12 +45,6 @@ class Request:
     def token_bytes(self, token: int) -> bytes:
         return self.tokenizer.token_bytes(token, skip_special=False) if self.tokenizer else b""
 
-    def hides(self, token: int) -> bool:
-        """Whether the reply's text leaves `token` out."""
-        if not self.params.skip_special_tokens or not self.tokenizer or self.tokenizer.token_bytes(token):
-            return False
-        return self.tokenizer.token_text(token) not in self.markers
-
     def draw_for(self, choice: int) -> Draw:
         """Seeds are hashed, not counted up, so that no choice repeats the reply to a neighbouring seed."""
         if choice == 0:
@@ -71,7 +64,7 @@ class RequestBuilder:
         self._end_tokens = checkpoint.end_tokens.union(tokenizer.end_tokens if tokenizer else ())
         self._defaults: dict[str, Any] = {**_NEUTRAL, **checkpoint.sampling_defaults}
         self._grammars = GrammarCompiler(tokenizer, self._vocab, self._end_tokens) if tokenizer else None
-        self._rules = Rules(frozenset(), frozenset(), [])
+        self._rules = checkpoint.generation_rules
         if keys := ", ".join(self._rules.not_applied):
             _log.warning(f"these settings of the model's generation_config.json are not applied: {keys}")
 

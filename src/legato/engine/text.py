@@ -16,8 +16,9 @@ class Text:
 
     def add(self, data: bytes, hidden: bytes, may_stop: bool) -> str:
         """`data` may end with `hidden`, a special token that the text leaves out."""
-        shown = data.removesuffix(hidden)
-        return self.stops.add(self._utf8.decode(shown), data[len(shown) :].decode(), may_stop)
+        if hidden and data.endswith(hidden):
+            return self.stops.add(self._utf8.decode(data.removesuffix(hidden)), hidden.decode(), may_stop)
+        return self.stops.add(self._utf8.decode(data), "", may_stop)
 
 
 class StopStrings:
@@ -26,7 +27,7 @@ class StopStrings:
     def __init__(self, stops: Iterable[str]) -> None:
         self.held = ""  # text that may turn out to begin a stop string
         self.found: str | None = None
-        self._stops = sorted(stops)
+        self._stops = tuple(sorted(stops))
         self._shown = _Search(self._stops, "")
         # Once a hidden token is part of a stop string, a second search reads the text with such tokens in it.
         self._spelling: set[str] = set()  # the stop strings that it is for
@@ -59,7 +60,7 @@ class StopStrings:
 class _Search:
     """Keeps the longest end of its text that begins a stop string. Each character leaves that tail once."""
 
-    def __init__(self, sorted_stops: list[str], tail: str) -> None:
+    def __init__(self, sorted_stops: tuple[str, ...], tail: str) -> None:
         self.tail = tail
         self._stops = sorted_stops
 
@@ -69,10 +70,9 @@ class _Search:
         self.tail = text
         while not self._begins_a_stop(self.tail):
             self.tail = self.tail[1:]
-        starts = [
-            (text.find(stop, max(0, old + 1 - len(stop))), stop) for stop in self._stops if stop in text
-        ]
-        return [(start - len(text), stop) for start, stop in starts if start >= 0]
+        ends = [end for end in range(old + 1, len(text) + 1) if text.endswith(self._stops, 0, end)]
+        pairs = ((end, stop) for end in ends for stop in self._stops)
+        return [(end - len(stop) - len(text), stop) for end, stop in pairs if text.endswith(stop, 0, end)]
 
     def _begins_a_stop(self, text: str) -> bool:
         following = bisect_right(self._stops, text)

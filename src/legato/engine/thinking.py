@@ -37,6 +37,10 @@ class Block:
         self._undecided = bytearray()
 
     @property
+    def over(self) -> bool:
+        return self.phase is Phase.ANSWER
+
+    @property
     def spent(self) -> bool:
         return self._tokens_left is not None and self._tokens_left <= 0
 
