@@ -1,35 +1,123 @@
-"""Chat messages in OpenAI's form become what chat templates expect."""
+"""A caller's chat, in OpenAI's form, is checked and becomes what chat templates expect."""
 
 import json
 import reprlib
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from legato.engine import checks
 from legato.errors import InputError
 
 Conversation = Sequence[Mapping[str, Any]]
 Tools = Sequence[Mapping[str, Any]]
+Message = dict[str, Any]
+CallWriter = Callable[[list[tuple[str, Any]]], str]  # from names and arguments, the text that a model writes
+
+ROLES = ("system", "user", "assistant", "tool")
+CALL_WRITER = "write_calls"  # the key in chat_template_kwargs under which the server gives its CallWriter
+
+# A template's work grows with each of these, and faster than linearly with some. See docs/prompts.md.
+MAX_TURNS = 2**13  # messages and calls together
+MAX_TOOLS = 2**11
+MAX_VALUES = 2**18
+MAX_NESTING = 64
+
+_SYNONYMS = {"developer": "system", "function": "tool", **{role: role for role in ROLES}}
 
 
-def normalise(messages: object) -> list[dict[str, Any]]:
-    """Copies of `messages`, each with a string for content and objects for tool-call arguments."""
+class Chat(NamedTuple):
+    """Each message has a string for content, and each call an object for arguments."""
+
+    messages: list[Message]
+    tools: list[dict[str, Any]]
+    variables: dict[str, Any]
+    write_calls: CallWriter | None = None
+
+
+def read_chat(messages: object, tools: object, variables: object) -> Chat:
+    if not isinstance(variables, Mapping | None):
+        raise checks.must_be("chat_template_kwargs", "a dict", variables)
+    options = {"add_generation_prompt": True, **(variables or {})}
+    if "chat_template" in options:  # transformers would run it, and a server's client may have sent it
+        raise InputError(
+            "chat_template_kwargs holds the template's variables, and cannot replace the template"
+        )
+    write_calls, tools_among_variables = options.pop(CALL_WRITER, None), options.pop("tools", None)
+    tools = tools or tools_among_variables or []
+    if not isinstance(tools, list | tuple) or not all(isinstance(tool, dict) for tool in tools):
+        raise checks.must_be("tools", "a list of dicts", tools)
+    _limit(len(tools), MAX_TOOLS, "tools")
+    chat = Chat(normalise(messages), list(tools), options, write_calls)
+    _limit_values(chat)
+    return chat
+
+
+def function_of(call: dict[str, Any]) -> dict[str, Any]:
+    """Templates also take a call whose name and arguments stand at its top."""
+    function: dict[str, Any] = call.get("function", call)
+    return function
+
+
+def _limit(count: int, most: int, what: str) -> None:
+    if count > most:
+        raise InputError(f"a chat may have at most {most:,} {what}")
+
+
+def _limit_values(chat: Chat) -> None:
+    level: list[Any] = [*chat.messages, *chat.tools, chat.variables]
+    count = depth = 0
+    while level := [value for value in level if isinstance(value, dict | list | tuple)]:
+        count, depth = count + sum(map(len, level)), depth + 1
+        _limit(count, MAX_VALUES, "values in its messages, tools and variables")
+        _limit(depth, MAX_NESTING, "levels of nesting")
+        level = [inner for value in level for inner in (value.values() if isinstance(value, dict) else value)]
+
+
+def normalise(messages: object) -> list[Message]:
     if not isinstance(messages, list | tuple) or not messages:
         raise checks.must_be("messages", "a non-empty list", messages)
-    return [_message(message) for message in messages]
+    _limit(len(messages), MAX_TURNS, "messages and tool calls")
+    plain = [_message(message) for message in messages]
+    calls = [call for message in plain for call in message.get("tool_calls", ())]
+    _limit(len(plain) + len(calls), MAX_TURNS, "messages and tool calls")
+    # Templates write arguments with `tojson`, which would escape a JSON string a second time.
+    unread = [each for each in map(function_of, calls) if isinstance(each.get("arguments"), str)]
+    # json.loads holds the GIL, for a time that goes by these marks.
+    marks = sum(function["arguments"].count(mark) for function in unread for mark in ",[{")
+    _limit(marks, MAX_VALUES, "commas and opening brackets in the arguments of its calls")
+    for function in unread:
+        try:
+            function["arguments"] = json.loads(function["arguments"])
+        except (ValueError, RecursionError):
+            raise checks.must_be("a tool call's arguments", "valid JSON", function["arguments"]) from None
+    for function in map(function_of, calls):
+        if not isinstance(function.get("name"), str):
+            raise checks.must_be("a tool call's name", "a string", function.get("name"))
+    return plain
 
 
-def _message(message: object) -> dict[str, Any]:
+def _message(message: object) -> Message:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise checks.must_be("a message", 'a dict such as {"role": "user", "content": "Hi"}', message)
-    plain = {**message, "content": _text(message.get("content"))}
+    role = _SYNONYMS.get(message["role"].strip().lower(), message["role"])
+    content = _text(message.get("content")) or _text(message.get("refusal"))
+    plain = {**message, "role": role, "content": content}
+    if message.get("audio"):
+        raise InputError('a message has "audio", and Legato reads only text')
+    if message.get("reasoning") and not message.get("reasoning_content"):
+        plain["reasoning_content"] = message["reasoning"]
     # Templates ask whether the key is present, so an empty list or None has to go.
-    if calls := plain.pop("tool_calls", None):
-        if not isinstance(calls, list | tuple):
-            raise checks.must_be("tool_calls", "a list", calls)
-        plain["tool_calls"] = [_tool_call(call) for call in calls]
-    elif "content" not in message:
-        raise InputError(f'a message with the role {reprlib.repr(message["role"])} has no "content"')
+    calls = plain.pop("tool_calls", None) or []
+    if not isinstance(calls, list | tuple):
+        raise checks.must_be("tool_calls", "a list", calls)
+    if function := plain.pop("function_call", None):
+        calls = [*calls, {"type": "function", "function": function}]
+    if calls and role != "assistant":
+        raise InputError(f"a message with the role {reprlib.repr(role)} cannot have tool calls")
+    if calls:
+        plain["tool_calls"] = [_call(call) for call in calls]
+    elif "content" not in message and not (content or plain.get("reasoning_content")):
+        raise InputError(f'a message with the role {reprlib.repr(role)} has no "content"')
     return plain
 
 
@@ -43,19 +131,18 @@ def _text(content: object) -> str:
 
 def _part(part: object) -> str:
     match part:
-        case str(text) | {"type": "text", "text": str(text)}:
+        case str(text) | {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
             return text
         case {"type": str(kind)} if kind != "text":
-            raise InputError(f"a message has a part of type {kind!r}, and Legato reads only text")
+            raise InputError(f"a message has a part of type {reprlib.repr(kind)}, and Legato reads only text")
     raise checks.must_be("a content part", 'a dict such as {"type": "text", "text": "Hi"}', part)
 
 
-def _tool_call(call: Any) -> Any:
-    """Templates write arguments with `tojson`, which would escape a JSON string a second time."""
-    match call:
-        case {"function": {"arguments": str(arguments)} as function}:
-            try:
-                return {**call, "function": {**function, "arguments": json.loads(arguments or "{}")}}
-            except (ValueError, RecursionError):
-                raise checks.must_be("a tool call's arguments", "valid JSON", arguments) from None
-    return call
+def _call(call: Any) -> dict[str, Any]:
+    """A copy, down to its function."""
+    match call.model_dump() if hasattr(call, "model_dump") else call:  # as OpenAI's client returns it
+        case {"function": Mapping() as function} as nested:
+            return {**nested, "function": {**function, "arguments": function.get("arguments") or {}}}
+        case {"name": _} as flat if "function" not in flat:
+            return {**flat, "arguments": flat.get("arguments") or {}}
+    raise checks.must_be("a tool call", 'a dict such as {"function": {"name": "f", "arguments": "{}"}}', call)

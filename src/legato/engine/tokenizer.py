@@ -1,23 +1,24 @@
-"""A checkpoint's tokenizer and chat template."""
+"""A checkpoint's tokenizer: from a text or a chat to ids, and from an id to its bytes."""
 
 import re
-from collections.abc import Mapping
 from itertools import accumulate
-from typing import Any
 
-from jinja2 import TemplateSyntaxError
-from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from legato.checkpoint.checkpoint import Checkpoint
-from legato.engine import checks
-from legato.engine.messages import normalise
-from legato.errors import CheckpointError, InputError, TooLongError
+from legato.checkpoint.tokenizer_files import load_tokenizer
+from legato.engine.chat_template import ChatTemplate, role_error
+from legato.engine.control_tokens import MARK, ControlTokens
+from legato.engine.messages import ROLES, read_chat
+from legato.errors import InputError, TooLongError
 
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 
-_SUSPICIOUS_CHARACTERS_PER_TOKEN = 8  # twice those of prose, so that hardly any prompt is read twice
+# Tokenizing takes about a microsecond a character, however few tokens come of it. Prose has 4 to a token.
+_MAX_CHARACTERS_PER_TOKEN = 12
+_CHARACTERS_FOR_ANY_CONTEXT = 2**18
+_SUSPICIOUS_BYTES_PER_TOKEN = 6  # so that hardly any prompt that fits is read twice
 _PIECE_CHARACTERS = 2**14
 _TOKENS_PER_CUT = 128  # far more than cutting a text in two can add
 
@@ -32,56 +33,55 @@ class Tokenizer:
         self.id_limit = max(inner.get_vocab().values()) + 1
         self.end_tokens = frozenset(() if inner.eos_token_id is None else (inner.eos_token_id,))
         self._token_bytes: dict[tuple[int, bool], bytes] = {}
+        self._template = ChatTemplate(inner)
+        self._controls = ControlTokens(inner)
+
+    def encode_prompt(self, text: str, context: int, add_special_tokens: bool = True) -> list[int]:
+        """Reads only as much of a text that is far too long as it takes to tell."""
+        if len(text) > (most := max(_CHARACTERS_FOR_ANY_CONTEXT, _MAX_CHARACTERS_PER_TOKEN * context)):
+            raise TooLongError(
+                f"the prompt has {len(text):,} characters, and the limit is {most:,} "
+                f"for a context of {context:,} tokens"
+            )
+        if len(_utf8(text)) > max(2 * _PIECE_CHARACTERS, _SUSPICIOUS_BYTES_PER_TOKEN * context):
+            pieces = (text[at : at + _PIECE_CHARACTERS] for at in range(0, len(text), _PIECE_CHARACTERS))
+            counts = (len(self.encode(piece, add_special_tokens=False)) - _TOKENS_PER_CUT for piece in pieces)
+            if any(total > context for total in accumulate(counts)):
+                raise TooLongError(
+                    f"the prompt has {len(text):,} characters, "
+                    f"which make more tokens than the {context:,} that the context holds"
+                )
+        return self.encode(text, add_special_tokens)
+
+    def encode_chat(
+        self, messages: object, tools: object, variables: object, context: int
+    ) -> tuple[str, list[int]]:
+        """The rendered text and its ids. Only the template, the system and the assistant spell tokens."""
+        chat = read_chat(messages, tools, variables)
+        for role in {message["role"] for message in chat.messages}.difference(ROLES):
+            if not role.isprintable() or self._controls.could_spell(role):
+                raise role_error(role, "it could be read as markup")
+        text = self._template.render(chat)
+        # The template writes BOS itself, if the model wants one.
+        token_ids = self.encode_prompt(text, context, add_special_tokens=False)
+        if len(token_ids) > context:
+            raise TooLongError(f"the prompt has {len(token_ids):,} tokens and the context holds {context:,}")
+        marked_chat = self._controls.mark(chat)
+        marked = text if marked_chat == chat else self._template.render(marked_chat)
+        if self._controls.agree(text, token_ids, marked):
+            return text, token_ids
+        return marked.replace(MARK, ""), self._controls.encode(marked)
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            near = ascii(text[max(0, error.start - 12) : error.end])
-            raise InputError(f"the prompt is not valid Unicode at the end of {near}") from None
-        # The wrapper is slower, but it undoes any truncation or padding that the backend was left with.
+        # The wrapper is slower, but it undoes the settings that a caller of get_tokenizer left behind.
         backend = self.inner.backend_tokenizer if self.inner.is_fast else None
-        if backend is None or backend.truncation or backend.padding:
+        if backend is None or backend.truncation or backend.padding or backend.encode_special_tokens:
             return list(self.inner.encode(text, add_special_tokens=add_special_tokens, verbose=False))
         (encoding,) = backend.encode_batch_fast(
             [text], add_special_tokens=add_special_tokens
         )  # frees the GIL
         token_ids: list[int] = encoding.ids
         return token_ids
-
-    def encode_prompt(self, text: str, context: int, add_special_tokens: bool = True) -> list[int]:
-        if self.surely_exceeds(text, context):
-            raise TooLongError(
-                f"the prompt has {len(text):,} characters, "
-                f"which make more tokens than the {context:,} that the context holds"
-            )
-        return self.encode(text, add_special_tokens)
-
-    def encode_chat(
-        self, messages: object, tools: object, variables: object, context: int
-    ) -> tuple[str, list[int]]:
-        text = self.render_chat(messages, tools, variables)
-        # The template writes BOS itself, if the model wants one.
-        return text, self.encode_prompt(text, context, add_special_tokens=False)
-
-    def surely_exceeds(self, text: str, tokens: int) -> bool:
-        """Reads only as much of a suspiciously long text as it takes to tell, and none of any other."""
-        if len(text) <= max(2 * _PIECE_CHARACTERS, _SUSPICIOUS_CHARACTERS_PER_TOKEN * tokens):
-            return False
-        pieces = (text[at : at + _PIECE_CHARACTERS] for at in range(0, len(text), _PIECE_CHARACTERS))
-        counts = (len(self.encode(piece, add_special_tokens=False)) - _TOKENS_PER_CUT for piece in pieces)
-        return any(total > tokens for total in accumulate(counts))
-
-    def render_chat(self, messages: object, tools: object, variables: object) -> str:
-        if not self.inner.chat_template:
-            raise InputError("this model has no chat template, so give it plain text with generate")
-        conversation, options = normalise(messages), _template_options(tools, variables)
-        try:
-            return str(self.inner.apply_chat_template(conversation, tokenize=False, **options))
-        except TemplateSyntaxError as error:
-            raise CheckpointError(f"the chat template is broken on line {error.lineno}: {error}") from error
-        except Exception as error:  # a template is a program, and may raise anything
-            raise InputError(f"the chat template rejected these messages: {error}") from error
 
     def token_bytes(self, token: int, skip_special: bool = True) -> bytes:
         """What `token` adds in the middle of a text, which may be part of a character."""
@@ -110,31 +110,14 @@ class Tokenizer:
         return str(self.inner.decode(token_ids, skip_special, clean_up_tokenization_spaces=False))
 
 
-def _template_options(tools: object, variables: object) -> dict[str, Any]:
-    if not isinstance(variables, Mapping | None):
-        raise checks.must_be("chat_template_kwargs", "a dict", variables)
-    options = {"add_generation_prompt": True, **(variables or {})}
-    if "chat_template" in options:  # transformers would run it, and a server's client may have sent it
-        raise InputError(
-            "chat_template_kwargs holds the template's variables, and cannot replace the template"
-        )
-    if tools:
-        if not isinstance(tools, list | tuple) or not all(isinstance(tool, dict) for tool in tools):
-            raise checks.must_be("tools", "a list of dicts", tools)
-        options["tools"] = list(tools)
-    return options
+def _utf8(text: str) -> bytes:
+    try:
+        return text.encode()
+    except UnicodeEncodeError as error:
+        near = ascii(text[max(0, error.start - 12) : error.start + 1])
+        raise InputError(f"the prompt is not valid Unicode at the end of {near}") from None
 
 
 def open_tokenizer(checkpoint: Checkpoint) -> Tokenizer | None:
-    """None if the folder has no vocabulary, for which transformers would make up an empty tokenizer."""
-    folder = checkpoint.folder
-    if not any((folder / name).exists() for name in _VOCABULARY_FILES):
-        return None
-    try:
-        # Given the config, transformers does not read config.json again, in fewer encodings than we do.
-        return Tokenizer(
-            AutoTokenizer.from_pretrained(folder, config=checkpoint.config, trust_remote_code=False)
-        )
-    except Exception as error:  # the tokenizers library raises plain Exception
-        cause = " ".join(str(error).split())
-        raise CheckpointError(f"cannot read the tokenizer in {folder}: {cause}") from error
+    inner = load_tokenizer(checkpoint.tokenizer_folder, checkpoint.name, checkpoint.config)
+    return None if inner is None else Tokenizer(inner)

@@ -9,7 +9,7 @@ from legato.engine.schema import Schema
 from legato.server.errors import ApiError
 from legato.server.openai_api.chat_body import ChatBody
 from legato.server.openai_api.logprobs import chat_logprobs
-from legato.server.openai_api.template import template_messages, template_variables
+from legato.server.openai_api.template import template_variables
 from legato.server.openai_api.tool_choice import ToolChoice, tool_choice
 from legato.server.openai_api.translation import Json, OpenAiTranslation
 from legato.server.parsing.call_schema import call_schema
@@ -49,10 +49,10 @@ class ChatTranslation(OpenAiTranslation):
         # The template gets the tools as the client wrote them, with every field in its order.
         tools = [tool for tool in data.get("tools") or () if tool["function"]["name"] in allowed.tools]
         request = service.llm.chat_request(
-            template_messages(body, markup),
+            body.messages,
             params,
             tools=tools or None,
-            chat_template_kwargs=template_variables(body, markup, structured=schema is not None),
+            chat_template_kwargs=template_variables(body, markup),
         )
         super().__init__(body, model, [request])
         thinking = None if schema else markup.thinking_after(request.prompt or "", body.messages, {})
