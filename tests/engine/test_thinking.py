@@ -22,6 +22,7 @@ from legato import (
     TokenEvent,
 )
 from legato.backends.protocol import Lookup
+from legato.engine.decoder import Decoder
 from legato.engine.grammar import Grammar
 from legato.engine.speculation.draft_model import DraftModelDecoder
 from legato.engine.speculation.drafter import Drafter
@@ -247,6 +248,35 @@ def test_choices_think_alike_through_preemption_and_speculation(tmp_path, specul
         assert run.of(job, FinishEvent)[-1].usage.completion_tokens == totals.generated_tokens
         assert totals.preemptions
         assert bool(totals.accepted_tokens) == bool(speculation)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_model_of_random_weights_thinks_within_its_budget_and_then_fits_its_schema(tmp_path, device):
+    folder = write_model(tmp_path, template=THINKER, generation={"begin_suppress_tokens": [EOS]})
+    llm = LLM(folder, device=device, load_format="dummy", max_model_len=128)
+    params = SamplingParams(
+        n=4, seed=0, max_tokens=40, logit_bias={EOS: 4}, thinking_token_budget=6, structured_outputs=JSON
+    )
+    lengths = []
+    for output in llm.chat(ASK, params, chat_template_kwargs={"opens": True})[0].outputs:
+        assert (json.loads(output.text), output.finish_reason) == ({"a": True}, "stop")
+        ends = range(len(output.token_ids))
+        lengths.append(next(at for at in ends if spell(llm, output.token_ids[at:]).startswith("</think>")))
+    assert 0 < min(lengths) < max(lengths) == 6  # some tried to end first
+
+
+def test_a_finished_job_keeps_no_thread(tmp_path):
+    llm = load(tmp_path)
+    before = set(threading.enumerate())
+    run = Rig(llm._requests, decoder=lambda *_: Decoder(Writer(llm._backend._spelling)))
+    request = llm._requests.from_chat(ASK, SamplingParams(structured_outputs=JSON), None, None)
+    jobs = [run.submit(request) for _ in range(3)]
+    run.finish()
+    assert all(run.of(job, FinishEvent) for job in jobs)
+    for thread in set(threading.enumerate()) - before:
+        if thread.name.startswith("legato-check"):
+            thread.join(30)
+            assert not thread.is_alive()
 
 
 def test_a_missed_schema_fails_its_own_request_and_a_slow_check_holds_up_no_other(tmp_path):

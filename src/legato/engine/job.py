@@ -48,15 +48,16 @@ class Job:
 
     def finish_checked(self, events: list[Event], answer: str | None) -> None:
         """On the checker's thread."""
-        if self.over:
-            return
-        try:
-            if self.request.grammar and answer is not None:
-                self.request.grammar.check(answer)
-            self.count_finish()
-        except Exception as error:
-            self.over, events = True, [ErrorEvent(error)]
-        self.courier([(self.address, event) for event in events])
+        if not self.over:
+            try:
+                if self.request.grammar and answer is not None:
+                    self.request.grammar.check(answer)
+                self.count_finish()
+            except Exception as error:
+                self.over, events = True, [ErrorEvent(error)]
+            self.courier([(self.address, event) for event in events])
+        if self.over:  # the thread ends with its executor, though the caller may keep thousands of jobs
+            vars(self).pop("checker", None)
 
 
 class Outbox:

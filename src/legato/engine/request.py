@@ -100,7 +100,7 @@ class RequestBuilder:
         may_open = wanted and CLOSER in str(self._text().inner.chat_template)
         # Earlier messages may mention the block, so only the assistant's own turn counts.
         turn = text.rstrip()[-len(CLOSER) :]
-        if options.get("continue_final_message"):
+        if options.get("continue_final_message") and messages[-1]["role"] == "assistant":
             turn = str(messages[-1].get("content")) + turn
         return _with_thinking(request, turn, may_open or request.params.thinking_token_budget is not None)
 
