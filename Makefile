@@ -5,34 +5,67 @@ JOBS ?= 2
 
 VENV := .venv
 BIN := $(VENV)/bin
-INSTALLED := $(VENV)/.installed
+INSTALL ?= $(BIN)/pip install --no-compile
+# Python compiles only the few modules that are imported, so it must keep what it compiles.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test pytest lint format install
+# On Linux, PyPI's torch brings gigabytes of CUDA 13, which is of use only with an NVIDIA driver from 580 on.
+DRIVER = $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -o -m1 '^[0-9][0-9]*')
+TORCH_BUILD ?= $(shell [ "$$(uname)" = Linux ] && case "$(DRIVER)" in ("") echo cpu;; (5[2-7]?) echo cu126;; esac)
+TORCH = torch==2.13.0+$(TORCH_BUILD)
+TORCH_INDEX ?= https://download.pytorch.org/whl/$(TORCH_BUILD)
+
+NVRTC_VERSIONS := 12.6 12.8 12.9 13.0
+NVRTC_TESTS ?= tests/jit/test_toolchain.py tests/jit/test_decode_kernel.py tests/ops/test_attention_build.py \
+	tests/ops/test_moe_build.py tests/backends/test_dense_kernel.py tests/backends/test_fused_prefill.py \
+	-k 'test_toolchain or test_decode_kernel or compile'
+
+.PHONY: run test pytest lint format install nvrtc
 
 # The prompt travels in the environment, so that quotes in it need no escaping.
 run: export PROMPT := $(PROMPT)
-run: $(INSTALLED)
+run: $(VENV)/.runs
 	$(BIN)/legato generate "$(MODEL)" "$$PROMPT" --temperature 0 --max-tokens 200
 
 test: lint pytest
 
-pytest: $(INSTALLED)
+pytest: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(JOBS) --dist loadfile $(PYTEST_ARGS)
 
-lint: $(INSTALLED)
+lint: install
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
-format: $(INSTALLED)
+format: install
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 
-install: $(INSTALLED)
+# Compiles every kind of kernel with each NVRTC that a supported torch brings. `make nvrtc-12.6` takes one.
+nvrtc: $(NVRTC_VERSIONS:%=nvrtc-%)
 
-# An existing environment is kept, and only gains what it lacks.
-$(INSTALLED): pyproject.toml
+nvrtc-%: install
+	$(INSTALL) --quiet --upgrade --target $(VENV)/$@ \
+		$(if $(filter 12.%,$*),cuda-bindings==12.9.4 nvidia-cuda-nvrtc-cu12,nvidia-cuda-nvrtc)=='$*.*'
+	LEGATO_TEST_NVRTC=$* PYTHONPATH=$(VENV)/$@ LD_PRELOAD=$$(find $(VENV)/$@ -name 'libnvrtc.so.*') \
+		$(BIN)/pytest --numprocesses $(JOBS) -m 'not gpu' $(NVRTC_TESTS)
+
+install: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml | $(VENV)/.torch
+	$(INSTALL) --editable '.[dev]'
+	touch $(VENV)/.runs $@
+
+$(VENV)/.runs: pyproject.toml | $(VENV)/.torch
+	$(INSTALL) --editable .
+	touch $@
+
+# An existing environment keeps its torch. A mirror that pip is set up for comes before PyTorch's own index.
+$(VENV)/.torch:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Legato needs Python 3.11 or newer: set PYTHON")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --editable '.[dev]'
+	@[ -z "$(TORCH_BUILD)" ] || $(BIN)/pip show --quiet torch 2>/dev/null \
+		|| $(BIN)/pip install --no-compile --no-deps $(TORCH) 2>/dev/null \
+		|| $(BIN)/pip install --no-compile --no-deps $(TORCH) --index-url $(TORCH_INDEX) \
+		|| echo "$(TORCH) is not to be had, so PyPI's torch is next. It is for CUDA 13, and takes gigabytes."
 	touch $@
