@@ -69,13 +69,27 @@ def test_a_terminal_sees_progress(kernels, capsys, monkeypatch):
     assert "Compiling" in capsys.readouterr().err
 
 
-def test_a_missing_nvrtc_says_what_to_install(kernels, monkeypatch):
+def test_each_compiler_gets_its_own_flags_and_cache_entries(kernels, monkeypatch):
+    nvrtc, flags = bindings.nvrtc(), []
+    compile_program = nvrtc.nvrtcCompileProgram
+    monkeypatch.setattr(nvrtc, "nvrtcCompileProgram", lambda *a: flags.append(a[2]) or compile_program(*a))
+    for version in [(12, 6), (12, 8), (12, 9), (13, 0)]:
+        monkeypatch.setattr("legato.jit.compiler.nvrtc_version", lambda version=version: version)
+        assert not compile_kernel(ENTRY, GENERATED, kernels(SOURCES)).cached
+    assert [b"--no-cache" in each for each in flags] == [False, False, True, True]
+
+
+@pytest.mark.parametrize(
+    ("cuda", "package"), [("12.8", "nvidia-cuda-nvrtc-cu12"), ("13.0", "nvidia-cuda-nvrtc")]
+)
+def test_a_missing_nvrtc_says_what_to_install(kernels, monkeypatch, cuda, package):
     def fail_to_load():
         raise RuntimeError("Failure finding libnvrtc.so")
 
     monkeypatch.setattr(bindings.nvrtc(), "nvrtcVersion", fail_to_load)
+    monkeypatch.setattr("torch.version.cuda", cuda)
     bindings.nvrtc.cache_clear()
-    with pytest.raises(DeviceError, match="pip install 'nvidia-cuda-nvrtc"):
+    with pytest.raises(DeviceError, match=f"pip install {package}$"):
         compile_kernel(ENTRY, GENERATED, kernels(SOURCES))
 
 

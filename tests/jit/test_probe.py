@@ -65,6 +65,7 @@ def test_what_stops_torch_stops_the_kernel(pretend, machine, reason):
         ({"built_for": None}, "needs an NVIDIA GPU"),
         ({"nvrtc": "NVRTC is missing"}, "NVRTC is missing"),
         ({"built_for": "12.8", "driver": (12, 8)}, "too old for kernels from NVRTC 13.0"),
+        ({"nvrtc": (12, 4)}, "needs NVRTC 12.6 or later, not 12.4"),
         ({"cooperative": 0}, "no cooperative launch"),
     ],
 )
@@ -73,6 +74,12 @@ def test_torch_may_run_where_the_kernel_cannot(pretend, machine, reason):
     report = probe_gpu()
     assert report.torch_refusal is None
     assert reason in report.kernel_refusal
+
+
+@pytest.mark.parametrize(("driver", "nvrtc"), [((12, 6), (12, 6)), ((12, 6), (12, 8)), ((13, 0), (12, 9))])
+def test_cuda_12_runs_the_kernel(pretend, driver, nvrtc):
+    pretend(built_for="12.6", driver=driver, nvrtc=nvrtc)
+    assert probe_gpu().kernel_refusal is None
 
 
 def test_an_index_past_the_last_gpu_is_refused(pretend):

@@ -5,19 +5,20 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from legato.errors import DeviceError
 
 
 @functools.cache
 def nvrtc() -> Any:
-    """The `cuda.bindings.nvrtc` module, with its library loaded."""
+    """The `cuda.bindings.nvrtc` module. If torch has loaded an NVRTC of its own, it takes that one."""
     module = _import("nvrtc")
     try:
         module.nvrtcVersion()
     except (RuntimeError, OSError) as error:
-        raise DeviceError(
-            "NVRTC, which compiles the kernel, is missing: pip install 'nvidia-cuda-nvrtc>=13'"
-        ) from error
+        package = "nvidia-cuda-nvrtc" + "-cu12" * (torch.version.cuda or "").startswith("12.")
+        raise DeviceError(f"NVRTC, which compiles the kernel, is missing: pip install {package}") from error
     return module
 
 
@@ -57,8 +58,17 @@ def device_attribute(index: int, name: str) -> int:
     return int(call(cuda.cuDeviceGetAttribute, attribute, call(cuda.cuDeviceGet, index)))
 
 
+def has_peer_atomics(index: int, peer: int) -> bool:
+    """cudaDevP2PAttrNativeAtomicSupported, of the link from one GPU to another."""
+    cuda = driver()
+    call(cuda.cuInit, 0)
+    attribute = cuda.CUdevice_P2PAttribute.CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED
+    devices = (call(cuda.cuDeviceGet, each) for each in (index, peer))
+    return bool(call(cuda.cuDeviceGetP2PAttribute, attribute, *devices))
+
+
 def _import(name: str) -> Any:
     try:
         return importlib.import_module(f"cuda.bindings.{name}")
     except ImportError as error:
-        raise DeviceError("the CUDA bindings are missing: pip install 'cuda-bindings>=13'") from error
+        raise DeviceError("the CUDA bindings are missing: pip install cuda-bindings") from error

@@ -11,6 +11,7 @@ from legato.errors import DeviceError
 from legato.jit import bindings
 
 _HOPPER = (9, 0)
+_OLDEST_NVRTC = (12, 6)
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,8 @@ def _kernel_refusal(report: GpuReport, index: int) -> str | None:
         return f"the kernel needs a Hopper GPU (compute capability 9.0), and {report.card} has {capability}"
     try:
         supported, compiler = bindings.driver_version(), bindings.nvrtc_version()
+        if compiler < _OLDEST_NVRTC:
+            return f"the kernel needs NVRTC {_dotted(_OLDEST_NVRTC)} or later, not {_dotted(compiler)}"
         if supported[0] < compiler[0]:
             return _too_old(supported, f"kernels from NVRTC {_dotted(compiler)}")
         if not bindings.device_attribute(index, "COOPERATIVE_LAUNCH"):

@@ -54,6 +54,7 @@ struct Consumer {
     if (warpgroup() == CONSUMERS - 1) {
       pass_turn();
     }
+    ptx::initialize(sums);
     Scores scores;
     const Slot keys = await_slot();
     await_turn();

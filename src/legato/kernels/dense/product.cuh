@@ -61,6 +61,7 @@ DEVICE void multiply_patch(Sums& sums, Cursor& cursor, u32 steps, u32 warp) {
   constexpr int DEPTH_BYTES = ptx::WGMMA_DEPTH * sizeof(bf16);
   const u32 own_tokens = warp / 4 * ptx::WGMMA_ROWS * ptx::SLAB_ROW_BYTES;
   u32 last_slot = 0;
+  ptx::initialize(sums);
 #pragma unroll 1
   for (u32 step = 0; step < steps; ++step, cursor.advance()) {
     const Slot& slot = shared().ring[cursor.slot];

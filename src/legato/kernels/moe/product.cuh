@@ -41,6 +41,8 @@ struct Multiplier {
   u32 use = 0;  // of the ring
 
   DEVICE void run(Sums& sums, const Product& product, const Job& job, u32 rows) {
+    ptx::initialize(sums.halves[0]);
+    ptx::initialize(sums.halves[1]);
     if constexpr (TILED) {
       with_codec(product.packed, [&]<class Codec>(Codec) { multiply_tiles<Codec>(sums, product.steps, job, rows); });
     } else {

@@ -68,6 +68,18 @@ DEVICE void pin(uint4 (&fragments)[COUNT]) {
   }
 }
 
+// For sums that a product is about to overwrite. CUDA 12's ptxas serialises products whose sums have no value yet.
+template <int COUNT>
+DEVICE void initialize(float (&sums)[COUNT]) {
+#if __CUDACC_VER_MAJOR__ < 13
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i) {
+    sums[i] = 0;
+  }
+  pin(sums);
+#endif
+}
+
 // An asm statement must spell out its operands. These list every sum but the first.
 #define SUMS_16(F) F(1) F(2) F(3) F(4) F(5) F(6) F(7)
 #define SUMS_32(F) SUMS_16(F) F(8) F(9) F(10) F(11) F(12) F(13) F(14) F(15)

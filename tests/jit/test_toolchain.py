@@ -1,0 +1,68 @@
+"""Legato works with CUDA 12 and 13. `make nvrtc` runs this file with each one's bindings and compiler."""
+
+import os
+import re
+import tomllib
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+
+from legato.backends import dense_variant
+from legato.backends.prefill_kernels import compile_prefill
+from legato.bench.ceiling import READ_ENTRY
+from legato.checkpoint.checkpoint import open_checkpoint
+from legato.jit.bindings import nvrtc_version
+from legato.jit.compiler import compile_kernel
+from legato.jit.header import DECODE_ENTRY, decode_header
+from legato.ops import attention_variant, moe_variant
+from legato.plan.formats import Format
+from legato.plan.planner import plan_unchecked
+from legato.plan.program import Machine
+
+ROOT = Path(__file__).parents[2]
+NVRTC = os.environ.get("LEGATO_TEST_NVRTC")
+
+
+def shape():
+    return open_checkpoint(ROOT / "benchmarks" / "shapes" / "Llama-3.2-1B", "dummy").spec
+
+
+def decode():
+    program = plan_unchecked(shape(), Machine(132))
+    return compile_kernel(DECODE_ENTRY, decode_header(program, format=Format.LOSSLESS))
+
+
+KINDS = {
+    "decode": decode,
+    "prefill": lambda: compile_prefill(shape(), Format.LOSSLESS),
+    "attention": lambda: attention_variant.best_variant(128, True).compile(),
+    "moe": lambda: moe_variant.Variant(None).compile(),
+    "dense": lambda: dense_variant.VARIANTS[0].compile(),
+    "read": lambda: compile_kernel(READ_ENTRY, ""),
+}
+
+
+@pytest.mark.skipif(not NVRTC, reason="for `make nvrtc`; other tests have the installed compiler's builds")
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_of_kernel_compiles_cleanly(kind):
+    assert "{}.{}".format(*nvrtc_version()) == NVRTC
+    cubin = KINDS[kind]()
+    assert (cubin.spill_bytes, cubin.stack_bytes, cubin.serialises_wgmma) == (0, 0, False), cubin.log
+
+
+@pytest.mark.parametrize("version", ["12.9.4", "13.0.3"])  # the oldest that torch's two builds accept
+def test_the_bindings_of_either_build_of_torch_will_do(version):
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    (cuda,) = (each for each in map(Requirement, listed) if re.match("cuda|nvidia", each.name))
+    assert version in cuda.specifier
+
+
+def test_the_bindings_have_every_name_that_we_use():
+    modules = [pytest.importorskip(f"cuda.bindings.{name}") for name in ("driver", "nvrtc")]
+    source = "".join(file.read_text() for file in (ROOT / "src").rglob("*.py"))
+    names = set(re.findall(r"\.((?:cu[A-Z]|cuuint|CU[a-z]|nvrtc[A-Z])\w+)(?:\.((?:CU|NVRTC)_\w+))?", source))
+    assert {("cuLaunchKernel", ""), ("nvrtcResult", "NVRTC_SUCCESS")} < names
+    for name, member in names:
+        (found,) = (getattr(module, name) for module in modules if hasattr(module, name))
+        assert not member or hasattr(found, member)
