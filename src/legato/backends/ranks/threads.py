@@ -1,5 +1,6 @@
 """Ranks as threads of one process, whose kernels are the parts of one launch."""
 
+import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -24,6 +25,7 @@ class _Table:
         self.values: list[Any] = [None] * size
         self.orders: list[SimpleQueue[tuple[Order, Any] | None]] = [SimpleQueue() for _ in range(size)]
         self.threads: list[threading.Thread] = []
+        self.pid = os.getpid()
 
 
 class _ThreadGroup(Group):
@@ -49,6 +51,8 @@ class _ThreadGroup(Group):
         return self.collect(tensor.clone())  # its owner may go on to overwrite it
 
     def close(self) -> None:
+        if os.getpid() != self._table.pid:  # a forked child has none of the threads, but the locks they held
+            return
         self._table.barrier.abort()
         for orders in self._table.orders:
             orders.put(None)
