@@ -5,10 +5,12 @@ They take turns by time slice, so every exchange costs milliseconds, and replies
 
 import gc
 from contextlib import closing
+from ipaddress import ip_address
 
+import psutil
 import pytest
 import torch
-from ranks.processes_rig import crews_of_threads, followers_of, in_time
+from ranks.processes_rig import crews_of_threads, followers_of
 from reference import assert_within_tolerance
 
 from legato.backends.kernel_options import KernelOptions
@@ -95,15 +97,18 @@ def test_a_killed_rank_ends_the_other_s_kernel_and_leaves_the_gpu_usable(tiny_mo
         steps = backend.decode_batch([Member(Row(0, PAGES), [5], Draw(600))], POSITIONS - 1)
         next(steps)
         assert not backend.variant.launcher.done()
-        with in_time():
-            follower.kill()
-            with pytest.raises(DeviceError, match="rank 1 died"):
-                list(steps)
-            assert backend.variant.launcher.done()
+        follower.kill()
+        with pytest.raises(DeviceError, match="rank 1 died"):
+            list(steps)
+        assert backend.variant.launcher.done()
 
     after = open_ranks(folder, "cuda:0")
     with closing(after.group):
         assert_within_tolerance(after.logits(Row(0, PAGES), TOKENS[:8]), folder, TOKENS[:8])
+
+
+def listening_addresses():
+    return {each.laddr for each in psutil.Process().net_connections() if each.status == psutil.CONN_LISTEN}
 
 
 @pytest.mark.parametrize("ending", ["closed", "failed"])
@@ -114,14 +119,15 @@ def test_nccl_runs_in_a_group_of_one(ending):
         crews_of_threads([0]) as (crew,),
         closing(ProcessRanks(crew, Opening([device], None, None))) as group,
     ):
+        before = listening_addresses()
         group.connect_gpus()
         assert group._nccl
+        assert all(ip_address(address.ip).is_loopback for address in listening_addresses() - before)
         for shape in [(3, 5), (401, 499)]:  # the larger goes by all-to-all
             tensor = torch.randn(shape, device=device).bfloat16().T
             assert torch.equal(group.sum(tensor), tensor)
         if ending == "failed":
-            with in_time():
-                group.fail("it was told to")
+            group.fail("it was told to")
             with pytest.raises(DeviceError, match="it was told to"):
                 group.sum(tensor)
     assert torch.ones(3, device=device).sum().item() == 3

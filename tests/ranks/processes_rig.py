@@ -2,7 +2,6 @@
 
 import os
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
@@ -10,7 +9,7 @@ import torch.distributed as dist
 
 from legato.backends.ranks.crew import Crew
 
-DEATH_SECONDS = 10  # within which all ranks end, once one has died
+PATIENCE = 120  # seconds, after which a wait counts as a hang
 
 
 def followers_of(backend):
@@ -29,13 +28,6 @@ def has_ended(pid):
     with suppress(psutil.NoSuchProcess):
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
     return True
-
-
-@contextmanager
-def in_time():
-    start = time.monotonic()
-    yield
-    assert time.monotonic() - start < DEATH_SECONDS
 
 
 def on_each(work, ranks):

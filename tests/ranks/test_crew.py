@@ -1,19 +1,25 @@
 """The collectives and lifelines of processes. Threads stand in for them, as those need no imports."""
 
+import os
 import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from datetime import timedelta
 from itertools import count
+from unittest.mock import Mock
 
 import pytest
 import torch
-from ranks.processes_rig import DEATH_SECONDS, crews_of_threads, in_time, on_each
+from ranks.processes_rig import PATIENCE, crews_of_threads, on_each
 from server.harness import wait_until
 
+from legato.backends.kernel_options import KernelOptions
 from legato.backends.ranks.group import Order, add_in_order
+from legato.backends.ranks.nccl import NcclChannel
 from legato.backends.ranks.processes import Opening, ProcessRanks, follow_orders, lead_processes
+from legato.backends.select import SplitModel, choose_backend
 from legato.errors import DeviceError
 
 CPU = torch.device("cpu")
@@ -33,6 +39,19 @@ def test_every_rank_gets_the_bits_of_the_ordered_sum(groups, shape, dtype):
         assert torch.equal(total, add_in_order(terms))
 
 
+@pytest.mark.parametrize(
+    ("on_one_node", "chosen", "expected"), [(True, None, "lo"), (True, "ib0", "ib0"), (False, None, None)]
+)
+def test_on_one_node_nccl_is_started_on_loopback(monkeypatch, on_one_node, chosen, expected):
+    variable, seen = "NCCL_SOCKET_IFNAME", []
+    monkeypatch.setenv(variable, chosen) if chosen else monkeypatch.delenv(variable, raising=False)
+    monkeypatch.setattr(torch.distributed, "ProcessGroupNCCL", Mock(), raising=False)
+    monkeypatch.setattr(torch.cuda, "device", nullcontext)
+    monkeypatch.setattr(NcclChannel, "_queue", lambda *_: seen.append(os.environ.get(variable)))
+    NcclChannel(None, 0, 2, CPU, on_one_node)
+    assert (seen, os.environ.get(variable)) == ([expected] * 2, chosen)
+
+
 def test_values_of_any_length_are_collected(groups):
     values = [None, "long" * 9000, [*range(4000)]]
     assert on_each(lambda group: group.collect(values[group.rank]), groups) == [values] * 3
@@ -45,31 +64,27 @@ def test_a_collective_ends_with_the_cause_of_a_rank_that_never_joins_it(groups):
         with pytest.raises(DeviceError, match=r"^rank 2 failed: no memory$"):
             group.sum(torch.ones(4))
 
-    with in_time():
-        on_each(wait_in_vain, groups[:2])
+    on_each(wait_in_vain, groups[:2])
 
 
 def test_an_order_that_nobody_hears_ends_with_the_failure(groups):
     """The sockets of its channel stay open, as they do when a node vanishes."""
     threading.Timer(0.2, groups[1].fail, ["rank 1 failed: it is stuck"]).start()
-    with in_time(), pytest.raises(DeviceError, match="it is stuck"), groups[0].leading(Order(id, (), {})):
+    with pytest.raises(DeviceError, match="it is stuck"), groups[0].leading(Order(id, (), {})):
         pytest.fail("the order was passed on")
 
 
-def refuse_to_load(group):
-    raise MemoryError("for the weights")
+def test_a_follower_s_error_interrupts_the_load_of_rank_0(monkeypatch):
+    monkeypatch.setattr(SplitModel, "open", Mock(side_effect=MemoryError("for the weights")))
+    model = SplitModel(choose_backend("cpu"), "a model", "auto", "none", 1, 64, KernelOptions())
 
-
-def test_a_follower_s_error_interrupts_the_load_of_rank_0():
     def load_slowly(group):
-        for _ in range(100 * DEATH_SECONDS):
-            torch.zeros(1)
-            time.sleep(0.01)
+        wait_until(lambda: torch.zeros(1).item(), PATIENCE)  # only an error can end it
 
-    with crews_of_threads([0, 0]) as (leader, follower), ThreadPoolExecutor() as pool, in_time():
+    with crews_of_threads([0, 0]) as (leader, follower), ThreadPoolExecutor() as pool:
         pool.submit(follow_orders, follower)
         with pytest.raises(DeviceError, match=r"^rank 1 failed: MemoryError: for the weights$"):
-            lead_processes(leader, Opening([CPU] * 2, refuse_to_load, None), load_slowly)
+            lead_processes(leader, Opening([CPU] * 2, model, None), load_slowly)
 
 
 def test_between_nodes_silence_counts_as_death(monkeypatch):
@@ -87,7 +102,7 @@ def test_between_nodes_silence_counts_as_death(monkeypatch):
             sleep(seconds)
 
         monkeypatch.setattr("time.sleep", pause)
-        wait_until(lambda: near.failure, DEATH_SECONDS)
+        wait_until(lambda: near.failure, PATIENCE)
         thawed.set()
         assert next(beats) > 3
         assert near.failure.startswith("rank 2 has not answered")

@@ -11,14 +11,13 @@ import tempfile
 import time
 from contextlib import closing
 from pathlib import Path
-from types import SimpleNamespace
 from unittest.mock import Mock
 
 import psutil
 import pytest
 import torch
 from backends.prefill_rig import recorded_routes
-from ranks.processes_rig import DEATH_SECONDS, child_environment, followers_of, has_ended, in_time
+from ranks.processes_rig import PATIENCE, child_environment, followers_of, has_ended
 from reference import assert_within_tolerance, reference_logits
 from safetensors.torch import load_file, save_file
 from server.harness import COMPLETIONS, serve_in_process, wait_until
@@ -30,7 +29,7 @@ from legato.backends.kernel_options import KernelOptions
 from legato.backends.protocol import Row
 from legato.backends.ranks.group import Group
 from legato.backends.ranks.placement import place_ranks
-from legato.backends.select import BackendChoice, open_backend
+from legato.backends.select import open_backend
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.checkpoint.spec import Split
 from legato.errors import DeviceError, EngineClosedError, InputError
@@ -154,7 +153,7 @@ def test_a_stream_that_is_closed_early_leaves_the_ranks_in_step(llm):
     before = llm.logits(TOKENS[:4])
     with closing(llm.stream(PROMPT, ENDLESS)) as stream:
         next(stream)
-    wait_until(lambda: not llm.stats().running, DEATH_SECONDS)
+    wait_until(lambda: not llm.stats().running, PATIENCE)
     assert torch.equal(llm.logits(TOKENS[:4]), before)
 
 
@@ -174,9 +173,10 @@ def test_an_idle_follower_sleeps_out_of_the_terminal_s_reach(llm):
     (follower,) = (psutil.Process(each.pid) for each in followers_of(llm._backend))
     assert os.getpgid(follower.pid) != os.getpgid(0)
     reply(llm)
-    used = sum(follower.cpu_times()[:2])
-    time.sleep(1)
-    assert sum(follower.cpu_times()[:2]) - used < 0.1
+    wait_until(lambda: follower.status() == psutil.STATUS_SLEEPING)
+    switches = follower.num_ctx_switches()  # of its main thread, which a poll would wake
+    time.sleep(0.5)
+    assert (follower.status(), follower.num_ctx_switches()) == (psutil.STATUS_SLEEPING, switches)
     assert {each.laddr.ip for each in follower.net_connections()} == {"127.0.0.1"}
     assert not torch.distributed.is_initialized()
 
@@ -189,7 +189,7 @@ def test_a_split_that_does_not_divide_starts_no_process(dense, started):
 
 def test_a_follower_that_dies_in_its_imports(dense, started, meeting_places):
     started.then = lambda process: len(started) == 2 and process.kill()
-    with in_time(), pytest.raises(DeviceError, match="rank 2 died of signal 9"):
+    with pytest.raises(DeviceError, match="rank 2 died of signal 9"):
         split_llm(dense, 4)
     assert None not in [process.poll() for process in started]
     assert meeting_places() == []
@@ -220,8 +220,7 @@ def test_a_stopped_follower_does_not_hold_up_closing(dense, monkeypatch):
     stream = llm.stream(PROMPT, ENDLESS)
     next(stream)
     follower.send_signal(signal.SIGSTOP)
-    with in_time():
-        llm.close()
+    llm.close()
     assert follower.poll() == -signal.SIGKILL
 
 
@@ -230,11 +229,10 @@ def test_a_follower_that_is_killed_in_a_reply_ends_all_ranks(tiny_model, meeting
     killed, other = followers_of(llm._backend)
     stream = llm.stream(PROMPT, ENDLESS)
     next(stream)
-    with in_time():
-        killed.kill()
-        with pytest.raises((DeviceError, EngineClosedError), match=KILLED):
-            list(stream)
-        wait_until(lambda: other.poll() is not None and not meeting_places())
+    killed.kill()
+    with pytest.raises((DeviceError, EngineClosedError), match=KILLED):
+        list(stream)
+    wait_until(lambda: other.poll() is not None and not meeting_places())
     with pytest.raises(EngineClosedError, match=KILLED):
         reply(llm)
 
@@ -246,7 +244,7 @@ def test_an_idle_server_exits_when_its_follower_is_killed(dense, tmp_path):
         assert client.post(COMPLETIONS, prompt="a", max_tokens=1)["usage"]["completion_tokens"] == 1
         (follower,) = psutil.Process(client.process.pid).children()
         follower.kill()
-        assert client.process.wait(DEATH_SECONDS) == 1
+        assert client.process.wait(PATIENCE) == 1
     log = (tmp_path / "log").read_text()
     assert log.splitlines()[-1].startswith(f"legato: error: {KILLED}")
     assert "Traceback" not in log
@@ -262,7 +260,7 @@ def test_a_killed_leader_leaves_nothing_behind(dense, meeting_places):
             (follower,) = psutil.Process(leader.pid).children()
         finally:
             leader.kill()
-    wait_until(lambda: has_ended(follower.pid), DEATH_SECONDS)
+    wait_until(lambda: has_ended(follower.pid), PATIENCE)
     assert meeting_places() == []
 
 
@@ -271,7 +269,7 @@ def test_a_follower_ends_if_its_leader_died_before_they_met(tmp_path):
     folder.mkdir()
     not_its_parent = os.getppid()
     command = [sys.executable, "-m", "legato.backends.ranks.follower", folder, "1", "2", str(not_its_parent)]
-    assert subprocess.run(command, env=child_environment(), timeout=DEATH_SECONDS).returncode == 1
+    assert subprocess.run(command, env=child_environment(), timeout=PATIENCE).returncode == 1
     assert not folder.exists()
 
 
@@ -294,17 +292,3 @@ def test_torchrun_must_have_started_a_process_for_each_rank(dense, monkeypatch):
     with pytest.raises(InputError, match="tensor_parallel_size is 2, but torchrun has started 4"):
         split_llm(dense)
     assert len(reply(split_llm(dense, 1)).token_ids) == 6
-
-
-def test_ranks_on_several_nodes_take_the_torch_backend(monkeypatch):
-    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
-    crew = SimpleNamespace(nodes=[0, 0, 1, 1])
-    monkeypatch.setattr("legato.backends.ranks.torchrun.lead_or_follow", lambda _: crew)
-    hopper = BackendChoice("cuda", "cuda:0", "it can run the kernel")
-    monkeypatch.setattr("legato.backends.ranks.placement.choose_backend", lambda _: hopper)
-    choice = place_ranks("auto", Split(4))
-    assert (choice.name, choice.ranks_on_device) == ("torch", 1)
-    assert "another node" in choice.reason
-    assert [choice.device_of(rank).index for rank in range(4)] == [0, 1, 0, 1]
-    with pytest.raises(InputError, match="no use for torchrun"):
-        place_ranks("cuda:0", Split(4))

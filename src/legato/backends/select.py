@@ -175,28 +175,31 @@ def open_backend(
     # Another node has the model in a folder of its own.
     model = checkpoint.name if choice.spans_nodes else str(checkpoint.folder)
     source = model, "dummy" if checkpoint.dummy else "auto", checkpoint.quantization
-    reopen = partial(_reopen_rank, choice, *source, pool_pages, max_positions, options)
+    split_model = SplitModel(choice, *source, pool_pages, max_positions, options)
     devices = [*map(choice.device_of, range(choice.split.ranks))]
-    opening = Opening(devices, reopen, threads_for_each(devices))
+    opening = Opening(devices, split_model, threads_for_each(devices))
     return lead_processes(
         borrow_crew(len(devices)) if under_torchrun() else Children.start(len(devices)), opening, open_own
     )
 
 
-def _reopen_rank(
-    choice: BackendChoice,
-    model: str,
-    load_format: str,
-    quantization: str,
-    pool_pages: int,
-    max_positions: int,
-    options: KernelOptions,
-    group: Group,
-) -> Backend:
-    from legato.checkpoint.checkpoint import open_checkpoint
+@dataclass(frozen=True)
+class SplitModel:
+    """The arguments of `open_rank`, as another process is told them."""
 
-    checkpoint = open_checkpoint(model, load_format).with_quantization(quantization)
-    return open_rank(choice, checkpoint, pool_pages, max_positions, options, group)
+    choice: BackendChoice
+    model: str
+    load_format: str
+    quantization: str
+    pool_pages: int
+    max_positions: int
+    options: KernelOptions
+
+    def open(self, group: Group) -> Backend:
+        from legato.checkpoint.checkpoint import open_checkpoint
+
+        checkpoint = open_checkpoint(self.model, self.load_format).with_quantization(self.quantization)
+        return open_rank(self.choice, checkpoint, self.pool_pages, self.max_positions, self.options, group)
 
 
 def open_rank(

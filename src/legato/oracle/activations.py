@@ -83,9 +83,9 @@ def _stop_observing(backend: TorchBackend) -> list[Activations]:
 
 
 def _of_every_rank(backend: Backend, own: Activations) -> list[Activations]:
-    ranks = backend.group.collect({place: values.cpu().numpy() for place, values in own.items()})
+    ranks = backend.group.collect({place: values.cpu() for place, values in own.items()}, Activations)
     device = backend.device
-    return [{place: torch.tensor(values, device=device) for place, values in each.items()} for each in ranks]
+    return [{place: values.to(device, copy=True) for place, values in each.items()} for each in ranks]
 
 
 def _gapless(slots: Tensor, routes: Tensor, experts: ExpertsSpec, rank: int) -> Tensor:

@@ -27,6 +27,7 @@ class Crew(Alarm):
         """`nodes` has each rank's."""
         super().__init__()
         self.rank, self.size, self.nodes = rank, len(nodes), nodes
+        self.on_one_node = len(set(nodes)) == 1  # then no rank listens beyond loopback
         self.open_store = open_store  # a store that waits for one thread may hold up all others
         self._is_dismissed = False
         self._store = open_store()
@@ -100,7 +101,7 @@ class Crew(Alarm):
         return f"rank {rank} died"
 
     def _rendezvous(self) -> tuple[GlooChannel, list[Lifeline]]:
-        store, loopback = self.open_store(), len(set(self.nodes)) == 1
+        store, loopback = self.open_store(), self.on_one_node
         channel = GlooChannel(open_gloo(store, "channel", self.rank, self.size, loopback), self.check)
         lifelines = []
         for follower in [self.rank] if self.rank else range(1, self.size):

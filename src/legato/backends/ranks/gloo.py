@@ -1,7 +1,6 @@
 """Gloo groups of our own, which leave torch.distributed's default group to the user."""
 
 import ctypes
-import pickle
 import threading
 import time
 from collections.abc import Callable
@@ -14,12 +13,15 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import PrefixStore, Store
 
+from legato.backends.ranks.messages import decode, encode
+
 # For waits that only another rank's death should end. Gloo has no "never", and a timeout closes its sockets.
 FOREVER = timedelta(days=3650)
 _POLL = timedelta(seconds=0.1)
 
 _FRAME_BYTES = 8192  # holds nearly every message, which then takes one collective
 _LENGTH_BYTES = 8
+_NOTHING = torch.empty(0, dtype=torch.uint8, device="cpu")
 
 _Result = TypeVar("_Result")
 
@@ -71,22 +73,22 @@ class GlooChannel:
         if len(rest):
             self._wait(self._gloo.broadcast([rest]))
 
-    def hear(self) -> Any:
-        """Sleeps until rank 0 tells something."""
+    def hear(self, kind: Any) -> Any:
+        """Sleeps until rank 0 tells something of that type."""
         frame = torch.empty(_FRAME_BYTES, dtype=torch.uint8)
         self._gloo.scatter([frame], []).wait()
         rest = frame.new_empty(_overflow(frame))
         if len(rest):
             self._wait(self._gloo.broadcast([rest]))
-        return _unframed(frame, rest)
+        return _unframed(frame, rest, kind)
 
-    def collect(self, value: object) -> list[Any]:
+    def collect(self, value: object, kind: Any) -> list[Any]:
         frame, rest = _framed(value)
         frames = self.all_gather(frame)
         rests = frames[:, :0]
         if longest := max(map(_overflow, frames)):
             rests = self.all_gather(torch.cat([rest, rest.new_zeros(longest - len(rest))]))
-        return [*map(_unframed, frames, rests)]
+        return [_unframed(*each, kind) for each in zip(frames, rests, strict=True)]
 
     def all_gather(self, tensor: Tensor) -> Tensor:
         """[rank, ...]."""
@@ -128,18 +130,18 @@ def _host_bytes(tensor: Tensor) -> Tensor:
 
 def _framed(message: object) -> tuple[Tensor, Tensor]:
     """A frame of fixed size that begins with the message's length, and whatever did not fit."""
-    pickled = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-    data = bytearray(max(_FRAME_BYTES, _LENGTH_BYTES + len(pickled)))
-    data[:_LENGTH_BYTES] = len(pickled).to_bytes(_LENGTH_BYTES)
-    data[_LENGTH_BYTES : _LENGTH_BYTES + len(pickled)] = pickled
+    encoded = encode(message)
+    data = bytearray(max(_FRAME_BYTES, _LENGTH_BYTES + len(encoded)))
+    data[:_LENGTH_BYTES] = len(encoded).to_bytes(_LENGTH_BYTES)
+    data[_LENGTH_BYTES : _LENGTH_BYTES + len(encoded)] = encoded
     whole = torch.frombuffer(data, dtype=torch.uint8)
-    return whole[:_FRAME_BYTES], whole[_FRAME_BYTES:]
+    return (whole, _NOTHING) if len(data) == _FRAME_BYTES else (whole[:_FRAME_BYTES], whole[_FRAME_BYTES:])
 
 
 def _overflow(frame: Tensor) -> int:
     return max(0, _LENGTH_BYTES + int.from_bytes(frame.numpy()[:_LENGTH_BYTES].data) - _FRAME_BYTES)
 
 
-def _unframed(frame: Tensor, rest: Tensor) -> Any:
-    whole = torch.cat([frame, rest]) if len(rest) else frame
-    return pickle.loads(whole.numpy()[_LENGTH_BYTES:].data)  # it ignores the padding
+def _unframed(frame: Tensor, rest: Tensor, kind: Any) -> Any:
+    whole = (torch.cat([frame, rest]) if len(rest) else frame).numpy().data
+    return decode(whole[_LENGTH_BYTES : _LENGTH_BYTES + int.from_bytes(whole[:_LENGTH_BYTES])], kind)

@@ -18,9 +18,11 @@ from legato.errors import DeviceError, LegatoError
 _Value = TypeVar("_Value")
 _Arguments = ParamSpec("_Arguments")
 
+MIRRORED: dict[tuple[str, str], Callable[..., object]] = {}  # all that an order may call, by module and name
+
 
 class Order(NamedTuple):
-    """A follower runs `call(its backend, *args, **kwargs)`. Between processes, it is pickled."""
+    """A follower runs `call(its backend, *args, **kwargs)`. `call` is `mirrored`."""
 
     call: Callable[..., object]
     args: tuple[Any, ...]
@@ -135,7 +137,10 @@ _Backend = TypeVar("_Backend", bound=Ranked)
 def mirrored(
     call: Callable[Concatenate[_Backend, _Arguments], _Value],
 ) -> Callable[Concatenate[_Backend, _Arguments], _Value]:
-    """For a method of a backend, or a module's function that takes one first. Any error fails the group."""
+    """For a method of a backend, or a module's function that takes one first. Any error fails the group.
+
+    Other processes get the arguments as plain data, and rebuild them by their annotations.
+    """
 
     @wraps(call)
     def on_every_rank(backend: _Backend, /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Value:
@@ -144,6 +149,7 @@ def mirrored(
         with backend.group.leading(Order(on_every_rank, args, kwargs)):
             return call(backend, *args, **kwargs)
 
+    MIRRORED[call.__module__, call.__qualname__] = on_every_rank
     return on_every_rank
 
 

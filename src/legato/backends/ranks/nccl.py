@@ -1,6 +1,8 @@
 """Carries tensors between ranks that have a GPU each."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,19 +12,24 @@ from torch._C._distributed_c10d import Store
 
 from legato.backends.ranks.gloo import FOREVER
 
-_ERROR_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
-_CLEAN_UP_ONLY = "2"  # by default torch aborts the process, and the user would not learn which rank died
+# By default torch aborts the process, and the user would not learn which rank died.
+_CLEAN_UP_ONLY = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "2"}
+_INTERFACE = "NCCL_SOCKET_IFNAME"
 
 
 class NcclChannel:
     """Its collectives are queued behind the current stream, which then waits for them."""
 
-    def __init__(self, store: Store, rank: int, size: int, device: torch.device) -> None:
+    def __init__(self, store: Store, rank: int, size: int, device: torch.device, loopback: bool) -> None:
         """It blocks until every rank has called it."""
         self._size, self._device = size, device
         self._is_unsettled = False
-        self._nccl = _open_nccl(store, rank, size)
-        with torch.cuda.device(device):  # NCCL connects on first use, and no abort could end that
+        options = dist.ProcessGroupNCCL.Options()
+        options._timeout = FOREVER
+        interface = {_INTERFACE: os.environ.get(_INTERFACE, "lo")} if loopback else {}
+        with _environment(_CLEAN_UP_ONLY | interface), torch.cuda.device(device):  # no option sets these
+            self._nccl: Any = dist.ProcessGroupNCCL(store, rank, size, options)
+            # NCCL connects on first use, and no abort could end that.
             self.all_gather(trial := torch.zeros(size, device=device))
             self.all_to_all(trial)
             self.settle()
@@ -55,15 +62,13 @@ class NcclChannel:
         self._is_unsettled = True
 
 
-def _open_nccl(store: Store, rank: int, size: int) -> Any:
-    options = dist.ProcessGroupNCCL.Options()
-    options._timeout = FOREVER
-    usual = os.environ.get(_ERROR_HANDLING)
-    os.environ[_ERROR_HANDLING] = _CLEAN_UP_ONLY  # the constructor reads it, and no option sets it
+@contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    usual = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
     try:
-        return dist.ProcessGroupNCCL(store, rank, size, options)
+        yield
     finally:
-        if usual is None:
-            os.environ.pop(_ERROR_HANDLING, None)
-        else:
-            os.environ[_ERROR_HANDLING] = usual
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(usual)

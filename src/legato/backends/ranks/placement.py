@@ -11,6 +11,7 @@ from legato.backends.ranks.environment import under_torchrun
 from legato.backends.select import BackendChoice, choose_backend
 from legato.checkpoint.spec import Split
 from legato.errors import DeviceError, InputError
+from legato.jit.bindings import has_peer_atomics
 
 
 def place_ranks(device: str, split: Split) -> BackendChoice:
@@ -20,10 +21,12 @@ def place_ranks(device: str, split: Split) -> BackendChoice:
     Under torchrun it returns only on rank 0.
     """
     nodes: Sequence[int] = ()
+    numbered_alike = True
     if split.ranks > 1 and under_torchrun():
         from legato.backends.ranks.torchrun import lead_or_follow
 
-        nodes = lead_or_follow(split.ranks).nodes
+        crew = lead_or_follow(split.ranks)
+        nodes, numbered_alike = crew.nodes, crew.numbers_gpus_alike
     names = [name.strip() for name in device.split(",")]
     if len(names) > 1 and len(names) != split.ranks:
         raise InputError(f"device names {len(names)} GPUs, but tensor_parallel_size is {split.ranks}")
@@ -52,7 +55,7 @@ def place_ranks(device: str, split: Split) -> BackendChoice:
                 'to try the ranks on one, name it, as in device="cuda:0"'
             )
         names = [f"cuda:{index}" for index in range(split.ranks)]
-    return _on_gpus([*map(choose_backend, names)], split)
+    return _on_gpus([*map(choose_backend, names)], split, numbered_alike)
 
 
 def _on_nodes(first: BackendChoice, names: Sequence[str], nodes: Sequence[int]) -> BackendChoice:
@@ -65,13 +68,19 @@ def _on_nodes(first: BackendChoice, names: Sequence[str], nodes: Sequence[int]) 
     return BackendChoice("torch", names[0], reason, first.split, tuple(devices))
 
 
-def _on_gpus(choices: list[BackendChoice], split: Split) -> BackendChoice:
+def _on_gpus(choices: list[BackendChoice], split: Split, numbered_alike: bool) -> BackendChoice:
     devices = tuple(choice.device for choice in choices)
     together = replace(choices[0], split=split, devices=devices)
     for choice in choices:
         if choice.name != "cuda":
             return replace(together, name="torch", reason=f"on {choice.device}, {choice.reason}")
-    for one, other in permutations(dict.fromkeys(devices), 2):
+    if not numbered_alike:
+        reason = "the links between the GPUs are unknown: give every rank the same CUDA_VISIBLE_DEVICES"
+        return replace(together, name="torch", reason=reason)
+    for one, other in permutations(map(torch.device, dict.fromkeys(devices)), 2):
         if not torch.cuda.can_device_access_peer(one, other):
             return replace(together, name="torch", reason=f"{one} has no peer access to {other}")
+        if not has_peer_atomics(one.index, other.index):  # a tag could then arrive without its value
+            reason = f"the link from {one} to {other} has no native atomics, as NVLink has"
+            return replace(together, name="torch", reason=reason)
     return together

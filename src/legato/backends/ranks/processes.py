@@ -21,7 +21,9 @@ from legato.backends.ranks.crew import PARTING, Crew
 from legato.backends.ranks.cuda_ipc import SharedMemory
 from legato.backends.ranks.gloo import GlooChannel, interruptibly
 from legato.backends.ranks.group import Group, Order, Ranked, SharedWords, add_in_order, describe_failure
+from legato.backends.ranks.messages import SentOrder
 from legato.backends.ranks.nccl import NcclChannel
+from legato.backends.select import SplitModel
 from legato.errors import DeviceError, LegatoError
 
 _log = logging.getLogger("legato")
@@ -33,10 +35,10 @@ _SCATTERED_BYTES = 1 << 18  # below it, a second collective costs more than the 
 
 
 class Opening(NamedTuple):
-    """What a follower needs to load its share. It is pickled."""
+    """What a follower needs to load its share."""
 
     devices: Sequence[torch.device]
-    open_rank: Callable[[Group], Ranked]
+    model: SplitModel
     threads: int | None  # for each rank's torch, or None to leave it alone
 
 
@@ -61,16 +63,15 @@ class ProcessRanks(Group):
         cards, names = zip(*self.collect((card, uuid.uuid4().hex)), strict=True)
         if len(set(cards)) == self.size and dist.is_nccl_available():
             store = PrefixStore(names[0], self._crew.open_store())
-            self._nccl = interruptibly(
-                partial(NcclChannel, store, self.rank, self.size, self._device), self.check
-            )
+            connect = partial(NcclChannel, store, self.rank, self.size, self._device, self._crew.on_one_node)
+            self._nccl = interruptibly(connect, self.check)
         elif self.rank == 0:
             cause = "some ranks share a GPU" if dist.is_nccl_available() else "this torch has no NCCL"
             _log.warning(f"{cause}, so collectives go through the host with gloo, which is slow")
 
     def collect(self, value: _Value, kind: Any = Any) -> list[_Value]:
         with self._crew.explaining_losses():
-            return self._crew.channel.collect(value)
+            return self._crew.channel.collect(value, kind)
 
     def gather(self, tensor: Tensor) -> Sequence[Tensor]:
         return self._exchange(self._carrier(tensor).all_gather, tensor).unbind()
@@ -118,7 +119,7 @@ class ProcessRanks(Group):
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
         self.connect_gpus()
-        backend = opening.open_rank(self)
+        backend = opening.model.open(self)
         self.collect(None)
         while order := self._hear():
             with torch.no_grad():
@@ -127,9 +128,10 @@ class ProcessRanks(Group):
         del backend
         self.close()
 
-    def _hear(self) -> Any:
+    def _hear(self) -> Order | None:
         with self._crew.explaining_losses():
-            return self._crew.channel.hear()
+            sent: SentOrder | None = self._crew.channel.hear(SentOrder | None)
+        return sent.read() if sent else None
 
     def _tell(self, order: Order) -> None:
         if self._is_closed:
@@ -219,7 +221,7 @@ def follow_orders(crew: Crew) -> None:
     try:
         while True:
             with crew.explaining_losses():
-                opening = crew.channel.hear()
+                opening = crew.channel.hear(Opening | None)
             if opening is None:
                 break
             ProcessRanks(crew, opening).follow(opening)

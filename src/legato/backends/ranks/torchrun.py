@@ -17,9 +17,12 @@ from legato.backends.ranks.crew import Crew
 from legato.backends.ranks.processes import follow_orders
 from legato.errors import InputError
 
+_GPU_NUMBERING = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
+
 
 class _LastingCrew(Crew):
     is_lent = False
+    numbers_gpus_alike = True  # or else rank 0 cannot tell which cards the others have
 
     def release(self) -> None:
         self.is_lent = False
@@ -28,7 +31,7 @@ class _LastingCrew(Crew):
             torch.cuda.empty_cache()
 
 
-def lead_or_follow(size: int) -> Crew:
+def lead_or_follow(size: int) -> _LastingCrew:
     """It returns only on rank 0. Another raises SystemExit(0) when rank 0 ends, or exits on a failure."""
     crew = _crew_of(size)
     if crew.rank:
@@ -57,8 +60,13 @@ def _crew_of(size: int) -> _LastingCrew:
 @cache
 def _connected_crew() -> _LastingCrew:
     rank, size, store = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), _open_store()
-    store.set(f"node {rank}", os.environ["GROUP_RANK"])
-    crew = _LastingCrew(rank, [int(store.get(f"node {each}")) for each in range(size)], _open_store)
+
+    def of_every_rank(variable: str) -> list[bytes]:
+        store.set(f"{variable} {rank}", os.environ.get(variable, "unset"))
+        return [store.get(f"{variable} {each}") for each in range(size)]
+
+    crew = _LastingCrew(rank, [*map(int, of_every_rank("GROUP_RANK"))], _open_store)
+    crew.numbers_gpus_alike = all(len({*of_every_rank(name)}) == 1 for name in _GPU_NUMBERING)
     crew.connect()
     weakref.finalize(crew, crew.dismiss)  # at exit, after the finalizers of the models, which are younger
     return crew

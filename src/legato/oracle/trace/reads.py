@@ -57,7 +57,7 @@ def bytes_by_rank(
     if spec.experts and spec.experts.holders > 1:
         held, rank = spec.experts.held, backend.group.rank
         used = {layer: sum(each // held == rank for each in experts) for layer, experts in chosen.items()}
-    return backend.group.collect(bytes_by_op(spec, positions, used, packed_matrices(backend)))
+    return backend.group.collect(bytes_by_op(spec, positions, used, packed_matrices(backend)), dict[Op, int])
 
 
 def of_all_ranks(ranks: Iterable[Mapping[Op, int]]) -> dict[Op, int]:

@@ -49,8 +49,9 @@ class KernelRecorder:
 
 @mirrored
 def _stamps_and_clocks(backend: KernelBackend) -> list[tuple[NDArray[np.int32], NDArray[np.int64]]]:
-    stamps, clocks = (backend.variant.buffers[name].cpu().numpy() for name in ("trace", "trace_clocks"))
-    return backend.group.collect((stamps, clocks))
+    stamps, clocks = (backend.variant.buffers[name].cpu() for name in ("trace", "trace_clocks"))
+    ranks = backend.group.collect((stamps, clocks), tuple[Tensor, Tensor])
+    return [(stamps.numpy(), clocks.numpy()) for stamps, clocks in ranks]
 
 
 class TorchRecorder:
@@ -117,4 +118,4 @@ def _switch_stopwatches(backend: TorchBackend, running: bool, rows: int) -> _Sto
 @mirrored
 def _read_stopwatches(backend: TorchBackend) -> list[list[Track]]:
     assert isinstance(backend.observer, _Stopwatch)
-    return backend.group.collect(backend.observer.tracks())
+    return backend.group.collect(backend.observer.tracks(), list[Track])
