@@ -3,7 +3,6 @@
 import gc
 import os
 from functools import cache
-from pathlib import Path
 
 import pytest
 import torch
@@ -61,8 +60,6 @@ def granite():
 
 
 def _trained_model(hub_id, variable):
-    from legato.checkpoint.checkpoint import open_checkpoint
+    from trained_models import trained_model  # it imports transformers too
 
-    if folder := os.environ.get(variable):
-        return Path(folder)
-    return open_checkpoint(hub_id).folder
+    return trained_model(hub_id, variable)
