@@ -3,12 +3,12 @@
 import json
 import socket
 import threading
-import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from typer.testing import CliRunner
 
+from legato.bench.client import Client
 from legato.cli.main import app
 
 CHUNK = {"choices": [{"text": "some words"}], "usage": None}
@@ -32,7 +32,6 @@ class Scripted(BaseHTTPRequestHandler):
         self.send_header("Content-Type", kind)
         self.end_headers()
         for event in events:
-            time.sleep(0.01)
             text = json.dumps(event)
             self.wfile.write((f"data: {text}\n\n" if kind == STREAM else text).encode())
 
@@ -51,10 +50,15 @@ def server():
 
 def test_tokens_are_counted_from_usage(server, monkeypatch):
     monkeypatch.setenv("LEGATO_API_KEY", "sesame")
+
+    def a_chunk_a_second(*arguments, complete=Client._complete):
+        return 0, [(second, line) for second, (_, line) in enumerate(complete(*arguments)[1], 1)]
+
+    monkeypatch.setattr(Client, "_complete", a_chunk_a_second)
     server.script = 200, STREAM, [*[CHUNK] * 21, usage(2001)]
     report = json.loads(bench(server.url + "/v1/", "--batch", "3", "--json").stdout)
-    assert 0.5e-4 < report["decode"][0]["per_token"]["server"]["median"] < 2e-3  # a chunk takes 1e-2
-    assert 500 * 3 < report["batches"][0]["tokens_per_second"] < 20_000 * 3
+    assert report["decode"][0]["per_token"]["server"]["median"] == pytest.approx(1 / 100)
+    assert report["batches"][0]["tokens_per_second"] == pytest.approx(3 * 100)
     assert {request[:2] for request in server.requests} == {("/v1/completions", "Bearer sesame")}
 
 

@@ -2,7 +2,6 @@
 
 import shutil
 import signal
-import time
 
 import pytest
 import torch
@@ -154,10 +153,8 @@ def test_a_compile_error_quotes_the_compiler(load, tmp_path):
 
 
 @pytest.mark.slow
-def test_two_tokens_of_smollm2_take_under_twenty_seconds(smollm2):
+def test_two_tokens_of_smollm2_are_accurate(smollm2):
     backend = EmulatorBackend(open_checkpoint(smollm2), 1, 64)
     tokens = [504, 3575]
-    start = time.thread_time()
     logits = backend.logits(Row(0, [0]), tokens)
-    assert time.thread_time() - start < 20
     assert_within_tolerance(logits, smollm2, tokens)

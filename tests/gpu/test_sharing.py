@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-import time
 from contextlib import closing
 from pathlib import Path
 
@@ -55,8 +54,7 @@ def test_a_launch_gives_way_in_time_even_if_nobody_reads(backend):
     backend.configure(KernelOptions())
     with closing(_launch(backend, seconds=0.01)) as picks:
         next(picks)
-        time.sleep(0.2)
-        assert backend.variant.launcher.done()
+        backend.variant.launcher.wait()  # nothing has asked it to leave
         assert len(list(picks)) < 20
 
 

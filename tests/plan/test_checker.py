@@ -1,6 +1,7 @@
 """What the checker accepts, how fast, and what it says about each kind of fault."""
 
-import time
+import cProfile
+import pstats
 from dataclasses import replace
 
 import pytest
@@ -47,12 +48,13 @@ def test_plan_checks_what_it_builds(monkeypatch):
         plan(shape(), Machine(4))
 
 
-def test_llama_8b_takes_under_two_seconds_in_the_widest_build():
+def test_llama_8b_takes_under_a_hundred_calls_a_task_in_the_widest_build():
     spec = benchmark_shape("Llama-3.1-8B")
     program = plan_unchecked(spec, Machine(132), width=16, speculative=True)
-    started = time.process_time()  # which a busy machine's other processes do not add to
-    assert check(program).tasks > 20_000
-    assert time.process_time() - started < 2
+    with cProfile.Profile() as profile:
+        tasks = check(program).tasks
+    assert tasks > 20_000
+    assert pstats.Stats(profile).total_calls / tasks < 100
 
 
 @settings(max_examples=15)

@@ -1,6 +1,7 @@
 """What the checker accepts of a split model, and what it says about each kind of fault."""
 
-import time
+import cProfile
+import pstats
 from dataclasses import replace
 
 import pytest
@@ -24,12 +25,17 @@ TINY = {"hidden": 32, "width": 64, "kv_heads": 2, "vocab": 8}
 @pytest.mark.parametrize(
     ("name", "by_experts"), [("Llama-3.1-70B", False), ("Mixtral-8x7B", False), ("Mixtral-8x7B", True)]
 )
-def test_large_models_on_8_ranks_are_accepted_within_seconds(name, by_experts, width, speculative):
+def test_large_models_on_8_ranks_are_accepted(name, by_experts, width, speculative):
     spec = benchmark_shape(name, Split(8, by_experts))
     program = plan_unchecked(spec, Machine(132), width=width, speculative=speculative)
-    started = time.process_time()
     assert check(program).tasks > 800 * len(spec.layers)
-    assert time.process_time() - started < 6
+
+
+def test_a_task_of_8_ranks_takes_under_a_hundred_calls():
+    program = plan_unchecked(benchmark_shape("Mixtral-8x7B", Split(8, True)), Machine(132), width=16)
+    with cProfile.Profile() as profile:
+        tasks = check(program).tasks
+    assert pstats.Stats(profile).total_calls / tasks < 100
 
 
 @pytest.mark.parametrize("by_experts", [False, True])

@@ -128,11 +128,17 @@ def test_a_models_name_stays_text(show, small_trace):
     expect(page.locator("#bold")).to_have_count(0)
 
 
-def test_a_full_gpu_redraws_quickly(show, large_trace):
+def test_a_full_gpu_is_drawn_in_far_fewer_calls_than_it_has_tasks(show, large_trace):
     page = show(large_trace)
     redraw = """async () => {
+        const pen = CanvasRenderingContext2D.prototype;
+        let calls = 0;
+        for (const name of ["drawImage", "fillRect", "fillText", "lineTo", "rect", "strokeRect"]) {
+            const draw = pen[name];
+            pen[name] = function (...all) { calls++; return draw.apply(this, all); };
+        }
         dispatchEvent(new Event("resize"));
-        const start = await new Promise(requestAnimationFrame);
-        return performance.now() - start;
+        await new Promise(requestAnimationFrame);
+        return calls;
     }"""
-    assert min(page.evaluate(redraw) for _ in range(10)) < 100  # milliseconds, with room for a busy machine
+    assert 0 < page.evaluate(redraw) < sum(map(len, large_trace.tracks)) / 20

@@ -150,6 +150,7 @@ class Report:
     sampling: dict[str, Seconds] = field(default_factory=dict)  # per token, by the way of picking it
     cached_prefix: CachedPrefix | None = None
     pause: Pause | None = None
+    cancel: Seconds | None = None  # from closing a stream until the engine and its device are idle
     kernel: KernelCosts | None = None
     failures: dict[str, str] = field(default_factory=dict)  # why a part that was asked for is missing
     weights: HeldWeights | None = None  # None for a server at a URL

@@ -123,7 +123,11 @@ class _Benchmark:
                 f"{tokens} tokens after position {position:,} pass the model's limit of {limit:,}"
             )
         # These cases shorten their prompts for a model that has no room for them.
-        wishes = {"prefix": serving.PREFIX_CONTEXT, "pause": serving.ARRIVING_PROMPT + 1}
+        wishes = {
+            "prefix": serving.PREFIX_CONTEXT,
+            "pause": serving.ARRIVING_PROMPT + 1,
+            "cancel": serving.PAUSED_CONTEXT,
+        }
         contexts = [min(wish, limit) for case, wish in wishes.items() if case in workload.serving]
         return max(position + tokens, (LONG_PROMPT + FEWEST_TOKENS) * self._long_prompt, *contexts)
 

@@ -1,4 +1,4 @@
-"""What a server's users would notice: the price of sampling, a cached prefix, and a neighbour's prompt."""
+"""What a server's users would notice: sampling, a cached prefix, a neighbour's prompt, and a cancel."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -52,6 +52,16 @@ def time_pause(llm: LLM, prompts: Prompts, repeats: int) -> Pause:
         _longest_pause(llm, prompts.fresh(SHORT_PROMPT), prompts.fresh(length)) for _ in range(1 + repeats)
     ]
     return Pause(length, Seconds.of(pauses[1:]))  # the first meets each length of chunk for the first time
+
+
+def time_cancel(llm: LLM, prompts: Prompts, repeats: int) -> Seconds:
+    progress("Timing the stop of a closed stream")
+    params, waits = greedy(min(PAUSED_CONTEXT, llm.max_model_len) - SHORT_PROMPT), []
+    for _ in range(repeats):
+        with closing(llm.stream({"prompt_token_ids": prompts.fresh(SHORT_PROMPT)}, params)) as stream:
+            *_, closed = (time.perf_counter() for _ in islice(stream, _CALM_TOKENS))
+        waits.append(llm._worker.call(time.perf_counter).result() - closed)  # it runs once the launch is over
+    return Seconds.of(waits)
 
 
 def _longest_pause(llm: LLM, running: list[int], arriving: list[int]) -> float:

@@ -87,6 +87,9 @@ class Subject:
         if "pause" in cases:
             with report.attempt("pause"):
                 report.pause = serving.time_pause(self._llm, self._prompts, runs.repeats)
+        if "cancel" in cases:
+            with report.attempt("cancel"):
+                report.cancel = serving.time_cancel(self._llm, self._prompts, runs.repeats)
 
     def _weigh(self, reads: StepReads, step: Seconds, positions: list[range]) -> None:
         backend, ranks = self._llm._backend, self._report.ranks_on_device

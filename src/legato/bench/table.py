@@ -186,6 +186,8 @@ def _serving_lines(report: Report) -> Iterator[str]:
             f"{pause.longest.median * 1e3:,.1f} ms, and {pause.longest.most * 1e3:,.1f} in the worst run"
         )
         yield f"Longest pause of a stream while {pause.prompt_tokens:,} prompt tokens arrive: {longest}"
+    if cancel := report.cancel:
+        yield f"From closing a stream until the engine is idle: {cancel.median * 1e3:,.2f} ms"
 
 
 def _kernel_lines(report: Report) -> Iterator[str]:

@@ -29,7 +29,8 @@ def bench(
         list[str] | None,
         Option(
             help="Also time sampling (against greedy), prefix (a first token from the cache), pause (of a "
-            "stream while a long prompt arrives), http (through legato serve), or all. May repeat."
+            "stream while a long prompt arrives), cancel (until a closed stream's work stops), http (through "
+            "legato serve), or all. May repeat."
         ),
     ] = None,
     compare: Annotated[
