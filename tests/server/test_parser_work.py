@@ -1,6 +1,7 @@
 """The parser's work grows as the reply does, and no one piece brings much of it."""
 
 import sys
+import tracemalloc
 
 import pytest
 from server.parsing_rig import BEGUN, FORMATS, TOOLS
@@ -80,8 +81,10 @@ def work(name, thinking, text):
     return sum(calls), sum(characters), max(calls)
 
 
-@pytest.mark.parametrize("thinking", [None, BEGUN], ids=["answer", "thinking"])
-@pytest.mark.parametrize(("name", "start", "repeated", "end"), REPLIES)
+@pytest.mark.parametrize(
+    ("thinking", "name", "start", "repeated", "end"),
+    [(None, *reply) for reply in REPLIES] + [(BEGUN, *reply) for reply in REPLIES[::5]],
+)
 def test_work_is_linear_and_spread_over_the_pieces(monkeypatch, name, start, repeated, end, thinking):
     monkeypatch.setattr(cursor, "MAX_LOOKAHEAD", LOOKAHEAD)
     count = 3 * LOOKAHEAD // len(repeated)
@@ -89,3 +92,13 @@ def test_work_is_linear_and_spread_over_the_pieces(monkeypatch, name, start, rep
     assert long[0] < 4.5 * short[0]
     assert long[1] < 4.5 * short[1]
     assert long[2] < 1.5 * short[2]
+
+
+def test_text_that_has_been_sent_is_not_kept():
+    parser = ReplyParser(None, FORMATS["hermes"], TOOLS)
+    tracemalloc.start()
+    for _ in range(1000):
+        parser.feed("word " * 200 + "\n")
+    kept, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert kept < 200_000

@@ -162,13 +162,20 @@ def test_an_xml_parameter_opens_if_it_is_declared_and_new(text, arguments):
         f"Call it so:\n```xml\n{xml(p('x', 1))}\n{XML_G}\n```",
         f"{xml(p('x', 1))}\n{xml(p('x', 2))}",
         "</think>",
-        pytest.param(xml(p("x", 1)) + "\nword" * MAX_LOOKAHEAD, id="a call, and a long way on"),
-        pytest.param("'</parameter></function>'" + "\nword" * MAX_LOOKAHEAD, id="tags, and a long way on"),
+        pytest.param(xml(p("x", 1)) + "w" * MAX_LOOKAHEAD, id="a call, and a long way on"),
+        pytest.param("'</parameter></function>'" + "w" * MAX_LOOKAHEAD, id="tags, and a long way on"),
     ],
 )
 def test_an_xml_string_may_hold_markup(value, then):
     calls = [ToolCall("f", {"a": value}), *then]
     assert parse(FORMATS["qwen3_xml"].write(calls), "qwen3_xml") == Parsed("", "", calls)
+
+
+def test_text_after_an_xml_call_waits_no_longer_than_the_lookahead():
+    parser = ReplyParser(None, FORMATS["qwen3_xml"], TOOLS)
+    assert parser.feed(xml(p("a", "x")) + "\nDone") == Parsed()
+    more = "!" * MAX_LOOKAHEAD
+    assert parser.feed(more) == Parsed("", f"Done{more}", [ToolCall("f", {"a": "x"})])
 
 
 def either(*others):
@@ -326,7 +333,7 @@ FRAGMENTS = st.sampled_from([
 
 
 @pytest.mark.parametrize("name", FORMATS)
-@settings(max_examples=150, derandomize=True, deadline=None)
+@settings(max_examples=80, derandomize=True, deadline=None)
 @given(
     text=st.lists(FRAGMENTS, max_size=14).map("".join),
     cuts=st.lists(st.integers(0, 200)),

@@ -17,6 +17,7 @@ Reading: TypeAlias = Generator[None, None, _Result]
 
 MAX_LOOKAHEAD = 2**14  # the characters of a reply, in all, that may be read again to settle where a call ends
 
+_FORGET_AFTER = 1024  # characters
 _SPACE = re.compile(r"\s*", re.ASCII)  # as the engine counts it before the thinking opens
 
 
@@ -29,19 +30,18 @@ class Cursor:
         self.at = 0
         self.ended = False
         self.lookahead_left = MAX_LOOKAHEAD
-        self._whole = io.StringIO(newline="")
-        self._window = ""  # the end of the text, from `_start` on
-        self._start = 0
+        self._log, self._log_start = io.StringIO(newline=""), 0  # the text that may be asked for again
+        self._window, self._start = "", 0  # the end of it, which is being read
 
     def add(self, text: str, last: bool) -> None:
-        self._whole.seek(0, io.SEEK_END)
-        self._whole.write(text)
+        self._log.seek(0, io.SEEK_END)
+        self._log.write(text)
         self._window, self._start = self._window[self.at - self._start :] + text, self.at
         self.ended = last
 
     def between(self, start: int, end: int) -> str:
-        self._whole.seek(start)
-        return self._whole.read(end - start)
+        self._log.seek(start - self._log_start)
+        return self._log.read(end - start)
 
     def back_to(self, at: int) -> None:
         if at < self._start:
@@ -102,7 +102,7 @@ class Cursor:
     ) -> Reading[str]:
         """Stop before the next marker, and return it; or "" at the end of the text, or once past `limit`.
 
-        The text on the way goes to `emit` as soon as it cannot be a part of a marker.
+        The text on the way goes to `emit` as soon as it cannot be a part of a marker, and is then gone.
         """
         while True:
             start = self.at - self._start
@@ -115,6 +115,8 @@ class Cursor:
                 return ""
             if found and found[0] in markers:
                 return found[0]
+            if emit and self.at - self._log_start > _FORGET_AFTER:
+                self._log, self._log_start = io.StringIO(self._window[end:], newline=""), self.at
             yield
 
     def _ahead(self, count: int) -> str:

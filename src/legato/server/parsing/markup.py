@@ -49,19 +49,11 @@ class Markup:
         self._tokenizer = tokenizer
         self._thinking = _THINKING.get(reasoning_parser)
         if reasoning_parser == "auto":
-            template = str(tokenizer and tokenizer.chat_template)  # some have several, by name
-            named = (
-                each for each in _THINKING.values() if each.opener in template or each.closer in template
-            )
+            text = "" if tokenizer is None else str(tokenizer.chat_template)  # some have several, by name
+            named = (each for each in _THINKING.values() if each.opener in text or each.closer in text)
             self._thinking = next(named, None)
         self.thinks = self._thinking is not None
-        self.tool_format = TOOL_FORMATS.get(tool_call_parser)
-        if tool_call_parser == "auto" or self.tool_format:
-            found = self._probe_format()
-            if tool_call_parser == "auto" or (
-                found and self.tool_format and found.read is self.tool_format.read
-            ):
-                self.tool_format = found  # a name leaves it to the template which of its forms is written
+        self.tool_format = self._choose_format(tool_call_parser)
 
     def markers(self, with_tools: bool) -> frozenset[str]:
         """What the parser must see, though it may be a special token."""
@@ -91,9 +83,8 @@ class Markup:
         if field and said:
             if last["role"] != "assistant" or thinking.closer in said:
                 return None
-            begun = said.startswith(thinking.opener) or prompt.removesuffix(said).rstrip().endswith(
-                thinking.opener
-            )
+            before = prompt.removesuffix(said).rstrip()
+            begun = said.startswith(thinking.opener) or before.endswith(thinking.opener)
             return replace(thinking, begun=True) if begun else None
         if said.endswith(tags) and prompt.endswith(tags):  # the tag may be the message's own
             prompt = self._render([_QUESTION], **{**variables, "continue_final_message": False}).rstrip()
@@ -101,8 +92,10 @@ class Markup:
             return None
         return replace(thinking, begun=prompt.endswith(thinking.opener))
 
-    def keep_calls(self, message: Mapping[str, Any]) -> Mapping[str, Any]:
-        return message
+    def _choose_format(self, name: str) -> ToolFormat | None:
+        """A name leaves it to the template which of a family's forms the model writes."""
+        named, found = TOOL_FORMATS.get(name), self._probe_format()
+        return found if name == "auto" or (found and named and found.read is named.read) else named
 
     def _probe_format(self) -> ToolFormat | None:
         """The format that parses what the template writes for a call, or else the one that it asks for."""
@@ -132,7 +125,5 @@ class Markup:
         options = {"add_generation_prompt": True, **options, "tokenize": False}
         try:
             return str(self._tokenizer.apply_chat_template(messages, **options))
-        except (
-            Exception
-        ):  # there is no template, or it cannot write this, as a chat that needs it will be told
+        except Exception:  # a chat that needs what the template cannot write is told why
             return ""

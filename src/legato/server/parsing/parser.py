@@ -9,9 +9,8 @@ from legato.server.parsing.fences import Fences
 from legato.server.parsing.tool_formats import ToolCall, ToolFormat, Tools
 
 _BLANK_LINES = re.compile(r"\A\s*\n")
-# A string that lacks its closing quote runs on to the first quote of the next call.
-_INTO_NEXT_CALL = re.compile(r'\{\s*"\w*\s*\Z')
-_NEXT_CALL_CHARACTERS = 128
+_FIRST_KEY = re.compile(r'\{\s*"\w*\s*\Z')
+_OPENING_CHARACTERS = 128  # from an opener to the first key of its call
 
 
 @dataclass(slots=True)
@@ -96,14 +95,7 @@ class _Section:
             calls = yield from tool_format.read(cursor, self._tools)
         except MalformedError:
             calls = []
-            tail = cursor.between(
-                max(start + 1, cursor.at - _NEXT_CALL_CHARACTERS), max(start + 1, cursor.at)
-            )
-            if (
-                _INTO_NEXT_CALL.search(tail)
-                and (at := max(map(tail.rfind, tool_format.openers), default=-1)) >= 0
-            ):
-                cursor.back_to(cursor.at - len(tail) + at)
+            _back_to_swallowed_opener(cursor, start, tool_format.openers)
         text = cursor.between(start, cursor.at)
         if calls and all(call.name in self._tools for call in calls):
             self._add_calls(calls, text)
@@ -187,3 +179,11 @@ class _Answer(_Section):
         self.calls += calls
         self._space_before_calls, self._held = "".join(self._held), []
         self.after_markup = True
+
+
+def _back_to_swallowed_opener(cursor: Cursor, start: int, openers: tuple[str, ...]) -> None:
+    """A string that lacks its closing quote runs on to the first key of the next call."""
+    start = max(start + 1, cursor.at - _OPENING_CHARACTERS)
+    tail = cursor.between(start, max(start, cursor.at))
+    if _FIRST_KEY.search(tail) and (at := max(map(tail.rfind, openers), default=-1)) >= 0:
+        cursor.back_to(start + at)

@@ -49,7 +49,8 @@ def load_json(text: str) -> Any:
     return value
 
 
-def load_scalar(text: str) -> Any:
+def load_value(text: str) -> Any:
+    """JSON, or a constant as Jinja writes it."""
     return load_json(_PYTHON_CONSTANTS.get(text.strip(), text))
 
 

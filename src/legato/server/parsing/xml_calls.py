@@ -6,24 +6,31 @@ It has no escapes, so a string may hold any of its tags, and only what follows a
 import json
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from legato.engine.schema import Schema
 from legato.server.parsing.cursor import Cursor, MalformedError, Reading
 from legato.server.parsing.parameters import Parameters, ToolCall, Tools
-from legato.server.parsing.values import load_scalar, read_json
+from legato.server.parsing.values import load_value, read_json
 
-_TAGS = ("<function=", "</function>", "<parameter=", "</parameter>", "</tool_call>")
+_CLOSER = "</parameter>"
+_TAGS = ("<function=", "</function>", "<parameter=", _CLOSER, "</tool_call>")
 _NAME = re.compile(r"[^<>\n]*")
-_BETWEEN_CALLS = "\n</parameter>\n</function>\n</tool_call>\n<tool_call>\n<function="  # as templates write it
+# As templates write it. A string that holds this cannot be told from two calls, so it settles the first.
+_BETWEEN_CALLS = "\n</parameter>\n</function>\n</tool_call>\n<tool_call>\n<function="
 _UNKNOWN = Parameters(Schema(True))
 
 
 class _End(NamedTuple):
     value: int
-    next_tag: int  # the next parameter's, or the one that closes the call
+    tag: int  # where the next parameter starts, or what closes the call
+
+    @property
+    def closed(self) -> bool:
+        """Whether </parameter> stands between the two."""
+        return self.value < self.tag
 
 
 def write_xml(calls: Sequence[ToolCall]) -> str:
@@ -56,86 +63,97 @@ def read_xml(cursor: Cursor, tools: Tools) -> Reading[list[ToolCall]]:
     return [ToolCall(name, arguments)]
 
 
-def _read_value(cursor: Cursor, key: str, parameters: Parameters, used: dict[str, Any]) -> Reading[Any]:
+def _read_value(cursor: Cursor, key: str, parameters: Parameters, used: Container[str]) -> Reading[Any]:
     start, parameter = cursor.at, parameters[key]
+    search = _EndSearch(cursor, parameters, used, inline=(yield from cursor.peek()) != "\n")
     literal, literal_end = None, start
     if parameter.types != {"string"} and (yield from cursor.next_is("[", "{")):
         with suppress(MalformedError):
             literal, literal_end = (yield from read_json(cursor, python=True)), cursor.at
-    end = yield from _find_end(cursor, start, "string" in parameter.types, parameters, used)
-    cursor.back_to(end.next_tag)
+    end = yield from search.run(may_hold_tags="string" in parameter.types)
+    cursor.back_to(end.tag)
     text = cursor.between(start, end.value).removeprefix("\n").removesuffix("\n")
     if literal is not None and not cursor.between(literal_end, end.value).strip():
         return parameter.choose(text, literal)
     try:
-        return parameter.choose(text, load_scalar(text))
+        return parameter.choose(text, load_value(text))
     except MalformedError:
         return text
 
 
-def _find_end(
-    cursor: Cursor, start: int, is_string: bool, parameters: Parameters, used: dict[str, Any]
-) -> Reading[_End]:
-    """A string ends where a new parameter opens, or else at the last closing tags that no call in it opened.
+class _EndSearch:
+    """A string ends where a new parameter opens, or else at the last closing tags that are not its own.
 
-    Tags that are out of place, or seem to close a call in the string, count only if nothing else ends it.
+    Tags that are out of place, or that close a call which the string shows, count only if the reply ends
+    with nothing better. So a call that is cut short is never made with a part of its value.
     """
-    best: _End | None = None
-    doubtful: _End | None = None
-    limit = math.inf
-    depth = 0  # of the calls that the string shows
-    closer: int | None = None  # where the tag before this one starts, if it is </parameter>
-    left_open = True
-    while tag := (yield from cursor.find(_TAGS, limit=limit)):
-        at = cursor.at
-        cursor.at += len(tag)
-        closed = closer is not None and not cursor.between(closer + len("</parameter>"), at).strip()
-        here = _End(closer if closer is not None and closed else at, at)
-        closer = at if tag == "</parameter>" else None
-        if closed and not is_string and tag != "</parameter>":
-            return here
-        lead = cursor.between(here.value - 1, at)
-        inline = cursor.between(start, start + 1) != "\n"
 
-        if tag == "</parameter>":
-            left_open = False
-        elif tag == "<function=":
-            yield from cursor.read_run(_NAME)
-            depth += (yield from cursor.accept(">")) and (
-                yield from cursor.next_is("<parameter=", "</function>", "{")
-            )
-        elif tag == "<parameter=":
-            name = yield from cursor.read_run(_NAME)
-            known = name in parameters.declared or (closed and parameters.allows_others)
-            placed = "\n" in lead[closed:] or (closed and inline)
-            if (
-                placed
-                and known
-                and name not in used
-                and not (depth and (best or doubtful))
-                and (yield from cursor.sees(">"))
-            ):
-                return here
-        elif tag == "</function>" or closed:
-            wrapped = tag == "</tool_call>" or (yield from cursor.accept("</tool_call>"))
-            if depth:
-                depth -= 1
-            elif (
-                ("\n" in lead or inline) if closed else (left_open and wrapped and lead == "\n" and not best)
-            ):
-                best, limit = here, at + cursor.lookahead_left
-                read = cursor.between(here.value - 1, cursor.at)
-                if _BETWEEN_CALLS.startswith(read) and (yield from cursor.sees(_BETWEEN_CALLS[len(read) :])):
-                    return here
-            if best or not (closed or left_open):
+    def __init__(self, cursor: Cursor, parameters: Parameters, used: Container[str], inline: bool) -> None:
+        self._cursor, self._parameters, self._used = cursor, parameters, used
+        self._inline = inline  # the value starts on its tag's line, so other tags need no line of their own
+        self._left_open = True  # no </parameter> has come
+        self._shown = 0  # the calls that have begun in the string and not ended
+        self._best: _End | None = None
+        self._doubtful: _End | None = None
+
+    def run(self, may_hold_tags: bool) -> Reading[_End]:
+        cursor, closer = self._cursor, None
+        while tag := (yield from cursor.find(_TAGS, limit=self._limit())):
+            at = cursor.at
+            cursor.at += len(tag)
+            if tag == _CLOSER:
+                closer, self._left_open = at, False
                 continue
+            end = _End(at, at)
+            if closer is not None and not cursor.between(closer + len(_CLOSER), at).strip():
+                end = _End(closer, at)
+            closer = None
+            if (end.closed and not may_hold_tags) or (yield from self._settles(tag, end)):
+                return end
+        if self._best is None:
+            raise MalformedError
+        cursor.lookahead_left -= int(min(cursor.at, self._limit())) - self._best.tag
+        return self._best
+
+    def _limit(self) -> float:
+        return self._best.tag + self._cursor.lookahead_left if self._best else math.inf
+
+    def _settles(self, tag: str, end: _End) -> Reading[bool]:
+        cursor = self._cursor
+        if tag == "<parameter=":
+            return (yield from self._opens_parameter(end))
+        if tag == "<function=":
+            yield from cursor.read_run(_NAME)
+            if (yield from cursor.accept(">")):
+                self._shown += yield from cursor.next_is("<parameter=", "</function>", "{")
+            return False
+        return (tag == "</function>" or end.closed) and (yield from self._closes_call(tag, end))
+
+    def _opens_parameter(self, end: _End) -> Reading[bool]:
+        cursor, parameters = self._cursor, self._parameters
+        if self._shown and (self._best or self._doubtful):
+            return False  # it belongs to what may be the next call
+        name = yield from cursor.read_run(_NAME)
+        known = name in parameters.declared or (end.closed and parameters.allows_others)
+        space = cursor.between(end.value if end.closed else end.tag - 1, end.tag)
+        placed = "\n" in space or (end.closed and self._inline)
+        return placed and known and name not in self._used and (yield from cursor.sees(">"))
+
+    def _closes_call(self, tag: str, end: _End) -> Reading[bool]:
+        cursor = self._cursor
+        wrapped = tag == "</tool_call>" or (yield from cursor.accept("</tool_call>"))
+        placed = "\n" in cursor.between(end.value - 1, end.tag) or self._inline
+        if self._shown:
+            self._shown -= 1
+        elif placed and (end.closed or (self._left_open and wrapped and not self._best)):
+            self._best = end
+            read = cursor.between(end.value - 1, cursor.at)
+            return _BETWEEN_CALLS.startswith(read) and (yield from cursor.sees(_BETWEEN_CALLS[len(read) :]))
+        if not self._best and (end.closed or self._left_open):
             if (yield from cursor.next_is("")):
-                best = doubtful or here
-                if cursor.at - best.next_tag > cursor.lookahead_left and doubtful:
+                if self._doubtful and cursor.at - self._doubtful.tag > cursor.lookahead_left:
                     raise MalformedError
-            elif not doubtful and (yield from cursor.next_is("<tool_call>", "<function=")):
-                doubtful = here
-    if best is None:
-        raise MalformedError
-    cursor.lookahead_left = max(0, cursor.lookahead_left - int(min(cursor.at, limit) - best.next_tag))
-    return best
+                self._best = self._doubtful or end
+            elif (yield from cursor.next_is("<tool_call>", "<function=")):
+                self._doubtful = self._doubtful or end
+        return False
