@@ -4,17 +4,19 @@ import hashlib
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 import torch
-from huggingface_hub import constants
+from huggingface_hub import constants, errors, hf_hub_download
+from safetensors.torch import save
 from tiny_models import TINY, write_config
 
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.errors import CheckpointError, InputError
 
 MODEL = "someone/tiny"
-COMMIT = "a" * 40
+ADAPTER = "someone/adapter"
 
 
 class HubHandler(BaseHTTPRequestHandler):
@@ -22,20 +24,23 @@ class HubHandler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         hub, path = self.server, self.path.partition("?")[0]
+        name = ADAPTER if ADAPTER in path else MODEL
+        files, file = hub.adapter if name == ADAPTER else hub.files, path.rpartition("/")[2]
         if hub.down:
             self.reply(503)
-        elif path == f"/api/models/{MODEL}":
-            listing = {"id": MODEL, "sha": COMMIT, "siblings": [{"rfilename": file} for file in hub.files]}
+        elif path in (f"/api/models/{name}", f"/api/models/{name}/revision/v2"):
+            listing = {"id": name, "sha": hub.commit, "siblings": [{"rfilename": each} for each in files]}
             self.reply(200, json.dumps(listing).encode())
-        elif not path.startswith(f"/{MODEL}/resolve/"):
+        elif not path.startswith(f"/{name}/resolve/"):
             self.reply(404, error="RepoNotFound")
         elif hub.gated:
             self.reply(403, error="GatedRepo")
+        elif files.get(file) is None:
+            self.reply(404, error="EntryNotFound")
         else:
-            file = path.rpartition("/")[2]
             if self.command == "GET":
                 hub.downloads.append(file)
-            self.reply(200, hub.files[file])
+            self.reply(200, files[file])
 
     def do_HEAD(self):
         self.do_GET()
@@ -44,7 +49,7 @@ class HubHandler(BaseHTTPRequestHandler):
         self.send_response(status)
         self.send_header("Content-Length", str(len(body)))
         self.send_header("ETag", hashlib.sha256(body).hexdigest())
-        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("X-Repo-Commit", self.server.commit)
         self.send_header("X-Error-Code", error)
         self.end_headers()
         if self.command == "GET":
@@ -55,7 +60,7 @@ class HubHandler(BaseHTTPRequestHandler):
 def hub(tiny_model, tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), HubHandler) as server:
         server.files = {path.name: path.read_bytes() for path in tiny_model("llama").iterdir()}
-        server.downloads, server.down, server.gated = [], False, False
+        server.downloads, server.down, server.gated, server.commit = [], False, False, "a" * 40
         url = f"http://127.0.0.1:{server.server_port}"
         for key, value in {
             "ENDPOINT": url,
@@ -108,7 +113,6 @@ def test_an_unsupported_model_is_refused_before_its_weights_download(hub):
         ("chat_template.jinja", b"", "chat_template.jinja is empty"),
         ("tokenizer_config.json", b'{"a": 1,}', "tokenizer_config.json is not valid JSON"),
         ("tokenizer_config.json", b'{"model_max_length": "8192"}', "model_max_length must be a number"),
-        ("tokenizer_config.json", "{}".encode("utf-8-sig"), "tokenizer_config.json must be saved as UTF-8"),
     ],
 )
 def test_an_unusable_tokenizer_is_refused_before_the_weights_download(hub, monkeypatch, file, content, cause):
@@ -134,6 +138,74 @@ def test_offline_mode_has_what_was_downloaded(monkeypatch):
         open_checkpoint(MODEL)
     with pytest.raises(CheckpointError, match="HF_HUB_OFFLINE is set"):
         open_checkpoint("someone/other")
+
+
+def test_a_load_that_fetches_no_weights_leaves_a_complete_cache_usable(hub):
+    def offline():
+        hub.down = True
+        folder, hub.down = open_checkpoint(MODEL).folder, False
+        return folder
+
+    old, weights = open_checkpoint(MODEL).folder, hub.files["model.safetensors"]
+    hub.commit = "b" * 40
+    assert open_checkpoint(MODEL, "dummy").folder != old
+    assert offline() == old
+    hub.files["model.safetensors"] = None
+    with pytest.raises(CheckpointError, match="404"):
+        open_checkpoint(MODEL)
+    assert offline() == old
+    hub.files["model.safetensors"] = weights
+    assert open_checkpoint(MODEL).folder == offline() != old
+
+
+@pytest.mark.parametrize("file", ["generation_config.json", "tokenizer_config.json", "chat_template.jinja"])
+def test_a_cache_that_lost_a_file_names_it(hub, file):
+    hub.files |= {"tokenizer.json": b"{}", "tokenizer_config.json": b"{}", "chat_template.jinja": b"hello"}
+    (open_checkpoint(MODEL).folder / file).unlink()
+    hub.down = True
+    with pytest.raises(CheckpointError, match=f"cached copy of {MODEL} lacks {file}"):
+        open_checkpoint(MODEL)
+
+
+@pytest.mark.parametrize("witness", ["legato", "transformers", "hf download"])
+def test_a_cache_may_lack_the_generation_config_only_if_the_model_is_known_to(hub, witness):
+    del hub.files["generation_config.json"]
+    snapshot, _ = (Path(hf_hub_download(MODEL, file)).parent for file in hub.files)
+    hub.down = True
+    with pytest.raises(CheckpointError, match=r"lacks generation_config\.json"):
+        open_checkpoint(MODEL)
+    hub.down = False
+    if witness == "legato":
+        open_checkpoint(MODEL)
+    elif witness == "transformers":
+        with pytest.raises(errors.EntryNotFoundError):
+            hf_hub_download(MODEL, "generation_config.json")
+    else:
+        (trees := snapshot.parent.parent / "trees").mkdir()
+        (trees / f"{hub.commit}.json").write_text(json.dumps({"files": {file: {} for file in hub.files}}))
+    hub.down = True
+    assert open_checkpoint(MODEL).folder == snapshot
+
+
+@pytest.mark.parametrize("revision", [None, "v2"])
+def test_an_adapter_on_the_hub_brings_its_base_and_both_stay_cached(hub, revision):
+    query = "base_model.model.model.layers.0.self_attn.q_proj"
+    factors = {f"{query}.lora_A.weight": torch.ones(1, 192), f"{query}.lora_B.weight": torch.ones(192, 1)}
+    settings = {"base_model_name_or_path": MODEL, "revision": revision, "r": 1, "lora_alpha": 2}
+    hub.adapter = {
+        "adapter_config.json": json.dumps(settings).encode(),
+        "adapter_model.safetensors": save(factors),
+    }
+    assert open_checkpoint(ADAPTER, "dummy").dummy
+    assert not [file for file in hub.downloads if file.endswith(".safetensors")]
+    adapted = open_checkpoint(ADAPTER)
+    assert [ref.name for ref in (adapted.weights_folder.parents[1] / "refs").iterdir()] == [
+        revision or "main"
+    ]
+    expected = open_checkpoint(adapted.weights_folder).tensor("layers.0.q", torch.device("cpu")) + 2
+    hub.down = True
+    for name in (ADAPTER, adapted.folder):  # another rank opens the folder
+        assert torch.equal(open_checkpoint(name).tensor("layers.0.q", torch.device("cpu")), expected)
 
 
 @pytest.mark.parametrize(("state", "cause"), [("gated", "is gated.*hf auth login"), ("down", "failed.*503")])

@@ -125,12 +125,16 @@ def test_a_list_shows_progress_unless_told_not_to(scripted, capsys):
     assert own().__enter__().update.call_count == 4
 
 
-def test_an_idle_engine_takes_no_processor_time(scripted):
-    llm, _ = scripted()
+def test_an_idle_engine_sleeps_until_it_has_mail(scripted):
+    llm, backend = scripted()
     llm.generate("Hello")
-    before = llm._worker.call(time.thread_time).result()
+    assert_idle(llm, backend)
+    backend.group.check = turns = Mock()  # the loop calls it once a turn
     time.sleep(0.2)
-    assert llm._worker.call(time.thread_time).result() - before < 0.005
+    assert turns.call_count <= 1  # the turn that goes to sleep
+    llm.warm_up()
+    llm.warm_up()
+    assert turns.called
 
 
 def test_a_dropped_llm_frees_its_backend_and_thread_once_its_stream_ends(scripted):

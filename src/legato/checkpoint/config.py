@@ -29,6 +29,7 @@ _OPTIONAL_SIZES = (
 # Far beyond any real model. They keep a mistyped size from stalling the load.
 _MOST_LAYERS = 4096
 _MOST_EXPERTS = 4096
+_MOST_EXPERTS_IN_ALL = 65536
 _MOST_HEAD_DIM = 65536
 
 
@@ -37,19 +38,23 @@ def normalise(settings: dict[str, Any]) -> PreTrainedConfig:
     _refuse_unsupported(settings)
     _check_sizes(settings)
     check_rope_block(settings)
-    # transformers is only ever given dequantised weights.
-    arguments = {key: value for key, value in settings.items() if key not in QUANTIZATION_KEYS}
-    arguments = copy.deepcopy(arguments)  # transformers edits the RoPE block in place
+    arguments = {key: value for key, value in settings.items() if _is_for_transformers(key)}
     if arguments.get("head_dim") is None:
         arguments.pop("head_dim", None)  # null means the family's default, as absence does
     try:
-        config: PreTrainedConfig = AutoConfig.for_model(**arguments)
+        config: PreTrainedConfig = AutoConfig.for_model(**copy.deepcopy(arguments))  # it edits them
     except Exception as error:  # its validators raise anything from KeyError to classes of their own
         raise CheckpointError(" ".join(str(error.__cause__ or error).split())) from error
     if getattr(config, "head_dim", 0) is None:  # Mixtral leaves it null, which scaled RoPE cannot read
         config.head_dim = config.hidden_size // config.num_attention_heads
     warn_of_ignored_theta(settings, config)
     return config
+
+
+def _is_for_transformers(key: str) -> bool:
+    """It is only ever given dequantised weights, and would let any key replace a part of its class."""
+    is_code = key.startswith("__") or key == "attribute_map" or callable(getattr(PreTrainedConfig, key, None))
+    return not is_code and key not in (*QUANTIZATION_KEYS, "num_labels")  # it would make up that many labels
 
 
 def describe(config: PreTrainedConfig) -> ModelSpec:
@@ -116,6 +121,7 @@ def _describe_attention(config: PreTrainedConfig, family: Family) -> AttentionSp
 def _describe_experts(config: PreTrainedConfig, family: Family) -> ExpertsSpec:
     count, width = config.num_local_experts, getattr(config, family.expert_width_key)
     require_count("the number of experts (num_experts or num_local_experts)", count, _MOST_EXPERTS)
+    require_count("layers times experts", config.num_hidden_layers * count, _MOST_EXPERTS_IN_ALL)
     if getattr(config, "num_experts", count) != count:
         raise CheckpointError(f"{family.title} counts its experts in num_local_experts, not num_experts")
     require_count("num_experts_per_tok", config.num_experts_per_tok, count)
