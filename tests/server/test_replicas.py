@@ -227,6 +227,30 @@ def test_the_builder_takes_keys_origins_and_hosts_and_refuses_an_empty_variable(
         build_app({"model": "m"})
 
 
+def test_the_proxy_cuts_short_the_reply_that_piles_up_most(monkeypatch):
+    from legato.server.replicas.proxy import guard
+
+    monkeypatch.setattr("legato.server.budget.MAX_HELD_BYTES", 50_000)
+    written, read = {"stalled": 0, "steady": 0}, []
+
+    async def ray(scope, receive, send):
+        for _ in range(100):
+            await send({"body": b"a" * 1000})
+            written[scope["reader"]] += 1
+            await asyncio.sleep(0)
+
+    async def both():
+        with patch.dict("uvicorn.config.HTTP_PROTOCOLS"):
+            proxy = guard()[0].cls(ray)
+        stalled = proxy({"reader": "stalled"}, None, lambda _: asyncio.Event().wait())
+        steady = proxy({"reader": "steady"}, None, lambda message: asyncio.sleep(0, read.append(message)))
+        await asyncio.gather(stalled, steady)
+
+    asyncio.run(both())
+    assert written["stalled"] < 50
+    assert len(read) == 100
+
+
 def test_without_ray_the_command_names_the_extra():
     with patch.dict(sys.modules, {"ray.serve": None}), patch.dict("os.environ"):
         result = CliRunner().invoke(app, ["serve", "no-such-model", "--port", "0", "--replicas", "2"])

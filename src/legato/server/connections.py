@@ -13,7 +13,8 @@ from legato.server.errors import ApiError
 from legato.server.limits import MAX_CONNECTIONS, READ_SECONDS, SEND_SECONDS
 
 _SPARE_DESCRIPTORS = 256  # for files, and for connections that are about to be turned away
-_READ_BYTES = 16 * 2**10  # at a time, since a body in one-byte chunks is slow to parse
+# Read at a time. Only a body of a declared length is sure to parse quickly, and not in one-byte chunks.
+_FEW_BYTES, _MANY_BYTES = 4 * 2**10, 256 * 2**10
 
 
 def http_protocol() -> Callable[..., asyncio.Protocol]:
@@ -32,6 +33,7 @@ class Connection(H11Protocol, asyncio.BufferedProtocol):
         super().__init__(**arguments)
         self._most = most
         self._idle = idle  # the server's connections that have yet to send a whole request, oldest first
+        self._declared = 0  # the bytes that are yet to come of such a body, at least
         self._timers: dict[str, asyncio.TimerHandle] = {}
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -48,14 +50,20 @@ class Connection(H11Protocol, asyncio.BufferedProtocol):
             self._stop_timer(name)
 
     def get_buffer(self, sizehint: int) -> bytearray:
-        self._buffer = bytearray(_READ_BYTES)
+        self._buffer = bytearray(max(_FEW_BYTES, min(self._declared, _MANY_BYTES)))
         return self._buffer
 
     def buffer_updated(self, nbytes: int) -> None:
         self.data_received(bytes(self._buffer[:nbytes]))
+        del self._buffer
 
     def data_received(self, data: bytes) -> None:
+        before = self.cycle
         super().data_received(data)
+        if self.cycle is not before:
+            headers = dict(self.headers)
+            self._declared = 0 if b"transfer-encoding" in headers else int(headers.get(b"content-length", 0))
+        self._declared -= len(data)
         self._take_stock()
 
     def on_response_complete(self) -> None:

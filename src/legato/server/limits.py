@@ -4,11 +4,11 @@ MAX_CONNECTIONS = 8192
 SEND_SECONDS = 15  # for a request's headers, and for each pause in its body
 MIN_BODY_RATE = 8 * 2**10  # bytes a second, once those seconds are used up
 READ_SECONDS = 60  # for which a client may read nothing of a reply that waits for it
-MAX_HEADER_BYTES = 64 * 2**10
+MAX_HEADER_BYTES = 32 * 2**10
 MAX_HELD_BYTES = 512 * 2**20  # of bodies and unsent replies, over all requests
 
 MAX_BODY_BYTES = 4 * 2**20
-MAX_MARKS = {"[{": 2**17, '[{:,"': 400_000}  # JSON is parsed with the GIL held, for a time that goes by these
+MAX_MARKS = {"[{": 2**17, '[{:,"': 300_000}  # JSON is parsed with the GIL held, for a time that goes by these
 MAX_NESTING = 64
 MAX_CHOICES = 128  # `n` times the number of prompts
 MAX_REPLY_ENTRIES = 2**22  # the tokens and logprobs that a reply lists, over all choices

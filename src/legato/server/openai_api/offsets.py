@@ -2,7 +2,6 @@
 
 import codecs
 from collections import deque
-from functools import partial
 from typing import Any
 
 from legato.engine.request import Request
@@ -22,11 +21,8 @@ def echo(request: Request, with_offsets: bool) -> tuple[str, list[int]]:
             offsets.append(start - (len(skipped) - len(skipped.rstrip())))
             reached = max(reached, end)
         return text, offsets
-    cursor = _Cursor(0)
-    spell = (
-        partial(tokenizer.token_bytes, skip_special=text is not None) if tokenizer else request.token_bytes
-    )
-    starts, pieces = zip(*(cursor.add(spell(token)) for token in request.prompt_token_ids), strict=True)
+    cursor = _Cursor(request, skip_special=text is not None)
+    starts, pieces = zip(*map(cursor.add, request.prompt_token_ids), strict=True)
     return "".join(pieces), list(starts)
 
 
@@ -34,14 +30,16 @@ class ReplyOffsets:
     """Holds a token's logprobs back for as long as its text is, since a stop string may yet cut that text."""
 
     def __init__(self, request: Request, start: int) -> None:
-        self._request = request
-        self._cursor = _Cursor(start, b"".join(map(request.token_bytes, request.prompt_token_ids[-3:])))
+        self._cursor = _Cursor(request, request.params.skip_special_tokens)
+        for token in request.prompt_token_ids[-3:]:  # which may end in the middle of a character
+            self._cursor.add(token)
+        self._cursor.length = start
         self._returned = start
         self._waiting: deque[tuple[int, dict[str, Any]]] = deque()
 
     def add(self, token: int, logprobs: dict[str, Any], released: str, last: bool) -> list[dict[str, Any]]:
         """The positions whose offsets are now certain."""
-        offset, _ = self._cursor.add(b"" if self._request.hides(token) else self._request.token_bytes(token))
+        offset, _ = self._cursor.add(token)
         self._waiting.append((offset, logprobs))
         self._returned += len(released)
         certain = []
@@ -52,15 +50,16 @@ class ReplyOffsets:
 
 
 class _Cursor:
-    def __init__(self, length: int, before: bytes = b"") -> None:
-        """`before` may end in the middle of a character."""
-        self._length = length
+    def __init__(self, request: Request, skip_special: bool) -> None:
+        self.length = 0
+        self._tokenizer = request.tokenizer
+        self._skip_special = skip_special
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._utf8.decode(before)
 
-    def add(self, token: bytes) -> tuple[int, str]:
+    def add(self, token: int) -> tuple[int, str]:
         """A token's offset, and the text that it completes."""
-        offset, text, own = self._length, self._utf8.decode(token), token.decode(errors="replace")
-        self._length += len(text)
+        data = self._tokenizer.token_bytes(token, self._skip_special) if self._tokenizer else b""
+        offset, text, own = self.length, self._utf8.decode(data), data.decode(errors="replace")
+        self.length += len(text)
         # A character that earlier tokens left unfinished comes first, as U+FFFD.
-        return (self._length - len(own) if text.endswith(own) else offset), text
+        return (self.length - len(own) if text.endswith(own) else offset), text

@@ -1,4 +1,4 @@
-"""Several engines behind one address, on Ray Serve. Only the two names here are public."""
+"""Several engines behind one address, on Ray Serve. `build_app` is the only public name."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ray.serve import Application
 
-__all__ = ["build_app", "guard_proxy"]
+__all__ = ["build_app"]
 
 
 def build_app(args: Mapping[str, Any]) -> "Application":
@@ -16,12 +16,3 @@ def build_app(args: Mapping[str, Any]) -> "Application":
     from legato.server.replicas.settings import Settings
 
     return bind_replicas(Settings.read(args))
-
-
-def guard_proxy() -> None:
-    """For RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: gives Ray's proxy the server's limits on connections."""
-    from uvicorn.config import HTTP_PROTOCOLS
-
-    from legato.server.connections import http_protocol
-
-    HTTP_PROTOCOLS["auto"] = http_protocol()  # type: ignore[assignment]

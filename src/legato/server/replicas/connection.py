@@ -24,7 +24,7 @@ def import_ray() -> None:
     os.environ.setdefault("RAY_COLOR_PREFIX", "0")
     if not named_cluster():
         os.environ.setdefault(
-            "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH", "legato.server.replicas.guard_proxy"
+            "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH", "legato.server.replicas.proxy.guard"
         )
         # On Linux too, this binds Ray to loopback, and stops its search for an outward address.
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")

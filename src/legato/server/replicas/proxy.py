@@ -1,0 +1,47 @@
+"""Gives Ray's proxy, which is where clients connect, the server's limits on connections and memory."""
+
+import asyncio
+from contextlib import suppress
+
+from starlette.middleware import Middleware
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from uvicorn.config import HTTP_PROTOCOLS
+
+from legato.errors import QueueFullError
+from legato.server.budget import Budget
+from legato.server.connections import http_protocol
+
+_MESSAGE_BYTES = 256  # besides its body
+
+
+def guard() -> list[Middleware]:
+    """For RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH, which Ray calls before it starts uvicorn."""
+    HTTP_PROTOCOLS["auto"] = http_protocol()  # type: ignore[assignment]
+    return [Middleware(_BoundedReplies)]
+
+
+class _BoundedReplies:
+    """A replica never waits for a slow reader, so its reply would pile up in Ray. Here it is counted."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+        self._budget = Budget()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        unsent: asyncio.Queue[Message | None] = asyncio.Queue()
+
+        async def keep(message: Message) -> None:
+            unsent.put_nowait(message)
+            claim.add(_size(message))
+
+        with suppress(QueueFullError):  # the reply is cut short
+            async with self._budget.claim() as claim, asyncio.TaskGroup() as tasks:
+                answering = tasks.create_task(self._app(scope, receive, keep))
+                answering.add_done_callback(lambda _: unsent.put_nowait(None))
+                while message := await unsent.get():
+                    await send(message)
+                    claim.add(-_size(message))
+
+
+def _size(message: Message) -> int:
+    return _MESSAGE_BYTES + len(message.get("body", b""))
