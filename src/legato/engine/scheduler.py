@@ -6,6 +6,8 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from itertools import islice
 
+import torch
+
 from legato.backends.protocol import Row, Run
 from legato.engine.decoder import Decoder, Limits
 from legato.engine.job import Choice, Job, Outbox
@@ -129,6 +131,8 @@ class Scheduler:
             if not choice.active:
                 self.sweep()
             elif choice.unwritten:
+                if self.backend.device.type == "cuda":  # or chunks would queue up there, ahead of any cancel
+                    torch.cuda.current_stream(self.backend.device).synchronize()
                 return
             else:
                 self._decoding.insert(ready, choice)  # a first token goes ahead of the rotation
