@@ -155,6 +155,7 @@ def test_an_xml_parameter_opens_if_it_is_declared_and_new(text, arguments):
         "x\n</parameter>\ny",
         "</parameter><parameter=b>",
         "</function>\n</tool_call>",
+        "</function><function=g><parameter=a>",
         f"x{CLOSERS}",
         f"x{CLOSERS}\ny",
         "<function=f>",

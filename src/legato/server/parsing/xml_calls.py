@@ -154,6 +154,7 @@ class _EndSearch:
                 if self._doubtful and cursor.at - self._doubtful.tag > cursor.lookahead_left:
                     raise MalformedError
                 self._best = self._doubtful or end
-            elif (yield from cursor.next_is("<tool_call>", "<function=")):
-                self._doubtful = self._doubtful or end
+            elif self._inline or (yield from cursor.sees("\n")):
+                before_call = yield from cursor.next_is("<tool_call>", "<function=")
+                self._doubtful = self._doubtful or (end if before_call else None)
         return False
