@@ -150,7 +150,7 @@ def test_the_parser_and_the_engine_agree_on_what_is_thinking(pieces, thinking):
 
 
 MARKUP = [
-    "<tool_call>", "</tool_call>", "<function=f>", "</function>", "<parameter=z>", "</parameter>",
+    "<tool_call>", "</tool_call>", "<function=f>.", "</function>", "<parameter=z>", "</parameter>",
     "\n</parameter>\n", "\n</parameter>\n</function>\n</tool_call>", "<think>", "</think>", "[TOOL_CALLS]",
     "[ARGS]", "<|python_tag|>", '{"name": "f"}', "```", "\n```py\n", "\n", " ", *"{}[]'\"\\;",
     "<tool_call>\n<function=f>\n<parameter=z>\n1\n</parameter>\n</function>\n</tool_call>",

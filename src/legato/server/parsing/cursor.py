@@ -36,8 +36,11 @@ class Cursor:
     def add(self, text: str, last: bool) -> None:
         self._log.seek(0, io.SEEK_END)
         self._log.write(text)
-        self._window, self._start = self._window[self.at - self._start :] + text, self.at
+        self._window, self._start = self.rest() + text, self.at
         self.ended = last
+
+    def rest(self) -> str:
+        return self._window[self.at - self._start :]
 
     def between(self, start: int, end: int) -> str:
         self._log.seek(start - self._log_start)
@@ -129,4 +132,4 @@ def _pattern(markers: tuple[str, ...], ended: bool) -> re.Pattern[str]:
     """Matches a marker, or a tail that may yet grow into one."""
     tails = () if ended else {marker[:size] for marker in markers for size in range(1, len(marker))}
     options = [*map(re.escape, markers), *(rf"{re.escape(tail)}\Z" for tail in tails)]
-    return re.compile("|".join(options) or r"\A(?!)")
+    return re.compile("|".join(options))

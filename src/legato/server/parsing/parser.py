@@ -36,27 +36,32 @@ class ReplyParser:
         self._cursor = Cursor()
         self._thought = _Thought(tool_format, tools)
         self._answer = _Answer(tool_format, tools, leading_only)
-        self._reading = self._read(thinking)
+        self._thinking = self._read_thinking(thinking) if thinking else None  # until the answer starts
 
     def feed(self, text: str, last: bool = False) -> Parsed:
         """What `text` adds to the reply."""
-        self._cursor.add(text, last)
-        next(self._reading, None)
-        calls, self._answer.calls = self._answer.calls, []
-        return Parsed(self._thought.take(), self._answer.take(), calls)
+        answer, reasoning = self._answer, ""
+        if self._thinking:
+            self._cursor.add(text, last)
+            if next(self._thinking, "done"):
+                self._thinking, text = None, self._cursor.rest()
+            reasoning = self._thought.take()
+        if not self._thinking:
+            answer.feed(text, last)
+            if last:
+                answer.finish()
+        calls, answer.calls = answer.calls, []
+        return Parsed(reasoning, answer.take(), calls)
 
-    def _read(self, thinking: Thinking | None) -> Reading[None]:
-        cursor, thought, answer = self._cursor, self._thought, self._answer
-        if thinking and ((yield from cursor.accept(thinking.opener)) or thinking.begun):
+    def _read_thinking(self, thinking: Thinking) -> Reading[None]:
+        cursor, thought = self._cursor, self._thought
+        if (yield from cursor.accept(thinking.opener)) or thinking.begun:
             # As in the engine, the first closer ends the thinking, wherever it stands.
             closer = yield from cursor.find((thinking.closer,), thought.feed)
             cursor.at += len(closer)
             thought.feed("", last=True)
-            answer.calls = thought.finish(closed=bool(closer))
-            answer.after_markup = True
-        yield from cursor.find((), answer.feed)
-        answer.feed("", last=True)
-        answer.finish()
+            self._answer.calls = thought.finish(closed=bool(closer))
+            self._answer.after_markup = True
 
 
 class _Section:
@@ -72,8 +77,11 @@ class _Section:
         self._reading = self._read()
 
     def feed(self, text: str, last: bool = False) -> None:
-        self._cursor.add(text, last)
-        next(self._reading, None)
+        if self._format is None:
+            self._add_text(text)
+        else:
+            self._cursor.add(text, last)
+            next(self._reading, None)
 
     def take(self) -> str:
         text, self._ready = "".join(self._ready), []
@@ -81,12 +89,14 @@ class _Section:
 
     def _read(self) -> Reading[None]:
         cursor, tool_format = self._cursor, self._format
-        while tool_format and (opener := (yield from cursor.find(tool_format.openers, self._add_prose))):
-            if self._fences.in_code():
-                self._add_prose((yield from cursor.take(len(opener))))
-            else:
-                yield from self._read_calls(tool_format)
-        yield from cursor.find((), self._add_text)
+        if tool_format and tool_format.openers:
+            while opener := (yield from cursor.find(tool_format.openers, self._add_prose)):
+                if self._fences.in_code():
+                    self._add_prose((yield from cursor.take(len(opener))))
+                else:
+                    yield from self._read_calls(tool_format)
+        self._format = None  # all that is left, or still to come, is text
+        self._add_text(cursor.rest())
 
     def _read_calls(self, tool_format: ToolFormat) -> Reading[bool]:
         """What fails to be a call is text, and is not searched for calls again."""
@@ -110,10 +120,11 @@ class _Section:
 
     def _add_text(self, text: str) -> None:
         if words := text.strip():
-            before, _, text = text.partition(words[0])
-            self._ready += self._space("".join(self._held) + before), words
-            self._held, self._has_words, text = [], True, text[len(words) - 1 :]
-        self._held.append(text)
+            start = text.index(words[0])
+            self._ready += self._space("".join(self._held) + text[:start]), words
+            self._held, self._has_words = [text[start + len(words) :]], True
+        else:
+            self._held.append(text)
 
     def _space(self, held: str) -> str:
         """What to send of the text that was held before a word."""
