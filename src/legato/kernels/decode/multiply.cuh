@@ -11,7 +11,11 @@ static_assert(GROUP_BLOCKS % 2 == 0, "no pair may straddle groups");
 // This warp's part of two tiles. After a lone tile, the second is stale, and its sums are never read.
 struct TilePair {
   static constexpr bool SCALED = FORMAT == Format::FP8_ROWS || FORMAT == Format::FP8_BLOCKS;
+#if __CUDACC_VER_MAJOR__ == 12  // its ptxas needs a few more
+  static constexpr bool SHORT_OF_REGISTERS = (HAS_EXPERTS || RANKS > 1) && SPECULATIVE && PANELS > 1;
+#else
   static constexpr bool SHORT_OF_REGISTERS = HAS_EXPERTS && SPECULATIVE && PANELS > 1;
+#endif
   uint4 weights[2][WARP_FRAGMENTS];
   float2 scales[2];
 
