@@ -80,7 +80,7 @@ def _to_plain(value: object) -> object:
     raise TypeError(f"a {type(value).__name__} cannot be sent to another rank")
 
 
-def _from_plain(kind: Any, plain: Any) -> object:
+def _from_plain(kind: Any, plain: Any) -> Any:
     if kind is Tensor:
         dtype, shape, pieces = plain
         if not pieces:
