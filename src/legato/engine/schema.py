@@ -2,19 +2,22 @@
 
 import copy
 import json
+from collections import Counter
 from typing import Any, Self
 
-from legato.engine.schema_reader import TYPES, Definitions, Node, SchemaReader, with_definitions
+from legato.engine import sandbox
+from legato.engine.schema_branches import Branch, Brancher, types_of
+from legato.engine.schema_branches import type_of as type_of
+from legato.engine.schema_check import find_miss
+from legato.engine.schema_grammar import to_lark
+from legato.engine.schema_reader import Node, SchemaReader, limit, with_definitions
 from legato.errors import InputError, SchemaMissError
 
 MAX_CHARACTERS = 2**20
 MAX_NESTING = 100
-MAX_PROPERTIES = 6000
 
-Branch = list[dict[str, Any]]  # schemas that must all hold
-
-_BRANCHING_STEPS = 2**18  # for all the parts of one schema together
-_TYPE_OF = {type(None): "null", bool: "boolean", int: "integer", str: "string", list: "array", dict: "object"}
+_MAX_LARK_CHARACTERS = 2**22  # the grammar of each part repeats the definitions that it uses
+_CHECK_SECONDS, _CHECK_SECONDS_PER_CHARACTER = 2, 2e-5
 
 
 class Schema:
@@ -25,21 +28,31 @@ class Schema:
 
     def __init__(self, definition: object) -> None:
         reader = SchemaReader(_plain(definition))
-        _limit(reader.properties, "properties", MAX_PROPERTIES)
         self._node, self._definitions, self._fault = reader.root, reader.definitions, reader.fault
-        self._brancher = _Brancher(reader.definitions)
+        self._brancher = Brancher(reader.definitions)
+        self._spent = Counter[str]()  # shared with its parts
 
     def lark(self) -> str:
         """The body of a Lark rule. It leaves the rules that no grammar can hold to `check`."""
-        options = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-        return f"%json {json.dumps(self._whole() | {'x-guidance': options})}"
+        self._refuse_if_malformed()
+        lark = to_lark(self._node, self._definitions, self._brancher)
+        self._spent["lark"] += len(lark)
+        limit(self._spent["lark"], "characters once its references are written out", _MAX_LARK_CHARACTERS)
+        return lark
 
     def check(self, value: object) -> None:
-        """Raises SchemaMissError. It can take a moment, so keep it off an event loop."""
-        from jsonschema import Draft202012Validator
+        """Raises SchemaMissError. It waits for another process, so keep it off an event loop."""
+        self.check_text(json.dumps(value))
 
-        for error in Draft202012Validator(self._whole()).iter_errors(value):
-            raise SchemaMissError(f"the reply breaks its schema's {error.validator} at {error.json_path}")
+    def check_text(self, text: str) -> None:
+        self._refuse_if_malformed()
+        seconds = _CHECK_SECONDS + _CHECK_SECONDS_PER_CHARACTER * len(text)
+        try:
+            miss = sandbox.run(seconds, find_miss, with_definitions(self._node, self._definitions), text)
+        except sandbox.TooCostlyError as cost:
+            miss = f"cannot be checked, which takes {cost}: simplify the schema's patterns and unions"
+        if miss:
+            raise SchemaMissError(f"the reply {miss}")
 
     def branches(self) -> list[Branch]:
         """The alternatives through `$ref`, `allOf`, `anyOf` and `oneOf`; `[[]]` if there are too many.
@@ -50,7 +63,7 @@ class Schema:
 
     def types(self) -> frozenset[str]:
         """The JSON types that the whole schema allows. "number" stands for "integer" too."""
-        types = frozenset[str]().union(*map(_types_of, self.branches()))
+        types = frozenset[str]().union(*map(types_of, self.branches()))
         return types - {"integer"} if "number" in types else types
 
     def properties(self) -> dict[str, Self]:
@@ -63,7 +76,7 @@ class Schema:
                     parts.setdefault(name, []).append(part)
             for name, each in parts.items():
                 options.setdefault(name, []).append(_joined("allOf", each))
-        return {name: self._part(_joined("anyOf", each)) for name, each in options.items()}
+        return {name: self.part(_joined("anyOf", each)) for name, each in options.items()}
 
     @property
     def required(self) -> frozenset[str]:
@@ -73,75 +86,21 @@ class Schema:
 
     @property
     def _objects(self) -> list[Branch]:
-        return [branch for branch in self.branches() if "object" in _types_of(branch)]
+        return [branch for branch in self.branches() if "object" in types_of(branch)]
 
-    def _part(self, node: Node) -> Self:
+    def part(self, node: Node) -> Self:
+        """The schema of a node from `branches`."""
         part = copy.copy(self)
         part._node = node
         return part
 
-    def _whole(self) -> dict[str, Any]:
+    def _refuse_if_malformed(self) -> None:
         if self._fault:
             raise InputError(f"cannot compile the schema: {self._fault}")
-        return with_definitions(self._node, self._definitions)
-
-
-class _Brancher:
-    """Multiplies out a schema's unions, for a bounded number of steps."""
-
-    def __init__(self, definitions: Definitions) -> None:
-        self._definitions = definitions
-        self._known: dict[int, tuple[Node, list[Branch]]] = {}  # holding a node keeps its id its own
-        self._steps_left = _BRANCHING_STEPS
-
-    def branches(self, node: Node) -> list[Branch]:
-        """Each node is expanded once, so that asking again spends no steps."""
-        if id(node) not in self._known:
-            self._known[id(node)] = node, []  # a cycle adds no alternative
-            try:
-                self._known[id(node)] = node, self._expand(node)
-            except (OverflowError, RecursionError):
-                self._known[id(node)] = node, [[]]
-        return self._known[id(node)][1]
-
-    def _expand(self, node: Node) -> list[Branch]:
-        if isinstance(node, bool):
-            return [[]] if node else []
-        factors = [self._expand(part) for part in node.get("allOf", ())]
-        for keyword in "anyOf", "oneOf":
-            if keyword in node:
-                factors.append([branch for part in node[keyword] for branch in self._expand(part)])
-        if "$ref" in node:
-            factors.append(self.branches(self._definitions[node["$ref"]]))
-        branches = [[node]]
-        for factor in factors:
-            self._steps_left -= _size(branches) * len(factor) + _size(factor) * len(branches)
-            if self._steps_left < 0:
-                raise OverflowError
-            branches = [first + second for first in branches for second in factor]
-        return branches
-
-
-def _size(branches: list[Branch]) -> int:
-    return sum(map(len, branches))
 
 
 def _joined(keyword: str, nodes: list[Node]) -> Node:
     return nodes[0] if len(nodes) == 1 else {keyword: nodes}
-
-
-def _types_of(branch: Branch) -> set[str]:
-    types = set(TYPES)
-    for node in branch:
-        if "type" in node:
-            types &= {*node["type"], "integer"} if "number" in node["type"] else {*node["type"]}
-        if "const" in node or "enum" in node:
-            types &= set(map(_type_of, [node["const"]] if "const" in node else node["enum"]))
-    return types
-
-
-def _type_of(value: Any) -> str:
-    return _TYPE_OF.get(type(value)) or ("integer" if value.is_integer() else "number")
 
 
 def _plain(definition: object) -> Any:
@@ -150,7 +109,7 @@ def _plain(definition: object) -> Any:
         text = definition
         if not isinstance(text, str):
             text = json.dumps(definition, ensure_ascii=False, separators=(",", ":"), default=dict)
-        _limit(len(text), "characters", MAX_CHARACTERS)
+        limit(len(text), "characters", MAX_CHARACTERS)
         level = [schema := json.loads(text)]
     except InputError:
         raise
@@ -160,10 +119,5 @@ def _plain(definition: object) -> Any:
     while level := [each for each in level if isinstance(each, dict | list)]:
         level = [item for each in level for item in (each.values() if isinstance(each, dict) else each)]
         depth += 1
-    _limit(depth, "levels of objects and arrays", MAX_NESTING)
+    limit(depth, "levels of objects and arrays", MAX_NESTING)
     return schema
-
-
-def _limit(count: int, what: str, most: int) -> None:
-    if count > most:
-        raise InputError(f"the schema has {count:,} {what}, of at most {most:,}")

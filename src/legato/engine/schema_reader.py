@@ -1,5 +1,6 @@
 """Reads a JSON schema of any draft into the form of 2020-12, with each `$ref` to a numbered definition."""
 
+import json
 import math
 import reprlib
 from collections import deque
@@ -8,11 +9,19 @@ from graphlib import CycleError, TopologicalSorter
 from typing import Any
 from urllib.parse import unquote, urldefrag, urljoin
 
+from legato.engine.schema_patterns import respell
+from legato.errors import InputError
+
 Node = dict[str, Any] | bool  # a schema, or a part of one that is a schema itself
 Definitions = dict[str, Node]  # by the `$ref` that names each
 
 TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 MAX_REFERENCE_DEPTH = 256
+MAX_PROPERTIES = 6000
+MAX_PARTS = 50_000
+
+_MAX_REFERENCED_CHARACTERS = 2**22  # a part is read once more for each target of a `$ref` that holds it
+_MAX_URI_CHARACTERS = 1024
 
 # The keywords that hold one schema, a list of them, or a map of them.
 _ONE = {"additionalProperties", "propertyNames", "items", "contains", "not", "if", "then", "else"}
@@ -52,17 +61,20 @@ class SchemaReader:
     def __init__(self, schema: Any) -> None:
         self.definitions: Definitions = {}
         self.fault: str | None = None
-        self.properties = 0
+        self._properties: dict[int, int] = {}  # how many each part declares, by its id()
         self._named: dict[str, Any] = {"": schema}  # by the URI of an `$id` or an anchor
         self._bases: dict[int, str] = {}  # the URI that a part's references start from, by the part's id()
         self._references: dict[int, str] = {}  # by the id() of their target
         self._unread: deque[tuple[str, Any, int]] = deque()
-        self._depth = 0
+        self._depth = self._parts = referenced = 0
         self._index(schema, "")
         self.root = self._read(schema)
         while self._unread:
             reference, target, self._depth = self._unread.popleft()
+            referenced += len(json.dumps(target, ensure_ascii=False))
+            limit(referenced, "characters in the targets of its references", _MAX_REFERENCED_CHARACTERS)
             self.definitions[reference] = self._read(target)
+        limit(sum(self._properties.values()), "properties", MAX_PROPERTIES)
         if self._depth > MAX_REFERENCE_DEPTH:
             self._refuse(f"it has a chain of {self._depth:,} references, of at most {MAX_REFERENCE_DEPTH}")
         try:
@@ -80,6 +92,7 @@ class SchemaReader:
         elif isinstance(part, dict):
             if not is_map and isinstance(name := part.get("$id", part.get("id")), str):
                 base, anchor = _locate(base, name)
+                limit(len(base), "characters in an $id", _MAX_URI_CHARACTERS)
                 self._named.setdefault(f"{base}#{anchor}" if anchor else base, part)
             self._bases[id(part)] = base
             for key, value in part.items():
@@ -89,11 +102,13 @@ class SchemaReader:
                     self._index(value, base, not is_map and key in (*_MAP, "$defs", "definitions"))
 
     def _read(self, part: Any) -> Node:
+        self._parts += 1
+        limit(self._parts, "subschemas", MAX_PARTS)
         if not isinstance(part, dict):
             if not isinstance(part, bool):
                 self._refuse(f"{reprlib.repr(part)} is not a schema")
             return part is not False
-        node = {}
+        node: dict[str, Any] = {}
         for keyword, value in _respell(part).items():
             if keyword not in _KEYWORDS:
                 continue
@@ -103,7 +118,7 @@ class SchemaReader:
                 node[keyword] = int(value) if keyword in _COUNTS else map_parts(self._read, keyword, value)
             elif reference := self._follow(value, self._bases.get(id(part), "")):
                 node[keyword] = reference
-        self.properties += len(node.get("properties", ()))
+        self._properties[id(part)] = len(node.get("properties", ()))
         return node
 
     def _follow(self, written: str, base: str) -> str | None:
@@ -123,6 +138,11 @@ class SchemaReader:
         return self._references[id(target)]
 
 
+def limit(count: int, what: str, most: int) -> None:
+    if count > most:
+        raise InputError(f"the schema has more than {most:,} {what}")
+
+
 def map_parts(change: Callable[[Any], Any], keyword: str, value: Any) -> Any:
     """A keyword's value, with `change` applied to each schema that it holds."""
     if keyword in _LIST:
@@ -132,18 +152,27 @@ def map_parts(change: Callable[[Any], Any], keyword: str, value: Any) -> Any:
     return change(value) if keyword in _ONE else value
 
 
-def with_definitions(node: Node, definitions: Definitions) -> dict[str, Any]:
-    """A whole schema. An enum or a const may hold a `$ref` that is only data, which this does not follow."""
-    used: Definitions = {}
+def walk(node: Node, definitions: Definitions) -> Iterator[dict[str, Any]]:
+    """`node` and all the schemas that it holds or refers to."""
+    followed = set()
     parts = [node]
     while parts:
         if isinstance(part := parts.pop(), dict):
+            yield part
             for keyword, value in part.items():
                 map_parts(parts.append, keyword, value)
-            if "$ref" in part and part["$ref"] not in used:
-                parts.append(used.setdefault(part["$ref"], definitions[part["$ref"]]))
+            if "$ref" in part and part["$ref"] not in followed:
+                followed.add(part["$ref"])
+                parts.append(definitions[part["$ref"]])
+
+
+def with_definitions(node: Node, definitions: Definitions) -> dict[str, Any]:
+    """A whole schema, with the definitions that it uses."""
+    used = (part["$ref"] for part in walk(node, definitions) if "$ref" in part)
     root = node if isinstance(node, dict) else {"allOf": [node]}
-    return root | {"$defs": {ref.removeprefix("#/$defs/"): part for ref, part in used.items()}}
+    return root | {
+        "$defs": {reference.removeprefix("#/$defs/"): definitions[reference] for reference in used}
+    }
 
 
 def _in_place(node: Node) -> Iterator[str]:
@@ -181,6 +210,10 @@ def _respell(part: dict[str, Any]) -> dict[str, Any]:
         node["dependentSchemas"] = {
             name: {"required": need} if isinstance(need, list) else need for name, need in needs.items()
         }
+    if isinstance(node.get("pattern"), str):
+        node["pattern"] = respell(node["pattern"])
+    if isinstance(patterns := node.get("patternProperties"), dict):
+        node["patternProperties"] = {respell(pattern): each for pattern, each in patterns.items()}
     for keyword in node.keys() & {"$dynamicRef", "$recursiveRef"}:
         node.setdefault("$ref", node[keyword])
     return node
