@@ -303,8 +303,8 @@ def test_a_role_of_the_templates_own_passes_and_its_text_stays_text(tokenizer_wi
     assert "<|im_end|>" not in controls(tokenizer, token_ids)
 
 
-def nested(depth):
-    return json.loads("[" * depth + "]" * depth)
+def nested(depth, values=0):
+    return json.loads("[" * depth + ",".join("0" * values) + "]" * depth)
 
 
 @pytest.mark.parametrize(
@@ -313,7 +313,7 @@ def nested(depth):
         (lambda n: ([say("user", "")] * n, None), MAX_TURNS, "8,192 messages"),
         (lambda n: ([say("assistant", "", tool_calls=[call("")] * n)], None), MAX_TURNS - 1, "tool calls"),
         (lambda n: ([say("user", "")], [{}] * n), MAX_TOOLS, "2,048 tools"),
-        (lambda n: ([say("user", "", extra=[0] * n)], None), MAX_VALUES - 4, "262,144 values"),
+        (lambda n: ([say("user", "", extra=nested(62, n))], None), (MAX_VALUES - 282) // 8, "262,144 values"),
         (lambda n: ([say("user", "")], [{"a": nested(n)}]), MAX_NESTING - 1, "64 levels"),
         (lambda n: ([say("assistant", "", tool_calls=[call("," * n)])], None), MAX_VALUES - 1, "commas"),
     ],

@@ -110,7 +110,8 @@ def _from_tekken(path: Path, settings: Path) -> PreTrainedTokenizerBase:
     """The converter knows the special tokens, and `from_pretrained` where templates are kept."""
     converted = convert_tekken_tokenizer(str(path), chat_template="")
     converted.backend_tokenizer.save(str(settings / _WHOLE))
-    return TokenizersBackend.from_pretrained(settings, **converted.special_tokens_map, add_bos_token=True)
+    options = {"add_bos_token": True, "fix_mistral_regex": False}  # this file's pattern is the right one
+    return TokenizersBackend.from_pretrained(settings, **converted.special_tokens_map, **options)
 
 
 def _mistrals_template(tekken: Path) -> str | None:

@@ -21,6 +21,7 @@ MAX_TURNS = 2**13  # messages and calls together
 MAX_TOOLS = 2**11
 MAX_VALUES = 2**18
 MAX_NESTING = 64
+_LEVELS_PER_COUNT = 8  # a template indents what it writes, so a deep value counts as several
 
 _SYNONYMS = {"developer": "system", "function": "tool", **{role: role for role in ROLES}}
 
@@ -67,8 +68,9 @@ def _limit_values(chat: Chat) -> None:
     level: list[Any] = [*chat.messages, *chat.tools, chat.variables]
     count = depth = 0
     while level := [value for value in level if isinstance(value, dict | list | tuple)]:
-        count, depth = count + sum(map(len, level)), depth + 1
-        _limit(count, MAX_VALUES, "values in its messages, tools and variables")
+        depth += 1
+        count += sum(map(len, level)) * (1 + depth // _LEVELS_PER_COUNT)
+        _limit(count, MAX_VALUES, "values in its messages, tools and variables, where deep ones count more")
         _limit(depth, MAX_NESTING, "levels of nesting")
         level = [inner for value in level for inner in (value.values() if isinstance(value, dict) else value)]
 

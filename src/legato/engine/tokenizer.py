@@ -19,6 +19,7 @@ _REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 _MAX_CHARACTERS_PER_TOKEN = 12
 _CHARACTERS_FOR_ANY_CONTEXT = 2**18
 _SUSPICIOUS_BYTES_PER_TOKEN = 6  # so that hardly any prompt that fits is read twice
+_SUSPICIOUS_BYTES = 2**20  # in any context, since a list of ids is made with the GIL held
 _PIECE_CHARACTERS = 2**14
 _TOKENS_PER_CUT = 128  # far more than cutting a text in two can add
 
@@ -43,7 +44,8 @@ class Tokenizer:
                 f"the prompt has {len(text):,} characters, and the limit is {most:,} "
                 f"for a context of {context:,} tokens"
             )
-        if len(_utf8(text)) > max(2 * _PIECE_CHARACTERS, _SUSPICIOUS_BYTES_PER_TOKEN * context):
+        suspicious = min(_SUSPICIOUS_BYTES, _SUSPICIOUS_BYTES_PER_TOKEN * context)
+        if len(_utf8(text)) > max(2 * _PIECE_CHARACTERS, suspicious):
             pieces = (text[at : at + _PIECE_CHARACTERS] for at in range(0, len(text), _PIECE_CHARACTERS))
             counts = (len(self.encode(piece, add_special_tokens=False)) - _TOKENS_PER_CUT for piece in pieces)
             if any(total > context for total in accumulate(counts)):
