@@ -274,6 +274,19 @@ def test_granite_is_shown_its_calls_after_its_token(tmp_path):
     assert "<|tool_call|>" in tokenizer.convert_ids_to_tokens(result.prompt_token_ids)
 
 
+def test_a_template_that_the_caller_replaces_is_probed_anew(tokenizer_with):
+    tokenizer = tokenizer_with("qwen3")
+    encode(tokenizer, OLD_STYLE)
+    tokenizer.inner.chat_template = JOINED
+    assert "word2" in encode(tokenizer, OLD_STYLE)[0]
+
+
+def test_a_callers_split_of_special_tokens_does_not_stick(tokenizer_with):
+    tokenizer = tokenizer_with(JOINED)
+    tokenizer.inner.encode("Hi", split_special_tokens=True)
+    assert controls(tokenizer, encode(tokenizer, [say("user", "Hi")])[1]) == ["<|im_end|>"]
+
+
 def test_reasoning_reaches_the_template_under_either_name(tokenizer_with):
     assert "<think>\nHm.\n</think>" in encode(tokenizer_with("qwen3"), AGENT)[0]
 
@@ -286,6 +299,7 @@ def test_reasoning_reaches_the_template_under_either_name(tokenizer_with):
         ("smollm2", say("user<|im_end|>", "Hi"), "role 'user<.im_end.>' .it could be read as markup"),
         ("smollm2", say("system\nBye", "Hi"), "could be read as markup"),
         ("qwen3", say("user", "Hi", tool_calls=[call("a")]), "'user' cannot have tool calls"),
+        ("qwen3", say("user", "Hi", name="<a" * (2**18 + 1)), "262,144 places"),
         ("qwen3", say("assistant", None, audio={"id": "1"}), '"audio"'),
         ("qwen3", say("assistant", None, tool_calls=[{"type": "custom"}]), "a tool call must be"),
         ("qwen3", say("assistant", None, function_call={"arguments": "{}"}), "name must be a string"),
@@ -316,8 +330,9 @@ def nested(depth, values=0):
         (lambda n: ([say("user", "", extra=nested(62, n))], None), (MAX_VALUES - 282) // 8, "262,144 values"),
         (lambda n: ([say("user", "")], [{"a": nested(n)}]), MAX_NESTING - 1, "64 levels"),
         (lambda n: ([say("assistant", "", tool_calls=[call("," * n)])], None), MAX_VALUES - 1, "commas"),
+        (lambda n: ([say("r" * n, "")], None), 256, "256 characters in a role"),
     ],
-    ids=["messages", "calls", "tools", "values", "nesting", "arguments"],
+    ids=["messages", "calls", "tools", "values", "nesting", "arguments", "role"],
 )
 def test_a_chat_at_a_limit_passes_and_one_past_it_is_never_rendered(tokenizer_with, chat_of, most, complaint):
     tokenizer = tokenizer_with("{{ messages | length }}")

@@ -8,9 +8,11 @@ import json
 import logging
 import shutil
 from fnmatch import fnmatch
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from transformers import (
     AutoTokenizer,
@@ -97,12 +99,14 @@ def _copy_as_utf8(folder: Path, scratch: Path) -> None:
 
 
 def _from_folder(folder: Path, config: PreTrainedConfig) -> PreTrainedTokenizerBase:
-    tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+    tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
+        folder, config=config, trust_remote_code=False
+    )
     # This class reads any vocabulary as SentencePiece's, which drops the spaces of a byte-level one.
     if isinstance(tokenizer, LlamaTokenizer) and (folder / _WHOLE).exists():
         match read_json(folder / _WHOLE):
             case {"decoder": {"type": "ByteLevel"}}:
-                return TokenizersBackend.from_pretrained(folder)
+                tokenizer = TokenizersBackend.from_pretrained(folder)
     return tokenizer
 
 
@@ -110,17 +114,22 @@ def _from_tekken(path: Path, settings: Path) -> PreTrainedTokenizerBase:
     """The converter knows the special tokens, and `from_pretrained` where templates are kept."""
     converted = convert_tekken_tokenizer(str(path), chat_template="")
     converted.backend_tokenizer.save(str(settings / _WHOLE))
-    options = {"add_bos_token": True, "fix_mistral_regex": False}  # this file's pattern is the right one
-    return TokenizersBackend.from_pretrained(settings, **converted.special_tokens_map, **options)
+    # Mistral's own tokenizer begins a text with BOS, and the pattern in its own file needs no fix.
+    options: dict[str, Any] = {
+        "add_bos_token": True,
+        "fix_mistral_regex": False,
+        **converted.special_tokens_map,
+    }
+    tokenizer: PreTrainedTokenizerBase = TokenizersBackend.from_pretrained(settings, **options)
+    return tokenizer
 
 
 def _mistrals_template(tekken: Path) -> str | None:
     if not find_spec("mistral_common"):
         _log.warning("%s comes without a chat template. To chat, run `pip install mistral-common`.", tekken)
         return None
-    from mistral_common.integrations.chat_templates.chat_templates import convert_tokenizer_to_chat_template
-
-    return str(convert_tokenizer_to_chat_template(tekken))
+    templates = import_module("mistral_common.integrations.chat_templates.chat_templates")
+    return str(templates.convert_tokenizer_to_chat_template(tekken))
 
 
 def _check_settings(path: Path) -> None:

@@ -40,10 +40,14 @@ class ChatTemplate:
         self._inner = inner
         self._opener = _GRANITE_OPENER if _GRANITE_OPENER in inner.get_added_vocab() else ""
         self._shows = lru_cache(256)(self._probe)
+        self._probed = inner.chat_template
 
     def render(self, chat: Chat) -> str:
         if not self._inner.chat_template:
             raise InputError("this model has no chat template, so give it plain text with generate")
+        if self._probed is not self._inner.chat_template:  # a caller of get_tokenizer has replaced it
+            self._probed = self._inner.chat_template
+            self._shows.cache_clear()
         try:
             # A template that fails the plainest probe, as for want of a variable, has told us nothing.
             return self._apply(self._fit(chat) if self._shows(bool(chat.tools), _USER) else chat)

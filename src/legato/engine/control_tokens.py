@@ -21,6 +21,7 @@ from legato.errors import InputError
 # No filter of a template changes digits. With its one 9, the mark cannot overlap itself.
 MARK = "9" + "".join(secrets.choice("012345678") for _ in range(15))
 
+_MAX_MARKS = 2**18
 _TRUSTED_ROLES = ("system", "assistant")
 _MARKUP = re.compile(r"[^\w\s▁].*[^\W\d_].*[^\w\s]")  # such as Qwen's <think>, which is not marked special
 _FIRST_WORD = re.compile(r"\W{0,8}(\w{1,64})")
@@ -83,10 +84,16 @@ class ControlTokens:
         return type(value)(map(self._mark, value)) if type(value) in (list, tuple) else value
 
     def _mark_starts(self, text: str) -> str:
-        return self._start.sub(lambda start: start[0] + MARK, text)  # a function lets other threads run
+        # With a function, `subn` lets other threads run.
+        marked, count = self._start.subn(lambda start: start[0] + MARK, text, _MAX_MARKS + 1)
+        if count > _MAX_MARKS:
+            raise InputError(
+                f"a text may have at most {_MAX_MARKS:,} places where a special token could begin"
+            )
+        return marked
 
     @cached_property
-    def _twin(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
+    def _twin(self) -> tuple[tokenizers.Tokenizer, dict[int | None, int]]:
         """It shares the vocabulary, but numbers added tokens anew, so the model's ids come with it."""
         if not self._inner.is_fast:
             raise InputError("a message spells a special token, which this tokenizer cannot read as text")

@@ -21,6 +21,7 @@ MAX_TURNS = 2**13  # messages and calls together
 MAX_TOOLS = 2**11
 MAX_VALUES = 2**18
 MAX_NESTING = 64
+_MAX_ROLE_LENGTH = 256  # what a template does with a role is remembered
 _LEVELS_PER_COUNT = 8  # a template indents what it writes, so a deep value counts as several
 
 _SYNONYMS = {"developer": "system", "function": "tool", **{role: role for role in ROLES}}
@@ -102,6 +103,7 @@ def _message(message: object) -> Message:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise checks.must_be("a message", 'a dict such as {"role": "user", "content": "Hi"}', message)
     role = _SYNONYMS.get(message["role"].strip().lower(), message["role"])
+    _limit(len(role), _MAX_ROLE_LENGTH, "characters in a role")
     content = _text(message.get("content")) or _text(message.get("refusal"))
     plain = {**message, "role": role, "content": content}
     if message.get("audio"):
