@@ -1,6 +1,10 @@
-"""The real engine, over a backend that says what a test tells it to at the pace that the test sets."""
+"""The real engine, over a backend that says what a test tells it to at the pace that the test sets.
+
+It skips what a mask forbids: held to `enum: [1, 2, 3]`, a script with `752` says `2`.
+"""
 
 import time
+from itertools import chain
 from unittest.mock import patch
 
 import torch
@@ -27,10 +31,13 @@ class Puppet:
         self.step_seconds = 0
         self.prefill_seconds = 0
         self.before_step = self.on_prepare = lambda: None
+        self.improvise = None  # chooses among the tokens that a mask allows, in place of the script
         self._starts = {}  # where each sequence began, by its seed, which is random
 
-    def say(self, text):
-        self.script = [*self.tokenizer.encode(text, add_special_tokens=False), EOS]
+    def say(self, *pieces):
+        """Each piece is tokenized apart, so a cut spells out an added token."""
+        encoded = self.tokenizer(list(pieces), add_special_tokens=False).input_ids
+        self.script = [*chain.from_iterable(encoded), EOS]
 
     def prepare(self, rows):
         self.on_prepare()
@@ -49,24 +56,45 @@ class Puppet:
             if self.step_seconds:  # like a kernel, it keeps its pace whatever the host does meanwhile
                 time.sleep(max(0, start + (step + 1) * self.step_seconds - time.perf_counter()))
             yield [self._next(member, member.row.position + step) for member in members]
-            if should_stop and should_stop():
+            if (should_stop and should_stop()) or any(member.mask for member in members):
                 return
 
     def _next(self, member, position):
-        said = position - self._starts.setdefault(member.draw.seed, position)
-        return _pick(self.script[said % len(self.script)], member.draw.logprobs)
+        draw = member.draw
+        return _pick(self._token(member, position), draw.logprobs, draw.logprob_token_ids)
+
+    def _token(self, member, position):
+        seed, script = member.draw.seed, self.script
+        said = position - self._starts.setdefault(seed, position)
+        if not member.mask:
+            return script[said % len(script)]
+        allowed = _allowed(member.mask())
+        if self.improvise:
+            return self.improvise(allowed)
+        for skipped in range(len(script)):
+            if (token := script[(said + skipped) % len(script)]) in allowed:
+                self._starts[seed] -= skipped
+                return token
+        return min(allowed, default=EOS)
 
 
-def _pick(token, ranks):
+def _allowed(mask):
+    return (mask[:, None] >> torch.arange(32) & 1).flatten().nonzero().flatten().tolist()
+
+
+def _pick(token, ranks, named=()):
     if ranks is None:
         return Pick(token)
-    return Pick(token, -1.0, tuple((token + rank, -1.0 - rank) for rank in range(ranks)))
+    likeliest = tuple((token + rank, -1.0 - rank) for rank in range(ranks))
+    return Pick(token, -1.0, likeliest, named=tuple((each, -5.0) for each in named))
 
 
-def write_toy(folder, kind="byte-level", template=TEMPLATE, special=(), **config):
+def write_toy(folder, kind="byte-level", template=TEMPLATE, special=(), added=(), **config):
+    """`added` tokens are whole but not special, as Qwen's `<tool_call>` is."""
     write_model(folder, kind, template, **config)
-    if special:
+    if special or added:
         tokenizer = AutoTokenizer.from_pretrained(folder)
+        tokenizer.add_tokens(list(added))
         tokenizer.add_tokens(list(special), special_tokens=True)
         tokenizer.save_pretrained(folder)
     return folder

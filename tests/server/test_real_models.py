@@ -105,6 +105,24 @@ def test_a_call_can_be_required_or_named(client):
     assert (call.function.name, list(json.loads(call.function.arguments))) == ("map", ["city"])
 
 
+def test_a_forced_call_follows_from_the_tools_and_the_earlier_calls(client):
+    """SmolLM2's template shows neither, and only they tell the code."""
+    coded = {"type": "object", "properties": {"code": {"type": "integer"}}, "required": ["code"]}
+    function = {"name": "unlock", "parameters": coded | {"additionalProperties": False}}
+
+    def code_after(messages, **described):
+        tool = {"type": "function", "function": function | described}
+        options = {"model": "smol", "temperature": 0, "max_tokens": 40, "tools": [tool], "tool_choice": tool}
+        message = client.chat.completions.create(messages=messages, **options).choices[0].message
+        return message, json.loads(message.tool_calls[0].function.arguments)["code"]
+
+    ask = {"role": "user", "content": "Unlock the door."}
+    message, code = code_after([ask], description="Unlocks the door. The code is 4271.")
+    assert code == 4271
+    result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "Done."}
+    assert code_after([ask, message, result, ask])[1] == 4271
+
+
 def test_lm_eval_scores_as_it_does_with_transformers(server, smollm2, monkeypatch):
     lm_eval = pytest.importorskip("lm_eval")
     from datasets import Dataset

@@ -1,119 +1,123 @@
-"""Tool calls and thinking, from the chat template to the reply."""
+"""Tool calls through HTTP: from a real chat template to the reply, and back into the next prompt."""
 
-import json
+import re
 
 import pytest
-from llguidance import LLMatcher
-from llguidance.hf import from_tokenizer
+from server.chats import MARKERS, ask, calls_in, real_model, taking, tool, written
 from server.harness import CHAT, HELLO
 from server.puppet import rendered
-from toy_text import TEMPLATE
 
-from legato.server.parsing.call_schema import call_schema
-
-TOOLS = [{"type": "function", "function": {"name": name, "parameters": {"type": "object"}}} for name in "fg"]
-CALL = '{"name": "f", "arguments": {"a": "é"}}'
-XML_CALL = "<tool_call>\n<function=f>\n<parameter=a>\né\n</parameter>\n</function>\n</tool_call>"
+STRING = {"type": "string"}
+TOOLS = [tool(name, taking(a=STRING)) for name in ("first_tool", "second_tool")]
+CALLS = [("first_tool", {"a": "é one"}), ("second_tool", {"a": "two"})]
 
 
-def model_with(hint, special=()):
-    """Its template shows the tools and the thinking switch, and has `hint` in a comment."""
-    shown = "{% for tool in tools or [] %}[{{ tool.function.name }}]{% endfor %}{{ enable_thinking }}"
-    return {"template": f"{shown}{{# {hint} #}}{TEMPLATE}", "special": special}
-
-
-@pytest.mark.parametrize("special", [False, True], ids=["spelled", "special"])
 @pytest.mark.parametrize(
-    ("hint", "markers", "reply"),
+    ("template", "name"),
     [
-        ("<tool_call>", ["<tool_call>", "</tool_call>"], f"<tool_call>\n{CALL}\n</tool_call>"),
-        ("<tool_call><parameter=", ["<tool_call>", "</tool_call>"], XML_CALL),
-        ("Environment: ipython", ["<|python_tag|>"], f"<|python_tag|>{CALL}"),
-        ("<|tool_call|>", ["<|tool_call|>"], f"<|tool_call|>[{CALL}]"),
+        ("qwen3", "hermes"),
+        ("qwen3_coder", "qwen3_xml"),
+        ("llama3_1", "llama3_json"),
+        ("mistral_medium_3_5", "mistral"),
     ],
-    ids=["hermes", "qwen3_xml", "llama3_json", "granite"],
 )
-def test_the_template_picks_the_format(start, hint, markers, reply, special):
-    client = start(model=model_with(hint, markers if special else ()))
-    client.puppet.say(f"Hello<unk> world\n{reply}")
-    function = {"name": "f", "arguments": '{"a": "é"}'}
+def test_calls_are_parsed_and_can_be_sent_back(start, template, name):
+    client = start(model=real_model(template, special=MARKERS[name]))
+    for choice in "auto", "required":
+        assert ask(client, written(name, *CALLS), tools=TOOLS, tool_choice=choice) == ("", "", CALLS)
+    message = client.post(CHAT, messages=HELLO, tools=TOOLS)["choices"][0]["message"]
+    ids = [call["id"] for call in message["tool_calls"]]
+    assert len(set(ids)) == 2
+    assert all(re.fullmatch("[A-Za-z0-9]{9}", each) for each in ids)
 
-    choice = client.post(CHAT, messages=HELLO, tools=TOOLS)["choices"][0]
-    assert (choice["finish_reason"], choice["message"]["content"]) == ("tool_calls", "Hello world")
-    assert [call["function"] for call in choice["message"]["tool_calls"]] == [function]
-
-    parts = [chunk["choices"][0] for chunk in client.stream(CHAT, messages=HELLO, tools=TOOLS)]
-    calls = [call for part in parts for call in part["delta"].get("tool_calls", ())]
-    assert [(call["index"], call["function"]) for call in calls] == [(0, function)]
-    assert parts[-1]["finish_reason"] == "tool_calls"
+    results = [{"role": "tool", "tool_call_id": each, "content": f"result of {each}"} for each in ids]
+    body = {"messages": [*HELLO, message, *results], "tools": TOOLS}
+    assert ask(client, "Done", **body) == ("", "Done", [])
+    prompt = rendered(client, **body).prompt
+    assert all(written(name, call) in prompt for call in CALLS)
+    assert all(result["content"] in prompt for result in results)
 
 
-def test_an_unknown_format_is_refused_until_the_flag_names_it(toy, start):
-    assert "--tool-call-parser" in toy.post(CHAT, 400, messages=HELLO, tools=TOOLS)["error"]["message"]
-    client = start(tool_call_parser="hermes")
-    client.puppet.say(f"<tool_call>{CALL}</tool_call>" * 2)
-    for parallel, count in [(True, 2), (False, 1)]:
-        reply = client.post(CHAT, messages=HELLO, tools=TOOLS, parallel_tool_calls=parallel)
-        message = reply["choices"][0]["message"]
-        assert (message["content"], len({call["id"] for call in message["tool_calls"]})) == (None, count)
+def test_xml_calls_as_models_write_them(start):
+    client = start(model=real_model("qwen3_coder", added=MARKERS["qwen3_xml"]))
+    schema = taking(a={"$ref": "#/$defs/A"}, b=STRING, c={"type": "array"}) | {"$defs": {"A": STRING}}
+    markup = "<tool_call>\n```\n</parameter> </function>"
+    for parameters, arguments in [
+        ("<parameter=a>\nx\n<parameter=b>\ny\n</parameter>\n", {"a": "x", "b": "y"}),
+        ("<parameter=a>\n3.10\n</parameter>\n", {"a": "3.10"}),
+        ("<parameter=c>\n['p', 'q']\n</parameter>\n", {"c": ["p", "q"]}),
+        (f"<parameter=b>\n{markup}\n</parameter>\n", {"b": markup}),
+    ]:
+        bare = f"<function=f>\n{parameters}</function>"
+        for text in bare, f"<tool_call>\n{bare}\n</tool_call>":
+            assert ask(client, text, tools=[tool("f", schema)]) == ("", "", [("f", arguments)])
+
+
+def test_text_stays_text_beside_calls(start):
+    client = start(model=real_model("qwen2_5", special=MARKERS["hermes"]))
+    call = written("hermes", CALLS[0])
+    assert ask(client, f"First<unk>{call}second", tools=TOOLS) == ("", "First\nsecond", CALLS[:1])
+    fenced = f"Like so:\n```\n{call}\n```"
+    assert ask(client, fenced, tools=TOOLS) == ("", fenced, [])
+    assert ask(client, written("hermes", *CALLS), tools=TOOLS, parallel_tool_calls=False)[2] == CALLS[:1]
+
+
+def test_an_answer_in_json_that_names_a_tool_is_content(start):
+    answer = '{"name":"first_tool","summary":"It is good."}'
+    assert ask(start(model=real_model("llama3_2")), answer, tools=TOOLS) == ("", answer, [])
+
+
+def test_special_tokens_are_hidden_and_their_spelling_is_not(start):
+    client = start(model={"special": MARKERS["hermes"]}, tool_call_parser="hermes")
+    assert ask(client, "a<un", "k><unk>b", tools=TOOLS, stop="<unk><unk>!")[1] == "a<unk>b"
+    assert ask(client, "a<unk>b", tools=TOOLS, stop="<unk>")[1] == "a"
+    assert ask(client, "a<unk>b", tools=TOOLS, skip_special_tokens=False)[1] == "a<unk>b"
+    entries = client.post(CHAT, messages=HELLO, tools=TOOLS, logprobs=True)["choices"][0]["logprobs"][
+        "content"
+    ]
+    assert [entry["token"] for entry in entries] == ["a", "<unk>", "b", "</s>"]
+
+
+def test_an_unknown_format_is_refused_unless_the_call_is_forced(start):
+    client = start(model=real_model("glm4moe"))  # its own format has Hermes's tags
+    assert "--tool-call-parser" in client.post(CHAT, 400, messages=HELLO, tools=TOOLS)["error"]["message"]
+    client.puppet.say('[{"name": "second_tool", "arguments": {"a": "two"}}]')
+    message = client.post(CHAT, messages=HELLO, tools=TOOLS, tool_choice="required")["choices"][0]["message"]
+    assert (message["content"], calls_in(message)) == (None, CALLS[1:])
+
+
+def test_a_template_that_ignores_tools_still_shows_them_and_earlier_calls(start):
+    call = {"id": "1", "type": "function", "function": {"name": "gone", "arguments": '{"a": "é"}'}}
+    messages = [*HELLO, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "Sunny"}]
+    client = start(model=real_model("smollm2"))
+    prompt = rendered(client, messages=messages, tools=TOOLS, tool_choice="required").prompt
+    assert all(
+        text in prompt for text in ("second_tool", '[{"name": "gone", "arguments": {"a": "é"}}]', "Sunny")
+    )
 
 
 def test_tool_choice_decides_which_tools_the_model_sees(start):
-    client = start(model=model_with("<tool_call>"))
-    only_g = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": TOOLS[1:]}}
-    for choice, shown in [("auto", "[f][g]<s>"), ("none", "<s>"), (only_g, "[g]<s>")]:
-        assert rendered(client, messages=HELLO, tools=TOOLS, tool_choice=choice).prompt.startswith(shown)
+    client = start(model=real_model("qwen2_5"))
+    second = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": TOOLS[1:]}}
+    for choice, shown in [("auto", ["first", "second"]), ("none", []), (second, ["second"])]:
+        prompt = rendered(client, messages=HELLO, tools=TOOLS, tool_choice=choice).prompt
+        assert re.findall(r'"(\w+)_tool"', prompt) == shown
 
 
-def test_a_template_that_drops_earlier_calls_gets_them_as_text(start):
-    template = "{# <|tool_call|> #}{% for message in messages %}{{ message.content }}{% endfor %}"
-    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"a": "é"}'}}
-    messages = [{"role": "assistant", "content": None, "tool_calls": [call]}]
-    assert rendered(start(model={"template": template}), messages=messages).prompt == f"<|tool_call|>[{CALL}]"
-
-
-@pytest.mark.parametrize("special", [(), ("<think>", "</think>")], ids=["spelled", "special"])
-def test_thinking_comes_under_both_names(start, special):
-    client = start(model=model_with("</think>", special))
-    client.puppet.say("<think>\nthe cat\n</think>\n\nHello")
-    expected = {"reasoning": "the cat", "reasoning_content": "the cat", "content": "Hello"}
-    message = client.post(CHAT, messages=HELLO)["choices"][0]["message"]
-    deltas = [chunk["choices"][0]["delta"] for chunk in client.stream(CHAT, messages=HELLO)]
-    assert {key: message[key] for key in expected} == expected
-    assert {key: "".join(delta.get(key, "") for delta in deltas) for key in expected} == expected
-
-
-def test_a_prompt_may_open_the_thinking(start):
-    client = start(model={"template": TEMPLATE + "{# </think> #}<think>\n"})
-    client.puppet.say("cat</think>Hello")
-    message = client.post(CHAT, messages=HELLO)["choices"][0]["message"]
-    assert (message["reasoning"], message["content"]) == ("cat", "Hello")
-
-
-def test_structured_output_and_no_effort_turn_thinking_off(start):
-    client = start(model=model_with("</think>"))
-    structured = {"messages": HELLO, "response_format": {"type": "json_object"}}
-    assert rendered(client, **structured).prompt.startswith("False")
-    assert rendered(client, messages=HELLO, reasoning_effort="none").prompt.startswith("False")
-    refusal = client.post(CHAT, 400, **structured, chat_template_kwargs={"enable_thinking": True})
-    assert refusal["error"]["code"] == "unsupported_parameter"
-
-
-def test_each_tool_keeps_its_own_definitions_in_the_schema_of_calls(toy):
-    def taking(kind):
-        return {"properties": {"a": {"$ref": "#/$defs/A"}}, "$defs": {"A": {"type": kind}}}
-
-    schema = call_schema(
-        {"f": taking("string"), "g": taking("integer")}, False, or_answer={"type": "boolean"}
+def test_no_message_of_a_history_vanishes(start):
+    client = start(model=real_model("qwen3"))
+    messages = [
+        {"role": "User", "content": "Weather?"},
+        {
+            "role": "assistant",
+            "content": None,
+            "function_call": {"name": "first_tool", "arguments": '{"a": "x"}'},
+        },
+        {"role": "function", "name": "first_tool", "content": "Sunny"},
+    ]
+    prompt = rendered(client, messages=messages).prompt
+    assert all(
+        text in prompt for text in ("Weather?", written("hermes", ("first_tool", {"a": "x"})), "Sunny")
     )
-    tokenizer = toy.llm.get_tokenizer()
-
-    def allows(value):
-        matcher = LLMatcher(
-            from_tokenizer(tokenizer), LLMatcher.grammar_from_json_schema(schema), log_level=0
-        )
-        return matcher.consume_tokens(tokenizer.encode(json.dumps(value), add_special_tokens=False))
-
-    f, g = {"name": "f", "arguments": {"a": "x"}}, {"name": "g", "arguments": {"a": 1}}
-    assert [allows(value) for value in ([f], [g], True)] == [True] * 3
-    assert [allows(value) for value in ([f | {"name": "g"}], [], [f, g])] == [False] * 3
+    stranger = [*HELLO, {"role": "narrator", "content": "Meanwhile"}]
+    assert "narrator" in client.post(CHAT, 400, messages=stranger)["error"]["message"]

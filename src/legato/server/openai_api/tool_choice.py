@@ -1,20 +1,14 @@
-"""Which tools a reply may call, and whether it must."""
-
-from typing import NamedTuple
+"""Reads `tools` and `tool_choice`."""
 
 from legato.server.errors import ApiError
 from legato.server.openai_api.chat_body import ChatBody
-from legato.server.parsing.tool_formats import Tools
+from legato.server.parsing.reply_form import Tool, ToolChoice
 
 
-class ToolChoice(NamedTuple):
-    tools: Tools
-    required: bool
-    parallel: bool
-
-
-def tool_choice(body: ChatBody) -> ToolChoice:
-    offered = {tool.function.name: tool.function.parameters for tool in body.tools}
+def tool_choice(body: ChatBody, has_format: bool) -> ToolChoice:
+    """`has_format` is whether we know how the model writes a call of its own accord."""
+    functions = [tool.function for tool in body.tools]
+    offered = {function.name: Tool(function.parameters, function.strict) for function in functions}
     if len(offered) < len(body.tools):
         raise ApiError("two tools have the same name", param="tools")
     parallel = body.parallel_tool_calls
@@ -31,10 +25,16 @@ def tool_choice(body: ChatBody) -> ToolChoice:
             raise _refusal('must be "none", "auto", "required", a function or allowed_tools')
     if choice.required and not choice.tools:
         raise _refusal("requires a call, but there are no tools")
+    if choice.tools and not (choice.required or has_format):
+        message = (
+            'this model has no known format for tool calls: set tool_choice to "required" or a function, '
+            "or start the server with --tool-call-parser"
+        )
+        raise ApiError(message, param="tools", code="unsupported_parameter")
     return choice
 
 
-def _pick(offered: Tools, mentions: list[object]) -> Tools:
+def _pick(offered: dict[str, Tool], mentions: list[object]) -> dict[str, Tool]:
     picked = {}
     for mention in mentions:
         match mention:
