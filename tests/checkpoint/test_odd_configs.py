@@ -26,7 +26,7 @@ def test_a_key_that_means_nothing_to_a_decoder_is_ignored(tmp_path, changes):
     [
         ({"notes": json.loads("[" * 600 + "]" * 600)}, "recursion"),
         ({"num_hidden_layers": 4096, "num_experts": 4096}, "layers times experts"),
-        (ignoring("(.|.)*(?<=x)"), "take over"),
+        (ignoring("(.|.)*(?<=x)"), "take too long"),
         (ignoring("((a{999}){999}){999}"), "repeats too often"),
         (ignoring("(" * 3000), "is invalid"),
     ],

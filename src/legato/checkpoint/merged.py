@@ -114,7 +114,8 @@ class MergedWeights:
         return (run.bfloat16() for run in runs)
 
     def _place_whole(self, whole: Mapping[str, Entry], bundles: Mapping[str, Bundle]) -> dict[str, Entry]:
-        places, shapes = {}, self.spec.tensor_shapes()
+        places: dict[str, Entry] = {}
+        shapes = self.spec.tensor_shapes()
         for key, entry in whole.items():
             if key not in bundles or bundles[key].shape != entry.shape:
                 raise self._adapter.error(f"the base model has no {key} of shape {entry.shape}")

@@ -15,7 +15,8 @@ from legato.errors import InputError
 NamedTensors = Iterable[tuple[str, Tensor]] | Mapping[str, Tensor]
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
-_AT_HAND = (list, tuple, type({}.items()))  # no code of the caller's runs between their items
+# No code of the caller's runs between their items.
+_AT_HAND: tuple[type, ...] = (list, tuple, type({}.items()))
 
 
 class UpdateSource:
