@@ -169,6 +169,25 @@ def test_a_whole_float_is_a_token_id(toy):
     assert toy.post(COMPLETIONS, prompt=[[5.0], [6e0]])["usage"]["prompt_tokens"] == 2
 
 
+def test_named_tokens_take_the_place_of_the_likeliest(toy):
+    body = {"max_tokens": 1, "logprob_token_ids": [70, 60]}
+    names = toy.puppet.tokenizer.convert_ids_to_tokens([50, 70, 60])
+    completion = toy.post(COMPLETIONS, prompt="a", logprobs=5, **body)["choices"][0]["logprobs"]
+    assert [*completion["top_logprobs"][0]] == names
+    chat = toy.post(CHAT, messages=HELLO, logprobs=True, top_logprobs=5, **body)["choices"][0]["logprobs"]
+    assert [entry["token"] for entry in chat["content"][0]["top_logprobs"]] == names
+
+
+def test_a_reply_that_misses_its_schema_is_an_error_that_names_the_rule(toy, caplog):
+    toy.puppet.say("[1,1]")
+    schema = {"type": "array", "items": {"type": "integer"}, "uniqueItems": True}
+    body = {"prompt": "a", "response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+    error = toy.post(COMPLETIONS, 422, **body)["error"]
+    assert (error["code"], "uniqueItems" in error["message"]) == ("schema_miss", True)
+    assert toy.stream(COMPLETIONS, **body)[-1] == {"error": error}
+    assert not caplog.records
+
+
 def test_a_long_whole_reply_is_what_its_stream_adds_up_to(toy):
     toy.puppet.say("Hello 語 the cat " * 20)
     body = {"prompt": [[*range(40, 240)] * 2, [5]], "n": 2, "max_tokens": 100, "echo": True, "logprobs": 20}
