@@ -62,14 +62,6 @@ class Markup:
             markers += *self.tool_format.openers, *self.tool_format.closers
         return frozenset(markers)
 
-    def tokens_to_hide(self, with_tools: bool) -> dict[int, str] | None:
-        added = self._tokenizer.added_tokens_decoder if self._tokenizer is not None else {}
-        special = {token_id: token.content for token_id, token in added.items() if token.special}
-        others = {
-            token_id: text for token_id, text in special.items() if text not in self.markers(with_tools)
-        }
-        return others if len(others) < len(special) else None
-
     def thinking_after(
         self, prompt: str, messages: Conversation, variables: Mapping[str, Any]
     ) -> Thinking | None:

@@ -6,13 +6,8 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 from itertools import chain, repeat
 from typing import Any, NamedTuple
 
-from legato.engine import schema as _schema
-from legato.engine.schema import Schema
+from legato.engine.schema import Schema, type_of
 from legato.engine.schema_reader import Node
-
-type_of = getattr(_schema, "type_of", None) or _schema._type_of
-if not hasattr(Schema, "part"):
-    Schema.part = Schema._part
 
 _CHECKS = 256  # on one value, which keeps the event loop free; what they do not reach counts as valid
 _CONSTANTS = 4096  # likewise, in one enum
