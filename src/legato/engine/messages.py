@@ -102,7 +102,7 @@ def normalise(messages: object) -> list[Message]:
 def _message(message: object) -> Message:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise checks.must_be("a message", 'a dict such as {"role": "user", "content": "Hi"}', message)
-    role = _SYNONYMS.get(message["role"].strip().lower(), message["role"])
+    role: str = _SYNONYMS.get(message["role"].strip().lower()) or message["role"]
     _limit(len(role), _MAX_ROLE_LENGTH, "characters in a role")
     content = _text(message.get("content")) or _text(message.get("refusal"))
     plain = {**message, "role": role, "content": content}
