@@ -69,7 +69,7 @@ def _value(rules: Rules, schema: Schema, closed: str, left_open: str) -> str:
             options.append(rules.lazy(f"({' | '.join(strings)}) {_CLOSER}") + f" {closed}")
     if types != {"string"}:
         if "string" in types:  # a string in JSON's quotes would be read with them
-            itself = schema.branches()[0][:1] or [True]
+            itself = schema.branches()[0][:1] or [{}]
             schema = schema.part({"type": sorted(types - {"string"}), "allOf": itself})
         options.append(f"{rules.add(schema.lark())} {_CLOSER} {closed}")
     return " | ".join(options)
