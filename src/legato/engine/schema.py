@@ -27,9 +27,10 @@ class Schema:
     """
 
     def __init__(self, definition: object) -> None:
-        reader = SchemaReader(_plain(definition))
+        plain, characters = _plain(definition)
+        reader = SchemaReader(plain)
         self._node, self._definitions, self._fault = reader.root, reader.definitions, reader.fault
-        self._brancher = Brancher(reader.definitions)
+        self._brancher = Brancher(reader.definitions, characters)
         self._spent = Counter[str]()  # shared with its parts
 
     def lark(self) -> str:
@@ -103,8 +104,8 @@ def _joined(keyword: str, nodes: list[Node]) -> Node:
     return nodes[0] if len(nodes) == 1 else {keyword: nodes}
 
 
-def _plain(definition: object) -> Any:
-    """A copy that is plain JSON within the limits."""
+def _plain(definition: object) -> tuple[Any, int]:
+    """A copy that is plain JSON within the limits, and the length of its text."""
     try:
         text = definition
         if not isinstance(text, str):
@@ -120,4 +121,4 @@ def _plain(definition: object) -> Any:
         level = [item for each in level for item in (each.values() if isinstance(each, dict) else each)]
         depth += 1
     limit(depth, "levels of objects and arrays", MAX_NESTING)
-    return schema
+    return schema, len(text)

@@ -6,17 +6,17 @@ from legato.engine.schema_reader import TYPES, Definitions, Node
 
 Branch = list[dict[str, Any]]  # schemas that must all hold
 
-_BRANCHING_STEPS = 2**18  # for all the parts of one schema together
+_MAX_STEPS, _STEPS_PER_CHARACTER = 2**18, 32  # for all the parts of one schema together
 _TYPE_OF = {type(None): "null", bool: "boolean", int: "integer", str: "string", list: "array", dict: "object"}
 
 
 class Brancher:
     """Multiplies out a schema's unions, for a bounded number of steps."""
 
-    def __init__(self, definitions: Definitions) -> None:
+    def __init__(self, definitions: Definitions, characters: int) -> None:
         self._definitions = definitions
         self._known: dict[int, tuple[Node, list[Branch]]] = {}  # holding a node keeps its id its own
-        self._steps_left = _BRANCHING_STEPS
+        self._steps_left = min(_MAX_STEPS, _STEPS_PER_CHARACTER * characters)
 
     def branches(self, node: Node) -> list[Branch]:
         """Each node is expanded once, so that asking again spends no steps."""
