@@ -7,7 +7,6 @@ from typing import Any, Self
 
 from legato.engine import sandbox
 from legato.engine.schema_branches import Branch, Brancher, types_of
-from legato.engine.schema_branches import type_of as type_of
 from legato.engine.schema_check import find_miss
 from legato.engine.schema_grammar import to_lark
 from legato.engine.schema_reader import Node, SchemaReader, limit, with_definitions

@@ -6,7 +6,8 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 from itertools import chain, repeat
 from typing import Any, NamedTuple
 
-from legato.engine.schema import Schema, type_of
+from legato.engine.schema import Schema
+from legato.engine.schema_branches import type_of
 from legato.engine.schema_reader import Node
 
 _CHECKS = 256  # on one value, which keeps the event loop free; what they do not reach counts as valid
