@@ -47,7 +47,8 @@ nvrtc: $(NVRTC_VERSIONS:%=nvrtc-%)
 nvrtc-%: install
 	$(INSTALL) --quiet --upgrade --target $(VENV)/$@ \
 		$(if $(filter 12.%,$*),cuda-bindings==12.9.4 nvidia-cuda-nvrtc-cu12,nvidia-cuda-nvrtc)=='$*.*'
-	LEGATO_TEST_NVRTC=$* PYTHONPATH=$(VENV)/$@:tests LD_PRELOAD=$$(find $(VENV)/$@ -name 'libnvrtc.so.*') \
+	LEGATO_TEST_NVRTC=$* PYTHONPATH=$(VENV)/$@:tests \
+		LD_PRELOAD=$$(echo $(foreach name,libnvrtc libnvrtc-builtins,$(VENV)/$@/nvidia/*/lib/$(name).so.*)) \
 		$(BIN)/pytest -p preloaded_nvrtc --numprocesses $(JOBS) -m 'not gpu' $(NVRTC_TESTS)
 
 install: $(VENV)/.installed
