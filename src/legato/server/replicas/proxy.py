@@ -34,10 +34,13 @@ class _BoundedReplies:
             unsent.put_nowait(message)
             claim.add(_size(message))
 
+        async def answer() -> None:
+            await self._app(scope, receive, keep)
+            unsent.put_nowait(None)
+
         with suppress(QueueFullError):  # the reply is cut short
             async with self._budget.claim() as claim, asyncio.TaskGroup() as tasks:
-                answering = tasks.create_task(self._app(scope, receive, keep))
-                answering.add_done_callback(lambda _: unsent.put_nowait(None))
+                tasks.create_task(answer())
                 while message := await unsent.get():
                     await send(message)
                     claim.add(-_size(message))
