@@ -32,6 +32,7 @@ from legato.engine.speculation.draft_model import DraftModelDecoder
 from legato.engine.speculation.drafter import Drafter
 from legato.engine.speculation.forecast import Forecast
 from legato.engine.speculation.ngram import NgramDecoder
+from legato.model.build import build_graph
 from legato.ops.lookup import find_drafts
 from legato.plan.abi import MAX_ROWS
 from legato.plan.layout import WeightLayout
@@ -195,7 +196,7 @@ def table(transcripts: Sequence[Transcript], arguments: argparse.Namespace) -> I
 
 def footprint(shape: str) -> Footprint:
     spec = open_checkpoint(HERE / "shapes" / shape, "dummy").spec
-    return Footprint(spec, WeightLayout(spec).nbytes)
+    return Footprint(spec, WeightLayout(build_graph(spec)).nbytes)
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -20,9 +20,8 @@ from legato.backends.select import BackendChoice, choose_backend, open_rank
 from legato.bench.hardware import hardware
 from legato.bench.workload import SHORT_PROMPT
 from legato.checkpoint.checkpoint import open_checkpoint
-from legato.checkpoint.spec import Split
 from legato.engine.pages import pages_for
-from legato.plan.abi import SUMS, Op
+from legato.model.spec import Split
 
 SHAPES = Path(__file__).parent / "shapes"
 TOKENS = 128
@@ -50,7 +49,7 @@ class Loopback(Group):
 
 
 def time_a_token(backend: Backend, pages: range, tokens: int) -> float:
-    member = Member(Row(SHORT_PROMPT - 1, pages), [1], Draw(backend.program.spec.vocab_share, temperature=0))
+    member = Member(Row(SHORT_PROMPT - 1, pages), [1], Draw(backend.program.spec.vocab_shard, temperature=0))
     moments = [time.perf_counter() for _ in backend.decode_batch([member], tokens)]
     return (moments[-1] - moments[0]) / (len(moments) - 1)
 
@@ -66,7 +65,7 @@ def project(
     )
     backend.prefill(Row(0, pages), range(SHORT_PROMPT - 1))
     measured = statistics.median(time_a_token(backend, pages, tokens) for _ in range(5))
-    exchanges = sum(stage[0].op in (*SUMS, Op.SAMPLE) for stage in backend.program.stages())
+    exchanges = 1 + sum(node.writes_residual for node in backend.graph.nodes.values())  # and the vote
     return {
         "model": model.name,
         "ranks": choice.split.ranks,

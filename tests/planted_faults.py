@@ -46,50 +46,55 @@ class Fault:
 FAULTS = {
     # Synchronisation
     "removed wait for a tile": Fault(
-        "consumer.cuh", "ptx::try_wait(shared.full[place.slot], place.lap_parity)", "true"),
-    "removed wait for an activation": Fault("consumer.cuh", "ptx::ballot(any) == 0", "true"),
+        "runtime/consumer.cuh", "ptx::try_wait(shared.full[place.slot], place.lap_parity)", "true"),
+    "removed wait for an activation": Fault(
+        "runtime/consumer.cuh", "ptx::ballot(any) == 0", "true"),
     "removed wait for the last step's KV": Fault(
-        "producer.cuh", "ptx::load_acquire(shared.sealed_steps) >= step + SPECULATIVE", "true"),
+        "runtime/producer.cuh", "ptx::load_acquire(shared.sealed_steps) >= step + SPECULATIVE", "true"),
     "removed wait for a free slot": Fault(
-        "producer.cuh", "ptx::try_wait(shared.empty[next.slot], next.lap_parity ^ 1)", "true"),
-    "wrong mbarrier phase": Fault("shared.cuh", "lap_parity ^= 1;", "lap_parity = 1;"),
-    "missing barrier after a product": Fault("project.cuh", "me.sync(); me.for_own_rows", "me.for_own_rows"),
-    "slot released early": Fault("consumer.cuh", "ptx::sync_warp(); if (lane == 0)", "if (lane == 0)"),
-    "hang": Fault(  # DOWN of layer 1 never sees its tag
-        "consumer.cuh", "activation_word(value, tag(", "activation_word(value, 7 * task.layer + tag("),
+        "runtime/producer.cuh", "ptx::try_wait(shared.empty[next.slot], next.lap_parity ^ 1)", "true"),
+    "wrong mbarrier phase": Fault(
+        "runtime/shared.cuh", "lap_parity ^= 1;", "lap_parity = 1;"),
+    "missing barrier after a product": Fault(
+        "ops/gemv.cuh", "me.sync(); me.for_own_rows", "me.for_own_rows"),
+    "slot released early": Fault(
+        "runtime/consumer.cuh", "ptx::sync_warp(); if (lane == 0)", "if (lane == 0)"),
+    "hang": Fault(  # stage 11 is GATE_UP of layer 1
+        "runtime/consumer.cuh", "activation_word(value, tag(",
+        "activation_word(value, 7 * (task.stage == 11) + tag(", says=r"^deadlock.*\n.* DOWN of layer 1"),
     # Arithmetic
     "off-by-one causal mask": Fault(
-        "context.cuh", "&& position <= newest;", "&& position <= newest + 1;", (0, "ATTEND")),
+        "ops/attention/context.cuh", "&& position <= newest;",
+        "&& position <= newest + 1;", (0, "ATTEND")),
     "off-by-one window": Fault(
-        "context.cuh", "first - task.window + 1", "first - task.window + 2", (1, "ATTEND"),
+        "ops/attention/context.cuh", "first - task.window + 1", "first - task.window + 2", (1, "ATTEND"),
         caught_by="after prefill"),
     "wrong RoPE pair": Fault(
-        "heads.cuh", "float4 unturned = low;", "float4 unturned = {low.y, low.x, low.w, low.z};",
-        (0, "ATTEND")),
+        "ops/attention/heads.cuh", "float4 unturned = low;",
+        "float4 unturned = {low.y, low.x, low.w, low.z};", (0, "ATTEND")),
     "splits merged without their maxima": Fault(
-        "merge.cuh", "ptx::exp2(softmax.x - ordered_value(ptx::warp_max(ordered_bits(softmax.x))))", "weighs",
-        (0, "MERGE"), caught_by="after prefill", position=256),
+        "ops/merge.cuh", "ptx::exp2(softmax.x - ordered_value(ptx::warp_max(ordered_bits(softmax.x))))",
+        "weighs", (0, "MERGE"), caught_by="after prefill", position=256),
     "dropped bias": Fault(
-        "project.cuh", "task.bias != NONE", "task.bias != NONE && (task.op != Op::OUT || task.layer != 1)",
-        (1, "OUT")),
+        "ops/gemv.cuh", "task.bias != NONE", "task.bias != NONE && task.stage != 10", (1, "OUT")),
     # Batches
     "counter that ignores the step": Fault(
-        "consumer.cuh", "(step + 1) * task.arrivals", "task.arrivals", caught_by="batch"),
+        "runtime/consumer.cuh", "(step + 1) * task.arrivals", "task.arrivals", caught_by="batch"),
     "another order of sums in a batch": Fault(
-        "multiply.cuh", "ptx::mma(first[t], x[0][i], weights[t][i].x, weights[t][i].y);",
+        "ops/gemv/multiply.cuh", "ptx::mma(first[t], x[0][i], weights[t][i].x, weights[t][i].y);",
         "int j = WIDTH > 1 ? i ^ 2 : i; ptx::mma(first[t], x[0][j], weights[t][j].x, weights[t][j].y);",
         (2, "HEAD"), caught_by="batch"),
     # Experts
     "removed wait for the routing": Fault(
-        "producer.cuh", "ptx::try_wait(shared.routed, routing_parity)", "true", model="experts"),
+        "ops/route.cuh", "ptx::try_wait(me.shared.routed, me.routing_parity)", "true", model="experts"),
     "an expert that is never chosen": Fault(
-        "route.cuh", "keys[i] = expert_at(i) < EXPERTS", "keys[i] = expert_at(i) < EXPERTS - 1",
+        "ops/route.cuh", "keys[i] = expert_at(i) < EXPERTS", "keys[i] = expert_at(i) < EXPERTS - 1",
         caught_by="routing", model="experts"),
     "expert weights renormalised": Fault(
-        "route.cuh", "(!RENORMALIZE)", "(false)", (0, "ROUTE"), model="experts"),
+        "ops/route.cuh", "(!RENORMALIZE)", "(false)", (0, "ROUTE"), model="experts"),
     # Ranks
     "sum that does not wait for the last rank": Fault(
-        "sum.cuh", "me.receive(words,",
+        "ops/all_reduce.cuh", "me.receive(words,",
         """auto hasty = [&](auto& all, u32 wanted, u32 tag, auto at) {
              me.receive(all, wanted >> 1, tag, at);
              if (wanted) all[RANKS - 1] = poll(at(RANKS - 1));
@@ -97,30 +102,31 @@ FAULTS = {
            hasty(words,""",
         model="dense in 2 ranks"),
     "terms posted at GPU scope": Fault(
-        "ranks.cuh", "ptx::post<ptx::Scope::RANKS>", "ptx::post", model="dense in 2 ranks",
-        says=r"^wrong scope: SM \d of rank \d .*EMBED of layer 0.* mailbox mlp terms from rank"),
+        "runtime/ranks.cuh", "ptx::post<ptx::Scope::RANKS>", "ptx::post", model="dense in 2 ranks",
+        says=r"^wrong scope: SM \d of rank \d .*EMBED of layer 0.* mailbox terms 0 from rank"),
     "one rank's sums off by a thousandth": Fault(
-        "sum.cuh", "float2 y = partials(words[0]);",
+        "ops/all_reduce.cuh", "float2 y = partials(words[0]);",
         "float2 y = partials(words[0]); y.x *= me.args.rank == 1 ? 1.001f : 1.0f;",
         caught_by="ranks agree", model="dense in 2 ranks", says="stream of rank 1 differs"),
     "missing zero term": Fault(
-        "project.cuh", "post_zero_terms(me, task, row);", "", model="experts in 4 ranks",
-        says=r"^deadlock.*\n.* of rank \d .*SUM_DOWN of layer 0.* mlp terms from rank 3 in the inbox"),
+        "ops/gemv.cuh", "post_zero_terms(me, task, row);", "", model="experts in 4 ranks",
+        says=r"^deadlock.*\n.* of rank \d .*SUM_DOWN of layer 0.* terms 0 from rank 3 in the inbox"),
     "sum doubled on one rank": Fault(
-        "sum.cuh", "add_to_stream(me, task, row, output, y,",
-        """y.x *= 1 + (me.args.rank == 1 && task.op == Op::SUM_DOWN && task.layer == 1);
+        "ops/all_reduce.cuh", "add_to_stream(me, task, row, output, y,",
+        """y.x *= 1 + (me.args.rank == 1 && task.stage == 21);
            add_to_stream(me, task, row, output, y,""",
         (1, "SUM_DOWN"), model="experts in 4 ranks"),
     # Sampling
     "noise that ignores the position": Fault(
-        "logits.cuh", "draw.seed, me.position(row)", "draw.seed, 0", caught_by="sampling"),
+        "sampling/logits.cuh", "draw.seed, me.position(row)", "draw.seed, 0", caught_by="sampling"),
     "wrong token fed back": Fault(
-        "sample.cuh", "int token = winner.token;", "int token = winner.token / 2;", caught_by="sampling"),
+        "ops/sample.cuh", "int token = winner.token;", "int token = winner.token / 2;", caught_by="sampling"),
     "off-by-one top-k": Fault(
-        "filter.cuh", "top_k_floor(council, draw.top_k,", "top_k_floor(council, draw.top_k - 1,",
+        "sampling/filter.cuh", "top_k_floor(council, draw.top_k,", "top_k_floor(council, draw.top_k - 1,",
         caught_by="sampling"),
     "top-p of the wrong total": Fault(
-        "filter.cuh", "draw.top_p * float(heard.sum(3))", "draw.top_p * MASS_OF_TOP", caught_by="sampling"),
+        "sampling/filter.cuh", "draw.top_p * float(heard.sum(3))", "draw.top_p * MASS_OF_TOP",
+        caught_by="sampling"),
 }
 # fmt: on
 

@@ -7,6 +7,7 @@ from unittest.mock import patch
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.engine.memory import Footprint
 from legato.engine.speculation.costs import Costs
+from legato.model.build import build_graph
 from legato.plan.layout import WeightLayout
 
 SHAPES = Path(__file__).parents[1] / "benchmarks/shapes"
@@ -15,7 +16,7 @@ SHAPES = Path(__file__).parents[1] / "benchmarks/shapes"
 @cache
 def costs_of(shape):
     spec = open_checkpoint(SHAPES / shape, "dummy").spec
-    return Costs(Footprint(spec, WeightLayout(spec).nbytes))
+    return Costs(Footprint(spec, WeightLayout(build_graph(spec)).nbytes))
 
 
 def priced_as_real():

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from backends.prefill_rig import recorded_routes
+from executor.prefill_rig import recorded_routes
 from reference import assert_within_tolerance, reference_logits, reference_router_logits
 from tiny_models import EXPERT, TINY, save_model
 from transformers import AutoTokenizer
@@ -13,30 +13,29 @@ from legato.backends.torch_backend import TorchBackend
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.errors import KernelError
 from legato.ops.sampling import pick, sample
-from legato.plan.abi import Op
 
 PAGES = (7, 2, 11, 0, 5, 9, 3, 10, 1)  # scattered over a pool of 12
 START = Row(0, PAGES)
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
-def poisoned_backend(folder, device="cpu", workers=1):
-    backend = TorchBackend(open_checkpoint(folder), device, pool_pages=12, max_positions=576, workers=workers)
-    for layer in backend.kv.data:
+def poisoned_backend(folder, device="cpu"):
+    backend = TorchBackend(open_checkpoint(folder), device, pool_pages=12, max_positions=576)
+    for layer in backend.kv.parts:
         layer.fill_(torch.nan)
     return backend
 
 
 def random_tokens(backend, count):
     generator = torch.Generator().manual_seed(count)
-    return torch.randint(backend.program.spec.vocab, (count,), generator=generator).tolist()
+    return torch.randint(backend.graph.spec.vocab, (count,), generator=generator).tolist()
 
 
-def judge(folder, length, cuts=(0,), device="cpu", workers=1, tokens=None):
+def judge(folder, length, cuts=(0,), device="cpu", tokens=None):
     """Prefill from cut to cut, decode the rest, and hold its logits and all routing to the reference."""
-    backend = poisoned_backend(folder, device, workers)
-    spec, tokens = backend.program.spec, tokens or random_tokens(backend, length)
-    with recorded_routes(backend, spec, length) as routes:
+    backend = poisoned_backend(folder, device)
+    spec, tokens = backend.graph.spec, tokens or random_tokens(backend, length)
+    with recorded_routes(backend.executor, spec, length) as routes:
         for start, stop in itertools.pairwise(cuts):
             backend.prefill(Row(start, PAGES), tokens[start:stop])
         logits = backend.logits(Row(cuts[-1], PAGES), tokens[cuts[-1] :])
@@ -44,7 +43,7 @@ def judge(folder, length, cuts=(0,), device="cpu", workers=1, tokens=None):
         assert_within_tolerance(logits, folder, tokens, cuts[-1])
         return routes
     forced = routes.clone()
-    forced[: cuts[-1], -1] = torch.arange(spec.experts.chosen)  # prefill skips these, and nothing reads them
+    forced[: cuts[-1], -1] = torch.arange(spec.experts.top_k)  # prefill skips these, and nothing reads them
     assert_within_tolerance(logits, folder, tokens, cuts[-1], forced)
 
     exact, rounded = (
@@ -53,7 +52,7 @@ def judge(folder, length, cuts=(0,), device="cpu", workers=1, tokens=None):
     )
     chosen = routes[routes[..., 0] >= 0]
     assert (chosen.diff() > 0).all()
-    shortfall = exact.topk(spec.experts.chosen).values[:, -1:] - exact.gather(1, chosen)
+    shortfall = exact.topk(spec.experts.top_k).values[:, -1:] - exact.gather(1, chosen)
     assert shortfall.max() <= 2 * (rounded - exact).abs().max(), "only a near-tie may change the experts"
     return routes
 
@@ -75,12 +74,6 @@ def test_decode_after_a_long_prefill(tiny_model, name, device):
     judge(tiny_model(name), 530, (0, 1, 70, 71, 390, 510), device)
 
 
-@pytest.mark.parametrize("workers", [2, 7, 132])
-@pytest.mark.parametrize("name", ["llama-biases", "qwen3", "olmoe"])
-def test_any_number_of_workers(tiny_model, name, workers):
-    judge(tiny_model(name), 12, workers=workers)
-
-
 def test_a_prompt_that_uses_every_expert(tiny_model):
     assert judge(tiny_model("olmoe"), 100, (0, 80))[:80, 0].unique().tolist() == [*range(13)]
 
@@ -93,7 +86,7 @@ def test_every_token_on_the_same_experts(tiny_model):
 @pytest.mark.parametrize("name", EXPERT)
 def test_tied_scores_go_to_the_lowest_experts(tiny_model, name, device):
     folder = tiny_model(name, "tied")
-    routes = judge(folder, 40, (0, 25), device, workers=3)[:, 0]
+    routes = judge(folder, 40, (0, 25), device)[:, 0]
     router = poisoned_backend(folder).weights.matrix("layers.0.router")
     for experts in routes:
         alike = (router == router[experts[0]]).all(1).nonzero()[:, 0]
@@ -127,7 +120,7 @@ def test_trained_experts(granite):
 
 @pytest.mark.parametrize("temperature", [0.0, 1.5])
 def test_decode_feeds_back_what_it_samples(tiny_model, temperature):
-    backend = poisoned_backend(tiny_model("mistral"), workers=3)
+    backend = poisoned_backend(tiny_model("mistral"))
     draw = Draw(vocab_limit=500, temperature=temperature, seed=4)
     backend.prefill(START, [8, 9])
     tokens = list(backend.decode(Row(2, PAGES), 5, 10, draw))
@@ -150,22 +143,17 @@ def test_decode_reports_logits_that_are_not_finite(tiny_model):
         next(backend.decode(START, 5, 1, Draw(1003)))
 
 
-def test_the_observer_sees_every_task_and_its_output(tiny_model):
-    backend = poisoned_backend(tiny_model("mistral"), workers=3)
+def test_the_observer_sees_every_node_and_its_output(tiny_model):
+    backend = poisoned_backend(tiny_model("mistral"))
     seen = []
-    backend.observer = lambda task, output: seen.append((task, None if output is None else output.clone()))
+    backend.executor.observer = lambda node, label, output: seen.append((node.name, output[0].clone()))
     logits = backend.logits(START, [5])
-
-    def joined(op, layer):
-        return torch.cat(
-            [out for task, out in seen if (task.op, task.layer) == (op, layer) and out is not None]
-        )
-
-    assert [task for task, _ in seen] == [task for stage in backend.program.stages() for task in stage]
-    assert torch.equal(joined(Op.EMBED, 0), backend.weights.matrix("embedding")[5])
-    assert torch.equal(joined(Op.HEAD, 2), logits[0])
-    values = joined(Op.QKV, 1)[-128:].view(2, 64)  # all that the first position can attend to
-    assert torch.equal(joined(Op.ATTEND, 1), values.repeat_interleave(5, dim=0).flatten())
+    outputs = dict(seen)
+    assert [name for name, _ in seen] == [*backend.graph.nodes]
+    assert torch.equal(outputs["embed"], backend.weights.matrix("embedding")[5].float())
+    assert torch.equal(outputs["head"], logits[0])
+    values = outputs["layers.1.qkv"][-128:].view(2, 64)  # all that the first position can attend to
+    assert torch.equal(outputs["layers.1.attend"], values.repeat_interleave(5, dim=0).flatten())
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -224,7 +212,7 @@ def test_a_pass_accepts_drafts_up_to_a_wrong_one_a_stop_token_or_the_last_token(
     right = [picked.token for picked in picks[:3]]
     stopping = replace(member, row=Row(0, [1]), draw=replace(member.draw, stop_tokens=right[1:2]))
     steps = []
-    backend.observer = lambda task, _: steps.append(task.op is Op.EMBED)
+    backend.executor.observer = lambda node, label, _: steps.append(label == "EMBED")
     assert list(backend.speculate([member], [[right[0], 0, right[2]]], 9)) == [[Run(picks[:2], 3)]]
     assert sum(steps) == 2
     assert list(backend.speculate([member, stopping], [right, right], 9)) == [[(picks, 3), (picks[:2], 3)]]
@@ -245,12 +233,13 @@ def test_a_lookup_runs_pass_after_pass(tiny_model):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", ["qwen3", "granite-moe"])
-def test_scored_prefill(tiny_model, name, device):
+def test_scored_prefill(tiny_model, name, device, monkeypatch):
     backend = poisoned_backend(tiny_model(name), device)
-    spec, tokens, limit = backend.program.spec, random_tokens(backend, 71), 500
-    backend._prefill.chunk_positions, backend._prefill.scored_logits = 25, 7 * spec.vocab
+    spec, tokens, limit = backend.graph.spec, random_tokens(backend, 71), 500
+    backend.executor.chunk_positions = 25
+    monkeypatch.setattr("legato.backends.prefill.SCORED_LOGITS", 7 * spec.vocab)
     following = [token % limit for token in tokens[1:]]
-    with recorded_routes(backend, spec, 71) as routes:
+    with recorded_routes(backend.executor, spec, 71) as routes:
         picks = backend.prefill_scored(START, tokens[:9], following[:9], 3, limit)
         picks += backend.prefill_scored(Row(9, PAGES), tokens[9:70], following[9:], 3, limit)
         logits = backend.logits(Row(70, PAGES), tokens[70:])
@@ -272,7 +261,7 @@ def test_scored_prefill(tiny_model, name, device):
 @pytest.mark.parametrize("device", DEVICES)
 def test_logits_are_not_rounded_to_bf16(tiny_model, device):
     backend = poisoned_backend(tiny_model("llama"), device)
-    tokens, vocab = random_tokens(backend, 4), backend.program.spec.vocab
+    tokens, vocab = random_tokens(backend, 4), backend.graph.spec.vocab
     logits = backend.logits(START, tokens)
     assert (logits != logits.bfloat16()).float().mean() > 0.9
     # bf16 logits would leave gaps of whole 1/1024ths between the likeliest.

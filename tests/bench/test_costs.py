@@ -1,5 +1,4 @@
 import math
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -19,18 +18,18 @@ class Unbuilt(KernelBackend):
         checkpoint = open_checkpoint(write_config(TINY[name], folder), "dummy").with_quantization(
             quantization
         )
-        self.program = SimpleNamespace(spec=checkpoint.spec)
-        self.weights = TiledWeights(checkpoint, WeightLayout(checkpoint.spec), "cpu")
+        self.graph = checkpoint.graph
+        self.weights = TiledWeights(checkpoint, WeightLayout(checkpoint.graph), "cpu")
 
 
 def test_the_escape_rate_counts_a_tied_table_once_and_no_matrix_that_stayed_bf16(tmp_path):
     backend = Unbuilt(tmp_path, "llama", "lossless")
-    packed, shapes = backend.weights.packed, backend.program.spec.tensor_shapes()
+    packed, shapes = backend.weights.packed, backend.graph.shapes
     wild = packed["layers.1.out"].read_bf16()
     packed["layers.1.out"].write_lossless(wild * torch.logspace(-30, 0, 32, dtype=torch.bfloat16))
 
     held = held_weights(backend, "lossless")
-    escapes = sum(own.escapes for name, own in packed.items() if name != "head")
+    escapes = sum(own.escapes for own in packed.values())
     count = sum(math.prod(shape) for shape in shapes.values() if len(shape) == 2) - 192 * 192
     assert (held.bf16_matrices, held.extended_tiles) == (["layers.1.out"], 0)
     assert held.escape_rate == escapes / count > 0
@@ -38,7 +37,7 @@ def test_the_escape_rate_counts_a_tied_table_once_and_no_matrix_that_stayed_bf16
 
 
 @pytest.mark.parametrize(
-    ("quantization", "left"), [("none", None), ("fp8", ["layers.0.router", "layers.1.router", "embedding"])]
+    ("quantization", "left"), [("none", None), ("fp8", ["embedding", "layers.0.router", "layers.1.router"])]
 )
 def test_other_formats_have_no_escapes(tmp_path, quantization, left):
     held = held_weights(Unbuilt(tmp_path, "olmoe", quantization), quantization)

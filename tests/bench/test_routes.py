@@ -22,9 +22,9 @@ def test_the_count_is_that_of_the_timed_run_itself(tiny_model):
         heard[layer, position] = experts[0].tolist()
 
     with closing(LLM(tiny_model("qwen3-moe"), device="cpu", max_model_len=64)) as llm:
-        llm._backend.route_observer = observe
+        llm._backend.executor.route_observer = observe
         run = steady_part(legato_batch_runner(llm)(PROMPTS, 6))
-        llm._backend.route_observer = None
+        llm._backend.executor.route_observer = None
         used = defaultdict(set)
         for prompt, span in zip(PROMPTS, run.timed, strict=True):
             for step, token in enumerate(span):

@@ -15,8 +15,8 @@ from transformers import AutoModelForCausalLM
 from legato import LLM
 from legato.checkpoint import slicing
 from legato.checkpoint.checkpoint import open_checkpoint
-from legato.checkpoint.spec import Split
 from legato.errors import CheckpointError
+from legato.model.spec import Split
 from legato.oracle.reference_weights import ReferenceWeights
 from legato.oracle.transformers_model import transformers_model
 
@@ -156,7 +156,7 @@ def test_each_rank_gets_its_share_of_the_sum(tiny_model, tmp_path, name, setting
         each.with_quantization(quantization).of_rank(Split(2, by_experts), 1)
         for each in (adapted, open_checkpoint(tmp_path / "merged"))
     )
-    for part in expected.spec.tensor_shapes():
+    for part in expected.graph.shapes:
         assert torch.equal(ours.tensor(part, CPU), expected.tensor(part, CPU)), part
 
 

@@ -10,8 +10,8 @@ from tiny_models import EXPERT, TINY, write_config
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from legato.checkpoint.checkpoint import open_checkpoint
-from legato.checkpoint.spec import ExpertsSpec
 from legato.errors import CheckpointError
+from legato.model.spec import ExpertsSpec
 from legato.oracle.routing import routers
 
 ABSENT = object()
@@ -43,13 +43,13 @@ def assert_describes_transformers_model(checkpoint):
     assert spec.norm_eps == model.model.norm.variance_epsilon
     rotary = type(model.model.rotary_emb)(config)
     for layer, theirs in zip(spec.layers, model.model.layers, strict=True):
-        assert layer.mixer.rope.inv_freq == tuple(rotary.inv_freq.tolist())
-        assert layer.mixer.rope.scale == rotary.attention_scaling
-        assert layer.mixer.scale == theirs.self_attn.scaling
-        assert layer.mixer.group == theirs.self_attn.num_key_value_groups
+        assert layer[0].rope.inv_freq == tuple(rotary.inv_freq.tolist())
+        assert layer[0].rope.scale == rotary.attention_scaling
+        assert layer[0].scale == theirs.self_attn.scaling
+        assert layer[0].group == theirs.self_attn.num_key_value_groups
     for index, router in routers(model).items():
-        experts = spec.layers[index].mlp
-        assert (experts.count, experts.chosen) == (router.num_experts, router.top_k)
+        experts = spec.layers[index][1]
+        assert (experts.count, experts.top_k) == (router.num_experts, router.top_k)
         assert experts.renormalize == getattr(router, "norm_topk_prob", True)
 
 
@@ -82,7 +82,7 @@ def test_a_config_rewritten_by_transformers_means_the_same(opened, tiny_model, n
 )
 def test_benchmark_shapes_have_their_models_size(name, millions):
     checkpoint = open_checkpoint(SHAPES / name, "dummy")
-    assert round(sum(map(math.prod, checkpoint.spec.tensor_shapes().values())) / 1e6) == millions
+    assert round(sum(map(math.prod, checkpoint.graph.shapes.values())) / 1e6) == millions
     assert_describes_transformers_model(checkpoint)
 
 
@@ -98,7 +98,7 @@ def test_benchmark_shapes_have_their_models_size(name, millions):
 )
 def test_all_rope_spellings_agree(opened, spelling):
     expected = [5e5 ** (-pair / 32) / 2 for pair in range(32)]
-    assert opened(**spelling).spec.layers[0].mixer.rope.inv_freq == pytest.approx(expected, rel=1e-5)
+    assert opened(**spelling).spec.layers[0][0].rope.inv_freq == pytest.approx(expected, rel=1e-5)
 
 
 def test_a_theta_that_transformers_ignores_is_pointed_out(opened, caplog):
@@ -113,9 +113,9 @@ def test_a_theta_that_transformers_ignores_is_pointed_out(opened, caplog):
 
 def test_yarn_scales_attention_and_stretches_the_context(opened):
     spec = opened(rope_scaling=YARN).spec
-    assert spec.layers[0].mixer.rope.scale == pytest.approx(1 + 0.1 * math.log(4))
+    assert spec.layers[0][0].rope.scale == pytest.approx(1 + 0.1 * math.log(4))
     assert spec.max_positions == 16384
-    assert opened(rope_scaling=YARN | {"attention_factor": 1.5}).spec.layers[0].mixer.rope.scale == 1.5
+    assert opened(rope_scaling=YARN | {"attention_factor": 1.5}).spec.layers[0][0].rope.scale == 1.5
 
 
 def test_dynamic_rope_is_plain_rope_in_a_capped_context(opened, caplog):
@@ -129,7 +129,7 @@ def test_dynamic_rope_is_plain_rope_in_a_capped_context(opened, caplog):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_an_unset_head_dim_is_the_familys_default(opened, name, unset):
     spec = opened(name, head_dim=unset, hidden_size=160, num_attention_heads=2, num_key_value_heads=1).spec
-    assert spec.layers[0].mixer.head_dim == (128 if name == "qwen3" else 80)
+    assert spec.layers[0][0].head_dim == (128 if name == "qwen3" else 80)
 
 
 @pytest.mark.parametrize(
@@ -155,7 +155,7 @@ def test_an_unset_head_dim_is_the_familys_default(opened, name, unset):
     ],
 )
 def test_windows(opened, name, changes, windows):
-    assert [layer.mixer.window for layer in opened(name, **changes).spec.layers] == windows
+    assert [layer[0].window for layer in opened(name, **changes).spec.layers] == windows
 
 
 @pytest.mark.parametrize("asked", [False, True])
@@ -179,7 +179,7 @@ def test_dense_and_expert_layers_mix(opened, changes, sparse):
     checkpoint = opened("qwen3-moe", num_hidden_layers=4, **changes)
     assert_describes_transformers_model(checkpoint)
     assert [
-        i for i, layer in enumerate(checkpoint.spec.layers) if isinstance(layer.mlp, ExpertsSpec)
+        i for i, layer in enumerate(checkpoint.spec.layers) if isinstance(layer[1], ExpertsSpec)
     ] == sparse
 
 
@@ -202,21 +202,21 @@ def test_only_some_families_may_leave_expert_weights_unnormalised(opened, name, 
 def test_a_family_heeds_only_its_own_multipliers_and_clip(opened, name):
     multipliers = {"embedding_multiplier": 3, "residual_multiplier": 0.5, "attention_multiplier": 0.01}
     spec = opened(name, **multipliers, logits_scaling=4, clip_qkv=2.5).spec
-    mixer = spec.layers[0].mixer
+    mixer = spec.layers[0][0]
     scales = spec.embedding_scale, spec.residual_scale, mixer.scale, spec.logit_scale
     assert scales == ((3, 0.5, 0.01, 0.25) if "granite" in name else (1, 1, mixer.head_dim**-0.5, 1))
     assert mixer.clip == (2.5 if name == "olmoe" else None)
 
 
 def test_granite_without_an_attention_multiplier_does_not_scale_its_scores(opened):
-    assert opened("granite", attention_multiplier=ABSENT).spec.layers[0].mixer.scale == 1
+    assert opened("granite", attention_multiplier=ABSENT).spec.layers[0][0].scale == 1
 
 
 @pytest.mark.parametrize("name", ["granite", *EXPERT])
 def test_yarn_works_whether_or_not_a_family_states_its_head_dim(opened, name):
     shape = {"hidden_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1, "rope_scaling": YARN}
-    rope = opened(name, head_dim=ABSENT, **shape).spec.layers[0].mixer.rope
-    assert rope == opened("llama", **shape).spec.layers[0].mixer.rope
+    rope = opened(name, head_dim=ABSENT, **shape).spec.layers[0][0].rope
+    assert rope == opened("llama", **shape).spec.layers[0][0].rope
 
 
 @pytest.mark.parametrize(

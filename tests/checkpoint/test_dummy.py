@@ -25,7 +25,7 @@ def logits_of(model, **inputs):
 def test_tensors_depend_on_their_name_alone(tmp_path, device):
     device = torch.device(device)
     checkpoint = open_checkpoint(write_config(TINY["llama-biases"], tmp_path), "dummy")
-    shapes = checkpoint.spec.tensor_shapes()
+    shapes = checkpoint.graph.shapes
     global_state = torch.get_rng_state()
     tensors = {name: checkpoint.tensor(name, device) for name in shapes}
     for name, tensor in reversed(tensors.items()):
@@ -45,7 +45,7 @@ def test_lossless_packing_meets_more_escapes_than_in_trained_weights(tmp_path, d
     }
     checkpoint = open_checkpoint(write_config(config, tmp_path), "dummy")
     rows = checkpoint.tensor("embedding", torch.device(device))
-    packed = pack(rows, WeightLayout(checkpoint.spec).matrices["embedding"], Format.LOSSLESS)
+    packed = pack(rows, WeightLayout(checkpoint.graph).matrices["embedding"], Format.LOSSLESS)
     assert 1.15e-4 < packed.escapes / rows.numel() < 1.45e-4  # SmolLM2 has 1.035e-4
     assert (packed.format, packed.extended_tiles) == (Format.LOSSLESS, 0)
     row, column = (rows.abs() < 2**-19 * rows.std()).nonzero().T

@@ -37,7 +37,7 @@ def test_a_forced_layer_weighs_the_given_experts_by_its_own_formula(tiny_model, 
     layer = built(tiny_model(name)).model.layers[-1]
     block = layer.block_sparse_moe if name == "granite-moe" else layer.mlp
     inputs = torch.randn(7, spec.hidden)
-    routes = torch.rand(7, len(spec.layers), spec.experts.count).argsort()[..., : spec.experts.chosen]
+    routes = torch.rand(7, len(spec.layers), spec.experts.count).argsort()[..., : spec.experts.top_k]
     free = block(inputs[None])
     with forced_routing(layer, routes), recorded_routing(layer) as records:
         forced = block(inputs[None])[0]
@@ -63,7 +63,7 @@ def test_routes_mark_dense_layers_and_must_fit(tiny_model):
 def test_all_tokens_can_go_to_the_same_experts(tiny_model, name):
     experts = open_checkpoint(tiny_model(name)).spec.experts
     routes = reference_routes(tiny_model(name, "same"), TOKENS, torch.bfloat16)
-    assert routes[routes >= 0].unique().tolist() == list(range(experts.count))[-experts.chosen :]
+    assert routes[routes >= 0].unique().tolist() == list(range(experts.count))[-experts.top_k :]
 
 
 @pytest.mark.parametrize("name", EXPERT)

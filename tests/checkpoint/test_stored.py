@@ -77,7 +77,7 @@ def test_a_trained_model_with_experts_loads(granite):
 def test_every_layout_of_experts_holds_the_same_model(tiny_model, tmp_path, monkeypatch, name, layout):
     dummy = open_checkpoint(tiny_model(name), "dummy")
     state = {key: dummy.state_tensor(key, CPU) for key in dummy.state_keys}
-    expected = {part: dummy.tensor(part, CPU) for part in dummy.spec.tensor_shapes() if "experts.3." in part}
+    expected = {part: dummy.tensor(part, CPU) for part in dummy.graph.shapes if "experts.3." in part}
     shutil.copy(dummy.folder / "config.json", tmp_path)
     save_file(in_layout(state, layout), tmp_path / "model.safetensors", metadata={"format": "pt"})
     monkeypatch.setattr(slicing, "SLICE_ELEMENTS", 4000)

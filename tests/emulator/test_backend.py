@@ -13,7 +13,7 @@ from legato.backends.protocol import Draw, Row
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.errors import DeviceError, InputError, KernelError
 from legato.jit.sources import PACKAGED_KERNELS
-from legato.plan.abi import NONE, TASK_WORDS, Op, Task
+from legato.plan.abi import NONE, TASK_WORDS, Task
 
 START = Row(0, [0, 1, 2, 3])
 GREEDY = Draw(1003)
@@ -29,12 +29,13 @@ def load(tiny_model):
 
 
 def plant_a_stall(backend, field="source_tag", value=99):
-    """Spoil layer 1's OUT on SM 2, and return that task. By default it waits for a tag that nobody writes."""
-    queue = backend.variant.program.queues[2]
-    task = next(task for task in queue if (task.op, task.layer) == (Op.OUT, 1))
-    record = backend.variant.program.queue_starts()[2] + queue.index(task)
+    """Spoil layer 1's OUT on SM 2, and describe it. By default it waits for a tag that nobody writes."""
+    program = backend.variant.program
+    queue = program.queues[2]
+    task = next(task for task in queue if str(program.stages[task.stage]) == "OUT of layer 1")
+    record = program.queue_starts()[2] + queue.index(task)
     backend.variant.buffers["tasks"].view(-1, TASK_WORDS)[record, Task._fields.index(field)] = value
-    return task
+    return program.describe(task)
 
 
 def steps_run(backend):
@@ -52,9 +53,9 @@ def test_a_deadlock_says_who_waits_for_what(load):
     assert headline.startswith("deadlock")
     assert first.startswith("  SM 2 warp ")
     assert f"(step 0, {task}" in first
-    assert "of mailbox attended to carry tag" in first
+    assert "of mailbox attend to carry tag" in first
     assert "and sees 2" in first
-    report.match("GATE_UP of layer 1.* mailbox mixed to carry tag 2, and sees 1")
+    report.match("GATE_UP of layer 1.* mailbox residual 1 to carry tag 2, and sees 1")
 
 
 def test_a_deadlock_in_a_batch_says_what_a_counter_lacks(load):
@@ -62,7 +63,7 @@ def test_a_deadlock_in_a_batch_says_what_a_counter_lacks(load):
     rows, inputs = [Row(0, [0]), Row(0, [1])], [[5], [6]]
     backend.batch_logits(rows, inputs)
     plant_a_stall(backend, "signal", NONE)
-    lack = r"mailbox layers.1.mixed.counter to reach 4, and sees 3"
+    lack = r"mailbox layers.1.out.counter to reach 4, and sees 3"
     with pytest.raises(KernelError, match=rf"^deadlock.*\n  SM \d warp 0 .*GATE_UP of layer 1.* {lack}"):
         backend.batch_logits(rows, inputs)
 
@@ -83,7 +84,8 @@ def test_after_a_stall_no_stale_slot_passes_for_a_header_with_an_address(load):
     backend = load(run_watchdog=True, quantization="lossless", deadline_seconds=0.05)
     backend.prefill(START, list(range(200)))
     tasks = backend.variant.buffers["tasks"]
-    tasks[(tasks[:, 0] == Op.QKV).nonzero()[0], Task._fields.index("source_tag")] = 99
+    qkv = [stage.label for stage in backend.program.stages].index("QKV")
+    tasks[(tasks[:, Task._fields.index("stage")] == qkv).nonzero()[0], Task._fields.index("source_tag")] = 99
     with pytest.raises(KernelError, match="the kernel stalled in step 0: QKV of layer 0"):
         backend.logits(Row(200, START.pages), [5])
 

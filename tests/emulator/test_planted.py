@@ -85,7 +85,7 @@ def test_a_fault_is_reported_on_every_schedule(backend, case):
     if case in ("index_past_an_array", "misaligned_global") and is_clang(find_compiler()):
         pytest.skip("with clang++, indices go unchecked and vector loads may be split")
     kind, detail = REPORTS[case]
-    task = re.escape(str(backend.program.queues[1][1]))
+    task = re.escape(backend.program.describe(backend.program.queues[1][1]))
     for _ in range(1 if kind == "livelock" else 5):
         with pytest.raises(KernelError, match=f"(?s)^{kind}: .*{detail}") as report:
             run(backend, case)

@@ -11,15 +11,15 @@ from legato.backends.protocol import Row
 from legato.backends.ranks.placement import place_ranks
 from legato.backends.select import open_backend
 from legato.checkpoint.checkpoint import open_checkpoint
-from legato.checkpoint.spec import Split
 from legato.errors import KernelError
+from legato.model.spec import Split
 from legato.plan.abi import THREADS
 
 SOURCE = Path(__file__).parent / "planted" / "ranks.cu"
 CASES = re.findall(r"^  void (\w+)\(\)", SOURCE.read_text(), re.MULTILINE)
 SMS = 4
 
-SENT = "word 0 of mailbox mlp terms from rank 1 in the inbox of rank 0"
+SENT = "word 0 of mailbox terms 0 from rank 1 in the inbox of rank 0"
 REPORTS = {
     "post_at_gpu_scope": ("wrong scope", f"writes {SENT} with no post at Scope::RANKS"),
     "plain_store_to_an_inbox": ("wrong scope", f"writes {SENT}"),
@@ -27,7 +27,7 @@ REPORTS = {
     "poll_at_gpu_scope": ("wrong scope", "reads word 2 .* from rank 0 in the inbox of rank 1 with no peek"),
     "post_to_another_senders_section": ("foreign memory", "from rank 0 in the inbox of rank 0, which is an"),
     "poll_across_a_link": ("foreign memory", f"reads {SENT}"),
-    "post_to_another_ranks_mail": ("foreign memory", "writes word 0 of mailbox stream of rank 0, but may"),
+    "post_to_another_ranks_mail": ("foreign memory", "writes word 0 of mailbox residual 0 of rank 0, but may"),
     "read_of_another_ranks_kv": ("foreign memory", r"reads byte 0 of the \d+ in kv of rank 0"),
     "wait_for_a_silent_rank": ("deadlock", "from rank 0 in the inbox of rank 1 to carry tag 1, and sees 0"),
 }
@@ -64,6 +64,6 @@ def test_each_rank_is_starved_in_turn(backend):
     warps, late = SMS * THREADS // 32, []
     for _ in range(40):
         starts = run(backend, "sound_exchange")
-        first, second = starts[:warps], starts[backend.program.spec.vocab_share :][:warps]
+        first, second = starts[:warps], starts[backend.graph.spec.vocab_shard :][:warps]
         late += [0] * bool(first.min() > second.max()) + [1] * bool(second.min() > first.max())
     assert set(late) == {0, 1}

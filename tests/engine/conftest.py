@@ -5,7 +5,8 @@ from toy_text import ScriptedBackend, write_model
 
 from legato import LLM
 from legato.checkpoint.checkpoint import open_checkpoint
-from legato.ops.kv_cache import KvCache
+from legato.model.cost import position_bytes
+from legato.plan.abi import PAGE_POSITIONS
 
 
 @pytest.fixture(scope="session")
@@ -16,9 +17,8 @@ def scripted(tmp_path_factory):
         folder = write_model(tmp_path_factory.mktemp("toy"), **model)
         options = {"device": "cpu", "load_format": "dummy", "max_model_len": max_model_len, **(options or {})}
         if pages:
-            options["kv_cache_memory_bytes"] = pages * KvCache.page_bytes(
-                open_checkpoint(folder, "dummy").spec
-            )
+            graph = open_checkpoint(folder, "dummy").graph
+            options["kv_cache_memory_bytes"] = pages * PAGE_POSITIONS * position_bytes(graph)
         backend = ScriptedBackend()
         with patch("legato.engine.base.open_backend", return_value=backend):
             return front(folder, **options), backend

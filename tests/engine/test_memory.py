@@ -7,7 +7,8 @@ from tiny_models import TINY, write_config
 from legato import LLM, DeviceError, InputError, SamplingParams
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.engine.memory import Footprint, MemoryLimits, size_pool
-from legato.ops.kv_cache import KvCache
+from legato.model.build import build_graph
+from legato.model.cost import position_bytes
 from legato.plan.abi import PAGE_POSITIONS
 from legato.plan.layout import WeightLayout
 
@@ -18,7 +19,9 @@ def with_room_for(tiny_model, monkeypatch):
 
     def load(pages, **arguments):
         spec = open_checkpoint(tiny_model("llama")).spec
-        free = 2 * WeightLayout(spec).nbytes + pages * KvCache.page_bytes(spec)
+        free = 2 * WeightLayout(build_graph(spec)).nbytes + pages * PAGE_POSITIONS * position_bytes(
+            build_graph(spec)
+        )
         monkeypatch.setattr("legato.engine.memory.free_bytes", lambda device: free)
         return LLM(tiny_model("llama"), device="cpu", **arguments)
 
@@ -80,7 +83,9 @@ def on_an_80_gb_card(tmp_path, monkeypatch):
     def size(free=79 * 10**9, max_model_len=None, max_num_seqs=64, share=None, nbytes=None):
         monkeypatch.setattr("legato.engine.memory.free_bytes", lambda device: free)
         limits = MemoryLimits(max_model_len, max_num_seqs, share, nbytes)
-        context, pages = size_pool([Footprint(spec, WeightLayout(spec).nbytes)], limits, torch.device("cuda"))
+        context, pages = size_pool(
+            [Footprint(spec, WeightLayout(build_graph(spec)).nbytes)], limits, torch.device("cuda")
+        )
         return context, pages * PAGE_POSITIONS
 
     return size

@@ -13,7 +13,8 @@ from legato.backends.select import BackendChoice, choose_quantization
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.engine import memory
 from legato.engine.speculation.config import read_config
-from legato.ops.kv_cache import KvCache
+from legato.model.cost import position_bytes
+from legato.plan.abi import PAGE_POSITIONS
 
 NGRAM = {"method": "ngram"}
 PROMPT = {"prompt_token_ids": [7, 8, 9, 10] * 3}
@@ -91,7 +92,7 @@ def test_the_draft_shares_the_pools_bytes_and_warm_up_prepares_both(tmp_path, mo
         monkeypatch.setattr(f"legato.engine.{module}.open_backend", lambda *_, backend=backend: backend)
     target = write_model(tmp_path / "target")
     draft = write_model(tmp_path / "draft", num_hidden_layers=1, max_position_embeddings=100, vocab_size=512)
-    nbytes = 6 * KvCache.page_bytes(open_checkpoint(target, "dummy").spec)
+    nbytes = 6 * PAGE_POSITIONS * position_bytes(open_checkpoint(target, "dummy").graph)
     options = {"load_format": "dummy", "max_model_len": 256, "kv_cache_memory_bytes": nbytes, "device": "cpu"}
     llm = LLM(target, speculative_config={"model": draft}, **options)
     assert llm.stats().kv_pages == 4

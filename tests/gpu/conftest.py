@@ -75,7 +75,7 @@ def locate(request, tiny_model, tmp_path, room):
         place = (
             (request.getfixturevalue("smollm2"), "auto") if name == "trained" else (SHAPES / name, "dummy")
         )
-        room(WeightLayout(open_checkpoint(*place).spec).nbytes)
+        room(WeightLayout(open_checkpoint(*place).graph).nbytes)
         return place
 
     return find

@@ -16,7 +16,8 @@ if __name__ == "__main__":
     checkpoint = open_checkpoint(sys.argv[1])
     options = KernelOptions(num_sms=4, deadline_seconds=120)
     backend = open_backend(choose_backend("cuda"), checkpoint, 1 + len(PAGES), END, options)
-    backend.route_observer = lambda *heard: None  # turns off CUDA graphs, which need torch's memory pools
+    # An observer turns off CUDA graphs, which need torch's memory pools.
+    backend.executor.route_observer = lambda *heard: None
     vocab = checkpoint.spec.vocab
     tokens = [vocab - 1 - position % vocab for position in range(END)]
 

@@ -28,8 +28,8 @@ def test_the_layer_of_experts_is_clean():
     assert re.search(r"\b0 of [1-9]\d* results are not finite", memcheck("ops/moe_memcheck_target.py"))
 
 
-def test_the_dense_product_is_clean():
-    assert re.search(r"\b(\d+) of \1 results are finite", memcheck("backends/dense_memcheck_target.py"))
+def test_the_gemm_is_clean():
+    assert re.search(r"\b(\d+) of \1 results are finite", memcheck("ops/gemm_memcheck_target.py"))
 
 
 def memcheck(script, *arguments):

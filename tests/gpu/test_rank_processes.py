@@ -19,8 +19,8 @@ from legato.backends.ranks.placement import place_ranks
 from legato.backends.ranks.processes import Opening, ProcessRanks
 from legato.backends.select import open_backend
 from legato.checkpoint.checkpoint import open_checkpoint
-from legato.checkpoint.spec import Split
 from legato.errors import DeviceError
+from legato.model.spec import Split
 from legato.oracle.report import Status
 from legato.oracle.trace.record import STEPS
 from legato.oracle.trace.run import trace_model

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from legato.checkpoint.checkpoint import open_checkpoint
-from legato.checkpoint.spec import Split
 from legato.jit.compiler import compile_kernel
 from legato.jit.header import DECODE_ENTRY, decode_header
+from legato.model.spec import Split
 from legato.plan.formats import Format
 from legato.plan.planner import plan_unchecked
 from legato.plan.program import Machine

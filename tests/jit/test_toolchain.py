@@ -8,14 +8,14 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from legato.backends import dense_variant
-from legato.backends.prefill_kernels import compile_prefill
 from legato.bench.ceiling import READ_ENTRY
 from legato.checkpoint.checkpoint import open_checkpoint
+from legato.executor.kernels import compile_prefill
 from legato.jit.bindings import nvrtc_version
 from legato.jit.compiler import compile_kernel
 from legato.jit.header import DECODE_ENTRY, decode_header
-from legato.ops import attention_variant, moe_variant
+from legato.model.build import build_graph
+from legato.ops import attention_variant, gemm_variant, moe_variant
 from legato.plan.formats import Format
 from legato.plan.planner import plan_unchecked
 from legato.plan.program import Machine
@@ -35,10 +35,10 @@ def decode():
 
 KINDS = {
     "decode": decode,
-    "prefill": lambda: compile_prefill(shape(), Format.LOSSLESS),
+    "prefill": lambda: compile_prefill(build_graph(shape()), Format.LOSSLESS),
     "attention": lambda: attention_variant.best_variant(128, True).compile(),
     "moe": lambda: moe_variant.Variant(None).compile(),
-    "dense": lambda: dense_variant.VARIANTS[0].compile(),
+    "gemm": lambda: gemm_variant.VARIANTS[0].compile(),
     "read": lambda: compile_kernel(READ_ENTRY, ""),
 }
 

@@ -10,11 +10,12 @@ from kernel.rig import BATCH_SIZES, MAX_POSITIONS, OTHER_SMS, POOL_PAGES, SAMPLE
 from tiny_models import TINY, write_config
 
 from legato.backends.kernel_options import KernelOptions
-from legato.backends.prefill_kernels import PREFILL_ENTRY, prefill_header
 from legato.backends.select import BackendChoice, open_backend
 from legato.checkpoint.checkpoint import open_checkpoint
+from legato.executor.kernels import PREFILL_ENTRY, prefill_header
 from legato.jit.compiler import compile_kernel
 from legato.jit.header import DECODE_ENTRY, decode_header
+from legato.model.build import build_graph
 from legato.plan.abi import WIDTHS
 from legato.plan.planner import plan_unchecked
 from legato.plan.program import Machine
@@ -100,4 +101,4 @@ def compile_on_every_core(dummy):
         for text in headers:
             pool.submit(compile_kernel, DECODE_ENTRY, text)
         for spec in specs.values():
-            pool.submit(compile_kernel, PREFILL_ENTRY, prefill_header(spec))
+            pool.submit(compile_kernel, PREFILL_ENTRY, prefill_header(build_graph(spec)))

@@ -30,7 +30,7 @@ def case(request, device):
 
 
 def tensors_of(checkpoint):
-    return {name: checkpoint.tensor(name, torch.device("cpu")) for name in checkpoint.spec.tensor_shapes()}
+    return {name: checkpoint.tensor(name, torch.device("cpu")) for name in checkpoint.graph.shapes}
 
 
 def logits_of(backend, rows=1):
@@ -78,7 +78,7 @@ def test_published_scales_apply_to_the_right_weights(open_kernel, tiny_model, tm
     exact = tmp_path / "exact"
     checkpoint = open_checkpoint(save_fp8(tiny_model(name), tmp_path / "fp8", kind, exact_folder=exact))
     narrow, plain = open_kernel(checkpoint), open_kernel(checkpoint.with_quantization("none"))
-    assert narrow.weights.packed["head"].format is Format.BF16
+    assert narrow.weights.packed[narrow.graph.head.weights["matrix"].name].format is Format.BF16
     assert narrow.weights.packed["layers.0.out"].format.is_fp8
     tokens = some_tokens(narrow, 3)
     logits = narrow.logits(Row(0, [0]), tokens)

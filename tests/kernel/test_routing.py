@@ -49,6 +49,6 @@ def test_all_rows_may_choose_the_same_experts(load, tiny_model):
     backend = load(tiny_model("olmoe", "same"))
     experts = backend.spec.experts
     results = list(run_batch(backend, 16))
-    assert backend.routes.unique().tolist() == list(range(experts.count - experts.chosen, experts.count))
+    assert backend.routes.unique().tolist() == list(range(experts.count - experts.top_k, experts.count))
     for tokens, logits, _ in (results[0], results[-1]):
         assert torch.equal(backend.logits(Row(0, [0]), tokens), logits)

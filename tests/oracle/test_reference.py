@@ -16,7 +16,6 @@ from legato.checkpoint.checkpoint import Checkpoint, open_checkpoint
 from legato.oracle import reference as reference_module
 from legato.oracle.reference import Question, Reference
 from legato.oracle.reference_weights import ReferenceWeights
-from legato.plan.abi import Op
 
 CPU = torch.device("cpu")
 TOKENS = random.Random(0).choices(range(250), k=90)  # longer than the short windows
@@ -82,9 +81,9 @@ def test_activations_are_the_plain_models_hidden_states(tiny_model):
     found = _answers(folder, range(85, 90), None, True).exact.activations
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     hidden = model(torch.tensor([TOKENS]), output_hidden_states=True).hidden_states
-    for place, states in zip([(0, Op.EMBED), (0, Op.DOWN), (1, Op.DOWN)], hidden, strict=False):
+    for place, states in zip(["embed", "layers.0.down", "layers.1.down"], hidden, strict=False):
         assert torch.equal(found[place], states[0, 85:])
-    assert list(found) == sorted(found)
+    assert list(found) == list(open_checkpoint(folder).graph.nodes)[:-1]
 
 
 class _WatchProducts(TorchFunctionMode):
@@ -105,10 +104,10 @@ class _WatchProducts(TorchFunctionMode):
 
 def test_one_layer_or_one_slice_of_the_head_is_held_at_a_time(tmp_path, monkeypatch):
     folder = save_model(TINY["llama"] | {"vocab_size": 9001, "num_hidden_layers": 3}, tmp_path)
-    spec = open_checkpoint(folder).spec
-    shapes = spec.layers[0].tensor_shapes(spec.hidden).values()
+    graph = open_checkpoint(folder).graph
+    shapes = (shape for name, shape in graph.shapes.items() if name.startswith("layers.0."))
     layer = sum(rows * columns[0] for rows, *columns in shapes if columns)
-    assert spec.vocab * spec.hidden > 4 * layer
+    assert graph.spec.vocab * graph.spec.hidden > 4 * layer
     monkeypatch.setattr(reference_module, "HEAD_SLICE_ELEMENTS", layer // 2)
     with _WatchProducts() as watch:
         logits = _answers(folder).exact.logits

@@ -7,35 +7,24 @@ from dataclasses import replace
 import pytest
 from smollm2_slice import save_slice
 from tiny_models import EXPERT, TINY, write_config
+from torch_faults import damage_output
 from typer.testing import CliRunner
 
-from legato.backends import prefill, torch_backend, torch_step
+from legato.backends import torch_backend
 from legato.backends.torch_backend import TorchBackend
-from legato.checkpoint import naming
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.cli.main import app
+from legato.executor.layers.experts import Routing, route
 from legato.jit.sources import PACKAGED_KERNELS
-from legato.ops.experts import Routing, route
+from legato.model import build
 from legato.oracle.coverage import choose_coverage
 from legato.oracle.report import Status
 from legato.oracle.verify import verify
 from legato.plan import planner
-from legato.plan.abi import Op
 
 
 def _command(*arguments):
     return CliRunner().invoke(app, ["verify", *map(str, arguments), "--device", "cpu"])
-
-
-def _damage(monkeypatch, layer, op, damage):
-    """Have the torch backend call `damage` on what one op has just written."""
-    bind = TorchBackend._bind
-
-    def damaged_bind(self, task):
-        action = bind(self, task)
-        return (lambda step: damage(action(step))) if (task.layer, task.op) == (layer, op) else action
-
-    monkeypatch.setattr(TorchBackend, "_bind", damaged_bind)
 
 
 @pytest.mark.parametrize("name", TINY)
@@ -61,29 +50,32 @@ def _ties_to_the_highest(logits, spec):
 
 
 @pytest.mark.parametrize(
-    ("module", "choose", "routing", "complaint", "evidence"),
+    ("in_prefill", "choose", "routing", "complaint", "evidence"),
     [
-        (torch_step, _second_best, "spread", "decode chose wrongly", "leads by more"),
-        (prefill, _second_best, "spread", "the prefill chose wrongly", "leads by more"),
-        (torch_step, _ties_to_the_highest, "tied", "decode chose wrongly", "lowest expert"),
+        (False, _second_best, "spread", "decode chose wrongly", "leads by more"),
+        (True, _second_best, "spread", "the prefill chose wrongly", "leads by more"),
+        (False, _ties_to_the_highest, "tied", "decode chose wrongly", "lowest expert"),
     ],
 )
 def test_a_wrong_choice_fails_the_routing_and_not_the_arithmetic(
-    module, choose, routing, complaint, evidence, tiny_model, monkeypatch
+    in_prefill, choose, routing, complaint, evidence, tiny_model, monkeypatch
 ):
-    monkeypatch.setattr(module, "route", choose)
+    def select(logits, spec):
+        return (choose if (len(logits) > 1) == in_prefill else route)(logits, spec)
+
+    monkeypatch.setattr("legato.executor.layers.experts.route", select)
     report = verify(tiny_model("qwen3-moe", routing), device="cpu", steps=3, positions=[20], fail_fast=True)
     assert list(report.failures) == ["routing"]
     assert complaint in report.failures["routing"].detail
     assert evidence in report.failures["routing"].departure.evidence
 
 
-@pytest.mark.parametrize("op", [Op.ROUTER, Op.EXPERT_GATE_UP, Op.EXPERT_DOWN])
+@pytest.mark.parametrize("op", ["ROUTER", "EXPERT_GATE_UP", "EXPERT_DOWN"])
 def test_a_departure_names_the_expert_op(op, tiny_model, monkeypatch):
-    _damage(monkeypatch, 1, op, lambda out: out.neg_())
+    damage_output(monkeypatch, 1, op, lambda out: out.neg_())
     report = verify(tiny_model("granite-moe"), device="cpu", steps=3, positions=[4], fail_fast=True)
     (outcome,) = report.failures.values()
-    assert (outcome.departure.layer, outcome.departure.ops[0]) == (1, op.name)
+    assert (outcome.departure.layer, outcome.departure.ops[0]) == (1, op)
 
 
 def test_a_row_that_depends_on_its_batch_fails(tiny_model, monkeypatch):
@@ -128,18 +120,18 @@ def test_what_needs_a_kernel_is_not_shown_as_passed(tmp_path):
 
 @pytest.mark.parametrize(
     ("layer", "op"),
-    [(0, Op.EMBED), (1, Op.QKV), (2, Op.ATTEND), (1, Op.OUT), (2, Op.GATE_UP), (0, Op.DOWN), (3, Op.HEAD)],
+    [(0, "EMBED"), (1, "QKV"), (2, "ATTEND"), (1, "OUT"), (2, "GATE_UP"), (0, "DOWN"), (3, "HEAD")],
 )
 def test_the_table_names_the_op_that_departs(layer, op, tiny_model, monkeypatch):
-    _damage(monkeypatch, layer, op, lambda out: out.neg_())
+    damage_output(monkeypatch, layer, op, lambda out: out.neg_())
     result = _command(tiny_model("qwen3"), "--steps", 4, "--position", 4, "--fail-fast")
     assert result.exit_code == 1
     assert "torch backend on cpu" in result.stdout
-    assert f"decode alone, 0-3: at position 0, {op.name} of layer {layer} departs first" in result.stdout
+    assert f"decode alone, 0-3: at position 0, {op} of layer {layer} departs first" in result.stdout
 
 
 def test_nan_fails_and_the_json_stays_valid(tiny_model, monkeypatch):
-    _damage(monkeypatch, 1, Op.GATE_UP, lambda out: out.fill_(float("nan")))
+    damage_output(monkeypatch, 1, "GATE_UP", lambda out: out.fill_(float("nan")))
     result = _command(tiny_model("llama"), "--steps", 4, "--json")
     checks = json.loads(result.stdout, parse_constant=pytest.fail)["checks"]
     assert result.exit_code == 1
@@ -149,7 +141,7 @@ def test_nan_fails_and_the_json_stays_valid(tiny_model, monkeypatch):
 
 def test_a_drift_within_tolerance_fails_repetition(tiny_model, monkeypatch):
     calls = itertools.count()
-    _damage(monkeypatch, 2, Op.HEAD, lambda logits: logits.mul_(1 + 1e-6 * next(calls)))
+    damage_output(monkeypatch, 2, "HEAD", lambda logits: logits.mul_(1 + 1e-6 * next(calls)))
     report = verify(tiny_model("llama"), device="cpu", steps=4)
     assert list(report.failures) == ["repetition", "batch of 3", "batch of 9", "speculation, 2 x 3"]
     assert report.failures["repetition"].departure.ops == ("HEAD",)
@@ -189,18 +181,16 @@ def test_an_unsafe_program_fails_the_static_check(tiny_model, monkeypatch):
         program = plan(*arguments)
         return replace(program, queues=tuple(queue[::-1] for queue in program.queues))
 
-    monkeypatch.setattr(planner, "plan_unchecked", reversed_plan)
-    planner.plan.cache_clear()
+    monkeypatch.setattr("legato.oracle.checks.plan_unchecked", reversed_plan)
     assert list(verify(tiny_model("llama"), device="cpu", steps=4).failures) == ["static check"]
 
 
 @pytest.mark.parametrize("faulty", [(16, False), (16, True)])
 def test_the_static_check_reaches_the_widest_programs(faulty, tiny_model, monkeypatch):
-    def careless_plan(*arguments, width, speculative):
-        program = planner.plan_unchecked(*arguments, width=width, speculative=speculative)
-        return replace(
-            program, queues=tuple(queue[(width, speculative) == faulty :] for queue in program.queues)
-        )
+    def careless_plan(*arguments):
+        program = planner.plan_unchecked(*arguments)
+        dropped = (program.width, program.speculative) == faulty
+        return replace(program, queues=tuple(queue[dropped:] for queue in program.queues))
 
     monkeypatch.setattr("legato.oracle.checks.plan_unchecked", careless_plan)
     assert list(verify(tiny_model("llama"), device="cpu", steps=4).failures) == ["static check"]
@@ -213,10 +203,17 @@ def test_a_shape_that_the_kernel_refuses_is_still_judged(tmp_path):
     assert report.checks["static check"].status is Status.NOT_APPLICABLE
 
 
-def test_a_mistake_in_legatos_tensor_names_is_caught(tiny_model, monkeypatch):
-    monkeypatch.setitem(naming._LAYER_MODULES, "gate", "mlp.up_proj")
-    monkeypatch.setitem(naming._LAYER_MODULES, "up", "mlp.gate_proj")
-    (outcome,) = verify(tiny_model("llama"), device="cpu", steps=4, fail_fast=True).failures.values()
+def test_a_mistake_in_legatos_tensor_names_is_caught(tiny_model, monkeypatch, request):
+    folder, parameter = tiny_model("llama"), build._Builder.parameter
+    swapped = {"mlp.gate_proj": "mlp.up_proj", "mlp.up_proj": "mlp.gate_proj"}
+
+    def misnamed(self, name, shape, module, *rest):
+        return parameter(self, name, shape, swapped.get(module, module), *rest)
+
+    monkeypatch.setattr(build._Builder, "parameter", misnamed)
+    build.build_graph.cache_clear()
+    request.addfinalizer(build.build_graph.cache_clear)
+    (outcome,) = verify(folder, device="cpu", steps=4, fail_fast=True).failures.values()
     assert (outcome.departure.layer, outcome.departure.ops) == (0, ("GATE_UP",))
 
 

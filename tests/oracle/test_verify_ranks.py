@@ -5,22 +5,21 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch_faults import damage_output
 from typer.testing import CliRunner
 
 from legato.backends.kernel_options import KernelOptions
 from legato.backends.ranks.group import mirrored
 from legato.backends.select import choose_backend
-from legato.backends.torch_backend import TorchBackend
 from legato.checkpoint.checkpoint import open_checkpoint
-from legato.checkpoint.spec import Split
 from legato.cli.main import app
 from legato.jit.header import decode_header
+from legato.model.spec import Split
 from legato.oracle import head_start
 from legato.oracle.coverage import stress_variants
 from legato.oracle.report import Status
 from legato.oracle.subject import Subject
 from legato.oracle.verify import verify
-from legato.plan.abi import Op
 from legato.plan.formats import Format
 from legato.plan.planner import plan
 from legato.plan.program import Machine
@@ -35,15 +34,10 @@ def _in_threads(device, split):
 def verify_damaged(tiny_model, monkeypatch):
     """With `damage` called on what one op has just written on one rank."""
     monkeypatch.setattr("legato.oracle.verify.place_ranks", _in_threads)
-    bind = TorchBackend._bind
 
     def run(name, place, damage, **options):
-        def damaged_bind(self, task):
-            action = bind(self, task)
-            is_there = (self.group.rank, task.layer, task.op) == place
-            return (lambda step: damage(action(step))) if is_there else action
-
-        monkeypatch.setattr(TorchBackend, "_bind", damaged_bind)
+        rank, layer, label = place
+        damage_output(monkeypatch, layer, label, damage, rank)
         options |= {"steps": 2, "positions": [4], "fail_fast": True}
         return verify(tiny_model(name), device="cpu", tensor_parallel_size=4, **options)
 
@@ -53,11 +47,11 @@ def verify_damaged(tiny_model, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "by_experts", "place", "ops"),
     [
-        ("qwen3", False, (3, 1, Op.QKV), ("QKV",)),
-        ("qwen3", False, (2, 1, Op.OUT), ("OUT", "SUM_OUT")),
-        ("qwen3", False, (1, 3, Op.HEAD), ("HEAD",)),
-        ("mixtral", False, (3, 1, Op.SUM_DOWN), ("EXPERT_DOWN", "SUM_DOWN")),
-        ("olmoe", True, (1, 1, Op.SUM_DOWN), ("EXPERT_DOWN", "SUM_DOWN")),
+        ("qwen3", False, (3, 1, "QKV"), ("QKV",)),
+        ("qwen3", False, (2, 1, "OUT"), ("OUT", "SUM_OUT")),
+        ("qwen3", False, (1, 3, "HEAD"), ("HEAD",)),
+        ("mixtral", False, (3, 1, "SUM_DOWN"), ("EXPERT_DOWN", "SUM_DOWN")),
+        ("olmoe", True, (1, 1, "SUM_DOWN"), ("EXPERT_DOWN", "SUM_DOWN")),
     ],
 )
 def test_a_departure_on_one_rank_names_its_op(name, by_experts, place, ops, verify_damaged):
@@ -67,18 +61,19 @@ def test_a_departure_on_one_rank_names_its_op(name, by_experts, place, ops, veri
 
 
 def test_a_rank_that_drifts_within_tolerance_fails(verify_damaged):
-    report = verify_damaged("qwen3", (2, 2, Op.SUM_DOWN), _nudge)
+    report = verify_damaged("qwen3", (2, 2, "SUM_DOWN"), _nudge)
     assert list(report.failures) == ["ranks agree"]
     assert "of rank 2 differs" in report.failures["ranks agree"].detail
 
 
-def _nudge(stream):
-    stream.view(torch.int16)[0] ^= 1
-    return stream
+def _nudge(update):
+    """The last bit of a few values: one alone could be lost when the stream is rounded."""
+    update.view(torch.int16)[0, :16] ^= 1
+    return update
 
 
 def test_a_rank_that_raises_fails_its_row(verify_damaged):
-    report = verify_damaged("qwen3", (1, 0, Op.QKV), lambda out: 1 / 0)
+    report = verify_damaged("qwen3", (1, 0, "QKV"), lambda out: 1 / 0)
     (outcome,) = report.failures.values()
     assert outcome.detail.startswith("rank 1 failed: ZeroDivisionError")
     assert report.checks["top-1"].status is Status.NOT_RUN
@@ -86,7 +81,7 @@ def test_a_rank_that_raises_fails_its_row(verify_damaged):
 
 @mirrored
 def _written_slots(backend):
-    return backend.group.collect(int(backend.kv.data[0][0, :, 0, 0].isfinite().sum()))
+    return backend.group.collect(int(backend.kv.parts[0][0, :, 0, 0].isfinite().sum()))
 
 
 def test_every_ranks_kv_is_poisoned_and_branched(tiny_model):

@@ -2,7 +2,22 @@
 
 from dataclasses import replace
 
-from legato.plan.abi import NONE, PROJECTIONS, SLOT_BYTES, Op
+from legato.plan.abi import NONE, SLOT_BYTES, Task
+
+
+def labelled_queues(program):
+    """Their tasks also know the `op` and `layer` of their stage."""
+
+    class Labelled(Task):
+        op = property(lambda task: program.stages[task.stage].label)
+        layer = property(lambda task: program.stages[task.stage].node.layer)
+        place = property(lambda task: (task.op, task.layer))
+
+    return [[Labelled(*task) for task in queue] for queue in program.queues]
+
+
+def is_gemv(task):
+    return task.weights != NONE and task.op != "EMBED"
 
 
 class Mutant:
@@ -10,7 +25,7 @@ class Mutant:
 
     def __init__(self, program, rng=None):
         self.base, self.rng = program, rng
-        self.queues = [list(queue) for queue in program.queues]
+        self.queues = labelled_queues(program)
         self.suspects = []  # the workers to starve, if not those whose queues changed
 
     @property
@@ -40,7 +55,7 @@ class Mutant:
     def insert(self, queue, task):
         """At the place where its stage runs."""
         queue.append(task)
-        queue.sort(key=lambda task: (task.layer, task.op))
+        queue.sort(key=lambda task: task.stage)
 
     def resize(self, **fields):
         self.base = replace(self.base, shared=replace(self.base.shared, **fields))
@@ -109,11 +124,12 @@ def shifted_range(mutant):
 
 def idle_poller(mutant):
     """A first-layer task with no rows, which nobody waits for, on a worker that is least busy after it."""
-    queue, i = mutant.pick(lambda task: task.op in (Op.QKV, Op.OUT, Op.GATE_UP, Op.ROUTER) and not task.layer)
-    op = queue[i].op
+    queue, i = mutant.pick(lambda task: task.op in ("QKV", "OUT", "GATE_UP", "ROUTER") and not task.layer)
+    stage = queue[i].stage
+    again = next(task.stage for own in mutant.queues for task in own if task.place == (queue[i].op, 1))
 
     def projections_before_its_next(other):
-        return sum((0, op) <= (task.layer, task.op) < (1, op) for task in other if task.op in PROJECTIONS)
+        return sum(stage <= task.stage < again for task in other if is_gemv(task))
 
     other = mutant.rng.choice(sorted(mutant.queues, key=projections_before_its_next)[:3])
     mutant.insert(other, queue[i]._replace(count=0, signal=NONE))
@@ -121,11 +137,11 @@ def idle_poller(mutant):
 
 def wrong_weights(mutant):
     field = mutant.rng.choice(["weights", "gain", "bias", "columns"])
-    mutant.nudge(field, [-32, 32], lambda task: task.op in PROJECTIONS)
+    mutant.nudge(field, [-32, 32], is_gemv)
 
 
 def wrong_window(mutant):
-    mutant.nudge("window", [1, 200], lambda task: task.op in (Op.ATTEND, Op.MERGE))
+    mutant.nudge("window", [1, 200], lambda task: task.op in ("ATTEND", "MERGE"))
 
 
 def small_ring(mutant):
@@ -162,7 +178,7 @@ def dropped_signal(mutant):
 
 def early_signal(mutant):
     """The task before gives the signal instead, or as well."""
-    queue, i = mutant.pick(lambda task: signals(task) and task.op is not Op.EMBED)
+    queue, i = mutant.pick(lambda task: signals(task) and task.op != "EMBED")
     if not signals(queue[i - 1]) and mutant.rng.random() < 0.5:
         recount(mutant, queue[i].signal, 1)
         queue[i - 1] = queue[i - 1]._replace(signal=queue[i].signal)
@@ -193,33 +209,33 @@ def wrong_pitch(mutant):
     queue, i = mutant.pick(lambda task: task.pitch)
     task = queue[i] = queue[i]._replace(pitch=queue[i].pitch + mutant.rng.choice([-8, 8, 32]))
     if mutant.rng.random() < 0.5:
-        mutant.edit_all(lambda other: other[:2] == task[:2], pitch=task.pitch)
+        mutant.edit_all(lambda other: other.place == task.place, pitch=task.pitch)
 
 
 def renumber_turns(mutant, op, layer):
-    tasks = mutant.find(lambda task: task[:2] == (op, layer))
+    tasks = mutant.find(lambda task: task.place == (op, layer))
     for turn, (queue, i) in enumerate(tasks):
         queue[i] = queue[i]._replace(first=turn, count=len(tasks))
 
 
 def missing_route(mutant):
-    queue, i = mutant.pick(lambda task: task.op is Op.ROUTE)
-    renumber_turns(mutant, *queue.pop(i)[:2])
+    queue, i = mutant.pick(lambda task: task.op == "ROUTE")
+    renumber_turns(mutant, *queue.pop(i).place)
 
 
 def misplaced_route(mutant):
-    queue, i = mutant.pick(lambda task: task.op is Op.ROUTE)
+    queue, i = mutant.pick(lambda task: task.op == "ROUTE")
     queue.insert(i + mutant.rng.choice([-2, -1, 1, 2]), queue.pop(i))
 
 
 def wrong_turn(mutant):
     field = mutant.rng.choice(["first", "count"])
-    mutant.nudge(field, [-1, 1], lambda task: task.op in (Op.ROUTE, Op.EXPERT_GATE_UP))
+    mutant.nudge(field, [-1, 1], lambda task: task.op in ("ROUTE", "EXPERT_GATE_UP"))
 
 
 def fewer_shares(mutant):
     """A worker leaves the experts' gates to the others."""
-    queue, i = mutant.pick(lambda task: task.op is Op.EXPERT_GATE_UP)
+    queue, i = mutant.pick(lambda task: task.op == "EXPERT_GATE_UP")
     task = queue.pop(i)
     renumber_turns(mutant, task.op, task.layer)
     if signals(task):
@@ -228,7 +244,7 @@ def fewer_shares(mutant):
 
 def seals(task):
     """It has no HEAD before it, so it awaits a counter itself."""
-    return task.op is Op.SAMPLE and not task.count
+    return task.op == "SAMPLE" and not task.count
 
 
 def early_seal(mutant):

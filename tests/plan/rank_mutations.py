@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from legato.plan.abi import NONE, SUM_AFTER, SUMS, Op
+from legato.model.graph import Epilogue
+from legato.plan.abi import NONE
 
 
 def exchanges(task):
@@ -10,7 +11,7 @@ def exchanges(task):
 
 
 def is_sum(task):
-    return task.op in SUMS
+    return task.op.startswith("SUM_")
 
 
 def move_exchange(mutant, old, new):
@@ -19,17 +20,17 @@ def move_exchange(mutant, old, new):
 
 def retag_terms(mutant, total, tag):
     """For all of the stage of the sum `total`, and all who post to it."""
-    mutant.edit_all(lambda task: task[:2] == total[:2], source_tag=tag)
-    mutant.edit_all(lambda task: (SUM_AFTER.get(task.op), task.layer) == total[:2], target_tag=tag)
+    mutant.edit_all(lambda task: task.place == total.place, source_tag=tag)
+    mutant.edit_all(lambda task: task.stage == total.stage - 1, target_tag=tag)
 
 
 def one_terms_mailbox(mutant):
     """Every sum has its own tag, so only the order of the ranks is at stake."""
     tags, boxes = mutant.base.tags_per_step, mutant.base.exchanges
     mutant.base = replace(mutant.base, tags_per_step=2 * tags)
-    for total in {queue[i] for queue, i in mutant.find(lambda task: task.op is Op.SUM_OUT)}:
+    for total in {queue[i] for queue, i in mutant.find(lambda task: task.op == "SUM_OUT")}:
         retag_terms(mutant, total, tags + total.source_tag)
-    move_exchange(mutant, boxes["mixer terms"].offset, boxes["mlp terms"].offset)
+    move_exchange(mutant, boxes["terms 1"].offset, boxes["terms 0"].offset)
 
 
 def wrong_exchange(mutant):
@@ -82,13 +83,14 @@ def moved_sum(mutant):
 def traded_sums(mutant):
     """Two workers add up each other's rows."""
     queue, i = mutant.pick(is_sum)
-    other, j = mutant.pick(lambda task: task[:2] == queue[i][:2] and task != queue[i])
+    other, j = mutant.pick(lambda task: task.place == queue[i].place and task != queue[i])
     queue[i], other[j] = other[j], queue[i]
 
 
 def wrong_sum(mutant):
     queue, i = mutant.pick(is_sum)
-    queue[i] = queue[i]._replace(op=mutant.rng.choice(sorted(SUMS - {queue[i].op})))
+    starts = queue[i].epilogue == Epilogue.START
+    queue[i] = queue[i]._replace(epilogue=Epilogue.RESIDUAL if starts else Epilogue.START)
 
 
 def share_between_layers(mutant, kind):
@@ -99,10 +101,12 @@ def share_between_layers(mutant, kind):
 
 def shared_expert_mailboxes(mutant):
     """As if every rank had work under every routing. Those whom no later QKV holds up are suspect."""
-    for kind in mutant.rng.sample(["mixed", "scores", "chosen"], mutant.rng.randint(1, 3)):
+    for kind in mutant.rng.sample(["out", "router", "expert_gate_up"], mutant.rng.randint(1, 3)):
         share_between_layers(mutant, kind)
     mutant.suspects = [
-        worker for worker, queue in enumerate(mutant.queues) if all(task[:2] != (Op.QKV, 1) for task in queue)
+        worker
+        for worker, queue in enumerate(mutant.queues)
+        if all(task.place != ("QKV", 1) for task in queue)
     ]
 
 

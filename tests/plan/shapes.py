@@ -6,8 +6,7 @@ from pathlib import Path
 
 from hypothesis import strategies as st
 
-from legato.checkpoint.spec import AttentionSpec, ExpertsSpec, LayerSpec, MlpSpec, ModelSpec, RopeSpec, Split
-from legato.checkpoint.split import dividing_sizes, share_spec
+from legato.model.spec import AttentionSpec, ExpertsSpec, MlpSpec, ModelSpec, RopeSpec, Split
 from legato.plan.abi import WIDTHS
 from legato.plan.limits import kernel_refusal, widest
 from legato.plan.planner import plan_unchecked
@@ -52,10 +51,10 @@ def shape(
     dense = MlpSpec(width, extras)
     sparse = ExpertsSpec(*experts, renormalize=True) if experts else dense
     layers = tuple(
-        LayerSpec(replace(mixer, window=window), dense if index in dense_layers else sparse)
+        (replace(mixer, window=window), dense if index in dense_layers else sparse)
         for index, window in enumerate(windows)
     )
-    return share_spec(ModelSpec(hidden, vocab, layers, 1e-5, 32768, extras), split)
+    return ModelSpec(hidden, vocab, layers, 1e-5, 32768, extras).shard(split)
 
 
 def benchmark_shape(name, split=WHOLE):
@@ -91,22 +90,22 @@ shapes = st.builds(
     whole_norm=st.booleans(),
     experts=st.none() | _experts.map(lambda drawn: (max(drawn[:2]), *drawn[1:])),
     dense_layers=st.sets(st.integers(0, 2), max_size=1),
-).filter(lambda spec: spec.layers[0].mixer.heads <= 128 and not kernel_refusal(spec))
+).filter(lambda spec: spec.layers[0][0].heads <= 128 and not kernel_refusal(spec))
 
 
 @st.composite
 def shares(draw):
     """Of 1 to 16 ranks."""
     spec = draw(shapes)
-    ranks = draw(st.sampled_from(dividing_sizes(spec)))
-    return share_spec(spec, Split(ranks, bool(spec.experts) and draw(st.booleans())))
+    ranks = draw(st.sampled_from(spec.dividing_sizes()))
+    return spec.shard(Split(ranks, bool(spec.experts) and draw(st.booleans())))
 
 
 @st.composite
 def shares_of_experts(draw):
     """Few of `shares` have expert parallelism, so it has a strategy of its own."""
-    spec = draw(shapes.filter(lambda spec: spec.experts and len(dividing_sizes(spec)) > 1))
-    return share_spec(spec, Split(draw(st.sampled_from(dividing_sizes(spec)[1:])), by_experts=True))
+    spec = draw(shapes.filter(lambda spec: spec.experts and len(spec.dividing_sizes()) > 1))
+    return spec.shard(Split(draw(st.sampled_from(spec.dividing_sizes()[1:])), by_experts=True))
 
 
 @st.composite

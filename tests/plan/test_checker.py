@@ -12,10 +12,10 @@ from plan.refusals import assert_refused, stage
 from plan.shapes import BUILDS, benchmark_shape, programs, shape, shares, shares_of_experts
 
 from legato.errors import KernelError
-from legato.plan import planner
-from legato.plan.abi import MAX_TAG, NONE, PLACE_BITS, SPAN_POSITIONS, Op, Task
+from legato.plan.abi import MAX_TAG, NONE, PLACE_BITS, SPAN_POSITIONS, Task
 from legato.plan.check.checker import check
 from legato.plan.check.regimes import Regimes
+from legato.plan.ops import attention, sample
 from legato.plan.planner import plan, plan_unchecked
 from legato.plan.program import Machine, Program
 
@@ -43,8 +43,8 @@ def test_layers_of_different_widths_are_accepted():
 
 
 def test_plan_checks_what_it_builds(monkeypatch):
-    monkeypatch.setattr(planner, "MESSAGE_WORDS", 2)
-    with pytest.raises(KernelError, match=r"unsafe program: SAMPLE .* `messages` .* outside"):
+    monkeypatch.setattr(sample, "MESSAGE_WORDS", 2)
+    with pytest.raises(KernelError, match=r"unsafe program: SAMPLE .* has `messages` outside"):
         plan(shape(), Machine(4))
 
 
@@ -106,38 +106,38 @@ def drafts():
 
 
 def test_a_deadlock_names_its_cycle(mutant):
-    queue, i = mutant.find(stage(Op.DOWN, 0))[0]
+    queue, i = mutant.find(stage("DOWN", 0))[0]
     queue.insert(1, queue.pop(i))
     assert_refused(
         mutant.program,
-        r"deadlock: .*DOWN of layer 0 \[0:1\] on SM 0 waits for `gated` of layer 0 from GATE_UP .*; "
+        r"deadlock: .*DOWN of layer 0 \[0:1\] on SM 0 waits for `layers.0.gate_up` from GATE_UP .*; "
         r".*which is queued behind DOWN of layer 0",
     )
 
 
 def test_an_idle_poller_names_the_task_that_overtakes_it(mutant):
-    queue, i = mutant.find(stage(Op.GATE_UP, 0))[0]
+    queue, i = mutant.find(stage("GATE_UP", 0))[0]
     mutant.queues[-1].insert(-1, queue[i]._replace(count=0))
     assert_refused(
         mutant.program,
-        r"OUT of layer 1 .* may overwrite `mixed` of layer 0 while GATE_UP of layer 0 on SM 39 waits for it",
+        r"OUT of layer 1 .* may overwrite `layers.0.out` while GATE_UP of layer 0 on SM 39 waits for it",
     )
 
 
 def test_a_post_may_not_overwrite_what_its_own_stage_still_reads(mutant):
     offsets = {name: box.offset for name, box in mutant.base.mailboxes.items()}
-    mutant.edit_all(stage(Op.DOWN, 1), target=offsets["gated"])
-    mutant.edit_all(stage(Op.HEAD, 2), source=offsets["gated"])
+    mutant.edit_all(stage("DOWN", 1), target=offsets["gate_up"])
+    mutant.edit_all(stage("HEAD", 2), source=offsets["gate_up"])
     assert_refused(
-        mutant.program, r"DOWN of layer 1 .* may overwrite `gated` of layer 1 while DOWN of layer 1"
+        mutant.program, r"DOWN of layer 1 .* may overwrite `layers.1.gate_up` while DOWN of layer 1"
     )
 
 
 def test_a_mailbox_may_be_shared_once_its_readers_are_done(mutant):
     """The proof follows the waits, and not the planner's habits."""
     offsets = {name: box.offset for name, box in mutant.base.mailboxes.items()}
-    mutant.edit_all(stage(Op.DOWN, 1), target=offsets["mixed"])
-    mutant.edit_all(stage(Op.HEAD, 2), source=offsets["mixed"])
+    mutant.edit_all(stage("DOWN", 1), target=offsets["residual 1"])
+    mutant.edit_all(stage("HEAD", 2), source=offsets["residual 1"])
     assert check(mutant.program).posts == check(mutant.base).posts
 
 
@@ -149,7 +149,7 @@ def test_a_second_vote_is_refused(mutant):
 
 
 def test_residual_rows_cannot_move(mutant):
-    queue, i = mutant.find(stage(Op.OUT, 1))[0]
+    queue, i = mutant.find(stage("OUT", 1))[0]
     mutant.queues[-1].insert(-1, queue.pop(i))
     assert_refused(
         mutant.program, r"OUT of layer 1 \[0:1\] on SM 39 needs the residual rows that EMBED .* SM 0"
@@ -160,24 +160,27 @@ def test_residual_rows_cannot_move(mutant):
     ("op", "fields", "message"),
     [
         (
-            Op.OUT,
+            "OUT",
             {"source_tag": 1},
-            r"`attended` of layer 1 .* tag 2 .*, but OUT of layer 1 .* SM 0 .* tag 1",
+            r"`layers.1.attend` .* tag 2 .*, but OUT of layer 1 .* SM 0 .* tag 1",
         ),
-        (Op.QKV, {"weights": 0}, r"QKV of layer 1 \[0:1\] on SM \d+ has weights 0, not \d+"),
+        ("QKV", {"weights": 0}, r"QKV of layer 1 \[0:1\] on SM \d+ has weights 0, not \d+"),
         (
-            Op.QKV,
+            "QKV",
             {"count": 2},
             r"QKV of layer 1 \[0:2\] on SM \d+ and QKV of layer 1 \[1:2\] .* both do block 1",
         ),
-        (Op.QKV, {"first": -1}, r"QKV of layer 1 \[-1:0\] on SM \d+ reaches outside the 24 blocks"),
-        (Op.MERGE, {"count": 0}, "no task does head 0 of MERGE of layer 1"),
-        (Op.DOWN, {"layer": 2}, r"DOWN of layer 2 \[0:1\] on SM 0 is no part of this model"),
-        (Op.DOWN, {"op": len(Op)}, f"the kernel has no op {len(Op)}"),
-        (Op.DOWN, {"weights": 2**31}, "does not fit 32 bits"),
-        (Op.DOWN, {"tiles_low": 64}, r"DOWN of layer 1 \[0:1\] on SM 0 sets tiles_low"),
-        (Op.DOWN, {"tiles_high": 1}, "sets tiles_high"),
-        (Op.ATTEND, {"packed": 1}, "sets packed, which only its launcher may"),
+        ("QKV", {"first": -1}, r"QKV of layer 1 \[-1:0\] on SM \d+ reaches outside the 24 blocks"),
+        ("MERGE", {"count": 0}, "no task does head 0 of MERGE of layer 1"),
+        ("DOWN", {"stage": 99}, "the program has no stage 99"),
+        ("DOWN", {"kind": 99}, "the program has no op 99"),
+        ("DOWN", {"kind": 0}, r"DOWN of layer 1 \[0:1\] on SM 0 has kind 0, not 1"),
+        ("DOWN", {"epilogue": 0}, "has epilogue 0, not 5"),
+        ("ATTEND", {"state": 0}, "has state 0, not 1"),
+        ("DOWN", {"weights": 2**31}, "does not fit 32 bits"),
+        ("DOWN", {"tiles_low": 64}, r"DOWN of layer 1 \[0:1\] on SM 0 sets tiles_low"),
+        ("DOWN", {"tiles_high": 1}, "sets tiles_high"),
+        ("ATTEND", {"packed": 1}, "sets packed, which only its launcher may"),
     ],
 )
 def test_a_wrong_field_is_named(mutant, op, fields, message):
@@ -194,10 +197,8 @@ def test_a_wrong_field_is_named(mutant, op, fields, message):
         ({"width": 4}, r"width is one of \(1, 8, 16\), not 4"),
         ({"machine": Machine(40, tiles_in_flight=0)}, "no tile may be in flight"),
         ({"speculative": True}, "width 1 has none"),
-        ({"splits": 33}, "from 1 to 32 splits"),
         ({"machine": Machine(41)}, "among 41 SMs"),
         ({"machine": Machine(40, shared_bytes=100_000)}, r"needs \d+ bytes of shared memory, and has 100000"),
-        ({"spec": shape(head_dim=80)}, "head_dim of 64 or 128"),
     ],
 )
 def test_a_wrong_constant_is_named(mutant, fields, message):
@@ -207,22 +208,26 @@ def test_a_wrong_constant_is_named(mutant, fields, message):
 @pytest.mark.parametrize(
     ("op", "fields", "message"),
     [
-        (Op.OUT, {"signal": NONE}, r"no signal covers what OUT of layer 1 \[0:1\] on SM 0 writes of `mixed`"),
         (
-            Op.OUT,
-            {"signal": 0},
-            r"OUT of layer 1 .* signals word 0, but .* counts `mixed` of layer 1 at word",
+            "OUT",
+            {"signal": NONE},
+            r"no signal covers what OUT of layer 1 \[0:1\] on SM 0 writes of `layers.1.out`",
         ),
-        (Op.QKV, {"signal": 0}, r"QKV of layer 1 .* signals, and writes no value that has a counter"),
-        (Op.ROUTER, {"arrivals": 3}, r"ROUTER .* waits for 3 signals .* but `mixed` of layer 1 has 4"),
-        (Op.QKV, {"pitch": 8}, r"`qkv` of layer 1 at word \d+ with tag 2 and pitch 192, but .* pitch 8"),
         (
-            Op.EXPERT_GATE_UP,
+            "OUT",
+            {"signal": 0},
+            r"OUT of layer 1 .* signals word 0, but .* counts `layers.1.out` at word",
+        ),
+        ("QKV", {"signal": 0}, r"QKV of layer 1 .* signals, and writes no value that has a counter"),
+        ("ROUTER", {"arrivals": 3}, r"ROUTER .* waits for 3 signals .* but `layers.1.out` has 4"),
+        ("QKV", {"pitch": 8}, r"`layers.1.qkv` at word \d+ with tag 2 and pitch 192, but .* pitch 8"),
+        (
+            "EXPERT_GATE_UP",
             {"count": 15},
             r"EXPERT_GATE_UP of layer 1 .* counts 15 shares, and there are 16",
         ),
-        (Op.EXPERT_GATE_UP, {"first": 1}, "no task does turn 0 of EXPERT_GATE_UP of layer 1"),
-        (Op.MERGE, {"count": 0}, "no task does head 0 of MERGE of layer 1"),
+        ("EXPERT_GATE_UP", {"first": 1}, "no task does turn 0 of EXPERT_GATE_UP of layer 1"),
+        ("MERGE", {"count": 0}, "no task does head 0 of MERGE of layer 1"),
     ],
 )
 def test_a_wrong_field_of_a_batch_is_named(batch, op, fields, message):
@@ -232,39 +237,37 @@ def test_a_wrong_field_of_a_batch_is_named(batch, op, fields, message):
 
 
 def test_a_signal_covers_only_what_its_worker_wrote_before(batch):
-    queue, i = next((q, i) for q, i in batch.find(stage(Op.MERGE, 1)) if q[i - 1].op is Op.ATTEND)
+    queue, i = next((q, i) for q, i in batch.find(stage("MERGE", 1)) if q[i - 1].op == "ATTEND")
     queue[i - 1 : i + 1] = queue[i - 1]._replace(signal=queue[i].signal), queue[i]._replace(signal=NONE)
-    assert_refused(batch.program, r"no signal covers what MERGE of layer 1 .* writes of `attended`")
+    assert_refused(batch.program, r"no signal covers what MERGE of layer 1 .* writes of `layers.1.attend`")
 
 
 def test_layers_cannot_share_a_counter(batch):
-    batch.redirect(*(batch.base.mailboxes[f"layers.{layer}.attended.counter"].offset for layer in (1, 0)))
-    assert_refused(
-        batch.program, "the counter of `attended` of layer 0 and the counter of `attended` of layer 1"
-    )
+    batch.redirect(*(batch.base.mailboxes[f"layers.{layer}.attend.counter"].offset for layer in (1, 0)))
+    assert_refused(batch.program, "the counter of `layers.0.attend` and the counter of `layers.1.attend`")
 
 
 def test_a_mailbox_must_hold_every_row(batch):
     boxes = batch.base.mailboxes
-    batch.redirect(boxes["scores"].offset, boxes["qkv"].offset + boxes["qkv"].words - 16)
-    assert_refused(batch.program, r"have `qkv` of layer 0 and `scores` of layer 0 both at word")
+    batch.redirect(boxes["router"].offset, boxes["qkv"].offset + boxes["qkv"].words - 16)
+    assert_refused(batch.program, r"have `layers.0.qkv` and `layers.0.router` both at word")
 
 
 def test_an_expert_task_needs_the_routing_of_its_layer(batch):
-    queue, i = batch.find(stage(Op.ROUTE, 1))[0]
-    renumber_turns(batch, *queue.pop(i)[:2])
+    queue, i = batch.find(stage("ROUTE", 1))[0]
+    renumber_turns(batch, *queue.pop(i).place)
     assert_refused(batch.program, r"EXPERT_\w+ of layer 1 .* needs the routing .* that of ROUTE of layer 0")
 
 
 def test_a_routing_that_no_tile_follows_is_refused(batch):
-    queue, i = batch.find(stage(Op.ROUTE, 0))[0]
+    queue, i = batch.find(stage("ROUTE", 0))[0]
     batch.insert(batch.queues[-1], queue[i])
-    renumber_turns(batch, Op.ROUTE, 0)
+    renumber_turns(batch, "ROUTE", 0)
     assert_refused(batch.program, r"no expert task follows ROUTE of layer 0 .* on SM 39")
 
 
 def test_a_share_that_some_routing_leaves_empty_is_refused(batch):
-    for op in (Op.ROUTE, Op.EXPERT_GATE_UP):
+    for op in ("ROUTE", "EXPERT_GATE_UP"):
         queue, i = batch.find(stage(op, 0))[0]
         batch.insert(batch.queues[-1], task := queue[i])
         renumber_turns(batch, op, 0)
@@ -273,7 +276,7 @@ def test_a_share_that_some_routing_leaves_empty_is_refused(batch):
 
 
 def test_sample_must_have_its_own_workers_logits(mutant):
-    head, other = mutant.find(stage(Op.HEAD, 2))[0][0], mutant.queues[-1]
+    head, other = mutant.find(stage("HEAD", 2))[0][0], mutant.queues[-1]
     head[-1], other[-1] = other[-1], head[-1]
     assert_refused(mutant.program, r"SAMPLE of layer 2 .* does not have the blocks of that SM's one HEAD")
 
@@ -300,10 +303,10 @@ def test_any_counter_after_the_last_attend_hands_its_kv_over_but_tagged_words_do
         drafts.edit_all(seals, counter=queue[i].counter, arrivals=queue[i].arrivals)
         return drafts.program
 
-    for op in (Op.OUT, Op.GATE_UP, Op.DOWN):
+    for op in ("OUT", "GATE_UP", "DOWN"):
         assert check(sealed_like(op)).tasks == drafts.base.queue_starts()[-1]
     assert_refused(
-        sealed_like(Op.QKV), r"no chain of counters shows SAMPLE .* the KV that ATTEND of layer 1 .* appends"
+        sealed_like("QKV"), r"no chain of counters shows SAMPLE .* the KV that ATTEND of layer 1 .* appends"
     )
 
 
@@ -320,9 +323,13 @@ def test_speculation_needs_shared_memory_for_its_heads(drafts):
         (5, "needs 20 rows of an mma, and has 16"),
     ],
 )
-def test_a_bundle_that_attention_cannot_take_is_refused(drafts, monkeypatch, rows, message):
-    monkeypatch.setattr(Program, "bundle_rows", rows)
-    assert_refused(drafts.program, message)
+def test_a_bundle_that_attention_cannot_take_is_refused(drafts, rows, message):
+    assert_refused(replace(drafts.program, bundle_rows=rows), message)
+
+
+def test_more_splits_than_merge_can_join_are_refused(mutant, monkeypatch):
+    monkeypatch.setattr(attention, "MAX_SPLITS", 16)
+    assert_refused(mutant.program, "from 1 to 16 splits, not 32")
 
 
 def test_more_sms_than_sample_can_hear_are_refused():
@@ -335,7 +342,7 @@ def test_a_launch_long_enough_to_wrap_a_tag_is_refused(mutant, monkeypatch):
 
 
 def test_a_queue_too_long_to_name_a_stall_is_refused(mutant):
-    mutant.queues[0][:0] = [Task(Op.EMBED)] * (1 << PLACE_BITS)
+    mutant.queues[0][:0] = [Task(0, 0)] * (1 << PLACE_BITS)
     assert_refused(mutant.program, r"SM 0 has \d+ tasks")
 
 

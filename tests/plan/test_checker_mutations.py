@@ -18,8 +18,8 @@ from plan.shapes import shape
 from plan.simulation.faults import MisbehavedError
 from plan.simulation.launch import simulate
 
-from legato.checkpoint.spec import Split
 from legato.errors import KernelError
+from legato.model.spec import Split
 from legato.plan.check.checker import check
 from legato.plan.planner import plan
 from legato.plan.program import Machine

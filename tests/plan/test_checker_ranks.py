@@ -10,11 +10,12 @@ from plan.rank_mutations import move_exchange, one_terms_mailbox, retag_terms, s
 from plan.refusals import assert_refused, stage
 from plan.shapes import BUILDS, benchmark_shape, shape
 
-from legato.checkpoint.spec import Split
 from legato.errors import KernelError
-from legato.plan import planner
-from legato.plan.abi import NONE, Op
+from legato.model.spec import Split
+from legato.plan.abi import NONE
 from legato.plan.check.checker import check
+from legato.plan.layout import WeightLayout
+from legato.plan.ops.route import Route
 from legato.plan.planner import plan, plan_unchecked
 from legato.plan.program import Machine, Program
 
@@ -48,9 +49,9 @@ def test_a_narrow_model_is_accepted_where_most_sms_idle(by_experts, width, specu
 
 
 def test_plan_checks_a_split_model_too(monkeypatch):
-    monkeypatch.setattr(planner, "_READ_FOR_EXPERTS", ())
+    monkeypatch.setattr(Route, "may_go_unawaited", False)
     with pytest.raises(
-        KernelError, match=r"ROUTER of layer 1 .* may overwrite `scores` of layer 0 while ROUTE"
+        KernelError, match=r"ROUTER of layer 1 .* may overwrite `layers.0.router` while ROUTE"
     ):
         plan(shape(**TINY, experts=(4, 1, 128), split=Split(2, by_experts=True)), Machine(31))
 
@@ -70,23 +71,27 @@ def test_one_mailbox_cannot_serve_both_sums(mutant):
     one_terms_mailbox(mutant)
     assert_refused(
         mutant.program,
-        r"may overwrite `\w+ terms` of layer 0 while SUM_\w+ .* of another rank waits for it",
+        r"may overwrite `[\w.]+ terms` while SUM_\w+ .* of another rank waits for it",
     )
 
 
 @pytest.mark.parametrize(
     ("op", "fields", "message"),
     [
-        (Op.OUT, {"exchange": 0}, r"`mixer terms` of layer 1 at inbox word \d+ .* has it at inbox word 0"),
-        (Op.OUT, {"target_tag": 1}, r"`mixer terms` of layer 1 .* with tag 2 .* with tag 1"),
-        (Op.OUT, {"signal": 0}, r"OUT of layer 1 .* signals, and writes no value that has a counter"),
-        (Op.DOWN, {"pitch": 40}, r"`mlp terms` of layer 1 .* pitch 32, but DOWN .* pitch 40"),
-        (Op.SUM_OUT, {"source_tag": 1}, r"SUM_OUT of layer 1 .* `mixer terms` of layer 1 .* with tag 1"),
-        (Op.SUM_OUT, {"count": 0}, "no task does block 0 of SUM_OUT of layer 1"),
-        (Op.SUM_DOWN, {"signal": NONE}, r"no signal covers what SUM_DOWN of layer 1 .* writes of `stream`"),
-        (Op.SUM_DOWN, {"op": Op.SUM_EMBED}, r"SUM_EMBED of layer 1 .* is no part of this model"),
-        (Op.QKV, {"exchange": NONE}, r"`queries and keys` of layer 1 .* inbox word -1"),
-        (Op.ATTEND, {"exchange": 0}, r"`queries and keys` of layer 1 .* inbox word 0"),
+        ("OUT", {"exchange": 0}, r"`layers.1.out terms` at inbox word \d+ .* has it at inbox word 0"),
+        ("OUT", {"target_tag": 1}, r"`layers.1.out terms` .* with tag 2 .* with tag 1"),
+        ("OUT", {"signal": 0}, r"OUT of layer 1 .* signals, and writes no value that has a counter"),
+        ("DOWN", {"pitch": 40}, r"`layers.1.down terms` .* pitch 32, but DOWN .* pitch 40"),
+        ("SUM_OUT", {"source_tag": 1}, r"SUM_OUT of layer 1 .* `layers.1.out terms` .* with tag 1"),
+        ("SUM_OUT", {"count": 0}, "no task does block 0 of SUM_OUT of layer 1"),
+        (
+            "SUM_DOWN",
+            {"signal": NONE},
+            r"no signal covers what SUM_DOWN of layer 1 .* writes of `layers.1.down`",
+        ),
+        ("SUM_DOWN", {"epilogue": 4}, r"SUM_DOWN of layer 1 .* has epilogue 4, not 5"),
+        ("QKV", {"exchange": NONE}, r"`layers.1.qkv gathered` .* inbox word -1"),
+        ("ATTEND", {"exchange": 0}, r"`layers.1.qkv gathered` .* inbox word 0"),
     ],
 )
 def test_a_wrong_field_is_named(mutant, op, fields, message):
@@ -97,16 +102,16 @@ def test_a_wrong_field_is_named(mutant, op, fields, message):
 
 def test_every_worker_must_look_for_the_summaries_where_they_are(mutant):
     mutant.queues[3][-1] = mutant.queues[3][-1]._replace(exchange=0)
-    assert_refused(mutant.program, r"SAMPLE .* on SM 3 has `summaries` of layer 2 at inbox word 0")
+    assert_refused(mutant.program, r"SAMPLE .* on SM 3 has `summaries` at inbox word 0")
 
 
 @pytest.mark.parametrize(
     ("name", "shift", "message"),
     [
-        ("mixer terms", 2, "`mixer terms` of layer 0 misaligned"),
-        ("mixer terms", -4, r"`queries and keys` of layer 0 and `mixer terms` .* of an inbox's section"),
-        ("mlp terms", -4, r"`embedding terms` of layer 0 outside the \d+ words of an inbox's section"),
-        ("messages", 4, r"`summaries` of layer 2 outside the \d+ words of an inbox's section"),
+        ("terms 1", 2, "`layers.0.out terms` misaligned"),
+        ("terms 1", -4, r"`layers.0.qkv gathered` and `layers.0.out terms` .* of an inbox's section"),
+        ("terms 0", -4, r"`embed terms` outside the \d+ words of an inbox's section"),
+        ("messages", 4, r"`summaries` outside the \d+ words of an inbox's section"),
     ],
 )
 def test_a_misplaced_exchange_is_named(mutant, name, shift, message):
@@ -122,24 +127,24 @@ def test_sections_must_keep_the_inbox_aligned(mutant, monkeypatch):
 
 @pytest.mark.parametrize(
     ("tag", "message"),
-    [(0, "uses tag 0"), (1, "`embedding terms` .* and `mlp terms` .* with one tag"), (4, "uses tag 4")],
+    [(0, "uses tag 0"), (1, "`embed terms` and `layers.0.down terms` .* with one tag"), (4, "uses tag 4")],
 )
 def test_stale_terms_cannot_pass_for_fresh_ones(mutant, tag, message):
-    queue, i = mutant.find(stage(Op.SUM_DOWN, 0))[0]
+    queue, i = mutant.find(stage("SUM_DOWN", 0))[0]
     retag_terms(mutant, queue[i], tag)
     assert_refused(mutant.program, message)
 
 
 def test_a_sum_has_the_rows_of_its_workers_terms(mutant):
-    (queue, i), (other, j) = mutant.find(stage(Op.SUM_OUT, 1))[:2]
+    (queue, i), (other, j) = mutant.find(stage("SUM_OUT", 1))[:2]
     queue[i], other[j] = other[j], queue[i]
     assert_refused(mutant.program, r"SUM_OUT of layer 1 \[1:2\] on SM 0 keep different residual rows")
 
 
 def test_a_sum_cannot_come_before_its_terms(mutant):
-    queue, i = mutant.find(stage(Op.SUM_OUT, 1))[0]
+    queue, i = mutant.find(stage("SUM_OUT", 1))[0]
     queue.insert(i - 1, queue.pop(i))
-    assert_refused(mutant.program, r"deadlock: SUM_OUT .* waits for `mixer terms` of layer 1 from OUT")
+    assert_refused(mutant.program, r"deadlock: SUM_OUT .* waits for `layers.1.out terms` from OUT")
 
 
 @pytest.mark.parametrize(
@@ -152,34 +157,35 @@ def test_a_sum_cannot_come_before_its_terms(mutant):
 )
 def test_a_wrong_count_of_ranks_is_named(split, message):
     program = with_experts(by_experts=True).base
-    assert_refused(replace(program, spec=replace(program.spec, split=split)), message)
+    layout = WeightLayout(replace(program.graph, spec=replace(program.spec, split=split)))
+    assert_refused(replace(program, layout=layout), message)
 
 
 @pytest.mark.parametrize("width", [1, 8])
 def test_layers_may_share_what_only_a_task_with_blocks_reads(width):
     """But not the scores, which ROUTE reads before it knows."""
     mutant = with_experts(by_experts=True, width=width)
-    share_between_layers(mutant, "mixed")
-    share_between_layers(mutant, "chosen")
+    share_between_layers(mutant, "out")
+    share_between_layers(mutant, "expert_gate_up")
     assert check(mutant.program).posts == check(mutant.base).posts
-    share_between_layers(mutant, "scores")
-    assert_refused(mutant.program, r"may overwrite `scores` of layer 0 while ROUTE of layer 0")
+    share_between_layers(mutant, "router")
+    assert_refused(mutant.program, r"may overwrite `layers.0.router` while ROUTE of layer 0")
 
 
 def test_a_wait_that_a_routing_may_skip_hands_no_kv_over():
     def sealed_by_one_share(by_experts):
         """Of a worker whose only counter since ATTEND is the one that the share awaits."""
         mutant = with_experts(by_experts, width=8, speculative=True)
-        busy = [queue for op in (Op.OUT, Op.ROUTER) for queue, _ in mutant.find(stage(op, 1))]
-        shares = mutant.find(stage(Op.EXPERT_GATE_UP, 1))
+        busy = [queue for op in ("OUT", "ROUTER") for queue, _ in mutant.find(stage(op, 1))]
+        shares = mutant.find(stage("EXPERT_GATE_UP", 1))
         kept, at = next((queue, i) for queue, i in shares if queue not in busy)
         for queue, i in shares:
             if queue is not kept:
                 recount(mutant, queue.pop(i).signal, -1)
-                if queue not in busy or queue[i].op is not Op.EXPERT_DOWN:
+                if queue not in busy or queue[i].op != "EXPERT_DOWN":
                     del queue[i - 1]
-        renumber_turns(mutant, Op.ROUTE, 1)
-        renumber_turns(mutant, Op.EXPERT_GATE_UP, 1)
+        renumber_turns(mutant, "ROUTE", 1)
+        renumber_turns(mutant, "EXPERT_GATE_UP", 1)
         mutant.edit_all(seals, counter=kept[at].signal, arrivals=1)
         return mutant.program
 

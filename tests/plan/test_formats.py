@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from plan.shapes import shapes
 
+from legato.model.build import build_graph
 from legato.plan.abi import BLOCK_ROWS, EXTENSION_BYTES, HEADER_BYTES, SLOT_BYTES, TILE_COLUMNS
 from legato.plan.formats import Format
 from legato.plan.layout import WeightLayout
@@ -18,7 +19,7 @@ COPY_ALIGNMENT = 16  # of a bulk copy's source, destination and size
 def test_every_tile_is_aligned_and_fits_its_part_of_a_slot(spec, format):
     room = SLOT_BYTES // 2 if format.is_fp8 else SLOT_BYTES
     assert room % COPY_ALIGNMENT == 0
-    for matrix in WeightLayout(spec).distinct:
+    for matrix in WeightLayout(build_graph(spec)).matrices.values():
         for start, stop in pairwise([*range(0, matrix.columns, TILE_COLUMNS), matrix.columns]):
             size = format.block_bytes(stop) - format.block_bytes(start)
             assert size == format.header_bytes + BLOCK_ROWS * (stop - start) * format.bits // 8

@@ -1,9 +1,11 @@
 """The general proofs, on hand-made actions that today's ops could not express."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from legato.errors import KernelError
-from legato.plan.abi import Op, Task
+from legato.plan.abi import Task
 from legato.plan.check.deadlock import schedule
 from legato.plan.check.effects import ACTIVATIONS, TERMS, Access, Action, Place, Span
 from legato.plan.check.mail import match_mail
@@ -12,11 +14,12 @@ from legato.plan.check.regimes import Regimes
 from legato.plan.check.table import Placed
 
 REGIMES = Regimes([0], splits=2, width=2)
+STAGE = SimpleNamespace(describe=lambda task: "a task")
 ALWAYS, LONG = REGIMES.always, REGIMES.guards[0].merged
 
 
 def access(name, layer, mailbox, start=0, stop=8, regimes=ALWAYS):
-    return Access((name, layer), Place(mailbox, layer + 1, 8, ACTIVATIONS), (Span(start, stop, regimes),))
+    return Access(f"{name} {layer}", Place(mailbox, layer + 1, 8, ACTIVATIONS), (Span(start, stop, regimes),))
 
 
 def data(layer, **span):
@@ -33,14 +36,15 @@ def act(wait=None, post=None, barrier=True):
 
 def prove(*queues):
     actions = [
-        [Action(Placed(Task(Op.OUT), worker), *rest) for rest in queue] for worker, queue in enumerate(queues)
+        [Action(Placed(Task(0, 0), worker, STAGE), *rest) for rest in queue]
+        for worker, queue in enumerate(queues)
     ]
     values = match_mail(actions, REGIMES)
     OrderProof(actions, values).run(schedule(actions, values))
 
 
 def assert_races(*queues):
-    with pytest.raises(KernelError, match="SM 0 may overwrite `data` of layer 0 while"):
+    with pytest.raises(KernelError, match="SM 0 may overwrite `data 0` while"):
         prove(*queues)
 
 
@@ -91,7 +95,7 @@ def test_what_is_borrowed_must_be_posted_whatever_its_rows_regime():
 
 
 def test_a_borrower_does_not_show_that_a_post_has_landed():
-    with pytest.raises(KernelError, match="nobody waits for element 4 of `data`"):
+    with pytest.raises(KernelError, match="nobody waits for element 4 of `data 0`"):
         prove([act(post=data(0))], [act(borrowing(data(0, stop=4), start=4))])
 
 
@@ -123,7 +127,7 @@ def test_a_reply_from_this_rank_does_not_speak_for_the_others():
         return [act(post=first), act(answer, second)], [act(first, relay), act(second)], [act(relay, answer)]
 
     prove(*queues(exchanged(reply())))
-    with pytest.raises(KernelError, match=r"SM 0 may overwrite `data` .* on SM 1 of another rank waits"):
+    with pytest.raises(KernelError, match=r"SM 0 may overwrite `data 0` .* on SM 1 of another rank waits"):
         prove(*queues(reply()))
 
 
@@ -140,9 +144,7 @@ def test_a_mailbox_of_the_inbox_is_not_the_one_of_the_mail_at_the_same_word():
 
 
 def test_waits_and_posts_must_match_for_every_row_and_position():
-    with pytest.raises(
-        KernelError, match="element 0 of `data` of layer 0 in row 0 at position 0, which nobody"
-    ):
+    with pytest.raises(KernelError, match="element 0 of `data 0` in row 0 at position 0, which nobody"):
         prove([act(post=data(0, regimes=LONG))], [act(data(0))])
     but_one = ALWAYS & ~(LONG & REGIMES.of_row(1))
     with pytest.raises(KernelError, match=r"nobody waits for element 0 .* in row 1 at position 256"):

@@ -2,14 +2,15 @@ import subprocess
 import sys
 from collections import Counter
 from dataclasses import replace
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 import pytest
 from hypothesis import given, settings
+from plan.mutations import is_gemv, labelled_queues
 from plan.shapes import programs, shape
 
-from legato.errors import DeviceError, InputError
-from legato.plan.abi import NONE, PROJECTIONS, SLOT_BYTES, SUM_AFTER, SUMS, WIDTHS, Op
+from legato.errors import DeviceError, InputError, KernelError
+from legato.plan.abi import NONE, SLOT_BYTES, WIDTHS
 from legato.plan.limits import kernel_refusal, widest
 from legato.plan.planner import plan, plan_unchecked
 from legato.plan.program import HOPPER_SHARED_BYTES, Machine
@@ -18,18 +19,25 @@ from legato.plan.shared_memory import MAX_SLOTS, MIN_SLOTS
 quick = settings(max_examples=40)
 
 
+def tasks_by_stage(program):
+    tasks = sorted((task for queue in labelled_queues(program) for task in queue), key=lambda task: task[1:3])
+    return [list(own) for _, own in groupby(tasks, lambda task: task.stage)]
+
+
 @quick
 @given(programs())
 def test_shares_cover_each_matrix_once_and_are_balanced(program):
     workers = program.machine.workers
-    stages = [stage for stage in program.stages() if stage[0].op in PROJECTIONS - {Op.EXPERT_GATE_UP}]
+    stages = [
+        stage for stage in tasks_by_stage(program) if is_gemv(stage[0]) and stage[0].op != "EXPERT_GATE_UP"
+    ]
     assert len(stages) == 4 * len(program.spec.layers) + 1
     for stage in stages:
         dealt = [block for task in stage for block in range(task.first, task.first + task.count)]
-        assert dealt == list(range(program.layout.distinct[stage[0].weights].blocks))
+        assert dealt == list(range([*program.layout.matrices.values()][stage[0].weights].blocks))
         counts = [task.count for task in stage]
         assert max(counts) == -(-len(dealt) // workers)
-        if stage[0].op not in (Op.OUT, Op.DOWN, Op.EXPERT_DOWN):  # those spare the workers that they can
+        if stage[0].op not in ("OUT", "DOWN", "EXPERT_DOWN"):  # those spare the workers that they can
             counts += [0] * (workers - len(stage))
         assert max(counts) - min(counts) <= 1
 
@@ -38,10 +46,10 @@ def test_shares_cover_each_matrix_once_and_are_balanced(program):
 @given(programs().filter(lambda program: program.spec.experts))
 def test_every_routing_spreads_the_experts_over_all_workers_that_can_get_a_block(program):
     experts = program.spec.experts
-    for stage in (stage for stage in program.stages() if stage[0].op is Op.EXPERT_GATE_UP):
+    for stage in (stage for stage in tasks_by_stage(program) if stage[0].op == "EXPERT_GATE_UP"):
         each = program.layout.matrices[f"layers.{stage[0].layer}.expert_gate_up"].blocks
-        assert len(stage) == min(program.machine.workers, experts.chosen * each)
-        for used in range(experts.chosen, min(experts.count, program.width * experts.chosen) + 1):
+        assert len(stage) == min(program.machine.workers, experts.top_k * each)
+        for used in range(experts.top_k, min(experts.count, program.width * experts.top_k) + 1):
             shares = [[used * each * (task.first + end) // task.count for end in (0, 1)] for task in stage]
             assert all(first < stop for first, stop in shares)
             assert [0, *(stop for _, stop in shares)] == [*(first for first, _ in shares), used * each]
@@ -63,7 +71,7 @@ def test_the_order_of_sums_depends_on_neither_workers_nor_width(program):
     """A row is summed whole by one task, and attention by a fixed number of splits."""
 
     def sums(program):
-        tasks = (task for queue in program.queues for task in queue if task.op is not Op.SAMPLE)
+        tasks = (task for queue in labelled_queues(program) for task in queue if task.op != "SAMPLE")
         return program.splits, {(task.op, task.layer, task.columns, task.window) for task in tasks}
 
     assert sums(program) == sums(plan_unchecked(program.spec, Machine(1)))
@@ -74,7 +82,7 @@ def test_the_order_of_sums_depends_on_neither_workers_nor_width(program):
 def test_speculation_changes_no_task_but_sample(program):
     def work(program):
         """Where mailboxes lie aside."""
-        tasks = ([task for task in queue if task.op is not Op.SAMPLE] for queue in program.queues)
+        tasks = ([task for task in queue if task.op != "SAMPLE"] for queue in labelled_queues(program))
         return [[(*task[:4], task.weights, task.arrivals) for task in queue] for queue in tasks]
 
     assert work(program) == work(plan_unchecked(program.spec, program.machine, width=program.width))
@@ -83,19 +91,29 @@ def test_speculation_changes_no_task_but_sample(program):
 @quick
 @given(programs())
 def test_only_split_models_have_sums_and_each_follows_its_terms_at_once(program):
-    pairs = [pair for queue in program.queues for pair in pairwise(queue) if pair[1].op in SUMS]
-    makers = [task for queue in program.queues for task in queue if task.op in SUM_AFTER]
+    pairs = [
+        pair
+        for queue in labelled_queues(program)
+        for pair in pairwise(queue)
+        if pair[1].op.startswith("SUM_")
+    ]
+    makers = [
+        task
+        for queue in labelled_queues(program)
+        for task in queue
+        if task.op in ("EMBED", "OUT", "DOWN", "EXPERT_DOWN")
+    ]
     assert [terms for terms, _ in pairs] == (makers if program.ranks > 1 else [])
     for terms, total in pairs:
-        assert total[:4] == (SUM_AFTER[terms.op], *terms[1:4])
+        assert total[1:5] == (terms.stage + 1, *terms[2:5])
         assert (total.exchange, total.source_tag) == (terms.exchange, terms.target_tag)
 
 
 @quick
 @given(programs())
 def test_the_inbox_has_the_same_few_mailboxes_for_any_number_of_layers_and_sms(program):
-    expected = {"mixer terms", "mlp terms", "messages"}
-    expected |= {"qkv"} if program.spec.layers[0].mixer.qk_norm_whole else set()
+    expected = {"terms 0", "terms 1", "messages"}
+    expected |= {"qkv"} if program.spec.layers[0][0].qk_norm_whole else set()
     assert program.exchanges.keys() == (expected if program.ranks > 1 else set())
     shallow = replace(program.spec, layers=program.spec.layers[:1])
     assert program.exchanges == plan_unchecked(shallow, Machine(148), width=program.width).exchanges
@@ -139,12 +157,16 @@ def test_the_widest_batch_is_the_widest_that_can_be_planned(workers, expected):
         (shape(experts=(513, 2, 32)), "up to 32 of 512 experts, not 2 of 513"),
         (shape(experts=(64, 33, 32)), "up to 32 of 512 experts, not 33 of 64"),
         (shape(width=120_000), "an activation 120000 wide"),
-        (replace(shape(), layers=shape().layers + shape(kv_heads=4).layers), "the same attention heads"),
+        (
+            replace(shape(), layers=shape().layers + shape(kv_heads=4).layers),
+            "the same heads in every layer, not 2 and 4",
+        ),
     ],
 )
-def test_what_the_kernel_refuses_is_named_and_can_still_be_planned(spec, reason):
+def test_what_the_kernel_refuses_is_named(spec, reason):
     assert reason in kernel_refusal(spec)
-    assert plan(spec, Machine(1, shared_bytes=1 << 30)).stages()
+    with pytest.raises((KernelError, DeviceError)):
+        plan(spec, Machine(1))
 
 
 def test_layers_may_differ_in_their_windows():

@@ -11,8 +11,8 @@ from legato.backends.ranks import torchrun
 from legato.backends.ranks.placement import place_ranks
 from legato.backends.select import BackendChoice, open_backend
 from legato.checkpoint.checkpoint import open_checkpoint
-from legato.checkpoint.spec import Split
 from legato.errors import InputError
+from legato.model.spec import Split
 
 cuda = pytest.importorskip("cuda.bindings.driver", reason="the bindings are installed on Linux only")
 

@@ -16,7 +16,7 @@ from unittest.mock import Mock
 import psutil
 import pytest
 import torch
-from backends.prefill_rig import recorded_routes
+from executor.prefill_rig import recorded_routes
 from ranks.processes_rig import PATIENCE, child_environment, followers_of, has_ended
 from reference import assert_within_tolerance, reference_logits
 from safetensors.torch import load_file, save_file
@@ -31,8 +31,8 @@ from legato.backends.ranks.group import Group
 from legato.backends.ranks.placement import place_ranks
 from legato.backends.select import open_backend
 from legato.checkpoint.checkpoint import open_checkpoint
-from legato.checkpoint.spec import Split
 from legato.errors import DeviceError, EngineClosedError, InputError
+from legato.model.spec import Split
 
 TOKENS = torch.randint(4, 250, (90,), generator=torch.Generator().manual_seed(0)).tolist()
 PROMPT = {"prompt_token_ids": TOKENS}
@@ -92,12 +92,12 @@ def reply(llm, params=SHORT):
 
 
 def assert_prefill_and_decode_are_accurate(backend, folder, tokens, cut):
-    spec, pages = backend.program.spec, range(8)
+    spec, pages = backend.graph.spec, range(8)
     with recorded_routes(backend, spec, len(tokens)) as routes:
         backend.prefill(Row(0, pages), tokens[:cut])
         logits = backend.logits(Row(cut, pages), tokens[cut:])
     if spec.experts:
-        routes[:cut, -1] = torch.arange(spec.experts.chosen)  # prefill skips these, and nothing reads them
+        routes[:cut, -1] = torch.arange(spec.experts.top_k)  # prefill skips these, and nothing reads them
     assert_within_tolerance(logits, folder, tokens, cut, routes if spec.experts else None)
 
 

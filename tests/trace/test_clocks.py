@@ -1,8 +1,8 @@
 import pytest
+from traced_tasks import traced_task
 
 from legato.oracle.trace.clocks import align_ranks
 from legato.oracle.trace.timeline import Span
-from legato.plan.abi import Op, Task
 
 
 def track(start, arrivals, clock=0):
@@ -10,8 +10,8 @@ def track(start, arrivals, clock=0):
     spans = []
     for arrival in arrivals:
         posted = start + 5
-        spans.append(Span(Task(Op.DOWN), start + clock, start + clock, 2, posted + clock))
-        spans.append(Span(Task(Op.SUM_DOWN), posted + clock, arrival + clock, 0, arrival + 1 + clock))
+        spans.append(Span(traced_task("DOWN"), start + clock, start + clock, 2, posted + clock))
+        spans.append(Span(traced_task("SUM_DOWN"), posted + clock, arrival + clock, 0, arrival + 1 + clock))
         start = arrival + 1
     return spans
 

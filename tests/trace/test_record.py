@@ -12,9 +12,9 @@ from legato.checkpoint.checkpoint import open_checkpoint
 from legato.oracle.trace.record import record
 from legato.oracle.trace.run import trace_model
 from legato.oracle.trace.summary import EMULATOR_CAVEAT, summary
-from legato.plan.abi import HEADER_BYTES, SPAN_POSITIONS, Op
+from legato.plan.abi import HEADER_BYTES, SPAN_POSITIONS
 
-LAYER = [Op.QKV, Op.ATTEND, Op.OUT, Op.GATE_UP, Op.DOWN]
+LAYER = ["QKV", "ATTEND", "OUT", "GATE_UP", "DOWN"]
 PAGES = range(8)
 CLOCK_SKEW = {"emulator": 0.01, "cuda": 0.5}  # µs between two SMs, once their clocks are aligned
 
@@ -49,35 +49,37 @@ def kernel_trace(kernel):
 def test_torch_is_traced_op_by_op_and_left_as_it_was(tmp_path):
     backend = load("cpu", tmp_path, KernelOptions())
     trace = record(backend, [Row(8, PAGES)], steps=3)
-    assert [stage.op for stage in trace.stages] == [Op.EMBED, *LAYER, *LAYER, Op.HEAD, Op.SAMPLE]
-    assert trace.track_names == [op.name for op in (Op.EMBED, *LAYER, Op.HEAD, Op.SAMPLE)]
+    assert [stage.label for stage in trace.stages] == ["EMBED", *LAYER, *LAYER, "HEAD"]
+    assert trace.track_names == ["EMBED", *LAYER, "HEAD"]
     assert trace.position == 10
     assert 0 < trace.ceiling < trace.duration
-    assert backend.observer is None
+    assert backend.executor.observer is None
 
 
 def test_the_kernel_reports_each_task_that_had_work_in_its_order(kernel, kernel_trace):
     def has_work(task):
-        return task.op is not Op.MERGE and (task.op is not Op.ATTEND or task.first == 0)
+        label = kernel.program.stages[task.stage].label
+        return label != "MERGE" and (label != "ATTEND" or task.first == 0)
 
     for queue, track in zip(kernel.program.queues, kernel_trace.tracks, strict=True):
-        assert [span.task for span in track] == list(filter(has_work, queue))
+        expected = [(task.stage, kernel.program.describe(task)) for task in filter(has_work, queue)]
+        assert [(span.task.stage, span.task.text) for span in track] == expected
         edges = [edge for span in track for edge in span.edges]
         assert edges == sorted(edges)
     assert not kernel.options.trace
 
 
 def test_no_sm_has_its_inputs_before_the_sms_that_make_them_had_theirs(kernel, kernel_trace):
-    chain = [stage for stage in kernel_trace.stages if stage.op in LAYER]
+    chain = [stage for stage in kernel_trace.stages if stage.label in LAYER]
     for maker, reader in pairwise(chain):
-        if reader.op is not Op.ATTEND:  # which needs only its own heads
+        if reader.label != "ATTEND":  # which needs only its own heads
             made_after = max(span.ready for span in maker.spans)
             assert min(span.ready for span in reader.spans) > made_after - CLOCK_SKEW[kernel.name]
 
 
 def test_a_long_context_adds_the_merge(kernel):
     trace = record(kernel, [Row(SPAN_POSITIONS + 4, PAGES)], steps=2)
-    assert [stage.layer for stage in trace.stages if stage.op is Op.MERGE] == [0, 1]
+    assert [stage.layer for stage in trace.stages if stage.label == "MERGE"] == [0, 1]
 
 
 @pytest.mark.parametrize("device", ["cpu", "emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -87,7 +89,7 @@ def test_a_batch_counts_each_chosen_expert_once(device, routing, tiny_model):
         str(tiny_model("olmoe", routing)), 3, batch=4, device=device, quantization="none", num_sms=3
     )
     layers, expert_bytes = 2, 2 * 256 * 70
-    used = trace.op_bytes[Op.EXPERT_DOWN] / layers / expert_bytes
+    used = trace.op_bytes["EXPERT_DOWN"] / layers / expert_bytes
     assert used == 3 if routing == "same" else 3 < used <= 4 * 3
     assert [end > start for start, end in trace.routing_gaps] == [True] * layers
     assert len(trace.layer_bounds) == layers
@@ -97,7 +99,7 @@ def test_a_batch_counts_each_chosen_expert_once(device, routing, tiny_model):
 def test_the_bytes_are_those_of_the_format(device, tiny_model):
     trace = trace_model(str(tiny_model("llama")), 3, device=device, quantization="lossless", num_sms=3)
     layers, blocks = 2, 192 // 8
-    assert trace.op_bytes[Op.OUT] == layers * blocks * (8 * 192 * 12 // 8 + HEADER_BYTES)
+    assert trace.op_bytes["OUT"] == layers * blocks * (8 * 192 * 12 // 8 + HEADER_BYTES)
 
 
 def test_a_trace_has_every_ranks_sums_and_bytes(tmp_path):
@@ -107,8 +109,8 @@ def test_a_trace_has_every_ranks_sums_and_bytes(tmp_path):
     assert trace.track_names == [f"rank {rank}, SM 0" for rank in range(4)]
     assert_sums_wait_for_every_rank(trace, skew=0)
     layers, hidden, width = (config[key] for key in ("num_hidden_layers", "hidden_size", "intermediate_size"))
-    assert trace.op_bytes[Op.EXPERT_DOWN] == layers * config["num_experts_per_tok"] * 2 * hidden * width
-    assert trace.op_bytes[Op.OUT] == layers * 2 * hidden * config["num_attention_heads"] * config["head_dim"]
+    assert trace.op_bytes["EXPERT_DOWN"] == layers * config["num_experts_per_tok"] * 2 * hidden * width
+    assert trace.op_bytes["OUT"] == layers * 2 * hidden * config["num_attention_heads"] * config["head_dim"]
 
 
 def test_the_emulator_claims_no_speed(kernel_trace):

@@ -1,12 +1,16 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
+from plan.shapes import shape
 
 from legato.errors import KernelError
 from legato.oracle.trace.stamps import read_tracks
-from legato.plan.abi import Op, Task
+from legato.plan.planner import plan_unchecked
+from legato.plan.program import Machine
 
 DATE = 1_790_000_000_123_456_789  # in nanoseconds, as the GPU's common clock counts
-QUEUE = [Task(Op.QKV), Task(Op.OUT)]
+QUEUE = ["QKV", "OUT"]
 # [task][warp][start, inputs ready, waiting for tiles, end], in µs.
 TIMES = np.array([[[0, 1, 5, 8], [0, 3, 2, 10]], [[8, 14, 1, 21], [10, 12, 6, 20]]])
 EXPECTED = np.array([[0, 3, 2, 10], [10, 14, 1, 21]])
@@ -22,7 +26,11 @@ def buffers(times, *, gigahertz=2.0, date=DATE, anchor=21.0):
 
 def decoded(*sms, queue=QUEUE):
     stamps, clocks = zip(*sms, strict=True)
-    tracks = read_tracks([queue] * len(sms), np.concatenate(stamps), np.stack(clocks))
+    program = plan_unchecked(shape(), Machine(1))
+    tasks = {program.stages[task.stage].label: task for task in program.queues[0]}
+    queues = (tuple(tasks[label] for label in queue),) * len(sms)
+    program = replace(program, machine=Machine(len(sms)), queues=queues)
+    tracks = read_tracks(program, np.concatenate(stamps), np.stack(clocks))
     return [np.array([span[1:] for span in track]) for track in tracks]
 
 
@@ -56,7 +64,7 @@ def test_sms_with_different_rates_and_ends_share_one_axis():
 
 
 def test_idle_attention_is_left_out_and_the_three_states_never_exceed_a_task():
-    queue = [Task(Op.ATTEND), Task(Op.MERGE), Task(Op.SAMPLE)]
+    queue = ["ATTEND", "MERGE", "SAMPLE"]
     times = [[[0, 8, 5, 10]], [[10, 10, 0, 11]], [[11, 11, 0, 21]]]
     assert decoded(buffers(times), queue=queue)[0] == pytest.approx(
         np.array([[0, 8, 2, 10], [11, 11, 0, 21]])

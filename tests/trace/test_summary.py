@@ -2,28 +2,29 @@ from dataclasses import replace
 
 import pytest
 from tiny_models import TINY, write_config
+from traced_tasks import traced_task
 
-from legato.bench.traffic import step_kv_bytes, step_weight_bytes
+from legato.bench.traffic import step_kv_bytes
 from legato.checkpoint.checkpoint import open_checkpoint
+from legato.model.cost import step_weight_bytes
 from legato.oracle.ranks import Ranks
 from legato.oracle.trace.breakdown import OpTime, breakdown
 from legato.oracle.trace.reads import bytes_by_op
 from legato.oracle.trace.summary import summary
 from legato.oracle.trace.timeline import Span
-from legato.plan.abi import Op, Task
 
 
 def test_an_ops_wall_time_runs_from_the_previous_stages_last_end_to_its_own(small_trace):
     assert breakdown(small_trace) == [
-        OpTime(Op.QKV, stages=1, workers=2, wall=40, read=20, split=[10, 20, 5]),
-        OpTime(Op.ATTEND, stages=1, workers=1, wall=10, read=1, split=[12, 0, 8]),
-        OpTime(Op.DOWN, stages=1, workers=2, wall=50, read=29, split=[5, 35, 8]),
+        OpTime("QKV", stages=1, workers=2, wall=40, read=20, split=[10, 20, 5]),
+        OpTime("ATTEND", stages=1, workers=1, wall=10, read=1, split=[12, 0, 8]),
+        OpTime("DOWN", stages=1, workers=2, wall=50, read=29, split=[5, 35, 8]),
     ]
 
 
 def test_a_stage_that_ends_in_the_shadow_of_the_one_before_takes_no_time(small_trace):
     first, second = small_trace.tracks
-    listening = replace(small_trace, tracks=[first, [*second, Span(Task(Op.LISTEN, 1), 90, 90, 0, 95)]])
+    listening = replace(small_trace, tracks=[first, [*second, Span(traced_task("LISTEN", 1), 90, 90, 0, 95)]])
     assert [row.wall for row in breakdown(listening)] == [40, 10, 50, 0]
 
 
@@ -35,12 +36,13 @@ def test_the_rows_add_up_to_the_step_and_to_the_ceiling(large_trace):
 
 @pytest.mark.parametrize("name", TINY)
 def test_the_ops_share_out_the_bytes_that_bench_counts(name, tmp_path):
-    spec = open_checkpoint(write_config(TINY[name], tmp_path), "dummy").spec
-    used = {index: 4 for index, layer in enumerate(spec.layers) if layer.mlp == spec.experts}
-    op_bytes = bytes_by_op(spec, [500, 500], used)
-    assert sum(op_bytes.values()) == step_weight_bytes(spec, 4) + 2 * step_kv_bytes(spec, range(500, 501))
-    assert (Op.EXPERT_DOWN in op_bytes) == bool(spec.experts)
-    assert op_bytes[Op.HEAD] == 2 * (spec.vocab + 1) * spec.hidden
+    graph = open_checkpoint(write_config(TINY[name], tmp_path), "dummy").graph
+    spec = graph.spec
+    used = {index: 4 for index, layer in enumerate(spec.layers) if layer[1] == spec.experts}
+    op_bytes = bytes_by_op(graph, [500, 500], used, {})
+    assert sum(op_bytes.values()) == step_weight_bytes(graph, 4) + 2 * step_kv_bytes(graph, range(500, 501))
+    assert ("EXPERT_DOWN" in op_bytes) == bool(spec.experts)
+    assert op_bytes["HEAD"] == 2 * (spec.vocab + 1) * spec.hidden
 
 
 def test_the_routing_gap_runs_from_the_last_end_of_out_to_the_first_expert_tile(expert_trace):

@@ -72,7 +72,7 @@ def test_flushing_subnormals_does_no_harm():
 
 def test_a_matrix_that_packs_badly_stays_bf16_until_it_packs_well(tiny_model, caplog):
     checkpoint = open_checkpoint(tiny_model("llama")).with_quantization("lossless")
-    weights = TiledWeights(checkpoint, WeightLayout(checkpoint.spec), "cpu")
+    weights = TiledWeights(checkpoint, WeightLayout(checkpoint.graph), "cpu")
     good, before = (
         checkpoint.tensor("layers.0.k", torch.device("cpu")),
         weights.packed["layers.0.qkv"].data.clone(),
@@ -110,15 +110,15 @@ def test_running_out_of_memory_while_packing_leaves_a_whole_matrix(before):
 @pytest.mark.parametrize("model", ["smollm2", "granite"])
 def test_every_trained_weight_round_trips(request, model):
     checkpoint = open_checkpoint(request.getfixturevalue(model))
-    layout = WeightLayout(checkpoint.spec)
+    layout = WeightLayout(checkpoint.graph)
     plain = TiledWeights(checkpoint, layout, "cpu")
     weights = TiledWeights(checkpoint.with_quantization("lossless"), layout, "cpu")
-    for own, original in zip(weights.distinct, plain.distinct, strict=True):
+    for own, original in zip(weights.packed.values(), plain.packed.values(), strict=True):
         assert same_bits(own.read_bf16(), original.read_bf16()), own.matrix.parts[0]
     in_bf16 = [name for name, own in weights.packed.items() if own.format is Format.BF16]
     assert in_bf16 == {"smollm2": [], "granite": ["layers.0.expert_down"]}[model]
-    lossless_weights = sum(own.matrix.elements for own in weights.distinct if own.format is Format.LOSSLESS)
-    rate = sum(own.escapes for own in weights.distinct) / lossless_weights
+    lossless_weights = sum(own.matrix.elements for own in weights.packed.values() if own.format is Format.LOSSLESS)
+    rate = sum(own.escapes for own in weights.packed.values()) / lossless_weights
     print(f"{model}: {rate:.3e} escapes a weight, {weights.nbytes / layout.nbytes:.4f} of the bytes")
     assert 0.8e-4 < rate < 1.1e-4
     assert weights.nbytes < 0.78 * layout.nbytes

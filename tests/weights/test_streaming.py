@@ -56,7 +56,7 @@ def test_the_host_holds_neither_a_shard_nor_a_fused_tensor(folder, monkeypatch):
     ctypes.CDLL(None).malloc_trim(0)
     before = resident_bytes()
     checkpoint = open_checkpoint(folder)
-    layout = WeightLayout(checkpoint.spec)
+    layout = WeightLayout(checkpoint.graph)
     weights = TiledWeights(checkpoint, layout, "cpu")
     assert max(samples) - before - layout.nbytes < ALLOWANCE_BYTES
     assert weights.matrix("layers.0.expert_down").min() == 1
@@ -66,7 +66,7 @@ def test_the_host_holds_neither_a_shard_nor_a_fused_tensor(folder, monkeypatch):
 @pytest.mark.parametrize("load_format", ["auto", "dummy"])
 def test_the_gpu_holds_no_fused_tensor_twice(folder, load_format):
     checkpoint = open_checkpoint(folder, load_format)
-    layout = WeightLayout(checkpoint.spec)
+    layout = WeightLayout(checkpoint.graph)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     TiledWeights(checkpoint, layout, "cuda")

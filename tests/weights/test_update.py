@@ -20,7 +20,7 @@ DOWN = "model.layers.0.block_sparse_moe.experts.down_proj"
 class Model:
     def __init__(self, folder, kind=TiledWeights, device="cpu", quantization="none"):
         self.checkpoint = open_checkpoint(folder).with_quantization(quantization)
-        self.weights = kind(self.checkpoint, WeightLayout(self.checkpoint.spec), device)
+        self.weights = kind(self.checkpoint, WeightLayout(self.checkpoint.graph), device)
         self.state = transformers_model(open_checkpoint(folder), "cpu").state_dict()
         # Held from the start, as a kernel holds their addresses.
         self._memory = [self.weights.vectors, *(own.data for own in getattr(self.weights, "distinct", ()))]
@@ -88,8 +88,9 @@ def test_narrow_weights_take_an_update_as_they_take_a_load(tiny_model, kind, qua
 def test_either_name_sets_a_tied_pair(model, keys):
     new = torch.randn(563, 128)
     model.update({key: new.clone() for key in keys})
-    assert torch.equal(model.weights.embed(torch.arange(563)), new.bfloat16())
-    assert torch.equal(model.weights.matrix("head")[:563], new.bfloat16())
+    assert torch.equal(model.weights.matrix("embedding")[:563], new.bfloat16())
+    head = model.checkpoint.graph.head.weights["matrix"]
+    assert torch.equal(model.weights.matrix(head.name)[:563], new.bfloat16())
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ CPU = torch.device("cpu")
 
 def load(kind, folder, device=CPU, quantization="none"):
     checkpoint = open_checkpoint(folder).with_quantization(quantization)
-    layout = WeightLayout(checkpoint.spec)
+    layout = WeightLayout(checkpoint.graph)
     return checkpoint, layout, kind(checkpoint, layout, device)
 
 
@@ -46,9 +46,8 @@ def test_every_tensor_is_fused_and_padded_with_zeros(tiny_model, name, kind, qua
     for key, vector in layout.vectors.items():
         source = joined(checkpoint, vector.parts, vector.interleaved)
         assert torch.equal(weights.vector(key), F.pad(source, (0, vector.length - len(source)))), key
-    assert weights.vector("head_bias") is None
-    tokens = torch.tensor([0, 9, checkpoint.spec.vocab - 1, 9])
-    assert torch.equal(weights.embed(tokens), weights.matrix("embedding")[tokens])
+    held = (part for place in (*layout.matrices.values(), *layout.vectors.values()) for part in place.parts)
+    assert sorted(held) == sorted(checkpoint.graph.shapes)
 
 
 @pytest.mark.parametrize("name", ["llama", "llama-biases", "granite-moe"])
@@ -77,14 +76,14 @@ def test_large_tensors_cross_in_slices(tiny_model, monkeypatch, name, device, qu
 def test_dummy_weights_load_even_where_parts_start_within_a_row_block(tmp_path, device):
     config = TINY["mixtral"] | {"head_dim": 2, "num_attention_heads": 5, "num_key_value_heads": 1}
     checkpoint = open_checkpoint(write_config(config, tmp_path), "dummy")
-    layout = WeightLayout(checkpoint.spec)
+    layout = WeightLayout(checkpoint.graph)
     assert_holds_matrices(TiledWeights(checkpoint, layout, device), checkpoint, layout, torch.device(device))
 
 
 @pytest.mark.parametrize("quantization", QUANTIZATIONS)
 def test_weights_take_the_bytes_that_were_planned(tiny_model, quantization):
     checkpoint, _, weights = load(TiledWeights, tiny_model("granite-moe"), quantization=quantization)
-    held = [weights.vectors, *(own.data for own in weights.distinct)]
+    held = [weights.vectors, *(own.data for own in weights.packed.values())]
     planned = weight_bytes(BackendChoice("emulator", "cpu", "under test"), checkpoint)
     assert sum(tensor.untyped_storage().nbytes() for tensor in held) == planned
 
@@ -117,7 +116,7 @@ def test_progress_shows_only_on_a_terminal(tiny_model, monkeypatch, capsys, term
 def test_a_matrix_that_is_only_partly_fp8_is_held_in_bf16_with_a_notice(tiny_model, tmp_path, caplog):
     folder = save_fp8(tiny_model("llama"), tmp_path, "channel", kept=r".*(embed_tokens|0\.self_attn\.k_proj)")
     checkpoint = open_checkpoint(folder)
-    layout = WeightLayout(checkpoint.spec)
+    layout = WeightLayout(checkpoint.graph)
     weights = TiledWeights(checkpoint, layout, CPU)
     assert [weights.packed[f"layers.{layer}.qkv"].format.is_fp8 for layer in range(2)] == [False, True]
     assert "1 fused matrices are only partly FP8" in caplog.text

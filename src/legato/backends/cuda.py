@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import torch
 
-from legato.backends.cuda_prefill import CudaPrefill
 from legato.backends.kernel_backend import KernelBackend
 from legato.backends.kernel_options import KernelOptions
 from legato.backends.kernel_variant import Launcher, RankLaunch
 from legato.backends.ranks.group import Group
 from legato.checkpoint.checkpoint import Checkpoint
 from legato.errors import DeviceError
+from legato.executor.cuda import CudaExecutor
 from legato.jit.compiler import compile_kernel
 from legato.jit.header import DECODE_ENTRY
 from legato.jit.launch import Kernel
@@ -31,7 +31,7 @@ class CudaBackend(KernelBackend):
         group: Group | None = None,
     ) -> None:
         with torch.cuda.device(device):
-            super().__init__(checkpoint, device, pool_pages, max_positions, options, group, CudaPrefill)
+            super().__init__(checkpoint, device, pool_pages, max_positions, options, group, CudaExecutor)
 
     def _machine(self, options: KernelOptions) -> Machine:
         sms = torch.cuda.get_device_properties(self.device).multi_processor_count

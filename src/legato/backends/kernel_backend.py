@@ -14,15 +14,15 @@ from torch import Tensor
 from legato.backends.kernel_options import KernelOptions
 from legato.backends.kernel_rows import KernelRows, host_words
 from legato.backends.kernel_variant import Launcher, Stall, Variant
-from legato.backends.prefill import Prefill
+from legato.backends.prefill import prefill, prefill_scored
 from legato.backends.protocol import Backend, Drafting, Draw, Lookup, Member, Pick, Row, Run
 from legato.backends.ranks.group import Group, mirrored
 from legato.checkpoint.checkpoint import Checkpoint
 from legato.errors import CheckpointError, KernelError
+from legato.executor.kv_cache import KvCache
+from legato.executor.rope import rope_table
+from legato.executor.torch import Executor
 from legato.jit.header import decode_header
-from legato.ops.experts import RouteObserver
-from legato.ops.kv_cache import KvCache
-from legato.ops.rope import rope_table
 from legato.plan import abi
 from legato.plan.formats import Format
 from legato.plan.layout import WeightLayout
@@ -51,24 +51,25 @@ class KernelBackend(Backend):
         max_positions: int,
         options: KernelOptions,
         group: Group | None = None,
-        prefill: Callable[..., Prefill] = Prefill,
+        executor: Callable[..., Executor] = Executor,
     ) -> None:
         self.group = group or Group()
         self.spec = spec = checkpoint.spec
+        self.graph = graph = checkpoint.graph
         if refusal := kernel_refusal(spec):
             raise CheckpointError(refusal)
         self.device = device
         self._format = format_of(checkpoint)
         self._compiled(options, 1, speculative=False)  # what cannot run should fail before a long load
-        self.weights = TiledWeights(checkpoint, WeightLayout(spec), device)
+        self.weights = TiledWeights(checkpoint, WeightLayout(graph), device)
         self._linked = self._places()
         self._configure(options)
-        self.kv = KvCache(spec, pool_pages, device)
+        self.kv = KvCache(graph, pool_pages, device)
         self.routes: Tensor | None = None
-        self._rope = rope_table(spec.layers[0].mixer.rope, max_positions, device)
-        self._prefill = prefill(spec, self.weights, self.kv, self._rope, self.group)
+        self._rope = torch.stack([rope_table(rope, max_positions, device) for rope in graph.ropes])
+        self.executor = executor(self.weights, self.kv, self._rope.unbind(), self.group)
         self._rows = KernelRows(spec, self.program.max_steps, device)
-        self._last_logits = torch.empty(abi.MAX_ROWS, spec.vocab_share, dtype=torch.float32, device=device)
+        self._last_logits = torch.empty(abi.MAX_ROWS, spec.vocab_shard, dtype=torch.float32, device=device)
         self._kept_logits: Tensor | None = None
         self._stop_flag = host_words(device, 2)
         self._stop = stop = self._stop_flag.numpy()
@@ -79,15 +80,6 @@ class KernelBackend(Backend):
 
     def _compile(self, program: Program, header: str, options: KernelOptions) -> Launcher:
         raise NotImplementedError
-
-    @property
-    def route_observer(self) -> RouteObserver | None:
-        """Hears of the experts that prefill chooses. With one set, prefill uses no CUDA graph."""
-        return self._prefill.route_observer
-
-    @route_observer.setter
-    def route_observer(self, observer: RouteObserver | None) -> None:
-        self._prefill.route_observer = observer
 
     @mirrored
     def configure(self, options: KernelOptions) -> None:
@@ -108,30 +100,30 @@ class KernelBackend(Backend):
             self._variant_for(count, speculative=False)
         for count in range(2, self.max_rows + 1) if speculative else ():
             self._variant_for(count, speculative=True)
-        self._prefill.warm_up()
+        self.executor.warm_up()
 
     @mirrored
     def update_weights(self, update: Mapping[str, Tensor]) -> None:
         self.weights.update(update)
         if (places := self._places()) != self._linked:  # an update that failed may have moved some too
             self._linked = []
-            self._prefill.forget_addresses()
+            self.executor.forget_addresses()
             for variant in self._variants.values():
                 variant.link(self.weights)
             self._linked = places
 
     def _places(self) -> list[tuple[Format, int]]:
-        return [(packed.format, packed.data.data_ptr()) for packed in self.weights.distinct]
+        return [(packed.format, packed.data.data_ptr()) for packed in self.weights.packed.values()]
 
     @mirrored
     def prefill(self, row: Row, token_ids: Sequence[int]) -> None:
-        self._prefill(row, token_ids)
+        prefill(self.executor, row, token_ids)
 
     @mirrored
     def prefill_scored(
         self, row: Row, token_ids: Sequence[int], next_token_ids: Sequence[int], ranks: int, vocab_limit: int
     ) -> list[Pick]:
-        return self._prefill.scored(row, token_ids, next_token_ids, ranks, vocab_limit)
+        return prefill_scored(self.executor, row, token_ids, next_token_ids, ranks, vocab_limit)
 
     def decode_batch(
         self,
@@ -219,9 +211,6 @@ class KernelBackend(Backend):
         assert kept is not None
         return self.group.join(kept)[..., : self.spec.vocab]
 
-    def read_mailbox(self, name: str, row: int = 0) -> Tensor:
-        return self.variant.read_mailbox(name, row)
-
     def _compiled(self, options: KernelOptions, width: int, speculative: bool) -> tuple[Program, Launcher]:
         group, machine, compiled = self.group, self._machine(options), None
         if group.rank == 0 or not group.in_one_launch:
@@ -256,8 +245,10 @@ class KernelBackend(Backend):
         if not 1 <= (rows := len(forced[0])) <= self.max_rows:
             kind = "rows" if rows > len(members) else "members"
             raise ValueError(f"a batch has 1 to {self.max_rows} {kind}, not {rows}")
-        if max(member.row.position for member in members) + steps > len(self._rope):
-            raise ValueError(f"a row would pass the {len(self._rope)} positions of the RoPE table")
+        if max(member.row.position for member in members) + steps > self.executor.max_positions:
+            raise ValueError(
+                f"a row would pass the {self.executor.max_positions} positions of the RoPE table"
+            )
         if self.group.size > 1:
             members = [_portable(member, lookup) for member in members]
         try:
@@ -292,6 +283,7 @@ class KernelBackend(Backend):
             forced=len(forced),
             logits_stride=logits.stride(0) if keep_logits else 0,
             pool_pages=self.kv.data.shape[1],
+            rope_positions=self.executor.max_positions,
             patience=math.ceil(self.options.deadline_seconds * _CYCLES_PER_SECOND / abi.TICK_CYCLES),
         )
         self._rows.load(members, forced, lookup, arguments)
@@ -304,7 +296,7 @@ class KernelBackend(Backend):
             "stop_flag": self._stop_flag,
         }
         if self.options.record_routes and self.spec.experts:
-            shape = (steps, len(self.spec.layers), rows, self.spec.experts.chosen)
+            shape = (steps, len(self.spec.layers), rows, self.spec.experts.top_k)
             buffers["routes"] = self.routes = torch.full(shape, -1, dtype=torch.int32, device=self.device)
         self._stop[0] = 0
         if self.group.rank:
@@ -339,7 +331,7 @@ class KernelBackend(Backend):
         stalls = [stall for own in self.group.collect(self.variant.stalls(), list[Stall]) for stall in own]
         if not stalls:
             return None
-        step, _, _, rank, worker, task = min(stalls)
+        step, _, rank, worker, task = min(stalls)
         place = f"SM {worker}" + f" of rank {rank}" * (self.group.size > 1)
         return f"the kernel stalled in step {step}: {task} on {place} gave up waiting"
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from legato.backends.protocol import Lookup, Member, Pick, Run, none_allowed, not_finite
-from legato.checkpoint.spec import ModelSpec
+from legato.model.spec import ModelSpec
 from legato.plan import abi
 from legato.plan.layout import round_up
 
@@ -30,7 +30,7 @@ class KernelRows:
     def __init__(self, spec: ModelSpec, max_steps: int, device: torch.device) -> None:
         self._vocab = spec.vocab
         self._device = device
-        tokens = round_up(spec.split.ranks * spec.vocab_share, abi.BLOCK_ROWS)
+        tokens = round_up(spec.split.ranks * spec.vocab_shard, abi.BLOCK_ROWS)
         mask_words = -(-tokens // abi.MASK_WORD_TOKENS)
         self.buffers = {
             "candidates": torch.empty(abi.MAX_ROWS, tokens, 2, dtype=torch.int32, device=device),

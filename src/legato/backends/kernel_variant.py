@@ -1,13 +1,14 @@
 """One Program with its compiled kernel, and the memory that only it uses."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from legato.backends.ranks.group import Group
 from legato.backends.ranks.inbox import Inbox
+from legato.model.graph import Epilogue, Node
 from legato.plan import abi
 from legato.plan.program import Program
 from legato.weights.tiled import TiledWeights
@@ -24,11 +25,10 @@ class Stall(NamedTuple):
     """A task that gave up. The least is the earliest."""
 
     step: int
-    layer: int
-    op: abi.Op
+    stage: int
     rank: int
     worker: int
-    task: abi.Task
+    task: str
 
 
 class Launcher(Protocol):
@@ -70,13 +70,15 @@ class Variant:
 
     def link(self, weights: TiledWeights) -> None:
         """Tell each task where its matrix lies, and in which format."""
-        links = torch.zeros(len(weights.distinct) + 1, 3, dtype=torch.int32)  # NONE takes the last
-        links[:-1, :2] = torch.tensor([[own.data.data_ptr()] for own in weights.distinct]).view(torch.int32)
-        links[:-1, 2] = torch.tensor([own.link_word for own in weights.distinct])
+        links = torch.zeros(len(weights.packed) + 1, 3, dtype=torch.int32)  # NONE takes the last
+        links[:-1, :2] = torch.tensor([[own.data.data_ptr()] for own in weights.packed.values()]).view(
+            torch.int32
+        )
+        links[:-1, 2] = torch.tensor([own.link_word for own in weights.packed.values()])
         tasks = torch.frombuffer(self.program.table(), dtype=torch.int32).view(-1, abi.TASK_WORDS)
         tasks[:, _LINK : _LINK + 3] = links[tasks[:, _WEIGHTS]]
         self.buffers["tasks"] = tasks.to(weights.vectors.device, copy=True)
-        self._matrices = {own: name for name, own in reversed(weights.packed.items())}  # each once
+        self._matrices = weights.packed
 
     def start(self, arguments: abi.Arguments, buffers: Mapping[str, Tensor]) -> None:
         self._in_use = {**self.buffers, **buffers}  # the kernel outlives this call
@@ -86,17 +88,19 @@ class Variant:
             setattr(arguments, name, buffer.data_ptr())
         self._cleared.zero_()
         launch = RankLaunch(
-            arguments, self._in_use | {name: own.data for own, name in self._matrices.items()}
+            arguments, self._in_use | {name: own.data for name, own in self._matrices.items()}
         )
         if not self._group.in_one_launch:
             self.launcher.start([launch])
         elif (launches := self._group.collect(launch)) and self._group.rank == 0:
             self.launcher.start(launches)
 
-    def read_mailbox(self, name: str, row: int) -> Tensor:
-        """The activations that the last step left in a mailbox, padding included, as float32."""
-        box = self.program.mailboxes[name]
+    def read_output(self, node: Node[Any], row: int) -> Tensor:
+        """What the last step left in a node's mailbox, padding included, as float32."""
+        box = self.program.outputs[node.name]
         words = self.buffers["mail"][box.offset : box.offset + box.words].view(self.program.width, -1)[row]
+        if node.epilogue is Epilogue.FLOAT32:
+            return words[1::2].clone().view(torch.float32)
         return (
             (words & ~abi.MAX_TAG).view(torch.float32) if box.tagged else words.view(torch.bfloat16).float()
         )
@@ -108,5 +112,5 @@ class Variant:
             if word:
                 step, index = divmod(~word % 2**32, 1 << abi.PLACE_BITS)
                 task = self.program.queues[worker][index]
-                stalls.append(Stall(step, task.layer, task.op, self._group.rank, worker, task))
+                stalls.append(Stall(step, task.stage, self._group.rank, worker, self.program.describe(task)))
         return stalls

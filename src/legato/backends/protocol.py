@@ -10,7 +10,7 @@ from torch import Tensor
 
 from legato.backends.ranks.group import Group
 from legato.errors import KernelError
-from legato.plan.program import Program
+from legato.model.graph import Graph
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ class Backend(Protocol):
     name: str
     device: torch.device
     group: Group  # of a split model, this is the backend of rank 0. Whoever is done with it closes the group.
-    program: Program  # of width 1
+    graph: Graph
     max_rows: int  # the most members of a batch
 
     def prepare(self, rows: int, speculative: bool = False) -> None:

@@ -12,9 +12,12 @@ from legato.backends.kernel_options import KernelOptions
 from legato.backends.protocol import Backend
 from legato.backends.ranks.environment import under_torchrun
 from legato.backends.ranks.group import Group
-from legato.checkpoint.spec import ModelSpec, Split
 from legato.errors import CheckpointError, DeviceError, InputError
 from legato.jit.probe import probe_gpu
+from legato.model.build import build_graph
+from legato.model.cost import layer_weights_read, weights_read
+from legato.model.graph import Linear
+from legato.model.spec import ModelSpec, Split
 from legato.plan.abi import TILE_COLUMNS
 from legato.plan.formats import Format
 from legato.plan.layout import WeightLayout
@@ -129,11 +132,11 @@ def _packing_pays(spec: ModelSpec, ranks: int) -> bool:
     """A short tile costs decoding as much as a whole one, and packed experts are slower to prefill."""
     if spec.hidden < TILE_COLUMNS:
         return False
-    if not (experts := spec.experts) or WeightLayout(spec).nbytes > ranks * _MOST_BF16_BYTES:
+    graph = build_graph(spec)
+    if not spec.experts or WeightLayout(graph).nbytes > ranks * _MOST_BF16_BYTES:
         return True
-    mixer = spec.layers[0].mixer
-    in_experts, in_attention = 3 * experts.chosen * experts.width, 2 * (mixer.q_width + mixer.kv_width)
-    return in_experts <= _MOST_EXPERT_SHARE * (in_experts + in_attention)
+    in_experts = sum(sum(weights_read(node).values()) for node in graph.of(Linear) if node.op.experts)
+    return in_experts <= _MOST_EXPERT_SHARE * layer_weights_read(graph)
 
 
 def weight_bytes(choice: BackendChoice, checkpoint: "Checkpoint") -> int:
@@ -141,11 +144,11 @@ def weight_bytes(choice: BackendChoice, checkpoint: "Checkpoint") -> int:
     from legato.weights.tiled import wanted_formats
 
     checkpoint = checkpoint.of_rank(choice.split, 0)
-    layout = WeightLayout(checkpoint.spec)
+    layout = WeightLayout(checkpoint.graph)
     if choice.name == "torch":
         return layout.nbytes
     formats = wanted_formats(checkpoint, layout)
-    return 2 * layout.vector_elements + sum(map(Format.nbytes, formats, layout.distinct))
+    return 2 * layout.vector_elements + sum(map(Format.nbytes, formats, layout.matrices.values()))
 
 
 def open_backend(

@@ -1,4 +1,4 @@
-"""Runs a Program task by task with torch: the CPU's backend, and that of GPUs other than Hopper."""
+"""Decodes with the executor's torch ops: the CPU's backend, and that of GPUs other than Hopper."""
 
 import math
 import time
@@ -8,22 +8,20 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from legato.backends.prefill import Prefill
+from legato.backends.prefill import prefill, prefill_scored
 from legato.backends.protocol import Backend, Drafting, Lookup, Member, Pick, Row, Run
 from legato.backends.ranks.group import Group, mirrored
-from legato.backends.torch_step import Action, Step, TaskBinder
 from legato.checkpoint.checkpoint import Checkpoint
-from legato.ops.experts import RouteObserver
-from legato.ops.kv_cache import PlainKvCache, page_slots
+from legato.executor.kv_cache import PlainKvCache
+from legato.executor.layer import Chunk
+from legato.executor.rope import rope_table
+from legato.executor.torch import Executor
+from legato.ops.kv_cache import page_slots
 from legato.ops.lookup import find_drafts
-from legato.ops.rope import rope_table, rotation_matrix
 from legato.ops.sampling import pick
-from legato.plan.abi import MAX_ROWS, Op, Task
-from legato.plan.planner import plan
-from legato.plan.program import Machine
+from legato.plan.abi import MAX_ROWS
+from legato.plan.layout import WeightLayout
 from legato.weights.plain import PlainWeights
-
-_UNLIMITED_SHARED_BYTES = 1 << 40
 
 
 class TorchBackend(Backend):
@@ -32,14 +30,6 @@ class TorchBackend(Backend):
     Torch's matrix products order their sums by shape, so sharing the pass over the weights would make a
     sequence's logits depend on its batch. For the same reason a draft takes a step of its own, unless one
     before it was rejected: speculation gives the kernel's runs, in the time of plain decoding.
-
-    `observer` is called after each task with what the task wrote: its part of the target mailbox, where
-    the chosen experts' activations have no gaps between them; for HEAD its logits; for the first ROUTE
-    the experts. Later tasks overwrite that tensor. Torch's attention divides the positions by itself, so
-    a KV head's first split covers them all, and the other splits and MERGE produce None, as do LISTEN
-    and SAMPLE: the token is picked after the last task.
-
-    `route_observer` hears of the experts that are chosen, in prefill and in decode.
 
     The ranks of a split model step together, and only rank 0 picks tokens.
     """
@@ -53,28 +43,15 @@ class TorchBackend(Backend):
         device: torch.device | str,
         pool_pages: int,
         max_positions: int,
-        workers: int = 1,
         group: Group | None = None,
     ) -> None:
         self.group = group or Group()
-        spec = checkpoint.spec
+        self.graph = graph = checkpoint.graph
         self.device = torch.device(device)
-        self.program = plan(spec, Machine(workers, _UNLIMITED_SHARED_BYTES))
-        self.observer: Callable[[Task, Tensor | None], None] | None = None
-        self.weights = PlainWeights(checkpoint, self.program.layout, self.device)
-        self.kv = PlainKvCache(spec, pool_pages, self.device)
-        self._rope = rope_table(spec.layers[0].mixer.rope, max_positions, self.device)
-        self._prefill = Prefill(spec, self.weights, self.kv, self._rope, self.group)
-        self._binder = TaskBinder(self.program, self.weights, self.kv, self.group)
-        self._actions = [(task, self._bind(task)) for stage in self.program.stages() for task in stage]
-
-    @property
-    def route_observer(self) -> RouteObserver | None:
-        return self._prefill.route_observer
-
-    @route_observer.setter
-    def route_observer(self, observer: RouteObserver | None) -> None:
-        self._prefill.route_observer = observer
+        self.weights = PlainWeights(checkpoint, WeightLayout(graph), self.device)
+        self.kv = PlainKvCache(graph, pool_pages, self.device)
+        ropes = [rope_table(rope, max_positions, self.device) for rope in graph.ropes]
+        self.executor = Executor(self.weights, self.kv, ropes, self.group)
 
     def prepare(self, rows: int, speculative: bool = False) -> None:
         """Nothing is compiled or allocated on first use."""
@@ -85,13 +62,13 @@ class TorchBackend(Backend):
 
     @mirrored
     def prefill(self, row: Row, token_ids: Sequence[int]) -> None:
-        self._prefill(row, token_ids)
+        prefill(self.executor, row, token_ids)
 
     @mirrored
     def prefill_scored(
         self, row: Row, token_ids: Sequence[int], next_token_ids: Sequence[int], ranks: int, vocab_limit: int
     ) -> list[Pick]:
-        return self._prefill.scored(row, token_ids, next_token_ids, ranks, vocab_limit)
+        return prefill_scored(self.executor, row, token_ids, next_token_ids, ranks, vocab_limit)
 
     def decode_batch(
         self,
@@ -127,7 +104,9 @@ class TorchBackend(Backend):
     def batch_logits(self, rows: Sequence[Row], token_ids: Sequence[Sequence[int]]) -> Tensor:
         by_step = [*zip(*token_ids, strict=True)]
         self._place(rows, len(by_step))
-        logits = self._binder.logits.new_empty(len(rows), len(by_step), self.program.spec.vocab)
+        logits = torch.empty(
+            len(rows), len(by_step), self.graph.spec.vocab, dtype=torch.float32, device=self.device
+        )
         for step, tokens in enumerate(by_step):
             for index, (row, token) in enumerate(zip(rows, tokens, strict=True)):
                 logits[index, step] = self._step(token, row.position + step, index)
@@ -170,33 +149,21 @@ class TorchBackend(Backend):
     def _place(self, rows: Sequence[Row], steps: int) -> None:
         if not 1 <= len(rows) <= self.max_rows:
             raise ValueError(f"a batch has 1 to {self.max_rows} members, not {len(rows)}")
-        if max(row.position for row in rows) + steps > len(self._rope):
-            raise ValueError(f"a row would pass the {len(self._rope)} positions of the RoPE table")
+        if max(row.position for row in rows) + steps > self.executor.max_positions:
+            raise ValueError(
+                f"a row would pass the {self.executor.max_positions} positions of the RoPE table"
+            )
         self._take_slots([page_slots(row.pages, row.position + steps) for row in rows])
 
     @mirrored
     def _take_slots(self, slots: Sequence[Tensor]) -> None:
         self._slots = [own.to(self.device) for own in slots]
 
-    def _bind(self, task: Task) -> Action:
-        action = self._binder.bind(task)
-
-        def route(step: Step) -> Tensor | None:
-            experts = action(step)
-            if self.route_observer and experts is not None:
-                self.route_observer(task.layer, step.position, experts[None])
-            return experts
-
-        return route if task.op is Op.ROUTE else action
-
     @mirrored
     @torch.inference_mode()
     def _step(self, token: int, position: int, row: int) -> Tensor:
-        """The logits, which last until the next step. `row` is among those of the last `_place`."""
-        seen = self._slots[row][: position + 1]
-        step = Step(token, position, seen, seen[-1:], rotation_matrix(self._rope[position]))
-        for task, action in self._actions:
-            produced = action(step)
-            if self.observer:
-                self.observer(task, produced)
-        return self.group.join(self._binder.logits)[: self.program.spec.vocab]
+        """The logits. `row` is among those of the last `_place`."""
+        chunk = Chunk(
+            torch.tensor([token], device=self.device), 1, position, self._slots[row][: position + 1]
+        )
+        return self.executor.logits(chunk, self.executor.hidden_states(chunk))[0]

@@ -9,9 +9,9 @@ from legato.backends.cuda import CudaBackend
 from legato.backends.kernel_backend import KernelBackend
 from legato.backends.protocol import Backend
 from legato.bench.report import HeldWeights, KernelCosts
-from legato.bench.traffic import packed_matrices, stored_weight_bytes
 from legato.jit.compiler import compile_kernel
 from legato.jit.header import DECODE_ENTRY, decode_header
+from legato.model.cost import BF16_BYTES, parameter_count
 from legato.plan.formats import Format
 
 
@@ -28,15 +28,15 @@ def release_memory(device: torch.device) -> int:
 
 def held_weights(backend: Backend, quantization: str, ranks: int = 1) -> HeldWeights:
     """Those of so many `ranks`, taking each to pack as the first does."""
-    bf16_bytes = ranks * stored_weight_bytes(backend.program.spec)
+    bf16_bytes = ranks * BF16_BYTES * parameter_count(backend.graph)
     if not isinstance(backend, KernelBackend):
         return HeldWeights(quantization, bf16_bytes, bf16_bytes)
     weights = backend.weights
     held = HeldWeights(quantization, ranks * weights.nbytes, bf16_bytes)
     if weights.format is not Format.BF16:
         held.bf16_matrices = [name for name, own in weights.packed.items() if own.format is Format.BF16]
-    if lossless := [own for own in packed_matrices(backend) if own.format is Format.LOSSLESS]:
-        shapes = backend.program.spec.tensor_shapes()
+    if lossless := [own for own in weights.packed.values() if own.format is Format.LOSSLESS]:
+        shapes = backend.graph.shapes
         count = sum(math.prod(shapes[name]) for own in lossless for name in own.matrix.parts)
         held.escape_rate = sum(own.escapes for own in lossless) / count
         held.extended_tiles = sum(own.extended_tiles for own in lossless)

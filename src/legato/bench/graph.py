@@ -7,17 +7,23 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from legato.checkpoint.checkpoint import Checkpoint
-from legato.checkpoint.spec import AttentionSpec
-from legato.ops.rope import rope_table
+from legato.executor.arithmetic import ACTIVATIONS
+from legato.executor.rope import rope_table
+from legato.model.graph import Linear
+from legato.model.spec import AttentionSpec
 
 Tensors = dict[str, Tensor]
-Layer = Callable[[Tensor, Tensor, Tensors, AttentionSpec, float, float], Tensor]
-
-_FUSED = {"qkv": ("q", "k", "v"), "gate_up": ("gate", "up")}
+Layer = Callable[[Tensor, Tensor, Tensors, AttentionSpec, Callable[[Tensor], Tensor], float, float], Tensor]
 
 
 def layer(
-    stream: Tensor, position: Tensor, tensors: Tensors, mixer: AttentionSpec, eps: float, branch_scale: float
+    stream: Tensor,
+    position: Tensor,
+    tensors: Tensors,
+    mixer: AttentionSpec,
+    activate: Callable[[Tensor], Tensor],
+    eps: float,
+    branch_scale: float,
 ) -> Tensor:
     """The [1, hidden] stream after one layer, whose KV it extends at `position`."""
 
@@ -49,7 +55,7 @@ def layer(
     stream = stream + branch_scale * project(attended.to(stream.dtype).view(1, -1), "out")
 
     gate, up = project(norm(stream, "mlp_norm"), "gate_up").chunk(2, dim=-1)
-    return stream + branch_scale * project(F.silu(gate) * up, "down")
+    return stream + branch_scale * project(activate(gate) * up, "down")
 
 
 def compiled_layer() -> Layer:
@@ -67,7 +73,12 @@ class StaticDecoder:
         self.position = torch.zeros_like(self.token)
         self._spec = spec = checkpoint.spec
         self._run_layer = run_layer
-        self._layers = [_load_layer(checkpoint, i, device, positions) for i in range(len(spec.layers))]
+        self._layers = [
+            (_load_layer(checkpoint, node.layer, node.op, device, positions), node.op)
+            for node in checkpoint.graph.of(AttentionSpec)
+        ]
+        (activation,) = {node.op.activation for node in checkpoint.graph.of(Linear) if node.op.activation}
+        self._activate = ACTIVATIONS[activation]
         self._embedding = checkpoint.tensor("embedding", device)
         self._final_norm = checkpoint.tensor("final_norm", device)
         self._head = self._embedding if spec.tied_head else checkpoint.tensor("head", device)
@@ -79,25 +90,32 @@ class StaticDecoder:
         if spec.embedding_scale != 1:  # outside the compiled layers, each operator is a launch
             stream = stream * spec.embedding_scale
         scalars = spec.norm_eps, spec.residual_scale
-        for tensors, layer_spec in zip(self._layers, spec.layers, strict=True):
-            stream = self._run_layer(stream, self.position, tensors, layer_spec.mixer, *scalars)
+        for tensors, mixer in self._layers:
+            stream = self._run_layer(stream, self.position, tensors, mixer, self._activate, *scalars)
         logits = F.linear(F.rms_norm(stream, (spec.hidden,), self._final_norm, spec.norm_eps), self._head)
         torch.argmax(logits, dim=-1, out=self.token)
         self.position += 1
         return logits[0] if spec.logit_scale == 1 else logits[0] * spec.logit_scale
 
 
-def _load_layer(checkpoint: Checkpoint, index: int, device: torch.device, positions: int) -> Tensors:
-    spec = checkpoint.spec.layers[index]
-    mixer, names = spec.mixer, spec.tensor_shapes(checkpoint.spec.hidden)
-    tensors = {name: checkpoint.tensor(f"layers.{index}.{name}", device) for name in names}
-    for fused, parts in _FUSED.items():
-        for kind in ("", "_bias"):
-            if parts[0] + kind in tensors:
-                tensors[fused + kind] = torch.cat([tensors.pop(part + kind) for part in parts])
+def _load_layer(
+    checkpoint: Checkpoint, index: int, mixer: AttentionSpec, device: torch.device, positions: int
+) -> Tensors:
+    weights = (
+        weight
+        for node in checkpoint.graph.nodes.values()
+        if node.layer == index
+        for weight in node.weights.values()
+    )
+    tensors = {
+        weight.name.rpartition(".")[2]: torch.cat(
+            [checkpoint.tensor(part.name, device) for part in weight.parts]
+        )
+        for weight in weights
+    }
     if mixer.qk_norm:
-        q_gain, k_gain = tensors.pop("q_norm"), tensors.pop("k_norm")
-        tensors["qk_norm"] = torch.cat((q_gain.expand(mixer.heads, -1), k_gain.expand(mixer.kv_heads, -1)))
+        q_norm, k_norm = torch.chunk(tensors["qk_norm"], 2)
+        tensors["qk_norm"] = torch.cat((q_norm.expand(mixer.heads, -1), k_norm.expand(mixer.kv_heads, -1)))
     tensors["rope"] = rope_table(mixer.rope, positions, device).repeat(1, 1, 2)
     for name in ("keys", "values"):
         tensors[name] = tensors["qkv"].new_zeros(mixer.kv_heads, positions, mixer.head_dim)

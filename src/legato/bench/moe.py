@@ -13,8 +13,8 @@ from torch import Tensor
 
 from legato.bench.attention import median_seconds
 from legato.errors import KernelError
+from legato.executor.layers.experts import group_by_expert
 from legato.ops import moe
-from legato.ops.experts import group_by_expert
 
 HIDDEN, WIDTH, EXPERTS, CHOSEN = 2048, 768, 128, 8  # Qwen3-30B-A3B's
 CASES = tuple(itertools.product((128, 1024, 8192), (False, True)))

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from legato.checkpoint.spec import Split
 from legato.errors import LegatoError
+from legato.model.spec import Split
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ def experts_used(llm: LLM, run: SteadyRun) -> float:
 def _replay(scheduler: Scheduler, streams: Sequence[Stream]) -> list[Tensor]:
     """For each stream, the experts behind each token of its reply: [token, expert layer, chosen]."""
     backend, steps = scheduler.backend, []
-    draw = Draw(backend.program.spec.vocab)
+    draw = Draw(backend.graph.spec.vocab)
     with ExitStack() as loans:
         tables = [loans.enter_context(scheduler.borrow(len(s.prompt) + len(s.reply))) for s in streams]
         for stream, pages in zip(streams, tables, strict=True):
@@ -69,9 +69,11 @@ def _kernel_routes(backend: KernelBackend, members: Sequence[Member]) -> Tensor:
 
 def _torch_routes(backend: TorchBackend, members: Sequence[Member]) -> Tensor:
     heard: list[Tensor] = []  # row by row, and in each the layers
-    backend.route_observer = lambda _layer, _position, experts: heard.append(experts.to("cpu", copy=True))
+    backend.executor.route_observer = lambda _layer, _position, experts: heard.append(
+        experts.to("cpu", copy=True)
+    )
     try:
         list(backend.decode_batch(members, 1))
     finally:
-        backend.route_observer = None
+        backend.executor.route_observer = None
     return torch.cat(heard).unflatten(0, (len(members), -1))  # type: ignore[no-untyped-call,no-any-return]

@@ -17,7 +17,6 @@ from legato.bench.runners import graph_runner, transformers_runner
 from legato.bench.server_process import ServerProcess
 from legato.bench.subject import Subject
 from legato.bench.timing import Runners, Stopwatch
-from legato.bench.traffic import stored_weight_bytes
 from legato.bench.workload import (
     FEWEST_TOKENS,
     LONG_PROMPT,
@@ -27,12 +26,14 @@ from legato.bench.workload import (
     Workload,
 )
 from legato.checkpoint.checkpoint import open_checkpoint
-from legato.checkpoint.spec import Split
 from legato.engine.llm import LLM
 from legato.engine.memory import explain_out_of_memory, fit_context
 from legato.engine.pages import pages_for
 from legato.errors import DeviceError, InputError
-from legato.ops.kv_cache import KvCache
+from legato.model.build import build_graph
+from legato.model.cost import BF16_BYTES, parameter_count, position_bytes
+from legato.model.spec import Split
+from legato.plan.abi import PAGE_POSITIONS
 
 _TRANSFORMERS_RUNS = Runs(new_tokens=16, repeats=3)  # on a GPU, where each of its tokens takes many of ours
 _SPARE_PAGES = 2  # for each sequence, so that none ever waits or is paused for want of one
@@ -140,7 +141,7 @@ class _Benchmark:
         ]
         pages = max(sum(pages_for(length) + _SPARE_PAGES for length in lengths) for lengths in cases)
         share = self._checkpoint.share_spec(self._choice.split)
-        return pages * KvCache.page_bytes(share) * self._choice.ranks_on_device
+        return pages * PAGE_POSITIONS * position_bytes(build_graph(share)) * self._choice.ranks_on_device
 
     def _time_other_formats(self) -> None:
         workload = replace(self._workload, serving=(), speculation=False)
@@ -163,7 +164,7 @@ class _Benchmark:
         left = release_memory(self._place) - held
         progress("Freed the model" + f", but for {left / 1e9:.2f} GB of GPU memory" * self._on_gpu)
         with report.attempt("freeing the model"):
-            if left > max(_LIBRARY_BYTES, stored_weight_bytes(self._spec) // 4):
+            if left > max(_LIBRARY_BYTES, BF16_BYTES * parameter_count(self._checkpoint.graph) // 4):
                 raise DeviceError(f"{left / 1e9:.2f} GB of GPU memory outlived it")
 
     def _load(self, quantization: str) -> LLM:

@@ -13,9 +13,10 @@ from legato.bench.routes import experts_used
 from legato.bench.runners import legato_batch_runner, legato_runner
 from legato.bench.speculation import time_speculation
 from legato.bench.timing import Runners, Stopwatch
-from legato.bench.traffic import packed_matrices, step_kv_bytes, step_weight_bytes
+from legato.bench.traffic import element_bytes, step_kv_bytes
 from legato.bench.workload import Prompts, Workload
 from legato.engine.llm import LLM
+from legato.model.cost import step_weight_bytes
 
 
 class Subject:
@@ -23,7 +24,7 @@ class Subject:
 
     def __init__(self, llm: LLM, workload: Workload, report: Report, prompts: Prompts) -> None:
         self._llm = llm
-        self._spec = llm._backend.program.spec
+        self._spec = llm._backend.graph.spec
         self._workload = workload
         self._report = report
         self._prompts = prompts
@@ -59,7 +60,7 @@ class Subject:
             with self._report.attempt(f"position {position:,}"):
                 stopwatch.decode_at(position, legato, runs)
         for decode in self._report.decode:
-            decode.experts_used = self._spec.experts.chosen if self._spec.experts else None
+            decode.experts_used = self._spec.experts.top_k if self._spec.experts else None
             # The step that makes the first token is not among the timed ones.
             positions = range(decode.position, decode.position + runs.new_tokens - 1)
             self._timed.append((decode, decode.per_token["legato"], [positions]))
@@ -93,8 +94,11 @@ class Subject:
 
     def _weigh(self, reads: StepReads, step: Seconds, positions: list[range]) -> None:
         backend, ranks = self._llm._backend, self._report.ranks_on_device
-        weight_bytes = ranks * step_weight_bytes(self._spec, reads.experts_used, packed_matrices(backend))
-        kv_bytes = ranks * sum(step_kv_bytes(self._spec, own) for own in positions)
+        experts, used = self._spec.experts, reads.experts_used
+        weight_bytes = ranks * step_weight_bytes(
+            backend.graph, used / experts.holders if used and experts else None, element_bytes(backend)
+        )
+        kv_bytes = ranks * sum(step_kv_bytes(backend.graph, own) for own in positions)
         reads.step_bytes = weight_bytes + kv_bytes
         if not isinstance(backend, CudaBackend):
             return
@@ -102,6 +106,6 @@ class Subject:
             reads.ceiling_seconds = ceiling = ceiling_seconds(backend.device, weight_bytes, kv_bytes)
             reads.share = ceiling / step.median
             if isinstance(reads, Decode):
-                if (bf16_bytes := ranks * step_weight_bytes(self._spec)) != weight_bytes:
+                if (bf16_bytes := ranks * step_weight_bytes(backend.graph)) != weight_bytes:
                     ceiling = ceiling_seconds(backend.device, bf16_bytes, kv_bytes)
                 reads.bf16_ceiling_seconds, reads.bf16_share = ceiling, ceiling / step.median

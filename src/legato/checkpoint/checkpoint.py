@@ -22,13 +22,14 @@ from legato.checkpoint.fp8 import BLOCK, Fp8Tensor, Scaling
 from legato.checkpoint.merged import Adapter, MergedWeights
 from legato.checkpoint.naming import Bundle, every_layout, full_key
 from legato.checkpoint.quantized import Fp8Weights, quantizable, quantizing
-from legato.checkpoint.share import Share
+from legato.checkpoint.shard import Share
 from legato.checkpoint.source import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, Source, locate
-from legato.checkpoint.spec import ModelSpec, Split
-from legato.checkpoint.split import share_spec
 from legato.checkpoint.stored import StoredWeights
 from legato.checkpoint.tokenizer_files import fetch_tokenizer
 from legato.errors import CheckpointError, InputError
+from legato.model.build import build_graph
+from legato.model.graph import Graph
+from legato.model.spec import ModelSpec, Split
 
 LOAD_FORMATS = ("auto", "safetensors", "dummy")
 QUANTIZATIONS = ("none", "lossless", "fp8")
@@ -56,13 +57,17 @@ class Checkpoint:
     whole: "Checkpoint | None" = field(default=None, repr=False)
     share: Share | None = field(default=None, repr=False)
 
+    @cached_property
+    def graph(self) -> Graph:
+        return build_graph(self.spec)
+
     @property
     def dummy(self) -> bool:
         return isinstance(self._weights, DummyWeights)
 
     @property
     def merged_names(self) -> frozenset[str]:
-        """Those of `spec.tensor_shapes()` that an adapter has changed."""
+        """Those of the graph's parameters that an adapter has changed."""
         return self._weights.names if isinstance(self._weights, MergedWeights) else frozenset()
 
     def with_quantization(self, name: str) -> "Checkpoint":
@@ -76,13 +81,13 @@ class Checkpoint:
 
     def share_spec(self, split: Split) -> ModelSpec:
         """Raises InputError if the model does not divide so."""
-        return share_spec(self.spec, split, BLOCK if self.fp8_scaling is Scaling.BLOCKS else 1)
+        return self.spec.shard(split, BLOCK if self.fp8_scaling is Scaling.BLOCKS else 1)
 
     def of_rank(self, split: Split, rank: int) -> "Checkpoint":
         """A view whose `spec` and tensors are one rank's share. Choose the quantization first."""
         if (spec := self.share_spec(split)) is self.spec:
             return self
-        return replace(self, spec=spec, whole=self, share=Share(self.spec, spec, rank))
+        return replace(self, spec=spec, whole=self, share=Share(self.graph, build_graph(spec), rank))
 
     @property
     def fp8_scaling(self) -> Scaling | None:
@@ -90,7 +95,7 @@ class Checkpoint:
 
     @cached_property
     def fp8_names(self) -> frozenset[str]:
-        """Those of `spec.tensor_shapes()` that are to be held in FP8. A router stored so is not."""
+        """Those of the graph's parameters that are to be held in FP8. A router stored so is not."""
         if self.whole and self.share:
             return frozenset(
                 name for name, cut in self.share.cuts.items() if cut.name in self.whole.fp8_names
@@ -108,12 +113,12 @@ class Checkpoint:
         return self._fp8.slices(name, device, rows)
 
     def slices(self, name: str, device: torch.device) -> Iterator[torch.Tensor]:
-        """One of `spec.tensor_shapes()` in bf16, as fresh runs of rows of a few dozen megabytes at most."""
+        """One of the graph's parameters in bf16, as fresh runs of rows of a few dozen megabytes at most."""
         return (rows.bfloat16() for rows in self._exact_slices(name, device))
 
     def tensor(self, name: str, device: torch.device) -> torch.Tensor:
-        """A fresh bf16 copy of one of `spec.tensor_shapes()`."""
-        return self._gather(Bundle((name,), self._shapes[name]), device, torch.bfloat16)
+        """A fresh bf16 copy of one of the graph's parameters."""
+        return self._gather(Bundle((name,), self.graph.shapes[name]), device, torch.bfloat16)
 
     @property
     def state_keys(self) -> Mapping[str, Bundle]:
@@ -130,10 +135,6 @@ class Checkpoint:
         """What a key holds in any layout of the model's family, or None if it has no such key."""
         key = full_key(key)
         return next((keys[key] for keys in self._layouts if key in keys), None)
-
-    @cached_property
-    def _shapes(self) -> dict[str, tuple[int, ...]]:
-        return self.spec.tensor_shapes()
 
     @cached_property
     def _layouts(self) -> list[dict[str, Bundle]]:

@@ -9,9 +9,9 @@ from transformers import AutoConfig, PreTrainedConfig
 from legato.checkpoint.declared import QUANTIZATION_KEYS
 from legato.checkpoint.families import FAMILIES, Family
 from legato.checkpoint.rope import check_rope_block, context_length, describe_rope, warn_of_ignored_theta
-from legato.checkpoint.spec import AttentionSpec, ExpertsSpec, LayerSpec, MlpSpec, ModelSpec
 from legato.checkpoint.values import require_count, require_positive
 from legato.errors import CheckpointError
+from legato.model.spec import Activation, AttentionSpec, BlockSpec, ExpertsSpec, MlpSpec, ModelSpec
 
 _REQUIRED_SIZES = (
     "hidden_size",
@@ -59,19 +59,21 @@ def _is_for_transformers(key: str) -> bool:
 
 def describe(config: PreTrainedConfig) -> ModelSpec:
     family = FAMILIES[config.model_type]
-    if config.hidden_act not in ("silu", "swish"):
-        raise CheckpointError(f"the activation {config.hidden_act!r} is not supported, only 'silu'")
+    activation = next((each for each in Activation if config.hidden_act in each.value), None)
+    if activation is None:
+        known = ", ".join(repr(each.value[0]) for each in Activation)
+        raise CheckpointError(f"the activation {config.hidden_act!r} is not supported, only {known}")
     require_positive("rms_norm_eps", config.rms_norm_eps)
     attention = _describe_attention(config, family)
 
-    def describe_layer(index: int) -> LayerSpec:
+    def describe_layer(index: int) -> tuple[BlockSpec, ...]:
         mixer = attention
         if family.has_window(config, index):
             require_count("sliding_window", config.sliding_window)
             mixer = replace(attention, window=config.sliding_window)
         if family.has_experts(config, index):
-            return LayerSpec(mixer, _describe_experts(config, family))
-        return LayerSpec(mixer, MlpSpec(config.intermediate_size, bias=family.mlp_bias(config)))
+            return mixer, _describe_experts(config, family, activation)
+        return mixer, MlpSpec(config.intermediate_size, family.mlp_bias(config), activation)
 
     spec = ModelSpec(
         hidden=config.hidden_size,
@@ -118,7 +120,7 @@ def _describe_attention(config: PreTrainedConfig, family: Family) -> AttentionSp
     )
 
 
-def _describe_experts(config: PreTrainedConfig, family: Family) -> ExpertsSpec:
+def _describe_experts(config: PreTrainedConfig, family: Family, activation: Activation) -> ExpertsSpec:
     count, width = config.num_local_experts, getattr(config, family.expert_width_key)
     require_count("the number of experts (num_experts or num_local_experts)", count, _MOST_EXPERTS)
     require_count("layers times experts", config.num_hidden_layers * count, _MOST_EXPERTS_IN_ALL)
@@ -126,7 +128,7 @@ def _describe_experts(config: PreTrainedConfig, family: Family) -> ExpertsSpec:
         raise CheckpointError(f"{family.title} counts its experts in num_local_experts, not num_experts")
     require_count("num_experts_per_tok", config.num_experts_per_tok, count)
     require_count(family.expert_width_key, width)
-    return ExpertsSpec(count, config.num_experts_per_tok, width, family.renormalize(config))
+    return ExpertsSpec(count, config.num_experts_per_tok, width, family.renormalize(config), activation)
 
 
 def _positive(config: PreTrainedConfig, key: str) -> float:

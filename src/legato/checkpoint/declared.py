@@ -8,9 +8,10 @@ from enum import StrEnum
 from typing import Any
 
 from legato.checkpoint.fp8 import BLOCK, Scaling
-from legato.checkpoint.naming import HEAD_KEY, Bundle
+from legato.checkpoint.naming import Bundle
 from legato.checkpoint.patterns import first_matches
 from legato.errors import CheckpointError
+from legato.model.build import HEAD_KEY
 
 QUANTIZATION_KEYS = ("quantization_config", "quantization")
 

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from legato.checkpoint.adapter import MERGE_IT, LoraConfig
-from legato.checkpoint.naming import EMBEDDING_KEY, HEAD_KEY, Bundle, ExpertKeys, every_layout, full_key
-from legato.checkpoint.shards import DTYPES, E4M3, Entry, read_header
+from legato.checkpoint.naming import Bundle, ExpertKeys, every_layout, full_key
 from legato.checkpoint.source import Source, explain_absence
 from legato.checkpoint.stored import StoredWeights
+from legato.checkpoint.tensor_files import DTYPES, E4M3, Entry, read_header
 from legato.checkpoint.values import some
 from legato.errors import CheckpointError
+from legato.model.build import EMBEDDING_KEY, HEAD_KEY, build_graph
 
 _FILE = "adapter_model.safetensors"
 _FACTOR = re.compile(r"(.*)\.lora_(?:embedding_)?(A|B|magnitude_vector)(?:\.weight)?")
@@ -115,7 +116,7 @@ class MergedWeights:
 
     def _place_whole(self, whole: Mapping[str, Entry], bundles: Mapping[str, Bundle]) -> dict[str, Entry]:
         places: dict[str, Entry] = {}
-        shapes = self.spec.tensor_shapes()
+        shapes = build_graph(self.spec).shapes
         for key, entry in whole.items():
             if key not in bundles or bundles[key].shape != entry.shape:
                 raise self._adapter.error(f"the base model has no {key} of shape {entry.shape}")

@@ -10,22 +10,22 @@ from torch import Tensor
 
 from legato.checkpoint.fp8 import BLOCK, Fp8Tensor, Scaling, quantize
 from legato.checkpoint.slicing import keep_rows
-from legato.checkpoint.spec import ModelSpec
+from legato.model.build import build_graph
+from legato.model.graph import Epilogue, Linear
+from legato.model.spec import ModelSpec
 
 
 @dataclass(frozen=True)
 class Fp8Weights:
     scaling: Scaling
-    names: frozenset[str]  # among `spec.tensor_shapes()`
+    names: frozenset[str]  # among the graph's parameters
     slices: Callable[[str, torch.device, range | None], Iterator[Fp8Tensor]]  # None is all the rows
 
 
 def quantizable(spec: ModelSpec) -> frozenset[str]:
     """The matrices that every step reads, but for the routers, where rounding would change a choice."""
-    matrices = {name for name, shape in spec.tensor_shapes().items() if len(shape) == 2}
-    if not spec.tied_head:
-        matrices.remove("embedding")
-    return frozenset(name for name in matrices if not name.endswith(".router"))
+    nodes = (node for node in build_graph(spec).of(Linear) if node.epilogue is not Epilogue.FLOAT32)
+    return frozenset(part.name for node in nodes for part in node.weights["matrix"].parts)
 
 
 def quantizing(

@@ -7,9 +7,9 @@ import torch
 from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from legato.checkpoint.spec import RopeSpec
 from legato.checkpoint.values import require_count, require_positive
 from legato.errors import CheckpointError
+from legato.model.spec import RopeSpec
 
 _BLOCKS = ("rope_scaling", "rope_parameters")
 _KINDS = ("default", "linear", "llama3", "yarn", "dynamic")

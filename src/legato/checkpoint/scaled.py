@@ -9,7 +9,7 @@ import torch
 
 from legato.checkpoint.declared import Declared, Strategy
 from legato.checkpoint.fp8 import BLOCK, Fp8Tensor, Scaling
-from legato.checkpoint.shards import E4M3, Entry
+from legato.checkpoint.tensor_files import E4M3, Entry
 from legato.checkpoint.values import some
 from legato.errors import CheckpointError
 

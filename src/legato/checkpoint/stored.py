@@ -7,14 +7,15 @@ from dataclasses import replace
 import torch
 
 from legato.checkpoint.declared import Declared, common_scaling
-from legato.checkpoint.naming import EMBEDDING_KEY, HEAD_KEY, ExpertKeys, every_layout
+from legato.checkpoint.naming import ExpertKeys, every_layout
 from legato.checkpoint.quantized import Fp8Weights
 from legato.checkpoint.scaled import ScaledEntry, pair_with_scales
-from legato.checkpoint.shards import DTYPES, Entry, read_entries
 from legato.checkpoint.source import Source
-from legato.checkpoint.spec import ModelSpec
+from legato.checkpoint.tensor_files import DTYPES, Entry, read_entries
 from legato.checkpoint.values import some
 from legato.errors import CheckpointError
+from legato.model.build import EMBEDDING_KEY, HEAD_KEY, build_graph
+from legato.model.spec import ModelSpec
 
 _log = logging.getLogger("legato")
 
@@ -100,7 +101,7 @@ def _match(
         raise CheckpointError(
             f"{model} has tensors that its config.json does not explain: {some(unexplained)}"
         )
-    shapes = spec.tensor_shapes()
+    shapes = build_graph(spec).shapes
     places: dict[str, Entry | ScaledEntry] = {}
     for key, bundle in expected.items():
         entry = entries[key]

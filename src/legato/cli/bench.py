@@ -6,10 +6,10 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from legato.checkpoint.spec import Split
 from legato.cli import options
 from legato.engine import checks
 from legato.errors import InputError, LegatoError
+from legato.model.spec import Split
 
 
 def bench(

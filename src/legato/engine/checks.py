@@ -8,8 +8,8 @@ from contextlib import suppress
 from numbers import Integral, Real
 from typing import Any
 
-from legato.checkpoint.spec import Split
 from legato.errors import InputError
+from legato.model.spec import Split
 
 # The plain types come first, as a test against an abstract one is slow, and a request makes dozens.
 _INTEGERS = (int, Integral)

@@ -13,11 +13,12 @@ import torch
 
 from legato.backends.select import BackendChoice, weight_bytes
 from legato.checkpoint.checkpoint import Checkpoint
-from legato.checkpoint.spec import ModelSpec
 from legato.engine import checks
 from legato.engine.pages import pages_for
 from legato.errors import DeviceError, InputError
-from legato.ops.kv_cache import KvCache
+from legato.model.build import build_graph
+from legato.model.cost import position_bytes
+from legato.model.spec import ModelSpec
 from legato.plan.abi import PAGE_POSITIONS
 
 _log = logging.getLogger("legato")
@@ -68,7 +69,7 @@ class _Room:
         self._weights = sum(model.weight_bytes for model in models)
         self._workspace = sum(min(model.weight_bytes, _MAX_WORKSPACE_BYTES) for model in models)
         self.fixed_bytes = self._weights + self._workspace
-        self.page_bytes = sum(KvCache.page_bytes(model.spec) for model in models)
+        self.page_bytes = PAGE_POSITIONS * sum(position_bytes(build_graph(model.spec)) for model in models)
         free = free_bytes(device)
         self.pages = (free - self.fixed_bytes) // self.page_bytes
         self._bound = f"{device} has {_size(free)} free"

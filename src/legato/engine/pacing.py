@@ -5,7 +5,9 @@ from typing import Self
 
 import torch
 
-from legato.checkpoint.spec import ExpertsSpec, LayerSpec, ModelSpec
+from legato.model.build import build_graph
+from legato.model.cost import layer_weights_read
+from legato.model.spec import ModelSpec
 from legato.plan.abi import PAGE_POSITIONS
 
 _ATTENTION_SLOWDOWN = 2  # of its multiplications, against those of a matrix product
@@ -22,9 +24,9 @@ class Pacing:
 
     @classmethod
     def of(cls, spec: ModelSpec, device: torch.device) -> Self:
-        weights = sum(_active_weights(layer, spec.hidden) for layer in spec.layers)
-        per_position = sum(2 * layer.mixer.q_width for layer in spec.layers)
-        doubling_position = weights / (per_position * _ATTENTION_SLOWDOWN)
+        graph = build_graph(spec)
+        per_position = sum(2 * node.width for node in graph.nodes.values() if node.state)
+        doubling_position = layer_weights_read(graph) / (per_position * _ATTENTION_SLOWDOWN)
         if device.type == "cpu":
             return cls(among_streams=128, alone=128, per_call=16, doubling_position=doubling_position)
         return cls(among_streams=2048, alone=16384, per_call=384, doubling_position=doubling_position)
@@ -38,8 +40,3 @@ class Pacing:
 
     def _price(self, position: int) -> float:
         return 1 + position / self.doubling_position
-
-
-def _active_weights(layer: LayerSpec, hidden: int) -> int:
-    mlps = layer.mlp.chosen if isinstance(layer.mlp, ExpertsSpec) else 1
-    return hidden * (2 * layer.mixer.q_width + 2 * layer.mixer.kv_width + 3 * mlps * layer.mlp.width)

@@ -1,18 +1,12 @@
-"""The pool of KV pages, in the kernel's layout or a plain one.
-
-Unwritten KV may hold anything, NaN included, so reads name exact slots and never whole pages.
-"""
+"""Pages of KV, in the layout that the kernels read. docs/kernel-contract.md describes it."""
 
 from collections.abc import Sequence
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from legato.checkpoint.spec import ModelSpec
-from legato.errors import CheckpointError, InputError
-from legato.plan.abi import PAGE_POSITIONS, STRIP_POSITIONS
-from legato.plan.limits import HEAD_DIMS
+from legato.errors import InputError
+from legato.plan.abi import HEAD_DIMS, PAGE_POSITIONS, STRIP_POSITIONS
 
 PIECE_ELEMENTS = 8  # 16 bytes
 SWIZZLE_PERIOD = 8  # pieces that span every bank of shared memory
@@ -32,44 +26,6 @@ def page_slots(pages: Sequence[int], positions: int) -> Tensor:
     return (firsts[:, None] + torch.arange(PAGE_POSITIONS)).flatten()[:positions]
 
 
-class KvStore(Protocol):
-    """Keys, after QK norm and RoPE, and values are both bf16 [slots, kv_heads, head_dim]."""
-
-    def write(self, layer: int, slots: Tensor, keys: Tensor, values: Tensor) -> None: ...
-
-    def read(self, layer: int, slots: Tensor) -> tuple[Tensor, Tensor]: ...
-
-
-class KvCache:
-    """`data` is [layer][page][kv head][strip][key, value][position][head_dim], as the kernel copies it.
-
-    Within a position's row, 16-byte piece c lies at c ^ (position % 8), which spreads the rows of a
-    strip over the banks of shared memory.
-    """
-
-    def __init__(self, spec: ModelSpec, pool_pages: int, device: torch.device | str) -> None:
-        shapes = {(layer.mixer.kv_heads, layer.mixer.head_dim) for layer in spec.layers}
-        if len(shapes) > 1:
-            raise CheckpointError("the kernel needs the same KV heads and head_dim in every layer")
-        kv_heads, head_dim = shapes.pop()
-        if head_dim not in HEAD_DIMS:
-            raise CheckpointError(f"the kernel needs a head_dim of 64 or 128, not {head_dim}")
-        strips = PAGE_POSITIONS // STRIP_POSITIONS
-        shape = (len(spec.layers), pool_pages, kv_heads, strips, 2, STRIP_POSITIONS, head_dim)
-        self.data = torch.empty(shape, dtype=torch.bfloat16, device=device)
-
-    @staticmethod
-    def page_bytes(spec: ModelSpec) -> int:
-        """The keys and values of one page, over all layers."""
-        return sum(2 * PAGE_POSITIONS * layer.mixer.kv_width * 2 for layer in spec.layers)
-
-    def write(self, layer: int, slots: Tensor, keys: Tensor, values: Tensor) -> None:
-        write_pages(self.data[layer], slots, keys, values)
-
-    def read(self, layer: int, slots: Tensor) -> tuple[Tensor, Tensor]:
-        return read_pages(self.data[layer], slots)
-
-
 def require_pages(kv_pages: Tensor) -> None:
     page = (PAGE_POSITIONS // STRIP_POSITIONS, 2, STRIP_POSITIONS)
     if kv_pages.dim() != 6 or kv_pages.shape[2:5] != page or kv_pages.shape[5] not in HEAD_DIMS:
@@ -80,7 +36,7 @@ def require_pages(kv_pages: Tensor) -> None:
 
 
 def write_pages(kv_pages: Tensor, slots: Tensor, keys: Tensor, values: Tensor) -> None:
-    """Store [slots, kv_heads, head_dim] keys and values in one layer of a `KvCache`."""
+    """Store [slots, kv_heads, head_dim] keys and values in one layer's pages."""
     require_pages(kv_pages)
     if slots.dim() != 1 or slots.dtype not in (torch.int32, torch.int64):
         raise InputError(f"slots must be a vector of int32 or int64, not {list(slots.shape)} {slots.dtype}")
@@ -114,22 +70,3 @@ def _index(kv_pages: Tensor, slots: Tensor) -> tuple[Tensor, ...]:
         slots % STRIP_POSITIONS,
         pieces ^ (slots % SWIZZLE_PERIOD),
     )
-
-
-class PlainKvCache:
-    """`data[layer]` is [key, value][slot][kv head][head_dim], for heads of any shape."""
-
-    def __init__(self, spec: ModelSpec, pool_pages: int, device: torch.device | str) -> None:
-        slots = pool_pages * PAGE_POSITIONS
-        shapes = [(2, slots, layer.mixer.kv_heads, layer.mixer.head_dim) for layer in spec.layers]
-        self.data = [torch.empty(shape, dtype=torch.bfloat16, device=device) for shape in shapes]
-        self._halves = [layer.unbind() for layer in self.data]
-
-    def write(self, layer: int, slots: Tensor, keys: Tensor, values: Tensor) -> None:
-        all_keys, all_values = self._halves[layer]
-        all_keys.index_copy_(0, slots, keys)
-        all_values.index_copy_(0, slots, values)
-
-    def read(self, layer: int, slots: Tensor) -> tuple[Tensor, Tensor]:
-        all_keys, all_values = self._halves[layer]
-        return all_keys.index_select(0, slots), all_values.index_select(0, slots)

@@ -15,7 +15,7 @@ from legato.ops.kv_cache import PIECE_ELEMENTS
 from legato.ops.moe_variant import RUN_BATCHES, SPAN_ROWS, THREADS, Variant
 from legato.plan.abi import BLOCK_ROWS, FRAGMENT_COLUMNS, HEADER_BYTES
 from legato.plan.formats import Format
-from legato.plan.limits import MAX_EXPERTS
+from legato.plan.ops.route import MAX_EXPERTS
 from legato.weights.packed import Packed
 
 MOST_CHOICES = 1 << 22  # these two keep every index within 32 bits

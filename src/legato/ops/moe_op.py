@@ -10,7 +10,7 @@ from legato.ops.fallback import DTYPES, refuse_capture, runs_kernel, without_aut
 from legato.ops.kv_cache import PIECE_ELEMENTS
 from legato.ops.moe_kernel import MOST_CHOICES, MOST_VALUES, mix_rows
 from legato.ops.moe_variant import Variant
-from legato.plan.limits import MAX_CHOSEN, MAX_EXPERTS
+from legato.plan.ops.route import MAX_EXPERTS, MAX_TOP_K
 
 
 def moe(x: Tensor, expert_ids: Tensor, expert_weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
@@ -82,8 +82,8 @@ def _refusal(expert_ids: Tensor, gate_up: Tensor, down: Tensor) -> str | None:
         return f"the kernel takes torch.bfloat16, not {down.dtype}"
     if hidden % PIECE_ELEMENTS or width % PIECE_ELEMENTS:
         return f"the kernel takes sizes that are multiples of {PIECE_ELEMENTS}, not {hidden} and {width}"
-    if experts > MAX_EXPERTS or chosen > MAX_CHOSEN:
-        return f"the kernel takes up to {MAX_CHOSEN} of {MAX_EXPERTS} experts, not {chosen} of {experts}"
+    if experts > MAX_EXPERTS or chosen > MAX_TOP_K:
+        return f"the kernel takes up to {MAX_TOP_K} of {MAX_EXPERTS} experts, not {chosen} of {experts}"
     if not (is_mappable(gate_up) and is_mappable(down)):
         return f"the kernel reads the matrices in place, from dense rows that are {ALIGNMENT}-byte aligned"
     most = min(MOST_CHOICES, MOST_VALUES // max(hidden, width))

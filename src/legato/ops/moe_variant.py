@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from legato.jit.compiler import Cubin, compile_kernel
 from legato.jit.header import TILE_CONSTANTS, constant_line, format_lines
 from legato.jit.tensor_map import SLAB_COLUMNS
+from legato.model.spec import Activation
 from legato.plan import abi
 from legato.plan.formats import Format
-from legato.plan.limits import MAX_EXPERTS
+from legato.plan.ops.route import MAX_EXPERTS
+from legato.plan.stage import Constants
 
 ENTRY = "moe/kernel.cu"
 
@@ -22,6 +24,7 @@ _BOOKKEEPING_BYTES = 7 * 1024 + 512  # barriers, jobs and the places of the grou
 @dataclass(frozen=True)
 class Variant:
     tiles: Format | None = None  # the format that it reads besides bf16 tiles, or None for row-major weights
+    activation: Activation = Activation.SILU
     bounded_waits: bool = False  # a stall ends the launch with an error, for work on the kernel
 
     @property
@@ -34,13 +37,14 @@ class Variant:
         return _SLOTS * (SPAN_ROWS + self.batch_rows) * 2 * SLAB_COLUMNS + _BOOKKEEPING_BYTES
 
     def header(self) -> str:
-        constants: dict[str, bool | int] = {
+        constants: Constants = {
             "TILED": self.tiles is not None,
             "THREADS": THREADS,
             "SPAN_ROWS": SPAN_ROWS,
             "RUN_BATCHES": RUN_BATCHES,
             "MOST_EXPERTS": MAX_EXPERTS,
             "BATCH_ROWS": self.batch_rows,
+            "ACTIVATION": self.activation,
             "SLOTS": _SLOTS,
             "SHARED_BYTES": self.shared_bytes,
             "BOUNDED_WAITS": self.bounded_waits,

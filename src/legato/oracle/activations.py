@@ -1,46 +1,36 @@
-"""Reads what each op handed on in a backend's last step, on every rank, padded only at the end."""
+"""Reads each node's output in a backend's last step, on every rank, padded only at the end of a row."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from legato.backends.kernel_backend import KernelBackend
-from legato.backends.kernel_variant import Variant
 from legato.backends.protocol import Backend
 from legato.backends.ranks.group import mirrored
 from legato.backends.torch_backend import TorchBackend
-from legato.checkpoint.spec import ExpertsSpec
-from legato.oracle.taps import Activations
-from legato.plan.abi import SUMS, Op, Task
+from legato.model.graph import Epilogue, Node
+from legato.oracle.hooks import Activations
 
 
 @mirrored
 def from_mailboxes(backend: KernelBackend, row: int) -> list[Activations]:
     """Of a build with `keep_activations` and `record_routes`. The logits are in no mailbox."""
-    variant = backend.variant
-    found = {(0, Op.EMBED): variant.read_mailbox("layers.0.stream", row)}
-    for index, layer in enumerate(variant.program.spec.layers):
-        at = f"layers.{index}."
-        for op, kind in ((Op.QKV, "qkv"), (Op.ATTEND, "attended"), (Op.OUT, "mixed")):
-            found[index, op] = variant.read_mailbox(at + kind, row)
-        stream = variant.read_mailbox(f"layers.{index + 1}.stream", row)
-        if isinstance(layer.mlp, ExpertsSpec):
-            assert backend.routes is not None
-            slots, routes = variant.read_mailbox(at + "chosen", row), backend.routes[-1, index, row]
-            found[index, Op.ROUTER] = _tagged_sums(variant, at + "scores", row)
-            found[index, Op.EXPERT_GATE_UP] = _gapless(slots, routes, layer.mlp, backend.group.rank)
-            found[index, Op.EXPERT_DOWN] = stream
-        else:
-            found[index, Op.GATE_UP] = variant.read_mailbox(at + "gated", row)
-            found[index, Op.DOWN] = stream
+    found: Activations = {}
+    for node in backend.graph.nodes.values():
+        if node.name in backend.variant.program.outputs:
+            found[node.name] = backend.variant.read_output(node, row)
+            if node.epilogue is Epilogue.EXPERT_GATED:
+                found[node.name] = _by_selected_expert(backend, node, found[node.name], row)
     return _of_every_rank(backend, found)
 
 
 @mirrored
 def last_streams(backend: KernelBackend) -> Tensor:
     """[rank, width]: the residual stream after the last layer, which even a plain build keeps."""
-    return torch.stack([*backend.group.gather(backend.read_mailbox("stream"))])
+    stream = backend.graph.nodes[backend.graph.head.inputs[0]]
+    return torch.stack([*backend.group.gather(backend.variant.read_output(stream, 0))])
 
 
 def from_observer(backend: TorchBackend, run: Callable[[], object]) -> list[Activations]:
@@ -51,33 +41,23 @@ def from_observer(backend: TorchBackend, run: Callable[[], object]) -> list[Acti
 
 
 class _Keeper:
-    """The torch backend's one worker runs each op as one task."""
-
-    def __init__(self, backend: TorchBackend) -> None:
+    def __init__(self) -> None:
         self.found: Activations = {}
-        self._layers, self._rank = backend.program.spec.layers, backend.group.rank
-        self._latest = 0, Op.EMBED
 
-    def __call__(self, task: Task, produced: Tensor | None) -> None:
-        if produced is None:
-            return
-        if task.op is Op.EXPERT_GATE_UP:
-            experts = self._layers[task.layer].mlp
-            assert isinstance(experts, ExpertsSpec)
-            produced = _gapless(produced, self.found[task.layer, Op.ROUTE], experts, self._rank)
-        if task.op not in SUMS:  # as in the kernel's mailboxes, a sum stands in for the terms before it
-            self._latest = task.layer, task.op
-        self.found[self._latest] = produced.to(torch.float32, copy=True)
+    def __call__(self, node: Node[Any], label: str, output: Any) -> None:
+        """As in the kernel's mailboxes, a sum over the ranks replaces its terms."""
+        if isinstance(output, Tensor):
+            self.found[node.name] = output[-1].to(torch.float32, copy=True)
 
 
 @mirrored
 def _start_observing(backend: TorchBackend) -> None:
-    backend.observer = _Keeper(backend)
+    backend.executor.observer = _Keeper()
 
 
 @mirrored
 def _stop_observing(backend: TorchBackend) -> list[Activations]:
-    keeper, backend.observer = backend.observer, None
+    keeper, backend.executor.observer = backend.executor.observer, None
     assert isinstance(keeper, _Keeper)
     return _of_every_rank(backend, keeper.found)
 
@@ -88,13 +68,12 @@ def _of_every_rank(backend: Backend, own: Activations) -> list[Activations]:
     return [{place: values.to(device, copy=True) for place, values in each.items()} for each in ranks]
 
 
-def _gapless(slots: Tensor, routes: Tensor, experts: ExpertsSpec, rank: int) -> Tensor:
-    """A rank that holds whole experts fills a slot only for those of its own that were chosen."""
-    used = experts.chosen if experts.holders == 1 else int((routes // experts.held == rank).sum())
-    return slots.view(experts.chosen, -1)[:used, : experts.width].flatten()
-
-
-def _tagged_sums(variant: Variant, name: str, row: int) -> Tensor:
-    box = variant.program.mailboxes[name]
-    words = variant.buffers["mail"][box.offset : box.offset + box.words].view(variant.program.width, -1, 2)
-    return words[row, :, 1].clone().view(torch.float32)
+def _by_selected_expert(backend: KernelBackend, node: Node[Any], slots: Tensor, row: int) -> Tensor:
+    """A rank that holds whole experts fills slots only for its own. The others' become zeros."""
+    experts = node.op.experts
+    slots = slots.view(experts.top_k, -1)
+    if experts.holders == 1:
+        return slots
+    assert backend.routes is not None
+    held = backend.routes[-1, node.layer, row] // experts.held == backend.group.rank
+    return torch.zeros_like(slots).index_put_((held,), slots[: int(held.sum())])

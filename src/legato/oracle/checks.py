@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from legato.backends.kernel_backend import KernelBackend
 from legato.backends.kernel_options import KernelOptions
 from legato.backends.ranks.group import Group
 from legato.backends.select import BackendChoice
@@ -34,6 +35,7 @@ from legato.plan.abi import WIDTHS
 from legato.plan.check.checker import check
 from legato.plan.limits import kernel_refusal
 from legato.plan.planner import plan_unchecked
+from legato.plan.program import Machine
 from legato.weights.tiled import format_of
 
 STATIC_CHECK = "static check"
@@ -103,21 +105,27 @@ class Checks:
         self._group = subject.backend.group
         return subject
 
+    @property
+    def _machine(self) -> Machine:
+        """The torch backend runs no program, so the checker gets that of one worker with ample memory."""
+        backend = self._subject.backend
+        return backend.program.machine if isinstance(backend, KernelBackend) else Machine(1, 1 << 40)
+
     def _build(self) -> Outcome:
         self._subject = self._open(self._checkpoint)
         self._batches = Batches(self._subject, self._coverage)
         if self._backend == "torch":
             return _NO_KERNEL
-        workers = self._subject.backend.program.machine.workers
+        workers = self._machine.workers
         return Outcome(Status.PASSED, f"compiled for {workers} {self._sms}")
 
     def _static_check(self) -> Outcome:
-        program = self._subject.backend.program
-        if refusal := kernel_refusal(program.spec):
+        spec = self._subject.backend.graph.spec
+        if refusal := kernel_refusal(spec):
             return Outcome(Status.NOT_APPLICABLE, refusal)
         widths = [width for width in WIDTHS if width <= self._subject.backend.max_rows]
-        wider = partial(plan_unchecked, program.spec, program.machine)
-        programs = [program, *(wider(width=w, speculative=s) for w, s in product(widths[1:], (False, True)))]
+        builds = [(1, False), *product(widths[1:], (False, True))]
+        programs = [plan_unchecked(spec, self._machine, False, *build) for build in builds]
         if self._backend == "cuda":
             format, kernels = format_of(self._checkpoint), self._subject.options.kernels
             shapes = self._coverage.speculations
@@ -177,7 +185,7 @@ class Checks:
     def _stress(self) -> Outcome:
         if self._backend == "torch":
             return _NO_KERNEL
-        workers = self._subject.backend.program.machine.workers
+        workers = self._machine.workers
         variants = stress_variants(self._subject.options, self._backend, workers, self._group.size)
         for variant in variants:
             how = f"with schedule {variant.schedule_seed} on {variant.num_sms or workers} {self._sms}"

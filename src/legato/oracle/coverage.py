@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from legato.backends.emulator.backend import MAX_SMS
 from legato.backends.kernel_options import KernelOptions
-from legato.checkpoint.spec import ModelSpec
 from legato.engine import checks
 from legato.errors import InputError
+from legato.model.build import build_graph
+from legato.model.spec import ModelSpec
 from legato.plan.abi import MAX_ROWS, PAGE_POSITIONS, SPAN_POSITIONS, STRIP_POSITIONS
 from legato.plan.layout import WeightLayout
 
@@ -99,7 +100,7 @@ class Coverage:
 def choose_coverage(spec: ModelSpec, backend: str, steps: int | None, positions: Sequence[int]) -> Coverage:
     """Runs of `steps` tokens: one from the start, and one across each of `positions`."""
     effort, limit = _EFFORTS[backend], spec.max_positions
-    if backend == "emulator" and WeightLayout(spec).nbytes > _TINY_MODEL_BYTES:
+    if backend == "emulator" and WeightLayout(build_graph(spec)).nbytes > _TINY_MODEL_BYTES:
         effort = _LEAST_EFFORT
     if steps is not None:
         steps = checks.integer("steps", steps, 2)
@@ -123,7 +124,7 @@ def choose_coverage(spec: ModelSpec, backend: str, steps: int | None, positions:
 
 def _default_edges(spec: ModelSpec) -> set[int]:
     """Where a strip, a page and a span all end, and where a longer window begins to slide."""
-    windows = (layer.mixer.window or 0 for layer in spec.layers)
+    windows = (state.window or 0 for state in build_graph(spec).states)
     return {SPAN_POSITIONS, *(size for size in windows if SPAN_POSITIONS < size <= _LONGEST_DEFAULT_WINDOW)}
 
 

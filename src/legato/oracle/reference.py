@@ -13,9 +13,10 @@ from torch.overrides import TorchFunctionMode
 from transformers import AutoModel
 
 from legato.checkpoint.checkpoint import Checkpoint
+from legato.model.graph import Node
+from legato.oracle.hooks import Activations, hooked
 from legato.oracle.reference_weights import EMBEDDING, HEAD, ReferenceWeights
 from legato.oracle.routing import forced_routing, recorded_routing
-from legato.oracle.taps import Activations, tapped
 
 HEAD_SLICE_ELEMENTS = 1 << 26
 
@@ -48,6 +49,7 @@ class Reference:
     def __init__(self, checkpoint: Checkpoint, device: torch.device, token_ids: Sequence[int]) -> None:
         self._config = config = checkpoint.config
         self._weights = ReferenceWeights(checkpoint, device)
+        self._graph = checkpoint.graph
         self._device = device
         self._token_ids = token_ids
         # Granite's other multipliers are inside the part of the model that transformers runs here.
@@ -61,9 +63,10 @@ class Reference:
         passes = {dtype: [_Pass(model, each, embedded.to(dtype)) for each in questions] for dtype in _DTYPES}
         with _full_precision():
             for index, layer in enumerate(model.layers):
+                nodes = [node for node in self._graph.nodes.values() if node.layer == index]
                 for dtype in self._lend_weights(layer, f"model.layers.{index}."):
                     for each in passes[dtype]:
-                        each.cross(layer)
+                        each.cross(layer, index, nodes)
             head = self._weights[HEAD]
             for dtype in self._lend_weights(model.norm, "model.norm."):
                 for each in passes[dtype]:
@@ -112,13 +115,13 @@ class _Pass:
         self._calls.append((args, kwargs))
         return stream
 
-    def cross(self, layer: Any) -> None:
-        args, kwargs = self._calls[layer.self_attn.layer_idx]
+    def cross(self, layer: Any, index: int, nodes: Sequence[Node[Any]]) -> None:
+        args, kwargs = self._calls[index]
         with ExitStack() as stack:
             stack.enter_context(forced_routing(layer, self.question.routes))
             routings = stack.enter_context(recorded_routing(layer))
             if self.question.every_op:
-                stack.enter_context(tapped(layer, self.question.positions, self.answer.activations))
+                stack.enter_context(hooked(layer, nodes, self.question.positions, self.answer.activations))
             if self.stream.dtype is torch.float32:
                 stack.enter_context(_UngroupedAttention())
             self.stream = layer(self.stream, *args, **kwargs)

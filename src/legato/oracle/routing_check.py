@@ -9,7 +9,6 @@ from torch import Tensor
 from legato.checkpoint.checkpoint import Checkpoint
 from legato.oracle.reference import Answers
 from legato.oracle.report import Departure, Outcome, Status
-from legato.plan.abi import Op
 
 
 class Routes(NamedTuple):
@@ -84,5 +83,5 @@ def check_routing(checkpoint: Checkpoint, runs: Mapping[range, tuple[Routes, Ans
 
 def _failure(run: range, position: int, layer: int, evidence: str) -> Outcome:
     who = "the prefill" if position < run.start else "decode"
-    departure = Departure(position, layer, (Op.ROUTER.name, Op.ROUTE.name), evidence)
+    departure = Departure(position, layer, ("ROUTER", "ROUTE"), evidence)
     return Outcome(Status.FAILED, f"{who} chose wrongly at position {position}", departure=departure)

@@ -16,14 +16,13 @@ from legato.backends.ranks.group import mirrored
 from legato.backends.select import BackendChoice, open_backend
 from legato.backends.torch_backend import TorchBackend
 from legato.checkpoint.checkpoint import Checkpoint
-from legato.checkpoint.spec import ExpertsSpec
 from legato.engine.pages import pages_for
 from legato.ops.kv_cache import page_slots
 from legato.oracle.activations import from_mailboxes, from_observer, last_streams
+from legato.oracle.hooks import Activations
 from legato.oracle.routing_check import Routes
-from legato.oracle.shares import join_shares
-from legato.oracle.taps import Activations
-from legato.plan.abi import MAX_ROWS, PAGE_POSITIONS, Op
+from legato.oracle.shards import join_shards
+from legato.plan.abi import MAX_ROWS, PAGE_POSITIONS
 
 _BRANCH_PAGES = 2  # a branch may run across the end of one
 
@@ -33,6 +32,7 @@ class Subject:
         self, checkpoint: Checkpoint, choice: BackendChoice, options: KernelOptions, token_ids: Sequence[int]
     ) -> None:
         self.spec = spec = checkpoint.spec
+        self.graph = checkpoint.graph
         self.options = replace(options, record_routes=True)
         self.token_ids = token_ids
         self._pool = list(range(pages_for(len(token_ids)) + MAX_ROWS * _BRANCH_PAGES))
@@ -41,14 +41,14 @@ class Subject:
         backend = open_backend(choice, checkpoint, len(self._pool), len(token_ids), self.options)
         assert isinstance(backend, KernelBackend | TorchBackend)
         self.backend = backend
-        shape = len(token_ids), len(spec.layers), spec.experts.chosen if spec.experts else 0
+        shape = len(token_ids), len(spec.layers), spec.experts.top_k if spec.experts else 0
         self._routes = routes = torch.full(shape, -1, device=backend.device)
 
         def note_routes(layer: int, start: int, experts: Tensor) -> None:
             routes[start : start + len(experts), layer] = experts
 
         if spec.experts:  # an observer costs the GPU's prefill its graphs
-            backend.route_observer = note_routes
+            backend.executor.route_observer = note_routes
 
     def move_pages(self) -> None:
         """Have the next run prefill again, on other pages."""
@@ -90,7 +90,10 @@ class Subject:
         """Teacher-forced. With `relaunch`, the first token has a launch to itself."""
         backend, pages, logits = self.backend, self.begin(run.start, variant).pages, []
         # The kernel keeps the routes of one launch.
-        starts = {*run[:: backend.program.max_steps], *run[1 : 1 + relaunch]}
+        starts = {
+            *run[:: backend.program.max_steps if isinstance(backend, KernelBackend) else len(run)],
+            *run[1 : 1 + relaunch],
+        }
         for start, stop in pairwise([*sorted(starts), run.stop]):
             logits.append(backend.logits(Row(start, pages), self.token_ids[start:stop]))
             if isinstance(backend, KernelBackend) and backend.routes is not None:
@@ -109,8 +112,7 @@ class Subject:
     def streams(self, run: range) -> Tensor:
         """[rank, width]: the residual stream that each rank hands to HEAD in the run's last step."""
         if isinstance(self.backend, TorchBackend):
-            down = Op.EXPERT_DOWN if isinstance(self.spec.layers[-1].mlp, ExpertsSpec) else Op.DOWN
-            return self.activations(run)[len(self.spec.layers) - 1, down]
+            return self.activations(run)[self.graph.head.inputs[0]]
         self.logits(run)
         return last_streams(self.backend)
 
@@ -119,24 +121,26 @@ class Subject:
     ) -> Activations:
         """The activations of `row` in the last step that `last_logits` runs with the given options."""
         options = replace(variant or self.options, keep_activations=True)
-        backend, share = self.backend, self.backend.program.spec
+        backend = self.backend
         if isinstance(backend, TorchBackend):
-            return join_shares(from_observer(backend, lambda: last_logits(options)), self.spec, share)
-        head = {(len(self.spec.layers), Op.HEAD): last_logits(options)[None]}
-        return join_shares(from_mailboxes(backend, row), self.spec, share) | head
+            return join_shards(
+                from_observer(backend, lambda: last_logits(options)), self.graph, backend.graph
+            )
+        head = {self.graph.head.name: last_logits(options)[None]}
+        return join_shards(from_mailboxes(backend, row), self.graph, backend.graph) | head
 
 
 @mirrored
 def _poison_pool(backend: KernelBackend | TorchBackend) -> None:
-    for layer in backend.kv.data:
-        layer.fill_(math.nan)
+    for part in backend.kv.parts:
+        part.fill_(math.nan)
 
 
 @mirrored
 def _copy_kv(backend: KernelBackend | TorchBackend, sources: Tensor, copies: Tensor) -> None:
     sources, copies = sources.to(backend.device), copies.to(backend.device)
-    for layer in range(len(backend.program.spec.layers)):
-        backend.kv.write(layer, copies, *backend.kv.read(layer, sources))
+    for state in backend.graph.states:
+        backend.kv.write(state.index, copies, *backend.kv.read(state.index, sources))
 
 
 @mirrored
@@ -144,7 +148,7 @@ def poison_kv(backend: KernelBackend | TorchBackend, *rows: Row) -> None:
     """Fill each row's KV with NaN from its position on, so that an early read finds no earlier run's."""
     unwritten = (page_slots(row.pages, len(row.pages) * PAGE_POSITIONS)[row.position :] for row in rows)
     slots = torch.cat(list(unwritten)).to(backend.device)
-    for index, layer in enumerate(backend.program.spec.layers):
-        shape = len(slots), layer.mixer.kv_heads, layer.mixer.head_dim
+    for state in backend.graph.states:
+        shape = len(slots), state.kv_heads, state.head_dim
         heads = torch.full(shape, math.nan, dtype=torch.bfloat16, device=backend.device)
-        backend.kv.write(index, slots, heads, heads)
+        backend.kv.write(state.index, slots, heads, heads)

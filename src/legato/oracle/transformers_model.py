@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from legato.checkpoint.checkpoint import Checkpoint
-from legato.checkpoint.naming import EMBEDDING_KEY, HEAD_KEY
+from legato.model.build import EMBEDDING_KEY, HEAD_KEY
 
 
 def transformers_model(

@@ -2,10 +2,9 @@
 
 import ctypes
 from collections.abc import Sequence
-from enum import IntEnum
 from typing import Any, NamedTuple
 
-from legato.checkpoint.split import MAX_RANKS
+from legato.model.spec import MAX_RANKS
 
 NONE = -1  # an offset that a task does not use
 
@@ -20,6 +19,7 @@ TILE_COLUMNS = 1024
 HEADER_BYTES = 64
 SLOT_BYTES = 2 * (HEADER_BYTES + BLOCK_ROWS * TILE_COLUMNS)
 GROUP_BLOCKS = 8  # row blocks that share each load of the input, and one barrier
+SUMS_PADDING = 8  # elements after each batch row's sums in shared memory, which keep rows in different banks
 
 # A lossless header is its rows' scales, a word for an extension, and words for escapes. Unused words are 0.
 EXTENSION_WORD = 4
@@ -29,6 +29,7 @@ ESCAPE_FLAG = 2  # above the flags: the weight's index in the tile, and in the u
 EXTENSION_BYTES = BLOCK_ROWS * TILE_COLUMNS // 2  # the 4 bits that each code lacks
 
 # KV is stored in strips, dealt to warps. Spans of absolute positions are dealt to splits.
+HEAD_DIMS = (64, 128)
 STRIP_POSITIONS = 16
 PAGE_POSITIONS = 64
 SPAN_POSITIONS = 256
@@ -64,53 +65,18 @@ TOKEN_REJECTED = -4  # the row's input was a wrong draft, or followed one
 TOKEN_UNUSED = -5  # the row had no draft
 
 
-class Op(IntEnum):
-    """In the order that a step runs them."""
-
-    EMBED = 0
-    SUM_EMBED = 1
-    QKV = 2
-    ATTEND = 3
-    MERGE = 4
-    OUT = 5
-    SUM_OUT = 6
-    GATE_UP = 7
-    DOWN = 8
-    ROUTER = 9
-    ROUTE = 10
-    EXPERT_GATE_UP = 11
-    EXPERT_DOWN = 12
-    SUM_DOWN = 13
-    LISTEN = 14
-    HEAD = 15
-    SAMPLE = 16
-
-
-PROJECTIONS = frozenset(
-    {Op.QKV, Op.OUT, Op.GATE_UP, Op.DOWN, Op.ROUTER, Op.EXPERT_GATE_UP, Op.EXPERT_DOWN, Op.HEAD}
-)
-# With several ranks, the op that adds their terms of the residual stream, after each op that makes some.
-SUM_AFTER = {Op.EMBED: Op.SUM_EMBED, Op.OUT: Op.SUM_OUT, Op.DOWN: Op.SUM_DOWN, Op.EXPERT_DOWN: Op.SUM_DOWN}
-SUMS = frozenset(SUM_AFTER.values())
-
-
 class Task(NamedTuple):
     """One record of the table that the kernel executes: a 32-bit integer a field.
 
-    `first` and `count` are:
-    - EMBED, projections, sums and SAMPLE: row blocks (SAMPLE: those of this worker's HEAD)
-    - ATTEND: units, each being slot * kv_heads + kv head; see `Program.row_stride` for slots
-    - MERGE: row * heads + query head
-    - ROUTE and EXPERT_GATE_UP: this worker's turn among those with such a task, and their number
-
     Mailbox offsets count 32-bit words. Tags count from the step's base, step * tags_per_step.
-    Above width 1, the inputs of projections are plain bf16 under a counter, in place of tagged words.
+    Above width 1, the inputs of GEMVs are plain bf16 under a counter, in place of tagged words.
     """
 
-    op: Op
-    layer: int = 0  # the ops after the last layer carry the number of layers
-    first: int = 0
+    kind: int  # what is computed: an index in `Program.ops`
+    stage: int  # its place in the step: an index in `Program.stages`
+    first: int = 0  # these two are its share of the stage's items
     count: int = 0  # type: ignore[assignment]  # hides tuple.count
+    epilogue: int = 0
     source: int = NONE  # the mailbox that it waits for
     source_tag: int = 0
     target: int = NONE  # the mailbox that it writes a part of
@@ -121,23 +87,19 @@ class Task(NamedTuple):
     bias: int = NONE
     partials: int = NONE  # where ATTEND writes in place of `target` when several splits are active
     window: int = 0  # 0: the whole past
+    state: int = 0  # ATTEND: its part of `kv`; ROUTE: its part of `routes`
+    rope: int = 0  # the index of its table
     pitch: int = 0  # values from one batch row of `target` to the next
     counter: int = NONE  # `source` is ready when this word reaches (step + 1) * arrivals
     arrivals: int = 0
     signal: int = NONE  # the counter that it adds 1 to when it is done
-    # A mailbox in each sender's section of the inboxes. A sum and ATTEND wait for every rank's, under
-    # `source_tag`; EMBED and projections post to every rank, under `target_tag`; SAMPLE does both.
+    # A mailbox in each sender's section of the inboxes. An all-reduce and ATTEND wait for every rank's, under
+    # `source_tag`; EMBED and GEMVs post to every rank, under `target_tag`; SAMPLE does both.
     exchange: int = NONE
     # A Program leaves these to whoever launches it, and knows where `weights` lies and in which format.
     tiles_low: int = 0
     tiles_high: int = 0
     packed: int = 0  # 0 for bf16, or it has the build's FORMAT, and no extension word is higher than this
-
-    def __str__(self) -> str:
-        span = f" [{self.first}:{self.first + self.count}]" if self.count else ""
-        if self.op in (Op.ROUTE, Op.EXPERT_GATE_UP):
-            span = f" (share {self.first} of {self.count})"
-        return f"{self.op.name} of layer {self.layer}{span}"
 
 
 TASK_WORDS = len(Task._fields)
@@ -173,8 +135,8 @@ ARGUMENTS = (
     ("tasks", "const Task*", "every worker's queue, one after another"),
     ("queue_starts", "const int*", "worker w runs tasks[queue_starts[w]] up to tasks[queue_starts[w + 1]]"),
     ("vectors", "const bf16*", "gains and biases"),
-    ("rope", "const float*", "[position][cosine, sine][HEAD_DIM / 2]"),
-    ("kv", "u8*", "[layer][page][kv head][strip][key, value][position][HEAD_DIM], swizzled"),
+    ("rope", "const float*", "[table][position][cosine, sine][HEAD_DIM / 2]"),
+    ("kv", "u8*", "[state][page][kv head][strip][key, value][position][HEAD_DIM], swizzled"),
     ("mail", "u32*", "the mailboxes and counters, zeroed before each launch"),
     ("inbox", "u32*", "[sender][INBOX_WORDS]: the mailboxes that all ranks write, zeroed a launch ahead"),
     ("stalls", "u32*", "[worker]: 0, or the complement of the earliest place where it gave up"),
@@ -208,7 +170,8 @@ ARGUMENTS = (
     ("lookup_longest", "int", "0: one step, whose drafts are in `inputs`, with NONE for an unused row"),
     ("forced", "int", "at least 1; later steps take the tokens sampled before them"),
     ("logits_stride", "int", "0 keeps only the last step"),
-    ("pool_pages", "int", "pages in each layer of `kv`"),
+    ("pool_pages", "int", "pages in each part of `kv`"),
+    ("rope_positions", "int", "in each table"),
     ("patience", "int", "the ticks after which a wait gives up"),
 )
 

@@ -4,14 +4,17 @@ Every rank of a split model runs the same one, on its own weights, KV, mail and 
 """
 
 from array import array
-from dataclasses import dataclass, field
-from itertools import accumulate, groupby
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
 
-from legato.checkpoint.spec import ModelSpec
+from legato.model.graph import Graph
+from legato.model.spec import ModelSpec
 from legato.plan.abi import BLOCK_ROWS, MAX_TAG, TILE_COLUMNS, Task
 from legato.plan.formats import Format
 from legato.plan.layout import WeightLayout, round_up
-from legato.plan.shared_memory import SharedMemory, bundle_rows
+from legato.plan.shared_memory import SharedMemory
+from legato.plan.stage import Stage
 
 HOPPER_SHARED_BYTES = 227 * 1024
 LINE_WORDS = 32  # no two mailboxes share a cache line
@@ -33,17 +36,28 @@ class Mailbox:
 
 @dataclass(frozen=True)
 class Program:
-    spec: ModelSpec
     machine: Machine
     layout: WeightLayout
+    ops: tuple[type[Stage[Any]], ...]  # all that its kernel holds
+    stages: tuple[Stage[Any], ...]  # in an order that satisfies every wait
     queues: tuple[tuple[Task, ...], ...]  # one for each worker
     mailboxes: dict[str, Mailbox]
+    exchanges: dict[str, Mailbox]  # in each sender's section of an inbox
+    outputs: dict[str, Mailbox]  # where each node leaves its output, if in the mail
     splits: int  # the ways that attention divides the positions of one KV head
+    bundle_rows: int  # the most consecutive rows of a sequence that it takes together, to read their KV once
     tags_per_step: int
     shared: SharedMemory
-    width: int = 1  # the most rows that share a step
-    speculative: bool = False  # consecutive rows are one sequence's input and its drafts
-    exchanges: dict[str, Mailbox] = field(default_factory=dict)  # in each sender's section of an inbox
+    width: int  # the most rows that share a step
+    speculative: bool  # consecutive rows are one sequence's input and its drafts
+
+    @property
+    def graph(self) -> Graph:
+        return self.layout.graph
+
+    @property
+    def spec(self) -> ModelSpec:
+        return self.graph.spec
 
     @property
     def ranks(self) -> int:
@@ -56,11 +70,6 @@ class Program:
         Rows that are attended as a bundle all take the slot of its first.
         """
         return max(1, self.splits // self.width)
-
-    @property
-    def bundle_rows(self) -> int:
-        """The most consecutive rows of a sequence that attention takes together, to read their KV once."""
-        return bundle_rows(self.spec) if self.speculative else 1
 
     def tiles_in_flight(self, format: Format) -> int:
         """The slots that are being filled at once.
@@ -104,9 +113,5 @@ class Program:
     def queue_starts(self) -> list[int]:
         return [0, *accumulate(map(len, self.queues))]
 
-    def stages(self) -> list[list[Task]]:
-        """The tasks of each op of each layer, in an order that satisfies every wait."""
-        tasks = sorted(
-            (task for queue in self.queues for task in queue), key=lambda t: (t.layer, t.op, t.first)
-        )
-        return [list(stage) for _, stage in groupby(tasks, key=lambda t: (t.layer, t.op))]
+    def describe(self, task: Task) -> str:
+        return self.stages[task.stage].describe(task)

@@ -1,19 +1,19 @@
 """The budget of a worker's shared memory: what the ops need, and the rest for the ring."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from legato.checkpoint.spec import ExpertsSpec, ModelSpec
-from legato.plan.abi import BLOCK_ROWS, CONSUMER_WARPS, GROUP_BLOCKS, SLOT_BYTES, TILE_COLUMNS
-from legato.plan.layout import expert_pitch, round_up
+from legato.plan.abi import CONSUMER_WARPS, SLOT_BYTES, TILE_COLUMNS
+from legato.plan.layout import round_up
+from legato.plan.stage import Stage
 
 MIN_SLOTS = 2
 MAX_SLOTS = 16
-HEAD_PADDING = 8  # elements after each head in shared memory, which keep heads in different banks
-SUMS_PADDING = 8  # the same after each batch row's sums
 _SMALL_FIELDS_BYTES = 1024  # barriers, flags, softmax statistics; the kernel asserts that they fit
 _ROW_STATE_BYTES = 32
 _DRAFT_STATE_BYTES = 40  # for each row
-_BUNDLE_QUERIES = 16  # the rows of an mma
+_NO_ROUTING_BYTES = 40  # the same, for a table of routes that is never used
 
 
 @dataclass(frozen=True)
@@ -29,49 +29,30 @@ def input_bytes(columns: int) -> int:
     return 2 * round_up(columns, TILE_COLUMNS) // CONSUMER_WARPS
 
 
-def bundle_rows(spec: ModelSpec) -> int:
-    """Their queries fill an mma, and each has a warp to append its KV."""
-    return max(1, min(CONSUMER_WARPS, _BUNDLE_QUERIES // spec.layers[0].mixer.group))
+def staged_columns(stages: Sequence[Stage[Any]], width: int) -> int:
+    return max(stage.staged_columns(width) for stage in stages)
 
 
-def staged_columns(spec: ModelSpec, width: int) -> int:
-    """The longest staged vector. Wide inputs go straight to registers, and only gains are staged."""
-    longest = spec.hidden
-    for layer in spec.layers if width == 1 else ():
-        mlp = layer.mlp
-        gated = mlp.chosen * expert_pitch(mlp) if isinstance(mlp, ExpertsSpec) else mlp.width
-        longest = max(longest, layer.mixer.q_width, gated)
-    return longest
+def work_bytes(stages: Sequence[Stage[Any]], width: int, staged_bytes: int, speculative: bool) -> int:
+    """The piece in which the ops take turns."""
+    return max(stage.work_bytes(width, staged_bytes, speculative) for stage in stages)
 
 
 def fixed_bytes(
-    spec: ModelSpec, width: int, staged_bytes: int, residual_rows: int, speculative: bool = False
+    stages: Sequence[Stage[Any]], width: int, staged_bytes: int, residual_rows: int, speculative: bool
 ) -> int:
-    """Everything but the ring. Projections and attention take turns in one piece of it."""
-    sides = 2 if width == 1 else 1
-    sums = sides * width * (GROUP_BLOCKS * BLOCK_ROWS + SUMS_PADDING + 1) * 4
-    work = max(CONSUMER_WARPS * (staged_bytes + sums), _attention_bytes(spec, width, speculative))
-    experts = spec.experts
-    routing = round_up(experts.count, 32) + 6 * experts.chosen if experts else 40
+    """Everything but the ring."""
+    routing = max(stage.row_bytes() for stage in stages) or _NO_ROUTING_BYTES
     per_row = 4 * residual_rows + routing + _ROW_STATE_BYTES + speculative * _DRAFT_STATE_BYTES
+    work = work_bytes(stages, width, staged_bytes, speculative)
     return round_up(work + width * per_row + _SMALL_FIELDS_BYTES, 128)
 
 
 def budget(
-    spec: ModelSpec, width: int, residual_rows: int, available: int, speculative: bool = False
+    stages: Sequence[Stage[Any]], width: int, residual_rows: int, available: int, speculative: bool = False
 ) -> SharedMemory:
     """The deepest ring that fits in `available` bytes. It has no slots if nothing does."""
-    staged = input_bytes(staged_columns(spec, width))
-    fixed = fixed_bytes(spec, width, staged, residual_rows, speculative)
+    staged = input_bytes(staged_columns(stages, width))
+    fixed = fixed_bytes(stages, width, staged, residual_rows, speculative)
     slots = max(0, min(MAX_SLOTS, (available - fixed) // SLOT_BYTES))
     return SharedMemory(slots, staged, residual_rows, fixed + slots * SLOT_BYTES)
-
-
-def _attention_bytes(spec: ModelSpec, width: int, speculative: bool) -> int:
-    """Each warp's float32 share of a group's output, and the staged queries, keys and values in bf16."""
-    queried, new = (bundle_rows(spec), width) if speculative else (1, 1)
-    return max(
-        (4 * CONSUMER_WARPS * mixer.group + 2 * (queried * mixer.group + 2 * new))
-        * (mixer.head_dim + HEAD_PADDING)
-        for mixer in (layer.mixer for layer in spec.layers)
-    )

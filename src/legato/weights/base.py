@@ -25,7 +25,7 @@ class Weights:
         self.vectors = torch.zeros(layout.vector_elements, dtype=torch.bfloat16, device=device)
         self._device = self.vectors.device
         self._checkpoint = checkpoint
-        self._shapes = checkpoint.spec.tensor_shapes()
+        self._shapes = checkpoint.graph.shapes
         self._vector_places = place_vectors(self.vectors, layout, self._shapes)
         self._named_vectors = {
             name: self.vectors.narrow(0, vector.offset, vector.length)
@@ -36,13 +36,8 @@ class Weights:
         """Row-major bf16 [experts * rows, columns]."""
         raise NotImplementedError
 
-    def vector(self, name: str) -> Tensor | None:
-        """A gain or bias, or None if the model has none of that name."""
-        return self._named_vectors.get(name)
-
-    def embed(self, token_ids: Tensor) -> Tensor:
-        """A new [tokens, columns] tensor of the embedding's rows."""
-        return self.matrix("embedding")[token_ids]
+    def vector(self, name: str) -> Tensor:
+        return self._named_vectors[name]
 
     def update(self, values: Mapping[str, Tensor]) -> None:
         """Overwrite some or all weights with a `checked_update`, rounded or quantised as at load.
@@ -65,7 +60,7 @@ class Weights:
         for name, place in self._vector_places.items():
             if name in names:
                 place.copy_(torch.cat(list(source.slices(name, self._device))))
-        for matrix in self.layout.distinct:
+        for matrix in self.layout.matrices.values():
             if parts := [part for part in matrix.parts if part in names]:
                 self._write_matrix(matrix, parts, source)
                 advance(self._bf16_bytes(parts))

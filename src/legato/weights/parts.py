@@ -14,7 +14,7 @@ Shapes = Mapping[str, tuple[int, ...]]
 
 
 class Source(Protocol):
-    """Some or all of `ModelSpec.tensor_shapes()`, as runs of rows: a Checkpoint, or an update."""
+    """Some or all of the graph's parameters, as runs of rows: a Checkpoint, or an update."""
 
     def slices(self, name: str, device: torch.device) -> Iterator[Tensor]: ...
 

@@ -17,7 +17,9 @@ class PlainWeights(Weights):
 
     def __init__(self, checkpoint: Checkpoint, layout: WeightLayout, device: torch.device | str) -> None:
         super().__init__(checkpoint, layout, device)
-        self._matrices = [self.vectors.new_zeros(m.experts * m.rows, m.columns) for m in layout.distinct]
+        self._matrices = [
+            self.vectors.new_zeros(m.experts * m.rows, m.columns) for m in layout.matrices.values()
+        ]
         self._load()
 
     def matrix(self, name: str) -> Tensor:

@@ -25,9 +25,12 @@ def format_of(checkpoint: Checkpoint) -> Format:
 
 
 def wanted_formats(checkpoint: Checkpoint, layout: WeightLayout) -> list[Format]:
-    """For each of `layout.distinct`. FP8 takes a matrix only if it has all its parts."""
+    """For each of `layout.matrices`. FP8 takes a matrix only if it has all its parts."""
     own, fp8_names = format_of(checkpoint), checkpoint.fp8_names
-    return [own if not own.is_fp8 or fp8_names.issuperset(m.parts) else Format.BF16 for m in layout.distinct]
+    return [
+        own if not own.is_fp8 or fp8_names.issuperset(m.parts) else Format.BF16
+        for m in layout.matrices.values()
+    ]
 
 
 class TiledWeights(Weights):
@@ -38,27 +41,29 @@ class TiledWeights(Weights):
         self.format = format_of(checkpoint)
         self._wanted = wanted_formats(checkpoint, layout)
         # All at once: made among the temporaries, they would fragment the allocator's memory.
-        self.distinct = [Packed(m, self._wanted[m.index], self._device) for m in layout.distinct]
-        self.packed = {name: self.distinct[matrix.index] for name, matrix in layout.matrices.items()}
+        self.packed = {
+            name: Packed(m, self._wanted[m.index], self._device) for name, m in layout.matrices.items()
+        }
+        self._by_index = [*self.packed.values()]
         self._load()
-        mixed = (m for m in layout.distinct if not self._wanted[m.index].is_fp8)
+        mixed = (m for m in layout.matrices.values() if not self._wanted[m.index].is_fp8)
         if count := sum(not checkpoint.fp8_names.isdisjoint(matrix.parts) for matrix in mixed):
             _log.warning(f"{count} fused matrices are only partly FP8, so they are held dequantised, in bf16")
 
     @property
     def nbytes(self) -> int:
-        return self.vectors.nbytes + sum(packed.data.nbytes for packed in self.distinct)
+        return self.vectors.nbytes + sum(packed.data.nbytes for packed in self._by_index)
 
     def matrix(self, name: str) -> Tensor:
         return self.packed[name].unpack()
 
     def _write(self, source: Source, names: Collection[str], advance: Callable[[int], None]) -> None:
         super()._write(source, names, advance)
-        if plain := sum(own.format is not self._wanted[own.matrix.index] for own in self.distinct):
-            _log.warning(f"{plain} of {len(self.distinct)} matrices pack badly, and stay in bf16")
+        if plain := sum(own.format is not self._wanted[own.matrix.index] for own in self._by_index):
+            _log.warning(f"{plain} of {len(self._by_index)} matrices pack badly, and stay in bf16")
 
     def _write_matrix(self, matrix: Matrix, parts: Sequence[str], source: Source) -> None:
-        packed, wanted = self.distinct[matrix.index], self._wanted[matrix.index]
+        packed, wanted = self._by_index[matrix.index], self._wanted[matrix.index]
         keeps = len(parts) < len(matrix.parts)
         if wanted.is_fp8:
             codes, scales = packed.read_fp8(keeps)

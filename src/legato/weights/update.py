@@ -7,10 +7,11 @@ from torch import Tensor
 
 from legato.checkpoint.checkpoint import Checkpoint
 from legato.checkpoint.fp8 import Fp8Tensor
-from legato.checkpoint.naming import DERIVED_SUFFIX, EMBEDDING_KEY, HEAD_KEY, Bundle, full_key
+from legato.checkpoint.naming import DERIVED_SUFFIX, Bundle, full_key
 from legato.checkpoint.quantized import quantizing
 from legato.checkpoint.slicing import sliced
 from legato.errors import InputError
+from legato.model.build import EMBEDDING_KEY, HEAD_KEY
 
 NamedTensors = Iterable[tuple[str, Tensor]] | Mapping[str, Tensor]
 
@@ -48,7 +49,7 @@ class UpdateSource:
 
 
 def checked_update(checkpoint: Checkpoint, named_tensors: NamedTensors) -> dict[str, Tensor]:
-    """The new values, under the names of `ModelSpec.tensor_shapes()`.
+    """The new values, under the names of the graph's parameters.
 
     Those of a dict or a list are views. An iterator may overwrite or free a tensor as soon as it is asked
     for the next, in ways that torch does not record, so its tensors are copied to the host as they come.

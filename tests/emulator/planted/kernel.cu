@@ -1,5 +1,5 @@
 // Stands in for the decode kernel. The input token picks one small case, and the last SM runs it.
-#include "decode/shared.cuh"
+#include "decode/runtime/shared.cuh"
 #include "generated.cuh"
 #include "ptx/copy.cuh"
 #include "ptx/memory.cuh"

@@ -28,7 +28,7 @@ def attend(me, task):
             for head in queries:
                 yield from post_attention(me, task, row, head, split, hash((y, row, head, me.index)))
             if row in new and me.index == WARPS - 1:
-                me.rank.record(entry := ("kv", me.step, task.layer, row, kv_head), hash(staged))
+                me.rank.record(entry := ("kv", me.step, task.state, row, kv_head), hash(staged))
                 me.worker.visible.add(entry)
             yield from me.sync()
 

@@ -14,17 +14,17 @@ from plan.simulation.state import WARPS, Rank, Worker
 from plan.simulation.stream import embed, sum_ranks
 from plan.simulation.warp import Warp
 
-from legato.plan.abi import NONE, PROJECTIONS, SLOT_BYTES, SUMS, TASK_WORDS, Op, Task
+from legato.plan.abi import NONE, SLOT_BYTES, TASK_WORDS, Task
 
 OPS = {
-    **dict.fromkeys(PROJECTIONS, project),
-    **dict.fromkeys(SUMS, sum_ranks),
-    Op.EMBED: embed,
-    Op.ATTEND: attend,
-    Op.MERGE: merge,
-    Op.ROUTE: route,
-    Op.LISTEN: listen,
-    Op.SAMPLE: sample,
+    "Gemv": project,
+    "AllReduce": sum_ranks,
+    "Embed": embed,
+    "Attend": attend,
+    "Merge": merge,
+    "Route": route,
+    "Listen": listen,
+    "Sample": sample,
 }
 
 
@@ -32,7 +32,7 @@ def consume(me):
     for step in range(STEPS):
         me.enter(step)
         for task in me.worker.queue:
-            yield from OPS[task.op](me, task)
+            yield from OPS[task.kind](me, task)
             if me.scene.wide and task.signal != NONE:
                 yield from me.signal(task)
 
@@ -40,6 +40,7 @@ def consume(me):
 def read_queues(program):
     words, starts = program.table(), program.queue_starts()
     tasks = [Task(*words[at : at + TASK_WORDS]) for at in range(0, len(words), TASK_WORDS)]
+    tasks = [task._replace(kind=program.ops[task.kind].__name__) for task in tasks]
     return [tasks[starts[worker] : starts[worker + 1]] for worker in range(len(starts) - 1)]
 
 

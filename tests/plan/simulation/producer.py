@@ -3,7 +3,8 @@
 from plan.simulation.faults import require
 from plan.simulation.seats import STEPS
 
-from legato.plan.abi import NONE, PROJECTIONS, Op
+from legato.model.graph import Epilogue
+from legato.plan.abi import NONE
 
 
 class Producer:
@@ -15,13 +16,13 @@ class Producer:
     def loop(self):
         for step in range(STEPS):
             for task in self.worker.queue:
-                if task.op in PROJECTIONS:
+                if task.kind == "Gemv":
                     yield from self.copy_weights(task)
-                elif task.op == Op.ATTEND:
+                elif task.kind == "Attend":
                     yield from self.copy_kv(task, step)
-                elif task.op == Op.ROUTE:
+                elif task.kind == "Route":
                     yield from self.await_routing()
-                elif task.op == Op.SAMPLE:
+                elif task.kind == "Sample":
                     self.worker.produced = step + 1
                     self.worker.to_warps.ring()
                     yield
@@ -38,13 +39,13 @@ class Producer:
         """A tile starts with its expert. Only the router's are the same on every rank."""
         worker = self.worker
         blocks, tiles_each = self.scene.product(task, worker)
-        owner = NONE if task.op == Op.ROUTER else worker.rank.index
+        owner = NONE if task.epilogue == Epilogue.FLOAT32 else worker.rank.index
         for block in blocks:
             for index in range(tiles_each):
                 place = NONE, block
-                if task.op == Op.EXPERT_GATE_UP:
+                if task.epilogue == Epilogue.EXPERT_GATED:
                     place = self.scene.expert_block(worker, block)
-                elif task.op == Op.EXPERT_DOWN:
+                elif task.epilogue == Epilogue.EXPERT_RESIDUAL:
                     place = worker.listed_expert(index), block
                 yield from self.copy((*place, task.weights, task.columns, owner))
 
@@ -56,7 +57,7 @@ class Producer:
         for bundle, split, kv_head in units:
             first = scene.seats[step][bundle.start]
             entries = [
-                ("kv", earlier, task.layer, row, kv_head)
+                ("kv", earlier, task.state, row, kv_head)
                 for earlier in range(step)
                 for row, seat in scene.seats[earlier].items()
                 if seat.sequence == first.sequence

@@ -8,7 +8,8 @@ from plan.simulation.memory import cells
 from plan.simulation.scene import ceil_to
 from plan.simulation.stream import contribute
 
-from legato.plan.abi import NONE, Op
+from legato.model.graph import Epilogue
+from legato.plan.abi import NONE
 
 
 def project(me, task):
@@ -39,7 +40,7 @@ def project(me, task):
 
 def read_input(me, task, row):
     scene, starts = me.scene, [row * task.columns]
-    if task.op == Op.EXPERT_DOWN:
+    if task.epilogue == Epilogue.EXPERT_RESIDUAL:
         slots = len(me.worker.choices[row]) if scene.splits_experts else scene.chosen
         starts = [(row * scene.chosen + slot) * scene.expert_pitch for slot in range(slots)]
     if not scene.wide or task.gain != NONE:
@@ -54,19 +55,19 @@ def read_input(me, task, row):
 
 def finish(me, task, row, block, y):
     scene, worker, start = me.scene, me.worker, row * task.pitch + 8 * block
-    if task.op == Op.HEAD:
+    if task.epilogue == Epilogue.LOGITS:
         me.rank.record(("logits", me.step, row, block), y)
         worker.logits[row][block] = y
-    elif task.op == Op.QKV:
+    elif task.epilogue == Epilogue.STORE:
         mixer, tag = scene.mixer, me.tag(task.target_tag)
         yield from me.post(task, cells(task.target, start, 8), tag, y)
         if me.has_ranks and mixer.qk_norm_whole and 8 * block < mixer.q_width + mixer.kv_width:
             yield from me.post_to_every_rank(task, cells(task.exchange, start, 8), tag, y)
-    elif task.op == Op.ROUTER:
+    elif task.epilogue == Epilogue.FLOAT32:
         yield from me.post(task, cells(task.target, 2 * start, 2 * 8), me.tag(task.target_tag), y)
-    elif task.op == Op.GATE_UP:
+    elif task.epilogue == Epilogue.GATED:
         yield from me.send(task, row, 4 * block, 4, y)
-    elif task.op == Op.EXPERT_GATE_UP:
+    elif task.epilogue == Epilogue.EXPERT_GATED:
         expert, within = scene.expert_block(worker, block)
         if expert in worker.choices[row]:
             slot = worker.choices[row].index(expert)
@@ -83,12 +84,12 @@ def route(me, task):
     words = 2 * ceil_to(experts.count, 8)
     for row in me.own_rows:
         scores = yield from me.mail.receive(cells(task.source, row * words, words), me.tag(task.source_tag))
-        dice = random.Random(task.layer + me.step if scene.alike else hash(scores))
+        dice = random.Random(task.state + me.step if scene.alike else hash(scores))
         chosen = sorted(dice.sample(range(experts.count), scene.chosen))
         holder = me.rank.index if scene.splits_experts else 0
         worker.choices[row] = [expert for expert in chosen if expert // experts.held == holder]
         if task.first == 0:
-            me.rank.record(("route", me.step, task.layer, row), hash(scores))
+            me.rank.record(("route", me.step, task.state, row), hash(scores))
     if scene.wide:
         yield from me.sync()
     if me.index == 0:

@@ -4,7 +4,8 @@ from plan.simulation.faults import require
 from plan.simulation.memory import cells
 from plan.simulation.seats import plain_seats, speculative_seats
 
-from legato.plan.abi import SPAN_POSITIONS, Op
+from legato.model.graph import Epilogue
+from legato.plan.abi import SPAN_POSITIONS
 
 
 def ceil_to(value, multiple):
@@ -15,10 +16,10 @@ class Scene:
     def __init__(self, program, positions, alike):
         self.program, self.alike, self.wide = program, alike, program.width > 1
         self.seats = (speculative_seats if program.speculative else plain_seats)(program, positions)
-        self.mixer, self.experts = program.spec.layers[0].mixer, program.spec.experts
+        self.mixer, self.experts = program.spec.layers[0][0], program.spec.experts
         self.splits_experts = bool(self.experts) and self.experts.holders > 1
         if self.experts:
-            self.chosen, self.expert_pitch = self.experts.chosen, ceil_to(self.experts.width, 1024)
+            self.chosen, self.expert_pitch = self.experts.top_k, ceil_to(self.experts.width, 1024)
             self.expert_blocks = ceil_to(self.experts.width, 32) // 4
         self._units = {}
 
@@ -53,10 +54,10 @@ class Scene:
 
     def product(self, task, worker):
         """A projection's blocks, and the tiles of each, by the worker's routing as it stands."""
-        if task.op not in (Op.EXPERT_GATE_UP, Op.EXPERT_DOWN):
+        if task.epilogue not in (Epilogue.EXPERT_GATED, Epilogue.EXPERT_RESIDUAL):
             return range(task.first, task.first + task.count), 1
         used = len(worker.experts) if self.wide or self.splits_experts else self.chosen
-        if task.op == Op.EXPERT_DOWN:
+        if task.epilogue == Epilogue.EXPERT_RESIDUAL:
             return range(task.first, task.first + task.count), used
         require(task.count > 0, "division by zero")
         blocks = used * self.expert_blocks

@@ -4,8 +4,6 @@ from plan.simulation.faults import require
 from plan.simulation.memory import CELL, cells
 from plan.simulation.state import WARPS
 
-from legato.plan.abi import Op
-
 
 class Warp:
     def __init__(self, scene, ranks, worker, index):
@@ -27,9 +25,9 @@ class Warp:
 
     def post(self, task, cells, tag, symbol, memory=None):
         yield
-        memory, occasion = self.mail if memory is None else memory, (self.step, task.op, task.layer)
+        memory, occasion = self.mail if memory is None else memory, (self.step, task.stage)
         for part, cell in enumerate(cells):
-            memory.write(cell, tag, symbol if task.op == Op.SAMPLE else hash((symbol, part)), occasion)
+            memory.write(cell, tag, symbol if task.kind == "Sample" else hash((symbol, part)), occasion)
 
     def post_to_every_rank(self, task, cells, tag, symbol):
         for outbox in self.outboxes:

@@ -16,7 +16,7 @@ from legato.jit.cache import cached_file
 from legato.jit.sources import GENERATED, read_sources
 
 _FOLDER = Path(__file__).parent
-_EMULATED = ("decode/", "tiles/")
+_EMULATED = ("common/", "decode/", "tiles/")
 _COMPILERS = ("c++", "g++", "clang++")
 _COMMON_FLAGS = (
     "-std=c++20",
@@ -108,7 +108,7 @@ def _own_sources() -> dict[str, str]:
 
 def _shared_fields(sources: Mapping[str, str]) -> str:
     """Lists the members of `Shared`, so that a report can say `shared.full[3]` in place of an offset."""
-    struct = _SHARED_STRUCT.search(sources.get("decode/shared.cuh", ""))
+    struct = _SHARED_STRUCT.search(sources.get("decode/runtime/shared.cuh", ""))
     return "".join(f"FIELD({name})\n" for name in _MEMBER.findall(struct[1] if struct else ""))
 
 

@@ -8,13 +8,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from legato.plan.abi import CONSUMER_WARPS, MAX_TAG, SUMS, Op, Task
+from legato.plan.abi import CONSUMER_WARPS, MAX_TAG, Task
+from legato.plan.ops.sample import Sample
 from legato.plan.program import Mailbox, Program
 
 _THREAD = re.compile(r"<thread ([-\d ]+)>")
 _GLOBAL = re.compile(r"<global ([\w.]+) (\d+) (-?\d+) (\d+)>(?:<holding ([\d ]+)>)?")
-_SOURCE_LINE = re.compile(r"(?:decode|tiles)/(\w+\.cuh?:\d+)")
-_WIDE_READERS = (Op.MERGE, Op.ROUTE, Op.SAMPLE, *SUMS)  # of 64-bit words, whose lower half has the tag
+_SOURCE_LINE = re.compile(r"(?:common|decode|tiles)/(?:\w+/)*(\w+\.cuh?:\d+)")
 _MAX_WAITERS = 12
 _MAX_FRAMES = 4
 
@@ -60,11 +60,11 @@ class _Speller:
             lines.append(f"and {unlisted} more warps")
         return lines
 
-    def _urgency(self, line: str) -> tuple[int, int, int, bool, bool]:
+    def _urgency(self, line: str) -> tuple[int, int, bool, bool]:
         thread = _first_thread(line)
-        task = self._task(thread) or Task(Op.EMBED, layer=-1)
+        task = self._task(thread)
         is_producer = thread.number // 32 >= CONSUMER_WARPS
-        return thread.step, task.layer, task.op, is_producer, "waits at barrier" in line
+        return thread.step, task.stage if task else -1, is_producer, "waits at barrier" in line
 
     def _task(self, thread: _Thread) -> Task | None:
         return self._tasks[thread.record] if 0 <= thread.record < len(self._tasks) else None
@@ -72,7 +72,10 @@ class _Speller:
     def _name_thread(self, thread: _Thread) -> str:
         warp, lane = divmod(thread.number, 32)
         task = self._task(thread)
-        context = [f"step {thread.step}, {task}" if task else "before any task", *self._source(thread.code)]
+        context = [
+            f"step {thread.step}, {self._program.describe(task)}" if task else "before any task",
+            *self._source(thread.code),
+        ]
         rank, sm = divmod(thread.block, self._program.machine.workers)
         return f"SM {sm}{self._of_rank(rank)} warp {warp} lane {lane} ({', '.join(context)})"
 
@@ -106,9 +109,10 @@ class _Speller:
             return ""
         if not box.tagged:
             return f" to reach {(thread.step + 1) * task.arrivals}, and sees {words[0]}"
-        tagged = words[::2] if task.op in _WIDE_READERS else words
+        stage = self._program.stages[task.stage]
+        tagged = words[::2] if stage.polls_64_bit_words else words  # their lower half has the tag
         seen = ", ".join(dict.fromkeys(str(word & MAX_TAG) for word in tagged))
-        if task.op == Op.SAMPLE:
+        if isinstance(stage, Sample):
             return f" to carry its round's number, and sees {seen}"
         return f" to carry tag {thread.step * self._program.tags_per_step + task.source_tag}, and sees {seen}"
 

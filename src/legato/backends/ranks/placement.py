@@ -9,9 +9,9 @@ import torch
 
 from legato.backends.ranks.environment import under_torchrun
 from legato.backends.select import BackendChoice, choose_backend
-from legato.checkpoint.spec import Split
 from legato.errors import DeviceError, InputError
 from legato.jit.bindings import has_peer_atomics
+from legato.model.spec import Split
 
 
 def place_ranks(device: str, split: Split) -> BackendChoice:

@@ -7,9 +7,9 @@ from typing import Any
 
 from legato.backends.protocol import Lookup
 from legato.backends.select import check_quantization
-from legato.checkpoint.spec import ModelSpec
 from legato.engine import checks
 from legato.errors import InputError
+from legato.model.spec import ModelSpec
 from legato.plan.abi import MAX_ROWS
 
 MAX_DRAFTS = MAX_ROWS - 1

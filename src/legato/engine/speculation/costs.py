@@ -3,8 +3,10 @@
 import math
 
 from legato.engine.memory import Footprint
-from legato.ops.kv_cache import KvCache
-from legato.plan.abi import PAGE_POSITIONS, WIDTHS
+from legato.model.build import build_graph
+from legato.model.cost import BF16_BYTES, parameter_count, position_bytes, step_weight_bytes
+from legato.model.graph import TopK
+from legato.plan.abi import WIDTHS
 
 READ_BYTES_A_MICROSECOND = 3.15e6
 LAYER_MICROSECONDS = {1: 2.5, 8: 8.5, 16: 12.0}  # beyond its reads, by the width of the build
@@ -23,16 +25,15 @@ class Costs:
     """`positions` is always the length of all members together."""
 
     def __init__(self, model: Footprint) -> None:
-        spec = model.spec
-        sizes = {name: math.prod(shape) for name, shape in spec.tensor_shapes().items()}
-        self._bytes_a_weight = model.weight_bytes / sum(sizes.values())
-        self._expert_weights = sum(size for name, size in sizes.items() if ".experts." in name)
-        unread = 0 if spec.tied_head else sizes["embedding"]
-        self._shared_weights = sum(sizes.values()) - self._expert_weights - unread
-        self._chosen_share = spec.experts.chosen / spec.experts.count if spec.experts else 0.0
+        spec, graph = model.spec, build_graph(model.spec)
+        self._bytes_a_weight = model.weight_bytes / parameter_count(graph)
+        self._shared_weights = step_weight_bytes(graph, experts_used=0) / BF16_BYTES
+        every_expert = step_weight_bytes(graph, spec.experts.held if spec.experts else 0) / BF16_BYTES
+        self._expert_weights = every_expert - self._shared_weights
+        self._chosen_share = spec.experts.top_k / spec.experts.count if spec.experts else 0.0
         self._layers = len(spec.layers)
-        self._routed_layers = sum(name.endswith(".router") for name in sizes)
-        self._position_bytes = KvCache.page_bytes(spec) / PAGE_POSITIONS
+        self._routed_layers = len(graph.of(TopK))
+        self._position_bytes = position_bytes(graph)
 
     def step(self, members: int, positions: int) -> float:
         return self._pass(members, _width(members), positions)

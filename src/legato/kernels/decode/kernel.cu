@@ -1,13 +1,13 @@
 // The decode loop. Each block is a worker that runs its queue of tasks once for every token:
 // eight consumer warps compute, and one thread of a third warpgroup streams weights and KV to them.
-#include "decode/attend.cuh"
-#include "decode/embed.cuh"
-#include "decode/merge.cuh"
-#include "decode/producer.cuh"
-#include "decode/project.cuh"
-#include "decode/route.cuh"
-#include "decode/sample.cuh"
-#include "decode/sum.cuh"
+#include "decode/ops/all_reduce.cuh"
+#include "decode/ops/attend.cuh"
+#include "decode/ops/embed.cuh"
+#include "decode/ops/gemv.cuh"
+#include "decode/ops/listen.cuh"
+#include "decode/ops/merge.cuh"
+#include "decode/ops/route.cuh"
+#include "decode/ops/sample.cuh"
 
 // Each of the three warpgroups starts with 168 a thread.
 constexpr int CONSUMER_REGISTERS = 232;
@@ -60,15 +60,7 @@ DEVICE void walk_queue(const Arguments& args, Watchdog& watchdog, Run run) {
 DEVICE void produce(const Arguments& args, Shared& shared) {
   Producer me{args, shared};
   walk_queue<WholeRecord>(args, me.watchdog, [&](const Task& task, int step, int) {
-    if (is_projection(task.op)) {
-      me.copy_weights(task);
-    } else if (task.op == Op::ATTEND) {
-      me.copy_kv(task, step);
-    } else if (HAS_EXPERTS && task.op == Op::ROUTE) {
-      me.await_routing();
-    } else if (SPECULATIVE && task.op == Op::SAMPLE) {
-      ptx::store_release(shared.produced_steps, step + 1);
-    }
+    visit_type<OPS>(task.kind, [&](auto op) { op.produce(me, task, step); });
     return me.stopped();
   });
   me.drain();
@@ -79,32 +71,16 @@ DEVICE void consume(const Arguments& args, Shared& shared, int warp) {
   start_rows(me);
   Tracer::align_clocks(args, 0);
   walk_queue<SpreadRecord>(args, me.watchdog, [&](const Task& task, int step, int record) {
-    bool leave = false;
+    me.leaves = false;
     me.step = step;
     me.jitter.maybe_pause(args);
     me.tracer.begin_task();
-    if (is_projection(task.op)) {
-      project(me, task);
-    } else if (RANKS > 1 && is_sum(task.op)) {
-      sum_ranks(me, task);
-    } else if (task.op == Op::ATTEND) {
-      attend(me, task);
-    } else if (task.op == Op::MERGE) {
-      merge(me, task);
-    } else if (HAS_EXPERTS && task.op == Op::ROUTE) {
-      route(me, task);
-    } else if (task.op == Op::EMBED) {
-      embed(me, task);
-    } else if (task.op == Op::LISTEN) {
-      listen(me);
-    } else {
-      leave = sample(me, task);
-    }
+    visit_type<OPS>(task.kind, [&](auto op) { op.consume(me, task); });
     if (WIDTH > 1 && task.signal != NONE) {
       me.signal(task);
     }
     me.tracer.end_task(args, record);
-    return leave;
+    return me.leaves;
   });
   Tracer::align_clocks(args, 1);
   if (threadIdx.x == 0) {

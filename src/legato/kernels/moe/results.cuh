@@ -1,11 +1,7 @@
 // A job's sums leave straight from the registers. A lane has single columns of its results, so lanes trade.
 #pragma once
+#include "common/activation.cuh"
 #include "moe/product.cuh"
-
-DEVICE float swiglu(float gate, float up) {
-  constexpr float LOG2_E = 1.4426950409f;
-  return gate * ptx::reciprocal(1 + ptx::exp2(-LOG2_E * gate)) * up;
-}
 
 // The low halves of both, and the high halves.
 DEVICE uint2 zipped(u32 first, u32 second) {
@@ -16,7 +12,7 @@ DEVICE uint2 zipped(u32 first, u32 second) {
 // the octet. With row-major weights, blocks 0 and 1 are gates, and 2 and 3 their ups.
 DEVICE uint2 activate_rows(const Sums& sums, int octet) {
   auto pair = [&](int odd) {
-    auto activation = [&](int index) { return swiglu(sums.at(index, octet, odd), sums.at(index + 2, octet, odd)); };
+    auto activation = [&](int index) { return gated(sums.at(index, octet, odd), sums.at(index + 2, octet, odd)); };
     return ptx::pack_bf16(activation(0), activation(1));
   };
   u32 even = pair(0), odd = pair(1);
@@ -31,7 +27,7 @@ DEVICE uint2 activate_tiles(const Sums& sums, int octet) {
   auto activation = [&](int index) {
     float gate = sums.at(index, octet, 0), up = sums.at(index, octet, 1);
     trade(gate, up, 4);
-    return swiglu(gate, up);
+    return gated(gate, up);
   };
   u32 early = ptx::pack_bf16(activation(0), activation(1)), late = ptx::pack_bf16(activation(2), activation(3));
   trade(early, late, 8);

@@ -5,7 +5,6 @@
 #pragma once
 #include "prefill/kv.cuh"
 
-constexpr int QUERY_GROUP = HEADS / KV_HEADS;
 constexpr float NO_SCORE_YET = -1e30f;  // finite, so that a row that has seen nothing makes no NaN
 constexpr float UNSEEN_SCORE = -2e30f;  // it has no weight even then
 
@@ -92,7 +91,7 @@ struct PanelSoftmax {
     for (int i = 0; i < PAGE_POSITIONS / ROW_LANES; ++i) {
       float& score = scores[i / 2][2 * row + i % 2];
       const u32 position = first_position + i / 2 * 8 + lane() % ROW_LANES * 2 + i % 2;
-      score = seen[row].has(position) ? score * (ATTENTION_SCALE * LOG2_E) : UNSEEN_SCORE;
+      score = seen[row].has(position) ? score * SCORE_SCALE : UNSEEN_SCORE;
       top = fmaxf(top, score);
     }
     top = fmaxf(top, ptx::shuffle_xor(top, 1));

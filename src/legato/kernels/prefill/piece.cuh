@@ -1,5 +1,6 @@
 // Prefill moves bf16 in pieces of 16 bytes, the most that a thread loads at once.
 #pragma once
+#include "common/arithmetic.cuh"
 #include "generated.cuh"
 #include "ptx/sync.cuh"
 #include "ptx/types.cuh"
@@ -13,7 +14,6 @@ constexpr int WARP_LANES = 32;
 constexpr int WARPS = THREADS / WARP_LANES;
 constexpr int PANEL_ROWS = 16;  // of an mma's A operand and its sums
 constexpr int ROW_LANES = 4;    // that share one of those rows
-constexpr float LOG2_E = 1.4426950409f;
 
 DEVICE u32 lane() { return threadIdx.x % WARP_LANES; }
 

@@ -5,14 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from legato.oracle.trace.timeline import Trace
-from legato.plan.abi import Op
 
 
 @dataclass(frozen=True)
 class OpTime:
     """Microseconds, summed over the op's stages."""
 
-    op: Op
+    label: str
     stages: int
     workers: float  # the mean number that have work in a stage
     wall: float
@@ -23,16 +22,16 @@ class OpTime:
 def breakdown(trace: Trace) -> list[OpTime]:
     """The ops that ran, in order. Their `wall` adds up to the step, and their `read` to the ceiling."""
     step_bytes, rows = sum(trace.op_bytes.values()), []
-    for op in sorted({stage.op for stage in trace.stages}):
-        stages = [stage for stage in trace.stages if stage.op is op]
+    for label in dict.fromkeys(stage.label for stage in trace.stages):
+        stages = [stage for stage in trace.stages if stage.label == label]
         splits = [np.mean([span.split for span in stage.spans], axis=0) for stage in stages]
         rows.append(
             OpTime(
-                op,
+                label,
                 stages=len(stages),
                 workers=sum(len(stage.spans) for stage in stages) / len(stages),
                 wall=sum(stage.end - stage.start for stage in stages),
-                read=trace.ceiling and trace.ceiling * trace.op_bytes.get(op, 0) / step_bytes,
+                read=trace.ceiling and trace.ceiling * trace.op_bytes.get(label, 0) / step_bytes,
                 split=np.sum(splits, axis=0).tolist(),
             )
         )

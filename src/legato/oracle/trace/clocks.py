@@ -4,7 +4,6 @@ import statistics
 from collections.abc import Sequence
 
 from legato.oracle.trace.timeline import Span, Track
-from legato.plan.abi import SUMS
 
 
 def align_ranks(ranks: Sequence[Sequence[Track]]) -> list[Track]:
@@ -12,7 +11,7 @@ def align_ranks(ranks: Sequence[Sequence[Track]]) -> list[Track]:
 
     So the median difference between those moments is that between the clocks, to within a link's latency.
     """
-    arrivals = [[span.ready for track in own for span in track if span.task.op in SUMS] for own in ranks]
+    arrivals = [[span.ready for track in own for span in track if span.task.is_sum] for own in ranks]
     leads = [statistics.median(a - b for a, b in zip(own, arrivals[0], strict=True)) for own in arrivals]
     origin = min(track[0].start - lead for own, lead in zip(ranks, leads, strict=True) for track in own)
     return [

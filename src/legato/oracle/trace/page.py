@@ -21,7 +21,7 @@ def render_page(trace: Trace) -> bytes:
 def _data(trace: Trace) -> dict[str, object]:
     tracks = []
     for name, track in zip(trace.track_names, trace.tracks, strict=True):
-        tasks = [str(span.task) for span in track]
+        tasks = [span.task.text for span in track]
         edges = [round(edge, 3) for span in track for edge in span.edges]
         tracks.append({"name": name, "tasks": tasks, "edges": edges})
     return {
@@ -33,7 +33,7 @@ def _data(trace: Trace) -> dict[str, object]:
         "states": list(zip(STATES, STATE_COLOURS, strict=True)),
         "duration": trace.duration,
         "layers": [(index, *bounds) for index, bounds in enumerate(trace.layer_bounds)],
-        "stages": [(stage.op.name, stage.start, stage.end) for stage in trace.stages],
+        "stages": [(stage.label, stage.start, stage.end) for stage in trace.stages],
         "gaps": trace.routing_gaps,
         "gapColour": GAP_COLOUR,
         "tracks": tracks,

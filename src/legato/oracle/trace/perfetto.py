@@ -25,7 +25,7 @@ def _events(trace: Trace) -> Iterator[_Event]:
     for thread, name in enumerate(["Stages", *trace.track_names], _STAGES_THREAD):
         yield {"ph": "M", "pid": _PROCESS, "tid": thread, "name": "thread_name", "args": {"name": name}}
     for stage in trace.stages:
-        yield from _slice(_STAGES_THREAD, stage.op.name, stage.start, stage.end, layer=stage.layer)
+        yield from _slice(_STAGES_THREAD, stage.label, stage.start, stage.end, layer=stage.layer)
     if gaps := trace.routing_gaps:
         last = _STAGES_THREAD + 1 + len(trace.tracks)
         yield {"ph": "M", "pid": _PROCESS, "tid": last, "name": "thread_name", "args": {"name": "Routing"}}
@@ -40,7 +40,7 @@ def _task_slices(thread: int, span: Span) -> Iterator[_Event]:
     """The task comes first, so that a state just as long still nests inside it."""
     task = span.task
     details = {"layer": task.layer, "first": task.first, "count": task.count}
-    yield from _slice(thread, task.op.name, span.start, span.end, **details)
+    yield from _slice(thread, task.label, span.start, span.end, **details)
     for state, (start, end) in zip(STATES, pairwise(span.edges), strict=True):
         yield from _slice(thread, state, start, end)
 

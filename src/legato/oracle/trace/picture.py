@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 
 from legato.oracle.trace.summary import findings, setting
 from legato.oracle.trace.timeline import GAP_COLOUR, STATE_COLOURS, STATES, Trace, Track
-from legato.plan.abi import Op
 
 _INCHES = (11, 7.2)
 _DPI = 160
@@ -34,7 +33,7 @@ def render_picture(trace: Trace) -> bytes:
 
     layers = trace.layer_bounds
     overview = [(str(index), *bounds) for index, bounds in enumerate(layers)]
-    overview += [(stage.op.name, stage.start, stage.end) for stage in trace.stages if stage.op is Op.HEAD]
+    overview += [(stage.label, stage.start, stage.end) for stage in trace.stages if stage.label == "HEAD"]
     whole = _draw_tracks(
         figure, trace, (0, trace.duration), bottom=0.61, height=min(0.19, heading_bottom - 0.65)
     )
@@ -44,7 +43,7 @@ def render_picture(trace: Trace) -> bytes:
     shown = layers[first : first + _CLOSE_LAYERS]
     window = shown[0][0], shown[-1][1]
     close = _draw_tracks(figure, trace, window, bottom=0.095, height=0.365)
-    stages = [(re.sub("^(EXPERT|SUM)_", "\\1\n", s.op.name), s.start, s.end) for s in trace.stages]
+    stages = [(re.sub("^(EXPERT|SUM)_", "\\1\n", s.label), s.start, s.end) for s in trace.stages]
     band = _draw_band(close, "op", stages, height=0.082)
     _mark_window(whole, band, window)
 

@@ -11,60 +11,49 @@ from legato.backends.kernel_backend import KernelBackend
 from legato.backends.protocol import Backend
 from legato.backends.ranks.group import mirrored
 from legato.bench.ceiling import ceiling_seconds
-from legato.bench.traffic import packed_matrices, step_kv_bytes, tensor_bytes
-from legato.checkpoint.spec import ModelSpec
-from legato.plan.abi import Op
-from legato.weights.packed import Packed
+from legato.bench.traffic import element_bytes
+from legato.model.cost import BF16_BYTES, state_bytes_read, weights_read
+from legato.model.graph import Graph
 
-_READERS = {
-    **dict.fromkeys(("mixer_norm", "q", "k", "v"), Op.QKV),
-    **dict.fromkeys(("q_norm", "k_norm"), Op.ATTEND),
-    "out": Op.OUT,
-    **dict.fromkeys(("mlp_norm", "gate", "up"), Op.GATE_UP),
-    "router": Op.ROUTER,
-    "down": Op.DOWN,
-    **dict.fromkeys(("final_norm", "head", "embedding"), Op.HEAD),
-}
-_EXPERT_READERS = {Op.GATE_UP: Op.EXPERT_GATE_UP, Op.DOWN: Op.EXPERT_DOWN}
 _LARGEST_PLAIN_READ = 1 << 30  # far beyond any cache
 _PLAIN_READS = 5
 
 
 def bytes_by_op(
-    spec: ModelSpec, positions: Sequence[int], experts_used: Mapping[int, int], packed: Iterable[Packed] = ()
-) -> dict[Op, int]:
-    """Of a step with a row at each of `positions`. `experts_used` is how many any row chose, by layer."""
-    read: defaultdict[Op, float] = defaultdict(float)
-    read[Op.ATTEND] = sum(step_kv_bytes(spec, range(at, at + 1)) for at in positions)
-    for name, nbytes in tensor_bytes(spec, packed).items():
-        *place, role = name.removesuffix("_bias").split(".")
-        reader = _READERS[role]
-        if place and int(place[1]) in experts_used:
-            reader = _EXPERT_READERS.get(reader, reader)
-        # Experts are all of one size, so the first few stand for the chosen.
-        unchosen = "experts" in place and int(place[3]) >= experts_used[int(place[1])]
-        if not unchosen and (name != "embedding" or spec.tied_head):
-            read[reader] += nbytes
-    return {op: round(nbytes) for op, nbytes in read.items()}
+    graph: Graph, positions: Sequence[int], experts_used: Mapping[int, int], bytes_each: Mapping[str, float]
+) -> dict[str, int]:
+    """By label, of a step with a row at each of `positions`. `experts_used` is by layer."""
+    reads: dict[str, tuple[str, float]] = {}  # a weight that two nodes share counts once
+    for node in graph.nodes.values():
+        for name, count in weights_read(node, experts_used.get(node.layer)).items():
+            reads[name] = node.label, count * bytes_each.get(name, BF16_BYTES)
+        if node.state:
+            reads[node.name] = node.label, sum(state_bytes_read(node.state, at) for at in positions)
+    totals: defaultdict[str, float] = defaultdict(float)
+    for label, nbytes in reads.values():
+        totals[label] += nbytes
+    return {label: round(nbytes) for label, nbytes in totals.items()}
 
 
 @mirrored
 def bytes_by_rank(
     backend: Backend, positions: Sequence[int], chosen: Mapping[int, set[int]]
-) -> list[dict[Op, int]]:
+) -> list[dict[str, int]]:
     """`chosen` has the experts that any row chose, by layer."""
-    spec, used = backend.program.spec, {layer: len(experts) for layer, experts in chosen.items()}
+    spec, used = backend.graph.spec, {layer: len(experts) for layer, experts in chosen.items()}
     if spec.experts and spec.experts.holders > 1:
         held, rank = spec.experts.held, backend.group.rank
         used = {layer: sum(each // held == rank for each in experts) for layer, experts in chosen.items()}
-    return backend.group.collect(bytes_by_op(spec, positions, used, packed_matrices(backend)), dict[Op, int])
+    return backend.group.collect(
+        bytes_by_op(backend.graph, positions, used, element_bytes(backend)), dict[str, int]
+    )
 
 
-def of_all_ranks(ranks: Iterable[Mapping[Op, int]]) -> dict[Op, int]:
-    return dict(sum(map(Counter, ranks), Counter[Op]()))
+def of_all_ranks(ranks: Iterable[Mapping[str, int]]) -> dict[str, int]:
+    return dict(sum(map(Counter, ranks), Counter[str]()))
 
 
-def ceiling_microseconds(backend: Backend, ranks: Sequence[Mapping[Op, int]]) -> float:
+def ceiling_microseconds(backend: Backend, ranks: Sequence[Mapping[str, int]]) -> float:
     """Measures a plain read of one step's bytes. Processes each read their own, at the same time."""
     if backend.group.in_one_launch:
         return _read_microseconds(backend, of_all_ranks(ranks))
@@ -72,12 +61,12 @@ def ceiling_microseconds(backend: Backend, ranks: Sequence[Mapping[Op, int]]) ->
 
 
 @mirrored
-def _slowest_read(backend: Backend, ranks: Sequence[Mapping[Op, int]]) -> float:
+def _slowest_read(backend: Backend, ranks: Sequence[Mapping[str, int]]) -> float:
     return max(backend.group.collect(_read_microseconds(backend, ranks[backend.group.rank])))
 
 
-def _read_microseconds(backend: Backend, op_bytes: Mapping[Op, int]) -> float:
-    total, kv_bytes = sum(op_bytes.values()), op_bytes[Op.ATTEND]
+def _read_microseconds(backend: Backend, op_bytes: Mapping[str, int]) -> float:
+    total, kv_bytes = sum(op_bytes.values()), op_bytes["ATTEND"]
     if isinstance(backend, KernelBackend):
         with torch.cuda.device(backend.device):
             return 1e6 * ceiling_seconds(backend.device, total - kv_bytes, kv_bytes)

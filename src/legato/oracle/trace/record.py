@@ -61,7 +61,7 @@ def record(backend: Backend, rows: Sequence[Row], *, steps: int | None = None, m
 def _ranks(backend: Backend) -> Ranks:
     group, devices = backend.group, tuple(backend.group.collect(str(backend.device)))
     in_processes = group.size > 1 and not group.in_one_launch
-    return Ranks(group.size, backend.program.spec.split.by_experts, devices if in_processes else ())
+    return Ranks(group.size, backend.graph.spec.split.by_experts, devices if in_processes else ())
 
 
 def _recorder(backend: Backend, rows: int) -> KernelRecorder | TorchRecorder:
@@ -92,7 +92,7 @@ def _compare_variants(
 
 def _time_run(backend: Backend, rows: Sequence[Row], steps: int) -> float:
     """Microseconds per step, from the first step's arrival to the last's."""
-    vocab, arrivals = backend.program.spec.vocab, []
+    vocab, arrivals = backend.graph.spec.vocab, []
     members = [Member(row, [index % vocab], Draw(vocab)) for index, row in enumerate(rows)]
     for picks in backend.decode_batch(members, steps):
         arrivals.append(time.perf_counter())

@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict, deque
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,10 +14,10 @@ from legato.backends.kernel_backend import KernelBackend
 from legato.backends.kernel_options import KernelOptions
 from legato.backends.ranks.group import mirrored
 from legato.backends.torch_backend import TorchBackend
+from legato.model.graph import Node
 from legato.oracle.trace.clocks import align_ranks
 from legato.oracle.trace.stamps import read_tracks
-from legato.oracle.trace.timeline import Span, Track
-from legato.plan.abi import SUMS, Op, Task
+from legato.oracle.trace.timeline import Span, Task, Track
 
 
 class KernelRecorder:
@@ -31,11 +32,11 @@ class KernelRecorder:
         self._configure(self._earlier_options)
 
     def tracks(self) -> list[Track]:
-        group, queues = self._backend.group, self._backend.variant.program.queues
+        group, program = self._backend.group, self._backend.variant.program
         ranks = _stamps_and_clocks(self._backend)
         if group.size > 1 and not group.in_one_launch:
-            return align_ranks([read_tracks(queues, *own) for own in ranks])
-        return read_tracks(queues * group.size, *map(np.concatenate, zip(*ranks, strict=True)))
+            return align_ranks([read_tracks(program, *own) for own in ranks])
+        return read_tracks(program, *map(np.concatenate, zip(*ranks, strict=True)))
 
     def chosen_experts(self) -> dict[int, set[int]]:
         routes = self._backend.routes
@@ -58,7 +59,7 @@ class TorchRecorder:
     def __init__(self, backend: TorchBackend, rows: int) -> None:
         self._backend = backend
         self._rows = rows
-        self._earlier_observer = backend.observer
+        self._earlier = backend.executor.observer, backend.executor.route_observer
 
     def switch(self, tracing: bool) -> None:
         if stopwatch := _switch_stopwatches(self._backend, tracing, self._rows):
@@ -66,7 +67,7 @@ class TorchRecorder:
 
     def restore(self) -> None:
         self.switch(False)
-        self._backend.observer = self._earlier_observer
+        self._backend.executor.observer, self._backend.executor.route_observer = self._earlier
 
     def tracks(self) -> list[Track]:
         ranks = _read_stopwatches(self._backend)
@@ -77,45 +78,49 @@ class TorchRecorder:
 
 
 class _Stopwatch:
-    """Torch runs one task at a time, so each starts when the one before it ends.
+    """Torch runs one node at a time, so each starts when the one before it ends.
 
-    It also runs a batch row by row. A task's span then joins its times in all the rows.
+    It also runs a batch row by row. A node's span then joins its times in all the rows.
     """
 
     def __init__(self, backend: TorchBackend, rows: int) -> None:
         self.routes: defaultdict[int, deque[list[int]]] = defaultdict(lambda: deque(maxlen=rows))
         self._device, self._rows = backend.device, rows
-        self._tasks = backend.program.queue_starts()[-1]
-        self._ends: list[tuple[Task, float, bool]] = []  # each task, when it ended, and whether it was idle
+        self._stages: dict[tuple[str, str], int] = {}  # the layer of each node and label, in their order
+        self._ends: list[float] = []
 
-    def __call__(self, task: Task, produced: Tensor | None) -> None:
-        if task.op is Op.ROUTE and produced is not None:
-            self.routes[task.layer].append(produced.tolist())
+    def __call__(self, node: Node[Any], label: str, output: Any) -> None:
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
-        self._ends.append((task, time.perf_counter(), produced is None and task.op is not Op.SAMPLE))
+        self._stages[node.name, label] = node.layer
+        self._ends.append(time.perf_counter())
+
+    def note_routes(self, layer: int, position: int, experts: Tensor) -> None:
+        self.routes[layer].append(experts[0].tolist())
 
     def tracks(self) -> list[Track]:
         """The step before the last must have been traced too: its end is the last one's start."""
-        moments = [seconds for _, seconds, _ in self._ends[-self._tasks * self._rows - 1 :]]
-        ends = 1e6 * np.diff(moments).reshape(self._rows, self._tasks).sum(axis=0).cumsum()
-        by_op: dict[Op, Track] = {}
-        start = 0.0
-        for (task, _, idle), end in zip(self._ends[-self._tasks :], ends.tolist(), strict=True):
-            if not idle:
-                ready = end if task.op in SUMS else start  # a sum is all but wholly its collective
-                by_op.setdefault(task.op, []).append(Span(task, start, ready, 0.0, end))
-            start = end
-        return list(by_op.values())
+        moments = self._ends[-len(self._stages) * self._rows - 1 :]
+        ends = (1e6 * np.diff(moments).reshape(self._rows, -1).sum(axis=0).cumsum()).tolist()
+        by_label: dict[str, Track] = {}
+        for index, ((_, label), layer) in enumerate(self._stages.items()):
+            task, start = (
+                Task(index, label, layer, f"{label} of layer {layer}"),
+                ends[index - 1] if index else 0.0,
+            )
+            ready = ends[index] if task.is_sum else start  # a sum is all but wholly its collective
+            by_label.setdefault(label, []).append(Span(task, start, ready, 0.0, ends[index]))
+        return list(by_label.values())
 
 
 @mirrored
 def _switch_stopwatches(backend: TorchBackend, running: bool, rows: int) -> _Stopwatch | None:
-    backend.observer = stopwatch = _Stopwatch(backend, rows) if running else None
+    backend.executor.observer = stopwatch = _Stopwatch(backend, rows) if running else None
+    backend.executor.route_observer = stopwatch.note_routes if stopwatch else None
     return stopwatch
 
 
 @mirrored
 def _read_stopwatches(backend: TorchBackend) -> list[list[Track]]:
-    assert isinstance(backend.observer, _Stopwatch)
-    return backend.group.collect(backend.observer.tracks(), list[Track])
+    assert isinstance(backend.executor.observer, _Stopwatch)
+    return backend.group.collect(backend.executor.observer.tracks(), list[Track])

@@ -6,20 +6,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from legato.errors import KernelError
-from legato.oracle.trace.timeline import Span, Track
-from legato.plan.abi import Op, Task
+from legato.oracle.trace.timeline import Span, Task, Track
+from legato.plan import abi
+from legato.plan.program import Program
 
 _WRAP = 1 << 32
 _START, _READY, _TILE_WAIT, _END = range(4)
-_IDLE_AT_SHORT_CONTEXTS = (Op.ATTEND, Op.MERGE)
 
 _Integers = NDArray[np.int64]
 
 
-def read_tracks(
-    queues: Sequence[Sequence[Task]], stamps: NDArray[np.int32], clocks: _Integers
-) -> list[Track]:
-    """`stamps` and `clocks` are the kernel's `trace` and `trace_clocks`. Idle tasks are left out."""
+def read_tracks(program: Program, stamps: NDArray[np.int32], clocks: _Integers) -> list[Track]:
+    """`stamps` and `clocks` are the kernel's `trace` and `trace_clocks`, of any number of ranks.
+
+    Idle tasks are left out.
+    """
+    queues = program.queues * (len(clocks) // program.machine.workers)
     by_worker = np.split(stamps.astype(np.int64) % _WRAP, np.cumsum([len(queue) for queue in queues[:-1]]))
     # Subtracted as integers, since a float cannot hold a date in nanoseconds.
     last_nanoseconds = int(clocks[:, 1, 0].max())
@@ -34,7 +36,7 @@ def read_tracks(
     origin = min(float(own[..., _START].min()) for own in times)
     for worker_times in times:
         worker_times[..., [_START, _READY, _END]] -= origin
-    return list(map(_join_warps, queues, times))
+    return [_join_warps(program, *own) for own in zip(queues, times, strict=True)]
 
 
 def _unwrap(stamps: _Integers, anchor: int) -> _Integers:
@@ -53,16 +55,19 @@ def _unwrap(stamps: _Integers, anchor: int) -> _Integers:
     return unwrapped
 
 
-def _join_warps(queue: Sequence[Task], times: NDArray[np.float64]) -> Track:
+def _join_warps(program: Program, queue: Sequence[abi.Task], times: NDArray[np.float64]) -> Track:
     """Warps run ahead of one another, so a task holds the SM from when the last warp left the one before."""
     track, free = [], 0.0
     for task, warps in zip(queue, times.tolist(), strict=True):
         start = max(free, min(warp[_START] for warp in warps))
         free = max(warp[_END] for warp in warps)
-        if task.op in _IDLE_AT_SHORT_CONTEXTS and all(warp[_READY] == warp[_START] for warp in warps):
+        if (stage := program.stages[task.stage]).may_idle and all(
+            warp[_READY] == warp[_START] for warp in warps
+        ):
             continue
         # The other warps' waits for tiles may overlap this one's wait for inputs.
         slowest = max(warps, key=lambda warp: warp[_READY])
         ready = max(start, slowest[_READY])
-        track.append(Span(task, start, ready, min(slowest[_TILE_WAIT], free - ready), free))
+        named = Task(task.stage, stage.label, stage.node.layer, stage.describe(task), task.first, task.count)
+        track.append(Span(named, start, ready, min(slowest[_TILE_WAIT], free - ready), free))
     return track

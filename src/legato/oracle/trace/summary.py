@@ -21,7 +21,7 @@ def table(trace: Trace) -> list[list[str]]:
     """The headings, a row for each op, and the whole step."""
     rows = []
     for row in breakdown(trace):
-        cells = {"Op": row.op.name, "Stages": str(row.stages), **_against_ceiling(row.wall, row.read)}
+        cells = {"Op": row.label, "Stages": str(row.stages), **_against_ceiling(row.wall, row.read)}
         if row.read is not None:
             cells["Each"] = f"{(row.wall - row.read) / row.stages:z,.2f}"
         if trace.sees_waits:

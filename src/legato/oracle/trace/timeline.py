@@ -3,16 +3,30 @@
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import pairwise
+from itertools import groupby, pairwise
 from statistics import fmean
 from typing import NamedTuple
 
 from legato.oracle.ranks import Ranks
-from legato.plan.abi import SUMS, Op, Task
 
 STATES = ("waiting for inputs", "waiting for weights or KV", "computing")
 STATE_COLOURS = ("#f0a23c", "#a9cdea", "#1d4477")  # told apart by lightness as well as by hue
 GAP_COLOUR = "#8a2be2"
+
+_OUTSIDE_LAYERS = ("EMBED", "SUM_EMBED", "LISTEN", "HEAD", "SAMPLE")
+
+
+class Task(NamedTuple):
+    stage: int  # its place in the step
+    label: str  # of that stage, such as QKV
+    layer: int
+    text: str  # for a reader
+    first: int = 0
+    count: int = 0  # type: ignore[assignment]  # hides tuple.count
+
+    @property
+    def is_sum(self) -> bool:
+        return self.label.startswith("SUM_")
 
 
 class Span(NamedTuple):
@@ -42,7 +56,7 @@ class Stage(NamedTuple):
     """One op of one layer. It lasts from the previous stage's last end to its own, so stages tile a step."""
 
     layer: int
-    op: Op
+    label: str
     start: float
     end: float
     spans: list[Span]
@@ -62,7 +76,7 @@ class Trace:
     hardware: str
     position: int  # of the traced step's input
     tracks: list[Track]  # equally many for each rank, one rank after another
-    op_bytes: dict[Op, int]  # that the step cannot avoid reading, on all ranks
+    op_bytes: dict[str, int]  # by label, those that the step cannot avoid reading, on all ranks
     # The emulator has neither of these, as its clock says nothing about speed.
     ceiling: float | None = None  # a plain read of all those bytes
     per_token: TokenTimes | None = None
@@ -71,14 +85,14 @@ class Trace:
 
     @cached_property
     def stages(self) -> list[Stage]:
-        members: defaultdict[tuple[int, Op], list[Span]] = defaultdict(list)
+        members: defaultdict[tuple[int, int, str], list[Span]] = defaultdict(list)
         for track in self.tracks:
             for span in track:
-                members[span.task.layer, span.task.op].append(span)
+                members[span.task.stage, span.task.layer, span.task.label].append(span)
         stages, start = [], 0.0
-        for (layer, op), spans in sorted(members.items()):
+        for (_, layer, label), spans in sorted(members.items()):
             end = max(start, *(span.end for span in spans))
-            stages.append(Stage(layer, op, start, end, spans))
+            stages.append(Stage(layer, label, start, end, spans))
             start = end
         return stages
 
@@ -89,9 +103,9 @@ class Trace:
     @property
     def layer_bounds(self) -> list[tuple[float, float]]:
         """The start and end of each layer. The embedding and the head lie outside them."""
-        starts = [stage.start for stage in self.stages if stage.op is Op.QKV]
-        ends = self._last_ends(Op.DOWN, Op.EXPERT_DOWN, Op.SUM_DOWN)
-        return list(zip(starts, ends.values(), strict=True))
+        stages = (s for s in self.stages if s.label not in _OUTSIDE_LAYERS)
+        layers = ([*own] for _, own in groupby(stages, lambda stage: stage.layer))
+        return [(own[0].start, own[-1].end) for own in layers]
 
     @property
     def routing_gaps(self) -> list[tuple[float, float]]:
@@ -101,12 +115,9 @@ class Trace:
         """
         if self.ranks.count > 1:
             return list(map(max, *(rank.routing_gaps for rank in self.by_rank)))
-        ends = self._last_ends(Op.OUT, Op.SUM_OUT)
-        return [
-            (ends[stage.layer], min(span.ready for span in stage.spans))
-            for stage in self.stages
-            if stage.op is Op.EXPERT_GATE_UP
-        ]
+        starts = (stage.start for stage in self.stages if stage.label == "ROUTER")
+        ends = (min(span.ready for span in s.spans) for s in self.stages if s.label == "EXPERT_GATE_UP")
+        return list(zip(starts, ends, strict=True))
 
     @property
     def tracks_of_a_rank(self) -> int:
@@ -122,7 +133,7 @@ class Trace:
     @property
     def sum_wait(self) -> float:
         """How long the step's sums wait for their terms, each on its mean SM."""
-        sums = (stage.spans for stage in self.stages if stage.op in SUMS)
+        sums = (stage.spans for stage in self.stages if stage.spans[0].task.is_sum)
         return sum(fmean(span.ready - span.start for span in spans) for spans in sums)
 
     @property
@@ -134,14 +145,10 @@ class Trace:
     def names_in_a_rank(self) -> list[str]:
         if self.sees_waits:
             return [f"SM {index}" for index in range(self.tracks_of_a_rank)]
-        return [track[0].task.op.name for track in self.by_rank[0].tracks]
+        return [track[0].task.label for track in self.by_rank[0].tracks]
 
     @property
     def track_names(self) -> list[str]:
         if self.ranks.count == 1:
             return self.names_in_a_rank
         return [f"rank {rank}, {name}" for rank in range(self.ranks.count) for name in self.names_in_a_rank]
-
-    def _last_ends(self, *ops: Op) -> dict[int, float]:
-        """By layer, of the last stage among these ops."""
-        return {stage.layer: stage.end for stage in self.stages if stage.op in ops}

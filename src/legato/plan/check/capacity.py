@@ -2,27 +2,23 @@
 
 from itertools import pairwise
 
-from legato.checkpoint.split import MAX_RANKS
-from legato.plan.abi import BLOCK_ROWS, CONSUMER_WARPS, MAX_SPLITS, MAX_TAG, PLACE_BITS, SLOT_BYTES, WIDTHS
+from legato.model.spec import MAX_RANKS
+from legato.plan.abi import BLOCK_ROWS, MAX_TAG, PLACE_BITS, SLOT_BYTES, WIDTHS
 from legato.plan.check.table import Placed, UnsafeProgramError
-from legato.plan.check.work import RESIDUAL_OPS
 from legato.plan.layout import WeightLayout
-from legato.plan.limits import kernel_refusal
 from legato.plan.program import Program
 from legato.plan.shared_memory import MIN_SLOTS, fixed_bytes, input_bytes, staged_columns
+from legato.plan.stage import refusal
 
-_MAX_WORKERS = 480  # a lane of SAMPLE has 31 bits for the halves of messages that it awaits
-_MMA_ROWS = 16
 _STAGED_ALIGNMENT = 16  # bytes
 _VECTOR_ALIGNMENT = 4  # elements: gains are loaded four at a time
 
 
 def check_capacity(program: Program, queues: list[list[Placed]]) -> None:
-    if refusal := kernel_refusal(program.spec):
-        raise UnsafeProgramError(refusal)
+    if reason := refusal(program.stages):
+        raise UnsafeProgramError(reason)
     _check_constants(program)
     _check_ranks(program)
-    _check_bundles(program)
     _check_ring(program)
     _check_shared_memory(program, queues)
     _check_layout(program.layout)
@@ -31,10 +27,8 @@ def check_capacity(program: Program, queues: list[list[Placed]]) -> None:
 def _check_constants(program: Program) -> None:
     if program.width not in WIDTHS:
         raise UnsafeProgramError(f"the kernel's width is one of {WIDTHS}, not {program.width}")
-    if program.machine.workers > _MAX_WORKERS:
-        raise UnsafeProgramError(f"SAMPLE hears up to {_MAX_WORKERS} SMs, not {program.machine.workers}")
-    if not 1 <= program.splits <= MAX_SPLITS:
-        raise UnsafeProgramError(f"MERGE joins from 1 to {MAX_SPLITS} splits, not {program.splits}")
+    if program.speculative and program.width == 1:
+        raise UnsafeProgramError("speculation needs counters to hand KV over, and width 1 has none")
     if not 1 <= program.tags_per_step <= MAX_TAG:
         raise UnsafeProgramError(f"a step has from 1 to {MAX_TAG} tags, not {program.tags_per_step}")
     if program.max_steps * program.tags_per_step > MAX_TAG:
@@ -51,17 +45,6 @@ def _check_ranks(program: Program) -> None:
         raise UnsafeProgramError(f"the experts are dealt to {experts.holders} ranks of {program.ranks}")
 
 
-def _check_bundles(program: Program) -> None:
-    if program.speculative and program.width == 1:
-        raise UnsafeProgramError("speculation needs counters to hand KV over, and width 1 has none")
-    # A warp appends each row's KV.
-    rows, most = program.bundle_rows, CONSUMER_WARPS if program.speculative else 1
-    if not 1 <= rows <= most:
-        raise UnsafeProgramError(f"a bundle has from 1 to {most} rows, not {rows}")
-    queries = rows * program.spec.layers[0].mixer.group
-    _check_fits(f"a bundle of {rows}", queries, _MMA_ROWS, "rows of an mma")
-
-
 def _check_ring(program: Program) -> None:
     """Given a slot and a copy, the ring adds no cycle to the waits: docs/checker.md says why."""
     if program.shared.slots < MIN_SLOTS:
@@ -71,16 +54,16 @@ def _check_ring(program: Program) -> None:
 
 
 def _check_shared_memory(program: Program, queues: list[list[Placed]]) -> None:
-    shared, columns = program.shared, staged_columns(program.spec, program.width)
+    shared, columns = program.shared, staged_columns(program.stages, program.width)
     _check_fits(f"a vector of {columns}", input_bytes(columns), shared.staged_bytes, "bytes to be staged")
-    residuals = (placed for queue in queues for placed in queue if placed.task.op in RESIDUAL_OPS)
+    residuals = (placed for queue in queues for placed in queue if placed.stage.node.writes_residual)
     if tallest := max(residuals, key=lambda placed: placed.task.count, default=None):
         _check_fits(tallest, tallest.task.count * BLOCK_ROWS, shared.residual_rows, "residual rows")
     if shared.staged_bytes % _STAGED_ALIGNMENT:
         raise UnsafeProgramError(f"{shared.staged_bytes} staged bytes misalign the second warp's")
     used = (
         fixed_bytes(
-            program.spec, program.width, shared.staged_bytes, shared.residual_rows, program.speculative
+            program.stages, program.width, shared.staged_bytes, shared.residual_rows, program.speculative
         )
         + shared.slots * SLOT_BYTES
     )
@@ -94,8 +77,8 @@ def _check_fits(user: Placed | str, needed: int, available: int, unit: str) -> N
 
 
 def _check_layout(layout: WeightLayout) -> None:
-    for name, matrix in layout.matrices.items():
-        if layout.distinct[matrix.index : matrix.index + 1] != [matrix]:
+    for index, (name, matrix) in enumerate(layout.matrices.items()):
+        if matrix.index != index:
             raise UnsafeProgramError(f"{name} has the index of another matrix")
     _check_packed([(v.offset, v.length, name) for name, v in layout.vectors.items()], layout.vector_elements)
     for name, vector in layout.vectors.items():

@@ -54,7 +54,10 @@ def check(program: Program) -> CheckReport:
 
     windows = (placed.task.window for queue in queues for placed in queue)
     regimes = Regimes(windows, program.splits, program.width, program.row_stride, program.bundle_rows)
-    actions = list(map(Effects(program, regimes).of, queues))
+    effects = Effects(program, regimes)
+    actions = [
+        [action for placed in queue for action in placed.stage.effects(placed, effects)] for queue in queues
+    ]
     values = match_mail(actions, regimes)
     mailboxes = check_mailboxes(values, program.width, program.tags_per_step)
     check_regions(mailboxes + check_counters(queues, values), program.mail_words, program.inbox_words)

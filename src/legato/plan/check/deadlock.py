@@ -53,7 +53,7 @@ def _describe_cycle(actions: list[list[Action]], turns: list[int], awaited: dict
         value = awaited[worker]
         owed = next(post.placed for post in value.posts if post.turn >= turns[post.placed.worker])
         stuck, blocker = (actions[each][turns[each]].placed for each in (worker, owed.worker))
-        behind = "" if owed is blocker else f", which is queued behind {blocker.task}"
+        behind = "" if owed is blocker else f", which is queued behind {blocker.name}"
         links[worker] = f"{stuck} waits for {value} from {owed}{behind}"
         worker = owed.worker
     return "; ".join(list(links.values())[list(links).index(worker) :])

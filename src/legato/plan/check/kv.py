@@ -8,7 +8,7 @@ A set of workers is an integer with a bit for each.
 
 from collections import Counter, defaultdict
 
-from legato.plan.abi import NONE, Op
+from legato.plan.abi import NONE
 from legato.plan.check.effects import COUNTED, Action
 from legato.plan.check.table import Placed, UnsafeProgramError
 
@@ -16,7 +16,7 @@ from legato.plan.check.table import Placed, UnsafeProgramError
 def check_kv_is_visible(actions: list[list[Action]], order: list[tuple[int, int]]) -> None:
     """counters.py has shown that a wait for a counter hears all its signals, and `order` has those first."""
     # A worker's last ATTEND stands for its earlier ones.
-    writers = {a.placed.worker: a.placed for queue in actions for a in queue if a.placed.task.op is Op.ATTEND}
+    writers = {a.placed.worker: a.placed for queue in actions for a in queue if a.placed.stage.writes_state}
     acquired = [0] * len(actions)  # by each worker: those whose KV it sees
     released: dict[int, int] = defaultdict(int)  # by each counter
     signals: Counter[int] = Counter()

@@ -18,10 +18,9 @@ class Party(NamedTuple):
 
 @dataclass(eq=False)
 class Value:
-    """Something that crosses SMs or ranks in one layer, and everyone on a rank who touches it in a step."""
+    """Something that crosses SMs or ranks once a step, and everyone on a rank who touches it."""
 
     name: str
-    layer: int
     place: Place
     witness: Placed  # the task that gave the place
     posts: list[Party] = field(default_factory=list)
@@ -29,10 +28,10 @@ class Value:
     borrowings: list[Party] = field(default_factory=list)  # each is part of one of the waits
 
     def __str__(self) -> str:
-        return f"`{self.name}` of layer {self.layer}"
+        return f"`{self.name}`"
 
 
-Values = dict[tuple[str, int], Value]  # by name and layer
+Values = dict[str, Value]
 
 
 def match_mail(actions: list[list[Action]], regimes: Regimes) -> Values:
@@ -57,7 +56,7 @@ def _collect(actions: list[list[Action]]) -> Values:
 
     def value_of(access: Access, placed: Placed) -> Value:
         if (value := values.get(access.value)) is None:
-            value = values[access.value] = Value(*access.value, access.place, placed)
+            value = values[access.value] = Value(access.value, access.place, placed)
         elif access.place != value.place:
             raise UnsafeProgramError(
                 f"{placed} has {value} at {access.place}, but {value.witness} has it at {value.place}"

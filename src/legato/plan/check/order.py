@@ -48,7 +48,7 @@ class OrderProof:
 
     def run(self, order: list[tuple[int, int]]) -> None:
         known = [0] * len(self._actions)  # to every warp of each worker
-        common: dict[tuple[str, int], int] = {}  # to every writer of each value
+        common: dict[str, int] = {}  # to every writer of each value
         for worker, turn in order:
             placed, waits, posts, barrier = self._actions[worker][turn]
             facts = known[worker]

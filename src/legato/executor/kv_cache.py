@@ -1,0 +1,62 @@
+"""The memory behind the pool of KV pages, in the kernel's layout or a plain one.
+
+Unwritten KV may hold anything, NaN included, so reads name exact slots and never whole pages.
+"""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from legato.model.graph import Graph
+from legato.ops.kv_cache import read_pages, write_pages
+from legato.plan.abi import PAGE_POSITIONS, STRIP_POSITIONS
+
+
+class KvStore(Protocol):
+    """Keys, after QK norm and RoPE, and values are both bf16 [slots, kv_heads, head_dim]."""
+
+    parts: Sequence[Tensor]  # one for each of the graph's states
+
+    def write(self, state: int, slots: Tensor, keys: Tensor, values: Tensor) -> None: ...
+
+    def read(self, state: int, slots: Tensor) -> tuple[Tensor, Tensor]: ...
+
+
+class KvCache(KvStore):
+    """`data` is [state][page][kv head][strip][key, value][position][head_dim], as the kernel copies it.
+
+    Within a position's row, 16-byte piece c lies at c ^ (position % 8), which spreads the rows of a
+    strip over the banks of shared memory.
+    """
+
+    def __init__(self, graph: Graph, pool_pages: int, device: torch.device | str) -> None:
+        ((kv_heads, head_dim),) = {(state.kv_heads, state.head_dim) for state in graph.states}
+        page = kv_heads, PAGE_POSITIONS // STRIP_POSITIONS, 2, STRIP_POSITIONS, head_dim
+        self.data = torch.empty(len(graph.states), pool_pages, *page, dtype=torch.bfloat16, device=device)
+        self.parts = self.data.unbind()
+
+    def write(self, state: int, slots: Tensor, keys: Tensor, values: Tensor) -> None:
+        write_pages(self.parts[state], slots, keys, values)
+
+    def read(self, state: int, slots: Tensor) -> tuple[Tensor, Tensor]:
+        return read_pages(self.parts[state], slots)
+
+
+class PlainKvCache(KvStore):
+    """A part is [key, value][slot][kv head][head_dim], for heads of any shape."""
+
+    def __init__(self, graph: Graph, pool_pages: int, device: torch.device | str) -> None:
+        shapes = [(2, pool_pages * PAGE_POSITIONS, state.kv_heads, state.head_dim) for state in graph.states]
+        self.parts = [torch.empty(shape, dtype=torch.bfloat16, device=device) for shape in shapes]
+        self._halves = [part.unbind() for part in self.parts]
+
+    def write(self, state: int, slots: Tensor, keys: Tensor, values: Tensor) -> None:
+        all_keys, all_values = self._halves[state]
+        all_keys.index_copy_(0, slots, keys)
+        all_values.index_copy_(0, slots, values)
+
+    def read(self, state: int, slots: Tensor) -> tuple[Tensor, Tensor]:
+        all_keys, all_values = self._halves[state]
+        return all_keys.index_select(0, slots), all_values.index_select(0, slots)

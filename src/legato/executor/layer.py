@@ -1,0 +1,66 @@
+"""What the executor asks of an op. Each file in executor/layers answers for one."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
+
+from torch import Tensor
+
+from legato.errors import CheckpointError
+from legato.model.graph import Node, Op
+
+if TYPE_CHECKING:
+    from legato.executor.torch import Executor
+
+Ops = Literal["torch", "cuda"]
+AnyExecutor = TypeVar("AnyExecutor", bound="Executor")
+
+_LAYERS: dict[tuple[type, Ops], "type[Layer[Any, Any]]"] = {}
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Consecutive tokens of one sequence, which cross the graph together."""
+
+    tokens: Tensor  # those after the first `count` only pad it, and leave no state
+    count: int
+    start: int  # the position of the first
+    slots: Tensor  # in the KV cache, of every position up to `stop`; empty where kernels read the page table
+    shared: dict[object, Any] = field(default_factory=dict)  # what one layer works out for those like it
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.count
+
+
+class Layer(Generic[Op, AnyExecutor]):
+    """One node's op and epilogue. The executor applies any norm before it, and any addition to the stream.
+
+    With `runs=`, a subclass serves every node whose op has that type, under those `ops`.
+    Activations are bf16 [tokens, padded width].
+    """
+
+    def __init_subclass__(cls, runs: type | None = None, ops: Ops = "torch") -> None:
+        super().__init_subclass__()
+        if runs:
+            _LAYERS[runs, ops] = cls
+
+    def __init__(self, node: Node[Op], executor: AnyExecutor) -> None:
+        self.node = node
+        self.executor = executor
+
+    @staticmethod
+    def of(node: Node[Any], executor: "Executor") -> "Layer[Any, Any]":
+        if (key := (type(node.op), executor.ops)) not in _LAYERS:
+            raise CheckpointError(f"there is no {executor.ops} layer for {node.name}, a {key[0].__name__}")
+        return _LAYERS[key](node, executor)
+
+    def __call__(self, chunk: Chunk, *inputs: Any) -> Any:
+        raise NotImplementedError
+
+    def write_state(self, chunk: Chunk, *inputs: Any) -> None:
+        """For a node with state, when nothing needs its output."""
+        self(chunk, *inputs)
+
+    def vector(self, role: str) -> Tensor | None:
+        weight = self.node.weights.get(role)
+        return self.executor.weights.vector(weight.name) if weight else None

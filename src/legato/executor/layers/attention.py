@@ -1,0 +1,112 @@
+"""Attention: the QK norm and RoPE, the write to the KV cache, and the read of it."""
+
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from legato.executor.arithmetic import rms_norm
+from legato.executor.kernels import SHORT_LENGTHS, THREADS, TILE_ROWS
+from legato.executor.layer import Chunk, Layer
+from legato.executor.rope import rotate, rotation
+from legato.executor.sdpa import attend, first_seen
+from legato.model.spec import AttentionSpec
+from legato.ops.attention_kernel import Pages, Window, attend_paged
+from legato.ops.attention_variant import best_variant
+from legato.ops.kv_cache import PIECE_ELEMENTS
+
+if TYPE_CHECKING:
+    from legato.executor.cuda import CudaExecutor  # noqa: F401 (a base class names it)
+    from legato.executor.torch import Executor
+
+_Executor = TypeVar("_Executor", bound="Executor")
+
+_FEWEST_TILES = 64  # with fewer for the wgmma kernel, splitting the past among SMs is faster
+_BLOCKS = 256  # enough to fill a GPU; not its SM count, which must never change the order of a sum
+_MAX_SPLITS = 16
+
+
+class TorchAttention(Layer[AttentionSpec, _Executor], runs=AttentionSpec):
+    """Its input is each token's queries, keys and values, which it rotates in place."""
+
+    def __init__(self, node: Any, executor: _Executor) -> None:
+        super().__init__(node, executor)
+        self.spec, self.state = self.node.op, node.state.index
+        self.table = executor.graph.ropes.index(self.spec.rope)
+        self.qk_norm = self.vector("qk_norm")
+
+    def __call__(self, chunk: Chunk, *inputs: Any) -> Tensor:
+        self.write_state(chunk, *inputs)
+        return self._attend(chunk, *inputs).flatten(1)
+
+    def write_state(self, chunk: Chunk, *inputs: Any) -> None:
+        spec, heads = self.spec, self._heads(*inputs)
+        rotating, values = heads.split_with_sizes((spec.heads + spec.kv_heads, spec.kv_heads), dim=1)
+        normed = self._normed(rotating)
+        if spec.clip is not None:
+            normed = normed.clamp(-spec.clip, spec.clip)
+            values.clamp_(-spec.clip, spec.clip)
+        if (key := ("rotation", self.table)) not in chunk.shared:
+            chunk.shared[key] = rotation(self.executor.ropes[self.table][chunk.start : chunk.stop])
+        rotating.copy_(rotate(normed, chunk.shared[key]))
+        self.executor.kv.write(self.state, chunk.slots[chunk.start :], rotating[:, spec.heads :], values)
+
+    def _attend(self, chunk: Chunk, qkv: Tensor) -> Tensor:
+        keys, values = self.executor.kv.read(self.state, chunk.slots[first_seen(chunk.start, self.spec) :])
+        return attend(self._heads(qkv)[:, : self.spec.heads], keys, values, self.spec)
+
+    def _heads(self, qkv: Tensor) -> Tensor:
+        """A view: [tokens, query, then key, then value heads, head_dim]."""
+        return qkv[:, : self.spec.q_width + 2 * self.spec.kv_width].view(len(qkv), -1, self.spec.head_dim)
+
+    def _normed(self, heads: Tensor) -> Tensor:
+        """Queries and keys after any QK norm. One that spans the heads spans those of all ranks."""
+        spec, eps = self.spec, self.executor.graph.spec.norm_eps
+        if self.qk_norm is None:
+            return heads
+        weights = self.qk_norm.view(-1, spec.head_dim)
+        if not spec.qk_norm_whole:
+            weights = torch.cat((weights[0].expand(spec.heads, -1), weights[1].expand(spec.kv_heads, -1)))
+            return rms_norm(heads, weights, spec.head_dim, eps)
+        spans = heads.float().split_with_sizes((spec.heads, spec.kv_heads), dim=1)
+        means = torch.stack([span.square().mean((1, 2), keepdim=True) for span in spans])
+        scales = torch.stack([*self.executor.group.gather(means)]).mean(0).add_(eps).rsqrt_()
+        normed = torch.cat([span * scale for span, scale in zip(spans, scales, strict=True)], dim=1)
+        return normed.mul_(weights).bfloat16()
+
+
+class CudaAttention(TorchAttention["CudaExecutor"], runs=AttentionSpec, ops="cuda"):
+    def write_state(self, chunk: Chunk, *inputs: Any) -> None:
+        (qkv,), executor, norm = inputs, self.executor, self.qk_norm
+        if self.spec.whole_normed_width and executor.group.size > 1:  # the kernel sees one rank's heads
+            rotating, norm = self._heads(qkv)[:, : self.spec.heads + self.spec.kv_heads], None
+            rotating.copy_(self._normed(rotating))
+        rope, pages = executor.ropes[self.table], executor.kv.parts[self.state]
+        executor.launch("rotate_and_store", len(qkv), qkv, norm, rope, executor.chunk_words, pages)
+
+    def _attend(self, chunk: Chunk, qkv: Tensor) -> Tensor:
+        spec, executor = self.spec, self.executor
+        tiles = spec.heads * -(-len(qkv) // best_variant(spec.head_dim, paged=True).tile_queries)
+        if chunk.start and len(qkv) in SHORT_LENGTHS and tiles < _FEWEST_TILES:
+            return self._attend_in_splits(qkv)
+        pages = Pages(executor.kv.parts[self.state], *executor.paged_sequence)
+        return attend_paged(
+            self._heads(qkv)[:, : spec.heads], pages, spec.scale, Window((spec.window or 0) - 1, 0)
+        )
+
+    def _attend_in_splits(self, qkv: Tensor) -> Tensor:
+        spec, executor, words = self.spec, self.executor, self.executor.chunk_words
+        tiles = -(-len(qkv) * spec.group // TILE_ROWS)
+        splits = min(-(-_BLOCKS // (tiles * spec.kv_heads)), _MAX_SPLITS)
+        partials = qkv.new_empty(len(qkv), spec.heads, splits, spec.head_dim, dtype=torch.float32)
+        softmaxes = partials.new_empty(len(qkv), spec.heads, splits, 2)
+        window, grid = min(spec.window or 0, executor.max_positions), (tiles, spec.kv_heads, splits)
+        executor.launch(
+            "attend_pages", grid, qkv, executor.kv.parts[self.state], words, partials, softmaxes, window
+        )
+        outputs = qkv.new_empty(len(qkv), spec.heads, spec.head_dim)
+        pieces = outputs.numel() // PIECE_ELEMENTS
+        executor.launch(
+            "merge_splits", -(-pieces // THREADS), partials, softmaxes, words, outputs, pieces, splits
+        )
+        return outputs

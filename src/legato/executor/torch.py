@@ -1,0 +1,113 @@
+"""The one walk over the graph, here with torch ops."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+import legato.executor.layers  # noqa: F401 (they register themselves)
+from legato.backends.ranks.group import Group
+from legato.executor.arithmetic import rms_norm
+from legato.executor.kv_cache import KvStore
+from legato.executor.layer import Chunk, Layer, Ops
+from legato.model.graph import Epilogue, Node
+from legato.ops.kv_cache import page_slots
+from legato.weights.base import Weights
+
+# Hears a node, the label of what it has just done, and its output: with ranks, before the sum and after.
+Observer = Callable[[Node[Any], str, Any], None]
+# Hears an expert layer's index, the position of the first token, and each token's experts.
+RouteObserver = Callable[[int, int, Tensor], None]
+
+
+class Executor:
+    """As in the decode kernel, the residual stream is float32 and what a node reads is bf16."""
+
+    ops: ClassVar[Ops] = "torch"
+    chunk_positions = 1024  # bounds the activations' memory
+
+    def __init__(
+        self, weights: Weights, kv: KvStore, ropes: Sequence[Tensor], group: Group | None = None
+    ) -> None:
+        self.weights, self.kv, self.ropes, self.group = weights, kv, ropes, group or Group()
+        self.graph = weights.layout.graph
+        self.device = weights.vectors.device
+        self.max_positions = len(ropes[0])
+        self.observer: Observer | None = None
+        self.route_observer: RouteObserver | None = None
+        nodes = [*self.graph.nodes.values()]
+        self._layers = [Layer.of(node, self) for node in nodes]
+        self._last_readers = {name: node for node in nodes for name in node.inputs}
+        self._last_with_state = max(index for index, node in enumerate(nodes) if node.state)
+
+    def stage(self, token_ids: Sequence[int], start: int, pages: Sequence[int]) -> Chunk:
+        """Move a chunk to the device."""
+        slots = page_slots(pages, start + len(token_ids)).to(self.device)
+        return Chunk(torch.tensor(token_ids).to(self.device), len(token_ids), start, slots)
+
+    def write_state(self, chunk: Chunk) -> None:
+        """What follows the last node with state feeds only the head, and is left out."""
+        self._layers[self._last_with_state].write_state(chunk, *self._inputs_of(self._last_with_state, chunk))
+
+    def hidden_states(self, chunk: Chunk) -> Tensor:
+        """Write the chunk's state, and give the head's input."""
+        hidden: Tensor = self._inputs_of(len(self._layers) - 1, chunk)[0]
+        return hidden[: chunk.count]
+
+    def logits(self, chunk: Chunk, hidden: Tensor) -> Tensor:
+        """float32 [rows, vocab], for any rows of `hidden_states`."""
+        head = self._layers[-1]
+        logits = head(chunk, hidden)
+        if self.observer:
+            self.observer(head.node, head.node.label, logits)
+        return self.group.join(logits)[:, : self.graph.spec.vocab]
+
+    def warm_up(self) -> None:
+        """Do now whatever a chunk would otherwise do on first use, which here is nothing. Writes no state."""
+
+    def forget_addresses(self) -> None:
+        """A matrix has moved."""
+
+    def _inputs_of(self, last: int, chunk: Chunk) -> list[Any]:
+        """Run the nodes before that one."""
+        values: dict[str, Any] = {}
+        stream = update = normed = norm = None  # the addition of `update` waits for the next norm
+        for layer in self._layers:
+            node = layer.node
+            inputs = [values.pop(n) if self._last_readers[n] is node else values[n] for n in node.inputs]
+            if "norm" in node.weights:
+                if norm is not node.weights["norm"]:
+                    assert stream is not None
+                    norm = node.weights["norm"]
+                    normed, update = self._add_and_norm(stream, update, self.weights.vector(norm.name)), None
+                inputs[0] = normed
+            if layer is self._layers[last]:
+                break
+            output, label = layer(chunk, *inputs), node.label
+            if node.writes_residual:
+                if self.group.size > 1:
+                    if self.observer:
+                        self.observer(node, label, output)
+                    output, label = self.group.sum(output), node.sum_label
+                if node.epilogue is Epilogue.START:
+                    stream = output = self._start_stream(output)
+                else:
+                    update, output = output, self._peek(stream, output) if self.observer else None
+            if self.observer:
+                self.observer(node, label, output)
+            values[node.name] = output
+        return inputs
+
+    def _start_stream(self, rows: Tensor) -> Tensor:
+        return rows.float().mul_(self.graph.spec.embedding_scale)
+
+    def _peek(self, stream: Any, update: Tensor) -> Tensor:
+        return torch.add(stream, update, alpha=self.graph.spec.residual_scale).bfloat16()
+
+    def _add_and_norm(self, stream: Tensor, update: Tensor | None, weight: Tensor) -> Tensor:
+        """Add `update` to `stream` in place, and return the norm of the sum."""
+        spec = self.graph.spec
+        if update is not None:
+            stream.add_(update, alpha=spec.residual_scale)
+        return rms_norm(stream.bfloat16(), weight, spec.hidden, spec.norm_eps)

@@ -1,0 +1,38 @@
+// Where the rows of a step lie, and which of them attention takes together. The producer and the
+// consumers both ask here, so they cannot disagree.
+#pragma once
+#include "decode/ops/attention/context.cuh"
+#include "decode/runtime/shared.cuh"
+
+// Consecutive rows of one sequence, which share each read of its KV. Without speculation, one row.
+struct Bundle {
+  int row;
+  int rows;
+  u32 position;  // of `row`
+  u32 fresh;     // of the sequence's first row. From here on, keys and values are not in the cache yet.
+
+  DEVICE Bundle(const Arguments& args, const Shared& shared, int step, int row) : row(row) {
+    if constexpr (SPECULATIVE) {
+      rows = shared.drafts.bundle_rows[row];
+      position = shared.drafts.positions[row];
+      fresh = position - shared.drafts.ranks[row];
+    } else {
+      rows = 1;
+      position = args.rows[row].position + step;
+      fresh = position;
+    }
+  }
+
+  DEVICE u32 position_of(int any_row) const { return position + (any_row - row); }
+
+  // What its i-th row sees.
+  DEVICE Context context(const Task& task, int i) const { return Context(task, position + i, position + i); }
+
+  // What any of them sees.
+  DEVICE Context context(const Task& task) const { return Context(task, position, position + rows - 1); }
+
+  // Whether `row` leads a bundle, and a unit has anything to do for it.
+  DEVICE bool needs(const Task& task, u32 unit) const {
+    return rows > 0 && context(task).is_active(split_of(unit, row));
+  }
+};

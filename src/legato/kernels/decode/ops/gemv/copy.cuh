@@ -1,0 +1,45 @@
+// The producer's side of a GEMV.
+#pragma once
+#include "decode/ops/gemv/lookahead.cuh"
+#include "decode/runtime/producer.cuh"
+
+template <class Codec>
+DEVICE void prefetch_while_ring_is_full(Producer& me, Lookahead& lookahead) {
+  me.wait_for_consumers([&] {
+    if (me.stopped() || !lookahead.has_more() || ptx::test_wait(me.shared.empty[me.next.slot], me.next.lap_parity ^ 1)) {
+      return true;
+    }
+    if (ptx::test_wait(me.shared.full[me.recent.slot], me.recent.lap_parity)) {
+      lookahead.prefetch_if_due<Codec>();
+    }
+    return false;
+  });
+}
+
+// In the order of the consumers: by group of row blocks, then by chunk of columns, then by block.
+template <class Codec>
+DEVICE void copy_weights(Producer& me, const Product& product) {
+  Lookahead lookahead{product};
+#pragma unroll 1
+  for (int group = product.first; group < product.end; group += GROUP_BLOCKS) {
+    int end = min(group + GROUP_BLOCKS, product.end);
+#pragma unroll 1
+    for (int chunk = 0; chunk < product.chunks; ++chunk) {
+      u32 bytes = product.tile_bytes<Codec>(chunk);
+#pragma unroll 1
+      for (int block = group; block < end; block += SLOT_TILES<Codec>) {
+        // A batch's hand-offs outlast a ring of lossless tiles. With experts, no registers are left for this.
+        if constexpr (WIDTH > 1 && Codec::HAS_ESCAPES && !HAS_EXPERTS) {
+          static_assert(SLOT_TILES<Codec> == 1, "the lookahead counts one tile for each slot");
+          prefetch_while_ring_is_full<Codec>(me, lookahead);
+          lookahead.count_copy();
+        }
+        Copy second;
+        if (SLOT_TILES<Codec> == 2 && block + 1 < end) {
+          second = {product.tile<Codec>(block + 1, chunk), bytes, SLOT_BYTES / 2};
+        }
+        me.fill_slot({product.tile<Codec>(block, chunk), bytes}, second);
+      }
+    }
+  }
+}

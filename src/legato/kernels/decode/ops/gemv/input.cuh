@@ -1,0 +1,272 @@
+// A projection's input, as A operands. Of every chunk, warp w multiplies the w-th eighth, and gets
+// just that part. A norm's gain is applied here. Its other factor is the same for all columns, so it
+// waits until after the product, and only the squares are summed here: in one order at every width.
+#pragma once
+#include "decode/runtime/consumer.cuh"
+#include "decode/ops/gemv/tiles.cuh"
+
+constexpr int WARP_COLUMNS = TILE_COLUMNS / CONSUMER_WARPS;
+constexpr int WARP_FRAGMENTS = WARP_COLUMNS / FRAGMENT_COLUMNS;
+constexpr int ROW_LANES = 4;  // the lanes that hold one row of an mma operand
+constexpr int PANEL_ROWS = LANES / ROW_LANES;
+constexpr int PANELS = (WIDTH + PANEL_ROWS - 1) / PANEL_ROWS;
+constexpr int HIDDEN_CHUNKS = (HIDDEN + TILE_COLUMNS - 1) / TILE_COLUMNS;
+constexpr u32 BF16_ONES = 0x3f803f80;
+
+static_assert(WARP_COLUMNS == 4 * LANES, "a lane takes 4 columns of each chunk");
+
+constexpr int GROUP_ROWS = GROUP_BLOCKS * BLOCK_ROWS;
+constexpr int SIDES = WIDTH == 1 ? 2 : 1;
+
+struct GemvWork {
+  alignas(16) u8 staged[CONSUMER_WARPS][STAGED_BYTES];  // each warp's columns of an input or a gain
+
+  // Each warp's share of a group of rows. With two sides, one is added up while the other is filled.
+  alignas(16) float sums[SIDES][CONSUMER_WARPS][WIDTH][GROUP_ROWS + SUMS_PADDING];
+  alignas(16) float squares[SIDES][WIDTH][CONSUMER_WARPS];
+};
+
+// As fetched: for each panel of batch rows and each fragment, a lane's 8 columns of row lane / ROW_LANES.
+// Absent rows and columns are zero. As multiplied, one mma takes the first 4 columns and another the last 4.
+// One panel is the A of both, with the first 4 in its upper half, x and z. Two panels are the halves of two As.
+using Operands = uint4[PANELS][WARP_FRAGMENTS];
+
+// Width 1: tagged words are polled and staged in shared memory, so a warp starts as soon as its
+// own columns have arrived.
+struct TaggedInput {
+  static constexpr int AT_ONCE = MAX_CHUNKS < 8 ? MAX_CHUNKS : HIDDEN_CHUNKS < 8 ? 8 : HIDDEN_CHUNKS;
+  uint4 words[AT_ONCE];
+  uint2 gains[HIDDEN_CHUNKS];
+  Operands operands = {};
+  float squares = 0.0f;
+
+  DEVICE TaggedInput(Consumer& me, const Task& task, const Product& product) {
+    request(me, task, product, 0);
+    const uint2* gain = reinterpret_cast<const uint2*>(me.args.vectors + task.gain) + threadIdx.x;
+#pragma unroll
+    for (int i = 0; i < HIDDEN_CHUNKS; ++i) {
+      bool normed = task.gain != NONE && product.reaches(i, 4 * threadIdx.x);
+      gains[i] = normed ? ptx::read_once(gain + i * CONSUMERS) : uint2{BF16_ONES, BF16_ONES};
+    }
+  }
+
+  DEVICE void await(Consumer& me, const Task& task, const Product& product) {
+    // Two lanes interleave their words, which puts them in the order of an operand.
+    u32* staged = reinterpret_cast<u32*>(me.work<GemvWork>().staged[me.warp]) + me.lane / 2 * 4 + me.lane % 2;
+    if (product.chunks == HIDDEN_CHUNKS) {
+      stage_with_gain(me, task, staged);
+    } else {
+      stage_plain(me, task, product, staged);
+    }
+    // Lanes read one another's staged columns.
+    ptx::sync_warp();
+    me.tracer.got_inputs();
+  }
+
+  // Makes `operands` those of a chunk.
+  DEVICE void turn_to(Consumer& me, const Task&, const Product&, int, int chunk) {
+    const uint4* staged = reinterpret_cast<const uint4*>(me.work<GemvWork>().staged[me.warp]) + me.lane;
+#pragma unroll
+    for (int i = 0; i < WARP_FRAGMENTS; ++i) {
+      if (me.lane < ROW_LANES) {
+        operands[0][i] = staged[(chunk * WARP_FRAGMENTS + i) * ROW_LANES];
+      }
+    }
+  }
+
+  DEVICE void share_squares(Consumer& me, const Task& task, const Product&, int) const {
+    if (task.gain != NONE) {
+      float sum = sum_lanes<LANES>(squares);
+      if (me.lane == 0) {
+        me.work<GemvWork>().squares[me.side][0][me.warp] = sum;
+      }
+    }
+  }
+
+  DEVICE static const uint4* source(const Consumer& me, const Task& task, int chunk) {
+    return me.mailbox<uint4>(task.source) + threadIdx.x + chunk * CONSUMERS;
+  }
+
+  DEVICE void request(Consumer& me, const Task& task, const Product& product, int first) {
+    u32 present = 0;
+#pragma unroll
+    for (int i = 0; i < AT_ONCE; ++i) {
+      present |= (first + i < product.chunks && product.reaches(first + i, 4 * threadIdx.x)) << i;
+    }
+    me.request(words, present, me.tag(task.source_tag), [&](int i) { return source(me, task, first + i); });
+  }
+
+  DEVICE static void put(u32* staged, int chunk, uint2 pairs) {
+    staged[chunk * 2 * LANES] = pairs.x;
+    staged[chunk * 2 * LANES + 2] = pairs.y;
+  }
+
+  // For an input as long as the residual stream, which is the only kind that a norm applies to.
+  DEVICE void stage_with_gain(Consumer& me, const Task& task, u32* staged) {
+    me.complete<HIDDEN_CHUNKS>(words, me.tag(task.source_tag), [&](int i) { return source(me, task, i); });
+#pragma unroll
+    for (int i = 0; i < HIDDEN_CHUNKS; ++i) {
+      uint2 pairs = activation_pairs(words[i]);
+      put(staged, i, {ptx::multiply_bf16(pairs.x, gains[i].x), ptx::multiply_bf16(pairs.y, gains[i].y)});
+      squares = add_squares(squares, activations(words[i]));
+    }
+  }
+
+  DEVICE void stage_plain(Consumer& me, const Task& task, const Product& product, u32* staged) {
+#pragma unroll 1
+    for (int first = 0; first < product.chunks; first += AT_ONCE) {
+      if (MAX_CHUNKS > AT_ONCE && first > 0) {
+        request(me, task, product, first);
+      }
+      me.complete<AT_ONCE>(words, me.tag(task.source_tag), [&](int i) { return source(me, task, first + i); });
+#pragma unroll
+      for (int i = 0; i < AT_ONCE; ++i) {
+        if (first + i < product.chunks) {
+          put(staged, first + i, activation_pairs(words[i]));
+        }
+      }
+    }
+  }
+};
+
+// Wider batches: plain bf16 goes from L2 straight to registers, a chunk ahead of its use. Shared memory could
+// not hold it beside a deep ring. A warp that waits for one load waits for all, so only one chunk's are in flight.
+struct CountedInput {
+  uint2 gains[HIDDEN_CHUNKS];
+  Operands fetched = {};
+  Operands operands = {};
+  float2 squares[PANELS][WARP_FRAGMENTS] = {};  // what lanes 8i + 2t and 8i + 2t + 1 would sum at width 1
+
+  DEVICE CountedInput(Consumer& me, const Task& task, const Product& product) {
+    const uint2* gain = reinterpret_cast<const uint2*>(me.args.vectors + task.gain) + threadIdx.x;
+#pragma unroll
+    for (int chunk = 0; chunk < HIDDEN_CHUNKS; ++chunk) {
+      bool present = task.gain != NONE && product.reaches(chunk, 4 * threadIdx.x);
+      gains[chunk] = present ? ptx::read_once(gain + chunk * TILE_COLUMNS / 4) : uint2{};
+    }
+  }
+
+  DEVICE void await(Consumer& me, const Task& task, const Product& product) {
+    me.await_counter(task);
+    me.tracer.got_inputs();
+#pragma unroll
+    for (int chunk = 0; chunk < HIDDEN_CHUNKS; ++chunk) {
+      reinterpret_cast<uint2*>(me.work<GemvWork>().staged[me.warp])[chunk * LANES + me.lane] = gains[chunk];
+    }
+    fetch(me, task, product, 0, fetched);
+    // Lanes read one another's staged gains.
+    ptx::sync_warp();
+  }
+
+  DEVICE void turn_to(Consumer& me, const Task& task, const Product& product, int group, int chunk) {
+    if (group == product.first && task.gain != NONE) {
+      add_to(squares, fetched);
+    }
+    prepare(me, chunk, task.gain != NONE);
+    bool wraps = chunk + 1 == product.chunks;
+    if (!wraps || (chunk > 0 && group + GROUP_BLOCKS < product.end)) {
+      fetch(me, task, product, wraps ? 0 : chunk + 1, fetched);
+    }
+  }
+
+  DEVICE void share_squares(Consumer& me, const Task& task, const Product& product, int group) const {
+    if (group == product.first && task.gain != NONE) {
+      share(me, squares);
+    }
+  }
+
+  DEVICE static void fetch(const Consumer& me, const Task& task, const Product& product, int chunk, Operands& x) {
+    int column = me.warp * WARP_COLUMNS + me.lane % ROW_LANES * 8;
+#pragma unroll
+    for (int panel = 0; panel < PANELS; ++panel) {
+      int row = panel * PANEL_ROWS + me.lane / ROW_LANES;
+      u32 offset = row * task.columns;
+      bool live = me.is_live(row);
+      if (product.joins_experts && live) {
+        int slot = me.shared.routing.slots[row][product.expert_of_chunk(chunk)];
+        offset = (row * CHOSEN + slot) * EXPERT_PITCH;
+        live = slot != Routing::NOT_CHOSEN;
+      }
+      const uint4* source = me.mailbox<uint4>(task.source + (offset + product.first_column(chunk) + column) / 2);
+#pragma unroll
+      for (int i = 0; i < WARP_FRAGMENTS; ++i) {
+        // One test for all of a warp's fragments saves registers.
+        int reach = WHOLE_EIGHTHS ? me.warp * WARP_COLUMNS : column + i * FRAGMENT_COLUMNS;
+        bool present = live && product.reaches(chunk, reach);
+        if (present) {
+          x[panel][i] = ptx::fetch(source + i * ROW_LANES);
+        } else if (HAS_EXPERTS || !WHOLE_TILES) {  // otherwise only idle rows are absent, and they stay zero
+          x[panel][i] = {};
+        }
+      }
+    }
+  }
+
+  DEVICE static void add_to(float2 (&squares)[PANELS][WARP_FRAGMENTS], const Operands& x) {
+#pragma unroll
+    for (int panel = 0; panel < PANELS; ++panel) {
+#pragma unroll
+      for (int i = 0; i < WARP_FRAGMENTS; ++i) {
+        squares[panel][i].x = add_squares(squares[panel][i].x, unpack_bf16({x[panel][i].x, x[panel][i].y}));
+        squares[panel][i].y = add_squares(squares[panel][i].y, unpack_bf16({x[panel][i].z, x[panel][i].w}));
+      }
+    }
+  }
+
+  // Applies the gain, and puts the words in the order of an operand.
+  DEVICE void prepare(const Consumer& me, int chunk, bool normed) {
+    if (!normed) {
+      arrange([](int, uint4 words) { return words; });
+      return;
+    }
+    const uint4* gains = reinterpret_cast<const uint4*>(me.work<GemvWork>().staged[me.warp]) + me.lane % ROW_LANES;
+    arrange([&](int fragment, uint4 words) -> uint4 {
+      uint4 gain = gains[(chunk * WARP_FRAGMENTS + fragment) * ROW_LANES];
+      return {ptx::multiply_bf16(words.x, gain.x), ptx::multiply_bf16(words.y, gain.y),
+              ptx::multiply_bf16(words.z, gain.z), ptx::multiply_bf16(words.w, gain.w)};
+    });
+  }
+
+  template <class Scale>
+  DEVICE void arrange(Scale scale) {
+#pragma unroll
+    for (int i = 0; i < WARP_FRAGMENTS; ++i) {
+      uint4 upper = scale(i, fetched[0][i]);
+      uint4 lower = scale(i, fetched[PANELS - 1][i]);
+      if constexpr (PANELS == 1) {
+        operands[0][i] = {upper.x, upper.z, upper.y, upper.w};
+      } else {
+        operands[0][i] = {upper.x, lower.x, upper.y, lower.y};
+        operands[PANELS - 1][i] = {upper.z, lower.z, upper.w, lower.w};
+      }
+    }
+  }
+
+  // The same tree of additions as a butterfly over the 32 lanes of width 1.
+  DEVICE static void share(Consumer& me, const float2 (&squares)[PANELS][WARP_FRAGMENTS]) {
+#pragma unroll
+    for (int panel = 0; panel < PANELS; ++panel) {
+      float sums[WARP_FRAGMENTS];
+#pragma unroll
+      for (int i = 0; i < WARP_FRAGMENTS; ++i) {
+        sums[i] = sum_lanes<ROW_LANES>(squares[panel][i].x + squares[panel][i].y);
+      }
+      if (me.lane % ROW_LANES == 0) {
+        int row = panel * PANEL_ROWS + me.lane / ROW_LANES;
+        me.work<GemvWork>().squares[me.side][row][me.warp] = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+      }
+    }
+  }
+};
+
+template <bool TAGGED>
+struct InputFor {
+  using Type = TaggedInput;
+};
+
+template <>
+struct InputFor<false> {
+  using Type = CountedInput;
+};
+
+using Input = InputFor<WIDTH == 1>::Type;

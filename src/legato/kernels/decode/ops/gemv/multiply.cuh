@@ -1,0 +1,173 @@
+// The heart of a projection: a warp's columns of the ring's tiles, times its columns of the input.
+//
+// A tile's time is a chain of latencies, so those of two neighbouring blocks go together.
+#pragma once
+#include "decode/ops/gemv/input.cuh"
+
+constexpr int PANEL_PAIRS = PANEL_ROWS * (GROUP_ROWS + SUMS_PADDING) / 2;  // from panel to panel of the sums
+
+static_assert(GROUP_BLOCKS % 2 == 0, "no pair may straddle groups");
+
+// This warp's part of two tiles. After a lone tile, the second is stale, and its sums are never read.
+struct TilePair {
+  static constexpr bool SCALED = FORMAT == Format::FP8_ROWS || FORMAT == Format::FP8_BLOCKS;
+#if __CUDACC_VER_MAJOR__ == 12  // its ptxas needs a few more
+  static constexpr bool SHORT_OF_REGISTERS = (HAS_EXPERTS || RANKS > 1) && SPECULATIVE && PANELS > 1;
+#else
+  static constexpr bool SHORT_OF_REGISTERS = HAS_EXPERTS && SPECULATIVE && PANELS > 1;
+#endif
+  uint4 weights[2][WARP_FRAGMENTS];
+  float2 scales[2];
+
+  // Takes those of `block` and any next one from the ring, and gives their slots back.
+  DEVICE void take(Consumer& me, const Product& product, int block, int chunk) {
+    with_codec(product.packed, [&](auto codec) {
+      using Codec = decltype(codec);
+      bool has_next = block + 1 < product.end;
+      if constexpr (SHORT_OF_REGISTERS && Codec::HAS_ESCAPES) {
+        take<Codec, 1>(me, product, chunk);
+        if (has_next) {
+          take<Codec, 1, 1>(me, product, chunk);
+        }
+      } else if (has_next) {
+        take<Codec, 2>(me, product, chunk);
+      } else {
+        take<Codec, 1>(me, product, chunk);
+      }
+    });
+  }
+
+  // Fills the pair from its place `AT` on.
+  template <class Codec, int TILES, int AT = 0>
+  DEVICE void take(Consumer& me, const Product& product, int chunk) {
+    typename Codec::Header headers[TILES];
+    typename Codec::Codes codes[TILES][WARP_FRAGMENTS];
+#pragma unroll
+    for (int first = 0; first < TILES; first += SLOT_TILES<Codec>) {
+      // A slot that was held while the next is awaited would look like a hand-off, and slow the producer.
+      Tile slot = me.take_tile();
+      u32 loaded = 0;
+#pragma unroll
+      for (int t = first; t < min(first + SLOT_TILES<Codec>, TILES); ++t) {
+        loaded ^= load<Codec>(me, product, chunk, slot.bytes + (t - first) * SLOT_BYTES / 2, headers[t], codes[t]);
+      }
+      me.release(slot, loaded);
+    }
+#pragma unroll
+    for (int t = 0; t < TILES; ++t) {
+      scales[AT + t] = Codec::scale_of_sums(headers[t]);
+#pragma unroll
+      for (int i = 0; i < WARP_FRAGMENTS; ++i) {
+        weights[AT + t][i] = Codec::widen(codes[t][i], headers[t]);
+      }
+    }
+    if constexpr (Codec::HAS_ESCAPES) {
+      amend<Codec, AT>(me, product, headers);
+    }
+  }
+
+  // Returns a word that derives from each load.
+  template <class Codec>
+  DEVICE static u32 load(const Consumer& me, const Product& product, int chunk, const u8* tile,
+                         typename Codec::Header& header, typename Codec::Codes (&codes)[WARP_FRAGMENTS]) {
+    header = Codec::header(tile, me.warp * WARP_FRAGMENTS, me.lane);
+    auto fragment_at = [&](int i) {
+      // Past the end of a short tile, zeros meet its first fragments: cheaper than a branch.
+      int own = me.warp * WARP_FRAGMENTS + (WHOLE_EIGHTHS ? 0 : i);
+      int fragment = (product.reaches(chunk, own * FRAGMENT_COLUMNS) ? own : 0) + (WHOLE_EIGHTHS ? i : 0);
+      return tile + Codec::HEADER + fragment * Codec::FRAGMENT;
+    };
+    if constexpr (Codec::HAS_ESCAPES) {
+      Codec::four_from_shared(codes, fragment_at, me.lane);
+      return header.word ^ header.scale ^ codes[0].low.x ^ codes[0].low.y ^ codes[0].high;
+    } else {
+      u32 loaded = __float_as_uint(Codec::scale_of_sums(header).x);
+#pragma unroll
+      for (int i = 0; i < WARP_FRAGMENTS; ++i) {
+        codes[i] = Codec::codes(fragment_at(i), me.lane);
+        loaded ^= codes[i].x;
+      }
+      return loaded;
+    }
+  }
+
+  template <class Codec, int AT, int TILES>
+  DEVICE void amend(const Consumer& me, const Product& product, const typename Codec::Header (&headers)[TILES]) {
+    int first = me.warp * WARP_FRAGMENTS;
+    typename Codec::template Amendments<WARP_FRAGMENTS> amendments[TILES];
+    u32 any = 0;
+#pragma unroll
+    for (int t = 0; t < TILES; ++t) {
+      amendments[t].find(headers[t], first, me.lane);
+      any |= amendments[t].next;
+    }
+    if (__builtin_expect(any != 0, false)) {
+#pragma unroll
+      for (int t = 0; t < TILES; ++t) {
+        // Once a wait has expired, a slot may hold anything, and a wild load would end the CUDA context.
+        u32& next = amendments[t].next;
+        next = next & EXTENDED_FLAG ? min(next, product.packed) : next;
+        amendments[t].apply(weights[AT + t], first, product.matrix, me.lane);
+      }
+    }
+  }
+
+  // Adds their products with `x` to this warp's sums for `block` of the group and the next.
+  //
+  // Weights are the mma's B operand, and a lane's 8 adjacent columns stand in for the scattered ones of
+  // two mmas. `Operands` says which rows of their results count.
+  DEVICE void accumulate(const Consumer& me, const Operands& x, int block, bool is_first_chunk) const {
+    bool holds_row = me.lane / ROW_LANES < WIDTH;
+    float* row_sums = me.work<GemvWork>().sums[me.side][me.warp][holds_row ? me.lane / ROW_LANES : 0];
+    float2* sums = reinterpret_cast<float2*>(row_sums) + block * ROW_LANES + me.lane % ROW_LANES;
+    float2 earlier[2][PANELS];
+#pragma unroll
+    for (int i = 0; i < 2 * PANELS; ++i) {
+      earlier[i % 2][i / 2] = holds_row && !is_first_chunk ? sums[i % 2 * ROW_LANES + i / 2 * PANEL_PAIRS] : float2{};
+    }
+    float first[2][4] = {};
+    float second[2][4] = {};
+#pragma unroll
+    for (int i = 0; i < WARP_FRAGMENTS; ++i) {
+#pragma unroll
+      for (int t = 0; t < 2; ++t) {
+        ptx::mma(first[t], x[0][i], weights[t][i].x, weights[t][i].y);
+        ptx::mma(second[t], x[PANELS - 1][i], weights[t][i].z, weights[t][i].w);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * PANELS; ++i) {
+      int t = i % 2;
+      int panel = i / 2;
+      int lower = PANELS == 1 ? 2 : 2 * panel;
+      float2 sum = {first[t][2 * panel] + second[t][lower], first[t][2 * panel + 1] + second[t][lower + 1]};
+      if constexpr (SCALED) {
+        sum = {sum.x * scales[t].x, sum.y * scales[t].y};
+      }
+      if (holds_row) {
+        sums[t * ROW_LANES + panel * PANEL_PAIRS] = {earlier[t][panel].x + sum.x, earlier[t][panel].y + sum.y};
+      }
+    }
+  }
+};
+
+// Leaves this warp's share of a group's products in shared memory. `pair` comes with the group's first
+// tiles, and leaves with those of any next group.
+DEVICE void multiply(Consumer& me, const Task& task, const Product& product, Input& input, TilePair& pair, int group) {
+  int end = min(group + GROUP_BLOCKS, product.end);
+#pragma unroll 1
+  for (int chunk = 0; chunk < product.chunks; ++chunk) {
+    input.turn_to(me, task, product, group, chunk);
+    bool is_last = chunk + 1 == product.chunks;
+#pragma unroll 1
+    for (int block = group; block < end; block += 2) {
+      pair.accumulate(me, input.operands, block - group, chunk == 0);
+      bool turns = block + 2 >= end;
+      int next = !turns ? block + 2 : is_last ? end : group;
+      if (next < product.end) {
+        pair.take(me, product, next, !turns ? chunk : is_last ? 0 : chunk + 1);
+      }
+    }
+  }
+  input.share_squares(me, task, product, group);
+}

@@ -1,0 +1,83 @@
+// The tiles of one projection task. The producer and the consumers both find them through here, so
+// they cannot disagree.
+//
+// To the rest of the kernel, the chosen experts are one matrix: their gate and up rows lie below one
+// another, and their down columns beside one another. So DOWN's sum is also the combine.
+#pragma once
+#include "decode/runtime/shared.cuh"
+#include "tiles/matrix.cuh"
+
+constexpr int RESIDUAL_BLOCKS = (HIDDEN + FRAGMENT_COLUMNS - 1) / FRAGMENT_COLUMNS * FRAGMENT_COLUMNS / BLOCK_ROWS;
+constexpr int EXPERT_BLOCKS = 2 * EXPERT_WIDTH / BLOCK_ROWS;                    // of one expert's gate and up
+constexpr int EXPERT_CHUNKS = (EXPERT_WIDTH + TILE_COLUMNS - 1) / TILE_COLUMNS;  // of one expert's down
+constexpr int EXPERT_PITCH = EXPERT_CHUNKS * TILE_COLUMNS;                       // from slot to slot of the mailbox
+
+// Where two tiles fit a slot of the ring, those of neighbouring blocks share one, and so its barriers.
+template <class Codec>
+constexpr int SLOT_TILES = SLOT_BYTES / (Codec::HEADER + TILE_FRAGMENTS * Codec::FRAGMENT);
+
+DEVICE const u8* tiles_of(const Task& task) {
+  return reinterpret_cast<const u8*>(u64(u32(task.tiles_high)) << 32 | u32(task.tiles_low));
+}
+
+struct Product {
+  const Routing& routing;
+  const u8* const matrix;
+  const u32 packed;
+  const bool stacks_experts;
+  const bool joins_experts;
+  const int columns;  // of one expert, if any
+  int first;          // row blocks
+  int end;
+  int chunks;
+
+  DEVICE Product(const Task& task, const Routing& routing)
+      : routing(routing),
+        matrix(tiles_of(task)),
+        packed(task.packed),
+        stacks_experts(HAS_EXPERTS && task.epilogue == Epilogue::EXPERT_GATED),
+        joins_experts(HAS_EXPERTS && task.epilogue == Epilogue::EXPERT_RESIDUAL),
+        columns(task.columns),
+        first(task.first),
+        end(task.first + task.count),
+        chunks(u32(task.columns + TILE_COLUMNS - 1) / TILE_COLUMNS) {
+    if (stacks_experts) {
+      u32 blocks = used() * EXPERT_BLOCKS;
+      first = blocks * task.first / task.count;
+      end = blocks * (task.first + 1) / task.count;
+    } else if (joins_experts) {
+      chunks *= used();
+    }
+  }
+
+  DEVICE int used() const { return WIDTH == 1 && !SPLITS_EXPERTS ? CHOSEN : routing.used; }
+
+  // Other ranks may hold most or all of the chosen experts.
+  DEVICE bool is_empty() const { return first == end || chunks == 0; }
+
+  DEVICE int expert_of_block(u32 block) const { return routing.experts[block / EXPERT_BLOCKS]; }
+
+  DEVICE int expert_of_chunk(u32 chunk) const { return routing.experts[chunk / EXPERT_CHUNKS]; }
+
+  DEVICE int first_column(u32 chunk) const { return (joins_experts ? chunk % EXPERT_CHUNKS : chunk) * TILE_COLUMNS; }
+
+  // Whether a chunk reaches this far into its tile.
+  DEVICE bool reaches(int chunk, int column) const { return WHOLE_TILES || first_column(chunk) + column < columns; }
+
+  template <class Codec>
+  DEVICE u32 tile_bytes(int chunk) const {
+    u32 tile_columns = WHOLE_TILES ? TILE_COLUMNS : min(TILE_COLUMNS, columns - first_column(chunk));
+    return Codec::HEADER + tile_columns / FRAGMENT_COLUMNS * Codec::FRAGMENT;
+  }
+
+  template <class Codec>
+  DEVICE const u8* tile(u32 block, int chunk) const {
+    if (stacks_experts) {
+      block = expert_of_block(block) * EXPERT_BLOCKS + block % EXPERT_BLOCKS;
+    } else if (joins_experts) {
+      block += expert_of_chunk(chunk) * RESIDUAL_BLOCKS;
+    }
+    return matrix + u64(block) * bytes_of<Codec>(u32(columns) / FRAGMENT_COLUMNS) +
+           u32(first_column(chunk)) / TILE_COLUMNS * bytes_of<Codec>(TILE_FRAGMENTS);
+  }
+};

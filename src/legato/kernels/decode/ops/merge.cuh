@@ -1,0 +1,57 @@
+// MERGE: joins the splits of a head's attention, in the splits' order. A warp takes 64 dimensions of one
+// head. Lane s weighs split s, and each lane adds up two dimensions.
+#pragma once
+#include "decode/ops/attend.cuh"
+
+constexpr int MERGE_PARTS = HEAD_DIM / (2 * LANES);
+
+static_assert(SPLITS <= LANES);
+
+// Reads the first N splits, of which `active` has a bit for each that is at work.
+template <int N>
+DEVICE void merge_part(Consumer& me, const Task& task, int row, int head, int part, u32 active) {
+  const ulonglong2* partials_of_head = partial_address(me, task.source, row, head, 0);
+  const ulonglong2* outputs = partials_of_head + part * LANES + me.lane;
+  const ulonglong2* statistics = partials_of_head + me.lane * PARTIAL_PAIRS + HEAD_DIM / 2;
+  bool weighs = active >> me.lane & 1;
+  ulonglong2 words[N + 1];
+  me.receive(words, u64(weighs) << N | active, me.tag(task.source_tag),
+             [&](int i) { return i < N ? outputs + i * PARTIAL_PAIRS : statistics; });
+  me.tracer.got_inputs();
+
+  float2 softmax = weighs ? partials(words[N]) : float2{negative_infinity(), 0.0f};
+  float weight = ptx::exp2(softmax.x - ordered_value(ptx::warp_max(ordered_bits(softmax.x))));
+  float2 y = {};
+#pragma unroll
+  for (int split = 0; split < N; ++split) {
+    float its_weight = __int_as_float(ptx::shuffle(__float_as_int(weight), split));
+    y = {fmaf(its_weight, partials(words[split]).x, y.x), fmaf(its_weight, partials(words[split]).y, y.y)};
+  }
+  float scale = ptx::reciprocal(sum_lanes<LANES>(weight * softmax.y));
+  me.send(task, row, head * HEAD_DIM + 2 * (part * LANES + me.lane), float2{y.x * scale, y.y * scale});
+}
+
+DEVICE void merge(Consumer& me, const Task& task) {
+  constexpr int FEW = SPLITS < 4 ? SPLITS : 4;
+  int end = min(task.first + task.count, row_count(me.args) * HEADS) * MERGE_PARTS;
+#pragma unroll 1
+  for (u32 job = task.first * MERGE_PARTS + me.warp; int(job) < end; job += CONSUMER_WARPS) {
+    int row = WIDTH == 1 ? 0 : job / MERGE_PARTS / HEADS;
+    int head = job / MERGE_PARTS % HEADS;
+    Context context(task, me.position(row), me.position(row));
+    if (!me.is_live(row) || !context.is_split()) {
+      continue;
+    }
+    // Idle splits add exact zeros, so leaving them out changes nothing but the time.
+    u32 active = ptx::ballot(me.lane < SPLITS && context.is_active(me.lane));
+    if (active >> FEW == 0) {
+      merge_part<FEW>(me, task, row, head, job % MERGE_PARTS, active);
+    } else {
+      merge_part<SPLITS>(me, task, row, head, job % MERGE_PARTS, active);
+    }
+  }
+}
+
+struct Merge : Op {
+  DEVICE static void consume(Consumer& me, const Task& task) { merge(me, task); }
+};

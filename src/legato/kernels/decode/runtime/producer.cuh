@@ -1,0 +1,109 @@
+// The one thread of each worker that keeps the ring full.
+//
+// Weights and old KV depend on no activation, so it runs ahead of the consumers across ops, layers and
+// tokens. That is what keeps memory busy while they wait for one another.
+#pragma once
+#include "decode/runtime/instruments.cuh"
+#include "decode/runtime/shared.cuh"
+#include "decode/runtime/watchdog.cuh"
+#include "ptx/copy.cuh"
+
+static_assert(1 <= TILES_WHILE_HELD && TILES_WHILE_HELD <= TILES_IN_FLIGHT && TILES_IN_FLIGHT <= SLOTS);
+
+// Bytes for a slot of the ring.
+struct Copy {
+  const u8* source = nullptr;
+  u32 bytes = 0;
+  u32 offset = 0;  // in the slot
+};
+
+struct Producer {
+  const Arguments& args;
+  Shared& shared;
+  Watchdog watchdog{args};
+  Jitter jitter{};
+  Cursor next{};
+  // These two trail `next`. They start in the lap before the first, which counts as finished.
+  Cursor recent{SLOTS - TILES_WHILE_HELD, 1};
+  Cursor oldest{SLOTS - TILES_IN_FLIGHT, 1};
+  u32 routing_parity = 0;
+  bool dismissed = false;
+  const u64 policy = ptx::evict_first_policy();
+
+  DEVICE bool stopped() const { return dismissed || watchdog.gave_up(); }
+
+  // Waits for something that the consumers do, unless they have left.
+  template <class Ready>
+  DEVICE void wait_for_consumers(Ready ready) {
+    watchdog.wait([&] {
+      if (ready()) {
+        return true;
+      }
+      dismissed = ptx::load_acquire(shared.leaving);
+      return dismissed;
+    });
+  }
+
+  DEVICE void wait_for_oldest() {
+    watchdog.wait([&] { return ptx::try_wait(shared.full[oldest.slot], oldest.lap_parity); });
+  }
+
+  // Hand-offs queue behind copies, so few are in flight: TILES_IN_FLIGHT while the consumers keep up with
+  // them, and only TILES_WHILE_HELD while the consumers are held up by a hand-off.
+  DEVICE bool may_copy() {
+    return ptx::test_wait(shared.full[recent.slot], recent.lap_parity) |
+           ptx::test_wait(shared.empty[oldest.slot], oldest.lap_parity);
+  }
+
+  // Whether the next slot may be filled. Each look at a barrier takes long, so these all go at once.
+  DEVICE bool is_turn() {
+    return ptx::test_wait(shared.empty[next.slot], next.lap_parity ^ 1) &
+           ptx::test_wait(shared.full[oldest.slot], oldest.lap_parity) & may_copy();
+  }
+
+  DEVICE void wait_for_turn() {
+    // Every warp has released the slot's last tile.
+    wait_for_consumers([&] { return ptx::try_wait(shared.empty[next.slot], next.lap_parity ^ 1); });
+    wait_for_oldest();
+    watchdog.wait([&] { return may_copy(); });
+  }
+
+  DEVICE void fill_slot(Copy first, Copy second = {}) {
+    if (stopped()) {
+      return;
+    }
+    jitter.maybe_pause(args);
+    if (!is_turn()) {
+      wait_for_turn();
+      if (stopped()) {
+        return;
+      }
+    }
+    ptx::arrive_expecting(shared.full[next.slot], first.bytes + second.bytes);
+    if (!(SPECULATIVE || SPLITS_EXPERTS) || first.bytes) {
+      ptx::bulk_copy(shared.ring[next.slot], first.source, first.bytes, shared.full[next.slot], policy);
+    }
+    if (second.bytes) {
+      u8* place = shared.ring[next.slot] + second.offset;
+      ptx::bulk_copy(place, second.source, second.bytes, shared.full[next.slot], policy);
+    }
+    next.advance();
+    recent.advance();
+    oldest.advance();
+  }
+
+  // The keys and values of all earlier steps are written, and speculation has placed this step's rows.
+  DEVICE void await_seal(int step) {
+    wait_for_consumers([&] { return ptx::load_acquire(shared.sealed_steps) >= step + SPECULATIVE; });
+  }
+
+  // No copy may land in shared memory that the block has given back.
+  DEVICE void drain() {
+    watchdog.patience = args.patience;
+#pragma unroll 1
+    for (int i = 0; i < TILES_IN_FLIGHT; ++i) {
+      wait_for_oldest();
+      oldest.advance();
+    }
+  }
+};

@@ -1,0 +1,86 @@
+// A worker's shared memory. plan/shared_memory.py budgets it.
+#pragma once
+#include "generated.cuh"
+#include "ptx/sync.cuh"
+
+constexpr int LANES = 32;
+constexpr int CONSUMERS = CONSUMER_WARPS * LANES;
+
+constexpr int NEW_ROWS = SPECULATIVE ? WIDTH : 1;  // the most that one sequence has in a step
+
+// A token, and two floats as bits whose unsigned order is the floats' order. 0 is below them all.
+struct Candidate {
+  u32 score = 0;  // the highest wins
+  u32 token = 0;
+  u32 key = 0;  // the logit that filters judge
+};
+
+// Only the warp that finishes a row touches its state.
+struct RowState {
+  int token;  // this step's input
+  u32 round;  // of SAMPLE's messages
+  u32 flags;
+  u32 top_key;  // these two are over this worker's part of the vocabulary
+  Candidate best;
+};
+
+// One layer's choices. A row's experts are numbered by slot, in ascending order.
+// Where the ranks divide the experts, it lists only those of this rank, and numbers them from its first.
+struct Routing {
+  static constexpr u8 NOT_CHOSEN = 0xff;
+  static constexpr int PADDED_EXPERTS = (HELD_EXPERTS + LANES - 1) / LANES * LANES;
+  int used;  // how many experts any row chose
+  float weights[WIDTH][CHOSEN];
+  u16 experts[WIDTH * CHOSEN];  // those, in ascending order
+  u8 slots[WIDTH][PADDED_EXPERTS];
+};
+
+// A speculative step's rows. Their inputs are in their RowState.
+struct Drafts {
+  static constexpr int SEQUENCES = (NEW_ROWS + 1) / 2;
+  u32 live;               // a bit for each row that has an input
+  int gained[SEQUENCES];  // tokens, in this launch
+  u32 matches[SEQUENCES][CONSUMER_WARPS];
+  int positions[NEW_ROWS];
+  int sequences[NEW_ROWS];
+  int ranks[NEW_ROWS];        // among their sequence's rows
+  int bundle_rows[NEW_ROWS];  // 0 unless the row leads a bundle
+  int drawn[NEW_ROWS];        // a token or a fault
+  int ends[NEW_ROWS];         // nothing can follow what was drawn
+};
+
+struct Shared {
+  alignas(128) u8 ring[SLOTS][SLOT_BYTES];
+  alignas(16) u8 work[WORK_BYTES];  // the ops take turns in it
+  alignas(8) float2 softmax[CONSUMER_WARPS][QUERY_GROUP];  // each warp's maximum and total
+  alignas(8) float2 qk_squares[CONSUMER_WARPS];
+  alignas(16) float residual[WIDTH][RESIDUAL_ROWS];  // only the warp that finishes a row touches it
+  RowState rows[WIDTH];
+  Routing routing;
+  Drafts drafts;
+
+  ptx::Mbarrier full[SLOTS];   // the tile has landed
+  ptx::Mbarrier empty[SLOTS];  // every consumer warp is done with it
+  ptx::Mbarrier routed;        // `routing` lists the next layer's experts
+  u64 started;                 // the launch's first nanosecond
+  u32 sealed_steps;            // steps whose keys and values a bulk copy may read; SPECULATIVE: one more
+  u32 produced_steps;          // SPECULATIVE: steps that the producer is done with
+  u32 leaving;                 // the consumers have left
+};
+
+static_assert(sizeof(Shared) <= SHARED_BYTES, "the planner's budget must cover Shared");
+
+DEVICE int row_count(const Arguments& args) { return WIDTH == 1 ? 1 : args.row_count; }
+
+// A place in the ring. The producer and the consumers walk the same tiles in the same order.
+struct Cursor {
+  int slot = 0;
+  u32 lap_parity = 0;
+
+  DEVICE void advance() {
+    if (++slot == SLOTS) {
+      slot = 0;
+      lap_parity ^= 1;
+    }
+  }
+};

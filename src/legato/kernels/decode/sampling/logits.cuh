@@ -1,0 +1,123 @@
+// The end of HEAD: logits are stored, adjusted, and scored for the draw. ops/sampling.py has its twin.
+#pragma once
+#include "decode/runtime/consumer.cuh"
+#include "decode/sampling/noise.cuh"
+
+constexpr int PADDED_VOCAB = (RANKS * VOCAB_SHARE + BLOCK_ROWS - 1) / BLOCK_ROWS * BLOCK_ROWS;
+constexpr int MASK_WORDS = (PADDED_VOCAB + MASK_WORD_TOKENS - 1) / MASK_WORD_TOKENS;
+
+// RowState::flags
+constexpr u32 TIME_TO_LEAVE = 1;
+constexpr u32 GAVE_UP = 2;
+constexpr u32 NOT_FINITE = 4;
+
+// Ties go to the lowest id.
+DEVICE void consider(Candidate& best, Candidate other) {
+  if (other.score > best.score || (other.score == best.score && other.token < best.token)) {
+    best = other;
+  }
+}
+
+DEVICE Candidate best_of_warp(Candidate mine) {
+  u32 score = ptx::warp_max(mine.score);
+  u32 token = ptx::warp_min(mine.score == score ? mine.token : ~0u);
+  return {score, token, ptx::warp_max(mine.score == score && mine.token == token ? mine.key : 0)};
+}
+
+// To be indexed by the tokens of this rank.
+DEVICE float* logits_of(const Consumer& me, int row) {
+  return me.args.logits + u64(me.step) * me.args.logits_stride + row * VOCAB_SHARE - first_token(me.args);
+}
+
+// These two hold a pair of words for each token.
+DEVICE u32* candidates_of(const Consumer& me, int row) { return me.args.candidates + 2 * row * PADDED_VOCAB; }
+
+DEVICE u32* adjustments_of(const Consumer& me, int row) {
+  return me.args.adjustments + 2 * me.leader(row) * PADDED_VOCAB;
+}
+
+// One thread of each worker calls this, and the worker that has the token in HEAD counts it.
+DEVICE void count_occurrence(const Consumer& me, const Task& task, int row, int token) {
+  if (u32(token - first_token(me.args) - task.first * BLOCK_ROWS) < task.count * BLOCK_ROWS) {
+    u32* history = adjustments_of(me, row) + 2 * token;
+    ptx::write(history, ptx::read_back(history) + 1);
+  }
+}
+
+// The logit bias, then the penalties.
+DEVICE float adjusted(float logit, u32 history, u32 bias, const RowArguments& draw, int position) {
+  if (history & IS_STOP_TOKEN && position < draw.min_position) {
+    return negative_infinity();
+  }
+  u32 count = history & (IS_STOP_TOKEN - 1);
+  logit += __uint_as_float(bias);
+  if (history & IN_PROMPT || count) {
+    logit *= logit > 0.0f ? draw.inverse_repetition_penalty : draw.repetition_penalty;
+  }
+  return logit - draw.frequency_penalty * count - (count ? draw.presence_penalty : 0.0f);
+}
+
+// Bits 0 and 1 allow `token` and the next. The host writes the mask while the layers run.
+DEVICE u32 await_mask(Consumer& me, int row, int token, bool wanted) {
+  const u32* address = me.args.masks + row * MASK_WORDS + token / MASK_WORD_TOKENS;
+  u32 word = !wanted;
+  me.watchdog.wait([&] {
+    word = word ? word : ptx::peek<ptx::Scope::SYSTEM>(address);
+    return ptx::ballot(word == 0) == 0;
+  });
+  return word >> (MASK_WORD_TOKENS + token % MASK_WORD_TOKENS);
+}
+
+// The whole warp calls this. Each `present` lane has the products of `token` and the next.
+DEVICE void offer_logits(Consumer& me, int row, int token, float2 products, bool present) {
+  const RowArguments& draw = me.args.rows[row];
+  u32 allowed = draw.masked ? await_mask(me, row, token, present) : ~0u;
+  uint4 adjustments = {};
+  if (draw.adjusted && present) {
+    adjustments = ptx::read_back(reinterpret_cast<const uint4*>(adjustments_of(me, row) + 2 * token));
+    // For this row, the drafts up to its own are part of the reply.
+#pragma unroll 1
+    for (int draft = me.leader(row) + 1; draft <= row; ++draft) {
+      adjustments.x += me.shared.rows[draft].token == token;
+      adjustments.z += me.shared.rows[draft].token == token + 1;
+    }
+  }
+  Candidate pair[2];
+  bool finite = true;
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    float logit = (i ? products.y : products.x) * LOGIT_SCALE;
+    if (present && token + i < VOCAB) {
+      ptx::write(logits_of(me, row) + token + i, logit);
+    }
+    bool known = present && token + i < draw.vocab_limit;
+    finite &= !known || isfinite(logit);
+    if (draw.adjusted) {
+      u32 history = i ? adjustments.z : adjustments.x;
+      u32 bias = i ? adjustments.w : adjustments.y;
+      logit = adjusted(logit, history, bias, draw, me.position(row));
+    }
+    float score = logit;
+    if (draw.inverse_temperature != 0.0f) {
+      logit *= draw.inverse_temperature;
+      score = logit + gumbel(draw.seed, me.position(row), token + i);
+    }
+    if (known && allowed >> i & 1 && logit > negative_infinity()) {
+      pair[i] = {ordered_bits(score), u32(token + i), ordered_bits(logit)};
+    }
+  }
+  if (draw.filtered && present) {
+    uint4 words = {pair[0].key, pair[0].score, pair[1].key, pair[1].score};
+    ptx::write(reinterpret_cast<uint4*>(candidates_of(me, row) + 2 * token), words);
+  }
+  u32 top_key = ptx::warp_max(max(pair[0].key, pair[1].key));
+  u32 flags = ptx::ballot(!finite) ? NOT_FINITE : 0;
+  consider(pair[0], pair[1]);
+  Candidate best = best_of_warp(pair[0]);
+  if (me.lane == 0) {
+    RowState& state = me.shared.rows[row];
+    consider(state.best, best);
+    state.top_key = max(state.top_key, top_key);
+    state.flags |= flags;
+  }
+}

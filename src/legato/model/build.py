@@ -1,0 +1,225 @@
+"""A ModelSpec becomes a graph. Only this file knows what a layer is made of, and in which order."""
+
+import math
+from dataclasses import replace
+from functools import cache, lru_cache
+from itertools import count
+from statistics import NormalDist
+from typing import Any
+
+from legato.errors import CheckpointError
+from legato.model.graph import (
+    Embed,
+    Epilogue,
+    Graph,
+    Hook,
+    KvState,
+    Linear,
+    Node,
+    Parameter,
+    Sharding,
+    TopK,
+    Weight,
+)
+from legato.model.spec import AttentionSpec, BlockSpec, ExpertsSpec, MlpSpec, ModelSpec
+
+EMBEDDING_KEY = "model.embed_tokens.weight"
+HEAD_KEY = "lm_head.weight"
+
+_SCORE_STD = 2.25  # of attention: a few keys stand out even among thousands
+
+
+@lru_cache(maxsize=16)
+def build_graph(spec: ModelSpec) -> Graph:
+    return _Builder(spec).build()
+
+
+class _Builder:
+    def __init__(self, spec: ModelSpec) -> None:
+        self.spec = spec
+        self.nodes: dict[str, Node[Any]] = {}
+        self.layer = 0
+        self.prefix = ""  # of the names in the block being built
+        self.module = ""  # the same for transformers' modules
+        self.residual = ""  # the node that last wrote the stream
+        self.norms: set[str] = set()
+        self.kv_indices = count()
+
+    def build(self) -> Graph:
+        spec = self.spec
+        shape = spec.vocab_shard, spec.hidden
+        table = _whole(Parameter("embedding", shape, EMBEDDING_KEY, Sharding.ROWS))
+        self.add("embed", Embed(), (), epilogue=Epilogue.START, matrix=table)
+        for self.layer, blocks in enumerate(spec.layers):
+            for index, block in enumerate(blocks):
+                self.add_block(index, block)
+            self.hook_residual(Hook(f"model.layers.{self.layer}", "output"))
+        self.layer, self.prefix, self.module = len(spec.layers), "", "model."
+        head = table if spec.tied_head else _whole(Parameter("head", shape, HEAD_KEY, Sharding.ROWS))
+        self.linear("head", self.residual, head, Epilogue.LOGITS, norm=self.norm("final_norm", "norm"))
+        return Graph(spec, self.nodes)
+
+    def add_block(self, index: int, block: BlockSpec) -> None:
+        match block:
+            case AttentionSpec():
+                self.attention(block, self.enter(index, "mixer_norm", "input_layernorm"))
+            case MlpSpec():
+                self.mlp(block, self.enter(index, "mlp_norm", "post_attention_layernorm"))
+            case ExpertsSpec():
+                self.experts(block, self.enter(index, "mlp_norm", "post_attention_layernorm"))
+            case _:
+                raise CheckpointError(f"the graph has no block of type {type(block).__name__}")
+
+    def attention(self, spec: AttentionSpec, norm: Weight) -> None:
+        hidden, scale = self.spec.hidden, math.sqrt(_SCORE_STD / (spec.scale * math.sqrt(spec.head_dim)))
+        q, k, v = (
+            self.parameter(role, (width, hidden), f"self_attn.{role}_proj", Sharding.HEADS, own_scale)
+            for role, width, own_scale in zip(
+                "qkv", (spec.q_width, spec.kv_width, spec.kv_width), (scale, scale, 1.0), strict=True
+            )
+        )
+        hooks = tuple(Hook(_module(part), "output") for part in (q, k, v))
+        matrix = Weight(self.prefix + "qkv", (q, k, v))
+        op = Linear(gathered=spec.whole_normed_width)
+        qkv = self.linear("qkv", self.residual, matrix, Epilogue.STORE, spec.qkv_bias, hooks, op, norm=norm)
+
+        weights = {}
+        if spec.qk_norm:
+            whole, sharding = (
+                spec.qk_norm_whole,
+                Sharding.HEADS if spec.qk_norm_whole else Sharding.REPLICATED,
+            )
+            parts = (
+                self.parameter(
+                    name, (width if whole else spec.head_dim,), f"self_attn.{name}", sharding, scale
+                )
+                for name, width in (("q_norm", spec.q_width), ("k_norm", spec.kv_width))
+            )
+            weights["qk_norm"] = Weight(self.prefix + "qk_norm", tuple(parts))
+        out = self.parameter("out", (hidden, spec.q_width), "self_attn.o_proj", Sharding.COLUMNS)
+        state = KvState(next(self.kv_indices), spec.kv_heads, spec.head_dim, spec.window)
+        outputs, hooks = ((spec.q_width, Sharding.HEADS),), (Hook(_module(out), "input"),)
+        attended = self.add("attend", spec, (qkv,), outputs, Epilogue.STORE, hooks, state, **weights)
+        self.linear("out", attended, _whole(out), Epilogue.RESIDUAL, spec.out_bias)
+
+    def mlp(self, spec: MlpSpec, norm: Weight) -> None:
+        shape = spec.width, self.spec.hidden
+        parts = (self.parameter(role, shape, f"mlp.{role}_proj", Sharding.ROWS) for role in ("gate", "up"))
+        gate_up = Weight(self.prefix + "gate_up", tuple(parts), interleaved=True)
+        down = self.parameter("down", shape[::-1], "mlp.down_proj", Sharding.COLUMNS)
+        hooks, op = (Hook(_module(down), "input"),), Linear(spec.activation)
+        gated = self.linear(
+            "gate_up", self.residual, gate_up, Epilogue.GATED, spec.bias, hooks, op, norm=norm
+        )
+        self.linear("down", gated, _whole(down), Epilogue.RESIDUAL, spec.bias)
+
+    def experts(self, spec: ExpertsSpec, norm: Weight) -> None:
+        def matrices(name: str, shape: tuple[int, int], sharding: Sharding, scale: float = 1) -> Weight:
+            roles, sharding = name.split("_")[1:], Sharding.EXPERTS if spec.holders > 1 else sharding
+            parts = tuple(
+                Parameter(
+                    f"{self.prefix}experts.{e}.{role}", shape, f"{self.module}{{{role}}}", sharding, scale, e
+                )
+                for e in range(spec.held)
+                for role in roles
+            )
+            return Weight(self.prefix + name, parts, len(roles) > 1, spec.held)
+
+        hidden, stream = self.spec.hidden, self.residual
+        router = _whole(Parameter(self.prefix + "router", (spec.count, hidden), self.module + "{router}"))
+        logits = self.linear("router", stream, router, Epilogue.FLOAT32, norm=norm)
+        routing = self.add("route", TopK(spec), (logits,), ((spec.top_k, Sharding.REPLICATED),))
+        gate_up = matrices("expert_gate_up", (spec.width, hidden), Sharding.ROWS)
+        op, outputs = Linear(spec.activation, spec), ((spec.width, gate_up.parts[0].sharding),)
+        gated = self.add(
+            "expert_gate_up", op, (stream, routing), outputs, Epilogue.EXPERT_GATED, norm=norm, matrix=gate_up
+        )
+        # Together, the selected experts add as much as a dense MLP.
+        down = matrices("expert_down", (hidden, spec.width), Sharding.COLUMNS, 1 / _typical_weights(spec))
+        self.add(
+            "expert_down", Linear(None, spec), (gated, routing), (), Epilogue.EXPERT_RESIDUAL, matrix=down
+        )
+
+    def enter(self, index: int, norm: str, module: str) -> Weight:
+        """Begin a layer's block, and give its norm. A second block of one kind has `index` in its names."""
+        self.prefix = f"layers.{self.layer}."
+        if self.prefix + norm in self.norms:
+            self.prefix += f"{index}."
+        self.norms.add(self.prefix + norm)
+        self.module = "model." + self.prefix
+        self.hook_residual(Hook(self.module + module, "input"))
+        return self.norm(norm, module)
+
+    def hook_residual(self, hook: Hook) -> None:
+        """transformers adds to the stream outside any module, so it shows only where it is next used."""
+        if not (node := self.nodes[self.residual]).hooks:
+            self.nodes[node.name] = replace(node, hooks=(hook,))
+
+    def norm(self, name: str, module: str) -> Weight:
+        return _whole(self.parameter(name, (self.spec.hidden,), module, Sharding.REPLICATED))
+
+    def parameter(
+        self, name: str, shape: tuple[int, ...], module: str, sharding: Sharding, scale: float = 1.0
+    ) -> Parameter:
+        return Parameter(self.prefix + name, shape, f"{self.module}{module}.weight", sharding, scale)
+
+    def linear(
+        self,
+        name: str,
+        source: str,
+        matrix: Weight,
+        epilogue: Epilogue,
+        bias: bool = False,
+        hooks: tuple[Hook, ...] = (),
+        op: Linear = Linear(),  # noqa: B008 (it is frozen)
+        **weights: Weight,
+    ) -> str:
+        if bias:
+            weights["bias"] = Weight(
+                matrix.name + "_bias", tuple(map(_bias, matrix.parts)), matrix.interleaved
+            )
+        outputs = tuple((part.shape[0], part.sharding) for part in matrix.parts)
+        outputs = outputs[:1] if epilogue is Epilogue.GATED else outputs
+        return self.add(name, op, (source,), outputs, epilogue, hooks, None, matrix=matrix, **weights)
+
+    def add(
+        self,
+        name: str,
+        op: object,
+        inputs: tuple[str, ...],
+        outputs: tuple[tuple[int, Sharding], ...] = (),
+        epilogue: Epilogue = Epilogue.STORE,
+        hooks: tuple[Hook, ...] = (),
+        state: KvState | None = None,
+        **weights: Weight,
+    ) -> str:
+        node = Node(self.prefix + name, self.layer, op, inputs, outputs, epilogue, weights, state, hooks)
+        if node.writes_residual:
+            node = replace(node, outputs=((self.spec.hidden, Sharding.REPLICATED),))
+            self.residual = node.name
+        self.nodes[node.name] = node
+        return node.name
+
+
+def _whole(parameter: Parameter) -> Weight:
+    return Weight(parameter.name, (parameter,))
+
+
+def _module(parameter: Parameter) -> str:
+    return parameter.key.removesuffix(".weight")
+
+
+def _bias(matrix: Parameter) -> Parameter:
+    sharding = Sharding.FIRST_RANK if matrix.sharding is Sharding.COLUMNS else matrix.sharding
+    return Parameter(
+        matrix.name + "_bias", matrix.shape[:1], _module(matrix) + ".bias", sharding, matrix.scale
+    )
+
+
+@cache
+def _typical_weights(experts: ExpertsSpec) -> float:
+    """The length of the vector of a token's routing weights, when router logits have unit scale."""
+    quantiles = ((index + 0.5) / experts.count for index in range(experts.count))
+    odds = [math.exp(-NormalDist().inv_cdf(quantile)) for quantile in quantiles]
+    selected = odds[: experts.top_k]
+    return math.hypot(*selected) / sum(selected if experts.renormalize else odds)

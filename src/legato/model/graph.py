@@ -1,0 +1,161 @@
+"""What a graph is made of. A node is an optional RMS norm, then an op, then an epilogue."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum, IntEnum, auto
+from functools import cached_property
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
+
+from legato.model.spec import Activation, AttentionSpec, ExpertsSpec, ModelSpec, RopeSpec
+
+Op = TypeVar("Op")
+
+
+class Sharding(Enum):
+    """How ranks divide a parameter, or a part of a node's output."""
+
+    REPLICATED = auto()
+    ROWS = auto()  # in consecutive runs, with zeros past the end
+    HEADS = auto()  # the same, but ranks that outnumber the heads replicate them
+    COLUMNS = auto()
+    FIRST_RANK = auto()  # a bias of a sum over the ranks; the others hold zeros
+    EXPERTS = auto()  # a rank holds whole experts
+
+
+class Parameter(NamedTuple):
+    """One tensor of a checkpoint, or one expert's part of it."""
+
+    name: str
+    shape: tuple[int, ...]
+    key: str  # in transformers' state dict; a {role} in it depends on how the experts are laid out
+    sharding: Sharding = Sharding.REPLICATED
+    scale: float = 1.0  # of its outputs in a trained model, which dummy weights imitate
+    expert: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """Parameters fused by rows, to be read as one matrix or vector."""
+
+    name: str
+    parts: tuple[Parameter, ...]  # of each expert in turn
+    interleaved: bool = False  # the parts' rows alternate, instead of following one another
+    experts: int = 1
+
+
+class Epilogue(IntEnum):
+    """What becomes of an op's float32 results."""
+
+    STORE = 0  # rounded to bf16
+    FLOAT32 = 1  # kept as they are
+    GATED = 2  # activation(gate) * up, where gates and ups alternate
+    EXPERT_GATED = 3  # the same for each selected expert, times its routing weight
+    START = 4  # they start the residual stream
+    RESIDUAL = 5  # added to the residual stream
+    EXPERT_RESIDUAL = 6  # the same, summed over the selected experts
+    LOGITS = 7  # scaled, and sampled from
+
+
+@dataclass(frozen=True)
+class Embed:
+    """The op that looks up each token's row of the matrix."""
+
+
+@dataclass(frozen=True)
+class Linear:
+    """The op that multiplies by the matrix and adds any bias. With experts, its second input is a `TopK`."""
+
+    activation: Activation | None = None  # of a gated epilogue
+    experts: ExpertsSpec | None = None
+    gathered: int = 0  # so many of its first outputs are read by every rank
+
+
+@dataclass(frozen=True)
+class TopK:
+    """The op that selects each token's experts from the router's logits."""
+
+    experts: ExpertsSpec
+
+
+@dataclass(frozen=True)
+class KvState:
+    """The keys and values that a node keeps for each position."""
+
+    index: int  # of its part of the KV cache
+    kv_heads: int
+    head_dim: int
+    window: int | None  # it reads only so many of the latest positions
+
+
+class Hook(NamedTuple):
+    """Where transformers has the same values as a node's output."""
+
+    module: str
+    side: Literal["input", "output"]
+
+
+@dataclass(frozen=True, eq=False)
+class Node(Generic[Op]):
+    """A node that writes the residual stream has the whole stream as its output."""
+
+    name: str  # of its output too, such as layers.3.qkv
+    layer: int  # the head carries the number of layers
+    op: Op  # its type says what is computed: Embed, Linear, TopK, or a mixer's spec
+    inputs: tuple[str, ...]
+    outputs: tuple[tuple[int, Sharding], ...]  # the width of each part, side by side; of one expert
+    epilogue: Epilogue = Epilogue.STORE
+    weights: Mapping[str, Weight] = field(default_factory=dict)  # norm, matrix, bias, and any of the op's own
+    state: KvState | None = None
+    hooks: tuple[Hook, ...] = ()  # one for each part of the output
+
+    @property
+    def label(self) -> str:
+        """What reports and traces call it, in any layer."""
+        return self.name.rpartition(".")[2].upper()
+
+    @property
+    def sum_label(self) -> str:
+        """The same for the all-reduce that follows it, if it writes the stream of several ranks."""
+        return "SUM_" + self.label.rpartition("_")[2]
+
+    @property
+    def width(self) -> int:
+        return sum(width for width, _ in self.outputs)
+
+    @property
+    def writes_residual(self) -> bool:
+        return self.epilogue in (Epilogue.START, Epilogue.RESIDUAL, Epilogue.EXPERT_RESIDUAL)
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    spec: ModelSpec
+    nodes: Mapping[str, Node[Any]]  # in the order that they run
+
+    @property
+    def head(self) -> Node[Linear]:
+        return [*self.nodes.values()][-1]
+
+    def of(self, op: type[Op]) -> list[Node[Op]]:
+        return [node for node in self.nodes.values() if isinstance(node.op, op)]
+
+    @cached_property
+    def weights(self) -> dict[str, Weight]:
+        """Each once: a tied head has the embedding's."""
+        return {weight.name: weight for node in self.nodes.values() for weight in node.weights.values()}
+
+    @cached_property
+    def parameters(self) -> dict[str, Parameter]:
+        return {part.name: part for weight in self.weights.values() for part in weight.parts}
+
+    @cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: parameter.shape for name, parameter in self.parameters.items()}
+
+    @cached_property
+    def ropes(self) -> list[RopeSpec]:
+        return list(dict.fromkeys(node.op.rope for node in self.of(AttentionSpec)))
+
+    @cached_property
+    def states(self) -> list[KvState]:
+        return [node.state for node in self.nodes.values() if node.state]

@@ -1,0 +1,180 @@
+"""A model's sizes and switches, with no trace of the family that it came from."""
+
+from dataclasses import dataclass, replace
+from enum import Enum
+from functools import cached_property
+from typing import Self
+
+from legato.errors import InputError
+
+MAX_RANKS = 16
+_SHARD_MULTIPLE = 32  # of a rank's MLP columns and vocabulary, so that padding never lies between two ranks'
+
+
+class Activation(Enum):
+    """Each with its spellings in a config."""
+
+    SILU = ("silu", "swish")
+
+
+@dataclass(frozen=True)
+class Split:
+    """Ranks divide the heads, the vocabulary and each MLP's columns; or `by_experts`, take whole experts."""
+
+    ranks: int = 1
+    by_experts: bool = False
+
+    def shard(self, count: int, scale_columns: int = 1) -> int:
+        """What each rank takes of so many rows or columns. Runs of `scale_columns` stay together."""
+        multiple = max(scale_columns, _SHARD_MULTIPLE)
+        return count if self.ranks == 1 else -(-count // (self.ranks * multiple)) * multiple
+
+
+class BlockSpec:
+    """Something that adds to the residual stream: x += block(norm(x))."""
+
+    def shard(self, split: Split, scale_columns: int) -> Self:
+        """One rank's part. Raises InputError if the block does not divide so."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class RopeSpec:
+    """Dimension i rotates with dimension i + len(inv_freq), by position * inv_freq[i]."""
+
+    inv_freq: tuple[float, ...]
+    scale: float = 1.0  # multiplies both cosine and sine
+
+
+@dataclass(frozen=True)
+class AttentionSpec(BlockSpec):
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float  # multiplies q . k
+    rope: RopeSpec
+    window: int | None = None  # a key is seen if key > query - window
+    qkv_bias: bool = False
+    out_bias: bool = False
+    qk_norm: bool = False  # RMS norm of each query and key head, before RoPE
+    qk_norm_whole: bool = False  # that norm spans all query heads, and all key heads
+    clip: float | None = None  # bounds queries, keys and values, after the norm and before RoPE
+
+    @property
+    def group(self) -> int:
+        """The query heads that share one KV head."""
+        return self.heads // self.kv_heads
+
+    @property
+    def q_width(self) -> int:
+        return self.heads * self.head_dim
+
+    @property
+    def kv_width(self) -> int:
+        return self.kv_heads * self.head_dim
+
+    @property
+    def whole_normed_width(self) -> int:
+        """The queries and keys that a norm takes together, if any does."""
+        return (self.q_width + self.kv_width) * (self.qk_norm and self.qk_norm_whole)
+
+    def shard(self, split: Split, scale_columns: int) -> Self:
+        ranks = split.ranks
+        if self.heads % ranks:
+            raise InputError(f"it has {self.heads} attention heads")
+        if self.kv_heads % ranks and ranks % self.kv_heads:
+            raise InputError(f"its {self.kv_heads} KV heads can be neither divided nor replicated evenly")
+        if self.q_width // ranks % scale_columns:
+            raise InputError(f"a rank's heads would cut through its FP8 blocks of {scale_columns} columns")
+        return replace(self, heads=self.heads // ranks, kv_heads=max(1, self.kv_heads // ranks))
+
+
+@dataclass(frozen=True)
+class MlpSpec(BlockSpec):
+    """down(activation(gate(x)) * up(x))."""
+
+    width: int
+    bias: bool = False
+    activation: Activation = Activation.SILU
+
+    def shard(self, split: Split, scale_columns: int) -> Self:
+        return replace(self, width=split.shard(self.width, scale_columns))
+
+
+@dataclass(frozen=True)
+class ExpertsSpec(BlockSpec):
+    """The `top_k` MLPs with the highest router logits, weighted by the softmax. Ties go to the lowest."""
+
+    count: int
+    top_k: int
+    width: int  # of each
+    renormalize: bool  # the softmax is over the selected experts, not over all
+    activation: Activation = Activation.SILU
+    holders: int = 1  # the ranks that divide them, in consecutive runs
+
+    @property
+    def held(self) -> int:
+        """By each of those."""
+        return -(-self.count // self.holders)
+
+    def shard(self, split: Split, scale_columns: int) -> Self:
+        if split.by_experts:
+            return replace(self, holders=split.ranks)
+        return replace(self, width=split.shard(self.width, scale_columns))
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """With a `split`, the layers are one rank's shard. `vocab` and the count of experts stay the model's."""
+
+    hidden: int
+    vocab: int
+    layers: tuple[tuple[BlockSpec, ...], ...]  # any blocks in any order; mostly attention, then an MLP
+    norm_eps: float
+    max_positions: int
+    tied_head: bool = False
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0  # multiplies what each block adds
+    logit_scale: float = 1.0
+    split: Split = Split()
+
+    @property
+    def vocab_shard(self) -> int:
+        """The rows of the embedding and of the head."""
+        return self.split.shard(self.vocab)
+
+    @cached_property
+    def experts(self) -> ExpertsSpec | None:
+        """Those of the first block that has any."""
+        return next((b for layer in self.layers for b in layer if isinstance(b, ExpertsSpec)), None)
+
+    def shard(self, split: Split, scale_columns: int = 1) -> Self:
+        """What each rank holds. All shards have one shape, so the last ranks' may end in zeros.
+
+        No cut falls within a run of `scale_columns` columns, which share an FP8 scale.
+        """
+        if split.by_experts and not self.experts:
+            raise InputError("enable_expert_parallel needs a model with experts, and this one is dense")
+        if split.ranks == 1:
+            return self
+        if obstacle := self._obstacle(split.ranks, scale_columns):
+            sizes = ", ".join(map(str, self.dividing_sizes(scale_columns)))
+            raise InputError(
+                f"tensor_parallel_size={split.ranks} does not divide this model: {obstacle}; "
+                f"the sizes that do are {sizes}"
+            )
+        layers = tuple(tuple(block.shard(split, scale_columns) for block in layer) for layer in self.layers)
+        return replace(self, layers=layers, split=split)
+
+    def dividing_sizes(self, scale_columns: int = 1) -> list[int]:
+        return [1, *(ranks for ranks in range(2, MAX_RANKS + 1) if not self._obstacle(ranks, scale_columns))]
+
+    def _obstacle(self, ranks: int, scale_columns: int) -> str | None:
+        if ranks > MAX_RANKS:
+            return f"there may be at most {MAX_RANKS} ranks"
+        try:
+            for block in dict.fromkeys(block for layer in self.layers for block in layer):
+                block.shard(Split(ranks), scale_columns)
+        except InputError as error:
+            return str(error)
+        return None

@@ -1,0 +1,175 @@
+"""GEMV: some row blocks of a matrix times each row's input, with any norm before and an epilogue after."""
+
+from typing import assert_never
+
+from legato.errors import KernelError
+from legato.model.graph import Epilogue, Linear, Node
+from legato.model.spec import ExpertsSpec
+from legato.plan.abi import BLOCK_ROWS, CONSUMER_WARPS, GROUP_BLOCKS, SUMS_PADDING, Task
+from legato.plan.builder import ProgramBuilder, Share, turns
+from legato.plan.check.effects import ACTIVATIONS, HEADS, SUMS, Access, Action, Effects, Span, Spans
+from legato.plan.check.regimes import Regimes
+from legato.plan.check.table import Placed
+from legato.plan.layout import WeightLayout, expert_pitch, padded
+from legato.plan.ops.residual import residual_posts, write_residual
+from legato.plan.ops.route import expert_blocks, nominal_share, sharing_workers
+from legato.plan.ops.sample import MAX_VOCAB, plan_listen, plan_sampling
+from legato.plan.program import Program
+from legato.plan.stage import Constants, Stage
+
+_GATED_BLOCK = BLOCK_ROWS // 2  # the outputs of a block of gates and ups
+
+
+class Gemv(Stage[Linear], plans=Linear):
+    """To a GEMV the selected experts are one matrix: gates and ups stacked, or downs side by side."""
+
+    def __init__(self, node: Node[Linear], layout: WeightLayout) -> None:
+        super().__init__(node, layout)
+        self._matrix = layout.matrices[node.weights["matrix"].name]
+        self.item = "turn" if node.epilogue is Epilogue.EXPERT_GATED else "block"
+
+    @property
+    def _experts(self) -> ExpertsSpec:
+        assert self.node.op.experts
+        return self.node.op.experts
+
+    @property
+    def _input_pitch(self) -> int:
+        if self.node.epilogue is Epilogue.EXPERT_RESIDUAL:
+            return self._experts.top_k * expert_pitch(self._experts)
+        return self._matrix.columns
+
+    def plan(self, builder: ProgramBuilder) -> None:
+        name, role, source = self.node.name, self.label.lower(), builder.values[self.node.inputs[0]]
+        if self.node.epilogue is Epilogue.LOGITS:
+            plan_listen(builder, self)
+        task = source.read_by(builder.add(self))
+        match self.node.epilogue:
+            case Epilogue.STORE:
+                value = builder.tagged(name, role, self._matrix.rows)
+                if self.node.op.gathered:
+                    value = value._replace(exchange=builder.exchange(role, value.pitch))
+                builder.produce(value, task, self._partition(builder))
+            case Epilogue.FLOAT32:
+                builder.produce(
+                    builder.tagged(name, role, self._matrix.rows, 2), task, self._partition(builder)
+                )
+            case Epilogue.GATED:
+                value = builder.gemv_input(name, role, padded(self.node.width))
+                builder.produce(value, task, self._partition(builder))
+            case Epilogue.EXPERT_GATED:
+                value = builder.gemv_input(name, role, self._experts.top_k * expert_pitch(self._experts))
+                builder.produce(value, task, turns(sharing_workers(builder, self._experts)))
+            case Epilogue.RESIDUAL | Epilogue.EXPERT_RESIDUAL:
+                self._count_load(builder, builder.residual_shares)
+                write_residual(builder, self, task)
+            case Epilogue.LOGITS:
+                plan_sampling(builder, self, task, builder.partition(self._matrix.blocks))
+            case Epilogue.START:
+                raise KernelError(f"{name} is a GEMV, which cannot start the residual stream")
+            case unknown:
+                assert_never(unknown)
+
+    def _partition(self, builder: ProgramBuilder) -> list[Share]:
+        self._count_load(builder, shares := builder.partition(self._matrix.blocks))
+        return shares
+
+    def _count_load(self, builder: ProgramBuilder, shares: list[Share]) -> None:
+        for worker, _, size in shares:
+            builder.load[worker] += 2 * size * BLOCK_ROWS * self._matrix.columns
+
+    def operands(self) -> dict[str, int]:
+        gain, bias = (self.layout.offset(self.node.weights.get(role)) for role in ("norm", "bias"))
+        matrix, epilogue = self._matrix, self.node.epilogue
+        return {
+            "epilogue": epilogue,
+            "weights": matrix.index,
+            "columns": matrix.columns,
+            "gain": gain,
+            "bias": bias,
+        }
+
+    def items(self, program: Program) -> int | None:
+        return None if self.item == "turn" else self._matrix.blocks
+
+    @property
+    def may_go_unawaited(self) -> bool:
+        """Other ranks may hold all the experts that were selected."""
+        return self.node.op.experts is not None and self._experts.holders > 1
+
+    def refusal(self) -> str | None:
+        if self.node.epilogue is Epilogue.LOGITS and (vocab := self.layout.graph.spec.vocab) > MAX_VOCAB:
+            return f"the kernel supports a vocabulary of up to {MAX_VOCAB}, not {vocab}"
+        return None
+
+    def constants(self) -> Constants:
+        return {"ACTIVATION": self.node.op.activation} if self.node.op.activation else {}
+
+    def staged_columns(self, width: int) -> int:
+        """Wide inputs go straight to registers, and only the norm's weight is staged."""
+        return self._input_pitch if width == 1 or "norm" in self.node.weights else 0
+
+    def work_bytes(self, width: int, staged_bytes: int, speculative: bool) -> int:
+        sides = 2 if width == 1 else 1
+        return CONSUMER_WARPS * (
+            staged_bytes + sides * width * (GROUP_BLOCKS * BLOCK_ROWS + SUMS_PADDING + 1) * 4
+        )
+
+    def effects(self, placed: Placed, effects: Effects) -> list[Action]:
+        task, epilogue = placed.task, self.node.epilogue
+        awaited = effects.always(0, task.columns, 1)
+        posted = effects.always(
+            task.first, task.count, _GATED_BLOCK if epilogue is Epilogue.GATED else BLOCK_ROWS
+        )
+        if epilogue is Epilogue.EXPERT_GATED:
+            # Other routings move the bounds between the shares, and no proof relies on where those lie.
+            posted = effects.once(_slot_spans, self._experts, nominal_share(task, self._experts))
+        elif epilogue is Epilogue.EXPERT_RESIDUAL:
+            awaited = effects.once(
+                _slot_spans, self._experts, range(self._experts.top_k * expert_blocks(self._experts))
+            )
+        posts = self._posts(placed, effects, posted)
+        waits = effects.wait(task, self.node.inputs[0], effects.gemv_input, self._input_pitch, awaited)
+        if (experts := effects.program.spec.experts) and experts.holders > 1:
+            # In that build, a GEMV with nothing to multiply skips its wait and its barrier.
+            if not posted:
+                return [Action(placed, posts=posts)]
+            if epilogue is Epilogue.EXPERT_GATED:
+                return [Action(placed, (waits[0]._replace(spans=(), borrowed=awaited),), posts)]
+            if epilogue is Epilogue.EXPERT_RESIDUAL:
+                return [Action(placed, (waits[0]._replace(vanishes=True),), posts)]
+        # With no blocks it still polls, and may reach no barrier.
+        return [Action(placed, waits, posts, barrier=bool(posted))]
+
+    def _posts(self, placed: Placed, effects: Effects, outputs: Spans) -> tuple[Access, ...]:
+        task, name = placed.task, self.node.name
+        match self.node.epilogue:
+            case Epilogue.STORE:
+                return effects.post(task, name, ACTIVATIONS, outputs) + self._gathered_posts(task, effects)
+            case Epilogue.FLOAT32:
+                return effects.post(task, name, SUMS, outputs)
+            case Epilogue.GATED | Epilogue.EXPERT_GATED:
+                return effects.post(task, name, effects.gemv_input, outputs)
+            case Epilogue.START | Epilogue.RESIDUAL | Epilogue.EXPERT_RESIDUAL:
+                return residual_posts(placed, effects, outputs)
+            case Epilogue.LOGITS:
+                return ()
+        assert_never(self.node.epilogue)
+
+    def _gathered_posts(self, task: Task, effects: Effects) -> tuple[Access, ...]:
+        if effects.program.ranks == 1 or not self.node.op.gathered:
+            return ()
+        start = task.first * BLOCK_ROWS
+        count = max(0, min(task.count * BLOCK_ROWS, self.node.op.gathered - start))
+        return effects.post(task, f"{self.node.name} gathered", HEADS, effects.always(start, count, 1))
+
+
+def _slot_spans(regimes: Regimes, experts: ExpertsSpec, blocks: range) -> Spans:
+    """Where these blocks of a row's selected experts have their activations."""
+    each, pitch, spans = expert_blocks(experts), expert_pitch(experts), []
+    for slot in range(blocks.start // each, (blocks.stop - 1) // each + 1):
+        first, stop = max(blocks.start - slot * each, 0), min(blocks.stop - slot * each, each)
+        spans.append(
+            Span(slot * pitch + first * _GATED_BLOCK, slot * pitch + stop * _GATED_BLOCK, regimes.always)
+        )
+    return tuple(spans)

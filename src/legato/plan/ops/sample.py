@@ -1,0 +1,92 @@
+"""The end of a step: one worker listens to the host, and all agree on each row's token."""
+
+from typing import Any
+
+from legato.model.graph import Epilogue
+from legato.plan.abi import MESSAGE_WORDS, Task
+from legato.plan.builder import ProgramBuilder, Share
+from legato.plan.check.effects import MESSAGES, SUMMARIES, Access, Action, Effects
+from legato.plan.check.table import Placed, UnsafeProgramError
+from legato.plan.program import Program
+from legato.plan.stage import Stage
+
+MAX_VOCAB = 1 << 22  # ids, counts and masses must fit their fields
+_MAX_WORKERS = 480  # a lane has 31 bits for the halves of messages that it awaits
+
+
+def plan_listen(builder: ProgramBuilder, head: Stage[Any]) -> None:
+    """It comes before its worker's part of the head, while that would be waiting for the last layer."""
+    builder.assign(builder.add(Listen(head.node, head.layout, "LISTEN")), [Share(0, 0, 0)])
+
+
+def plan_sampling(builder: ProgramBuilder, head: Stage[Any], head_task: Task, shares: list[Share]) -> None:
+    builder.assign(head_task, shares)
+    # Rounds alternate between two sets. Everyone speaks in each, so nobody is more than one behind.
+    workers = builder.machine.workers
+    messages = builder.mail.place("messages", builder.width * 2 * workers * MESSAGE_WORDS).offset
+    summaries = builder.exchange("messages", 2 * MESSAGE_WORDS)
+    task = builder.add(Sample(head.node, head.layout, "SAMPLE"))
+    task = task._replace(source=messages, target=messages, exchange=summaries)
+    if builder.speculative:  # it makes the step's KV visible to a worker that has no HEAD to wait in
+        task = task._replace(counter=head_task.counter, arrivals=head_task.arrivals)
+    everyone = {worker: Share(worker, 0, 0) for worker in range(workers)} | {
+        own.worker: own for own in shares
+    }
+    builder.assign(task, [*everyone.values()])
+
+
+class Listen(Stage[Any]):
+    item = "item"
+
+    def items(self, program: Program) -> int:
+        return 0
+
+    def effects(self, placed: Placed, effects: Effects) -> list[Action]:
+        return []
+
+    @classmethod
+    def check(cls, program: Program, queues: list[list[Placed]]) -> None:
+        listeners = [str(placed) for queue in queues for placed in queue if isinstance(placed.stage, cls)]
+        if len(listeners) != 1:
+            raise UnsafeProgramError(
+                f"one task must LISTEN to the host, not {' and '.join(listeners) or 'none'}"
+            )
+
+
+class Sample(Stage[Any]):
+    """A task has the row blocks of its worker's HEAD."""
+
+    polls_64_bit_words = True
+
+    def items(self, program: Program) -> int:
+        return self.layout.matrices[self.node.weights["matrix"].name].blocks
+
+    def effects(self, placed: Placed, effects: Effects) -> list[Action]:
+        """The first round, which every row has. Later ones are like it, in a row's two sets by turns."""
+        task, workers = placed.task, effects.program.machine.workers
+        place = effects.place(task.target, 0, 2 * workers, MESSAGES)
+        post = Access("messages", place, effects.always(placed.worker, 1, 1))
+        vote = Action(placed, posts=(post,), barrier=True)
+        votes = effects.wait(task, "messages", MESSAGES, 2 * workers, effects.always(0, workers, 1))
+        if effects.program.ranks == 1:
+            return [vote, Action(placed, votes, barrier=True)]
+        summary = effects.wait(task, "summaries", SUMMARIES, 2, effects.always(0, 1, 1))
+        spoken = summary if placed.worker == 0 else ()
+        return [vote, Action(placed, votes, spoken, barrier=True), Action(placed, summary, barrier=True)]
+
+    @classmethod
+    def check(cls, program: Program, queues: list[list[Placed]]) -> None:
+        """SAMPLE seals the step's KV for the producer, and is the only way out of the loop.
+
+        Nobody leaves it before all workers of all ranks have entered it. So no step overlaps the next, but
+        for SAMPLE's own messages.
+        """
+        if len(queues) > _MAX_WORKERS:
+            raise UnsafeProgramError(f"SAMPLE hears up to {_MAX_WORKERS} SMs, not {len(queues)}")
+        for worker, (*earlier, last) in enumerate(queues):
+            if not isinstance(last.stage, cls):
+                raise UnsafeProgramError(f"the queue of SM {worker} ends with {last.name}, not with SAMPLE")
+            # It reads logits back with no fence, which only the thread that wrote them may do.
+            heads = [(t.first, t.count) for t, _, _ in earlier if t.epilogue == Epilogue.LOGITS and t.count]
+            if heads != [(last.task.first, last.task.count)] * bool(last.task.count):
+                raise UnsafeProgramError(f"{last} does not have the blocks of that SM's one HEAD")

@@ -1,0 +1,121 @@
+"""What the planner, the checker and the kernel's build ask of an op. plan/ops has the answers."""
+
+from collections.abc import Iterable
+from enum import Enum
+from typing import TYPE_CHECKING, Any, ClassVar, Generic
+
+from legato.errors import KernelError
+from legato.model.graph import Node, Op
+from legato.plan.abi import Task
+from legato.plan.layout import WeightLayout
+
+if TYPE_CHECKING:
+    from legato.plan.builder import ProgramBuilder
+    from legato.plan.check.effects import Action, Effects
+    from legato.plan.check.table import Placed
+    from legato.plan.program import Program
+
+Constants = dict[str, bool | int | float | Enum]
+
+_FIRST_STAGES: dict[type, "type[Stage[Any]]"] = {}
+
+
+class Stage(Generic[Op]):
+    """One op of the decode kernel, at one place in a step. Its tasks divide its items among the workers.
+
+    A subclass has the name of its struct in kernels/decode/ops. With `plans=`, it is the first stage of
+    every node whose op has that type.
+    """
+
+    item = "block"
+    may_idle: ClassVar[bool] = False  # at short contexts, some of its tasks have nothing to do
+    polls_64_bit_words: ClassVar[bool] = False
+    writes_state: ClassVar[bool] = False  # that of its node, which later steps read
+
+    def __init_subclass__(cls, plans: type | None = None) -> None:
+        super().__init_subclass__()
+        if plans:
+            _FIRST_STAGES[plans] = cls
+
+    def __init__(self, node: Node[Op], layout: WeightLayout, label: str | None = None) -> None:
+        self.node = node
+        self.layout = layout
+        self.label = label or node.label
+
+    @staticmethod
+    def first_of(node: Node[Any], layout: WeightLayout) -> "Stage[Any]":
+        if type(node.op) not in _FIRST_STAGES:
+            raise KernelError(f"the planner has no op for {node.name}, a {type(node.op).__name__}")
+        return _FIRST_STAGES[type(node.op)](node, layout)
+
+    def __str__(self) -> str:
+        return f"{self.label} of layer {self.node.layer}"
+
+    def describe(self, task: Task) -> str:
+        if self.item == "turn":
+            return f"{self} (share {task.first} of {task.count})"
+        return f"{self} [{task.first}:{task.first + task.count}]" if task.count else str(self)
+
+    # Tasks
+
+    def plan(self, builder: "ProgramBuilder") -> None:
+        """Add this stage, and any that finish its node."""
+        raise NotImplementedError
+
+    def operands(self) -> dict[str, int]:
+        """The fields of `Task` that say what it computes with."""
+        return {}
+
+    def items(self, program: "Program") -> int | None:
+        """How many its tasks must cover. None if they have turns instead: each a `first`, of `count`."""
+        raise NotImplementedError
+
+    @property
+    def may_go_unawaited(self) -> bool:
+        """Whether nobody may wait for it, so that its first input needs a mailbox that is never reused."""
+        return False
+
+    # The build
+
+    def refusal(self) -> str | None:
+        """Why the kernel cannot run its node."""
+        return None
+
+    def constants(self) -> Constants:
+        """Those of the build that it fixes, and so shares with the op's other stages."""
+        return {}
+
+    def staged_columns(self, width: int) -> int:
+        """The longest vector that it stages in shared memory."""
+        return 0
+
+    def work_bytes(self, width: int, staged_bytes: int, speculative: bool) -> int:
+        """What it needs of shared memory while it runs."""
+        return 0
+
+    def row_bytes(self) -> int:
+        """What it leaves there for later stages, for each row."""
+        return 0
+
+    # The proof
+
+    def effects(self, placed: "Placed", effects: "Effects") -> "list[Action]":
+        """What one of its tasks does to the mail, written by hand from the CUDA source."""
+        raise NotImplementedError
+
+    @classmethod
+    def check(cls, program: "Program", queues: "list[list[Placed]]") -> None:
+        """Raise UnsafeProgramError unless the op's own rules hold."""
+
+
+def refusal(stages: Iterable[Stage[Any]]) -> str | None:
+    fixed: Constants = {}
+    for stage in stages:
+        if reason := stage.refusal():
+            return reason
+        for name, value in stage.constants().items():
+            if fixed.setdefault(name, value) != value:
+                return (
+                    f"the kernel needs the same {name.lower()} in every layer, not {fixed[name]} and {value}"
+                )
+    return None

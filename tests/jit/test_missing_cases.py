@@ -1,0 +1,43 @@
+"""A value that the CUDA source has no case for stops the build."""
+
+import re
+from dataclasses import replace
+from enum import Enum
+
+import pytest
+from mixed_layers import ATTENTION, MLP, spec_of
+
+from legato.errors import KernelError
+from legato.executor.kernels import compile_prefill
+from legato.jit.compiler import compile_kernel
+from legato.jit.header import DECODE_ENTRY, decode_header
+from legato.model import spec
+from legato.model.build import build_graph
+from legato.model.graph import Epilogue
+from legato.ops import gemm_variant, moe_variant
+from legato.plan.planner import plan_unchecked
+from legato.plan.program import Machine
+
+NOVEL = Enum("Activation", [*spec.Activation.__members__, "NOVEL"]).NOVEL
+NOVEL_MODEL = spec_of((ATTENTION, replace(MLP, activation=NOVEL)))
+BUILDS = {
+    "decode": lambda: compile_kernel(DECODE_ENTRY, decode_header(plan_unchecked(NOVEL_MODEL, Machine(2)))),
+    "prefill": lambda: compile_prefill(build_graph(NOVEL_MODEL)),
+    "gemm": gemm_variant.Variant(128, 1, activation=NOVEL).compile,
+    "moe": moe_variant.Variant(None, NOVEL).compile,
+}
+
+
+@pytest.mark.parametrize("kernel", BUILDS)
+def test_an_activation_without_a_case(kernel):
+    with pytest.raises(KernelError, match=r"static assertion failed.*lack this activation"):
+        BUILDS[kernel]()
+
+
+@pytest.mark.parametrize("epilogue", [Epilogue.START, len(Epilogue)], ids=["of another op", "new"])
+def test_an_epilogue_without_a_case(epilogue):
+    header = decode_header(plan_unchecked(spec_of((ATTENTION, MLP)), Machine(2)))
+    header, count = re.subn(r"GEMV_EPILOGUES = ", rf"\g<0>{1 << epilogue} | ", header)
+    assert count == 1
+    with pytest.raises(KernelError, match=r"static assertion failed.*a value that has no case"):
+        compile_kernel(DECODE_ENTRY, header)

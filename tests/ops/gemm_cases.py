@@ -1,0 +1,63 @@
+"""Shapes for the GEMM that end inside a patch, a step, a slab or a cluster."""
+
+from typing import NamedTuple
+
+import torch
+from awkward_weights import with_escapes
+
+from legato.model.spec import Activation
+from legato.ops.gemm_variant import VARIANTS
+from legato.plan.formats import Format
+from legato.plan.layout import Matrix
+from legato.weights.packed import Packed, pack
+
+
+class Case(NamedTuple):
+    tokens: int
+    rows: int
+    columns: int
+    bias: bool = False
+    activation: Activation | None = None
+
+    @property
+    def variants(self):
+        return [variant for variant in VARIANTS if variant.can_gate or not self.activation]
+
+    def arguments(self):
+        """The inputs, the row-major matrix and the bias. Drawn on the CPU, for compute-sanitizer."""
+        generator = torch.Generator().manual_seed(0)
+
+        def draw(*shape, scale=1):
+            return (torch.randn(shape, generator=generator) * scale).bfloat16().cuda()
+
+        matrix = draw(self.rows, self.columns, scale=self.columns**-0.5)
+        return draw(self.tokens, self.columns), matrix, draw(self.rows) if self.bias else None
+
+
+CASES = [
+    Case(1, 8, 32, bias=True),
+    Case(100, 72, 96),
+    Case(128, 16, 1056, activation=Activation.SILU),
+    Case(640, 1040, 32, bias=True, activation=Activation.SILU),
+    Case(2500, 2056, 608, bias=True),  # several patches for each block, and a short last band
+    Case(2500, 2064, 160, activation=Activation.SILU),
+]
+
+
+def awkward_tiles(form):
+    """On the GPU, a matrix whose rows end with a short tile."""
+    generator, matrix = torch.Generator().manual_seed(0), Matrix(("w",), False, 1608, 1120, index=0)
+    rows = torch.randn(matrix.rows, matrix.columns, generator=generator)
+    if form is Format.LOSSLESS:
+        packed = pack(with_escapes(rows.bfloat16()), matrix, form)
+        assert packed.escapes
+        assert packed.extended_tiles
+    else:
+        packed = Packed(matrix, form, rows.device)
+        codes, scales = packed.read_fp8(keep=False)
+        powers = torch.randint(-8, 8, scales.shape, generator=generator)
+        if form is Format.FP8_BLOCKS:  # a tile holds one scale for its even rows and one for its odd
+            powers = powers[:, :, :2].repeat(1, 1, 4, 1)
+        packed.write_fp8(rows.to(torch.float8_e4m3fn).view(torch.uint8).view(codes.shape), 2.0**powers)
+    packed.data = packed.data.cuda()
+    return packed
