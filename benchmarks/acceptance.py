@@ -18,6 +18,7 @@ import torch
 
 from legato import LLM, SamplingParams
 from legato.backends.protocol import Backend, Draw, Lookup, Pick, Run
+from legato.backends.sampling.lookup import find_drafts
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.engine.decoder import Decoder
 from legato.engine.job import Job
@@ -26,14 +27,13 @@ from legato.engine.pacing import Pacing
 from legato.engine.pages import PagePool, pages_for
 from legato.engine.request import Request
 from legato.engine.scheduler import Scheduler
-from legato.engine.speculation.config import SpeculativeConfig
-from legato.engine.speculation.costs import Costs
-from legato.engine.speculation.draft_model import DraftModelDecoder
-from legato.engine.speculation.drafter import Drafter
-from legato.engine.speculation.forecast import Forecast
-from legato.engine.speculation.ngram import NgramDecoder
+from legato.engine.spec_decode.config import SpeculativeConfig
+from legato.engine.spec_decode.costs import Costs
+from legato.engine.spec_decode.draft_model import DraftModelDecoder
+from legato.engine.spec_decode.drafter import Drafter
+from legato.engine.spec_decode.length_policy import Forecast
+from legato.engine.spec_decode.ngram import NgramDecoder
 from legato.model.build import build_graph
-from legato.ops.lookup import find_drafts
 from legato.plan.abi import MAX_ROWS
 from legato.plan.layout import WeightLayout
 

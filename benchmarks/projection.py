@@ -14,12 +14,12 @@ from pathlib import Path
 import torch
 
 from legato.backends.kernel_options import KernelOptions
+from legato.backends.loader import BackendChoice, choose_backend, open_rank
 from legato.backends.protocol import Backend, Draw, Member, Row
-from legato.backends.ranks.group import Group, SharedWords
-from legato.backends.select import BackendChoice, choose_backend, open_rank
 from legato.bench.hardware import hardware
 from legato.bench.workload import SHORT_PROMPT
 from legato.checkpoint.checkpoint import open_checkpoint
+from legato.distributed.group import Group, SharedWords
 from legato.engine.pages import pages_for
 from legato.model.spec import Split
 

@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.engine.memory import Footprint
-from legato.engine.speculation.costs import Costs
+from legato.engine.spec_decode.costs import Costs
 from legato.model.build import build_graph
 from legato.plan.layout import WeightLayout
 
@@ -22,4 +22,4 @@ def costs_of(shape):
 def priced_as_real():
     """For the loading of one model, and of its draft."""
     prices = [costs_of("Qwen3-8B"), costs_of("Qwen3-0.6B")]
-    return patch("legato.engine.speculation.loading.Costs", side_effect=prices)
+    return patch("legato.engine.spec_decode.loading.Costs", side_effect=prices)

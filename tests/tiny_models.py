@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 
 from legato.checkpoint.checkpoint import open_checkpoint
+from legato.checkpoint.transformers_model import transformers_model
 from legato.oracle.routing import routers
-from legato.oracle.transformers_model import transformers_model
 
 
 def _config(model_type, *, hidden, mlp, heads, kv_heads, vocab, layers=2, tied=False, **rest):

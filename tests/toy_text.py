@@ -11,8 +11,8 @@ from tokenizers.trainers import BpeTrainer
 from transformers import PreTrainedTokenizerFast
 
 from legato.backends.protocol import Backend, Lookup, Pick, Run
-from legato.backends.ranks.group import Group
-from legato.ops.lookup import find_drafts
+from legato.backends.sampling.lookup import find_drafts
+from legato.distributed.group import Group
 from legato.plan.abi import PAGE_POSITIONS
 
 SPECIAL = ["<unk>", "<s>", "</s>", "<end>"]

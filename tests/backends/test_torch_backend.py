@@ -9,10 +9,10 @@ from tiny_models import EXPERT, TINY, save_model
 from transformers import AutoTokenizer
 
 from legato.backends.protocol import Draw, Lookup, Member, Row, Run, none_allowed
+from legato.backends.sampling.sampler import pick, sample
 from legato.backends.torch_backend import TorchBackend
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.errors import KernelError
-from legato.ops.sampling import pick, sample
 
 PAGES = (7, 2, 11, 0, 5, 9, 3, 10, 1)  # scattered over a pool of 12
 START = Row(0, PAGES)

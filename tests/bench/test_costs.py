@@ -4,7 +4,7 @@ import pytest
 import torch
 from tiny_models import TINY, write_config
 
-from legato.backends.kernel_backend import KernelBackend
+from legato.backends.megakernel.backend import KernelBackend
 from legato.bench.costs import held_weights
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.plan.layout import WeightLayout

@@ -4,7 +4,7 @@ from tiny_models import DENSE
 
 from legato.bench.graph import StaticDecoder, compiled_layer, layer
 from legato.checkpoint.checkpoint import open_checkpoint
-from legato.oracle.transformers_model import transformers_model
+from legato.checkpoint.transformers_model import transformers_model
 
 CPU = torch.device("cpu")
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from legato import LLM
-from legato.backends.kernel_backend import KernelBackend
 from legato.backends.kernel_options import KernelOptions
+from legato.backends.megakernel.backend import KernelBackend
 from legato.bench.batch import steady_part
 from legato.bench.routes import _step_routes, experts_used
 from legato.bench.runners import legato_batch_runner

@@ -13,7 +13,7 @@ from legato.bench.report import Runs
 from legato.bench.speculation import lookup_shares
 from legato.bench.workload import Prompts
 from legato.cli.main import app
-from legato.engine.speculation import costs
+from legato.engine.spec_decode import costs
 
 
 def speculation(folder, device, *arguments):

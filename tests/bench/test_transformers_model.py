@@ -4,7 +4,7 @@ from tiny_models import TINY
 from transformers import AutoModelForCausalLM
 
 from legato.checkpoint.checkpoint import open_checkpoint
-from legato.oracle.transformers_model import transformers_model
+from legato.checkpoint.transformers_model import transformers_model
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])

@@ -15,10 +15,10 @@ from transformers import AutoModelForCausalLM
 from legato import LLM
 from legato.checkpoint import slicing
 from legato.checkpoint.checkpoint import open_checkpoint
+from legato.checkpoint.transformers_model import transformers_model
 from legato.errors import CheckpointError
 from legato.model.spec import Split
 from legato.oracle.reference_weights import ReferenceWeights
-from legato.oracle.transformers_model import transformers_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT's, of tied weights and the like
 

@@ -7,8 +7,8 @@ from tiny_models import EXPERT, TINY, save_model, write_config
 from transformers import AutoModelForCausalLM
 
 from legato.checkpoint.checkpoint import open_checkpoint
+from legato.checkpoint.transformers_model import transformers_model
 from legato.oracle.routing import recorded_routing
-from legato.oracle.transformers_model import transformers_model
 from legato.plan.formats import Format
 from legato.plan.layout import WeightLayout
 from legato.weights.packed import pack

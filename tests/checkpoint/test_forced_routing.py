@@ -6,8 +6,8 @@ from reference import reference_logits, reference_router_logits, reference_route
 from tiny_models import EXPERT, TINY, write_config
 
 from legato.checkpoint.checkpoint import open_checkpoint
+from legato.checkpoint.transformers_model import transformers_model
 from legato.oracle.routing import forced_routing, recorded_routing
-from legato.oracle.transformers_model import transformers_model
 
 TOKENS = list(range(3, 99))
 

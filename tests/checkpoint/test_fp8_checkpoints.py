@@ -16,8 +16,8 @@ from legato import LLM
 from legato.checkpoint import slicing
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.checkpoint.fp8 import Scaling, quantize
+from legato.checkpoint.transformers_model import transformers_model
 from legato.errors import CheckpointError, InputError
-from legato.oracle.transformers_model import transformers_model
 
 CPU = torch.device("cpu")
 QUERY = "model.layers.0.self_attn.q_proj.weight"

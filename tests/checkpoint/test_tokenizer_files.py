@@ -15,7 +15,7 @@ from legato import CheckpointError
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.checkpoint.source import Source
 from legato.checkpoint.tokenizer_files import fetch_tokenizer
-from legato.engine.tokenizer import open_tokenizer
+from legato.engine.prompts.tokenizer import open_tokenizer
 
 TOOL_USE = "additional_chat_templates/tool_use.jinja"
 TEKKEN_SPECIAL = ["<unk>", "<s>", "</s>", "[INST]", "[/INST]", "<pad>"]

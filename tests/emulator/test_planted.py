@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from legato.backends.emulator.backend import EmulatorBackend
-from legato.backends.emulator.build import find_compiler, is_clang
 from legato.backends.kernel_options import KernelOptions
 from legato.backends.protocol import Draw, Row
 from legato.checkpoint.checkpoint import open_checkpoint
+from legato.emulator.build import find_compiler, is_clang
 from legato.errors import KernelError
 
 PLANTED = Path(__file__).parent / "planted"

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from legato.backends.kernel_options import KernelOptions
+from legato.backends.loader import open_backend
+from legato.backends.placement import place_ranks
 from legato.backends.protocol import Row
-from legato.backends.ranks.placement import place_ranks
-from legato.backends.select import open_backend
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.errors import KernelError
 from legato.model.spec import Split
@@ -27,7 +27,10 @@ REPORTS = {
     "poll_at_gpu_scope": ("wrong scope", "reads word 2 .* from rank 0 in the inbox of rank 1 with no peek"),
     "post_to_another_senders_section": ("foreign memory", "from rank 0 in the inbox of rank 0, which is an"),
     "poll_across_a_link": ("foreign memory", f"reads {SENT}"),
-    "post_to_another_ranks_mail": ("foreign memory", "writes word 0 of mailbox residual 0 of rank 0, but may"),
+    "post_to_another_ranks_mail": (
+        "foreign memory",
+        "writes word 0 of mailbox residual 0 of rank 0, but may",
+    ),
     "read_of_another_ranks_kv": ("foreign memory", r"reads byte 0 of the \d+ in kv of rank 0"),
     "wait_for_a_silent_rank": ("deadlock", "from rank 0 in the inbox of rank 1 to carry tag 1, and sees 0"),
 }

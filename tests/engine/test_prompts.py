@@ -14,8 +14,8 @@ from toy_text import TEMPLATE, write_model
 from transformers import AutoTokenizer, TokenizersBackend
 
 from legato import LLM, InputError, SamplingParams
-from legato.engine.messages import MAX_NESTING, MAX_TOOLS, MAX_TURNS, MAX_VALUES
-from legato.engine.tokenizer import Tokenizer
+from legato.engine.prompts.messages import MAX_NESTING, MAX_TOOLS, MAX_TURNS, MAX_VALUES
+from legato.engine.prompts.tokenizer import Tokenizer
 
 SPECIAL = ["<|im_start|>", "<|im_end|>", "<|eot_id|>", "<|start_header_id|>", "[INST]", "[/INST]"]
 NOT_MARKED_SPECIAL = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>"]

@@ -14,9 +14,9 @@ from legato import ErrorEvent, FinishEvent, PromptEvent, SamplingParams
 from legato.backends.protocol import Row, not_finite
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.engine.pacing import Pacing
-from legato.engine.speculation.draft_model import DraftModelDecoder
-from legato.engine.speculation.drafter import Drafter
-from legato.engine.speculation.forecast import Forecast
+from legato.engine.spec_decode.draft_model import DraftModelDecoder
+from legato.engine.spec_decode.drafter import Drafter
+from legato.engine.spec_decode.length_policy import Forecast
 
 
 @pytest.fixture(scope="module")

@@ -10,8 +10,8 @@ import pytest
 from toy_text import write_model
 
 from legato import InputError, SamplingParams, SchemaMissError, StructuredOutputsParams
-from legato.engine import grammar, sandbox, schema
-from legato.engine.schema import Schema
+from legato.engine.structured import grammar, sandbox, schema
+from legato.engine.structured.schema import Schema
 
 COMPILE_EACH = """
 import json, resource, sys
@@ -19,8 +19,8 @@ resource.setrlimit(resource.RLIMIT_DATA, (2**32, 2**32))
 resource.setrlimit(resource.RLIMIT_CPU, (100, 100))
 from transformers import AutoTokenizer
 from legato import InputError, StructuredOutputsParams
-from legato.engine.grammar import GrammarCompiler
-from legato.engine.tokenizer import Tokenizer
+from legato.engine.structured.grammar import GrammarCompiler
+from legato.engine.prompts.tokenizer import Tokenizer
 
 tokenizer = Tokenizer(AutoTokenizer.from_pretrained(sys.argv[1]))
 compiler = GrammarCompiler(tokenizer, tokenizer.id_limit, tokenizer.end_tokens)

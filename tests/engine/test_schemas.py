@@ -18,9 +18,9 @@ from toy_text import EOS, write_model
 from transformers import AutoTokenizer
 
 from legato import InputError, SchemaMissError, StructuredOutputsParams
-from legato.engine.grammar import GrammarCompiler
-from legato.engine.schema import Schema
-from legato.engine.tokenizer import Tokenizer
+from legato.engine.prompts.tokenizer import Tokenizer
+from legato.engine.structured.grammar import GrammarCompiler
+from legato.engine.structured.schema import Schema
 
 
 class Writer:

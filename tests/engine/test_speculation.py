@@ -10,10 +10,10 @@ from toy_text import ScriptedBackend, scripted_token
 
 from legato import ErrorEvent, FinishEvent, KernelError, StructuredOutputsParams, TokenEvent
 from legato.backends.protocol import Lookup, not_finite
-from legato.engine.speculation.draft_model import DraftModelDecoder
-from legato.engine.speculation.drafter import Drafter
-from legato.engine.speculation.forecast import Forecast
-from legato.engine.speculation.ngram import NgramDecoder
+from legato.engine.spec_decode.draft_model import DraftModelDecoder
+from legato.engine.spec_decode.drafter import Drafter
+from legato.engine.spec_decode.length_policy import Forecast
+from legato.engine.spec_decode.ngram import NgramDecoder
 
 PHRASE = list(range(300, 320))
 

@@ -8,11 +8,11 @@ from tiny_models import TINY, write_config
 from toy_text import ScriptedBackend, write_model
 
 from legato import LLM, CheckpointError, DeviceError, InputError, SamplingParams
+from legato.backends.loader import BackendChoice, choose_quantization
 from legato.backends.protocol import Lookup
-from legato.backends.select import BackendChoice, choose_quantization
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.engine import memory
-from legato.engine.speculation.config import read_config
+from legato.engine.spec_decode.config import read_config
 from legato.model.cost import position_bytes
 from legato.plan.abi import PAGE_POSITIONS
 

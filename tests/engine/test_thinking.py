@@ -23,11 +23,11 @@ from legato import (
 )
 from legato.backends.protocol import Lookup
 from legato.engine.decoder import Decoder
-from legato.engine.grammar import Grammar
-from legato.engine.speculation.draft_model import DraftModelDecoder
-from legato.engine.speculation.drafter import Drafter
-from legato.engine.speculation.forecast import Forecast
-from legato.engine.speculation.ngram import NgramDecoder
+from legato.engine.spec_decode.draft_model import DraftModelDecoder
+from legato.engine.spec_decode.drafter import Drafter
+from legato.engine.spec_decode.length_policy import Forecast
+from legato.engine.spec_decode.ngram import NgramDecoder
+from legato.engine.structured.grammar import Grammar
 from legato.engine.thinking import Thinking
 from legato.errors import SchemaMissError
 

@@ -12,7 +12,7 @@ import torch
 from tiny_models import TINY, write_config
 
 from legato.backends.kernel_options import KernelOptions
-from legato.backends.select import choose_backend, choose_quantization, open_backend
+from legato.backends.loader import choose_backend, choose_quantization, open_backend
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.engine.pages import pages_for
 from legato.oracle.report import Status

@@ -3,8 +3,8 @@
 import sys
 
 from legato.backends.kernel_options import KernelOptions
+from legato.backends.loader import choose_backend, open_backend
 from legato.backends.protocol import Draw, Member, Row
-from legato.backends.select import choose_backend, open_backend
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.plan.abi import PAGE_POSITIONS
 

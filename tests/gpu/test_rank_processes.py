@@ -14,11 +14,11 @@ from ranks.processes_rig import crews_of_threads, followers_of
 from reference import assert_within_tolerance
 
 from legato.backends.kernel_options import KernelOptions
+from legato.backends.loader import open_backend
+from legato.backends.placement import place_ranks
 from legato.backends.protocol import Draw, Member, Row
-from legato.backends.ranks.placement import place_ranks
-from legato.backends.ranks.processes import Opening, ProcessRanks
-from legato.backends.select import open_backend
 from legato.checkpoint.checkpoint import open_checkpoint
+from legato.distributed.processes import Opening, ProcessRanks
 from legato.errors import DeviceError
 from legato.model.spec import Split
 from legato.oracle.report import Status

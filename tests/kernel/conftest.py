@@ -10,7 +10,7 @@ from kernel.rig import BATCH_SIZES, MAX_POSITIONS, OTHER_SMS, POOL_PAGES, SAMPLE
 from tiny_models import TINY, write_config
 
 from legato.backends.kernel_options import KernelOptions
-from legato.backends.select import BackendChoice, open_backend
+from legato.backends.loader import BackendChoice, open_backend
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.executor.kernels import PREFILL_ENTRY, prefill_header
 from legato.jit.compiler import compile_kernel

@@ -12,13 +12,13 @@ from reference import assert_within_tolerance
 
 import legato
 from legato.backends.kernel_options import KernelOptions
+from legato.backends.loader import BackendChoice, open_backend
 from legato.backends.protocol import Draw, Lookup, Member, Row
-from legato.backends.ranks.group import mirrored
-from legato.backends.select import BackendChoice, open_backend
+from legato.backends.sampling.sampler import pick
 from legato.checkpoint.checkpoint import open_checkpoint
+from legato.distributed.group import mirrored
 from legato.errors import DeviceError, KernelError
 from legato.model.spec import Split
-from legato.ops.sampling import pick
 
 # Every bias; and a norm over all ranks' heads, with fewer KV heads than ranks and often no expert on one.
 SPLITS = {"llama-biases": Split(2), "olmoe": Split(4, by_experts=True)}
@@ -100,10 +100,10 @@ def test_all_leave_when_rank_0_is_asked_to(ranks, monkeypatch):
 
 def test_a_vote_that_one_rank_left_unfinished_gives_no_token(device, tiny_model, tmp_path):
     kernels = Path(shutil.copytree(Path(legato.__file__).parent / "kernels", tmp_path / "kernels"))
-    source, heard = (kernels / "decode/sampling/council.cuh").read_text(), "    Round heard;\n"
+    source, heard = (kernels / "decode/sampling/grid_reduce.cuh").read_text(), "    Round heard;\n"
     assert source.count(heard) == 1
     expires = "if (me.args.rank == 1) me.watchdog.give_up();"
-    (kernels / "decode/sampling/council.cuh").write_text(source.replace(heard, expires + heard))
+    (kernels / "decode/sampling/grid_reduce.cuh").write_text(source.replace(heard, expires + heard))
     options = KernelOptions(num_sms=2, kernels=kernels)
     backend = open_backend(
         choice_of(device, Split(2)), open_checkpoint(tiny_model("llama-biases")), 8, 128, options

@@ -1,4 +1,4 @@
-"""The kernel picks what ops/sampling.py picks from the same logits. The cases share batches."""
+"""The kernel picks what backends/sampling/sampler.py picks from the same logits. The cases share batches."""
 
 import math
 from dataclasses import replace
@@ -10,7 +10,7 @@ import torch
 from kernel.rig import SAMPLER, VOCAB
 
 from legato.backends.protocol import Draw, Member, Row, none_allowed, not_finite
-from legato.ops.sampling import pick
+from legato.backends.sampling.sampler import pick
 from legato.plan.abi import MAX_ROWS
 
 STEPS = 5

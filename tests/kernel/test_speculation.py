@@ -10,7 +10,7 @@ from kernel.rig import POOL_PAGES, VOCAB, some_tokens
 from tiny_models import TINY
 
 from legato.backends.protocol import Draw, Lookup, Member, Row
-from legato.ops.lookup import find_drafts
+from legato.backends.sampling.lookup import find_drafts
 
 PAGES = list(reversed(range(POOL_PAGES)))
 # Between them: a window, bundles of one octet of queries and of two, experts, and a norm over all heads.

@@ -5,7 +5,7 @@ from unittest.mock import Mock
 import pytest
 from mixed_layers import ATTENTION, EXPERTS, MLP, spec_of
 
-from legato.backends.kernel_backend import KernelBackend
+from legato.backends.megakernel.backend import KernelBackend
 from legato.bench.traffic import element_bytes, step_kv_bytes
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.model.build import build_graph

@@ -7,8 +7,8 @@ import torch
 
 from legato.backends import torch_backend
 from legato.backends.kernel_options import KernelOptions
+from legato.backends.loader import choose_backend
 from legato.backends.protocol import Lookup, Run
-from legato.backends.select import choose_backend
 from legato.backends.torch_backend import TorchBackend
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.oracle.coverage import Drafts, choose_coverage

@@ -9,13 +9,13 @@ from torch_faults import damage_output
 from typer.testing import CliRunner
 
 from legato.backends.kernel_options import KernelOptions
-from legato.backends.ranks.group import mirrored
-from legato.backends.select import choose_backend
+from legato.backends.loader import choose_backend
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.cli.main import app
+from legato.distributed.group import mirrored
 from legato.jit.header import decode_header
 from legato.model.spec import Split
-from legato.oracle import head_start
+from legato.oracle import precompile as head_start
 from legato.oracle.coverage import stress_variants
 from legato.oracle.report import Status
 from legato.oracle.subject import Subject

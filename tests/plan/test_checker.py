@@ -13,8 +13,8 @@ from plan.shapes import BUILDS, benchmark_shape, programs, shape, shares, shares
 
 from legato.errors import KernelError
 from legato.plan.abi import MAX_TAG, NONE, PLACE_BITS, SPAN_POSITIONS, Task
+from legato.plan.check.cases import Regimes
 from legato.plan.check.checker import check
-from legato.plan.check.regimes import Regimes
 from legato.plan.ops import attention, sample
 from legato.plan.planner import plan, plan_unchecked
 from legato.plan.program import Machine, Program

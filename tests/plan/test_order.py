@@ -6,11 +6,11 @@ import pytest
 
 from legato.errors import KernelError
 from legato.plan.abi import Task
+from legato.plan.check.cases import Regimes
 from legato.plan.check.deadlock import schedule
 from legato.plan.check.effects import ACTIVATIONS, TERMS, Access, Action, Place, Span
 from legato.plan.check.mail import match_mail
 from legato.plan.check.order import OrderProof
-from legato.plan.check.regimes import Regimes
 from legato.plan.check.table import Placed
 
 REGIMES = Regimes([0], splits=2, width=2)

@@ -2,7 +2,7 @@
 
 from itertools import pairwise
 
-from legato.engine.schema import Schema
+from legato.engine.structured.schema import Schema
 from legato.engine.thinking import Thinking
 from legato.server.parsing.parameters import Parameters
 from legato.server.parsing.parser import Parsed, ReplyParser

@@ -13,7 +13,7 @@ from toy_text import EOS, TEMPLATE, write_model
 from transformers import AutoTokenizer
 
 from legato.backends.protocol import Pick
-from legato.backends.ranks.group import Group
+from legato.distributed.group import Group
 from legato.engine.async_llm import AsyncLLM
 
 

@@ -6,8 +6,8 @@ from rank_traces import assert_sums_wait_for_every_rank
 from tiny_models import TINY, write_config
 
 from legato.backends.kernel_options import KernelOptions
+from legato.backends.loader import choose_backend, open_backend
 from legato.backends.protocol import Row
-from legato.backends.select import choose_backend, open_backend
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.oracle.trace.record import record
 from legato.oracle.trace.run import trace_model

@@ -117,7 +117,9 @@ def test_every_trained_weight_round_trips(request, model):
         assert same_bits(own.read_bf16(), original.read_bf16()), own.matrix.parts[0]
     in_bf16 = [name for name, own in weights.packed.items() if own.format is Format.BF16]
     assert in_bf16 == {"smollm2": [], "granite": ["layers.0.expert_down"]}[model]
-    lossless_weights = sum(own.matrix.elements for own in weights.packed.values() if own.format is Format.LOSSLESS)
+    lossless_weights = sum(
+        own.matrix.elements for own in weights.packed.values() if own.format is Format.LOSSLESS
+    )
     rate = sum(own.escapes for own in weights.packed.values()) / lossless_weights
     print(f"{model}: {rate:.3e} escapes a weight, {weights.nbytes / layout.nbytes:.4f} of the bytes")
     assert 0.8e-4 < rate < 1.1e-4

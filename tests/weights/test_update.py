@@ -6,8 +6,8 @@ from tiny_models import EXPERT_LAYOUTS, in_layout
 
 from legato.checkpoint import slicing
 from legato.checkpoint.checkpoint import open_checkpoint
+from legato.checkpoint.transformers_model import transformers_model
 from legato.errors import InputError
-from legato.oracle.transformers_model import transformers_model
 from legato.plan.layout import WeightLayout
 from legato.weights.plain import PlainWeights
 from legato.weights.tiled import TiledWeights

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import torch
 
-from legato.backends.kernel_backend import KernelBackend
 from legato.backends.kernel_options import KernelOptions
-from legato.backends.kernel_variant import Launcher, RankLaunch
-from legato.backends.ranks.group import Group
+from legato.backends.megakernel.backend import KernelBackend
+from legato.backends.megakernel.variant import Launcher, RankLaunch
 from legato.checkpoint.checkpoint import Checkpoint
+from legato.distributed.group import Group
 from legato.errors import DeviceError
 from legato.executor.cuda import CudaExecutor
 from legato.jit.compiler import compile_kernel

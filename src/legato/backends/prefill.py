@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from legato.backends.protocol import Pick, Row
+from legato.backends.sampling.logprobs import score_tokens
 from legato.executor.layer import Chunk
 from legato.executor.torch import Executor
 from legato.ops.kv_cache import covering_pages
-from legato.ops.logprobs import score_tokens
 
 SCORED_LOGITS = 1 << 24  # the most that exist at a time
 

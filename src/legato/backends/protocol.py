@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from legato.backends.ranks.group import Group
+from legato.distributed.group import Group
 from legato.errors import KernelError
 from legato.model.graph import Graph
 

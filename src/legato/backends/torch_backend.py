@@ -10,15 +10,15 @@ from torch import Tensor
 
 from legato.backends.prefill import prefill, prefill_scored
 from legato.backends.protocol import Backend, Drafting, Lookup, Member, Pick, Row, Run
-from legato.backends.ranks.group import Group, mirrored
+from legato.backends.sampling.lookup import find_drafts
+from legato.backends.sampling.sampler import pick
 from legato.checkpoint.checkpoint import Checkpoint
+from legato.distributed.group import Group, mirrored
 from legato.executor.kv_cache import PlainKvCache
 from legato.executor.layer import Chunk
 from legato.executor.rope import rope_table
 from legato.executor.torch import Executor
 from legato.ops.kv_cache import page_slots
-from legato.ops.lookup import find_drafts
-from legato.ops.sampling import pick
 from legato.plan.abi import MAX_ROWS
 from legato.plan.layout import WeightLayout
 from legato.weights.plain import PlainWeights

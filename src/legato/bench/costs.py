@@ -6,7 +6,7 @@ import math
 import torch
 
 from legato.backends.cuda import CudaBackend
-from legato.backends.kernel_backend import KernelBackend
+from legato.backends.megakernel.backend import KernelBackend
 from legato.backends.protocol import Backend
 from legato.bench.report import HeldWeights, KernelCosts
 from legato.jit.compiler import compile_kernel

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from rich.console import Console
 
-from legato.backends.select import choose_backend
+from legato.backends.loader import choose_backend
 from legato.bench.attention import AttentionTiming, attention_table, time_attention
 from legato.bench.hardware import hardware, versions
 from legato.bench.moe import MoeTiming, moe_table, time_moe

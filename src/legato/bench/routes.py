@@ -9,7 +9,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from legato.backends.kernel_backend import KernelBackend
+from legato.backends.megakernel.backend import KernelBackend
 from legato.backends.protocol import Backend, Draw, Member, Row
 from legato.backends.torch_backend import TorchBackend
 from legato.bench.batch import SteadyRun, Stream

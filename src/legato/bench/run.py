@@ -6,8 +6,8 @@ from functools import partial
 
 import torch
 
-from legato.backends.ranks.placement import place_ranks
-from legato.backends.select import BackendChoice, check_quantization, choose_backend, choose_quantization
+from legato.backends.loader import BackendChoice, check_quantization, choose_backend, choose_quantization
+from legato.backends.placement import place_ranks
 from legato.bench import passes, serving, speculation
 from legato.bench.costs import release_memory
 from legato.bench.hardware import hardware, versions

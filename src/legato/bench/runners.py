@@ -12,11 +12,11 @@ from legato.bench.batch import BatchRunner, Stream
 from legato.bench.graph import StaticDecoder, compiled_layer
 from legato.bench.timing import Runner, Timing
 from legato.checkpoint.checkpoint import Checkpoint
+from legato.checkpoint.transformers_model import transformers_model
 from legato.engine.events import TokenEvent
 from legato.engine.llm import LLM
 from legato.engine.params import SamplingParams
 from legato.errors import LegatoError
-from legato.oracle.transformers_model import transformers_model
 
 
 def greedy(new_tokens: int) -> SamplingParams:

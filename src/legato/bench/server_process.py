@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import IO, cast
 
-from legato.backends.ranks.environment import outside_torchrun
 from legato.bench.client import API_KEY_VARIABLE, Client
+from legato.distributed.environment import outside_torchrun
 from legato.errors import LegatoError
 
 # `python -m legato`, with a stop between its slow imports and its first use of the device.

@@ -7,6 +7,7 @@ from functools import partial
 
 from legato.backends.kernel_options import KernelOptions
 from legato.backends.protocol import Lookup
+from legato.backends.sampling.lookup import find_drafts
 from legato.bench.passes import ALPHABET, even_draw, time_passes
 from legato.bench.progress import progress
 from legato.bench.report import DraftedReply, Report, Runs, Speculation
@@ -18,10 +19,9 @@ from legato.engine.events import FinishEvent, TokenEvent
 from legato.engine.llm import LLM
 from legato.engine.memory import Footprint
 from legato.engine.outputs import Acceptance
-from legato.engine.speculation.config import read_config
-from legato.engine.speculation.loading import open_decoder
+from legato.engine.spec_decode.config import read_config
+from legato.engine.spec_decode.loading import open_decoder
 from legato.errors import LegatoError
-from legato.ops.lookup import find_drafts
 
 _REJECTED_ALPHABET = 256  # so a draft is right once in so many
 REPLY_PROMPT = _REJECTED_ALPHABET + 1  # whole pages and the first input: once cached, it needs no prefill

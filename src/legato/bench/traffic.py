@@ -2,7 +2,7 @@
 
 import statistics
 
-from legato.backends.kernel_backend import KernelBackend
+from legato.backends.megakernel.backend import KernelBackend
 from legato.backends.protocol import Backend
 from legato.model.cost import state_bytes_read
 from legato.model.graph import Graph

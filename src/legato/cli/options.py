@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from legato.backends.ranks.environment import under_torchrun
+from legato.distributed.environment import under_torchrun
 from legato.engine import checks
 from legato.errors import InputError
 
@@ -71,7 +71,7 @@ Seed = Annotated[int | None, Option(help="Makes sampling repeatable.", show_defa
 def follow_under_torchrun(tensor_parallel_size: int) -> None:
     """Call it before any other work. Under torchrun it returns only on rank 0, whom the others then serve."""
     if tensor_parallel_size > 1 and under_torchrun():
-        from legato.backends.ranks.torchrun import lead_or_follow
+        from legato.distributed.torchrun import lead_or_follow
 
         lead_or_follow(tensor_parallel_size)
 

@@ -9,9 +9,9 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from legato.backends.ranks.environment import under_torchrun
 from legato.cli import options
 from legato.cli.streaming import describe, note
+from legato.distributed.environment import under_torchrun
 from legato.errors import InputError
 from legato.server.access import Access
 from legato.server.listener import bind, is_loopback, url_of

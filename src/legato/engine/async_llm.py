@@ -13,8 +13,8 @@ from legato.engine import checks
 from legato.engine.base import BaseLLM
 from legato.engine.events import ErrorEvent, Event, FinishEvent
 from legato.engine.job import Job, Letter
-from legato.engine.messages import Conversation, Tools
 from legato.engine.params import SamplingParams
+from legato.engine.prompts.messages import Conversation, Tools
 from legato.engine.request import Prompt, Request
 
 

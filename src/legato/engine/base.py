@@ -10,12 +10,12 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from legato.backends.kernel_options import KernelOptions
-from legato.backends.ranks.placement import place_ranks
-from legato.backends.select import (
+from legato.backends.loader import (
     check_quantization,
     choose_quantization,
     open_backend,
 )
+from legato.backends.placement import place_ranks
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.engine import checks
 from legato.engine.decoder import Decoder
@@ -23,11 +23,11 @@ from legato.engine.events import Stats
 from legato.engine.memory import Footprint, MemoryLimits, explain_out_of_memory, size_pool
 from legato.engine.pacing import Pacing
 from legato.engine.pages import PagePool
+from legato.engine.prompts.tokenizer import open_tokenizer
 from legato.engine.request import RequestBuilder
 from legato.engine.scheduler import MAX_NUM_SEQS, Scheduler
-from legato.engine.speculation.config import read_config
-from legato.engine.speculation.loading import open_decoder, open_draft
-from legato.engine.tokenizer import open_tokenizer
+from legato.engine.spec_decode.config import read_config
+from legato.engine.spec_decode.loading import open_decoder, open_draft
 from legato.engine.worker import Worker
 
 

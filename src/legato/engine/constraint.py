@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from legato.engine.grammar import Grammar
+from legato.engine.prompts.tokenizer import Tokenizer
 from legato.engine.request import Request
+from legato.engine.structured.grammar import Grammar
 from legato.engine.thinking import BREAK, Block, Phase
-from legato.engine.tokenizer import Tokenizer
 from legato.errors import InputError
 
 _WORD_BITS = 32

@@ -16,9 +16,9 @@ from legato.engine.base import BaseLLM
 from legato.engine.events import ErrorEvent, FinishEvent, PromptEvent, TokenEvent
 from legato.engine.job import Job, Letter
 from legato.engine.memory import explain_out_of_memory
-from legato.engine.messages import Conversation, Tools
 from legato.engine.outputs import CompletionOutput, RequestOutput, TextPiece
 from legato.engine.params import SamplingParams
+from legato.engine.prompts.messages import Conversation, Tools
 from legato.engine.request import Prompt, Request
 from legato.engine.scheduler import Scheduler
 from legato.errors import InputError

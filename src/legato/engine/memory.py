@@ -11,7 +11,7 @@ from typing import Self
 
 import torch
 
-from legato.backends.select import BackendChoice, weight_bytes
+from legato.backends.loader import BackendChoice, weight_bytes
 from legato.checkpoint.checkpoint import Checkpoint
 from legato.engine import checks
 from legato.engine.pages import pages_for

@@ -4,10 +4,10 @@ from array import array
 
 from legato.backends.protocol import Pick
 from legato.engine.outputs import FinishReason, PackedLogprobs, StopReason
+from legato.engine.prompts.tokenizer import Tokenizer
 from legato.engine.request import Request
 from legato.engine.text import Text
 from legato.engine.thinking import Block, Phase
-from legato.engine.tokenizer import Tokenizer
 
 _MAX_UNFINISHED_BYTES = 3  # of one UTF-8 character
 

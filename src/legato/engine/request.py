@@ -12,10 +12,10 @@ from typing import Any
 from legato.backends.protocol import Draw
 from legato.checkpoint.checkpoint import Checkpoint
 from legato.engine import checks
-from legato.engine.grammar import Grammar, GrammarCompiler
 from legato.engine.params import SamplingParams
+from legato.engine.prompts.tokenizer import Tokenizer
+from legato.engine.structured.grammar import Grammar, GrammarCompiler
 from legato.engine.thinking import CLOSER, OPENER, Thinking
-from legato.engine.tokenizer import Tokenizer
 from legato.errors import InputError, TooLongError
 
 _log = logging.getLogger("legato")

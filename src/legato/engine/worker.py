@@ -12,7 +12,7 @@ from typing import TypeVar
 
 import torch
 
-from legato.backends.ranks.updates import update_every_rank
+from legato.backends.updates import update_every_rank
 from legato.checkpoint.values import some
 from legato.engine.decoder import trial_run
 from legato.engine.events import Stats

@@ -8,7 +8,7 @@ from functools import cache, cached_property
 import torch
 from torch import Tensor
 
-from legato.backends.ranks.group import Group
+from legato.distributed.group import Group
 from legato.executor.kernels import LENGTHS, SHORT_LENGTHS, THREADS, compile_prefill
 from legato.executor.kv_cache import KvCache
 from legato.executor.layer import Chunk

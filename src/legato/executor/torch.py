@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import legato.executor.layers  # noqa: F401 (they register themselves)
-from legato.backends.ranks.group import Group
+from legato.distributed.group import Group
 from legato.executor.arithmetic import rms_norm
 from legato.executor.kv_cache import KvStore
 from legato.executor.layer import Chunk, Layer, Ops

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from legato.backends.kernel_backend import KernelBackend
+from legato.backends.megakernel.backend import KernelBackend
 from legato.backends.protocol import Backend
-from legato.backends.ranks.group import mirrored
 from legato.backends.torch_backend import TorchBackend
+from legato.distributed.group import mirrored
 from legato.model.graph import Epilogue, Node
 from legato.oracle.hooks import Activations
 

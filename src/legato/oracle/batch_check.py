@@ -7,12 +7,12 @@ from itertools import cycle
 import torch
 from torch import Tensor
 
-from legato.backends.kernel_backend import KernelBackend
 from legato.backends.kernel_options import KernelOptions
+from legato.backends.megakernel.backend import KernelBackend
 from legato.backends.protocol import Member
-from legato.ops.sampling import pick
+from legato.backends.sampling.sampler import pick
 from legato.oracle.coverage import Coverage
-from legato.oracle.departure import departure_in_bits, failed
+from legato.oracle.first_mismatch import departure_in_bits, failed
 from legato.oracle.report import Departure, Outcome, Status
 from legato.oracle.sampling_check import draws
 from legato.oracle.subject import Subject

@@ -11,19 +11,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from legato.backends.kernel_backend import KernelBackend
 from legato.backends.kernel_options import KernelOptions
-from legato.backends.ranks.group import Group
-from legato.backends.select import BackendChoice
+from legato.backends.loader import BackendChoice
+from legato.backends.megakernel.backend import KernelBackend
 from legato.checkpoint.checkpoint import Checkpoint
+from legato.distributed.group import Group
 from legato.engine.memory import fit_context
 from legato.errors import DeviceError, KernelError
 from legato.jit.compiler import Cubin
 from legato.oracle.batch_check import Batches
 from legato.oracle.coverage import Coverage, Drafts, describe_run, stress_variants
-from legato.oracle.departure import departure_from_reference, departure_in_bits, failed
 from legato.oracle.divergence import measure_divergence
-from legato.oracle.head_start import start_compiling
+from legato.oracle.first_mismatch import departure_from_reference, departure_in_bits, failed
+from legato.oracle.precompile import start_compiling
 from legato.oracle.reference import Answers, Question, Reference
 from legato.oracle.report import Departure, Outcome, Status
 from legato.oracle.routing_check import Routes, check_routing, usable_routes

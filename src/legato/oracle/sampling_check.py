@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from legato.backends.kernel_backend import KernelBackend
+from legato.backends.megakernel.backend import KernelBackend
 from legato.backends.protocol import Draw, Member
-from legato.ops.sampling import pick
+from legato.backends.sampling.sampler import pick
 from legato.oracle.report import Outcome, Status
 from legato.oracle.subject import Subject
 from legato.oracle.tolerance import differing_bits

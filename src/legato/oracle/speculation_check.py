@@ -6,9 +6,9 @@ from typing import cast
 
 from torch import Tensor
 
-from legato.backends.kernel_backend import KernelBackend
+from legato.backends.megakernel.backend import KernelBackend
 from legato.backends.protocol import Drafting, Draw, Lookup, Member, Pick, Row, Run
-from legato.ops.lookup import find_drafts
+from legato.backends.sampling.lookup import find_drafts
 from legato.oracle.coverage import Coverage, Drafts
 from legato.oracle.report import Outcome, Status
 from legato.oracle.sampling_check import draws

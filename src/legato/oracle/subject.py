@@ -9,13 +9,13 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from legato.backends.kernel_backend import KernelBackend
 from legato.backends.kernel_options import KernelOptions
+from legato.backends.loader import BackendChoice, open_backend
+from legato.backends.megakernel.backend import KernelBackend
 from legato.backends.protocol import Row
-from legato.backends.ranks.group import mirrored
-from legato.backends.select import BackendChoice, open_backend
 from legato.backends.torch_backend import TorchBackend
 from legato.checkpoint.checkpoint import Checkpoint
+from legato.distributed.group import mirrored
 from legato.engine.pages import pages_for
 from legato.ops.kv_cache import page_slots
 from legato.oracle.activations import from_mailboxes, from_observer, last_streams

@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 
 from legato.backends.kernel_options import KernelOptions
-from legato.backends.ranks.placement import place_ranks
-from legato.backends.select import check_quantization, choose_quantization
+from legato.backends.loader import check_quantization, choose_quantization
+from legato.backends.placement import place_ranks
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.engine.checks import integer, split
 from legato.engine.memory import explain_out_of_memory, fit_context

@@ -1,1 +1,1 @@
-"""The decode kernel's own source, run and checked on the CPU."""
+"""The backend that runs the decode kernel in the emulator."""

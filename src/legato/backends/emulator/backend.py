@@ -2,12 +2,12 @@
 
 import torch
 
-from legato.backends.emulator.launcher import EmulatorLauncher
-from legato.backends.kernel_backend import KernelBackend
 from legato.backends.kernel_options import KernelOptions
-from legato.backends.kernel_variant import Launcher
-from legato.backends.ranks.group import Group
+from legato.backends.megakernel.backend import KernelBackend
+from legato.backends.megakernel.variant import Launcher
 from legato.checkpoint.checkpoint import Checkpoint
+from legato.distributed.group import Group
+from legato.emulator.launcher import EmulatorLauncher
 from legato.errors import InputError
 from legato.plan.program import Machine, Program
 

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
-from legato.backends.kernel_backend import KernelBackend
+from legato.backends.megakernel.backend import KernelBackend
 from legato.backends.protocol import Backend
-from legato.backends.ranks.group import mirrored
 from legato.bench.ceiling import ceiling_seconds
 from legato.bench.traffic import element_bytes
+from legato.distributed.group import mirrored
 from legato.model.cost import BF16_BYTES, state_bytes_read, weights_read
 from legato.model.graph import Graph
 

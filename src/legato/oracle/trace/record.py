@@ -4,11 +4,11 @@ import statistics
 import time
 from collections.abc import Sequence
 
-from legato.backends.kernel_backend import KernelBackend
+from legato.backends.megakernel.backend import KernelBackend
 from legato.backends.protocol import Backend, Draw, Member, Row
-from legato.backends.ranks.group import mirrored
 from legato.backends.torch_backend import TorchBackend
 from legato.bench.hardware import hardware
+from legato.distributed.group import mirrored
 from legato.engine import checks
 from legato.errors import KernelError
 from legato.oracle.ranks import Ranks

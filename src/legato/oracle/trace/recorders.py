@@ -10,10 +10,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from legato.backends.kernel_backend import KernelBackend
 from legato.backends.kernel_options import KernelOptions
-from legato.backends.ranks.group import mirrored
+from legato.backends.megakernel.backend import KernelBackend
 from legato.backends.torch_backend import TorchBackend
+from legato.distributed.group import mirrored
 from legato.model.graph import Node
 from legato.oracle.trace.clocks import align_ranks
 from legato.oracle.trace.stamps import read_tracks

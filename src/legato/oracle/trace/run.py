@@ -4,9 +4,9 @@ import random
 from contextlib import closing
 
 from legato.backends.kernel_options import KernelOptions
+from legato.backends.loader import check_quantization, choose_quantization, open_backend
+from legato.backends.placement import place_ranks
 from legato.backends.protocol import Row
-from legato.backends.ranks.placement import place_ranks
-from legato.backends.select import check_quantization, choose_quantization, open_backend
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.engine import checks
 from legato.engine.memory import explain_out_of_memory, fit_context

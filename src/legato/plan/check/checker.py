@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from legato.plan.check.capacity import check_capacity
+from legato.plan.check.cases import Regimes
 from legato.plan.check.counters import check_counters
 from legato.plan.check.deadlock import schedule
 from legato.plan.check.effects import Effects
@@ -14,7 +15,6 @@ from legato.plan.check.kv import check_kv_is_visible
 from legato.plan.check.mail import match_mail
 from legato.plan.check.memory import check_mailboxes, check_regions
 from legato.plan.check.order import OrderProof
-from legato.plan.check.regimes import Regimes
 from legato.plan.check.table import decode_queues
 from legato.plan.check.work import check_work
 from legato.plan.program import Program

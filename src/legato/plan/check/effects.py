@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 from legato.plan.abi import MESSAGE_WORDS, NONE, Task
-from legato.plan.check.regimes import Regimes
+from legato.plan.check.cases import Regimes
 from legato.plan.check.table import Placed
 from legato.plan.program import Program
 

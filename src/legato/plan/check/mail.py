@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from legato.plan.check.cases import Regimes
 from legato.plan.check.effects import Access, Action, Place, Span, Spans
-from legato.plan.check.regimes import Regimes
 from legato.plan.check.table import Placed, UnsafeProgramError
 
 

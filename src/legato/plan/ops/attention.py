@@ -7,8 +7,8 @@ from typing import NamedTuple
 from legato.model.spec import AttentionSpec
 from legato.plan.abi import CONSUMER_WARPS, HEAD_DIMS, MAX_SPLITS, SPAN_POSITIONS
 from legato.plan.builder import ProgramBuilder
+from legato.plan.check.cases import Regimes
 from legato.plan.check.effects import ACTIVATIONS, HEADS, SUMS, Access, Action, Effects, Span, Spans, span
-from legato.plan.check.regimes import Regimes
 from legato.plan.check.table import Placed, UnsafeProgramError
 from legato.plan.layout import padded
 from legato.plan.program import Program

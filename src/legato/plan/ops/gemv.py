@@ -7,8 +7,8 @@ from legato.model.graph import Epilogue, Linear, Node
 from legato.model.spec import ExpertsSpec
 from legato.plan.abi import BLOCK_ROWS, CONSUMER_WARPS, GROUP_BLOCKS, SUMS_PADDING, Task
 from legato.plan.builder import ProgramBuilder, Share, turns
+from legato.plan.check.cases import Regimes
 from legato.plan.check.effects import ACTIVATIONS, HEADS, SUMS, Access, Action, Effects, Span, Spans
-from legato.plan.check.regimes import Regimes
 from legato.plan.check.table import Placed
 from legato.plan.layout import WeightLayout, expert_pitch, padded
 from legato.plan.ops.residual import residual_posts, write_residual

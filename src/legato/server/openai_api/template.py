@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from legato.engine.messages import CALL_WRITER
+from legato.engine.prompts.messages import CALL_WRITER
 from legato.server.errors import ApiError
 from legato.server.openai_api.chat_body import ChatBody
 from legato.server.parsing.markup import Markup

@@ -8,7 +8,7 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from legato.engine.schema import Schema
+from legato.engine.structured.schema import Schema
 from legato.server.parsing.lark import Rules, literal
 from legato.server.parsing.tool_formats import ToolFormat
 from legato.server.parsing.xml_grammar import xml_arguments

@@ -2,7 +2,7 @@
 
 import json
 
-from legato.engine.grammar_trial import MAX_CHARACTERS
+from legato.engine.structured.trial import MAX_CHARACTERS
 from legato.errors import InputError
 from legato.server.lanes import check_wanted
 

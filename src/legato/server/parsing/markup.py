@@ -8,8 +8,8 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from legato.engine.messages import Conversation, normalise
-from legato.engine.schema import Schema
+from legato.engine.prompts.messages import Conversation, normalise
+from legato.engine.structured.schema import Schema
 from legato.engine.thinking import Thinking
 from legato.server.parsing.parameters import Parameters
 from legato.server.parsing.parser import ReplyParser

@@ -6,9 +6,9 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 from itertools import chain, repeat
 from typing import Any, NamedTuple
 
-from legato.engine.schema import Schema
-from legato.engine.schema_branches import type_of
-from legato.engine.schema_reader import Node
+from legato.engine.structured.branches import type_of
+from legato.engine.structured.reader import Node
+from legato.engine.structured.schema import Schema
 
 _CHECKS = 256  # on one value, which keeps the event loop free; what they do not reach counts as valid
 _CONSTANTS = 4096  # likewise, in one enum

@@ -7,7 +7,7 @@ from transformers import PreTrainedTokenizerBase
 
 from legato.engine.outputs import FinishReason
 from legato.engine.params import StructuredOutputsParams
-from legato.engine.schema import Schema
+from legato.engine.structured.schema import Schema
 from legato.engine.thinking import Thinking
 from legato.errors import SchemaMissError
 from legato.server.lanes import check_wanted

@@ -2,9 +2,9 @@
 
 import re
 
-from legato.engine.schema import Schema
-from legato.engine.schema_branches import Branch, types_of
-from legato.engine.schema_patterns import for_grammar
+from legato.engine.structured.branches import Branch, types_of
+from legato.engine.structured.patterns import for_grammar
+from legato.engine.structured.schema import Schema
 from legato.server.parsing.lark import Rules, literal
 
 _END = '"</function>"'

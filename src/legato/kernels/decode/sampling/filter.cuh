@@ -4,7 +4,7 @@
 // those. Min-p gives its floor at once, and top-k by a search. Top-p's is never found: the best
 // candidate is tested, and if too much mass lies above it, the best of those above it is next.
 #pragma once
-#include "decode/sampling/council.cuh"
+#include "decode/sampling/grid_reduce.cuh"
 
 // The noise spans less than this, so a token further below the top never wins and has no mass.
 constexpr float OUT_OF_REACH = 27.0f;

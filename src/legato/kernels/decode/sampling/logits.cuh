@@ -1,4 +1,4 @@
-// The end of HEAD: logits are stored, adjusted, and scored for the draw. ops/sampling.py has its twin.
+// The end of HEAD: logits are stored, adjusted, and scored for the draw. backends/sampling/sampler.py has its twin.
 #pragma once
 #include "decode/runtime/consumer.cuh"
 #include "decode/sampling/noise.cuh"

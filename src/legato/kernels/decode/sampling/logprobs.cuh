@@ -1,6 +1,6 @@
 // The log-probabilities of the sampled token, the likeliest ones and any named ones, before any adjustment.
 #pragma once
-#include "decode/sampling/council.cuh"
+#include "decode/sampling/grid_reduce.cuh"
 
 // Calls visit(token, logit as ordered bits) for this lane's tokens, with 0 for those that are never sampled.
 template <class Visit>

@@ -1,4 +1,4 @@
-// The n-gram search behind drafts. ops/lookup.py has its twin. Every worker searches the whole text for
+// The n-gram search behind drafts. backends/sampling/lookup.py has its twin. Every worker searches the whole text for
 // itself, which is quicker than sharing out the search and then the answer.
 #pragma once
 #include "decode/runtime/consumer.cuh"

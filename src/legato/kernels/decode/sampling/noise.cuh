@@ -1,4 +1,4 @@
-// A counter-based generator: SplitMix64, indexed instead of stepped. ops/noise.py has its twin.
+// A counter-based generator: SplitMix64, indexed instead of stepped. backends/sampling/noise.py has its twin.
 #pragma once
 #include "ptx/types.cuh"
 

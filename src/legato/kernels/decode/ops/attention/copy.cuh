@@ -1,6 +1,6 @@
 // The producer's side of ATTEND.
 #pragma once
-#include "decode/ops/attention/bundle.cuh"
+#include "decode/ops/attention/query_tile.cuh"
 #include "decode/runtime/producer.cuh"
 
 // Just so many positions, since other workers are writing the later ones.

@@ -1,6 +1,6 @@
 // The start of ATTEND: one KV head's queries, new keys and new values are normed, turned and staged.
 #pragma once
-#include "decode/ops/attention/bundle.cuh"
+#include "decode/ops/attention/query_tile.cuh"
 #include "decode/runtime/consumer.cuh"
 
 // AttentionWork::heads has a bundle's queries, then the keys of its sequence's rows, then their values.

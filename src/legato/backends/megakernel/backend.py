@@ -1,0 +1,346 @@
+"""The host's side of the decode kernel, alike for a GPU and for the emulator."""
+
+import math
+import time
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from legato.backends.kernel_options import KernelOptions
+from legato.backends.megakernel.rows import KernelRows, host_words
+from legato.backends.megakernel.variant import Launcher, Stall, Variant
+from legato.backends.prefill import prefill, prefill_scored
+from legato.backends.protocol import Backend, Drafting, Draw, Lookup, Member, Pick, Row, Run
+from legato.checkpoint.checkpoint import Checkpoint
+from legato.distributed.group import Group, mirrored
+from legato.errors import CheckpointError, KernelError
+from legato.executor.kv_cache import KvCache
+from legato.executor.rope import rope_table
+from legato.executor.torch import Executor
+from legato.jit.header import decode_header
+from legato.plan import abi
+from legato.plan.formats import Format
+from legato.plan.layout import WeightLayout
+from legato.plan.limits import kernel_refusal, widest
+from legato.plan.planner import plan
+from legato.plan.program import Machine, Program
+from legato.weights.tiled import TiledWeights, format_of
+
+_CYCLES_PER_SECOND = 1.8e9  # near enough for a deadline
+
+_Result = TypeVar("_Result")
+
+
+class KernelBackend(Backend):
+    """Owns the kernel's memory, launches it, and reads its tokens as they appear.
+
+    For the oracle: `variant` made the last launch, and if `options.record_routes` is set, `routes` then
+    holds its experts as [step][layer][row][chosen], with -1 for dense layers. All that is one rank's.
+    """
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        device: torch.device,
+        pool_pages: int,
+        max_positions: int,
+        options: KernelOptions,
+        group: Group | None = None,
+        executor: Callable[..., Executor] = Executor,
+    ) -> None:
+        self.group = group or Group()
+        self.spec = spec = checkpoint.spec
+        self.graph = graph = checkpoint.graph
+        if refusal := kernel_refusal(spec):
+            raise CheckpointError(refusal)
+        self.device = device
+        self._format = format_of(checkpoint)
+        self._compiled(options, 1, speculative=False)  # what cannot run should fail before a long load
+        self.weights = TiledWeights(checkpoint, WeightLayout(graph), device)
+        self._linked = self._places()
+        self._configure(options)
+        self.kv = KvCache(graph, pool_pages, device)
+        self.routes: Tensor | None = None
+        self._rope = torch.stack([rope_table(rope, max_positions, device) for rope in graph.ropes])
+        self.executor = executor(self.weights, self.kv, self._rope.unbind(), self.group)
+        self._rows = KernelRows(spec, self.program.max_steps, device)
+        self._last_logits = torch.empty(abi.MAX_ROWS, spec.vocab_shard, dtype=torch.float32, device=device)
+        self._kept_logits: Tensor | None = None
+        self._stop_flag = host_words(device, 2)
+        self._stop = stop = self._stop_flag.numpy()
+        self.group.watch(lambda _: stop.fill(1))  # its second word ends the waits for other ranks
+
+    def _machine(self, options: KernelOptions) -> Machine:
+        raise NotImplementedError
+
+    def _compile(self, program: Program, header: str, options: KernelOptions) -> Launcher:
+        raise NotImplementedError
+
+    @mirrored
+    def configure(self, options: KernelOptions) -> None:
+        """Plan and compile anew, keeping the weights and the KV."""
+        self._configure(options)
+
+    def _configure(self, options: KernelOptions) -> None:
+        self.variant = self._build(options, 1, speculative=False)
+        self._variants = {(1, False): self.variant}
+        self.program, self.options = self.variant.program, options
+        self.max_rows = widest(self.spec, self.program.machine)
+        self._launch_steps = min(options.max_launch_steps or abi.MAX_TAG, self.program.max_steps)
+        self._launches = 0
+
+    @mirrored
+    def prepare(self, rows: int, speculative: bool = False) -> None:
+        for count in range(1, min(rows, self.max_rows) + 1):
+            self._variant_for(count, speculative=False)
+        for count in range(2, self.max_rows + 1) if speculative else ():
+            self._variant_for(count, speculative=True)
+        self.executor.warm_up()
+
+    @mirrored
+    def update_weights(self, update: Mapping[str, Tensor]) -> None:
+        self.weights.update(update)
+        if (places := self._places()) != self._linked:  # an update that failed may have moved some too
+            self._linked = []
+            self.executor.forget_addresses()
+            for variant in self._variants.values():
+                variant.link(self.weights)
+            self._linked = places
+
+    def _places(self) -> list[tuple[Format, int]]:
+        return [(packed.format, packed.data.data_ptr()) for packed in self.weights.packed.values()]
+
+    @mirrored
+    def prefill(self, row: Row, token_ids: Sequence[int]) -> None:
+        prefill(self.executor, row, token_ids)
+
+    @mirrored
+    def prefill_scored(
+        self, row: Row, token_ids: Sequence[int], next_token_ids: Sequence[int], ranks: int, vocab_limit: int
+    ) -> list[Pick]:
+        return prefill_scored(self.executor, row, token_ids, next_token_ids, ranks, vocab_limit)
+
+    def decode_batch(
+        self,
+        members: Sequence[Member],
+        steps: int,
+        should_stop: Callable[[], bool] | None = None,
+        seconds: float | None = None,
+    ) -> Generator[list[Pick], None, None]:
+        steps = 1 if any(member.mask for member in members) else min(steps, self._launch_steps)
+        if any(member.draw.logprobs is not None for member in members):
+            steps = min(steps, KernelRows.LOGPROB_STEPS)
+        forced = [[member.token_ids[-1] for member in members]]
+        with self._launch(members, forced, steps, seconds):
+            self._rows.post_masks()
+            for step in range(steps):
+                picks = self._await(self._rows.picks, step, should_stop)
+                if picks is None:
+                    return
+                yield picks
+                if any(map(_ends, members, picks)):
+                    return
+
+    def speculate(
+        self,
+        members: Sequence[Member],
+        drafting: Drafting,
+        tokens: int,
+        should_stop: Callable[[], bool] | None = None,
+        seconds: float | None = None,
+    ) -> Generator[list[Run], None, None]:
+        if any(member.mask for member in members):
+            raise ValueError("a member with a mask cannot speculate")
+        lookup = drafting if isinstance(drafting, Lookup) else None
+        drafts = [[abi.NONE] * drafting.drafts] * len(members) if isinstance(drafting, Lookup) else drafting
+        depth = 1 + max(1, *map(len, drafts))
+        inputs = [
+            token
+            for member, own in zip(members, drafts, strict=True)
+            for token in (member.token_ids[-1], *own, *[abi.NONE] * (depth - 1 - len(own)))
+        ]
+        tokens = min(tokens, abi.SPECULATED_TOKENS, self._launch_steps)
+        gained: list[list[int]] = [[] for _ in members]
+        with self._launch(members, [inputs], tokens, seconds, lookup):
+            for step in range(tokens if lookup else 1):
+                runs = self._await(self._rows.runs, step, should_stop)
+                if runs is None:
+                    return
+                for own, run in zip(gained, runs, strict=True):
+                    own += (pick.token for pick in run.picks if not pick.fault)
+                last_picks = [run.picks[-1] for run in runs]
+                if not lookup or tokens in map(len, gained) or any(map(_ends, members, last_picks)):
+                    break
+                yield runs
+        assert runs
+        yield [*map(self._confirm_fault, members, gained, runs)]
+
+    def _confirm_fault(self, member: Member, gained: Sequence[int], run: Run) -> Run:
+        """A later draft's NaN spoils its whole bundle, so a plain step has the last word."""
+        if not (run.picks[-1].fault and run.drafted):
+            return run
+        row = Row(member.row.position + len(gained), member.row.pages)
+        ((pick,),) = self.decode_batch([replace(member, row=row, token_ids=[*member.token_ids, *gained])], 1)
+        return Run([*run.picks[:-1], pick], run.drafted)
+
+    def batch_logits(self, rows: Sequence[Row], token_ids: Sequence[Sequence[int]]) -> Tensor:
+        by_step = [*zip(*token_ids, strict=True)]
+        logits = self._last_logits.new_empty(len(by_step), len(rows), self.spec.vocab)
+        for done in range(0, len(by_step), self._launch_steps):
+            forced = by_step[done : done + self._launch_steps]
+            members = [Member(Row(row.position + done, row.pages), (), Draw(self.spec.vocab)) for row in rows]
+            with self._launch(members, forced, len(forced), keep_logits=True):
+                if self._await(self._rows.picks, len(forced) - 1) is None:
+                    raise KernelError("the kernel ended before it had run all its steps")
+            logits[done : done + len(forced)] = self._take_kept_logits()
+        return logits.transpose(0, 1)
+
+    @mirrored
+    def last_logits(self, row: int = 0) -> Tensor:
+        """Those of the last step that a decode ran."""
+        return self.group.join(self._last_logits[row])[: self.spec.vocab].clone()
+
+    @mirrored
+    def _take_kept_logits(self) -> Tensor:
+        kept, self._kept_logits = self._kept_logits, None
+        assert kept is not None
+        return self.group.join(kept)[..., : self.spec.vocab]
+
+    def _compiled(self, options: KernelOptions, width: int, speculative: bool) -> tuple[Program, Launcher]:
+        group, machine, compiled = self.group, self._machine(options), None
+        if group.rank == 0 or not group.in_one_launch:
+            program = plan(self.spec, machine, options.keep_activations, width, speculative)
+            header = decode_header(program, options.trace, options.jitter, self._format, group.in_one_launch)
+            compiled = program, self._compile(program, header, options)
+        if group.in_one_launch:
+            compiled = group.collect(compiled)[0]
+        assert compiled
+        return compiled
+
+    def _build(self, options: KernelOptions, width: int, speculative: bool) -> Variant:
+        return Variant(*self._compiled(options, width, speculative), options.trace, self.weights, self.group)
+
+    def _variant_for(self, rows: int, speculative: bool) -> Variant:
+        kind = next(width for width in abi.WIDTHS if width >= rows), speculative
+        if kind not in self._variants:
+            self._variants[kind] = self._build(self.options, *kind)
+        return self._variants[kind]
+
+    @contextmanager
+    def _launch(
+        self,
+        members: Sequence[Member],
+        forced: Sequence[Sequence[int]],
+        steps: int,
+        seconds: float | None = None,
+        lookup: Lookup | None = None,
+        keep_logits: bool = False,
+    ) -> Iterator[None]:
+        """`forced` is [step][row]. With more rows than members, the others are for drafts."""
+        if not 1 <= (rows := len(forced[0])) <= self.max_rows:
+            kind = "rows" if rows > len(members) else "members"
+            raise ValueError(f"a batch has 1 to {self.max_rows} {kind}, not {rows}")
+        if max(member.row.position for member in members) + steps > self.executor.max_positions:
+            raise ValueError(
+                f"a row would pass the {self.executor.max_positions} positions of the RoPE table"
+            )
+        if self.group.size > 1:
+            members = [_portable(member, lookup) for member in members]
+        try:
+            self._start(members, forced, steps, seconds, lookup, keep_logits)
+            yield
+        finally:
+            self._stop[0] = 1
+            self.variant.launcher.wait()
+
+    @mirrored
+    def _start(
+        self,
+        members: Sequence[Member],
+        forced: Sequence[Sequence[int]],
+        steps: int,
+        seconds: float | None,
+        lookup: Lookup | None,
+        keep_logits: bool,
+    ) -> None:
+        """Only rank 0 reads the tokens and asks the kernel to leave. Its vote takes the others along."""
+        rows, logits = len(forced[0]), self._last_logits
+        if keep_logits:
+            self._kept_logits = logits = logits.new_full((steps, rows, logits.shape[1]), math.nan)
+        self.variant = variant = self._variant_for(rows, speculative=rows > len(members))
+        self._launches += 1
+        arguments = abi.Arguments(
+            nanoseconds=0 if seconds is None else max(1, round(seconds * 1e9)),
+            jitter_seed=hash((self.options.schedule_seed, self._launches)) % 2**32,
+            row_count=rows,
+            depth=rows // len(members),
+            steps=steps,
+            forced=len(forced),
+            logits_stride=logits.stride(0) if keep_logits else 0,
+            pool_pages=self.kv.data.shape[1],
+            rope_positions=self.executor.max_positions,
+            patience=math.ceil(self.options.deadline_seconds * _CYCLES_PER_SECOND / abi.TICK_CYCLES),
+        )
+        self._rows.load(members, forced, lookup, arguments)
+        buffers = {
+            **self._rows.buffers,
+            "vectors": self.weights.vectors,
+            "rope": self._rope,
+            "kv": self.kv.data,
+            "logits": logits,
+            "stop_flag": self._stop_flag,
+        }
+        if self.options.record_routes and self.spec.experts:
+            shape = (steps, len(self.spec.layers), rows, self.spec.experts.top_k)
+            buffers["routes"] = self.routes = torch.full(shape, -1, dtype=torch.int32, device=self.device)
+        self._stop[0] = 0
+        if self.group.rank:
+            self._rows.post_masks()
+        variant.start(arguments, buffers)
+        if self.group.rank and not self.group.in_one_launch:
+            variant.launcher.wait()
+
+    def _await(
+        self, read: Callable[[int], _Result | None], step: int, should_stop: Callable[[], bool] | None = None
+    ) -> _Result | None:
+        """None if the kernel left in good order before this step."""
+        while True:
+            if should_stop and should_stop():
+                self._stop[0] = 1
+            if (result := read(step)) or self.variant.launcher.done():
+                break
+            time.sleep(0)  # lets other threads have the interpreter
+        if result is None:
+            self.variant.launcher.wait()
+            result = read(step)
+        self.group.check()  # a kernel that has lost a rank goes on without its terms
+        if result is None and (stall := self._stall()):
+            raise KernelError(stall)
+        if result is None and step == 0:
+            raise KernelError("the kernel ended without a token")
+        return result
+
+    @mirrored
+    def _stall(self) -> str | None:
+        """Names the earliest task that gave up, if any did: the later ones only waited for it."""
+        stalls = [stall for own in self.group.collect(self.variant.stalls(), list[Stall]) for stall in own]
+        if not stalls:
+            return None
+        step, _, rank, worker, task = min(stalls)
+        place = f"SM {worker}" + f" of rank {rank}" * (self.group.size > 1)
+        return f"the kernel stalled in step {step}: {task} on {place} gave up waiting"
+
+
+def _portable(member: Member, lookup: Lookup | None) -> Member:
+    """What another rank needs of it. So its mask is made before the launch, and not while the layers run."""
+    token_ids = member.token_ids if lookup or member.draw.penalized else ()
+    return replace(member, token_ids=token_ids, mask=member.mask and partial(torch.clone, member.mask()))
+
+
+def _ends(member: Member, pick: Pick) -> bool:
+    return pick.fault is not None or pick.token in member.draw.stop_tokens

@@ -1,0 +1,93 @@
+"""What ranks send one another: MessagePack, read as the type that the receiver expects, and never as code."""
+
+import importlib
+import inspect
+from collections.abc import Callable
+from functools import cache, partial
+from itertools import chain, repeat
+from pathlib import Path
+from typing import Any, NamedTuple, get_origin
+
+import msgspec
+import torch
+from msgspec import Raw
+from torch import Tensor
+
+from legato.distributed.group import MIRRORED, Order
+from legato.errors import LegatoError
+
+_PIECE_BYTES = 1 << 30  # a string of bytes must stay below 4 GiB, and an embedding may not
+_DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
+
+
+class SentOrder(NamedTuple):
+    """An Order as it arrives. The annotations of the function that it names give its arguments' types."""
+
+    module: str
+    function: str
+    args: list[Raw]
+    kwargs: dict[str, Raw]
+
+    def read(self) -> Order:
+        call, kinds = _mirrored(self.module, self.function)
+        in_order = chain(kinds.values(), repeat([*kinds.values()][-1]) if kinds else ())  # for *args
+        kwargs = {name: decode(raw, kinds[name]) for name, raw in self.kwargs.items()}
+        return Order(call, (*map(decode, self.args, in_order),), kwargs)
+
+
+def encode(message: object) -> bytes:
+    if isinstance(message, Order):
+        message = message.call.__module__, message.call.__qualname__, message.args, message.kwargs
+    return msgspec.msgpack.encode(message, enc_hook=_to_plain)
+
+
+def decode(data: Raw | memoryview, kind: Any) -> Any:
+    try:
+        return _decoder(kind).decode(data)
+    except msgspec.DecodeError as error:
+        raise LegatoError(f"a peer sent what no rank of this version of Legato sends: {error}") from None
+
+
+@cache
+def _decoder(kind: Any) -> msgspec.msgpack.Decoder[Any]:
+    return msgspec.msgpack.Decoder(kind, dec_hook=_from_plain)
+
+
+@cache
+def _mirrored(module: str, function: str) -> tuple[Callable[..., object], dict[str, Any]]:
+    """The function, and the types of its parameters after the backend."""
+    if module.startswith(("legato.backends.", "legato.oracle.")):  # a follower has imported only its backend
+        importlib.import_module(module)
+    if (call := MIRRORED.get((module, function))) is None:
+        raise LegatoError(f"a peer ordered {module}.{function}, which ranks do not run for one another")
+    _, *parameters = inspect.signature(call).parameters.values()
+    return call, {parameter.name: parameter.annotation for parameter in parameters}
+
+
+def _to_plain(value: object) -> object:
+    match value:
+        case Tensor():
+            flat = value.detach().cpu().contiguous().as_strided([value.numel()], [1])
+            data = flat.view(torch.uint8).numpy().data
+            pieces = [data[start : start + _PIECE_BYTES] for start in range(0, len(data), _PIECE_BYTES)]
+            return str(value.dtype), [*value.shape], pieces
+        case partial():  # a member's mask
+            return value()
+        case range():
+            return [*value]
+        case Path() | torch.device():
+            return str(value)
+    raise TypeError(f"a {type(value).__name__} cannot be sent to another rank")
+
+
+def _from_plain(kind: Any, plain: Any) -> Any:
+    if kind is Tensor:
+        dtype, shape, pieces = plain
+        if not pieces:
+            return torch.empty(0, dtype=_DTYPES[dtype]).view(shape)
+        return torch.frombuffer(bytearray().join(pieces), dtype=_DTYPES[dtype]).view(shape)
+    if get_origin(kind) is Callable:
+        return partial(torch.clone, _from_plain(Tensor, plain))
+    if kind in (Path, torch.device):
+        return kind(plain)
+    raise TypeError(f"a {kind} cannot come from another rank")

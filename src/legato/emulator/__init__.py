@@ -1,0 +1,1 @@
+"""The decode kernel's own source, run and checked on the CPU."""

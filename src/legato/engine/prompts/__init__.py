@@ -1,0 +1,1 @@
+"""Texts and chats become token ids."""

@@ -1,0 +1,81 @@
+"""Reads `speculative_config`, whose keys are spelled as in vLLM."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from legato.backends.loader import check_quantization
+from legato.backends.protocol import Lookup
+from legato.engine import checks
+from legato.errors import InputError
+from legato.model.spec import ModelSpec
+from legato.plan.abi import MAX_ROWS
+
+MAX_DRAFTS = MAX_ROWS - 1
+MAX_NGRAM = 16
+
+# By whether the model has experts. If it has, every draft reads more of them, so drafts are fewer and surer.
+_DEFAULT_DRAFTS = {False: 7, True: 3}
+_DEFAULT_SHORTEST = {False: 1, True: 4}
+
+_NGRAM_NAMES = ("ngram", "[ngram]", "ngram_gpu")
+_KEYS = {
+    "ngram": ("method", "model", "num_speculative_tokens", "prompt_lookup_min", "prompt_lookup_max"),
+    "draft_model": ("method", "model", "num_speculative_tokens", "quantization"),
+}
+
+
+@dataclass(frozen=True)
+class SpeculativeConfig:
+    """None stands for a default that depends on the model."""
+
+    draft_model: str | os.PathLike[str] | None = None  # None drafts from the text
+    quantization: str | None = None  # of the draft model
+    drafts: int | None = None
+    shortest: int | None = None
+    longest: int = MAX_NGRAM
+
+    def most_drafts(self, spec: ModelSpec) -> int:
+        return self.drafts or _DEFAULT_DRAFTS[spec.experts is not None]
+
+    def lookup(self, spec: ModelSpec) -> Lookup:
+        shortest = self.shortest or min(_DEFAULT_SHORTEST[spec.experts is not None], self.longest)
+        return Lookup(self.most_drafts(spec), shortest, self.longest)
+
+
+def read_config(config: object) -> SpeculativeConfig:
+    if not isinstance(config, Mapping):
+        raise checks.must_be("speculative_config", 'a dict such as {"method": "ngram"}', config)
+    settings = {key: value for key, value in config.items() if value is not None}
+    method = _method(settings.get("method"), settings.get("model"))
+    if unknown := [key for key in settings if key not in _KEYS[method]]:
+        known = ", ".join(_KEYS[method])
+        raise InputError(f"speculative_config has no key {unknown[0]!r} for {method}; its keys are {known}")
+    drafts = _count(settings, "num_speculative_tokens", MAX_DRAFTS)
+    if method == "draft_model":
+        check_quantization(settings.get("quantization"))
+        return SpeculativeConfig(settings["model"], settings.get("quantization"), drafts)
+    longest = _count(settings, "prompt_lookup_max", MAX_NGRAM) or MAX_NGRAM
+    shortest = _count(settings, "prompt_lookup_min", MAX_NGRAM)
+    if shortest and shortest > longest:
+        raise InputError(f"prompt_lookup_min is {shortest}, which is above prompt_lookup_max, {longest}")
+    return SpeculativeConfig(drafts=drafts, shortest=shortest, longest=longest)
+
+
+def _method(method: object, model: object) -> str:
+    if method not in (None, "draft_model", *_NGRAM_NAMES):
+        raise checks.must_be("the speculative method", '"ngram" or "draft_model"', method)
+    if method in _NGRAM_NAMES or (method is None and model in _NGRAM_NAMES):
+        if model not in (None, *_NGRAM_NAMES):
+            raise InputError(f"the speculative method {method!r} takes no model, and was given {model!r}")
+        return "ngram"
+    if model is None:
+        raise InputError('speculative_config needs "method": "ngram", or a draft "model"')
+    if not isinstance(model, str | os.PathLike) or model in ("", *_NGRAM_NAMES):
+        raise checks.must_be("the draft model", "a folder or a Hugging Face id", model)
+    return "draft_model"
+
+
+def _count(settings: Mapping[str, Any], key: str, maximum: int) -> int | None:
+    return checks.integer(key, settings[key], 1, maximum) if key in settings else None

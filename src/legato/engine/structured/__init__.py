@@ -1,0 +1,1 @@
+"""Structured output: schemas and grammars, which say what a reply may be."""

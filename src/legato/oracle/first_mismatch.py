@@ -1,0 +1,68 @@
+"""Replays a run that went wrong, to find the first op whose output departs."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from legato.backends.megakernel.backend import KernelBackend
+from legato.errors import KernelError
+from legato.model.graph import Epilogue
+from legato.oracle.hooks import Activations
+from legato.oracle.reference import Question, Reference
+from legato.oracle.report import Departure, Outcome, Status
+from legato.oracle.routing_check import usable_routes
+from legato.oracle.subject import Subject
+from legato.oracle.tolerance import MAXIMUM_ALLOWANCE, differing_bits, relative_errors
+from legato.plan.abi import SPAN_POSITIONS
+
+_YARDSTICK_POSITIONS = 16
+
+
+def departure_from_reference(subject: Subject, reference: Reference, run: range) -> Departure | None:
+    """In the run's last step, the first op that errs by more than the logits may, relative to bf16."""
+    ours = subject.activations(run)
+    nearby = range(run.stop)[-_YARDSTICK_POSITIONS:]
+    (answers,) = reference.answer([Question(nearby, usable_routes(subject.routes(run)), every_op=True)])
+    head = subject.graph.head.name
+    exact, bf16 = (answer.activations | {head: answer.logits} for answer in answers)
+    for name, wanted in exact.items():
+        error = relative_errors(ours[name][:, : wanted.shape[1]], wanted[-1]).max()
+        usual = relative_errors(bf16[name], wanted).max()
+        if error > MAXIMUM_ALLOWANCE * usual:
+            return _departure(subject, run, name, f"error {error:.1e}, against {usual:.1e} in bf16")
+    return None
+
+
+def departure_in_bits(
+    subject: Subject, run: range, plain: Activations, varied: Activations
+) -> Departure | None:
+    """The first op whose bits differ between two replays of the run's last step."""
+    for name, wanted in plain.items():
+        if differing_bits(varied[name], wanted).any():
+            return _departure(subject, run, name, "its bits differ")
+    return None
+
+
+def failed(outcome: Outcome, find_departure: Callable[[], Departure | None]) -> Outcome:
+    """`outcome` as a failure, with whatever a replay finds."""
+    try:
+        departure = find_departure()
+        note = "" if departure else "; no one op departs in a replay"
+    except KernelError as error:
+        departure, note = None, f"; a replay failed: {error}"
+    return replace(outcome, status=Status.FAILED, detail=outcome.detail + note, departure=departure)
+
+
+def _departure(subject: Subject, run: range, name: str, evidence: str) -> Departure:
+    """It names every stage whose work shows first in this node's output."""
+    node, position, backend = subject.graph.nodes[name], run[-1], subject.backend
+    stages = [node.label]
+    if node.epilogue is Epilogue.EXPERT_GATED:
+        stages.append(subject.graph.nodes[node.inputs[1]].label)  # whose weights are in the same output
+    if node.writes_residual and backend.group.size > 1:
+        stages.append(node.sum_label)
+    if node.state:
+        oldest = max(0, position + 1 - (node.state.window or position + 1))
+        if isinstance(backend, KernelBackend) and oldest // SPAN_POSITIONS != position // SPAN_POSITIONS:
+            stages = [stage.label for stage in backend.program.stages if stage.node.name == name]
+        evidence += "; the prefill wrote its older KV" * (run.start > 0)
+    return Departure(position, node.layer, tuple(stages), evidence)
