@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from legato import LLM, SamplingParams
-from legato.backends.protocol import Backend, Draw, Lookup, Pick, Run
+from legato.backends.protocol import Backend, Lookup, SampledToken, SamplingMetadata, StepOutput
 from legato.backends.sampling.lookup import find_drafts
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.engine.decoder import Decoder
@@ -95,12 +95,12 @@ class Replay(Backend):
     def prefill(self, row, token_ids) -> None:
         self.work.prefills += 1
 
-    def decode_batch(self, members, steps, should_stop=None, seconds=None) -> Iterator[list[Pick]]:
-        for (run,) in self.passes(members[0].row.position + 1, steps, 0, lambda _: [], should_stop):
-            yield run.picks
+    def decode_batch(self, seqs, steps, should_stop=None, seconds=None) -> Iterator[list[SampledToken]]:
+        for (run,) in self.passes(seqs[0].row.position + 1, steps, 0, lambda _: [], should_stop):
+            yield run.samples
 
-    def speculate(self, members, drafting, tokens, should_stop=None, seconds=None) -> Iterator[list[Run]]:
-        start = members[0].row.position + 1
+    def speculate(self, seqs, drafting, tokens, should_stop=None, seconds=None) -> Iterator[list[StepOutput]]:
+        start = seqs[0].row.position + 1
         if isinstance(drafting, Lookup):
             yield from self.passes(start, tokens, drafting.drafts, self.looking_up(drafting), should_stop)
         else:
@@ -109,7 +109,7 @@ class Replay(Backend):
     def looking_up(self, lookup: Lookup) -> Callable[[int], list[int]]:
         return lambda at: find_drafts(self.text[:at], lookup)
 
-    def passes(self, at, tokens, depth, drafts_at, should_stop) -> Iterator[list[Run]]:
+    def passes(self, at, tokens, depth, drafts_at, should_stop) -> Iterator[list[StepOutput]]:
         end, lag = at + tokens, 0
         self.work.launches += 1
         while at < end and lag <= STOP_LAG:
@@ -120,7 +120,9 @@ class Replay(Backend):
                 self.work.accepted += accepted
             else:
                 self.work.plain_steps += 1
-            yield [Run([Pick(token) for token in self.text[at : at + accepted + 1]], len(drafts))]
+            yield [
+                StepOutput([SampledToken(token) for token in self.text[at : at + accepted + 1]], len(drafts))
+            ]
             at += accepted + 1
             lag += bool(should_stop and should_stop())
 
@@ -150,8 +152,8 @@ def by_the_policy(
     scheduler = Scheduler(decoder, pool, pacing, max_num_seqs=1, seconds=None)
     for each in transcripts:
         backend.text, draft_backend.text = each.prompt + each.reply, each.prompt + (each.guesses or [])
-        draw = Draw(target.spec.vocab)
-        request = Request(None, each.prompt, len(each.reply), SamplingParams(), draw, None, None)
+        sampling = SamplingMetadata(target.spec.vocab)
+        request = Request(None, each.prompt, len(each.reply), SamplingParams(), sampling, None, None)
         scheduler.add([Job(request, courier=lambda letters: None)])
         while scheduler.busy:
             scheduler.step(lambda: False)

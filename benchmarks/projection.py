@@ -15,7 +15,7 @@ import torch
 
 from legato.backends.kernel_options import KernelOptions
 from legato.backends.loader import BackendChoice, choose_backend, open_rank
-from legato.backends.protocol import Backend, Draw, Member, Row
+from legato.backends.protocol import Backend, Row, SamplingMetadata, SequenceInput
 from legato.bench.hardware import hardware
 from legato.bench.workload import SHORT_PROMPT
 from legato.checkpoint.checkpoint import open_checkpoint
@@ -49,8 +49,10 @@ class Loopback(Group):
 
 
 def time_a_token(backend: Backend, pages: range, tokens: int) -> float:
-    member = Member(Row(SHORT_PROMPT - 1, pages), [1], Draw(backend.program.spec.vocab_shard, temperature=0))
-    moments = [time.perf_counter() for _ in backend.decode_batch([member], tokens)]
+    seq = SequenceInput(
+        Row(SHORT_PROMPT - 1, pages), [1], SamplingMetadata(backend.program.spec.vocab_shard, temperature=0)
+    )
+    moments = [time.perf_counter() for _ in backend.decode_batch([seq], tokens)]
     return (moments[-1] - moments[0]) / (len(moments) - 1)
 
 

@@ -122,7 +122,7 @@ FAULTS = {
     "wrong token fed back": Fault(
         "ops/sample.cuh", "int token = winner.token;", "int token = winner.token / 2;", caught_by="sampling"),
     "off-by-one top-k": Fault(
-        "sampling/filter.cuh", "top_k_floor(council, draw.top_k,", "top_k_floor(council, draw.top_k - 1,",
+        "sampling/filter.cuh", "top_k_floor(grid, draw.top_k,", "top_k_floor(grid, draw.top_k - 1,",
         caught_by="sampling"),
     "top-p of the wrong total": Fault(
         "sampling/filter.cuh", "draw.top_p * float(heard.sum(3))", "draw.top_p * MASS_OF_TOP",

@@ -4,7 +4,7 @@ import random
 import time
 from collections import Counter
 
-from legato.backends.protocol import Draw, Row
+from legato.backends.protocol import Row, SamplingMetadata
 from legato.oracle.subject import poison_kv
 from legato.plan.abi import SPAN_POSITIONS
 
@@ -13,7 +13,9 @@ GENERATIONS = 1000
 
 def generate(backend, row, steps):
     """The tokens, and the bits of the last logits. Sampling keeps random weights out of a short loop."""
-    tokens = tuple(backend.decode(row, 1, steps, Draw(backend.spec.vocab, temperature=1.0, seed=7)))
+    tokens = tuple(
+        backend.decode(row, 1, steps, SamplingMetadata(backend.spec.vocab, temperature=1.0, seed=7))
+    )
     assert len(tokens) == steps
     return tokens, backend.last_logits().cpu().numpy().tobytes()
 

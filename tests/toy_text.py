@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 from tokenizers.trainers import BpeTrainer
 from transformers import PreTrainedTokenizerFast
 
-from legato.backends.protocol import Backend, Lookup, Pick, Run
+from legato.backends.protocol import Backend, Lookup, SampledToken, StepOutput
 from legato.backends.sampling.lookup import find_drafts
 from legato.distributed.group import Group
 from legato.plan.abi import PAGE_POSITIONS
@@ -114,55 +114,55 @@ class ScriptedBackend(Backend):
     def prefill_scored(self, row, token_ids, next_token_ids, ranks, vocab_limit):
         """A token's logprob is minus its position."""
         self.prefill(row, token_ids)
-        return [Pick(token, -float(at)) for at, token in enumerate(next_token_ids, row.position + 1)]
+        return [SampledToken(token, -float(at)) for at, token in enumerate(next_token_ids, row.position + 1)]
 
-    def decode_batch(self, members, steps, should_stop=None, seconds=None):
+    def decode_batch(self, seqs, steps, should_stop=None, seconds=None):
         assert not self.busy
-        assert 1 <= len(members) <= self.max_rows
-        self.launches.append((members, steps, seconds))
-        steps = 1 if any(member.mask for member in members) else steps
-        histories = self._begin(members, steps)
-        inputs = [member.token_ids[-1] for member in members]
+        assert 1 <= len(seqs) <= self.max_rows
+        self.launches.append((seqs, steps, seconds))
+        steps = 1 if any(seq.mask for seq in seqs) else steps
+        histories = self._begin(seqs, steps)
+        inputs = [seq.token_ids[-1] for seq in seqs]
         self.busy = True
         try:
             for _ in range(steps):
                 stopping = should_stop and should_stop()
                 self._pass_gate()
-                picks = [self._step(*each) for each in zip(members, histories, inputs, strict=True)]
-                yield picks
-                inputs = [pick.token for pick in picks]
-                pairs = zip(picks, members, strict=True)
-                if stopping or any(pick.fault or pick.token in each.draw.stop_tokens for pick, each in pairs):
+                samples = [self._step(*each) for each in zip(seqs, histories, inputs, strict=True)]
+                yield samples
+                inputs = [sampled.token for sampled in samples]
+                pairs = zip(samples, seqs, strict=True)
+                if stopping or any(
+                    sampled.fault or sampled.token in each.sampling.stop_tokens for sampled, each in pairs
+                ):
                     return
         finally:
             self.busy = False
 
-    def speculate(self, members, drafting, tokens, should_stop=None, seconds=None):
+    def speculate(self, seqs, drafting, tokens, should_stop=None, seconds=None):
         assert not self.busy
-        assert not any(member.mask for member in members)
+        assert not any(seq.mask for seq in seqs)
         looks_up = isinstance(drafting, Lookup)
-        assert (
-            len(members) * (1 + (drafting.drafts if looks_up else max(map(len, drafting)))) <= self.max_rows
-        )
+        assert len(seqs) * (1 + (drafting.drafts if looks_up else max(map(len, drafting)))) <= self.max_rows
         self.speculations.append((drafting, passes := []))
-        pairs = zip(self._begin(members, tokens), members, strict=True)
-        texts = [[*history, member.token_ids[-1]] for history, member in pairs]
-        assert not looks_up or texts == [member.token_ids for member in members]
+        pairs = zip(self._begin(seqs, tokens), seqs, strict=True)
+        texts = [[*history, seq.token_ids[-1]] for history, seq in pairs]
+        assert not looks_up or texts == [seq.token_ids for seq in seqs]
         self.busy = True
         try:
             while True:
                 stopping, runs = not looks_up or (should_stop and should_stop()), []
                 self._pass_gate()
-                for index, (member, text) in enumerate(zip(members, texts, strict=True)):
-                    left = member.row.position + tokens + 1 - len(text)
+                for index, (seq, text) in enumerate(zip(seqs, texts, strict=True)):
+                    left = seq.row.position + tokens + 1 - len(text)
                     drafts = find_drafts(text, drafting) if looks_up else drafting[index]
-                    runs.append(run := self._check(member, text, drafts[: left - 1]))
-                    last = run.picks[-1]
+                    runs.append(run := self._check(seq, text, drafts[: left - 1]))
+                    last = run.samples[-1]
                     stopping = (
                         stopping
-                        or len(run.picks) == left
+                        or len(run.samples) == left
                         or last.fault
-                        or last.token in member.draw.stop_tokens
+                        or last.token in seq.sampling.stop_tokens
                     )
                 passes.append(runs)
                 yield runs
@@ -180,20 +180,20 @@ class ScriptedBackend(Backend):
             self.prefill(row, tokens)
         return torch.zeros(len(rows), len(token_ids[0]), TINY["llama"]["vocab_size"])
 
-    def _begin(self, members, steps):
+    def _begin(self, seqs, steps):
         # The kernel may have run all its steps by the time the host reads the first.
-        ahead = [_slot(each.row, each.row.position + step) for each in members for step in range(steps)]
+        ahead = [_slot(each.row, each.row.position + step) for each in seqs for step in range(steps)]
         assert len(set(ahead)) == len(ahead) > 0
         self._slots |= dict.fromkeys(ahead, -1)
-        return [self.text_before(each.row) for each in members]
+        return [self.text_before(each.row) for each in seqs]
 
-    def _check(self, member, text, drafts):
-        picks = []
+    def _check(self, seq, text, drafts):
+        samples = []
         for draft in [*drafts, None]:
-            picks.append(pick := self._step(member, text[:-1], text[-1]))
-            text.append(pick.token)
-            if pick.token != draft or draft in member.draw.stop_tokens:
-                return Run(picks, len(drafts))
+            samples.append(sampled := self._step(seq, text[:-1], text[-1]))
+            text.append(sampled.token)
+            if sampled.token != draft or draft in seq.sampling.stop_tokens:
+                return StepOutput(samples, len(drafts))
         raise AssertionError("the last pick follows no draft")
 
     def _pass_gate(self):
@@ -204,15 +204,19 @@ class ScriptedBackend(Backend):
         if self.step_seconds:
             time.sleep(self.step_seconds)
 
-    def _step(self, member, history, token):
-        self._slots[_slot(member.row, len(history))] = token
+    def _step(self, seq, history, token):
+        self._slots[_slot(seq.row, len(history))] = token
         history.append(token)
-        if member.mask:
-            member.mask()
-        pick = self.next_token(history)
-        if isinstance(pick, Pick):
-            return pick
-        return Pick(pick) if member.draw.logprobs is None else Pick(pick, -1.0, ((pick, -1.0),))
+        if seq.mask:
+            seq.mask()
+        sampled = self.next_token(history)
+        if isinstance(sampled, SampledToken):
+            return sampled
+        return (
+            SampledToken(sampled)
+            if seq.sampling.logprobs is None
+            else SampledToken(sampled, -1.0, ((sampled, -1.0),))
+        )
 
 
 def scripted_token(history):

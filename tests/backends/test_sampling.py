@@ -4,24 +4,31 @@ import numpy as np
 import pytest
 import torch
 
-from legato.backends.protocol import Draw, Member, Pick, Row, none_allowed, not_finite
+from legato.backends.protocol import (
+    Row,
+    SampledToken,
+    SamplingMetadata,
+    SequenceInput,
+    none_allowed,
+    not_finite,
+)
 from legato.backends.sampling.logprobs import score_tokens
 from legato.backends.sampling.noise import gumbel_noise
-from legato.backends.sampling.sampler import adjust, pick, sample
+from legato.backends.sampling.sampler import adjust, sample, sample_token
 from legato.errors import KernelError
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 SHARES = torch.tensor([0.05, 0.4, 0.1, 0.3, 0.15])
 
 
-def member(draw, prompt=(), reply=(), allowed=None):
+def sequence_input(sampling, prompt=(), reply=(), allowed=None):
     mask = None
     if allowed is not None:
         words = np.zeros(max(allowed, default=0) // 32 + 1, dtype=np.uint32)
         for token in allowed:
             words[token // 32] |= 1 << token % 32
         mask = torch.from_numpy(words.view(np.int32)).clone
-    return Member(Row(0, ()), [*prompt, *reply], draw, len(prompt), mask)
+    return SequenceInput(Row(0, ()), [*prompt, *reply], sampling, len(prompt), mask)
 
 
 def random_logits(vocab, seed=0, device="cpu"):
@@ -32,15 +39,15 @@ def random_logits(vocab, seed=0, device="cpu"):
 @pytest.mark.parametrize("temperature", [0.0, 1e-38, 1e-300])
 def test_greedy_takes_the_lowest_best_id_below_the_limit(temperature, device):
     logits = torch.tensor([9.0, 30.0, 30.0, 20.0, 90.0, torch.nan], device=device)
-    assert pick(logits, member(Draw(4, temperature)), 0) == Pick(1)
+    assert sample(logits, sequence_input(SamplingMetadata(4, temperature)), 0) == SampledToken(1)
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
 def test_logits_must_be_finite_even_where_they_are_ruled_out(value):
     logits = torch.tensor([1.0, value, 0.0])
-    assert pick(logits, member(Draw(3), allowed=[0]), 3) == not_finite(3)
+    assert sample(logits, sequence_input(SamplingMetadata(3), allowed=[0]), 3) == not_finite(3)
     with pytest.raises(KernelError, match="position 3 are not finite"):
-        sample(logits, Draw(3), 3)
+        sample_token(logits, SamplingMetadata(3), 3)
 
 
 @pytest.mark.parametrize(
@@ -60,10 +67,13 @@ def test_logits_must_be_finite_even_where_they_are_ruled_out(value):
 )
 def test_draws_follow_the_filtered_softmax(temperature, filters, kept):
     logits = torch.cat((SHARES.log(), torch.tensor([50.0])))
-    picks = [sample(logits, Draw(5, temperature, n // 40, **filters), n % 40) for n in range(2000)]
-    assert sorted(set(picks)) == kept
-    expected = len(picks) * (logits[kept] / temperature).softmax(0)
-    counts = torch.bincount(torch.tensor(picks))[kept]
+    samples = [
+        sample_token(logits, SamplingMetadata(5, temperature, n // 40, **filters), n % 40)
+        for n in range(2000)
+    ]
+    assert sorted(set(samples)) == kept
+    expected = len(samples) * (logits[kept] / temperature).softmax(0)
+    counts = torch.bincount(torch.tensor(samples))[kept]
     assert ((counts - expected) ** 2 / expected).sum() < 18.5  # chi-squared, 4 degrees, p = 0.001
 
 
@@ -81,8 +91,8 @@ def test_filters_keep_what_a_sort_keeps(top_k, top_p, min_p, device):
         shares[order[shares[order].cumsum(0) - shares[order] >= top_p * shares.sum()]] = 0
         scores = logits / 2 + gumbel_noise(7, position, torch.arange(3000))
         expected = scores.masked_fill(shares == 0, -math.inf).argmax()
-        draw = Draw(3000, 2.0, 7, top_k=top_k, top_p=top_p, min_p=min_p)
-        assert sample(logits.to(device), draw, position) == expected
+        sampling = SamplingMetadata(3000, 2.0, 7, top_k=top_k, top_p=top_p, min_p=min_p)
+        assert sample_token(logits.to(device), sampling, position) == expected
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -102,52 +112,56 @@ def test_filters_keep_what_a_sort_keeps(top_k, top_p, min_p, device):
     ],
 )
 def test_adjustments_are_the_plain_formula_in_float32(settings, device):
-    logits, draw = random_logits(40), Draw(40, **settings)
+    logits, sampling = random_logits(40), SamplingMetadata(40, **settings)
     prompt, reply = [1, 2, 2, 3, 8, 13, 44], [5, 3, 5, 5, 21, 34]
     expected = []
     for token, logit in enumerate(logits.numpy()):
-        logit += np.float32(draw.logit_bias.get(token, 0))
+        logit += np.float32(sampling.logit_bias.get(token, 0))
         if token in prompt + reply:
-            logit *= np.float32(1 / draw.repetition_penalty if logit > 0 else draw.repetition_penalty)
-        logit -= np.float32(draw.frequency_penalty) * np.float32(reply.count(token))
-        expected.append(float(logit - np.float32(draw.presence_penalty * (token in reply))))
-    assert adjust(logits.to(device), member(draw, prompt, reply), 0).tolist() == expected
+            logit *= np.float32(1 / sampling.repetition_penalty if logit > 0 else sampling.repetition_penalty)
+        logit -= np.float32(sampling.frequency_penalty) * np.float32(reply.count(token))
+        expected.append(float(logit - np.float32(sampling.presence_penalty * (token in reply))))
+    assert adjust(logits.to(device), sequence_input(sampling, prompt, reply), 0).tolist() == expected
 
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_mask_leaves_only_its_tokens(device):
     allowed = [0, 31, 32, 63, 70]  # the mask ends before the vocabulary does
-    adjusted = adjust(random_logits(100, device=device), member(Draw(100), allowed=allowed), 0)
+    adjusted = adjust(
+        random_logits(100, device=device), sequence_input(SamplingMetadata(100), allowed=allowed), 0
+    )
     assert adjusted.isfinite().nonzero()[:, 0].tolist() == allowed
 
 
 def test_stop_tokens_wait_for_min_position():
-    early = member(Draw(5, stop_tokens=[1, 3, 77], min_position=6))
-    assert [pick(SHARES.log(), early, position).token for position in (5, 6)] == [4, 1]
+    early = sequence_input(SamplingMetadata(5, stop_tokens=[1, 3, 77], min_position=6))
+    assert [sample(SHARES.log(), early, position).token for position in (5, 6)] == [4, 1]
 
 
 @pytest.mark.parametrize("temperature", [0.0, 1.0])
 @pytest.mark.parametrize("allowed", [[], [1], [5]], ids=["nothing", "an early stop", "beyond the limit"])
 def test_ruling_out_every_token_is_a_fault(allowed, temperature):
-    draw = Draw(5, temperature, stop_tokens=[1], min_position=9)
-    assert pick(random_logits(8), member(draw, allowed=allowed), 2) == none_allowed(2)
+    sampling = SamplingMetadata(5, temperature, stop_tokens=[1], min_position=9)
+    assert sample(random_logits(8), sequence_input(sampling, allowed=allowed), 2) == none_allowed(2)
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("asked", "given"), [(0, 0), (3, 3), (99, 20)])
 def test_logprobs_ignore_adjustments_and_ties_go_to_the_lowest_id(asked, given, device):
     logits = random_logits(40).round()  # with ties, and zeros of both signs
-    draw = Draw(30, 0.5, top_k=2, logit_bias={17: 99}, logprobs=asked)
-    picked = pick(logits.to(device), member(draw), 0)
+    sampling = SamplingMetadata(30, 0.5, top_k=2, logit_bias={17: 99}, logprobs=asked)
+    picked = sample(logits.to(device), sequence_input(sampling), 0)
     values = logits[:30].tolist()
     log_total = math.log(sum(map(math.exp, values)))
     leaders = sorted(range(30), key=lambda token: -values[token])[:given]
     assert picked[:2] == (17, pytest.approx(values[17] - log_total))
-    assert picked.likeliest == tuple((t, pytest.approx(values[t] - log_total, abs=1e-6)) for t in leaders)
+    assert picked.top_logprobs == tuple((t, pytest.approx(values[t] - log_total, abs=1e-6)) for t in leaders)
 
 
 def test_named_tokens_get_their_logprobs():
-    picked = pick(SHARES.log(), member(Draw(4, logprobs=0, logprob_token_ids=[3, 4, 0])), 0)
+    picked = sample(
+        SHARES.log(), sequence_input(SamplingMetadata(4, logprobs=0, logprob_token_ids=[3, 4, 0])), 0
+    )
     assert [(token, math.exp(logprob)) for token, logprob in picked.named] == [
         (3, pytest.approx(0.3 / 0.85)),
         (4, 0),
@@ -158,4 +172,8 @@ def test_named_tokens_get_their_logprobs():
 def test_scoring_marks_bad_rows_and_tokens_beyond_the_limit():
     logits = torch.tensor([[0.0, 0.0], [torch.inf, 0.0], [0.0, 0.0]])
     half = pytest.approx(math.log(0.5))
-    assert score_tokens(logits, [1, 0, 2], 0, 10) == [Pick(1, half), not_finite(11), Pick(2, -math.inf)]
+    assert score_tokens(logits, [1, 0, 2], 0, 10) == [
+        SampledToken(1, half),
+        not_finite(11),
+        SampledToken(2, -math.inf),
+    ]

@@ -8,8 +8,8 @@ from reference import assert_within_tolerance, reference_logits, reference_route
 from tiny_models import EXPERT, TINY, save_model
 from transformers import AutoTokenizer
 
-from legato.backends.protocol import Draw, Lookup, Member, Row, Run, none_allowed
-from legato.backends.sampling.sampler import pick, sample
+from legato.backends.protocol import Lookup, Row, SamplingMetadata, SequenceInput, StepOutput, none_allowed
+from legato.backends.sampling.sampler import sample, sample_token
 from legato.backends.torch_backend import TorchBackend
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.errors import KernelError
@@ -121,18 +121,20 @@ def test_trained_experts(granite):
 @pytest.mark.parametrize("temperature", [0.0, 1.5])
 def test_decode_feeds_back_what_it_samples(tiny_model, temperature):
     backend = poisoned_backend(tiny_model("mistral"))
-    draw = Draw(vocab_limit=500, temperature=temperature, seed=4)
+    sampling = SamplingMetadata(vocab_limit=500, temperature=temperature, seed=4)
     backend.prefill(START, [8, 9])
-    tokens = list(backend.decode(Row(2, PAGES), 5, 10, draw))
+    tokens = list(backend.decode(Row(2, PAGES), 5, 10, sampling))
     logits = backend.logits(Row(2, PAGES), [5, *tokens[:-1]])
     assert len(tokens) == 10
-    assert tokens == [sample(step, draw, position) for position, step in enumerate(logits, 2)]
+    assert tokens == [sample_token(step, sampling, position) for position, step in enumerate(logits, 2)]
 
 
 def test_decode_ends_after_a_stop_token(tiny_model):
     backend = poisoned_backend(tiny_model("mistral"))
-    tokens = list(backend.decode(START, 5, 10, Draw(640, temperature=2.0)))
-    stopped = list(backend.decode(START, 5, 10, Draw(640, temperature=2.0, stop_tokens=[tokens[3]])))
+    tokens = list(backend.decode(START, 5, 10, SamplingMetadata(640, temperature=2.0)))
+    stopped = list(
+        backend.decode(START, 5, 10, SamplingMetadata(640, temperature=2.0, stop_tokens=[tokens[3]]))
+    )
     assert stopped == tokens[: tokens.index(tokens[3]) + 1]
 
 
@@ -140,7 +142,7 @@ def test_decode_reports_logits_that_are_not_finite(tiny_model):
     backend = poisoned_backend(tiny_model("llama"))
     backend.weights.vector("final_norm")[0] = torch.nan
     with pytest.raises(KernelError, match="position 0 are not finite"):
-        next(backend.decode(START, 5, 1, Draw(1003)))
+        next(backend.decode(START, 5, 1, SamplingMetadata(1003)))
 
 
 def test_the_observer_sees_every_node_and_its_output(tiny_model):
@@ -171,33 +173,35 @@ def test_logits_are_the_same_alone_and_in_any_slot(tiny_model, name, device):
 
 def test_each_member_has_its_own_draw_and_history(tiny_model):
     backend = poisoned_backend(tiny_model("mistral"))
-    draws = [
-        Draw(640, frequency_penalty=-0.3, logprobs=2),
-        Draw(600, 1.0, 3, top_p=0.7, repetition_penalty=3),
+    samplings = [
+        SamplingMetadata(640, frequency_penalty=-0.3, logprobs=2),
+        SamplingMetadata(600, 1.0, 3, top_p=0.7, repetition_penalty=3),
     ]
-    members = [Member(Row(page, [page]), [4, 5][: page + 1], draws[page], page + 1) for page in (0, 1)]
+    seqs = [
+        SequenceInput(Row(page, [page]), [4, 5][: page + 1], samplings[page], page + 1) for page in (0, 1)
+    ]
     backend.prefill(Row(0, [1]), [4])
-    by_step = list(backend.decode_batch(members, 12))
+    by_step = list(backend.decode_batch(seqs, 12))
     assert len(by_step) == 12
-    for member, picks in zip(members, zip(*by_step, strict=True), strict=True):
-        history = list(member.token_ids)
-        for position, picked in enumerate(picks, member.row.position):
-            logits = backend.logits(Row(position, member.row.pages), history[-1:])[0]
-            assert picked == pick(logits, replace(member, token_ids=history), position)
+    for seq, samples in zip(seqs, zip(*by_step, strict=True), strict=True):
+        history = list(seq.token_ids)
+        for position, picked in enumerate(samples, seq.row.position):
+            logits = backend.logits(Row(position, seq.row.pages), history[-1:])[0]
+            assert picked == sample(logits, replace(seq, token_ids=history), position)
             history.append(picked.token)
 
 
 def test_what_ends_a_batch(tiny_model):
     backend = poisoned_backend(tiny_model("llama"))
-    plain, other = (Member(Row(0, [page]), [5], Draw(1003)) for page in (0, 1))
+    plain, other = (SequenceInput(Row(0, [page]), [5], SamplingMetadata(1003)) for page in (0, 1))
     (first,) = next(backend.decode_batch([plain], 5))
 
     def run(**changes):
         return list(backend.decode_batch([replace(other, **changes), plain], 5))
 
     assert len(run()) == 5
-    assert run(draw=Draw(1003, stop_tokens=[first.token])) == [[first, first]]
-    assert run(draw=Draw(1, stop_tokens=[0], min_position=9)) == [[none_allowed(0), first]]
+    assert run(sampling=SamplingMetadata(1003, stop_tokens=[first.token])) == [[first, first]]
+    assert run(sampling=SamplingMetadata(1, stop_tokens=[0], min_position=9)) == [[none_allowed(0), first]]
     assert run(mask=lambda: torch.tensor([1 << 6], dtype=torch.int32)) == [[first._replace(token=6), first]]
     assert list(backend.decode_batch([plain], 5, should_stop=lambda: True)) == [[first]]
     assert list(backend.decode_batch([plain], 5, seconds=0)) == [[first]]
@@ -207,28 +211,28 @@ def test_what_ends_a_batch(tiny_model):
 
 def test_a_pass_accepts_drafts_up_to_a_wrong_one_a_stop_token_or_the_last_token(tiny_model):
     backend = poisoned_backend(tiny_model("llama"))
-    member = Member(Row(0, [0]), [5], Draw(1003, temperature=5, logprobs=1))
-    picks = [picked for (picked,) in backend.decode_batch([member], 4)]
-    right = [picked.token for picked in picks[:3]]
-    stopping = replace(member, row=Row(0, [1]), draw=replace(member.draw, stop_tokens=right[1:2]))
+    seq = SequenceInput(Row(0, [0]), [5], SamplingMetadata(1003, temperature=5, logprobs=1))
+    samples = [picked for (picked,) in backend.decode_batch([seq], 4)]
+    right = [picked.token for picked in samples[:3]]
+    stopping = replace(seq, row=Row(0, [1]), sampling=replace(seq.sampling, stop_tokens=right[1:2]))
     steps = []
     backend.executor.observer = lambda node, label, _: steps.append(label == "EMBED")
-    assert list(backend.speculate([member], [[right[0], 0, right[2]]], 9)) == [[Run(picks[:2], 3)]]
+    assert list(backend.speculate([seq], [[right[0], 0, right[2]]], 9)) == [[StepOutput(samples[:2], 3)]]
     assert sum(steps) == 2
-    assert list(backend.speculate([member, stopping], [right, right], 9)) == [[(picks, 3), (picks[:2], 3)]]
-    assert list(backend.speculate([member, stopping], [right, []], 2)) == [[(picks[:2], 1), (picks[:1], 0)]]
+    assert list(backend.speculate([seq, stopping], [right, right], 9)) == [[(samples, 3), (samples[:2], 3)]]
+    assert list(backend.speculate([seq, stopping], [right, []], 2)) == [[(samples[:2], 1), (samples[:1], 0)]]
     with pytest.raises(ValueError, match="2 members of 9 rows each do not fit 16"):
-        next(backend.speculate([member, stopping], Lookup(8, 1, 1), 9))
+        next(backend.speculate([seq, stopping], Lookup(8, 1, 1), 9))
     with pytest.raises(ValueError, match="mask cannot speculate"):
-        next(backend.speculate([replace(member, mask=torch.zeros)], [right], 9))
+        next(backend.speculate([replace(seq, mask=torch.zeros)], [right], 9))
 
 
 def test_a_lookup_runs_pass_after_pass(tiny_model):
     backend = poisoned_backend(tiny_model("llama"))
-    member = Member(Row(0, [0]), [5], Draw(vocab_limit=1))
-    runs = [(len(run.picks), run.drafted) for (run,) in backend.speculate([member], Lookup(3, 1, 2), 12)]
+    seq = SequenceInput(Row(0, [0]), [5], SamplingMetadata(vocab_limit=1))
+    runs = [(len(run.samples), run.drafted) for (run,) in backend.speculate([seq], Lookup(3, 1, 2), 12)]
     assert runs == [(1, 0), (1, 0), (4, 3), (4, 3), (2, 1)]
-    assert len(list(backend.speculate([member], Lookup(3, 1, 2), 12, should_stop=lambda: True))) == 1
+    assert len(list(backend.speculate([seq], Lookup(3, 1, 2), 12, should_stop=lambda: True))) == 1
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -240,8 +244,8 @@ def test_scored_prefill(tiny_model, name, device, monkeypatch):
     monkeypatch.setattr("legato.backends.prefill.SCORED_LOGITS", 7 * spec.vocab)
     following = [token % limit for token in tokens[1:]]
     with recorded_routes(backend.executor, spec, 71) as routes:
-        picks = backend.prefill_scored(START, tokens[:9], following[:9], 3, limit)
-        picks += backend.prefill_scored(Row(9, PAGES), tokens[9:70], following[9:], 3, limit)
+        samples = backend.prefill_scored(START, tokens[:9], following[:9], 3, limit)
+        samples += backend.prefill_scored(Row(9, PAGES), tokens[9:70], following[9:], 3, limit)
         logits = backend.logits(Row(70, PAGES), tokens[70:])
     routes = routes if spec.experts else None
     assert_within_tolerance(logits, tiny_model(name), tokens, 70, routes)
@@ -251,11 +255,11 @@ def test_scored_prefill(tiny_model, name, device, monkeypatch):
         for dtype in (torch.float32, torch.bfloat16)
     )
     noise = (rounded - exact).abs().max()
-    assert [picked.token for picked in picks] == following
-    for picked, logprobs in zip(picks, exact, strict=True):
-        for token, logprob in [picked[:2], *picked.likeliest]:
+    assert [picked.token for picked in samples] == following
+    for picked, logprobs in zip(samples, exact, strict=True):
+        for token, logprob in [picked[:2], *picked.top_logprobs]:
             assert abs(logprob - logprobs[token]) <= noise
-        assert (torch.tensor(picked.likeliest)[:, 1] - logprobs.topk(3).values).abs().max() <= noise
+        assert (torch.tensor(picked.top_logprobs)[:, 1] - logprobs.topk(3).values).abs().max() <= noise
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -266,7 +270,7 @@ def test_logits_are_not_rounded_to_bf16(tiny_model, device):
     assert (logits != logits.bfloat16()).float().mean() > 0.9
     # bf16 logits would leave gaps of whole 1/1024ths between the likeliest.
     scored = backend.prefill_scored(START, tokens, tokens, 20, vocab)
-    gaps = torch.tensor([[logprob for _, logprob in picked.likeliest] for picked in scored]).diff() * 1024
+    gaps = torch.tensor([[logprob for _, logprob in picked.top_logprobs] for picked in scored]).diff() * 1024
     assert ((gaps - gaps.round()).abs() > 0.01).float().mean() > 0.9
 
 
@@ -281,6 +285,6 @@ def test_a_filter_that_leaves_one_token_gives_the_greedy_one(smollm2, filters):
     backend.prefill(START, tokens[:-1])
     (logits,) = backend.logits(Row(len(tokens) - 1, PAGES), tokens[-1:])
     assert len({*logits.topk(2).values.tolist()}) == 2
-    assert {sample(logits, Draw(len(logits), 1.0, seed, **filters), 0) for seed in range(20)} == {
-        int(logits.argmax())
-    }
+    assert {
+        sample_token(logits, SamplingMetadata(len(logits), 1.0, seed, **filters), 0) for seed in range(20)
+    } == {int(logits.argmax())}

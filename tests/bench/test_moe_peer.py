@@ -3,7 +3,7 @@
 import torch
 from ops.moe_cases import Case, assert_accurate
 
-from legato.bench.moe import CHOSEN, EXPERTS, draw_routing, sorted_and_grouped
+from legato.bench.moe import EXPERTS, TOP_K, draw_routing, sorted_and_grouped
 
 
 def test_the_peer_computes_the_same_layer():
@@ -16,4 +16,4 @@ def test_only_the_skewed_routing_overloads_an_expert():
     for skewed, least, most in [(False, 1, 1.6), (True, 10, 16)]:
         expert_ids, _ = draw_routing(tokens, skewed, generator)
         assert expert_ids.sort().values.diff().all()
-        assert least < expert_ids.flatten().bincount().max() / (tokens * CHOSEN / EXPERTS) < most
+        assert least < expert_ids.flatten().bincount().max() / (tokens * TOP_K / EXPERTS) < most

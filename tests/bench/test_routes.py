@@ -45,7 +45,7 @@ def test_a_kernel_records_for_one_launch_and_dense_layers_are_dropped():
         def __init__(self):
             self.options, self.routes = KernelOptions(), None
 
-        def decode_batch(self, members, steps):
+        def decode_batch(self, seqs, steps):
             if self.options.record_routes:
                 self.routes = torch.tensor([[[[0, 1], [2, 3]], [[-1, -1], [-1, -1]], [[4, 5], [6, 7]]]])
             yield []

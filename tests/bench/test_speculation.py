@@ -43,7 +43,8 @@ def test_every_pass_checks_its_drafts_and_the_replies_are_what_they_claim(tiny_m
 def test_a_reply_that_speculation_changes_is_a_failure(tiny_model, monkeypatch):
     seeds = count()
     monkeypatch.setattr(
-        "legato.bench.speculation.even_draw", lambda size: passes.Draw(size, temperature=9, seed=next(seeds))
+        "legato.bench.speculation.even_draw",
+        lambda size: passes.SamplingMetadata(size, temperature=9, seed=next(seeds)),
     )
     monkeypatch.setattr(passes, "DRAFTS", (1,))
     result, found = speculation(tiny_model("llama"), "cpu", "--new-tokens", "4")

@@ -38,7 +38,7 @@ def assert_describes_transformers_model(checkpoint):
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config)
     spec = checkpoint.spec
-    shapes = {key: bundle.shape for key, bundle in checkpoint.state_keys.items()}
+    shapes = {key: fused_tensor.shape for key, fused_tensor in checkpoint.state_keys.items()}
     assert shapes == {key: tuple(parameter.shape) for key, parameter in model.named_parameters()}
     assert spec.norm_eps == model.model.norm.variance_epsilon
     rotary = type(model.model.rotary_emb)(config)

@@ -20,7 +20,7 @@ from ranks.processes_rig import crews_of_threads, on_each
 import legato.oracle
 from legato.backends.kernel_options import KernelOptions
 from legato.backends.megakernel.backend import KernelBackend
-from legato.backends.protocol import Draw, Lookup, Member, Row
+from legato.backends.protocol import Lookup, Row, SamplingMetadata, SequenceInput
 from legato.distributed.group import MIRRORED, Order
 from legato.distributed.messages import SentOrder, decode, encode
 from legato.distributed.processes import Opening, follow_orders
@@ -88,16 +88,18 @@ def test_an_argument_of_the_wrong_type_is_refused():
 
 def test_a_launch_arrives_as_it_was_ordered():
     mask = torch.tensor([5, -1], dtype=torch.int32)
-    draw = Draw(600, 0.7, 2**64 - 1, [1, 2], top_p=0.9, logit_bias={3: -math.inf, 4: 0.1}, logprobs=0)
-    members = [Member(Row(7, range(3)), [5, 6], draw, 2, partial(torch.clone, mask))]
-    order = passed_on(KernelBackend._start, members, [[6]], 4, None, Lookup(3, 1, 2), keep_logits=True)
-    ((member,), *others) = order.args
+    sampling = SamplingMetadata(
+        600, 0.7, 2**64 - 1, [1, 2], top_p=0.9, logit_bias={3: -math.inf, 4: 0.1}, logprobs=0
+    )
+    seqs = [SequenceInput(Row(7, range(3)), [5, 6], sampling, 2, partial(torch.clone, mask))]
+    order = passed_on(KernelBackend._start, seqs, [[6]], 4, None, Lookup(3, 1, 2), keep_logits=True)
+    ((seq,), *others) = order.args
     assert (order.call, order.kwargs) == (KernelBackend._start, {"keep_logits": True})
     assert others == [[[6]], 4, None, Lookup(3, 1, 2)]
-    assert torch.equal(member.mask(), mask)
-    assert (member.row, member.token_ids, member.prompt_length) == (Row(7, [0, 1, 2]), [5, 6], 2)
-    assert msgspec.json.encode(member.draw) == msgspec.json.encode(draw)  # a tuple arrives as a list
-    assert member.draw.logit_bias[3] == -math.inf
+    assert torch.equal(seq.mask(), mask)
+    assert (seq.row, seq.token_ids, seq.prompt_length) == (Row(7, [0, 1, 2]), [5, 6], 2)
+    assert msgspec.json.encode(seq.sampling) == msgspec.json.encode(sampling)  # a tuple arrives as a list
+    assert seq.sampling.logit_bias[3] == -math.inf
 
 
 def test_paths_and_any_number_of_arguments_do_too():

@@ -131,7 +131,7 @@ def test_no_cut_falls_within_an_fp8_block(tmp_path):
     with pytest.raises(InputError, match=r"4 attention heads; the sizes that do are 1, 2$"):
         LLM(folder, device="cpu", tensor_parallel_size=3)
     with pytest.raises(InputError, match=r"FP8 blocks of 128 columns; the sizes that do are 1, 2$"):
-        checkpoint.share_spec(Split(4))
+        checkpoint.shard_spec(Split(4))
     assert_shares_make_up(checkpoint.with_quantization("none"), Split(4))
 
 

@@ -9,14 +9,14 @@ from reference import assert_within_tolerance
 
 from legato.backends.emulator.backend import EmulatorBackend
 from legato.backends.kernel_options import KernelOptions
-from legato.backends.protocol import Draw, Row
+from legato.backends.protocol import Row, SamplingMetadata
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.errors import DeviceError, InputError, KernelError
 from legato.jit.sources import PACKAGED_KERNELS
 from legato.plan.abi import NONE, TASK_WORDS, Task
 
 START = Row(0, [0, 1, 2, 3])
-GREEDY = Draw(1003)
+GREEDY = SamplingMetadata(1003)
 
 
 @pytest.fixture
@@ -125,7 +125,7 @@ def test_an_interrupt_stops_the_kernel_and_leaves_it_usable(load):
 
 
 def test_two_backends_of_one_shape_can_interleave(load):
-    streams = [load().decode(START, 5, 3, Draw(1003, temperature=3.0)) for _ in range(2)]
+    streams = [load().decode(START, 5, 3, SamplingMetadata(1003, temperature=3.0)) for _ in range(2)]
     first, second = zip(*zip(*streams, strict=True), strict=True)
     assert first == second
 

@@ -9,7 +9,7 @@ import torch
 
 from legato.backends.emulator.backend import EmulatorBackend
 from legato.backends.kernel_options import KernelOptions
-from legato.backends.protocol import Draw, Row
+from legato.backends.protocol import Row, SamplingMetadata
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.emulator.build import find_compiler, is_clang
 from legato.errors import KernelError
@@ -96,7 +96,7 @@ def test_a_fault_is_reported_on_every_schedule(backend, case):
 @pytest.mark.parametrize("case", ["sound_hand_over", "sound_publication", "integer_like_poison"])
 def test_a_sound_case_passes_on_every_schedule(backend, case):
     for _ in range(20):
-        assert len(list(backend.decode(Row(0, [0]), CASES.index(case), 1, Draw(1)))) == 1
+        assert len(list(backend.decode(Row(0, [0]), CASES.index(case), 1, SamplingMetadata(1)))) == 1
 
 
 @pytest.mark.skipif(not shutil.which("addr2line"), reason="needs binutils")

@@ -17,7 +17,7 @@ from legato import (
     SamplingParams,
     TokenEvent,
 )
-from legato.backends.protocol import Pick
+from legato.backends.protocol import SampledToken
 
 
 @pytest.fixture
@@ -152,7 +152,9 @@ def test_a_prompt_that_is_only_scored_may_fill_the_context(serve, length):
 
 def test_unread_logprobs_take_under_a_kilobyte_a_token(serve):
     llm, backend = serve()
-    backend.next_token = lambda _: Pick(70, -1.0, tuple((70 + rank, -1.0 - rank) for rank in range(20)))
+    backend.next_token = lambda _: SampledToken(
+        70, -1.0, tuple((70 + rank, -1.0 - rank) for rank in range(20))
+    )
 
     async def main():
         tracemalloc.start()

@@ -136,7 +136,7 @@ def test_unset_fields_come_from_the_generation_config(scripted):
 
     def sampling(**params):
         llm.generate("Hello", SamplingParams(**params))
-        draw = backend.launches[-1][0][0].draw
+        draw = backend.launches[-1][0][0].sampling
         return draw.temperature, draw.top_k, draw.top_p, draw.min_p, draw.repetition_penalty
 
     assert sampling() == (0.6, 20, 0.9, 0, 1.1)

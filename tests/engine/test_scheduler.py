@@ -40,7 +40,7 @@ def test_requests_join_and_leave_a_batch_between_tokens(rig):
     run.step()
     second = run.add([6, 7], 10)
     run.finish()
-    assert [len(members) for members, *_ in run.backend.launches] == [1, 2, 1]
+    assert [len(seqs) for seqs, *_ in run.backend.launches] == [1, 2, 1]
     assert all(map(run.is_whole, (first, second)))
 
 
@@ -50,7 +50,7 @@ def test_a_stop_string_ends_the_launch_and_the_others_lose_no_token(rig):
     stopped, other = run.add([5], 100, stop=stop), run.add([6], 100)
     run.finish()
     assert run.of(stopped, FinishEvent)[0].stop_reason == stop
-    assert [len(members) for members, *_ in run.backend.launches] == [2, 1]
+    assert [len(seqs) for seqs, *_ in run.backend.launches] == [2, 1]
     assert run.is_whole(other)
 
 
@@ -79,7 +79,7 @@ def test_more_sequences_than_rows_take_fair_turns_and_the_rest_queue(rig):
     for _ in range(7):
         run.step(hurry=False)
     assert [len(run.tokens(job)) for job in jobs] == [128] * 7 + [0] * 2
-    assert {len(members) for members, *_ in run.backend.launches} == {4}
+    assert {len(seqs) for seqs, *_ in run.backend.launches} == {4}
     run.finish()
     assert all(map(run.is_whole, jobs))
 

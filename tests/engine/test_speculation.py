@@ -39,9 +39,9 @@ class DraftBackend(ScriptedBackend):
         assert self.text_before(row) == self._target.text_before(row)
         super().prefill(row, token_ids)
 
-    def decode_batch(self, members, *limits):
-        assert all(self.text_before(each.row) == self._target.text_before(each.row) for each in members)
-        return super().decode_batch(members, *limits)
+    def decode_batch(self, seqs, *limits):
+        assert all(self.text_before(each.row) == self._target.text_before(each.row) for each in seqs)
+        return super().decode_batch(seqs, *limits)
 
 
 @pytest.fixture(scope="module")
@@ -91,7 +91,7 @@ def passes(run):
 
 
 def plain_steps(run):
-    return run.scheduler.totals.generated_tokens - sum(len(runs[0].picks) for runs in passes(run))
+    return run.scheduler.totals.generated_tokens - sum(len(runs[0].samples) for runs in passes(run))
 
 
 def ending(run, job, choice):
@@ -195,11 +195,11 @@ def test_the_depth_settles_where_it_pays_most(ngram, shape, streak, depth):
     assert len(run.backend.speculations) <= 4
 
 
-@pytest.mark.parametrize(("members", "depth"), [(1, 7), (2, 7), (3, 4), (8, 1), (9, None)])
-def test_a_fuller_batch_has_fewer_drafts(ngram, members, depth):
+@pytest.mark.parametrize(("seqs", "depth"), [(1, 7), (2, 7), (3, 4), (8, 1), (9, None)])
+def test_a_fuller_batch_has_fewer_drafts(ngram, seqs, depth):
     run = ngram()
     run.backend.next_token = lambda history: history[-3]
-    run.add([5, 6, 7], 100, n=members)
+    run.add([5, 6, 7], 100, n=seqs)
     run.finish()
     assert max((drafting.drafts for drafting, _ in run.backend.speculations), default=None) == depth
 
@@ -269,7 +269,7 @@ def test_drafts_end_with_the_draft_models_context(drafted):
     job = run.add([9] * 10, 100)
     run.finish()
     assert run.is_whole(job)
-    assert max(members[0].row.position + steps for members, steps, _ in run.draft.launches) == 40
+    assert max(seqs[0].row.position + steps for seqs, steps, _ in run.draft.launches) == 40
 
 
 def test_a_useless_draft_is_probed_ever_more_rarely_and_a_mended_one_is_taken_up(drafted):

@@ -29,7 +29,7 @@ def speculating(folder, config, **options):
 
 
 @pytest.mark.parametrize(
-    ("device", "method", "tokens", "draws"),
+    ("device", "method", "tokens", "samplings"),
     [
         ("cpu", "ngram", 30, [GREEDY, SAMPLED]),
         ("cpu", "draft_model", 30, [GREEDY, SAMPLED]),
@@ -39,14 +39,14 @@ def speculating(folder, config, **options):
         pytest.param("cuda", "draft_model", 100, [GREEDY, SAMPLED], marks=pytest.mark.gpu),
     ],
 )
-def test_replies_and_logprobs_are_those_of_plain_decoding(tiny_model, device, method, tokens, draws):
+def test_replies_and_logprobs_are_those_of_plain_decoding(tiny_model, device, method, tokens, samplings):
     # Under the bias, an unrelated model guesses right often but not always.
     draft = {"model": tiny_model("mistral")} if method == "draft_model" else {}
     options = {"device": device, "max_model_len": 512, "max_num_seqs": 2}
     llm = speculating(tiny_model("llama"), {"method": method, **draft}, **options)
     plain, outputs = LLM(tiny_model("llama"), **options), []
-    for draw in draws:
-        params = SamplingParams(max_tokens=tokens, logit_bias=FEW_TOKENS, **draw)
+    for sampling in samplings:
+        params = SamplingParams(max_tokens=tokens, logit_bias=FEW_TOKENS, **sampling)
         (result,) = llm.generate(PROMPT, params, use_tqdm=False)
         assert [result] == plain.generate(PROMPT, params, use_tqdm=False)
         outputs += result.outputs

@@ -62,11 +62,11 @@ class Writer(ScriptedBackend):
         self._vocabulary = sorted(vocabulary.items(), key=lambda item: -len(item[1]))
         self._spelling = vocabulary
 
-    def _step(self, member, history, token):
-        words = member.mask().tolist() if member.mask else None
+    def _step(self, seq, history, token):
+        words = seq.mask().tolist() if seq.mask else None
         allowed = [pair for pair in self._vocabulary if not words or words[pair[0] // 32] >> pair[0] % 32 & 1]
         self.next_token = lambda history: self._choose(history, allowed)
-        return super()._step(member, history, token)
+        return super()._step(seq, history, token)
 
     def _choose(self, history, allowed):
         said = b"".join(map(self._spelling.get, history)).rpartition(b"assistant:")[2]
@@ -152,7 +152,7 @@ def test_thinking_needs_no_mask_and_so_runs_in_one_launch(llm):
     assert len(llm._backend.launches) <= len(ANSWER) + 3
     llm._backend.launches.clear()
     chat(llm, "<think>\nHm</think>Yes", stop="Task:")
-    assert [member.mask for members, *_ in llm._backend.launches for member in members] == [None]
+    assert [seq.mask for seqs, *_ in llm._backend.launches for seq in seqs] == [None]
 
 
 @pytest.mark.parametrize(

@@ -156,9 +156,9 @@ def test_scoring_matches_torch(tiny_model, runner, name):
     rig, plain = rigs(tiny_model, name, runner, 41)
     call = Row(0, rig.pages), rig.tokens[:-1], rig.tokens[1:], 0, rig.spec.vocab
     with recorded_routes(plain.executor, plain.spec, 40) as routes:
-        expected = torch.tensor([pick.logprob for pick in plain.scored(*call)])
+        expected = torch.tensor([sampled.logprob for sampled in plain.scored(*call)])
     with forced_routes(routes):
-        logprobs = torch.tensor([pick.logprob for pick in rig.scored(*call)])
+        logprobs = torch.tensor([sampled.logprob for sampled in rig.scored(*call)])
     assert (logprobs - expected).norm() < 0.05 * (expected - expected.mean()).norm()
 
 

@@ -4,7 +4,7 @@ import sys
 
 from legato.backends.kernel_options import KernelOptions
 from legato.backends.loader import choose_backend, open_backend
-from legato.backends.protocol import Draw, Member, Row
+from legato.backends.protocol import Row, SamplingMetadata, SequenceInput
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.plan.abi import PAGE_POSITIONS
 
@@ -24,8 +24,10 @@ if __name__ == "__main__":
     assert backend.logits(Row(0, PAGES), tokens[:3]).isfinite().all()
     backend.prefill(Row(0, PAGES), tokens[:FIRST_CHUNK])
     backend.prefill(Row(FIRST_CHUNK, PAGES), tokens[FIRST_CHUNK : END - 3])
-    draw = Draw(vocab, 1.0, stop_tokens=[vocab], top_k=5, top_p=0.9, presence_penalty=0.5, logprobs=2)
-    members = [Member(row, tokens[:2], draw) for row in (Row(END - 3, PAGES), Row(0, [0]))]
-    assert len(list(backend.decode_batch(members, 3))) == 3
-    made = list(backend.decode(Row(END - 3, PAGES), tokens[END - 3], 3, draw))
+    sampling = SamplingMetadata(
+        vocab, 1.0, stop_tokens=[vocab], top_k=5, top_p=0.9, presence_penalty=0.5, logprobs=2
+    )
+    seqs = [SequenceInput(row, tokens[:2], sampling) for row in (Row(END - 3, PAGES), Row(0, [0]))]
+    assert len(list(backend.decode_batch(seqs, 3))) == 3
+    made = list(backend.decode(Row(END - 3, PAGES), tokens[END - 3], 3, sampling))
     print(f"the {backend.name} backend made {len(made)} tokens")

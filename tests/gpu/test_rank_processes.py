@@ -16,7 +16,7 @@ from reference import assert_within_tolerance
 from legato.backends.kernel_options import KernelOptions
 from legato.backends.loader import open_backend
 from legato.backends.placement import place_ranks
-from legato.backends.protocol import Draw, Member, Row
+from legato.backends.protocol import Row, SamplingMetadata, SequenceInput
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.distributed.processes import Opening, ProcessRanks
 from legato.errors import DeviceError
@@ -44,7 +44,9 @@ def open_ranks(folder, device, options=OPTIONS):
 def decode(backend):
     """Five launches, so each half of the inbox is cleared and used again."""
     logits = backend.logits(Row(0, PAGES), TOKENS[:8])
-    return logits, [*backend.decode(Row(8, PAGES), TOKENS[8], 5, Draw(600, temperature=1.0, seed=1))]
+    return logits, [
+        *backend.decode(Row(8, PAGES), TOKENS[8], 5, SamplingMetadata(600, temperature=1.0, seed=1))
+    ]
 
 
 def test_two_processes_compute_what_two_ranks_in_one_launch_do(tiny_model):
@@ -94,7 +96,9 @@ def test_a_killed_rank_ends_the_other_s_kernel_and_leaves_the_gpu_usable(tiny_mo
     backend = open_ranks(folder, "cuda:0,cuda:0", KernelOptions(num_sms=8, deadline_seconds=40))
     (follower,) = followers_of(backend)
     with closing(backend.group):
-        steps = backend.decode_batch([Member(Row(0, PAGES), [5], Draw(600))], POSITIONS - 1)
+        steps = backend.decode_batch(
+            [SequenceInput(Row(0, PAGES), [5], SamplingMetadata(600))], POSITIONS - 1
+        )
         next(steps)
         assert not backend.variant.launcher.done()
         follower.kill()

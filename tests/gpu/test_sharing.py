@@ -10,7 +10,7 @@ import torch
 
 from legato.backends.cuda import CudaBackend
 from legato.backends.kernel_options import KernelOptions
-from legato.backends.protocol import Draw, Member, Row
+from legato.backends.protocol import Row, SamplingMetadata, SequenceInput
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.plan.abi import PAGE_POSITIONS
 
@@ -37,25 +37,27 @@ def backend(reserved):
 
 
 def _launch(backend, **limits):
-    return backend.decode_batch([Member(Row(0, PAGES), [7], Draw(backend.spec.vocab))], STEPS, **limits)
+    return backend.decode_batch(
+        [SequenceInput(Row(0, PAGES), [7], SamplingMetadata(backend.spec.vocab))], STEPS, **limits
+    )
 
 
 def test_a_neighbour_runs_on_the_sms_that_are_left(backend):
     backend.configure(KernelOptions(num_sms=96))
     a = torch.randn(512, 512, device="cuda")
     expected = (a * a).sum().item()  # loading a kernel would wait for ours
-    with closing(_launch(backend)) as picks:
-        next(picks)
+    with closing(_launch(backend)) as samples:
+        next(samples)
         assert (a * a).sum().item() == expected
         assert not backend.variant.launcher.done()
 
 
 def test_a_launch_gives_way_in_time_even_if_nobody_reads(backend):
     backend.configure(KernelOptions())
-    with closing(_launch(backend, seconds=0.01)) as picks:
-        next(picks)
+    with closing(_launch(backend, seconds=0.01)) as samples:
+        next(samples)
         backend.variant.launcher.wait()  # nothing has asked it to leave
-        assert len(list(picks)) < 20
+        assert len(list(samples)) < 20
 
 
 def test_being_time_sliced_trips_no_deadline(backend):

@@ -69,7 +69,7 @@ def _count_late_steps(backend, monkeypatch):
     late, launcher, rows = [], backend.variant.launcher, backend._rows
 
     def steps_done():
-        return len([*takewhile(bool, map(rows.picks, range(len(rows._tokens))))])
+        return len([*takewhile(bool, map(rows.samples, range(len(rows._tokens))))])
 
     def counting_wait(wait=launcher.wait):
         before = steps_done()

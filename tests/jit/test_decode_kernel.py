@@ -36,7 +36,7 @@ def test_it_compiles_without_a_spill_or_a_stack_frame(shape, width, form, specul
     ("shape", "by_experts"), [("Llama-3.1-70B", False), ("Mixtral-8x7B", False), ("Mixtral-8x7B", True)]
 )
 def test_a_rank_of_eight_does_too(shape, by_experts, width, speculative):
-    spec = open_checkpoint(SHAPES / shape, "dummy").share_spec(Split(8, by_experts))
+    spec = open_checkpoint(SHAPES / shape, "dummy").shard_spec(Split(8, by_experts))
     program = plan_unchecked(spec, Machine(132), width=width, speculative=speculative)
     assert_compiles_cleanly(decode_header(program, format=Format.LOSSLESS))
 

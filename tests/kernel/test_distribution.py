@@ -6,7 +6,7 @@ import pytest
 import torch
 from kernel.rig import SAMPLER, VOCAB
 
-from legato.backends.protocol import Draw, Member, Row
+from legato.backends.protocol import Row, SamplingMetadata, SequenceInput
 from legato.plan.abi import MAX_ROWS
 
 LAUNCHES_AND_STEPS = {"emulator": (1, 8), "cuda": (64, 64)}  # 128 and 65,536 draws
@@ -14,9 +14,9 @@ SIGNIFICANCE = 1e-3
 FEWEST_EXPECTED = 8  # draws in a bin
 
 DRAWS = {
-    "unfiltered": Draw(VOCAB, 1.0),
-    "top-p": Draw(VOCAB, 0.7, top_p=0.8),
-    "all-filters": Draw(VOCAB, 1.0, min_p=0.02, top_k=20, top_p=0.9),
+    "unfiltered": SamplingMetadata(VOCAB, 1.0),
+    "top-p": SamplingMetadata(VOCAB, 0.7, top_p=0.8),
+    "all-filters": SamplingMetadata(VOCAB, 1.0, min_p=0.02, top_k=20, top_p=0.9),
 }
 
 
@@ -38,11 +38,11 @@ def backend(load_sampler):
     )
 
 
-def probabilities(descending_logits, draw):
-    masses = (descending_logits.double() / draw.temperature).softmax(0)
-    masses[masses < draw.min_p * masses[0]] = 0
-    masses[draw.top_k or len(masses) :] = 0
-    masses[masses.cumsum(0) - masses >= draw.top_p * masses.sum()] = 0
+def probabilities(descending_logits, sampling):
+    masses = (descending_logits.double() / sampling.temperature).softmax(0)
+    masses[masses < sampling.min_p * masses[0]] = 0
+    masses[sampling.top_k or len(masses) :] = 0
+    masses[masses.cumsum(0) - masses >= sampling.top_p * masses.sum()] = 0
     return masses / masses.sum()
 
 
@@ -61,17 +61,20 @@ def p_value(counts, shares):
 
 @pytest.mark.parametrize("name", DRAWS)
 def test_draws_follow_the_exact_distribution(backend, device, name):
-    draw = DRAWS[name]
+    sampling = DRAWS[name]
     launches, steps = LAUNCHES_AND_STEPS[device]
     tokens = []
     for seeds in torch.arange(launches * MAX_ROWS).view(launches, -1).tolist():
-        members = [Member(Row(0, [page]), [0], replace(draw, seed=seed)) for page, seed in enumerate(seeds)]
-        tokens += [picked.token for picks in backend.decode_batch(members, steps) for picked in picks]
+        seqs = [
+            SequenceInput(Row(0, [page]), [0], replace(sampling, seed=seed))
+            for page, seed in enumerate(seeds)
+        ]
+        tokens += [picked.token for samples in backend.decode_batch(seqs, steps) for picked in samples]
     assert len(tokens) == launches * steps * MAX_ROWS
     logits, ranking = backend.last_logits().cpu().sort(descending=True)
     counts = torch.bincount(torch.tensor(tokens), minlength=VOCAB)[ranking]
-    exact = probabilities(logits, draw)
+    exact = probabilities(logits, sampling)
     assert counts[exact == 0].sum() == 0
     assert p_value(counts, exact) > SIGNIFICANCE
-    hotter = probabilities(logits, replace(draw, temperature=draw.temperature * 2))
+    hotter = probabilities(logits, replace(sampling, temperature=sampling.temperature * 2))
     assert p_value(counts, hotter) < SIGNIFICANCE, "too few draws to tell distributions apart"

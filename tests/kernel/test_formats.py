@@ -10,7 +10,7 @@ from kernel.rig import some_tokens
 from reference import assert_within_tolerance
 from tiny_models import EXPERT, TINY
 
-from legato.backends.protocol import Draw, Member, Row
+from legato.backends.protocol import Row, SamplingMetadata, SequenceInput
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.checkpoint.fp8 import quantize
 from legato.plan.formats import Format
@@ -69,7 +69,9 @@ def test_the_logits_are_bitwise_those_of_bf16(open_kernel, tiny_model, case):
         assert torch.equal(logits_of(narrow, rows)[:1], expected)
     if name in EXPERT and quantization == "lossless":  # this build takes its tiles one at a time
         first, *drafts = 3, *some_tokens(narrow, 42)[:8]
-        (_,) = narrow.speculate([Member(Row(40, [0]), [first], Draw(original.spec.vocab))], [drafts], 16)
+        (_,) = narrow.speculate(
+            [SequenceInput(Row(40, [0]), [first], SamplingMetadata(original.spec.vocab))], [drafts], 16
+        )
         assert torch.equal(torch.stack([narrow.last_logits(row) for row in range(3)]), expected[0])
 
 

@@ -6,12 +6,12 @@ import pytest
 import torch
 from kernel.rig import MAX_POSITIONS, POOL_PAGES, VOCAB
 
-from legato.backends.protocol import Draw, Member, Row
+from legato.backends.protocol import Row, SamplingMetadata, SequenceInput
 
 START = Row(0, range(1, POOL_PAGES))
 FIRST = 17
-HOT = Draw(VOCAB, temperature=3.0, seed=2**63 + 5)
-ALONE = [Member(START, [FIRST], HOT)]
+HOT = SamplingMetadata(VOCAB, temperature=3.0, seed=2**63 + 5)
+ALONE = [SequenceInput(START, [FIRST], HOT)]
 
 
 def test_relaunches_continue_the_same_stream(sampler, load_sampler):
@@ -20,14 +20,16 @@ def test_relaunches_continue_the_same_stream(sampler, load_sampler):
     assert torch.equal(relaunching.last_logits(), sampler.last_logits())
 
 
-@pytest.mark.parametrize("neighbours", [[], [Member(Row(0, [0]), [5], HOT)]], ids=["alone", "in-a-batch"])
+@pytest.mark.parametrize(
+    "neighbours", [[], [SequenceInput(Row(0, [0]), [5], HOT)]], ids=["alone", "in-a-batch"]
+)
 def test_a_stop_token_ends_the_launch(sampler, neighbours):
     tokens = list(sampler.decode(START, FIRST, 3, HOT))
     logits = sampler.last_logits()
     # More than a warp's lanes, and the one that matters comes last.
     stop_tokens = [*[token for token in range(50) if token not in tokens], tokens[-1]]
-    members = [*neighbours, Member(START, [FIRST], replace(HOT, stop_tokens=stop_tokens))]
-    assert [picks[-1].token for picks in sampler.decode_batch(members, 60)] == tokens
+    seqs = [*neighbours, SequenceInput(START, [FIRST], replace(HOT, stop_tokens=stop_tokens))]
+    assert [samples[-1].token for samples in sampler.decode_batch(seqs, 60)] == tokens
     assert torch.equal(sampler.last_logits(len(neighbours)), logits), "the kernel ran on past the stop token"
 
 
@@ -45,11 +47,11 @@ def test_a_launch_ends_when_its_seconds_have_passed_and_no_sooner(sampler):
 
 
 def test_a_launch_ends_soon_after_should_stop(sampler):
-    picks = []
-    for step in sampler.decode_batch(ALONE, MAX_POSITIONS, should_stop=lambda: len(picks) > 0):
-        picks.append(step)
-    assert 1 <= len(picks) < MAX_POSITIONS
-    assert list(sampler.decode_batch(ALONE, len(picks), should_stop=lambda: False)) == picks
+    samples = []
+    for step in sampler.decode_batch(ALONE, MAX_POSITIONS, should_stop=lambda: len(samples) > 0):
+        samples.append(step)
+    assert 1 <= len(samples) < MAX_POSITIONS
+    assert list(sampler.decode_batch(ALONE, len(samples), should_stop=lambda: False)) == samples
 
 
 def test_a_mask_that_raises_leaves_the_backend_usable(sampler):

@@ -9,7 +9,7 @@ from reference import assert_within_tolerance
 from tiny_models import EXPERT, TINY, save_model
 
 from legato.backends.kernel_options import KernelOptions
-from legato.backends.protocol import Draw, Member, Row
+from legato.backends.protocol import Row, SamplingMetadata, SequenceInput
 from legato.plan.abi import SPAN_POSITIONS
 
 SCATTERED_PAGES = random.Random(0).sample(range(POOL_PAGES), POOL_PAGES)
@@ -72,11 +72,13 @@ def test_the_largest_machine_gives_the_logits_and_picks_of_the_smallest(load_sam
     results = []
     for sms in (1, most_sms):
         backend = load_sampler(num_sms=sms)
-        draw = Draw(backend.spec.vocab, 2.0, top_k=200, top_p=0.5, logprobs=2)
+        sampling = SamplingMetadata(backend.spec.vocab, 2.0, top_k=200, top_p=0.5, logprobs=2)
         tokens = some_tokens(backend, SPAN_POSITIONS + 1)
         backend.prefill(Row(0, SCATTERED_PAGES), tokens[:-1])
-        picks = list(backend.decode_batch([Member(Row(SPAN_POSITIONS, SCATTERED_PAGES), tokens, draw)], 1))
-        results.append((picks, backend.last_logits().tolist()))
+        samples = list(
+            backend.decode_batch([SequenceInput(Row(SPAN_POSITIONS, SCATTERED_PAGES), tokens, sampling)], 1)
+        )
+        results.append((samples, backend.last_logits().tolist()))
     assert results[0] == results[1]
 
 

@@ -13,8 +13,8 @@ from reference import assert_within_tolerance
 import legato
 from legato.backends.kernel_options import KernelOptions
 from legato.backends.loader import BackendChoice, open_backend
-from legato.backends.protocol import Draw, Lookup, Member, Row
-from legato.backends.sampling.sampler import pick
+from legato.backends.protocol import Lookup, Row, SamplingMetadata, SequenceInput
+from legato.backends.sampling.sampler import sample_token
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.distributed.group import mirrored
 from legato.errors import DeviceError, KernelError
@@ -56,36 +56,36 @@ def test_every_schedule_gives_the_same_right_logits(ranks, tiny_model, name):
 def test_the_ranks_draw_together_as_the_host_does(ranks):
     vocab, history = ranks.spec.vocab, some_tokens(ranks, 40)
     allowed = torch.full((-(-vocab // 32),), 0x11111111, dtype=torch.int32)
-    members = [
-        Member(Row(0, PAGES), history, draw, prompt_length=20, mask=mask)
-        for draw, mask in [
-            (Draw(vocab, 1.5, seed=1, top_k=30, top_p=0.8, logprobs=3), None),
-            (Draw(vocab, logit_bias={vocab - 1: 50}, frequency_penalty=1), None),
-            (Draw(vocab - 40, 2.0, seed=2, min_p=0.1, repetition_penalty=1.5), lambda: allowed),
+    seqs = [
+        SequenceInput(Row(0, PAGES), history, sampling, prompt_length=20, mask=mask)
+        for sampling, mask in [
+            (SamplingMetadata(vocab, 1.5, seed=1, top_k=30, top_p=0.8, logprobs=3), None),
+            (SamplingMetadata(vocab, logit_bias={vocab - 1: 50}, frequency_penalty=1), None),
+            (SamplingMetadata(vocab - 40, 2.0, seed=2, min_p=0.1, repetition_penalty=1.5), lambda: allowed),
         ]
     ]
-    for member in members:
-        ((picked,),) = ranks.decode_batch([member], 1)
-        expected = pick(ranks.last_logits(), member, 0)
+    for seq in seqs:
+        ((picked,),) = ranks.decode_batch([seq], 1)
+        expected = sample_token(ranks.last_logits(), seq, 0)
         assert picked.token == expected.token
         assert picked.logprob == pytest.approx(expected.logprob, abs=1e-4)
-        assert [token for token, _ in picked.likeliest] == [token for token, _ in expected.likeliest]
+        assert [token for token, _ in picked.top_logprobs] == [token for token, _ in expected.top_logprobs]
 
 
 def test_drafts_change_no_token(ranks):
-    draw = Draw(
+    sampling = SamplingMetadata(
         ranks.spec.vocab, 1.0, seed=3, logit_bias={5: 9, ranks.spec.vocab - 2: 9}, frequency_penalty=1
     )
-    member = Member(Row(0, PAGES), [5, 5, 5], draw)
-    plain = [picked for (picked,) in ranks.decode_batch([member], 5)]
-    runs = [run for (run,) in ranks.speculate([member], Lookup(3, 1, 2), 5)]
-    assert [picked for run in runs for picked in run.picks] == plain
+    seq = SequenceInput(Row(0, PAGES), [5, 5, 5], sampling)
+    plain = [picked for (picked,) in ranks.decode_batch([seq], 5)]
+    runs = [run for (run,) in ranks.speculate([seq], Lookup(3, 1, 2), 5)]
+    assert [picked for run in runs for picked in run.samples] == plain
     assert any(run.drafted for run in runs)
 
 
 def test_all_leave_when_rank_0_is_asked_to(ranks, monkeypatch):
-    member = Member(Row(0, PAGES), [7], Draw(ranks.spec.vocab))
-    plain = [*ranks.decode_batch([member], 2)]
+    seq = SequenceInput(Row(0, PAGES), [7], SamplingMetadata(ranks.spec.vocab))
+    plain = [*ranks.decode_batch([seq], 2)]
     start = ranks.variant.start
 
     def start_after_asking(arguments, buffers):  # a tiny model could finish before the host has asked
@@ -94,8 +94,8 @@ def test_all_leave_when_rank_0_is_asked_to(ranks, monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(ranks.variant, "start", start_after_asking)
-        assert [*ranks.decode_batch([member], 100)] == plain[:1]
-    assert [*ranks.decode_batch([member], 2)] == plain
+        assert [*ranks.decode_batch([seq], 100)] == plain[:1]
+    assert [*ranks.decode_batch([seq], 2)] == plain
 
 
 def test_a_vote_that_one_rank_left_unfinished_gives_no_token(device, tiny_model, tmp_path):
@@ -109,7 +109,7 @@ def test_a_vote_that_one_rank_left_unfinished_gives_no_token(device, tiny_model,
         choice_of(device, Split(2)), open_checkpoint(tiny_model("llama-biases")), 8, 128, options
     )
     with pytest.raises(KernelError, match=r"SAMPLE .* of rank 1 gave up"):
-        next(backend.decode_batch([Member(Row(0, PAGES), [7], Draw(100))], 1))
+        next(backend.decode_batch([SequenceInput(Row(0, PAGES), [7], SamplingMetadata(100))], 1))
 
 
 @mirrored

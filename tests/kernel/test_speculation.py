@@ -9,7 +9,7 @@ import torch
 from kernel.rig import POOL_PAGES, VOCAB, some_tokens
 from tiny_models import TINY
 
-from legato.backends.protocol import Draw, Lookup, Member, Row
+from legato.backends.protocol import Lookup, Row, SamplingMetadata, SequenceInput
 from legato.backends.sampling.lookup import find_drafts
 
 PAGES = list(reversed(range(POOL_PAGES)))
@@ -33,12 +33,12 @@ def prefilled(open_kernel, dummy, load, tiny_model):
     return prefilled
 
 
-def plain_picks(backend, member, count):
-    return [picks[0] for picks in backend.decode_batch([member], count)]
+def plain_picks(backend, seq, count):
+    return [samples[0] for samples in backend.decode_batch([seq], count)]
 
 
 def assert_same_picks(runs, expected):
-    assert [pick for run in runs for pick in run.picks] == expected
+    assert [sampled for run in runs for sampled in run.samples] == expected
 
 
 @pytest.mark.parametrize("position", [1278, 254, 0], ids=["bundled", "two spans", "no past"])
@@ -52,44 +52,49 @@ def test_each_row_has_the_logits_and_leaves_the_kv_of_a_plain_step(prefilled, de
     expected = backend.logits(row, inputs)
     kv = backend.kv.data.clone()
     backend.prefill(row, inputs[::-1])
-    member = Member(row, inputs[:1], Draw(backend.spec.vocab))
-    ((run,),) = backend.speculate([member], [inputs[1:]], 16)
-    assert (run.drafted, run.picks[0].token) == (drafts, expected[0].argmax())
+    seq = SequenceInput(row, inputs[:1], SamplingMetadata(backend.spec.vocab))
+    ((run,),) = backend.speculate([seq], [inputs[1:]], 16)
+    assert (run.drafted, run.samples[0].token) == (drafts, expected[0].argmax())
     assert torch.equal(torch.stack([backend.last_logits(i) for i in range(1 + drafts)]), expected)
     assert torch.equal(backend.kv.data.view(torch.int16), kv.view(torch.int16))
 
 
 def test_rows_without_a_draft_read_no_experts(prefilled):
     backend, tokens = prefilled("olmoe")
-    members = [Member(Row(0, [PAGES[-1 - i]]), [tokens[i]], Draw(backend.spec.vocab)) for i in range(2)]
-    (runs,) = backend.speculate(members, [[5, 6, 7], [5]], 9)
+    seqs = [
+        SequenceInput(Row(0, [PAGES[-1 - i]]), [tokens[i]], SamplingMetadata(backend.spec.vocab))
+        for i in range(2)
+    ]
+    (runs,) = backend.speculate(seqs, [[5, 6, 7], [5]], 9)
     assert [run.drafted for run in runs] == [3, 1]
     assert (backend.routes[0, 0, :, 0] >= 0).tolist() == [True] * 6 + [False] * 2
 
 
 @pytest.mark.parametrize("right", [0, 2, 5])
 def test_drafts_are_accepted_up_to_the_first_wrong_one(sampler, right):
-    member = Member(Row(0, [0]), [7], Draw(VOCAB, temperature=1.0, seed=3, top_k=40, logprobs=2))
-    expected = plain_picks(sampler, member, 6)
-    drafts = [pick.token + (index == right) for index, pick in enumerate(expected[:5])]
-    (runs,) = sampler.speculate([member], [drafts], 9)
+    seq = SequenceInput(
+        Row(0, [0]), [7], SamplingMetadata(VOCAB, temperature=1.0, seed=3, top_k=40, logprobs=2)
+    )
+    expected = plain_picks(sampler, seq, 6)
+    drafts = [sampled.token + (index == right) for index, sampled in enumerate(expected[:5])]
+    (runs,) = sampler.speculate([seq], [drafts], 9)
     assert_same_picks(runs, expected[: right + 1])
 
 
 def test_a_stop_token_or_the_limit_ends_a_run(sampler):
-    member = Member(Row(0, [0]), [7], Draw(VOCAB, temperature=1.0, seed=3))
-    expected = plain_picks(sampler, member, 6)
-    drafts = [[pick.token for pick in expected]]
-    stopping = replace(member, draw=replace(member.draw, stop_tokens=[expected[2].token]))
+    seq = SequenceInput(Row(0, [0]), [7], SamplingMetadata(VOCAB, temperature=1.0, seed=3))
+    expected = plain_picks(sampler, seq, 6)
+    drafts = [[sampled.token for sampled in expected]]
+    stopping = replace(seq, sampling=replace(seq.sampling, stop_tokens=[expected[2].token]))
     assert_same_picks(*sampler.speculate([stopping], drafts, 9), expected[:3])
-    assert [*sampler.speculate([member], drafts, 4)] == [[(expected[:4], 3)]]
+    assert [*sampler.speculate([seq], drafts, 4)] == [[(expected[:4], 3)]]
 
 
 # So few tokens that the text repeats itself.
 DRAWS = {
-    "greedy": Draw(6),
-    "sampled": Draw(3, temperature=2.0, seed=5, logprobs=1),
-    "penalised": Draw(3, frequency_penalty=1.5, presence_penalty=0.3, repetition_penalty=1.2),
+    "greedy": SamplingMetadata(6),
+    "sampled": SamplingMetadata(3, temperature=2.0, seed=5, logprobs=1),
+    "penalised": SamplingMetadata(3, frequency_penalty=1.5, presence_penalty=0.3, repetition_penalty=1.2),
 }
 
 
@@ -107,23 +112,25 @@ def passes_of(text, tokens, lookup):
 def test_a_lookup_drafts_as_its_twin_does_and_changes_no_pick(sampler, kind):
     text, lookup = [1, 2, 0, 1, 2, 2, 9, 0, 0, 1, 8], Lookup(drafts=6, shortest=2, longest=4)
     sampler.prefill(Row(0, PAGES), some_tokens(sampler, 245) + text[:-1])
-    member = Member(Row(255, PAGES), text, DRAWS[kind], prompt_length=len(text))
-    expected = plain_picks(sampler, member, 24)
-    runs = [run for (run,) in sampler.speculate([member], lookup, 24)]
+    seq = SequenceInput(Row(255, PAGES), text, DRAWS[kind], prompt_length=len(text))
+    expected = plain_picks(sampler, seq, 24)
+    runs = [run for (run,) in sampler.speculate([seq], lookup, 24)]
     assert_same_picks(runs, expected)
-    passes = [(len(run.picks), run.drafted) for run in runs]
-    assert passes == [*passes_of(text, [pick.token for pick in expected], lookup)]
+    passes = [(len(run.samples), run.drafted) for run in runs]
+    assert passes == [*passes_of(text, [sampled.token for sampled in expected], lookup)]
     assert len(runs) < 22
 
 
 def test_a_lookup_finds_the_longest_and_then_the_latest_match_in_a_long_text(sampler):
-    first = plain_picks(sampler, Member(Row(0, [0]), [13], Draw(VOCAB)), 1)[0].token
+    first = plain_picks(sampler, SequenceInput(Row(0, [0]), [13], SamplingMetadata(VOCAB)), 1)[0].token
     text = [20 + token % 50 for token in some_tokens(sampler, 5000)] + [10, 11, 12, 13]
     text[3:8], text[700:704], text[2900:2904] = [10, 11, 12, 13, 1], [11, 12, 13, first], [11, 12, 13, 1]
     for longest, follower in [(4, 7), (3, 2903)]:
         own = [first if index == follower else token for index, token in enumerate(text)]
-        launch = sampler.speculate([Member(Row(0, [0]), own, Draw(VOCAB))], Lookup(1, 1, longest), 2)
-        assert [len(run.picks) for (run,) in launch] == [2]
+        launch = sampler.speculate(
+            [SequenceInput(Row(0, [0]), own, SamplingMetadata(VOCAB))], Lookup(1, 1, longest), 2
+        )
+        assert [len(run.samples) for (run,) in launch] == [2]
 
 
 @pytest.mark.parametrize("sms", [None, 40])
@@ -131,13 +138,15 @@ def test_sequences_of_a_batch_advance_at_their_own_pace(load_sampler, sms):
     """With 40 SMs, some have no rows of a layer, and their producers lag."""
     backend = load_sampler(num_sms=sms, schedule_seed=2)
     count = 6 if sms else 12
-    members = [Member(Row(0, [page]), [1, 1, 1], draw) for page, draw in enumerate(DRAWS.values())][:2]
-    expected = [plain_picks(backend, member, count) for member in members]
-    by_member = [*zip(*backend.speculate(members, Lookup(3, 1, 3), count), strict=True)]
-    lengths = [sum(len(run.picks) for run in runs) for runs in by_member]
+    seqs = [
+        SequenceInput(Row(0, [page]), [1, 1, 1], sampling) for page, sampling in enumerate(DRAWS.values())
+    ][:2]
+    expected = [plain_picks(backend, seq, count) for seq in seqs]
+    by_member = [*zip(*backend.speculate(seqs, Lookup(3, 1, 3), count), strict=True)]
+    lengths = [sum(len(run.samples) for run in runs) for runs in by_member]
     assert max(lengths) == count
-    for runs, picks, length in zip(by_member, expected, lengths, strict=True):
-        assert_same_picks(runs, picks[:length])
+    for runs, samples, length in zip(by_member, expected, lengths, strict=True):
+        assert_same_picks(runs, samples[:length])
 
 
 @pytest.mark.parametrize("position", [0, 1100], ids=["apart", "bundled"])
@@ -146,19 +155,23 @@ def test_a_fault_counts_only_in_an_accepted_row(load_sampler, position):
     table[9] = math.nan
     backend = load_sampler({"model.embed_tokens.weight": table})
     backend.prefill(Row(0, PAGES), [7] * (1 + position))
-    member = Member(Row(position, PAGES), [7], Draw(VOCAB, logit_bias={4: 100.0}))
-    (runs,) = backend.speculate([member], [[4, 4, 9]], 5)
-    assert [pick.token for pick in runs[0].picks] == [4, 4, 4]
-    member = replace(member, row=Row(0, PAGES))
-    (runs,) = backend.speculate([replace(member, draw=Draw(VOCAB, logit_bias={9: 100.0}))], [[9, 9]], 5)
-    assert [pick.fault and "position 1 are not finite" in pick.fault for pick in runs[0].picks] == [
+    seq = SequenceInput(Row(position, PAGES), [7], SamplingMetadata(VOCAB, logit_bias={4: 100.0}))
+    (runs,) = backend.speculate([seq], [[4, 4, 9]], 5)
+    assert [sampled.token for sampled in runs[0].samples] == [4, 4, 4]
+    seq = replace(seq, row=Row(0, PAGES))
+    (runs,) = backend.speculate(
+        [replace(seq, sampling=SamplingMetadata(VOCAB, logit_bias={9: 100.0}))], [[9, 9]], 5
+    )
+    assert [
+        sampled.fault and "position 1 are not finite" in sampled.fault for sampled in runs[0].samples
+    ] == [
         None,
         True,
     ]
 
 
 def test_closing_a_launch_stops_it(sampler):
-    launch = sampler.speculate([Member(Row(0, PAGES), [1, 1], DRAWS["sampled"])], Lookup(3, 1, 2), 200)
+    launch = sampler.speculate([SequenceInput(Row(0, PAGES), [1, 1], DRAWS["sampled"])], Lookup(3, 1, 2), 200)
     next(launch)
     launch.close()
     assert sampler.variant.launcher.done()

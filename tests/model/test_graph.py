@@ -45,9 +45,11 @@ def test_the_parameters_are_transformers_state_dict(name, tmp_path):
     theirs = {key: tuple(tensor.shape) for key, tensor in model.state_dict().items()}
     if TINY[name]["tie_word_embeddings"]:
         del theirs["lm_head.weight"]
-    graph, bundles = checkpoint.graph, checkpoint.state_keys
-    assert {key: bundle.shape for key, bundle in bundles.items()} == theirs
-    assert sorted(part for bundle in bundles.values() for part in bundle.names) == sorted(graph.parameters)
+    graph, fused_tensors = checkpoint.graph, checkpoint.state_keys
+    assert {key: fused_tensor.shape for key, fused_tensor in fused_tensors.items()} == theirs
+    assert sorted(part for fused_tensor in fused_tensors.values() for part in fused_tensor.names) == sorted(
+        graph.parameters
+    )
     assert parameter_count(graph) == model.num_parameters()
     assert all(theirs[part.key] == part.shape for part in graph.parameters.values() if "{" not in part.key)
 

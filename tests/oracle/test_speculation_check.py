@@ -8,7 +8,7 @@ import torch
 from legato.backends import torch_backend
 from legato.backends.kernel_options import KernelOptions
 from legato.backends.loader import choose_backend
-from legato.backends.protocol import Lookup, Run
+from legato.backends.protocol import Lookup, StepOutput
 from legato.backends.torch_backend import TorchBackend
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.oracle.coverage import Drafts, choose_coverage
@@ -33,7 +33,7 @@ def _assert_fails(outcome, complaint):
 
 
 def _wrap(monkeypatch, fake):
-    """`fake(backend, speculate, members, drafting, tokens)` stands in for `speculate`."""
+    """`fake(backend, speculate, seqs, drafting, tokens)` stands in for `speculate`."""
     real = TorchBackend.speculate
     monkeypatch.setattr(
         TorchBackend, "speculate", lambda self, *given: fake(self, real.__get__(self), *given)
@@ -60,36 +60,36 @@ def test_drafts_are_both_accepted_and_rejected(shape, judge):
     ids=str,
 )
 def test_a_setting_that_speculation_ignores_fails(change, complaint, judge, monkeypatch):
-    def careless(backend, speculate, members, *rest):
-        return speculate([replace(member, draw=replace(member.draw, **change)) for member in members], *rest)
+    def careless(backend, speculate, seqs, *rest):
+        return speculate([replace(seq, sampling=replace(seq.sampling, **change)) for seq in seqs], *rest)
 
     _wrap(monkeypatch, careless)
     _assert_fails(judge(), complaint)
 
 
-def _never_accepts(backend, speculate, members, drafting, tokens):
+def _never_accepts(backend, speculate, seqs, drafting, tokens):
     return (
-        [run._replace(picks=run.picks[:1]) for run in runs] for runs in speculate(members, drafting, tokens)
+        [run._replace(samples=run.samples[:1]) for run in runs] for runs in speculate(seqs, drafting, tokens)
     )
 
 
-def _accepts_after_a_wrong_draft(backend, speculate, members, drafting, tokens):
-    (runs,) = speculate(members, drafting, tokens)
-    yield [Run((run.picks * 4)[: run.drafted + 1], run.drafted) for run in runs]
+def _accepts_after_a_wrong_draft(backend, speculate, seqs, drafting, tokens):
+    (runs,) = speculate(seqs, drafting, tokens)
+    yield [StepOutput((run.samples * 4)[: run.drafted + 1], run.drafted) for run in runs]
 
 
-def _overruns(backend, speculate, members, drafting, tokens):
-    (runs,) = speculate(members, drafting, tokens)
+def _overruns(backend, speculate, seqs, drafting, tokens):
+    (runs,) = speculate(seqs, drafting, tokens)
     yield [run._replace(drafted=len(own)) for run, own in zip(runs, drafting, strict=True)]
 
 
-def _loses_the_kv_of_drafts(backend, speculate, members, drafting, tokens):
-    yield from speculate(members, drafting, tokens)
-    poison_kv(backend, *(replace(member.row, position=member.row.position + 1) for member in members))
+def _loses_the_kv_of_drafts(backend, speculate, seqs, drafting, tokens):
+    yield from speculate(seqs, drafting, tokens)
+    poison_kv(backend, *(replace(seq.row, position=seq.row.position + 1) for seq in seqs))
 
 
-def _stops_looking_up(backend, speculate, members, drafting, tokens):
-    return list(speculate(members, drafting, tokens))[: -1 if isinstance(drafting, Lookup) else None]
+def _stops_looking_up(backend, speculate, seqs, drafting, tokens):
+    return list(speculate(seqs, drafting, tokens))[: -1 if isinstance(drafting, Lookup) else None]
 
 
 @pytest.mark.parametrize(
@@ -116,11 +116,11 @@ def test_a_lookup_that_finds_nothing_fails(judge, monkeypatch):
 def test_one_bit_of_a_drafts_logits_fails(damaged, judge, monkeypatch):
     rows = {}
 
-    def noting(backend, speculate, members, drafting, tokens):
-        passes = list(speculate(members, drafting, tokens))
-        for index, (member, run) in enumerate(zip(members, passes[0], strict=True)):
-            inputs = [member.token_ids[-1], *(pick.token for pick in run.picks[:-1])]
-            rows.update(enumerate(backend.logits(member.row, inputs), index * (1 + SHAPE.drafts)))
+    def noting(backend, speculate, seqs, drafting, tokens):
+        passes = list(speculate(seqs, drafting, tokens))
+        for index, (seq, run) in enumerate(zip(seqs, passes[0], strict=True)):
+            inputs = [seq.token_ids[-1], *(sampled.token for sampled in run.samples[:-1])]
+            rows.update(enumerate(backend.logits(seq.row, inputs), index * (1 + SHAPE.drafts)))
         return passes
 
     def last_logits(self, row):

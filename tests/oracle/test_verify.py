@@ -163,12 +163,12 @@ def test_a_drift_within_tolerance_fails_repetition(tiny_model, monkeypatch):
     ids=str,
 )
 def test_a_sampler_that_ignores_a_setting_fails(ignored, tiny_model, monkeypatch):
-    pick = torch_backend.pick
+    sample = torch_backend.sample
 
-    def careless(logits, member, position):
-        return pick(logits, replace(member, draw=replace(member.draw, **ignored)), position)
+    def careless(logits, seq, position):
+        return sample(logits, replace(seq, sampling=replace(seq.sampling, **ignored)), position)
 
-    monkeypatch.setattr(torch_backend, "pick", careless)
+    monkeypatch.setattr(torch_backend, "sample", careless)
     report = verify(tiny_model("llama"), device="cpu", steps=8, fail_fast=True)
     assert list(report.failures) == ["sampling"]
     assert report.checks["repetition"].status is Status.NOT_RUN

@@ -15,7 +15,7 @@ from legato.cli.main import app
 from legato.distributed.group import mirrored
 from legato.jit.header import decode_header
 from legato.model.spec import Split
-from legato.oracle import precompile as head_start
+from legato.oracle import precompile
 from legato.oracle.coverage import stress_variants
 from legato.oracle.report import Status
 from legato.oracle.subject import Subject
@@ -97,9 +97,9 @@ def test_every_ranks_kv_is_poisoned_and_branched(tiny_model):
 
 @pytest.mark.parametrize("in_one_launch", [False, True])
 def test_the_head_start_compiles_the_header_that_the_ranks_will_need(in_one_launch, tiny_model, monkeypatch):
-    monkeypatch.setattr(head_start, "compile_kernel", lambda entry, header, kernels: header)
-    program = plan(open_checkpoint(tiny_model("mistral")).share_spec(Split(2)), Machine(2))
-    _, delayed = head_start.start_compiling([program], Format.BF16, (), None, in_one_launch)
+    monkeypatch.setattr(precompile, "compile_kernel", lambda entry, header, kernels: header)
+    program = plan(open_checkpoint(tiny_model("mistral")).shard_spec(Split(2)), Machine(2))
+    _, delayed = precompile.start_compiling([program], Format.BF16, (), None, in_one_launch)
     assert delayed.result() == decode_header(program, jitter=True, in_one_launch=in_one_launch)
 
 

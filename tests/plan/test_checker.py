@@ -79,12 +79,12 @@ def test_the_regimes_are_exactly_those_that_positions_reach(windows, splits):
 
 
 def test_a_row_may_be_attended_in_the_slot_of_any_row_that_can_lead_its_bundle():
-    regimes = Regimes([0], splits=16, width=8, row_stride=2, bundle_rows=3)
+    regimes = Regimes([0], splits=16, width=8, row_stride=2, query_tile_rows=3)
     for row in range(8):
         slots = {slot for slot in range(16) if regimes.splits_of(slot)[0] & regimes.of_row(row)}
         assert slots == {2 * leader for leader in range(max(0, row - 2), row + 1)}
     bundled = regimes.splits_of(6)[0] & regimes.of_row(5) & regimes.guards[0].merged
-    assert regimes.describe(bundled) == "in row 5 of row 3's bundle at position 256"
+    assert regimes.describe(bundled) == "in row 5 of row 3's query tile at position 256"
 
 
 @pytest.fixture
@@ -324,7 +324,7 @@ def test_speculation_needs_shared_memory_for_its_heads(drafts):
     ],
 )
 def test_a_bundle_that_attention_cannot_take_is_refused(drafts, rows, message):
-    assert_refused(replace(drafts.program, bundle_rows=rows), message)
+    assert_refused(replace(drafts.program, query_tile_rows=rows), message)
 
 
 def test_more_splits_than_merge_can_join_are_refused(mutant, monkeypatch):

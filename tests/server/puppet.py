@@ -12,7 +12,7 @@ from server.harness import CHAT
 from toy_text import EOS, TEMPLATE, write_model
 from transformers import AutoTokenizer
 
-from legato.backends.protocol import Pick
+from legato.backends.protocol import SampledToken
 from legato.distributed.group import Group
 from legato.engine.async_llm import AsyncLLM
 
@@ -49,26 +49,26 @@ class Puppet:
     def prefill_scored(self, row, token_ids, next_token_ids, ranks, vocab_limit):
         return [_pick(token, ranks) for token in next_token_ids]
 
-    def decode_batch(self, members, steps, should_stop=None, seconds=None):
+    def decode_batch(self, seqs, steps, should_stop=None, seconds=None):
         start = time.perf_counter()
         for step in range(steps):
             self.before_step()
             if self.step_seconds:  # like a kernel, it keeps its pace whatever the host does meanwhile
                 time.sleep(max(0, start + (step + 1) * self.step_seconds - time.perf_counter()))
-            yield [self._next(member, member.row.position + step) for member in members]
-            if (should_stop and should_stop()) or any(member.mask for member in members):
+            yield [self._next(seq, seq.row.position + step) for seq in seqs]
+            if (should_stop and should_stop()) or any(seq.mask for seq in seqs):
                 return
 
-    def _next(self, member, position):
-        draw = member.draw
-        return _pick(self._token(member, position), draw.logprobs, draw.logprob_token_ids)
+    def _next(self, seq, position):
+        sampling = seq.sampling
+        return _pick(self._token(seq, position), sampling.logprobs, sampling.logprob_token_ids)
 
-    def _token(self, member, position):
-        seed, script = member.draw.seed, self.script
+    def _token(self, seq, position):
+        seed, script = seq.sampling.seed, self.script
         said = position - self._starts.setdefault(seed, position)
-        if not member.mask:
+        if not seq.mask:
             return script[said % len(script)]
-        allowed = _allowed(member.mask())
+        allowed = _allowed(seq.mask())
         if self.improvise:
             return self.improvise(allowed)
         for skipped in range(len(script)):
@@ -84,9 +84,9 @@ def _allowed(mask):
 
 def _pick(token, ranks, named=()):
     if ranks is None:
-        return Pick(token)
-    likeliest = tuple((token + rank, -1.0 - rank) for rank in range(ranks))
-    return Pick(token, -1.0, likeliest, named=tuple((each, -5.0) for each in named))
+        return SampledToken(token)
+    top_logprobs = tuple((token + rank, -1.0 - rank) for rank in range(ranks))
+    return SampledToken(token, -1.0, top_logprobs, named=tuple((each, -5.0) for each in named))
 
 
 def write_toy(folder, kind="byte-level", template=TEMPLATE, special=(), added=(), **config):

@@ -54,19 +54,19 @@ class Soak:
 
     def _plan(self):
         """A body, and the seconds after which its client leaves, if it does."""
-        draw = self._random
-        length = draw.randint(1, self._longest_prompt)
-        shared = draw.choice([0, 0, length * 3 // 4])
-        body = draw.choice(SAMPLING) | {
-            "prompt": [9] * shared + draw.choices(range(1000), k=length - shared),
-            "max_tokens": draw.randint(1, self._longest_reply),
-            "stream": draw.random() < 0.7,
+        sampling = self._random
+        length = sampling.randint(1, self._longest_prompt)
+        shared = sampling.choice([0, 0, length * 3 // 4])
+        body = sampling.choice(SAMPLING) | {
+            "prompt": [9] * shared + sampling.choices(range(1000), k=length - shared),
+            "max_tokens": sampling.randint(1, self._longest_reply),
+            "stream": sampling.random() < 0.7,
             "ignore_eos": True,
             "return_token_ids": True,
         }
-        if draw.random() < 0.2:  # its reply is so long that it cannot end first
-            return body | {"max_tokens": 3000}, draw.uniform(0, 0.3)
-        return body | ({"echo": True, "logprobs": 1} if draw.random() < 0.03 else {}), None
+        if sampling.random() < 0.2:  # its reply is so long that it cannot end first
+            return body | {"max_tokens": 3000}, sampling.uniform(0, 0.3)
+        return body | ({"echo": True, "logprobs": 1} if sampling.random() < 0.03 else {}), None
 
     async def _leave(self, session, body, patience):
         with suppress(TimeoutError):

@@ -19,7 +19,7 @@ def test_acceptance_is_in_the_usage_and_the_metrics(tmp_path, monkeypatch):
         *_, last = client.stream(CHAT, **body, stream_options={"include_usage": True})
         metrics = client.metrics()
     runs = [run for _, passes in backend.speculations for runs in passes for run in runs]
-    drafted, accepted = sum(run.drafted for run in runs), sum(len(run.picks) - 1 for run in runs)
+    drafted, accepted = sum(run.drafted for run in runs), sum(len(run.samples) - 1 for run in runs)
     details = [reply["usage"]["completion_tokens_details"] for reply in (whole, last)]
     assert all(count > 0 for each in details for count in each.values())
     assert sum(each["accepted_prediction_tokens"] for each in details) == accepted

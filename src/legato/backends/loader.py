@@ -72,7 +72,7 @@ class BackendChoice:
 
         Raises InputError if the model, held in that `quantization`, does not divide over the ranks.
         """
-        share = checkpoint.with_quantization(quantization or checkpoint.quantization).share_spec(self.split)
+        share = checkpoint.with_quantization(quantization or checkpoint.quantization).shard_spec(self.split)
         if self.name == "torch" or (refusal := kernel_refusal(share)) is None:
             return self
         if self.name == "emulator":
@@ -165,7 +165,7 @@ def open_backend(
     open_own = partial(open_rank, choice, checkpoint, pool_pages, max_positions, options)
     if choice.split.ranks == 1:
         return open_own(Group())
-    checkpoint.share_spec(choice.split)  # what does not divide should fail before any rank starts
+    checkpoint.shard_spec(choice.split)  # what does not divide should fail before any rank starts
     if not choice.devices:
         from legato.distributed.threads import lead_threads
 

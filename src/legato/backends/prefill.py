@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from legato.backends.protocol import Pick, Row
+from legato.backends.protocol import Row, SampledToken
 from legato.backends.sampling.logprobs import score_tokens
 from legato.executor.layer import Chunk
 from legato.executor.torch import Executor
@@ -27,19 +27,19 @@ def prefill_scored(
     next_token_ids: Sequence[int],
     top: int,
     vocab_limit: int,
-) -> list[Pick]:
+) -> list[SampledToken]:
     """See `Backend.prefill_scored`."""
     if len(next_token_ids) != len(token_ids):
         raise ValueError(f"{len(token_ids)} inputs need as many next tokens, not {len(next_token_ids)}")
-    picks: list[Pick] = []
+    samples: list[SampledToken] = []
     for chunk in _chunks(executor, row, token_ids):
         for hidden in torch.split(
             executor.hidden_states(chunk), max(1, SCORED_LOGITS // executor.graph.spec.vocab)
         ):
-            following = next_token_ids[len(picks) : len(picks) + len(hidden)]
+            following = next_token_ids[len(samples) : len(samples) + len(hidden)]
             logits = executor.logits(chunk, hidden)[:, :vocab_limit]
-            picks += score_tokens(logits, following, top, row.position + len(picks))
-    return picks
+            samples += score_tokens(logits, following, top, row.position + len(samples))
+    return samples
 
 
 def _chunks(executor: Executor, row: Row, token_ids: Sequence[int]) -> Iterator[Chunk]:

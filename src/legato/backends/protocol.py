@@ -22,7 +22,7 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Draw:
+class SamplingMetadata:
     """How the decode loop picks tokens. The noise depends on the seed, position and token alone.
 
     In order: the mask and `min_position`, the bias, the penalties, the temperature, min-p, top-k, top-p.
@@ -56,23 +56,23 @@ class Draw:
 
 
 @dataclass(frozen=True)
-class Member:
+class SequenceInput:
     """One sequence of a batch. No two members write to the same page."""
 
     row: Row
     token_ids: Sequence[int]  # the last is the next input; only penalties and a Lookup read the others
-    draw: Draw
+    sampling: SamplingMetadata
     prompt_length: int = 1  # of `token_ids`; the rest is the reply so far
     # Which tokens may come next, as bit t % 32 of int32 word t // 32. It is called while the layers run.
     mask: Callable[[], Tensor] | None = None
 
 
-class Pick(NamedTuple):
+class SampledToken(NamedTuple):
     """Logprobs are those of the model's own logits, over the ids below `vocab_limit`."""
 
     token: int
     logprob: float | None = None
-    likeliest: tuple[tuple[int, float], ...] = ()
+    top_logprobs: tuple[tuple[int, float], ...] = ()
     fault: str | None = None  # why there is no token; the other members are unharmed
     named: tuple[tuple[int, float], ...] = ()  # the draw's `logprob_token_ids`
 
@@ -95,10 +95,10 @@ class Lookup:
 Drafting = Lookup | Sequence[Sequence[int]]
 
 
-class Run(NamedTuple):
+class StepOutput(NamedTuple):
     """What one pass gave one member."""
 
-    picks: list[Pick]  # one more than the drafts that were accepted
+    samples: list[SampledToken]  # one more than the drafts that were accepted
     drafted: int
 
 
@@ -126,7 +126,7 @@ class Backend(Protocol):
 
     def prefill_scored(
         self, row: Row, token_ids: Sequence[int], next_token_ids: Sequence[int], ranks: int, vocab_limit: int
-    ) -> list[Pick]:
+    ) -> list[SampledToken]:
         """Prefill, and give for each input the logprob of its next token and the `ranks` likeliest.
 
         A pick has a fault where the logits are not finite. An id from `vocab_limit` on has a logprob of -inf.
@@ -134,11 +134,11 @@ class Backend(Protocol):
 
     def decode_batch(
         self,
-        members: Sequence[Member],
+        seqs: Sequence[SequenceInput],
         steps: int,
         should_stop: Callable[[], bool] | None = None,
         seconds: float | None = None,
-    ) -> Generator[list[Pick], None, None]:
+    ) -> Generator[list[SampledToken], None, None]:
         """Yield each member's pick, for at least 1 and at most `steps` steps. Closing it stops the work.
 
         It ends after a step in which any member met a stop token or a fault; after one step if any has a
@@ -147,12 +147,12 @@ class Backend(Protocol):
 
     def speculate(
         self,
-        members: Sequence[Member],
+        seqs: Sequence[SequenceInput],
         drafting: Drafting,
         tokens: int,
         should_stop: Callable[[], bool] | None = None,
         seconds: float | None = None,
-    ) -> Generator[list[Run], None, None]:
+    ) -> Generator[list[StepOutput], None, None]:
         """Like `decode_batch`, with the very same picks, but a pass also checks drafts of the next tokens.
 
         A draft is accepted if it and all before it are what was picked, and no stop token. Members take a
@@ -163,27 +163,29 @@ class Backend(Protocol):
     def batch_logits(self, rows: Sequence[Row], token_ids: Sequence[Sequence[int]]) -> Tensor:
         """Feed each row equally many tokens through the decode path: float32 [row, step, vocab]."""
 
-    def decode(self, row: Row, token: int, steps: int, draw: Draw) -> Generator[int, None, None]:
+    def decode(
+        self, row: Row, token: int, steps: int, sampling: SamplingMetadata
+    ) -> Generator[int, None, None]:
         """Feed `token` to one row and yield `steps` tokens, or end after a stop token."""
         token_ids = [token]
         while (done := len(token_ids) - 1) < steps:
-            member = Member(Row(row.position + done, row.pages), token_ids[:], draw)
-            with closing(self.decode_batch([member], steps - done)) as picks:
-                for (pick,) in picks:
-                    if pick.fault:
-                        raise KernelError(pick.fault)
-                    token_ids.append(pick.token)
-                    yield pick.token
-                    if pick.token in draw.stop_tokens:
+            seq = SequenceInput(Row(row.position + done, row.pages), token_ids[:], sampling)
+            with closing(self.decode_batch([seq], steps - done)) as samples:
+                for (sampled,) in samples:
+                    if sampled.fault:
+                        raise KernelError(sampled.fault)
+                    token_ids.append(sampled.token)
+                    yield sampled.token
+                    if sampled.token in sampling.stop_tokens:
                         return
 
     def logits(self, row: Row, token_ids: Sequence[int]) -> Tensor:
         return self.batch_logits([row], [token_ids])[0]
 
 
-def not_finite(position: int) -> Pick:
-    return Pick(-1, fault=f"the logits at position {position} are not finite: check the weights")
+def not_finite(position: int) -> SampledToken:
+    return SampledToken(-1, fault=f"the logits at position {position} are not finite: check the weights")
 
 
-def none_allowed(position: int) -> Pick:
-    return Pick(-1, fault=f"every token is ruled out after position {position}")
+def none_allowed(position: int) -> SampledToken:
+    return SampledToken(-1, fault=f"every token is ruled out after position {position}")

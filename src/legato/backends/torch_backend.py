@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from legato.backends.prefill import prefill, prefill_scored
-from legato.backends.protocol import Backend, Drafting, Lookup, Member, Pick, Row, Run
+from legato.backends.protocol import Backend, Drafting, Lookup, Row, SampledToken, SequenceInput, StepOutput
 from legato.backends.sampling.lookup import find_drafts
-from legato.backends.sampling.sampler import pick
+from legato.backends.sampling.sampler import sample
 from legato.checkpoint.checkpoint import Checkpoint
 from legato.distributed.group import Group, mirrored
 from legato.executor.kv_cache import PlainKvCache
@@ -67,39 +67,39 @@ class TorchBackend(Backend):
     @mirrored
     def prefill_scored(
         self, row: Row, token_ids: Sequence[int], next_token_ids: Sequence[int], ranks: int, vocab_limit: int
-    ) -> list[Pick]:
+    ) -> list[SampledToken]:
         return prefill_scored(self.executor, row, token_ids, next_token_ids, ranks, vocab_limit)
 
     def decode_batch(
         self,
-        members: Sequence[Member],
+        seqs: Sequence[SequenceInput],
         steps: int,
         should_stop: Callable[[], bool] | None = None,
         seconds: float | None = None,
-    ) -> Generator[list[Pick], None, None]:
-        steps = 1 if any(member.mask for member in members) else steps
-        for runs in self._passes(members, lambda index, history: (), steps, should_stop, seconds):
-            yield [run.picks[0] for run in runs]
+    ) -> Generator[list[SampledToken], None, None]:
+        steps = 1 if any(seq.mask for seq in seqs) else steps
+        for runs in self._passes(seqs, lambda index, history: (), steps, should_stop, seconds):
+            yield [run.samples[0] for run in runs]
 
     def speculate(
         self,
-        members: Sequence[Member],
+        seqs: Sequence[SequenceInput],
         drafting: Drafting,
         tokens: int,
         should_stop: Callable[[], bool] | None = None,
         seconds: float | None = None,
-    ) -> Generator[list[Run], None, None]:
+    ) -> Generator[list[StepOutput], None, None]:
         depth = 1 + (drafting.drafts if isinstance(drafting, Lookup) else max(map(len, drafting)))
-        if len(members) * depth > self.max_rows:
-            raise ValueError(f"{len(members)} members of {depth} rows each do not fit {self.max_rows} rows")
-        if any(member.mask for member in members):
+        if len(seqs) * depth > self.max_rows:
+            raise ValueError(f"{len(seqs)} members of {depth} rows each do not fit {self.max_rows} rows")
+        if any(seq.mask for seq in seqs):
             raise ValueError("a member with a mask cannot speculate")
         if isinstance(drafting, Lookup):
             yield from self._passes(
-                members, lambda _, history: find_drafts(history, drafting), tokens, should_stop, seconds
+                seqs, lambda _, history: find_drafts(history, drafting), tokens, should_stop, seconds
             )
         else:
-            yield next(self._passes(members, lambda index, _: drafting[index], tokens, None, None))
+            yield next(self._passes(seqs, lambda index, _: drafting[index], tokens, None, None))
 
     def batch_logits(self, rows: Sequence[Row], token_ids: Sequence[Sequence[int]]) -> Tensor:
         by_step = [*zip(*token_ids, strict=True)]
@@ -114,37 +114,39 @@ class TorchBackend(Backend):
 
     def _passes(
         self,
-        members: Sequence[Member],
+        seqs: Sequence[SequenceInput],
         drafts_of: Callable[[int, list[int]], Sequence[int]],
         tokens: int,
         should_stop: Callable[[], bool] | None,
         seconds: float | None,
-    ) -> Generator[list[Run], None, None]:
+    ) -> Generator[list[StepOutput], None, None]:
         deadline = math.inf if seconds is None else time.perf_counter() + seconds
-        self._place([member.row for member in members], tokens)
-        histories = [list(member.token_ids) for member in members]
+        self._place([seq.row for seq in seqs], tokens)
+        histories = [list(seq.token_ids) for seq in seqs]
         while True:
             runs, ended = [], False
-            for index, (member, history) in enumerate(zip(members, histories, strict=True)):
-                left = tokens - (len(history) - len(member.token_ids))
-                runs.append(run := self._run(member, history, drafts_of(index, history)[: left - 1], index))
-                last = run.picks[-1]
-                ended |= len(run.picks) == left or bool(last.fault) or last.token in member.draw.stop_tokens
+            for index, (seq, history) in enumerate(zip(seqs, histories, strict=True)):
+                left = tokens - (len(history) - len(seq.token_ids))
+                runs.append(run := self._run(seq, history, drafts_of(index, history)[: left - 1], index))
+                last = run.samples[-1]
+                ended |= (
+                    len(run.samples) == left or bool(last.fault) or last.token in seq.sampling.stop_tokens
+                )
             yield runs
             if ended or time.perf_counter() >= deadline or (should_stop and should_stop()):
                 return
 
-    def _run(self, member: Member, history: list[int], drafts: Sequence[int], row: int) -> Run:
+    def _run(self, seq: SequenceInput, history: list[int], drafts: Sequence[int], row: int) -> StepOutput:
         """Step for as long as the picks are the drafts, and add them to `history`."""
-        picks = []
+        samples = []
         for draft in (*drafts, None):
-            position = member.row.position + len(history) - len(member.token_ids)
+            position = seq.row.position + len(history) - len(seq.token_ids)
             logits = self._step(history[-1], position, row)
-            picks.append(picked := pick(logits, replace(member, token_ids=history), position))
+            samples.append(picked := sample(logits, replace(seq, token_ids=history), position))
             history.append(picked.token)
-            if picked.token != draft or picked.token in member.draw.stop_tokens:
+            if picked.token != draft or picked.token in seq.sampling.stop_tokens:
                 break
-        return Run(picks, len(drafts))
+        return StepOutput(samples, len(drafts))
 
     def _place(self, rows: Sequence[Row], steps: int) -> None:
         if not 1 <= len(rows) <= self.max_rows:

@@ -16,7 +16,7 @@ from legato.errors import KernelError
 from legato.executor.layers.experts import group_by_expert
 from legato.ops import moe
 
-HIDDEN, WIDTH, EXPERTS, CHOSEN = 2048, 768, 128, 8  # Qwen3-30B-A3B's
+HIDDEN, WIDTH, EXPERTS, TOP_K = 2048, 768, 128, 8  # Qwen3-30B-A3B's
 CASES = tuple(itertools.product((128, 1024, 8192), (False, True)))
 
 _EXPERT_WEIGHTS = 3 * HIDDEN * WIDTH
@@ -37,7 +37,7 @@ class MoeTiming:
 
     @property
     def tflops(self) -> float:
-        return 2 * self.tokens * CHOSEN * _EXPERT_WEIGHTS / self.seconds["legato"] / 1e12
+        return 2 * self.tokens * TOP_K * _EXPERT_WEIGHTS / self.seconds["legato"] / 1e12
 
     @property
     def weight_bytes_per_second(self) -> float:
@@ -76,8 +76,8 @@ def draw_routing(tokens: int, skewed: bool, generator: torch.Generator) -> tuple
     """Distinct experts for each token. They are equally likely, or if `skewed` follow Zipf's law."""
     ranks = 1 + torch.randperm(EXPERTS, generator=generator, device=generator.device)
     odds = ranks.float() ** (-1 if skewed else 0)
-    expert_ids = odds.expand(tokens, -1).multinomial(CHOSEN, generator=generator)
-    return expert_ids, torch.randn(tokens, CHOSEN, generator=generator, device=generator.device).softmax(1)
+    expert_ids = odds.expand(tokens, -1).multinomial(TOP_K, generator=generator)
+    return expert_ids, torch.randn(tokens, TOP_K, generator=generator, device=generator.device).softmax(1)
 
 
 def sorted_and_grouped(

@@ -7,7 +7,7 @@ from contextlib import closing
 from itertools import pairwise
 from typing import NamedTuple
 
-from legato.backends.protocol import Backend, Draw, Lookup, Member, Pick, Row
+from legato.backends.protocol import Backend, Lookup, Row, SampledToken, SamplingMetadata, SequenceInput
 from legato.bench.report import DraftPass, Runs, Seconds
 from legato.engine.scheduler import Scheduler
 from legato.errors import InputError, KernelError
@@ -27,9 +27,9 @@ class _Launch(NamedTuple):
     drafted: float
 
 
-def even_draw(alphabet: int) -> Draw:
+def even_draw(alphabet: int) -> SamplingMetadata:
     """Whatever the model says, each id below `alphabet` is as likely as any other."""
-    return Draw(alphabet, temperature=1e4)
+    return SamplingMetadata(alphabet, temperature=1e4)
 
 
 def time_passes(scheduler: Scheduler, prompt: list[int], runs: Runs) -> list[DraftPass]:
@@ -39,11 +39,11 @@ def time_passes(scheduler: Scheduler, prompt: list[int], runs: Runs) -> list[Dra
     with scheduler.borrow(len(prompt) + tokens + max(DRAFTS)) as pages:
         for start in range(0, len(prompt) - 1, _PREFILL_CHUNK):
             backend.prefill(Row(start, pages), prompt[:-1][start : start + _PREFILL_CHUNK])
-        member = Member(Row(len(prompt) - 1, pages), prompt, even_draw(ALPHABET), len(prompt))
+        seq = SequenceInput(Row(len(prompt) - 1, pages), prompt, even_draw(ALPHABET), len(prompt))
         # The counts take turns. Compiling is over before a launch's first pass, so none needs warming up.
         rounds = [
-            [_plain_launch(backend, member, tokens)]
-            + [_drafting_launch(backend, member, tokens, drafts) for drafts in counts]
+            [_plain_launch(backend, seq, tokens)]
+            + [_drafting_launch(backend, seq, tokens, drafts) for drafts in counts]
             for _ in range(runs.repeats)
         ]
     plain, *drafting = zip(*rounds, strict=True)
@@ -55,23 +55,23 @@ def time_passes(scheduler: Scheduler, prompt: list[int], runs: Runs) -> list[Dra
     return passes
 
 
-def _plain_launch(backend: Backend, member: Member, tokens: int) -> _Launch:
+def _plain_launch(backend: Backend, seq: SequenceInput, tokens: int) -> _Launch:
     arrivals = []
-    for picks in backend.decode_batch([member], tokens):
+    for samples in backend.decode_batch([seq], tokens):
         arrivals.append(time.perf_counter())
-        _raise_fault(picks)
+        _raise_fault(samples)
     return _Launch(_mean_gap(arrivals), 0)
 
 
-def _drafting_launch(backend: Backend, member: Member, tokens: int, drafts: int) -> _Launch:
+def _drafting_launch(backend: Backend, seq: SequenceInput, tokens: int, drafts: int) -> _Launch:
     """It asks for more tokens than it times, since the last passes of a launch have their drafts cut."""
     arrivals, drafted, picked = [], [], 0
-    with closing(backend.speculate([member], Lookup(drafts, *_NGRAM_LENGTHS), tokens + drafts)) as passes:
+    with closing(backend.speculate([seq], Lookup(drafts, *_NGRAM_LENGTHS), tokens + drafts)) as passes:
         for (run,) in passes:
             arrivals.append(time.perf_counter())
-            _raise_fault(run.picks)
+            _raise_fault(run.samples)
             drafted.append(run.drafted)
-            if (picked := picked + len(run.picks)) >= tokens:
+            if (picked := picked + len(run.samples)) >= tokens:
                 break
     return _Launch(_mean_gap(arrivals), statistics.fmean(drafted[1:]))
 
@@ -82,6 +82,6 @@ def _mean_gap(arrivals: Sequence[float]) -> float:
     return statistics.fmean(later - earlier for earlier, later in pairwise(arrivals))
 
 
-def _raise_fault(picks: Sequence[Pick]) -> None:
-    if fault := picks[-1].fault:
+def _raise_fault(samples: Sequence[SampledToken]) -> None:
+    if fault := samples[-1].fault:
         raise KernelError(fault)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from legato.backends.megakernel.backend import KernelBackend
-from legato.backends.protocol import Backend, Draw, Member, Row
+from legato.backends.protocol import Backend, Row, SamplingMetadata, SequenceInput
 from legato.backends.torch_backend import TorchBackend
 from legato.bench.batch import SteadyRun, Stream
 from legato.engine.llm import LLM
@@ -32,48 +32,50 @@ def experts_used(llm: LLM, run: SteadyRun) -> float:
 def _replay(scheduler: Scheduler, streams: Sequence[Stream]) -> list[Tensor]:
     """For each stream, the experts behind each token of its reply: [token, expert layer, chosen]."""
     backend, steps = scheduler.backend, []
-    draw = Draw(backend.graph.spec.vocab)
+    sampling = SamplingMetadata(backend.graph.spec.vocab)
     with ExitStack() as loans:
         tables = [loans.enter_context(scheduler.borrow(len(s.prompt) + len(s.reply))) for s in streams]
         for stream, pages in zip(streams, tables, strict=True):
             backend.prefill(Row(0, pages), stream.prompt[:-1])
         for step in range(len(streams[0].reply)):
-            members = [
-                Member(
-                    Row(len(s.prompt) - 1 + step, pages), [s.reply[step - 1] if step else s.prompt[-1]], draw
+            seqs = [
+                SequenceInput(
+                    Row(len(s.prompt) - 1 + step, pages),
+                    [s.reply[step - 1] if step else s.prompt[-1]],
+                    sampling,
                 )
                 for s, pages in zip(streams, tables, strict=True)
             ]
-            steps.append(_step_routes(backend, members))
+            steps.append(_step_routes(backend, seqs))
     return list(torch.stack(steps, dim=1))
 
 
-def _step_routes(backend: Backend, members: Sequence[Member]) -> Tensor:
+def _step_routes(backend: Backend, seqs: Sequence[SequenceInput]) -> Tensor:
     """[row, expert layer, chosen]."""
     if isinstance(backend, KernelBackend):
-        return _kernel_routes(backend, members)
-    return _torch_routes(cast(TorchBackend, backend), members)
+        return _kernel_routes(backend, seqs)
+    return _torch_routes(cast(TorchBackend, backend), seqs)
 
 
-def _kernel_routes(backend: KernelBackend, members: Sequence[Member]) -> Tensor:
+def _kernel_routes(backend: KernelBackend, seqs: Sequence[SequenceInput]) -> Tensor:
     # The option only decides whether a launch gets a buffer, so nothing need be planned or compiled anew.
     options = backend.options
     backend.options = replace(options, record_routes=True)
     try:
-        list(backend.decode_batch(members, 1))
+        list(backend.decode_batch(seqs, 1))
     finally:
         backend.options = options
     layers = cast(Tensor, backend.routes)[0].cpu()
     return layers[layers[:, 0, 0] >= 0].transpose(0, 1)
 
 
-def _torch_routes(backend: TorchBackend, members: Sequence[Member]) -> Tensor:
+def _torch_routes(backend: TorchBackend, seqs: Sequence[SequenceInput]) -> Tensor:
     heard: list[Tensor] = []  # row by row, and in each the layers
     backend.executor.route_observer = lambda _layer, _position, experts: heard.append(
         experts.to("cpu", copy=True)
     )
     try:
-        list(backend.decode_batch(members, 1))
+        list(backend.decode_batch(seqs, 1))
     finally:
         backend.executor.route_observer = None
-    return torch.cat(heard).unflatten(0, (len(members), -1))  # type: ignore[no-untyped-call,no-any-return]
+    return torch.cat(heard).unflatten(0, (len(seqs), -1))  # type: ignore[no-untyped-call,no-any-return]

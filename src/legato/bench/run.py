@@ -140,7 +140,7 @@ class _Benchmark:
             [LONGEST_BATCH_PROMPT + workload.new_tokens] * max(workload.batches, default=0),
         ]
         pages = max(sum(pages_for(length) + _SPARE_PAGES for length in lengths) for lengths in cases)
-        share = self._checkpoint.share_spec(self._choice.split)
+        share = self._checkpoint.shard_spec(self._choice.split)
         return pages * PAGE_POSITIONS * position_bytes(build_graph(share)) * self._choice.ranks_on_device
 
     def _time_other_formats(self) -> None:

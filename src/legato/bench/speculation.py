@@ -90,7 +90,7 @@ class _Replies:
         """The time a token includes the wait for the first, since the first pass may make several."""
         llm, scheduler = self._llm, self._llm._worker.scheduler
         request = llm._requests.from_prompt({"prompt_token_ids": prompt}, greedy(new_tokens))
-        request = replace(request, draw=even_draw(max(prompt) + 1))
+        request = replace(request, sampling=even_draw(max(prompt) + 1))
         own, scheduler.decoder = scheduler.decoder, self._decoder
         reply, arrivals, sent = [], [], time.perf_counter()
         try:

@@ -20,7 +20,7 @@ from legato.checkpoint.families import FAMILIES
 from legato.checkpoint.files import read_json
 from legato.checkpoint.fp8 import BLOCK, Fp8Tensor, Scaling
 from legato.checkpoint.merged import Adapter, MergedWeights
-from legato.checkpoint.naming import Bundle, every_layout, full_key
+from legato.checkpoint.naming import FusedTensor, every_layout, full_key
 from legato.checkpoint.quantized import Fp8Weights, quantizable, quantizing
 from legato.checkpoint.shard import Share
 from legato.checkpoint.source import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, Source, locate
@@ -79,13 +79,13 @@ class Checkpoint:
             return replace(self, _fp8=fp8, quantization=name)
         return replace(self, quantization=name)
 
-    def share_spec(self, split: Split) -> ModelSpec:
+    def shard_spec(self, split: Split) -> ModelSpec:
         """Raises InputError if the model does not divide so."""
         return self.spec.shard(split, BLOCK if self.fp8_scaling is Scaling.BLOCKS else 1)
 
     def of_rank(self, split: Split, rank: int) -> "Checkpoint":
         """A view whose `spec` and tensors are one rank's share. Choose the quantization first."""
-        if (spec := self.share_spec(split)) is self.spec:
+        if (spec := self.shard_spec(split)) is self.spec:
             return self
         return replace(self, spec=spec, whole=self, share=Share(self.graph, build_graph(spec), rank))
 
@@ -118,10 +118,10 @@ class Checkpoint:
 
     def tensor(self, name: str, device: torch.device) -> torch.Tensor:
         """A fresh bf16 copy of one of the graph's parameters."""
-        return self._gather(Bundle((name,), self.graph.shapes[name]), device, torch.bfloat16)
+        return self._gather(FusedTensor((name,), self.graph.shapes[name]), device, torch.bfloat16)
 
     @property
-    def state_keys(self) -> Mapping[str, Bundle]:
+    def state_keys(self) -> Mapping[str, FusedTensor]:
         """What each key of a transformers state dict holds. Experts are fused, and a tied head is absent."""
         return self._layouts[0]
 
@@ -131,13 +131,13 @@ class Checkpoint:
         """A fresh copy of one of `state_keys`, however it is stored. float32 leaves FP8 weights unrounded."""
         return self._gather(self.state_keys[key], device, dtype)
 
-    def bundle(self, key: str) -> Bundle | None:
+    def fused_tensor(self, key: str) -> FusedTensor | None:
         """What a key holds in any layout of the model's family, or None if it has no such key."""
         key = full_key(key)
         return next((keys[key] for keys in self._layouts if key in keys), None)
 
     @cached_property
-    def _layouts(self) -> list[dict[str, Bundle]]:
+    def _layouts(self) -> list[dict[str, FusedTensor]]:
         return every_layout(self.spec, FAMILIES[self.config.model_type].expert_layouts)
 
     def _exact_slices(
@@ -149,10 +149,10 @@ class Checkpoint:
             return (run.dequantize() for run in self._fp8.slices(name, device, rows))
         return self._weights.slices(name, device, rows)
 
-    def _gather(self, bundle: Bundle, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
-        whole = torch.empty(bundle.shape, dtype=dtype, device=device)
+    def _gather(self, fused_tensor: FusedTensor, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+        whole = torch.empty(fused_tensor.shape, dtype=dtype, device=device)
         unfilled = whole.flatten(0, 1) if whole.ndim == 3 else whole
-        for name in bundle.names:
+        for name in fused_tensor.names:
             for rows in self._exact_slices(name, device):
                 unfilled[: len(rows)] = rows
                 unfilled = unfilled[len(rows) :]

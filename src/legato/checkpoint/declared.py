@@ -8,7 +8,7 @@ from enum import StrEnum
 from typing import Any
 
 from legato.checkpoint.fp8 import BLOCK, Scaling
-from legato.checkpoint.naming import Bundle
+from legato.checkpoint.naming import FusedTensor
 from legato.checkpoint.patterns import first_matches
 from legato.errors import CheckpointError
 from legato.model.build import HEAD_KEY
@@ -43,7 +43,7 @@ class Declared:
     targets: tuple[str, ...]
     ignored: tuple[str, ...]
 
-    def names(self, layouts: Iterable[Mapping[str, Bundle]]) -> frozenset[str]:
+    def names(self, layouts: Iterable[Mapping[str, FusedTensor]]) -> frozenset[str]:
         """The tensors that it covers, whichever layout it is worded for."""
         modules = {key.removesuffix(".weight"): each for keys in layouts for key, each in keys.items()}
         return _matching(self.targets, modules) - _matching(self.ignored, modules)
@@ -152,7 +152,7 @@ def _strings(block: dict[str, Any], key: str) -> list[str]:
     return entries
 
 
-def _matching(patterns: Iterable[str], modules: Mapping[str, Bundle]) -> frozenset[str]:
+def _matching(patterns: Iterable[str], modules: Mapping[str, FusedTensor]) -> frozenset[str]:
     found = first_matches("the quantization_config", ["|".join(patterns)], modules)
     return frozenset(name for module in found for name in modules[module].names)
 

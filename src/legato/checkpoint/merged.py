@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from legato.checkpoint.adapter import MERGE_IT, LoraConfig
-from legato.checkpoint.naming import Bundle, ExpertKeys, every_layout, full_key
+from legato.checkpoint.naming import ExpertKeys, FusedTensor, every_layout, full_key
 from legato.checkpoint.source import Source, explain_absence
 from legato.checkpoint.stored import StoredWeights
 from legato.checkpoint.tensor_files import DTYPES, E4M3, Entry, read_header
@@ -96,9 +96,9 @@ class MergedWeights:
         )
         if self.spec.vocab != base.spec.vocab and (missing := [key for key in _TIED if key not in whole]):
             raise adapter.error(f"it has {self.spec.vocab} tokens, unlike its base, but no {some(missing)}")
-        bundles = {key: each for keys in every_layout(self.spec, layouts) for key, each in keys.items()}
-        self._whole = self._place_whole(whole, bundles)
-        self._deltas = self._place_factors(bundles)
+        fused_tensors = {key: each for keys in every_layout(self.spec, layouts) for key, each in keys.items()}
+        self._whole = self._place_whole(whole, fused_tensors)
+        self._deltas = self._place_factors(fused_tensors)
         self.names = frozenset({*self._whole, *self._deltas, *(("embedding", "head") if untied else ())})
         kept = base.fp8.names - self.names if base.fp8 else None
         self.fp8 = replace(base.fp8, names=kept) if base.fp8 and kept else None
@@ -114,23 +114,27 @@ class MergedWeights:
             runs = self._deltas[name].added(runs, rows.start if rows else 0, device)
         return (run.bfloat16() for run in runs)
 
-    def _place_whole(self, whole: Mapping[str, Entry], bundles: Mapping[str, Bundle]) -> dict[str, Entry]:
+    def _place_whole(
+        self, whole: Mapping[str, Entry], fused_tensors: Mapping[str, FusedTensor]
+    ) -> dict[str, Entry]:
         places: dict[str, Entry] = {}
         shapes = build_graph(self.spec).shapes
         for key, entry in whole.items():
-            if key not in bundles or bundles[key].shape != entry.shape:
+            if key not in fused_tensors or fused_tensors[key].shape != entry.shape:
                 raise self._adapter.error(f"the base model has no {key} of shape {entry.shape}")
-            places |= {name: entry.part(index, shapes[name]) for index, name in enumerate(bundles[key].names)}
+            places |= {
+                name: entry.part(index, shapes[name]) for index, name in enumerate(fused_tensors[key].names)
+            }
         return places
 
-    def _place_factors(self, bundles: Mapping[str, Bundle]) -> dict[str, _Delta]:
+    def _place_factors(self, fused_tensors: Mapping[str, FusedTensor]) -> dict[str, _Delta]:
         config, error = self._adapter.config, self._adapter.error
-        adapted = {module: self._adapted_weight(module, bundles) for module in self._adapter.factors}
+        adapted = {module: self._adapted_weight(module, fused_tensors) for module in self._adapter.factors}
         scales = config.ranks_and_scales([config.target(key) for key, _ in adapted.values()])
         deltas = {}
         for module, (key, transposed) in adapted.items():
-            factors, bundle = self._adapter.factors[module], bundles[key]
-            (rank, scale), (experts, height, _) = scales[config.target(key)], (1, *bundle.shape)[-3:]
+            factors, fused_tensor = self._adapter.factors[module], fused_tensors[key]
+            (rank, scale), (experts, height, _) = scales[config.target(key)], (1, *fused_tensor.shape)[-3:]
             a, b, magnitude = factors["A"], factors["B"], factors.get("magnitude_vector")
             if not a.shape[0] == b.shape[1] == experts * rank:
                 raise error(f"{module} has factors of {a.shape} and {b.shape}, but its config's r is {rank}")
@@ -138,21 +142,21 @@ class MergedWeights:
                 raise error(f"use_dora is not supported for {module}, only for linear layers; {MERGE_IT}")
             if (magnitude and magnitude.shape) != ((height,) if config.dora else None):
                 raise error(f"the lora_magnitude_vector of {module} does not agree with use_dora")
-            parts = len(bundle.names) // experts
-            for index, name in enumerate(bundle.names):
+            parts = len(fused_tensor.names) // experts
+            for index, name in enumerate(fused_tensor.names):
                 expert, part = divmod(index, parts)
                 own = a.part(expert, (rank, a.shape[1])), b, slice(expert, None, experts)
                 deltas[name] = _Delta(*own, part * height // parts, scale, transposed, magnitude)
         return deltas
 
-    def _adapted_weight(self, module: str, bundles: Mapping[str, Bundle]) -> tuple[str, bool]:
+    def _adapted_weight(self, module: str, fused_tensors: Mapping[str, FusedTensor]) -> tuple[str, bool]:
         """Its key, and whether B @ A is its transpose. Only their shapes tell fused experts' two apart."""
         factors, plain = self._adapter.factors[module], module.replace(_WRAPPED, "")
         if not all(role in factors and len(factors[role].shape) == 2 for role in "AB"):
             raise self._adapter.error(f"{module} needs both lora_A and lora_B, as matrices")
         product = factors["B"].shape[0], factors["A"].shape[1]
         for key in (f"{plain}.{weight}" for weight in ("weight", "gate_up_proj", "down_proj")):
-            shape = bundles[key].shape if key in bundles else ()
+            shape = fused_tensors[key].shape if key in fused_tensors else ()
             usual = self._adapter.config.transposes_experts
             for transposed in (usual, not usual) if len(shape) == 3 else (key == EMBEDDING_KEY,):
                 if shape[-2:] == (product[::-1] if transposed else product):

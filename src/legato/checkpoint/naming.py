@@ -31,7 +31,7 @@ def separate_experts(block: str, gate: str, up: str, down: str) -> ExpertKeys:
 
 
 @dataclass(frozen=True)
-class Bundle:
+class FusedTensor:
     """What lies under one key: some of the graph's parameters, all of one shape, one after another."""
 
     names: tuple[str, ...]
@@ -43,7 +43,7 @@ def full_key(key: str) -> str:
     return f"model.{key}" if key.startswith(("embed_tokens.", "layers.", "norm.")) else key
 
 
-def bundles(spec: ModelSpec, layout: ExpertKeys | None) -> dict[str, Bundle]:
+def fused_tensors(spec: ModelSpec, layout: ExpertKeys | None) -> dict[str, FusedTensor]:
     """By key, the whole model in one layout."""
     groups: dict[str, list[Parameter]] = {}
     for parameter in build_graph(spec).parameters.values():
@@ -52,13 +52,13 @@ def bundles(spec: ModelSpec, layout: ExpertKeys | None) -> dict[str, Bundle]:
     return {key: _bundle(parts, key) for key, parts in groups.items()}
 
 
-def _bundle(parts: list[Parameter], key: str) -> Bundle:
+def _bundle(parts: list[Parameter], key: str) -> FusedTensor:
     names, (rows, *columns), last = tuple(part.name for part in parts), parts[0].shape, parts[-1].expert
     if last is None or f".experts.{last}." in key:
-        return Bundle(names, parts[0].shape)
-    return Bundle(names, (last + 1, len(parts) // (last + 1) * rows, *columns))
+        return FusedTensor(names, parts[0].shape)
+    return FusedTensor(names, (last + 1, len(parts) // (last + 1) * rows, *columns))
 
 
-def every_layout(spec: ModelSpec, layouts: Sequence[ExpertKeys]) -> list[dict[str, Bundle]]:
-    """`bundles` in each of a family's layouts. A dense family has just one."""
-    return [bundles(spec, layout) for layout in layouts] or [bundles(spec, None)]
+def every_layout(spec: ModelSpec, layouts: Sequence[ExpertKeys]) -> list[dict[str, FusedTensor]]:
+    """`fused_tensors` in each of a family's layouts. A dense family has just one."""
+    return [fused_tensors(spec, layout) for layout in layouts] or [fused_tensors(spec, None)]

@@ -103,11 +103,12 @@ def _match(
         )
     shapes = build_graph(spec).shapes
     places: dict[str, Entry | ScaledEntry] = {}
-    for key, bundle in expected.items():
+    for key, fused_tensor in expected.items():
         entry = entries[key]
-        if entry.shape != bundle.shape:
+        if entry.shape != fused_tensor.shape:
             raise CheckpointError(
-                f"{model} stores {key} with shape {entry.shape}, but its config.json calls for {bundle.shape}"
+                f"{model} stores {key} with shape {entry.shape}, "
+                f"but its config.json calls for {fused_tensor.shape}"
             )
-        places |= {name: entry.part(index, shapes[name]) for index, name in enumerate(bundle.names)}
+        places |= {name: entry.part(index, shapes[name]) for index, name in enumerate(fused_tensor.names)}
     return places

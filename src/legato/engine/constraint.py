@@ -44,7 +44,7 @@ class Constraint:
         return self._grammar.error if self._grammar and self._phase is not Phase.UNDECIDED else None
 
     def mask(self) -> Tensor:
-        words = -(-self._request.draw.vocab_limit // _WORD_BITS)
+        words = -(-self._request.sampling.vocab_limit // _WORD_BITS)
         if self._closing:
             return _set(torch.zeros(words, dtype=torch.int32), self._closer()[-1:], True)
         mask = torch.full((words,), -1, dtype=torch.int32)

@@ -4,10 +4,10 @@ from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from typing import NamedTuple
 
-from legato.backends.protocol import Backend, Draw, Member, Row, Run
+from legato.backends.protocol import Backend, Row, SamplingMetadata, SequenceInput, StepOutput
 from legato.engine.job import Choice
 
-Passes = Generator[list[Run], None, None]  # what each pass over the weights gave each member
+Passes = Generator[list[StepOutput], None, None]  # what each pass over the weights gave each member
 
 
 class Limits(NamedTuple):
@@ -22,22 +22,22 @@ class Decoder:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
 
-    def prepare(self, members: int, spare_pages: Sequence[int]) -> None:
-        """Do now whatever a batch of up to `members` would otherwise do on first use."""
-        self.backend.prepare(members)
+    def prepare(self, seqs: int, spare_pages: Sequence[int]) -> None:
+        """Do now whatever a batch of up to `seqs` would otherwise do on first use."""
+        self.backend.prepare(seqs)
 
     def launch(self, batch: Sequence[Choice], limits: Limits) -> Passes:
         """At least one pass. The caller gives each to the batch before it asks for the next."""
-        members = [choice.member() for choice in batch]
-        with closing(self.backend.decode_batch(members, *limits)) as steps:
-            for picks in steps:
-                yield [Run([pick], 0) for pick in picks]
+        seqs = [choice.to_input() for choice in batch]
+        with closing(self.backend.decode_batch(seqs, *limits)) as steps:
+            for samples in steps:
+                yield [StepOutput([sampled], 0) for sampled in samples]
 
 
 def feed(backend: Backend, inputs: Sequence[tuple[Row, int]]) -> None:
     """Write the KV of one token for each row, by a decode step."""
-    members = [Member(row, [token], Draw(vocab_limit=1)) for row, token in inputs]
-    with closing(backend.decode_batch(members, 1)) as steps:
+    seqs = [SequenceInput(row, [token], SamplingMetadata(vocab_limit=1)) for row, token in inputs]
+    with closing(backend.decode_batch(seqs, 1)) as steps:
         next(steps)
 
 

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 from weakref import WeakSet
 
-from legato.backends.protocol import Member, Pick, Row, Run
+from legato.backends.protocol import Row, SampledToken, SequenceInput, StepOutput
 from legato.engine.constraint import Constraint
 from legato.engine.events import ErrorEvent, Event, FinishEvent, PromptEvent, TokenEvent, Usage
 from legato.engine.outputs import Acceptance, PackedLogprobs
@@ -140,33 +140,33 @@ class Choice:
     def tokens_left(self) -> int:
         return self._request.max_tokens - self.generated
 
-    def member(self, whole_text: bool = False) -> Member:
+    def to_input(self, whole_text: bool = False) -> SequenceInput:
         """For the next launch."""
-        row, draw = Row(self.written, self.table.pages), self._request.draw_for(self.index)
+        row, sampling = Row(self.written, self.table.pages), self._request.draw_for(self.index)
         prompt_length = len(self._request.prompt_token_ids)
         mask = self._constraint.mask if self._constraint and self._constraint.masked else None
         self._awaits_mask = False
-        if whole_text or draw.penalized:
-            return Member(row, self.token_ids[:], draw, prompt_length, mask)
-        return Member(row, self.token_ids[-1:], draw, mask=mask)
+        if whole_text or sampling.penalized:
+            return SequenceInput(row, self.token_ids[:], sampling, prompt_length, mask)
+        return SequenceInput(row, self.token_ids[-1:], sampling, mask=mask)
 
-    def take(self, run: Run) -> int:
+    def take(self, run: StepOutput) -> int:
         """Report what a pass picked, up to the end of the reply, and count the tokens."""
         self._drafted += run.drafted
-        for index, pick in enumerate(run.picks):
-            if not (self.taking and self._admissible(pick)):
+        for index, sampled in enumerate(run.samples):
+            if not (self.taking and self._admissible(sampled)):
                 return index
-            self._accepted += index + 1 < len(run.picks)
-            self._take(pick)
-        return len(run.picks)
+            self._accepted += index + 1 < len(run.samples)
+            self._take(sampled)
+        return len(run.samples)
 
-    def take_scores(self, start: int, picks: list[Pick]) -> None:
+    def take_scores(self, start: int, samples: list[SampledToken]) -> None:
         """Keep the logprobs of the prompt tokens that follow position `start`."""
-        if fault := next((pick.fault for pick in picks if pick.fault), None):
+        if fault := next((sampled.fault for sampled in samples if sampled.fault), None):
             self._outbox.fail(self.job, KernelError(fault))
             return
         tokenizer = self._request.tokenizer
-        self._prompt_logprobs[start:] = [pack_logprobs(pick, tokenizer) for pick in picks]
+        self._prompt_logprobs[start:] = [pack_logprobs(sampled, tokenizer) for sampled in samples]
 
     def end_prefill(self) -> None:
         """Report the prompt's scores. If no reply is wanted, that finishes all choices of the job."""
@@ -179,37 +179,39 @@ class Choice:
                 self._outbox.post(job, FinishEvent(index, "length", None, job.usage))
             job.over = True
 
-    def _admissible(self, pick: Pick) -> bool:
+    def _admissible(self, sampled: SampledToken) -> bool:
         """False if the pick is a failure, which ends the whole job, or must be made again."""
         constraint = self._constraint
         if constraint and constraint.error:
             self._outbox.fail(self.job, constraint.error)
-        elif pick.fault:
-            self._outbox.fail(self.job, KernelError(pick.fault))
-        elif constraint and constraint.refuses(pick.token):
+        elif sampled.fault:
+            self._outbox.fail(self.job, KernelError(sampled.fault))
+        elif constraint and constraint.refuses(sampled.token):
             self._awaits_mask = True
         else:
             return True
         return False
 
-    def _take(self, pick: Pick) -> None:
+    def _take(self, sampled: SampledToken) -> None:
         job, request, reply = self.job, self._request, self._reply
-        self.token_ids.append(pick.token)
+        self.token_ids.append(sampled.token)
         self.written += 1
         job.completion_tokens += 1
-        text = reply.add(pick.token)
-        logprobs = None if pick.logprob is None else pack_logprobs(pick, request.tokenizer)
-        event = TokenEvent(self.index, pick.token, text, logprobs, bool(reply.finish_reason), reply.thinking)
+        text = reply.add(sampled.token)
+        logprobs = None if sampled.logprob is None else pack_logprobs(sampled, request.tokenizer)
+        event = TokenEvent(
+            self.index, sampled.token, text, logprobs, bool(reply.finish_reason), reply.thinking
+        )
         if reply.finish_reason:
             self.finished = True
             acceptance = Acceptance(self._drafted, self._accepted)
             finish = FinishEvent(self.index, reply.finish_reason, reply.stop_reason, job.usage, acceptance)
-            answer = "".join(reply.answer) if pick.token in request.end_tokens else None
+            answer = "".join(reply.answer) if sampled.token in request.end_tokens else None
             self._outbox.finish(job, [event, finish], answer)
             return
         self._outbox.post(job, event)
         if self._constraint:
-            self._constraint.advance(pick.token)
+            self._constraint.advance(sampled.token)
             self._awaits_mask = self._constraint.masked
 
     @cached_property

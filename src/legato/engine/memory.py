@@ -55,7 +55,7 @@ class Footprint:
     @classmethod
     def of(cls, choice: BackendChoice, checkpoint: Checkpoint) -> Self:
         return cls(
-            checkpoint.share_spec(choice.split), weight_bytes(choice, checkpoint), choice.ranks_on_device
+            checkpoint.shard_spec(choice.split), weight_bytes(choice, checkpoint), choice.ranks_on_device
         )
 
 

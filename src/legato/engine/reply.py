@@ -2,7 +2,7 @@
 
 from array import array
 
-from legato.backends.protocol import Pick
+from legato.backends.protocol import SampledToken
 from legato.engine.outputs import FinishReason, PackedLogprobs, StopReason
 from legato.engine.prompts.tokenizer import Tokenizer
 from legato.engine.request import Request
@@ -34,7 +34,7 @@ class Reply:
         """The text that `token` releases."""
         request, block = self._request, self.block
         self._length += 1
-        if stopped := token in request.draw.stop_tokens:
+        if stopped := token in request.sampling.stop_tokens:
             self.finish_reason = "stop"
             self.stop_reason = token if token in (request.params.stop_token_ids or ()) else None
         elif self._length == request.max_tokens:
@@ -65,7 +65,9 @@ class Reply:
         return released + text.stops.held if whole or self.finish_reason else released
 
 
-def pack_logprobs(pick: Pick, tokenizer: Tokenizer | None) -> PackedLogprobs:
-    token_ids, values = zip((pick.token, pick.logprob), *pick.likeliest, *pick.named, strict=True)
+def pack_logprobs(sampled: SampledToken, tokenizer: Tokenizer | None) -> PackedLogprobs:
+    token_ids, values = zip(
+        (sampled.token, sampled.logprob), *sampled.top_logprobs, *sampled.named, strict=True
+    )
     spell = tokenizer.token_text if tokenizer else None
-    return PackedLogprobs(array("i", token_ids), array("d", values), len(pick.likeliest), spell)
+    return PackedLogprobs(array("i", token_ids), array("d", values), len(sampled.top_logprobs), spell)

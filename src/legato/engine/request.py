@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from legato.backends.protocol import Draw
+from legato.backends.protocol import SamplingMetadata
 from legato.checkpoint.checkpoint import Checkpoint
 from legato.engine import checks
 from legato.engine.params import SamplingParams
@@ -33,7 +33,7 @@ class Request:
     prompt_token_ids: list[int]
     max_tokens: int  # 0 if the prompt is only scored
     params: SamplingParams  # a copy, with the model's defaults filled in
-    draw: Draw  # of the first choice
+    sampling: SamplingMetadata  # of the first choice
     grammar: Grammar | None  # each choice follows a copy
     tokenizer: Tokenizer | None
     end_tokens: frozenset[int] = frozenset()  # the model's own
@@ -45,12 +45,12 @@ class Request:
     def token_bytes(self, token: int) -> bytes:
         return self.tokenizer.token_bytes(token, skip_special=False) if self.tokenizer else b""
 
-    def draw_for(self, choice: int) -> Draw:
+    def draw_for(self, choice: int) -> SamplingMetadata:
         """Seeds are hashed, not counted up, so that no choice repeats the reply to a neighbouring seed."""
         if choice == 0:
-            return self.draw
-        digest = hashlib.blake2b(f"{self.draw.seed} {choice}".encode(), digest_size=8).digest()
-        return dataclasses.replace(self.draw, seed=int.from_bytes(digest))
+            return self.sampling
+        digest = hashlib.blake2b(f"{self.sampling.seed} {choice}".encode(), digest_size=8).digest()
+        return dataclasses.replace(self.sampling, seed=int.from_bytes(digest))
 
 
 class RequestBuilder:
@@ -136,9 +136,11 @@ class RequestBuilder:
             raise InputError("this model has no tokenizer, so use stop_token_ids instead of stop")
         if params.thinking_token_budget is not None and self._tokenizer is None:
             raise InputError("this model has no tokenizer, which thinking_token_budget needs")
-        draw, first = self._draw(params, len(ids)), self._rules.suppressed_first
+        sampling, first = self._draw(params, len(ids)), self._rules.suppressed_first
         grammar = self._grammar(params)
-        return Request(text, ids, max_tokens, params, draw, grammar, self._tokenizer, self._end_tokens, first)
+        return Request(
+            text, ids, max_tokens, params, sampling, grammar, self._tokenizer, self._end_tokens, first
+        )
 
     def _with_defaults(self, params: object) -> SamplingParams:
         """A copy, checked anew, since the caller may have changed a field after making it."""
@@ -147,14 +149,14 @@ class RequestBuilder:
         unset = {name: value for name, value in self._defaults.items() if getattr(params, name) is None}
         return dataclasses.replace(params, **unset)
 
-    def _draw(self, params: SamplingParams, prompt_length: int) -> Draw:
+    def _draw(self, params: SamplingParams, prompt_length: int) -> SamplingMetadata:
         temperature, top_k = params.temperature or 0.0, params.top_k or 0
         stop_tokens = set(checks.token_ids("stop_token_ids", params.stop_token_ids or (), self._vocab))
         if params.structured_outputs or not params.ignore_eos:  # nothing can follow a grammar's end
             stop_tokens |= self._end_tokens
         checks.token_ids("logit_bias", [*(params.logit_bias or ())], self._vocab)
         named = checks.token_ids("logprob_token_ids", params.logprob_token_ids or (), self._vocab)
-        return Draw(
+        return SamplingMetadata(
             vocab_limit=self._vocab_limit,
             temperature=min(temperature, _HOTTEST) if temperature >= _GREEDY_BELOW and top_k != 1 else 0.0,
             seed=secrets.randbits(64) if params.seed is None else params.seed % 2**64,

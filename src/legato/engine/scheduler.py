@@ -8,7 +8,7 @@ from itertools import islice
 
 import torch
 
-from legato.backends.protocol import Row, Run
+from legato.backends.protocol import Row, StepOutput
 from legato.engine.decoder import Decoder, Limits
 from legato.engine.job import Choice, Job, Outbox
 from legato.engine.memory import explain_out_of_memory
@@ -164,7 +164,7 @@ class Scheduler:
             with explain_out_of_memory("running the model"):
                 if choice.scoring:
                     following = choice.token_ids[start + 1 : start + count + 1]
-                    ranks, limit = request.params.prompt_logprobs or 0, request.draw.vocab_limit
+                    ranks, limit = request.params.prompt_logprobs or 0, request.sampling.vocab_limit
                     choice.take_scores(
                         start, self.backend.prefill_scored(row, token_ids, following, ranks, limit)
                     )
@@ -221,11 +221,11 @@ class Scheduler:
             self.sweep()
         self.outbox.send()
 
-    def _take(self, choice: Choice, run: Run) -> None:
+    def _take(self, choice: Choice, run: StepOutput) -> None:
         taken = choice.take(run)
         self.totals.generated_tokens += taken
         self.totals.drafted_tokens += run.drafted
-        self.totals.accepted_tokens += min(taken, len(run.picks) - 1)
+        self.totals.accepted_tokens += min(taken, len(run.samples) - 1)
 
     def _preempt_youngest(self) -> None:
         choice = self.running[-1]

@@ -48,7 +48,7 @@ def decode_header(
     constants |= {
         "HIDDEN": spec.hidden,
         "VOCAB": spec.vocab,
-        "VOCAB_SHARE": spec.vocab_shard,
+        "VOCAB_SHARD": spec.vocab_shard,
         "RANKS": program.ranks,
         "LAUNCH_RANKS": program.ranks if in_one_launch else 1,
         "INBOX_WORDS": program.inbox_words,
@@ -66,7 +66,7 @@ def decode_header(
         "HAS_EXPERTS": spec.experts is not None,
         "WIDTH": program.width,
         "SPECULATIVE": program.speculative,
-        "BUNDLE_ROWS": program.bundle_rows,
+        "QUERY_TILE_ROWS": program.query_tile_rows,
         "ROW_STRIDE": program.row_stride,
         "WORKERS": program.machine.workers,
         "SPLITS": program.splits,

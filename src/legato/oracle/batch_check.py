@@ -9,12 +9,12 @@ from torch import Tensor
 
 from legato.backends.kernel_options import KernelOptions
 from legato.backends.megakernel.backend import KernelBackend
-from legato.backends.protocol import Member
-from legato.backends.sampling.sampler import pick
+from legato.backends.protocol import SequenceInput
+from legato.backends.sampling.sampler import sample_token
 from legato.oracle.coverage import Coverage
 from legato.oracle.first_mismatch import departure_in_bits, failed
 from legato.oracle.report import Departure, Outcome, Status
-from legato.oracle.sampling_check import draws
+from legato.oracle.sampling_check import samplings
 from legato.oracle.subject import Subject
 from legato.oracle.tolerance import differing_bits
 
@@ -58,11 +58,14 @@ class Batches:
 
     def _wrong_draw(self, size: int) -> Outcome | None:
         """Neighbours draw in different ways, so their filters take different numbers of rounds."""
-        rows, kinds = self._subject.branch(self._positions[:size]), draws(self._subject.spec.vocab).values()
-        members = list(map(Member, rows, (own[:1] for own in self._tokens), cycle(kinds)))
-        (picks,) = self._subject.backend.decode_batch(members, 1)
-        for index, (member, picked) in enumerate(zip(members, picks, strict=True)):
-            if picked != (wanted := pick(self._alone[index, 0], member, member.row.position)):
+        rows, kinds = (
+            self._subject.branch(self._positions[:size]),
+            samplings(self._subject.spec.vocab).values(),
+        )
+        seqs = list(map(SequenceInput, rows, (own[:1] for own in self._tokens), cycle(kinds)))
+        (samples,) = self._subject.backend.decode_batch(seqs, 1)
+        for index, (seq, picked) in enumerate(zip(seqs, samples, strict=True)):
+            if picked != (wanted := sample_token(self._alone[index, 0], seq, seq.row.position)):
                 detail = f"row {index} drew token {picked.token}, but its logits give {wanted.token}"
                 return Outcome(Status.FAILED, detail)
         return None

@@ -87,7 +87,7 @@ class Checks:
             yield f"batch of {size}", partial(self._batch, size)
         yield "stress", self._stress
         for shape in self._coverage.speculations:
-            yield f"speculation, {shape.members} x {shape.drafts}", partial(self._speculation, shape)
+            yield f"speculation, {shape.seqs} x {shape.drafts}", partial(self._speculation, shape)
         if self._checkpoint.quantization == "fp8" and self._original.quantization != "fp8":
             yield "divergence from bf16", self._divergence
         if self._checkpoint.quantization == "lossless":

@@ -22,13 +22,13 @@ _MANY_SMS = 40
 class Drafts(NamedTuple):
     """The shape of a batch that speculates. Each costs a build."""
 
-    members: int
+    seqs: int
     drafts: int  # for each
     delayed: bool = False
 
     @property
     def rows(self) -> int:
-        return self.members * (1 + self.drafts)
+        return self.seqs * (1 + self.drafts)
 
     @property
     def tokens(self) -> int:
@@ -94,7 +94,7 @@ class Coverage:
     def speculation_positions(self, shape: Drafts) -> list[int]:
         """Where each member starts, so that the drafts of its first pass lie across an edge."""
         last = self.length - shape.tokens
-        return [min(edge, last) for edge in (SPAN_POSITIONS - 2, PAGE_POSITIONS - 1, last)][: shape.members]
+        return [min(edge, last) for edge in (SPAN_POSITIONS - 2, PAGE_POSITIONS - 1, last)][: shape.seqs]
 
 
 def choose_coverage(spec: ModelSpec, backend: str, steps: int | None, positions: Sequence[int]) -> Coverage:

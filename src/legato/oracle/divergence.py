@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from legato.backends.protocol import Draw
+from legato.backends.protocol import SamplingMetadata
 from legato.checkpoint.checkpoint import Checkpoint
 from legato.oracle.reference import Question, Reference
 from legato.oracle.report import Outcome, Status
@@ -12,8 +12,8 @@ from legato.oracle.subject import Subject
 def measure_divergence(subject: Subject, original: Checkpoint, steps: int) -> Outcome:
     """On text that the model samples itself, since random ids are nothing like its real inputs."""
     backend, first = subject.backend, subject.token_ids[0]
-    draw = Draw(subject.spec.vocab, temperature=1.0)
-    token_ids = [first, *backend.decode(subject.begin(0), first, steps - 1, draw)]
+    sampling = SamplingMetadata(subject.spec.vocab, temperature=1.0)
+    token_ids = [first, *backend.decode(subject.begin(0), first, steps - 1, sampling)]
     ours = backend.logits(subject.begin(0), token_ids)
     ((exact, bf16),) = Reference(original, backend.device, token_ids).answer([Question(range(steps))])
     divergences = kl_divergences(exact.logits, ours)

@@ -40,8 +40,8 @@ class ReferenceWeights:
 
     def __getitem__(self, key: str) -> Tensor:
         """Exact: in its stored type, or float32 for FP8. If a file holds it so, it is mapped and not read."""
-        bundle = self._checkpoint.bundle(key)
-        if bundle and not self._checkpoint.merged_names.isdisjoint(bundle.names):
+        fused_tensor = self._checkpoint.fused_tensor(key)
+        if fused_tensor and not self._checkpoint.merged_names.isdisjoint(fused_tensor.names):
             return self._checkpoint.state_tensor(key, self._device, torch.float32)  # no file holds it
         keys = self._checkpoint.state_keys if self._checkpoint.dummy else self._stored
         if key not in keys:
@@ -73,8 +73,10 @@ class ReferenceWeights:
         )
 
     def _is_quantized_at_load(self, stored_key: str) -> bool:
-        bundle = self._checkpoint.bundle(stored_key) or self._checkpoint.state_keys[EMBEDDING]  # a tied head
-        return bundle.names[0] in self._checkpoint.fp8_names
+        fused_tensor = (
+            self._checkpoint.fused_tensor(stored_key) or self._checkpoint.state_keys[EMBEDDING]
+        )  # a tied head
+        return fused_tensor.names[0] in self._checkpoint.fp8_names
 
     def _mapped(self, key: str) -> Tensor:
         path, stored_key = self._stored[key]

@@ -5,8 +5,8 @@ from dataclasses import replace
 from torch import Tensor
 
 from legato.backends.megakernel.backend import KernelBackend
-from legato.backends.protocol import Draw, Member
-from legato.backends.sampling.sampler import pick
+from legato.backends.protocol import SamplingMetadata, SequenceInput
+from legato.backends.sampling.sampler import sample_token
 from legato.oracle.report import Outcome, Status
 from legato.oracle.subject import Subject
 from legato.oracle.tolerance import differing_bits
@@ -15,11 +15,11 @@ _TEMPERATURE = 1.7  # hot enough for the noise to matter, even to a confident mo
 _SEED = 0xFEDC_BA98_7654_3210  # needs all 64 bits
 
 
-def draws(vocab: int) -> dict[str, Draw]:
+def samplings(vocab: int) -> dict[str, SamplingMetadata]:
     """Each filter is narrow enough to overrule the noise on most steps."""
-    hot = Draw(vocab, _TEMPERATURE, _SEED)
+    hot = SamplingMetadata(vocab, _TEMPERATURE, _SEED)
     return {
-        "greedy": Draw(vocab),
+        "greedy": SamplingMetadata(vocab),
         "all filters": replace(hot, top_k=40, top_p=0.5, min_p=0.05),
         "sampled": replace(hot, vocab_limit=max(1, vocab // 3)),
         "top-k": replace(hot, top_k=2),
@@ -30,9 +30,9 @@ def draws(vocab: int) -> dict[str, Draw]:
     }
 
 
-def _overruling_draws(vocab: int, position: int) -> dict[str, Draw]:
+def _overruling_draws(vocab: int, position: int) -> dict[str, SamplingMetadata]:
     """Each adjustment is strong enough to decide a step alone, where a mild one may hide in the noise."""
-    hot = Draw(vocab, _TEMPERATURE, _SEED)
+    hot = SamplingMetadata(vocab, _TEMPERATURE, _SEED)
     biased = replace(hot, logit_bias={0: 100.0, vocab - 1: 50.0})
     return {
         "repetition penalty": replace(hot, repetition_penalty=0.02),
@@ -42,27 +42,27 @@ def _overruling_draws(vocab: int, position: int) -> dict[str, Draw]:
 
 
 def check_sampling(subject: Subject, run: range) -> Outcome:
-    kinds = draws(subject.spec.vocab)
+    kinds = samplings(subject.spec.vocab)
     overruling = _overruling_draws(subject.spec.vocab, run.start)
-    for name, draw in (kinds | overruling).items():
-        if complaint := _wrong_token(subject, run[:1] if name in overruling else run, draw):
+    for name, sampling in (kinds | overruling).items():
+        if complaint := _wrong_token(subject, run[:1] if name in overruling else run, sampling):
             return Outcome(Status.FAILED, f"{name}: {complaint}")
     if complaint := _missed_stop(subject, run, kinds["sampled"]):
         return Outcome(Status.FAILED, complaint)
     return Outcome(Status.PASSED, f"{len(run)} tokens follow from the logits: {', '.join(kinds)}, bias")
 
 
-def _wrong_token(subject: Subject, run: range, draw: Draw) -> str | None:
-    member = _member(subject, run, draw)
-    tokens, last_logits = _generate(subject, member, len(run))
-    if strays := [token for token in tokens if not 0 <= token < draw.vocab_limit]:
-        return f"token {strays[0]} was picked, though the limit is {draw.vocab_limit}"
+def _wrong_token(subject: Subject, run: range, sampling: SamplingMetadata) -> str | None:
+    seq = _member(subject, run, sampling)
+    tokens, last_logits = _generate(subject, seq, len(run))
+    if strays := [token for token in tokens if not 0 <= token < sampling.vocab_limit]:
+        return f"token {strays[0]} was picked, though the limit is {sampling.vocab_limit}"
     if len(tokens) != len(run):
         return f"{len(tokens)} tokens came, not {len(run)}"
-    history = [*member.token_ids, *tokens]
+    history = [*seq.token_ids, *tokens]
     logits = subject.backend.logits(subject.begin(run.start), history[run.start : run.stop])
     for position, token, row in zip(run, tokens, logits, strict=True):
-        wanted = pick(row, replace(member, token_ids=history[: position + 1]), position)
+        wanted = sample_token(row, replace(seq, token_ids=history[: position + 1]), position)
         if token != wanted.token:
             return f"position {position} gave token {token}, but its logits give {wanted.token}"
     if last_logits is not None and differing_bits(last_logits, logits[-1]):
@@ -70,22 +70,24 @@ def _wrong_token(subject: Subject, run: range, draw: Draw) -> str | None:
     return None
 
 
-def _missed_stop(subject: Subject, run: range, draw: Draw) -> str | None:
+def _missed_stop(subject: Subject, run: range, sampling: SamplingMetadata) -> str | None:
     """The host stops reading at a stop token anyway. Only the logits show whether the kernel ran on."""
-    first, first_logits = _generate(subject, _member(subject, run, draw), 1)
-    stopping = _member(subject, run, replace(draw, stop_tokens=first))
+    first, first_logits = _generate(subject, _member(subject, run, sampling), 1)
+    stopping = _member(subject, run, replace(sampling, stop_tokens=first))
     tokens, logits = _generate(subject, stopping, len(run))
     ran_on = logits is not None and first_logits is not None and differing_bits(logits, first_logits)
     return f"decoding did not end at the stop token {first[0]}" if tokens != first or ran_on else None
 
 
-def _member(subject: Subject, run: range, draw: Draw) -> Member:
+def _member(subject: Subject, run: range, sampling: SamplingMetadata) -> SequenceInput:
     """The second half of its tokens counts as its reply."""
-    return Member(subject.begin(run.start), subject.token_ids[: run.start + 1], draw, 1 + run.start // 2)
+    return SequenceInput(
+        subject.begin(run.start), subject.token_ids[: run.start + 1], sampling, 1 + run.start // 2
+    )
 
 
-def _generate(subject: Subject, member: Member, steps: int) -> tuple[list[int], Tensor | None]:
+def _generate(subject: Subject, seq: SequenceInput, steps: int) -> tuple[list[int], Tensor | None]:
     """The tokens, and the last step's logits if the backend keeps them."""
     backend = subject.backend
-    tokens = [picked.token for (picked,) in backend.decode_batch([member], steps)]
+    tokens = [picked.token for (picked,) in backend.decode_batch([seq], steps)]
     return tokens, backend.last_logits() if isinstance(backend, KernelBackend) else None

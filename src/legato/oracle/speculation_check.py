@@ -7,11 +7,19 @@ from typing import cast
 from torch import Tensor
 
 from legato.backends.megakernel.backend import KernelBackend
-from legato.backends.protocol import Drafting, Draw, Lookup, Member, Pick, Row, Run
+from legato.backends.protocol import (
+    Drafting,
+    Lookup,
+    Row,
+    SampledToken,
+    SamplingMetadata,
+    SequenceInput,
+    StepOutput,
+)
 from legato.backends.sampling.lookup import find_drafts
 from legato.oracle.coverage import Coverage, Drafts
 from legato.oracle.report import Outcome, Status
-from legato.oracle.sampling_check import draws
+from legato.oracle.sampling_check import samplings
 from legato.oracle.subject import Subject
 from legato.oracle.tolerance import differing_bits
 
@@ -28,40 +36,42 @@ def check_speculation(subject: Subject, coverage: Coverage, shape: Drafts) -> Ou
     if shape.tokens >= coverage.length:
         return Outcome(Status.NOT_APPLICABLE, "the model's context is too short")
     kinds = _draws(subject.spec.vocab)
-    runs: list[Run] = []
-    for first in range(0, len(kinds), shape.members):
-        turn = [kinds[(first + index) % len(kinds)] for index in range(shape.members)]
+    runs: list[StepOutput] = []
+    for first in range(0, len(kinds), shape.seqs):
+        turn = [kinds[(first + index) % len(kinds)] for index in range(shape.seqs)]
         try:
             runs += _Trial(subject, shape, coverage.speculation_positions(shape), turn).run()
         except _MismatchError as mismatch:
             return Outcome(Status.FAILED, str(mismatch))
     figures: dict[str, float] = {
         "drafted": sum(run.drafted for run in runs),
-        "accepted": sum(len(run.picks) - 1 for run in runs),
+        "accepted": sum(len(run.samples) - 1 for run in runs),
     }
     detail = "the picks of plain decoding, with {accepted} of {drafted} drafts right".format(**figures)
     return Outcome(Status.PASSED, detail + " and delays injected" * shape.delayed, figures)
 
 
-def _draws(vocab: int) -> list[Draw]:
+def _draws(vocab: int) -> list[SamplingMetadata]:
     """The second gives token 0 twice and then samples, but only if each penalty counts the drafts too."""
-    sampled = replace(draws(vocab)["all filters"], logit_bias={0: 3000.0}, logprobs=2)
+    sampled = replace(samplings(vocab)["all filters"], logit_bias={0: 3000.0}, logprobs=2)
     penalized = replace(sampled, repetition_penalty=1.5, presence_penalty=600.0, frequency_penalty=900.0)
-    return [Draw(vocab), penalized]
+    return [SamplingMetadata(vocab), penalized]
 
 
 class _Trial:
     """One batch. Each stage starts from the same places, with the KV ahead of them poisoned."""
 
-    def __init__(self, subject: Subject, shape: Drafts, positions: list[int], kinds: list[Draw]) -> None:
+    def __init__(
+        self, subject: Subject, shape: Drafts, positions: list[int], kinds: list[SamplingMetadata]
+    ) -> None:
         self._subject = subject
         self._shape = shape
         self._positions = positions
         self._kinds = kinds
         self._prompts = [list(subject.token_ids[: position + 1]) for position in positions]
-        self._runs: list[Run] = []
+        self._runs: list[StepOutput] = []
 
-    def run(self) -> list[Run]:
+    def run(self) -> list[StepOutput]:
         plain = self._decode_plainly()
         self._check_given_drafts(plain)
         self._check_stop_among_drafts(plain)
@@ -69,120 +79,130 @@ class _Trial:
         self._check_lookup(self._decode_plainly())
         return self._runs
 
-    def _decode_plainly(self) -> list[list[Pick]]:
+    def _decode_plainly(self) -> list[list[SampledToken]]:
         """Each member's picks."""
         steps = list(self._subject.backend.decode_batch(self._members(), self._shape.tokens))
-        tokens = {pick.token for picks in steps for pick in picks}
+        tokens = {sampled.token for samples in steps for sampled in samples}
         if len(steps) < self._shape.tokens or not all(0 <= t < self._subject.spec.vocab for t in tokens):
             raise _MismatchError("plain decoding failed, so there is nothing to compare with")
         return list(map(list, zip(*steps, strict=True)))
 
-    def _check_given_drafts(self, plain: list[list[Pick]]) -> None:
+    def _check_given_drafts(self, plain: list[list[SampledToken]]) -> None:
         """All right, then one wrong amid right ones, then more than there is room for."""
         count, logits = self._shape.drafts, self._plain_logits(plain)
-        members = self._members(speculative=True)
+        seqs = self._members(speculative=True)
         for how, wrong in (("right drafts", 0), ("a wrong draft", 1), ("drafts cut short", 0)):
-            ahead = list(map(_ahead, members, plain))
+            ahead = list(map(_ahead, seqs, plain))
             room = min(map(len, ahead))
-            drafts = [(_tokens(picks) + [0] * count)[:count] for picks in ahead]
+            drafts = [(_tokens(samples) + [0] * count)[:count] for samples in ahead]
             for index, own in enumerate(drafts):  # so that the members fall out of step
                 place = max(0, count // 2 - index)
                 own[place] = (own[place] + wrong) % self._subject.spec.vocab
-            wanted = [_expected(own[: room - 1], picks) for own, picks in zip(drafts, ahead, strict=True)]
-            self._compare(how, members, drafts, room, [wanted])
+            wanted = [_expected(own[: room - 1], samples) for own, samples in zip(drafts, ahead, strict=True)]
+            self._compare(how, seqs, drafts, room, [wanted])
             if logits is not None:
-                self._compare_logits(how, members, wanted, logits)
-            members = list(map(_advanced, members, wanted))
+                self._compare_logits(how, seqs, wanted, logits)
+            seqs = list(map(_advanced, seqs, wanted))
 
-    def _check_stop_among_drafts(self, plain: list[list[Pick]]) -> None:
-        count, members, wanted = self._shape.drafts, [], []
-        for member, picks in zip(self._members(speculative=True), plain, strict=True):
-            stop = picks[count // 2].token
-            members.append(replace(member, draw=replace(member.draw, stop_tokens=[stop])))
-            wanted.append(Run(picks[: _tokens(picks).index(stop) + 1], count))
-        drafts = [_tokens(picks[:count]) for picks in plain]
-        self._compare("a stop token as a draft", members, drafts, self._shape.tokens, [wanted])
+    def _check_stop_among_drafts(self, plain: list[list[SampledToken]]) -> None:
+        count, seqs, wanted = self._shape.drafts, [], []
+        for seq, samples in zip(self._members(speculative=True), plain, strict=True):
+            stop = samples[count // 2].token
+            seqs.append(replace(seq, sampling=replace(seq.sampling, stop_tokens=[stop])))
+            wanted.append(StepOutput(samples[: _tokens(samples).index(stop) + 1], count))
+        drafts = [_tokens(samples[:count]) for samples in plain]
+        self._compare("a stop token as a draft", seqs, drafts, self._shape.tokens, [wanted])
 
-    def _plant_matches(self, plain: list[list[Pick]]) -> None:
+    def _plant_matches(self, plain: list[list[SampledToken]]) -> None:
         """Have each prompt foretell the start of its reply. The KV stays, as only the draws read a prompt."""
-        for prompt, picks in zip(self._prompts, plain, strict=True):
-            planted = [prompt[-1], *_tokens(picks[: self._shape.drafts + 2]), prompt[-1]]
+        for prompt, samples in zip(self._prompts, plain, strict=True):
+            planted = [prompt[-1], *_tokens(samples[: self._shape.drafts + 2]), prompt[-1]]
             if len(planted) <= len(prompt):
                 prompt[-len(planted) :] = planted
 
-    def _check_lookup(self, plain: list[list[Pick]]) -> None:
+    def _check_lookup(self, plain: list[list[SampledToken]]) -> None:
         lookup = Lookup(self._shape.drafts, 1, _LONGEST_MATCH)
-        members = later = self._members(speculative=True)
+        seqs = later = self._members(speculative=True)
         passes = []
         while all(ahead := list(map(_ahead, later, plain))):
-            drafts = (find_drafts(member.token_ids, lookup) for member in later)
+            drafts = (find_drafts(seq.token_ids, lookup) for seq in later)
             passes.append(
-                [_expected(own[: len(picks) - 1], picks) for own, picks in zip(drafts, ahead, strict=True)]
+                [
+                    _expected(own[: len(samples) - 1], samples)
+                    for own, samples in zip(drafts, ahead, strict=True)
+                ]
             )
             later = list(map(_advanced, later, passes[-1]))
-        self._compare("n-gram drafts", members, lookup, self._shape.tokens, passes)
+        self._compare("n-gram drafts", seqs, lookup, self._shape.tokens, passes)
 
     def _compare(
-        self, how: str, members: list[Member], drafting: Drafting, tokens: int, wanted: list[list[Run]]
+        self,
+        how: str,
+        seqs: list[SequenceInput],
+        drafting: Drafting,
+        tokens: int,
+        wanted: list[list[StepOutput]],
     ) -> None:
-        passes = list(self._subject.backend.speculate(members, drafting, tokens))
+        passes = list(self._subject.backend.speculate(seqs, drafting, tokens))
         for runs, due in zip(passes, wanted, strict=False):
-            for index, (member, run, right) in enumerate(zip(members, runs, due, strict=True)):
-                if difference := _difference(member.row.position, run, right):
+            for index, (seq, run, right) in enumerate(zip(seqs, runs, due, strict=True)):
+                if difference := _difference(seq.row.position, run, right):
                     raise _MismatchError(f"{how}: member {index} {difference}")
-            members = list(map(_advanced, members, runs))
+            seqs = list(map(_advanced, seqs, runs))
             self._runs += runs
         if len(passes) != len(wanted):
             raise _MismatchError(f"{how}: {len(passes)} passes came, not {len(wanted)}")
 
-    def _compare_logits(self, how: str, members: list[Member], runs: list[Run], plain: Tensor) -> None:
+    def _compare_logits(
+        self, how: str, seqs: list[SequenceInput], runs: list[StepOutput], plain: Tensor
+    ) -> None:
         """Those of each row that gave a pick in the last pass."""
         backend, depth = cast(KernelBackend, self._subject.backend), 1 + self._shape.drafts
-        for index, (member, run) in enumerate(zip(members, runs, strict=True)):
-            for draft in range(len(run.picks)):
-                position = member.row.position + draft
+        for index, (seq, run) in enumerate(zip(seqs, runs, strict=True)):
+            for draft in range(len(run.samples)):
+                position = seq.row.position + draft
                 wanted = plain[index, position - self._positions[index]]
                 if differing_bits(backend.last_logits(index * depth + draft), wanted):
                     raise _MismatchError(f"{how}: the bits of member {index} at position {position} differ")
 
-    def _members(self, speculative: bool = False) -> list[Member]:
+    def _members(self, speculative: bool = False) -> list[SequenceInput]:
         variant = replace(self._subject.options, jitter=speculative and self._shape.delayed)
         rows = self._subject.branch(self._positions, variant)
-        return list(map(Member, rows, self._prompts, self._kinds, map(len, self._prompts)))
+        return list(map(SequenceInput, rows, self._prompts, self._kinds, map(len, self._prompts)))
 
-    def _plain_logits(self, plain: list[list[Pick]]) -> Tensor | None:
+    def _plain_logits(self, plain: list[list[SampledToken]]) -> Tensor | None:
         """[member, step, vocab], for a backend that shows those of a pass."""
         if not hasattr(self._subject.backend, "last_logits"):
             return None
         inputs = [
-            [prompt[-1], *_tokens(picks[:-1])] for prompt, picks in zip(self._prompts, plain, strict=True)
+            [prompt[-1], *_tokens(samples[:-1])] for prompt, samples in zip(self._prompts, plain, strict=True)
         ]
         return self._subject.backend.batch_logits(self._subject.branch(self._positions), inputs)
 
 
-def _tokens(picks: Sequence[Pick]) -> list[int]:
-    return [pick.token for pick in picks]
+def _tokens(samples: Sequence[SampledToken]) -> list[int]:
+    return [sampled.token for sampled in samples]
 
 
-def _ahead(member: Member, plain: list[Pick]) -> list[Pick]:
-    return plain[len(member.token_ids) - member.prompt_length :]
+def _ahead(seq: SequenceInput, plain: list[SampledToken]) -> list[SampledToken]:
+    return plain[len(seq.token_ids) - seq.prompt_length :]
 
 
-def _expected(drafts: list[int], ahead: list[Pick]) -> Run:
+def _expected(drafts: list[int], ahead: list[SampledToken]) -> StepOutput:
     accepted = next((at for at, draft in enumerate(drafts) if draft != ahead[at].token), len(drafts))
-    return Run(ahead[: accepted + 1], len(drafts))
+    return StepOutput(ahead[: accepted + 1], len(drafts))
 
 
-def _advanced(member: Member, run: Run) -> Member:
-    row = Row(member.row.position + len(run.picks), member.row.pages)
-    return replace(member, row=row, token_ids=[*member.token_ids, *_tokens(run.picks)])
+def _advanced(seq: SequenceInput, run: StepOutput) -> SequenceInput:
+    row = Row(seq.row.position + len(run.samples), seq.row.pages)
+    return replace(seq, row=row, token_ids=[*seq.token_ids, *_tokens(run.samples)])
 
 
-def _difference(start: int, run: Run, wanted: Run) -> str | None:
-    for position, (ours, plain) in enumerate(zip(run.picks, wanted.picks, strict=False), start):
+def _difference(start: int, run: StepOutput, wanted: StepOutput) -> str | None:
+    for position, (ours, plain) in enumerate(zip(run.samples, wanted.samples, strict=False), start):
         if ours.token != plain.token:
             return f"got token {ours.token} at position {position}, but plain decoding gives {plain.token}"
         if ours != plain:
             return f"got other logprobs at position {position} than plain decoding gives"
-    got, due = (f"{len(each.picks) - 1} of {each.drafted}" for each in (run, wanted))
+    got, due = (f"{len(each.samples) - 1} of {each.drafted}" for each in (run, wanted))
     return None if got == due else f"accepted {got} drafts at position {start}, not {due}"

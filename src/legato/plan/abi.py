@@ -141,7 +141,7 @@ ARGUMENTS = (
     ("inbox", "u32*", "[sender][INBOX_WORDS]: the mailboxes that all ranks write, zeroed a launch ahead"),
     ("stalls", "u32*", "[worker]: 0, or the complement of the earliest place where it gave up"),
     ("inputs", "const int*", "[forced step][row]: the input tokens; then pages, lists of ids and texts"),
-    ("logits", "float*", "[step * logits_stride + row * VOCAB_SHARE + token of this rank]"),
+    ("logits", "float*", "[step * logits_stride + row * VOCAB_SHARD + token of this rank]"),
     ("candidates", "u32*", "[row][padded token][scaled logit, score], as ordered bits; for filtered rows"),
     ("adjustments", "u32*", "[row][padded token][count and flags, bias as float32]"),
     ("added_text", "int*", "for a lookup: [worker][sequence][SPECULATED_TOKENS], a copy for each worker"),

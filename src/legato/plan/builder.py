@@ -58,7 +58,7 @@ class ProgramBuilder:
         self.values: dict[str, Value] = {}
         self.mail, self.inbox = Mailboxes(), Mailboxes()
         self.load = [0] * machine.workers  # the bytes that each worker has to read so far
-        self.splits = self.bundle_rows = 1  # attention sets these
+        self.splits = self.query_tile_rows = 1  # attention sets these
         self.residual_writes = 0
         self._private = private
         self._outputs: dict[str, Mailbox] = {}
@@ -138,7 +138,7 @@ class ProgramBuilder:
             exchanges=dict(self.inbox),
             outputs=self._outputs,
             splits=self.splits,
-            bundle_rows=self.bundle_rows,
+            query_tile_rows=self.query_tile_rows,
             tags_per_step=max(self._tags.values()),
             shared=shared,
             width=self.width,

@@ -45,7 +45,9 @@ class Program:
     exchanges: dict[str, Mailbox]  # in each sender's section of an inbox
     outputs: dict[str, Mailbox]  # where each node leaves its output, if in the mail
     splits: int  # the ways that attention divides the positions of one KV head
-    bundle_rows: int  # the most consecutive rows of a sequence that it takes together, to read their KV once
+    query_tile_rows: (
+        int  # the most consecutive rows of a sequence that it takes together, to read their KV once
+    )
     tags_per_step: int
     shared: SharedMemory
     width: int  # the most rows that share a step

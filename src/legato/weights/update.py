@@ -7,7 +7,7 @@ from torch import Tensor
 
 from legato.checkpoint.checkpoint import Checkpoint
 from legato.checkpoint.fp8 import Fp8Tensor
-from legato.checkpoint.naming import DERIVED_SUFFIX, Bundle, full_key
+from legato.checkpoint.naming import DERIVED_SUFFIX, FusedTensor, full_key
 from legato.checkpoint.quantized import quantizing
 from legato.checkpoint.slicing import sliced
 from legato.errors import InputError
@@ -62,19 +62,19 @@ def checked_update(checkpoint: Checkpoint, named_tensors: NamedTensors) -> dict[
         if key.endswith(DERIVED_SUFFIX):
             continue
         tied = key == HEAD_KEY and checkpoint.spec.tied_head
-        bundle = checkpoint.bundle(EMBEDDING_KEY if tied else key)
-        if bundle is None:
+        fused_tensor = checkpoint.fused_tensor(EMBEDDING_KEY if tied else key)
+        if fused_tensor is None:
             raise InputError(
                 f"{checkpoint.name} has no weight named {key!r}; "
                 f"names are those of its transformers state dict, such as {EMBEDDING_KEY!r}"
             )
-        _check_tensor(key, tensor, bundle.shape)
+        _check_tensor(key, tensor, fused_tensor.shape)
         tensor = tensor.detach()
         if isinstance(pairs, _AT_HAND) and type(tensor) is Tensor:  # a subclass may fail when it is read
             _check_reuse(starts.setdefault((tensor.device, tensor.data_ptr()), key), key, tensor)
         else:
-            tensor = torch.empty(bundle.shape, dtype=torch.bfloat16, device="cpu").copy_(tensor)
-        for name, part in zip(bundle.names, _parts(tensor, bundle), strict=True):
+            tensor = torch.empty(fused_tensor.shape, dtype=torch.bfloat16, device="cpu").copy_(tensor)
+        for name, part in zip(fused_tensor.names, _parts(tensor, fused_tensor), strict=True):
             if name in values:
                 _check_repeat(keys[name], values[name], key, part)
             values[name], keys[name] = part, key
@@ -122,10 +122,10 @@ def _check_reuse(first_key: str, key: str, tensor: Tensor) -> None:
         )
 
 
-def _parts(tensor: Tensor, bundle: Bundle) -> list[Tensor]:
+def _parts(tensor: Tensor, fused_tensor: FusedTensor) -> list[Tensor]:
     if tensor.ndim < 3:
         return [tensor]
-    return [part for expert in tensor for part in expert.chunk(len(bundle.names) // len(tensor))]
+    return [part for expert in tensor for part in expert.chunk(len(fused_tensor.names) // len(tensor))]
 
 
 def _check_repeat(first_key: str, first: Tensor, key: str, tensor: Tensor) -> None:

@@ -9,12 +9,12 @@ from legato.plan.abi import SLOT_BYTES
 
 def attend(me, task):
     scene, mixer = me.scene, me.scene.mixer
-    for bundle, split, kv_head in scene.active_units(task, me.step):
+    for query_tile, split, kv_head in scene.active_units(task, me.step):
         shared, outputs = scene.program.shared, 8 * 4 * mixer.group * (mixer.head_dim + 8)
         require(shared.slots * SLOT_BYTES + outputs <= shared.total_bytes, "no room for attention")
-        rows = [row for row in bundle if split in scene.splits_at_work(task, me.seats[row])]
+        rows = [row for row in query_tile if split in scene.splits_at_work(task, me.seats[row])]
         queries = range(kv_head * mixer.group, (kv_head + 1) * mixer.group)
-        fresh = range(bundle.start - me.seats[bundle.start].earlier, bundle.stop)
+        fresh = range(query_tile.start - me.seats[query_tile.start].earlier, query_tile.stop)
         new = [row for row in fresh if scene.split_at(me.seats[row].position) == split]
         heads = [(row, head) for row in rows for head in queries]
         heads += [(row, mixer.heads + at + kv_head) for row in new for at in (0, mixer.kv_heads)]

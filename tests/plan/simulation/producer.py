@@ -54,8 +54,8 @@ class Producer:
         units = scene.active_units(task, step)
         while (units or scene.program.speculative) and worker.sealed < step:
             yield worker.to_producer
-        for bundle, split, kv_head in units:
-            first = scene.seats[step][bundle.start]
+        for query_tile, split, kv_head in units:
+            first = scene.seats[step][query_tile.start]
             entries = [
                 ("kv", earlier, task.state, row, kv_head)
                 for earlier in range(step)

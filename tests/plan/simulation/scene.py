@@ -44,13 +44,15 @@ class Scene:
         return self._units[key]
 
     def _find_active_units(self, task, seats):
-        bundles = (range(row, row + seat.bundle) for row, seat in seats.items() if seat.bundle)
-        at_work = {b: {s for row in b for s in self.splits_at_work(task, seats[row])} for b in bundles}
+        query_tiles = (range(row, row + seat.query_tile) for row, seat in seats.items() if seat.query_tile)
+        at_work = {b: {s for row in b for s in self.splits_at_work(task, seats[row])} for b in query_tiles}
         for unit in range(task.first, task.first + task.count):
             slot, kv_head = divmod(unit, self.mixer.kv_heads)
-            for bundle, splits in at_work.items():
-                if (split := (slot - bundle.start * self.program.row_stride) % self.program.splits) in splits:
-                    yield bundle, split, kv_head
+            for query_tile, splits in at_work.items():
+                if (
+                    split := (slot - query_tile.start * self.program.row_stride) % self.program.splits
+                ) in splits:
+                    yield query_tile, split, kv_head
 
     def product(self, task, worker):
         """A projection's blocks, and the tiles of each, by the worker's routing as it stands."""

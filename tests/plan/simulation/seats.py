@@ -12,7 +12,7 @@ class Seat(NamedTuple):
     position: int
     sequence: int
     earlier: int = 0  # rows of its sequence
-    bundle: int = 1  # the rows that it leads
+    query_tile: int = 1  # the rows that it leads
     accepted: bool = True
 
 
@@ -28,12 +28,12 @@ def speculative_seats(program, positions):
     steps = [{} for _ in range(STEPS)]
     for sequence, position in enumerate(positions):
         for seats in steps:
-            live, most = dice.randint(depth - 1, depth), dice.randint(1, min(depth, program.bundle_rows))
+            live, most = dice.randint(depth - 1, depth), dice.randint(1, min(depth, program.query_tile_rows))
             accepted = dice.randint(1, live)
             for earlier in range(live):
-                bundle = 0 if earlier % most else min(most, live - earlier)
+                query_tile = 0 if earlier % most else min(most, live - earlier)
                 seats[sequence * depth + earlier] = Seat(
-                    position + earlier, sequence, earlier, bundle, earlier < accepted
+                    position + earlier, sequence, earlier, query_tile, earlier < accepted
                 )
             position += accepted
     return steps

@@ -15,7 +15,16 @@ from legato.backends.kernel_options import KernelOptions
 from legato.backends.megakernel.rows import KernelRows, host_words
 from legato.backends.megakernel.variant import Launcher, Stall, Variant
 from legato.backends.prefill import prefill, prefill_scored
-from legato.backends.protocol import Backend, Drafting, Draw, Lookup, Member, Pick, Row, Run
+from legato.backends.protocol import (
+    Backend,
+    Drafting,
+    Lookup,
+    Row,
+    SampledToken,
+    SamplingMetadata,
+    SequenceInput,
+    StepOutput,
+)
 from legato.checkpoint.checkpoint import Checkpoint
 from legato.distributed.group import Group, mirrored
 from legato.errors import CheckpointError, KernelError
@@ -122,80 +131,83 @@ class KernelBackend(Backend):
     @mirrored
     def prefill_scored(
         self, row: Row, token_ids: Sequence[int], next_token_ids: Sequence[int], ranks: int, vocab_limit: int
-    ) -> list[Pick]:
+    ) -> list[SampledToken]:
         return prefill_scored(self.executor, row, token_ids, next_token_ids, ranks, vocab_limit)
 
     def decode_batch(
         self,
-        members: Sequence[Member],
+        seqs: Sequence[SequenceInput],
         steps: int,
         should_stop: Callable[[], bool] | None = None,
         seconds: float | None = None,
-    ) -> Generator[list[Pick], None, None]:
-        steps = 1 if any(member.mask for member in members) else min(steps, self._launch_steps)
-        if any(member.draw.logprobs is not None for member in members):
+    ) -> Generator[list[SampledToken], None, None]:
+        steps = 1 if any(seq.mask for seq in seqs) else min(steps, self._launch_steps)
+        if any(seq.sampling.logprobs is not None for seq in seqs):
             steps = min(steps, KernelRows.LOGPROB_STEPS)
-        forced = [[member.token_ids[-1] for member in members]]
-        with self._launch(members, forced, steps, seconds):
+        forced = [[seq.token_ids[-1] for seq in seqs]]
+        with self._launch(seqs, forced, steps, seconds):
             self._rows.post_masks()
             for step in range(steps):
-                picks = self._await(self._rows.picks, step, should_stop)
-                if picks is None:
+                samples = self._await(self._rows.samples, step, should_stop)
+                if samples is None:
                     return
-                yield picks
-                if any(map(_ends, members, picks)):
+                yield samples
+                if any(map(_ends, seqs, samples)):
                     return
 
     def speculate(
         self,
-        members: Sequence[Member],
+        seqs: Sequence[SequenceInput],
         drafting: Drafting,
         tokens: int,
         should_stop: Callable[[], bool] | None = None,
         seconds: float | None = None,
-    ) -> Generator[list[Run], None, None]:
-        if any(member.mask for member in members):
+    ) -> Generator[list[StepOutput], None, None]:
+        if any(seq.mask for seq in seqs):
             raise ValueError("a member with a mask cannot speculate")
         lookup = drafting if isinstance(drafting, Lookup) else None
-        drafts = [[abi.NONE] * drafting.drafts] * len(members) if isinstance(drafting, Lookup) else drafting
+        drafts = [[abi.NONE] * drafting.drafts] * len(seqs) if isinstance(drafting, Lookup) else drafting
         depth = 1 + max(1, *map(len, drafts))
         inputs = [
             token
-            for member, own in zip(members, drafts, strict=True)
-            for token in (member.token_ids[-1], *own, *[abi.NONE] * (depth - 1 - len(own)))
+            for seq, own in zip(seqs, drafts, strict=True)
+            for token in (seq.token_ids[-1], *own, *[abi.NONE] * (depth - 1 - len(own)))
         ]
         tokens = min(tokens, abi.SPECULATED_TOKENS, self._launch_steps)
-        gained: list[list[int]] = [[] for _ in members]
-        with self._launch(members, [inputs], tokens, seconds, lookup):
+        gained: list[list[int]] = [[] for _ in seqs]
+        with self._launch(seqs, [inputs], tokens, seconds, lookup):
             for step in range(tokens if lookup else 1):
                 runs = self._await(self._rows.runs, step, should_stop)
                 if runs is None:
                     return
                 for own, run in zip(gained, runs, strict=True):
-                    own += (pick.token for pick in run.picks if not pick.fault)
-                last_picks = [run.picks[-1] for run in runs]
-                if not lookup or tokens in map(len, gained) or any(map(_ends, members, last_picks)):
+                    own += (sampled.token for sampled in run.samples if not sampled.fault)
+                last_picks = [run.samples[-1] for run in runs]
+                if not lookup or tokens in map(len, gained) or any(map(_ends, seqs, last_picks)):
                     break
                 yield runs
         assert runs
-        yield [*map(self._confirm_fault, members, gained, runs)]
+        yield [*map(self._confirm_fault, seqs, gained, runs)]
 
-    def _confirm_fault(self, member: Member, gained: Sequence[int], run: Run) -> Run:
+    def _confirm_fault(self, seq: SequenceInput, gained: Sequence[int], run: StepOutput) -> StepOutput:
         """A later draft's NaN spoils its whole bundle, so a plain step has the last word."""
-        if not (run.picks[-1].fault and run.drafted):
+        if not (run.samples[-1].fault and run.drafted):
             return run
-        row = Row(member.row.position + len(gained), member.row.pages)
-        ((pick,),) = self.decode_batch([replace(member, row=row, token_ids=[*member.token_ids, *gained])], 1)
-        return Run([*run.picks[:-1], pick], run.drafted)
+        row = Row(seq.row.position + len(gained), seq.row.pages)
+        ((sampled,),) = self.decode_batch([replace(seq, row=row, token_ids=[*seq.token_ids, *gained])], 1)
+        return StepOutput([*run.samples[:-1], sampled], run.drafted)
 
     def batch_logits(self, rows: Sequence[Row], token_ids: Sequence[Sequence[int]]) -> Tensor:
         by_step = [*zip(*token_ids, strict=True)]
         logits = self._last_logits.new_empty(len(by_step), len(rows), self.spec.vocab)
         for done in range(0, len(by_step), self._launch_steps):
             forced = by_step[done : done + self._launch_steps]
-            members = [Member(Row(row.position + done, row.pages), (), Draw(self.spec.vocab)) for row in rows]
-            with self._launch(members, forced, len(forced), keep_logits=True):
-                if self._await(self._rows.picks, len(forced) - 1) is None:
+            seqs = [
+                SequenceInput(Row(row.position + done, row.pages), (), SamplingMetadata(self.spec.vocab))
+                for row in rows
+            ]
+            with self._launch(seqs, forced, len(forced), keep_logits=True):
+                if self._await(self._rows.samples, len(forced) - 1) is None:
                     raise KernelError("the kernel ended before it had run all its steps")
             logits[done : done + len(forced)] = self._take_kept_logits()
         return logits.transpose(0, 1)
@@ -234,7 +246,7 @@ class KernelBackend(Backend):
     @contextmanager
     def _launch(
         self,
-        members: Sequence[Member],
+        seqs: Sequence[SequenceInput],
         forced: Sequence[Sequence[int]],
         steps: int,
         seconds: float | None = None,
@@ -243,16 +255,16 @@ class KernelBackend(Backend):
     ) -> Iterator[None]:
         """`forced` is [step][row]. With more rows than members, the others are for drafts."""
         if not 1 <= (rows := len(forced[0])) <= self.max_rows:
-            kind = "rows" if rows > len(members) else "members"
+            kind = "rows" if rows > len(seqs) else "members"
             raise ValueError(f"a batch has 1 to {self.max_rows} {kind}, not {rows}")
-        if max(member.row.position for member in members) + steps > self.executor.max_positions:
+        if max(seq.row.position for seq in seqs) + steps > self.executor.max_positions:
             raise ValueError(
                 f"a row would pass the {self.executor.max_positions} positions of the RoPE table"
             )
         if self.group.size > 1:
-            members = [_portable(member, lookup) for member in members]
+            seqs = [_portable(seq, lookup) for seq in seqs]
         try:
-            self._start(members, forced, steps, seconds, lookup, keep_logits)
+            self._start(seqs, forced, steps, seconds, lookup, keep_logits)
             yield
         finally:
             self._stop[0] = 1
@@ -261,7 +273,7 @@ class KernelBackend(Backend):
     @mirrored
     def _start(
         self,
-        members: Sequence[Member],
+        seqs: Sequence[SequenceInput],
         forced: Sequence[Sequence[int]],
         steps: int,
         seconds: float | None,
@@ -272,13 +284,13 @@ class KernelBackend(Backend):
         rows, logits = len(forced[0]), self._last_logits
         if keep_logits:
             self._kept_logits = logits = logits.new_full((steps, rows, logits.shape[1]), math.nan)
-        self.variant = variant = self._variant_for(rows, speculative=rows > len(members))
+        self.variant = variant = self._variant_for(rows, speculative=rows > len(seqs))
         self._launches += 1
         arguments = abi.Arguments(
             nanoseconds=0 if seconds is None else max(1, round(seconds * 1e9)),
             jitter_seed=hash((self.options.schedule_seed, self._launches)) % 2**32,
             row_count=rows,
-            depth=rows // len(members),
+            depth=rows // len(seqs),
             steps=steps,
             forced=len(forced),
             logits_stride=logits.stride(0) if keep_logits else 0,
@@ -286,7 +298,7 @@ class KernelBackend(Backend):
             rope_positions=self.executor.max_positions,
             patience=math.ceil(self.options.deadline_seconds * _CYCLES_PER_SECOND / abi.TICK_CYCLES),
         )
-        self._rows.load(members, forced, lookup, arguments)
+        self._rows.load(seqs, forced, lookup, arguments)
         buffers = {
             **self._rows.buffers,
             "vectors": self.weights.vectors,
@@ -336,11 +348,11 @@ class KernelBackend(Backend):
         return f"the kernel stalled in step {step}: {task} on {place} gave up waiting"
 
 
-def _portable(member: Member, lookup: Lookup | None) -> Member:
+def _portable(seq: SequenceInput, lookup: Lookup | None) -> SequenceInput:
     """What another rank needs of it. So its mask is made before the launch, and not while the layers run."""
-    token_ids = member.token_ids if lookup or member.draw.penalized else ()
-    return replace(member, token_ids=token_ids, mask=member.mask and partial(torch.clone, member.mask()))
+    token_ids = seq.token_ids if lookup or seq.sampling.penalized else ()
+    return replace(seq, token_ids=token_ids, mask=seq.mask and partial(torch.clone, seq.mask()))
 
 
-def _ends(member: Member, pick: Pick) -> bool:
-    return pick.fault is not None or pick.token in member.draw.stop_tokens
+def _ends(seq: SequenceInput, sampled: SampledToken) -> bool:
+    return sampled.fault is not None or sampled.token in seq.sampling.stop_tokens

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from legato.backends.protocol import Pick, not_finite
+from legato.backends.protocol import SampledToken, not_finite
 from legato.plan.abi import MAX_LOGPROBS
 
 
 def score_tokens(
     logits: Tensor, tokens: Sequence[int], ranks: int, position: int, named: Sequence[int] = ()
-) -> list[Pick]:
+) -> list[SampledToken]:
     """Each token's logprob under its row of float32 logits, which follow inputs at `position` and on.
 
     A token beyond the logits has a logprob of -inf.
@@ -23,7 +23,7 @@ def score_tokens(
     leaders = _leaders(logits, min(ranks, vocab, MAX_LOGPROBS))
     leader_ids, leader_logprobs = leaders.tolist(), logprobs.gather(1, leaders).tolist()
     return [
-        Pick(
+        SampledToken(
             tokens[row],
             own[row][0],
             tuple(zip(leader_ids[row], leader_logprobs[row], strict=True)),

@@ -5,7 +5,14 @@ import math
 import torch
 from torch import Tensor
 
-from legato.backends.protocol import Draw, Member, Pick, Row, none_allowed, not_finite
+from legato.backends.protocol import (
+    Row,
+    SampledToken,
+    SamplingMetadata,
+    SequenceInput,
+    none_allowed,
+    not_finite,
+)
 from legato.backends.sampling.logprobs import score_tokens
 from legato.backends.sampling.noise import gumbel_noise
 from legato.errors import KernelError
@@ -15,54 +22,58 @@ _OUT_OF_REACH = 27.0  # the noise spans less, so a token further below the top n
 _MASK_WORD_BITS = 32
 
 
-def pick(logits: Tensor, member: Member, position: int) -> Pick:
-    """Draw from float32 [vocab] logits. They follow the last of `member.token_ids`, fed at `position`."""
-    draw = member.draw
-    logits = logits[: draw.vocab_limit]
+def sample(logits: Tensor, seq: SequenceInput, position: int) -> SampledToken:
+    """Draw from float32 [vocab] logits. They follow the last of `seq.token_ids`, fed at `position`."""
+    sampling = seq.sampling
+    logits = logits[: sampling.vocab_limit]
     if not all(map(math.isfinite, torch.stack(torch.aminmax(logits)).tolist())):
         return not_finite(position)
-    adjusted = adjust(logits, member, position)
+    adjusted = adjust(logits, seq, position)
     top, token = adjusted.max(0)
     if top == -math.inf:
         return none_allowed(position)
-    inverse = 1 / draw.temperature if draw.temperature else math.inf
+    inverse = 1 / sampling.temperature if sampling.temperature else math.inf
     if inverse * max(1.0, abs(float(top))) <= _FLOAT32_MAX:  # else greedy, or so cold that it would overflow
-        token = _filtered_draw(adjusted * inverse, draw, position)
-    if draw.logprobs is None:
-        return Pick(int(token))
-    return score_tokens(logits[None], [int(token)], draw.logprobs, position, draw.logprob_token_ids)[0]
+        token = _filtered_draw(adjusted * inverse, sampling, position)
+    if sampling.logprobs is None:
+        return SampledToken(int(token))
+    return score_tokens(logits[None], [int(token)], sampling.logprobs, position, sampling.logprob_token_ids)[
+        0
+    ]
 
 
-def sample(logits: Tensor, draw: Draw, position: int) -> int:
-    """The token that `pick` gives a sequence with no history and no mask. A fault is raised."""
-    picked = pick(logits, Member(Row(position, ()), (), draw), position)
+def sample_token(logits: Tensor, sampling: SamplingMetadata, position: int) -> int:
+    """The token that `sample` gives a sequence with no history and no mask. A fault is raised."""
+    picked = sample(logits, SequenceInput(Row(position, ()), (), sampling), position)
     if picked.fault:
         raise KernelError(picked.fault)
     return picked.token
 
 
-def adjust(logits: Tensor, member: Member, position: int) -> Tensor:
+def adjust(logits: Tensor, seq: SequenceInput, position: int) -> Tensor:
     """The logits after the bias and the penalties, with -inf for the tokens that are ruled out."""
-    draw, logits = member.draw, logits.clone()
-    if biases := {token: bias for token, bias in draw.logit_bias.items() if token < len(logits)}:
+    sampling, logits = seq.sampling, logits.clone()
+    if biases := {token: bias for token, bias in sampling.logit_bias.items() if token < len(logits)}:
         logits[[*biases]] += logits.new_tensor([*biases.values()])
-    if draw.penalized:
-        _penalize(logits, member)
-    if position < draw.min_position:
-        logits[[token for token in draw.stop_tokens if token < len(logits)]] = -math.inf
-    if member.mask:
-        logits.masked_fill_(~_allowed(member.mask().to(logits.device), len(logits)), -math.inf)
+    if sampling.penalized:
+        _penalize(logits, seq)
+    if position < sampling.min_position:
+        logits[[token for token in sampling.stop_tokens if token < len(logits)]] = -math.inf
+    if seq.mask:
+        logits.masked_fill_(~_allowed(seq.mask().to(logits.device), len(logits)), -math.inf)
     return logits
 
 
-def _penalize(logits: Tensor, member: Member) -> None:
-    draw = member.draw
-    history = torch.tensor(member.token_ids, dtype=torch.int64, device=logits.device)
-    seen, reply = torch.unique(history[history < len(logits)]), history[member.prompt_length :]
+def _penalize(logits: Tensor, seq: SequenceInput) -> None:
+    sampling = seq.sampling
+    history = torch.tensor(seq.token_ids, dtype=torch.int64, device=logits.device)
+    seen, reply = torch.unique(history[history < len(logits)]), history[seq.prompt_length :]
     counts = torch.bincount(reply, minlength=len(logits))[seen].float()
     values = logits[seen]
-    values = torch.where(values > 0, values * (1 / draw.repetition_penalty), values * draw.repetition_penalty)
-    logits[seen] = values - draw.frequency_penalty * counts - draw.presence_penalty * counts.sign()
+    values = torch.where(
+        values > 0, values * (1 / sampling.repetition_penalty), values * sampling.repetition_penalty
+    )
+    logits[seen] = values - sampling.frequency_penalty * counts - sampling.presence_penalty * counts.sign()
 
 
 def _allowed(words: Tensor, vocab: int) -> Tensor:
@@ -71,21 +82,21 @@ def _allowed(words: Tensor, vocab: int) -> Tensor:
     return torch.cat((bits, bits.new_zeros(vocab - len(bits)))).bool()
 
 
-def _filtered_draw(keys: Tensor, draw: Draw, position: int) -> Tensor:
+def _filtered_draw(keys: Tensor, sampling: SamplingMetadata, position: int) -> Tensor:
     """A draw from the softmax of `keys`. Each filter sees what the one before left."""
     top = keys.max()
-    floor = top + max(math.log(draw.min_p) if draw.min_p > 0 else -math.inf, -_OUT_OF_REACH)
-    if 0 < draw.top_k < len(keys):
-        floor = torch.maximum(floor, keys.topk(draw.top_k).values[-1])
+    floor = top + max(math.log(sampling.min_p) if sampling.min_p > 0 else -math.inf, -_OUT_OF_REACH)
+    if 0 < sampling.top_k < len(keys):
+        floor = torch.maximum(floor, keys.topk(sampling.top_k).values[-1])
     tokens = (keys >= floor).nonzero()[:, 0]
-    if 0 < draw.top_k < len(tokens):  # the last place is tied
-        tokens = tokens[keys[tokens].argsort(descending=True, stable=True)[: draw.top_k]].sort().values
+    if 0 < sampling.top_k < len(tokens):  # the last place is tied
+        tokens = tokens[keys[tokens].argsort(descending=True, stable=True)[: sampling.top_k]].sort().values
     keys = keys[tokens]
-    scores = keys + gumbel_noise(draw.seed, position, tokens)
+    scores = keys + gumbel_noise(sampling.seed, position, tokens)
     winner = scores.argmax()
-    if draw.top_p < 1:
+    if sampling.top_p < 1:
         masses = (keys - top).exp().double()
-        nucleus = draw.top_p * masses.sum()
+        nucleus = sampling.top_p * masses.sum()
         # No sort: if too much mass lies above the winner, the best of the tokens above it is next.
         while (above := _outranking(keys, winner)).any() and masses[above].sum() >= nucleus:
             tokens, keys, scores, masses = tokens[above], keys[above], scores[above], masses[above]

@@ -35,13 +35,13 @@ class Costs:
         self._routed_layers = len(graph.of(TopK))
         self._position_bytes = position_bytes(graph)
 
-    def step(self, members: int, positions: int) -> float:
-        return self._pass(members, _width(members), positions)
+    def step(self, seqs: int, positions: int) -> float:
+        return self._pass(seqs, _width(seqs), positions)
 
-    def check(self, members: int, positions: int, depth: int, drafts: int) -> float:
+    def check(self, seqs: int, positions: int, depth: int, drafts: int) -> float:
         """A pass with room for `depth` drafts of each member, who each have `drafts`."""
-        rows = members * (1 + drafts * DRAFT_EXPERT_SHARE)
-        plain = self._pass(rows, _width(members * (1 + depth)), positions * (1 + drafts * DRAFT_KV_SHARE))
+        rows = seqs * (1 + drafts * DRAFT_EXPERT_SHARE)
+        plain = self._pass(rows, _width(seqs * (1 + depth)), positions * (1 + drafts * DRAFT_KV_SHARE))
         return plain + self._layers * SPECULATIVE_LAYER_MICROSECONDS
 
     def prefill(self, tokens: int) -> float:

@@ -32,9 +32,9 @@ class DraftModelDecoder(Decoder):
         self._forecast = forecast
         self._pacing = pacing
 
-    def prepare(self, members: int, spare_pages: Sequence[int]) -> None:
-        self.backend.prepare(members, speculative=True)
-        self._drafter.backend.prepare(min(members, max(1, self.backend.max_rows // 2)))
+    def prepare(self, seqs: int, spare_pages: Sequence[int]) -> None:
+        self.backend.prepare(seqs, speculative=True)
+        self._drafter.backend.prepare(min(seqs, max(1, self.backend.max_rows // 2)))
         trial_run(self._drafter.backend, spare_pages)
 
     def launch(self, batch: Sequence[Choice], limits: Limits) -> Passes:
@@ -53,7 +53,7 @@ class DraftModelDecoder(Decoder):
             with explain_out_of_memory("running the draft model"):
                 if not self._catch_up([choice for choice in batch if gaps[choice]]):
                     return self._plain(batch, limits, _STEPS_BETWEEN_CHUNKS)
-                drafts = self._drafter.draft([choice.member() for choice in batch], depth, limits.seconds)
+                drafts = self._drafter.draft([choice.to_input() for choice in batch], depth, limits.seconds)
         except (DeviceError, KernelError) as error:
             _log.warning(f"decoding without drafts for a while, as the draft model failed: {error}")
             forecast.back_off()
@@ -95,10 +95,10 @@ class DraftModelDecoder(Decoder):
         return True
 
     def _check(self, batch: Sequence[Choice], drafts: list[list[int]]) -> Passes:
-        members, depth = [choice.member() for choice in batch], len(drafts[0])
-        with closing(self.backend.speculate(members, drafts, depth + 1)) as passes:
+        seqs, depth = [choice.to_input() for choice in batch], len(drafts[0])
+        with closing(self.backend.speculate(seqs, drafts, depth + 1)) as passes:
             runs = next(passes)
         for choice, run in zip(batch, runs, strict=True):
-            self._drafter.vouch(choice, choice.written, choice.written + min(depth, len(run.picks)))
+            self._drafter.vouch(choice, choice.written, choice.written + min(depth, len(run.samples)))
         self._forecast.observe(depth, runs)
         yield runs

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 
-from legato.backends.protocol import Backend, Member, Row
+from legato.backends.protocol import Backend, Row, SequenceInput
 from legato.engine.decoder import feed
 from legato.engine.job import Choice
 from legato.engine.pages import PagePool, pages_for
@@ -48,28 +48,30 @@ class Drafter:
         for choice in writers:
             self.vouch(choice, choice.written - 1, choice.written)
 
-    def draft(self, members: Sequence[Member], count: int, seconds: float | None) -> list[list[int]]:
+    def draft(self, seqs: Sequence[SequenceInput], count: int, seconds: float | None) -> list[list[int]]:
         """Equally many for each: `count`, or fewer after a stop token. The last has no KV yet."""
-        drafts: list[list[int]] = [[] for _ in members]
-        own = [self._own(member) for member in members]
+        drafts: list[list[int]] = [[] for _ in seqs]
+        own = [self._own(seq) for seq in seqs]
         with closing(self.backend.decode_batch(own, count, None, seconds)) as steps:
-            for picks in steps:
-                for tokens, pick in zip(drafts, picks, strict=True):
-                    if pick.fault:
-                        raise KernelError(pick.fault)
-                    tokens.append(pick.token)
+            for samples in steps:
+                for tokens, sampled in zip(drafts, samples, strict=True):
+                    if sampled.fault:
+                        raise KernelError(sampled.fault)
+                    tokens.append(sampled.token)
         return drafts
 
-    def _own(self, member: Member) -> Member:
+    def _own(self, seq: SequenceInput) -> SequenceInput:
         """The same seed gives the same noise, so where the two models agree they sample the same token."""
-        draw = replace(
-            member.draw,
-            vocab_limit=min(member.draw.vocab_limit, self._vocab),
-            stop_tokens=[token for token in member.draw.stop_tokens if token < self._vocab],
-            logit_bias={token: bias for token, bias in member.draw.logit_bias.items() if token < self._vocab},
+        sampling = replace(
+            seq.sampling,
+            vocab_limit=min(seq.sampling.vocab_limit, self._vocab),
+            stop_tokens=[token for token in seq.sampling.stop_tokens if token < self._vocab],
+            logit_bias={
+                token: bias for token, bias in seq.sampling.logit_bias.items() if token < self._vocab
+            },
             logprobs=None,
         )
-        return replace(member, token_ids=self._readable(member.token_ids), draw=draw)
+        return replace(seq, token_ids=self._readable(seq.token_ids), sampling=sampling)
 
     def _readable(self, token_ids: Sequence[int]) -> Sequence[int]:
         """The target's vocabulary may be padded further. A wrong input can only spoil a guess."""

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from legato.backends.protocol import Run
+from legato.backends.protocol import StepOutput
 from legato.engine.spec_decode.costs import Costs
 
 # A probe starts as if so many drafts had been judged, and this share of them accepted.
@@ -33,11 +33,11 @@ class Forecast:
         self._prices: list[float] = []  # of drafting and checking, by depth
         self._start_afresh()
 
-    def choose(self, members: int, positions: int, most: int) -> int:
+    def choose(self, seqs: int, positions: int, most: int) -> int:
         """The depth of the next pass. 0 is plain decoding."""
-        draft_step, launch = self._draft.step(members, positions), Costs.launch()
-        self._prices = [self._target.step(members, positions)] + [
-            2 * launch + depth * draft_step + self._target.check(members, positions, depth, depth)
+        draft_step, launch = self._draft.step(seqs, positions), Costs.launch()
+        self._prices = [self._target.step(seqs, positions)] + [
+            2 * launch + depth * draft_step + self._target.check(seqs, positions, depth, depth)
             for depth in range(1, most + 1)
         ]
         best = min(range(most + 1), key=self._time_a_token)
@@ -53,9 +53,9 @@ class Forecast:
     def observe_prefill(self, tokens: int) -> None:
         self._saved -= self._draft.prefill(tokens)
 
-    def observe(self, depth: int, runs: Sequence[Run]) -> None:
-        accepted = sum(len(run.picks) - 1 for run in runs) / len(runs)
-        rejections = sum(len(run.picks) <= run.drafted for run in runs) / len(runs)
+    def observe(self, depth: int, runs: Sequence[StepOutput]) -> None:
+        accepted = sum(len(run.samples) - 1 for run in runs) / len(runs)
+        rejections = sum(len(run.samples) <= run.drafted for run in runs) / len(runs)
         self._accepted = _MEMORY * self._accepted + accepted
         self._judged = _MEMORY * self._judged + accepted + rejections
         self._saved += (1 + accepted) * self._prices[0] - self._prices[depth]

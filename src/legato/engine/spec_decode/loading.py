@@ -65,7 +65,7 @@ def open_decoder(
         return NgramDecoder(backend, config.lookup(target.spec), Costs(target))
     most, positions = config.most_drafts(target.spec), min(max_model_len, draft.spec.max_positions)
     forecast = Forecast(Costs(target), Costs(Footprint(draft.spec, weight_bytes(choice, draft))))
-    if not forecast.choose(members=1, positions=0, most=most):
+    if not forecast.choose(seqs=1, positions=0, most=most):
         _log.warning(f"{draft.name} is too slow beside the model for its drafts to pay: expect none")
     if positions < max_model_len:
         _log.warning(f"drafts stop at {positions:,} tokens, where the context of {draft.name} ends")

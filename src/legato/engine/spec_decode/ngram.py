@@ -33,8 +33,8 @@ class NgramDecoder(Decoder):
         self._hindsight = Hindsight(costs)
         self._replays: WeakKeyDictionary[Choice, _Replay] = WeakKeyDictionary()
 
-    def prepare(self, members: int, spare_pages: Sequence[int]) -> None:
-        self.backend.prepare(members, speculative=True)
+    def prepare(self, seqs: int, spare_pages: Sequence[int]) -> None:
+        self.backend.prepare(seqs, speculative=True)
 
     def launch(self, batch: Sequence[Choice], limits: Limits) -> Passes:
         most = min(self._lookup.drafts, room_for_drafts(batch, limits, self.backend.max_rows))
@@ -55,8 +55,8 @@ class NgramDecoder(Decoder):
     def _passes(self, batch: Sequence[Choice], depth: int, limits: Limits) -> Passes:
         if not depth:
             return super().launch(batch, limits)
-        members = [choice.member(whole_text=True) for choice in batch]
-        return self.backend.speculate(members, replace(self._lookup, drafts=depth), *limits)
+        seqs = [choice.to_input(whole_text=True) for choice in batch]
+        return self.backend.speculate(seqs, replace(self._lookup, drafts=depth), *limits)
 
     def _replay(self, choice: Choice) -> None:
         token_ids, replay = choice.token_ids, self._replays.get(choice)

@@ -33,9 +33,9 @@ class Hindsight:
         self._saved = 0.0  # since speculation last began
         self._wariness = 1.0  # multiplies the margin to begin again; doubles when it did not pay
 
-    def choose(self, members: int, positions: int, most: int) -> int:
+    def choose(self, seqs: int, positions: int, most: int) -> int:
         """The depth of the next launch."""
-        self._prices, self._members = self._price_list(members, positions, most), members
+        self._prices, self._members = self._price_list(seqs, positions, most), seqs
         relaunch = self._costs.launch(positions)
         wanted = max(self._leads, key=self._leads.__getitem__) if self.outrun else self._depth
         depth = min(depth for depth in self._prices if depth >= min(wanted, most))
@@ -62,11 +62,11 @@ class Hindsight:
         self._wariness = max(1.0, self._wariness * _WARINESS_DECAY)
         self.outrun |= max(self._leads.values()) > self._margin * (1.0 if self._depth else self._wariness)
 
-    def _price_list(self, members: int, positions: int, most: int) -> dict[int, _Price]:
-        step, check = self._costs.step(members, positions), self._costs.check
-        matched = {depth: check(members, positions, depth, depth) for depth in range(1, most + 1)}
+    def _price_list(self, seqs: int, positions: int, most: int) -> dict[int, _Price]:
+        step, check = self._costs.step(seqs, positions), self._costs.check
+        matched = {depth: check(seqs, positions, depth, depth) for depth in range(1, most + 1)}
         return {0: _Price(step, step)} | {
-            depth: _Price(check(members, positions, depth, 0), price)
+            depth: _Price(check(seqs, positions, depth, 0), price)
             for depth, price in matched.items()
             if depth == most or matched[depth + 1] > price * (1 + _NEGLIGIBLE_SHARE)
         }

@@ -7,8 +7,8 @@ from decimal import Decimal
 from itertools import groupby
 from typing import Any
 
-from legato.engine.structured import patterns as schema_patterns
 from legato.engine.structured.branches import Brancher
+from legato.engine.structured.patterns import for_grammar
 from legato.engine.structured.reader import Definitions, Node, map_parts, walk, with_definitions
 
 MAX_OPTIONAL_RUN = 400  # llguidance's time for a mask is quadratic in the properties that may come next
@@ -133,9 +133,7 @@ def _add(new: dict[str, Any], keyword: str, value: Any) -> None:
 
 def _mend_object(new: dict[str, Any]) -> None:
     if patterns := new.get("patternProperties"):
-        new["patternProperties"] = {
-            schema_patterns.for_grammar(key)[0]: part for key, part in patterns.items()
-        }
+        new["patternProperties"] = {for_grammar(key)[0]: part for key, part in patterns.items()}
     properties, required = new.get("properties", {}), set(new.get("required", ()))
     optional = [name for name in properties if name not in required]
     closed = new.get("additionalProperties") is False and not patterns
@@ -155,7 +153,7 @@ def _mend_object(new: dict[str, Any]) -> None:
 
 
 def _mend_string(new: dict[str, Any]) -> None:
-    for pattern in schema_patterns.for_grammar(new.pop("pattern")) if "pattern" in new else ():
+    for pattern in for_grammar(new.pop("pattern")) if "pattern" in new else ():
         _add(new, "pattern", pattern)
     if new.get("format") in _FORMATS:
         _add(new, "pattern", _FORMATS[new.pop("format")])

@@ -23,7 +23,7 @@ KERNEL void route(const float* __restrict__ logits, long long* __restrict__ expe
     keys[i] = expert_at(i) < EXPERTS ? rank_key(own[i]) : 0;
   }
 #pragma unroll 1
-  for (int rank = 0; rank < CHOSEN; ++rank) {
+  for (int rank = 0; rank < TOP_K; ++rank) {
     u32 key = 0, expert = EXPERTS;
 #pragma unroll
     for (int i = 0; i < LANE_EXPERTS; ++i) {
@@ -53,7 +53,7 @@ KERNEL void route(const float* __restrict__ logits, long long* __restrict__ expe
   }
   const float scale = ptx::reciprocal(sum_over_lanes<WARP_LANES>(total));
 
-  u32 first_choice = token * CHOSEN;
+  u32 first_choice = token * TOP_K;
 #pragma unroll
   for (int i = 0; i < LANE_EXPERTS; ++i) {
     const bool is_chosen = expert_at(i) < EXPERTS && !keys[i];

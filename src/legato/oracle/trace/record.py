@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 
 from legato.backends.megakernel.backend import KernelBackend
-from legato.backends.protocol import Backend, Draw, Member, Row
+from legato.backends.protocol import Backend, Row, SamplingMetadata, SequenceInput
 from legato.backends.torch_backend import TorchBackend
 from legato.bench.hardware import hardware
 from legato.distributed.group import mirrored
@@ -93,10 +93,10 @@ def _compare_variants(
 def _time_run(backend: Backend, rows: Sequence[Row], steps: int) -> float:
     """Microseconds per step, from the first step's arrival to the last's."""
     vocab, arrivals = backend.graph.spec.vocab, []
-    members = [Member(row, [index % vocab], Draw(vocab)) for index, row in enumerate(rows)]
-    for picks in backend.decode_batch(members, steps):
+    seqs = [SequenceInput(row, [index % vocab], SamplingMetadata(vocab)) for index, row in enumerate(rows)]
+    for samples in backend.decode_batch(seqs, steps):
         arrivals.append(time.perf_counter())
-        faults = [pick.fault for pick in picks if pick.fault]
+        faults = [sampled.fault for sampled in samples if sampled.fault]
     if faults:  # which end a run
         raise KernelError(faults[0])
     return 1e6 * (arrivals[-1] - arrivals[0]) / (len(arrivals) - 1)

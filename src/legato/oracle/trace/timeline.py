@@ -85,12 +85,12 @@ class Trace:
 
     @cached_property
     def stages(self) -> list[Stage]:
-        members: defaultdict[tuple[int, int, str], list[Span]] = defaultdict(list)
+        seqs: defaultdict[tuple[int, int, str], list[Span]] = defaultdict(list)
         for track in self.tracks:
             for span in track:
-                members[span.task.stage, span.task.layer, span.task.label].append(span)
+                seqs[span.task.stage, span.task.layer, span.task.label].append(span)
         stages, start = [], 0.0
-        for (_, layer, label), spans in sorted(members.items()):
+        for (_, layer, label), spans in sorted(seqs.items()):
             end = max(start, *(span.end for span in spans))
             stages.append(Stage(layer, label, start, end, spans))
             start = end

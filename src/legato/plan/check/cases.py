@@ -1,6 +1,6 @@
 """The finitely many ways in which a row of the batch can set attention's units to work.
 
-A regime is one row, in a bundle that one row leads, at one class of positions. Each element of a mailbox
+A regime is one row, in a query tile that one row leads, at one class of positions. Each element of a mailbox
 belongs to one row, so what holds for each row alone holds for any of them together, at any positions. A set
 of regimes is an integer with a bit for each, so that one pass proves something of them all.
 """
@@ -35,7 +35,12 @@ class Guards(NamedTuple):
 
 class Regimes:
     def __init__(
-        self, windows: Iterable[int], splits: int, width: int = 1, row_stride: int = 1, bundle_rows: int = 1
+        self,
+        windows: Iterable[int],
+        splits: int,
+        width: int = 1,
+        row_stride: int = 1,
+        query_tile_rows: int = 1,
     ) -> None:
         self._splits, self._row_stride = splits, row_stride
         windows = sorted(set(windows))
@@ -53,7 +58,9 @@ class Regimes:
             first_positions.setdefault(tuple(_Context.at(position, w, splits) for w in windows), position)
         self.positions = list(first_positions.values())  # the first of each class
         # Each row, with each row that may lead its bundle.
-        self._seats = [(row, row - back) for row in range(width) for back in range(min(bundle_rows, row + 1))]
+        self._seats = [
+            (row, row - back) for row in range(width) for back in range(min(query_tile_rows, row + 1))
+        ]
         self._of_row, self._led_by = [0] * width, [0] * width
         for seat, (row, leader) in enumerate(self._seats):
             regimes = ((1 << len(self.positions)) - 1) << seat * len(self.positions)
@@ -80,8 +87,8 @@ class Regimes:
         """The first row and position that fall in any of `regimes`."""
         seat, index = divmod((regimes & -regimes).bit_length() - 1, len(self.positions))
         row, leader = self._seats[seat]
-        bundle = f" of row {leader}'s bundle" if leader != row else ""
-        return f"in row {row}{bundle} at position {self.positions[index]}"
+        query_tile = f" of row {leader}'s query tile" if leader != row else ""
+        return f"in row {row}{query_tile} at position {self.positions[index]}"
 
     def _guards(self, window: int, splits: int) -> Guards:
         merged, active, holds_newest = 0, [0] * splits, [0] * splits

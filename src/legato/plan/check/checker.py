@@ -53,7 +53,7 @@ def check(program: Program) -> CheckReport:
     check_work(program, queues)
 
     windows = (placed.task.window for queue in queues for placed in queue)
-    regimes = Regimes(windows, program.splits, program.width, program.row_stride, program.bundle_rows)
+    regimes = Regimes(windows, program.splits, program.width, program.row_stride, program.query_tile_rows)
     effects = Effects(program, regimes)
     actions = [
         [action for placed in queue for action in placed.stage.effects(placed, effects)] for queue in queues

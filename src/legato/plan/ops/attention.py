@@ -64,7 +64,7 @@ class Attend(_Attention, plans=AttentionSpec):
     def plan(self, builder: ProgramBuilder) -> None:
         op, name, qkv = self.node.op, self.node.name, builder.values[self.node.inputs[0]]
         builder.splits = splits = max(1, min(MAX_SPLITS, _UNITS // op.kv_heads))
-        builder.bundle_rows = self._bundle_rows(builder.speculative)
+        builder.query_tile_rows = self._query_tile_rows(builder.speculative)
         output = builder.gemv_input(name, "attend", padded(op.q_width))
         pitch = 2 * self._shape(splits, builder.ranks).partials_pitch  # each is a float32 and a tag
         partials = builder.tagged(f"{name} partials", "partials", pitch)._replace(tag=qkv.tag)
@@ -85,7 +85,7 @@ class Attend(_Attention, plans=AttentionSpec):
                 output, partials.read_by(builder.add(Merge(self.node, self.layout, "MERGE"))), heads
             )
 
-    def _bundle_rows(self, speculative: bool) -> int:
+    def _query_tile_rows(self, speculative: bool) -> int:
         """Their queries fill an mma, and each has a warp to append its KV."""
         return max(1, min(CONSUMER_WARPS, _MMA_ROWS // self.node.op.group)) if speculative else 1
 
@@ -127,7 +127,7 @@ class Attend(_Attention, plans=AttentionSpec):
     def work_bytes(self, width: int, staged_bytes: int, speculative: bool) -> int:
         """Each warp's float32 share of a group's output, and the staged queries, keys and values in bf16."""
         op = self.node.op
-        staged_heads = self._bundle_rows(speculative) * op.group + 2 * (width if speculative else 1)
+        staged_heads = self._query_tile_rows(speculative) * op.group + 2 * (width if speculative else 1)
         return (4 * CONSUMER_WARPS * op.group + 2 * staged_heads) * (op.head_dim + _HEAD_PADDING)
 
     def effects(self, placed: Placed, effects: Effects) -> list[Action]:
@@ -154,12 +154,12 @@ class Attend(_Attention, plans=AttentionSpec):
             raise UnsafeProgramError(f"MERGE joins from 1 to {MAX_SPLITS} splits, not {program.splits}")
         if program.splits > 1 and Merge not in program.ops:
             raise UnsafeProgramError(f"nothing joins the {program.splits} splits of attention")
-        rows, most = program.bundle_rows, CONSUMER_WARPS if program.speculative else 1
+        rows, most = program.query_tile_rows, CONSUMER_WARPS if program.speculative else 1
         if not 1 <= rows <= most:
-            raise UnsafeProgramError(f"a bundle has from 1 to {most} rows, not {rows}")
+            raise UnsafeProgramError(f"a query tile has from 1 to {most} rows, not {rows}")
         if (queries := rows * max(node.op.group for node in program.graph.of(AttentionSpec))) > _MMA_ROWS:
             raise UnsafeProgramError(
-                f"a bundle of {rows} needs {queries} rows of an mma, and has {_MMA_ROWS}"
+                f"a query tile of {rows} needs {queries} rows of an mma, and has {_MMA_ROWS}"
             )
 
 
@@ -208,7 +208,7 @@ def _unit_spans(regimes: Regimes, shape: _Shape, first: int, count: int, window:
 def _earlier_spans(regimes: Regimes, shape: _Shape, first: int, count: int) -> tuple[Spans, Spans]:
     """What these units may wait for in the earlier rows of a sequence, whose KV is not cached yet.
 
-    They do so only for a bundle that they go on to post for, and those rows are live whenever it is.
+    They do so only for a query tile that they go on to post for, and those rows are live whenever it is.
     """
     kv_heads = {unit % shape.kv_heads for unit in range(first, first + count)}
     heads = [own for kv_head in kv_heads for own in _key_and_value(shape, kv_head, regimes.always)]

@@ -39,7 +39,7 @@ def expert_constants(experts: ExpertsSpec) -> Constants:
         "EXPERTS": experts.count,
         "HELD_EXPERTS": experts.held,
         "SPLITS_EXPERTS": experts.holders > 1,
-        "CHOSEN": experts.top_k,
+        "TOP_K": experts.top_k,
         "RENORMALIZE": experts.renormalize,
         "EXPERT_WIDTH": padded(experts.width),
     }

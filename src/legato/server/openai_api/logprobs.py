@@ -19,8 +19,8 @@ def chat_logprobs(
         spelled = token_bytes(token)
         return {"token": _name(token, spelled), "logprob": _finite(logprobs[token]), "bytes": list(spelled)}
 
-    likeliest = [entry(token) for token in (logprobs if named else _likeliest(logprobs, top))]
-    return {"content": [entry(token_id) | {"top_logprobs": likeliest}], "refusal": None}
+    top_logprobs = [entry(token) for token in (logprobs if named else _likeliest(logprobs, top))]
+    return {"content": [entry(token_id) | {"top_logprobs": top_logprobs}], "refusal": None}
 
 
 def completion_logprobs(

@@ -12,7 +12,7 @@ constexpr int PARTIAL_PAIRS = HEAD_DIM / 2 + 1;  // one split's outputs for a he
 
 constexpr int QUERY_OCTETS = (NEW_KEYS + 7) / 8;
 
-static_assert(QUERY_GROUP <= 8 && QUERY_OCTETS <= 2 && BUNDLE_ROWS <= CONSUMER_WARPS);
+static_assert(QUERY_GROUP <= 8 && QUERY_OCTETS <= 2 && QUERY_TILE_ROWS <= CONSUMER_WARPS);
 
 DEVICE ulonglong2* partial_address(const Consumer& me, int mailbox, int row, int head, int split) {
   return me.mailbox<ulonglong2>(mailbox) + ((row * HEADS + head) * SPLITS + split) * PARTIAL_PAIRS;
@@ -55,13 +55,13 @@ struct Octet {
   float maximum = negative_infinity();  // scores are in log2 units
   float total = 0.0f;                   // this lane's share
 
-  DEVICE void load(const Consumer& me, const Task& task, const Bundle& bundle, int first) {
+  DEVICE void load(const Consumer& me, const Task& task, const QueryTile& query_tile, int first) {
     const uint4* query = reinterpret_cast<const uint4*>(me.work<AttentionWork>().heads[min(first + me.lane % 8, NEW_KEYS - 1)]);
 #pragma unroll
     for (int i = 0; i < PIECES / 4; ++i) {
       queries[i] = ptx::load_matrices(query + 4 * i + me.lane / 8);
     }
-    context = bundle.context(task, min((first + me.lane / 4) / QUERY_GROUP, bundle.rows - 1));
+    context = query_tile.context(task, min((first + me.lane / 4) / QUERY_GROUP, query_tile.rows - 1));
   }
 
   // Turns a strip's products into weights, and returns the decay of all earlier ones.
@@ -95,10 +95,10 @@ struct RunningSoftmax {
   Octet octets[QUERY_OCTETS];
   float outputs[PIECES][4] = {};
 
-  DEVICE RunningSoftmax(const Consumer& me, const Task& task, const Bundle& bundle) {
+  DEVICE RunningSoftmax(const Consumer& me, const Task& task, const QueryTile& query_tile) {
 #pragma unroll
     for (int o = 0; o < QUERY_OCTETS; ++o) {
-      octets[o].load(me, task, bundle, 8 * o);
+      octets[o].load(me, task, query_tile, 8 * o);
     }
   }
 
@@ -203,45 +203,45 @@ DEVICE void post_attention(Consumer& me, const Task& task, int row, int kv_head,
   }
 }
 
-DEVICE void attend_unit(Consumer& me, const Task& task, const Bundle& bundle, u32 unit) {
-  Context context = bundle.context(task);
+DEVICE void attend_unit(Consumer& me, const Task& task, const QueryTile& query_tile, u32 unit) {
+  Context context = query_tile.context(task);
   int kv_head = unit % KV_HEADS;
-  int split = split_of(unit, bundle.row);
+  int split = split_of(unit, query_tile.row);
   // The last warps append, since the first ones post.
   int appends = CONSUMER_WARPS - 1 - me.warp;
-  u32 appended = bundle.position + min(appends, bundle.rows - 1);
-  u8* cached_strip = strip_address(me.args, bundle.row, task.state, kv_head, appended);
-  stage_heads(me, task, bundle, kv_head, split);
+  u32 appended = query_tile.position + min(appends, query_tile.rows - 1);
+  u8* cached_strip = strip_address(me.args, query_tile.row, task.state, kv_head, appended);
+  stage_heads(me, task, query_tile, kv_head, split);
   // Every warp reads every staged query.
   me.sync();
   me.tracer.got_inputs();
-  bool is_appending = appends < bundle.rows && is_in_split(appended, split);
+  bool is_appending = appends < query_tile.rows && is_in_split(appended, split);
   if (SPECULATIVE && is_appending) {
     // No copy of this step reads that far, so it need not wait for them.
-    append(me, cached_strip, appended, appended - bundle.fresh);
+    append(me, cached_strip, appended, appended - query_tile.fresh);
   }
 
-  RunningSoftmax softmax(me, task, bundle);
+  RunningSoftmax softmax(me, task, query_tile);
   context.for_each_tile(split, [&](u32 tile_start) {
     Tile tile = me.take_tile();
     u32 index = (me.warp - tile_start / STRIP_POSITIONS) % CONSUMER_WARPS;
     u32 start = tile_start + index * STRIP_POSITIONS;
     if (index < TILE_STRIPS && start <= context.newest && start + STRIP_POSITIONS > context.oldest) {
-      softmax.add_strip(me, tile.bytes + index * STRIP_BYTES, start, context, bundle.fresh);
+      softmax.add_strip(me, tile.bytes + index * STRIP_BYTES, start, context, query_tile.fresh);
     }
     me.release(tile);
   });
 
 #pragma unroll 1
-  for (int i = 0; i < bundle.rows; ++i) {
-    Context own = bundle.context(task, i);
+  for (int i = 0; i < query_tile.rows; ++i) {
+    Context own = query_tile.context(task, i);
     if (SPECULATIVE && !own.is_active(split)) {
       continue;
     }
     softmax.share(me, i);
     // All warps' shares are written.
     me.sync();
-    post_attention(me, task, bundle.row + i, kv_head, split, own.is_split());
+    post_attention(me, task, query_tile.row + i, kv_head, split, own.is_split());
     if (is_appending && appends == i) {
       if constexpr (SPECULATIVE) {
         // Other workers will copy this KV, so its fence must come before this task's signal.
@@ -258,12 +258,12 @@ DEVICE void attend_unit(Consumer& me, const Task& task, const Bundle& bundle, u3
 DEVICE void attend(Consumer& me, const Task& task) {
   // The last projection's sums have been read, and their memory is free.
   me.sync();
-  auto bundle_at = [&](int row) { return Bundle(me.args, me.shared, me.step, row); };
+  auto query_tile_at = [&](int row) { return QueryTile(me.args, me.shared, me.step, row); };
 #pragma unroll 1
   for (u32 unit = task.first; unit < task.first + task.count; ++unit) {
     // An idle unit must not poll: nobody waits for it, so the next layer could overwrite the tag first.
-    me.for_active_rows([&](int row) { return bundle_at(row).needs(task, unit); },
-                       [&](int row) { attend_unit(me, task, bundle_at(row), unit); });
+    me.for_active_rows([&](int row) { return query_tile_at(row).needs(task, unit); },
+                       [&](int row) { attend_unit(me, task, query_tile_at(row), unit); });
   }
 }
 

@@ -21,7 +21,7 @@ DEVICE void embed(Consumer& me, const Task& task) {
   constexpr int FRAGMENT_BLOCKS = FRAGMENT_COLUMNS / BLOCK_ROWS;  // a lane's 8 columns are one block of the stream
   me.for_own_rows([&](int row) {
     u32 token = me.shared.rows[row].token - first_token(me.args);
-    if (RANKS > 1 && token >= VOCAB_SHARE) {
+    if (RANKS > 1 && token >= VOCAB_SHARD) {
       post_zero_terms(me, task, row);
       return;
     }

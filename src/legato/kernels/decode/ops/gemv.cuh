@@ -44,7 +44,7 @@ DEVICE void finish_pair(Consumer& me, const Task& task, const Product& product, 
   auto gate_expert = [&] {
     const Routing& routing = me.shared.routing;
     int slot = routing.slots[row][product.expert_of_block(output / BLOCK_ROWS)];
-    if (slot != Routing::NOT_CHOSEN) {
+    if (slot != Routing::NOT_ROUTED) {
       me.send(task, row, slot * EXPERT_PITCH + output / 2 % EXPERT_WIDTH, gated(y.x, y.y) * routing.weights[row][slot]);
     }
   };

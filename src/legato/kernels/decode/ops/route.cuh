@@ -5,7 +5,7 @@
 constexpr int ROUTER_PAIRS = (EXPERTS + BLOCK_ROWS - 1) / BLOCK_ROWS * BLOCK_ROWS / 2;
 constexpr int LANE_PAIRS = (ROUTER_PAIRS + LANES - 1) / LANES;
 
-static_assert(CHOSEN <= LANES);
+static_assert(TOP_K <= LANES);
 
 // Fills a row's slots and weights. The choice is of distinct experts even if the logits are NaN.
 DEVICE void choose_experts(Consumer& me, const Task& task, int row) {
@@ -14,7 +14,7 @@ DEVICE void choose_experts(Consumer& me, const Task& task, int row) {
   ptx::sync_warp();
 #pragma unroll
   for (int i = 0; i < Routing::PADDED_EXPERTS; i += LANES) {
-    routing.slots[row][i + me.lane] = Routing::NOT_CHOSEN;
+    routing.slots[row][i + me.lane] = Routing::NOT_ROUTED;
   }
   ulonglong2 words[LANE_PAIRS];
   const ulonglong2* source = me.mailbox<ulonglong2>(task.source) + row * ROUTER_PAIRS + me.lane;
@@ -34,7 +34,7 @@ DEVICE void choose_experts(Consumer& me, const Task& task, int row) {
   u32 own_expert = EXPERTS;
   u32 own_key = 0;
 #pragma unroll
-  for (int round = 0; round < CHOSEN; ++round) {
+  for (int round = 0; round < TOP_K; ++round) {
     u32 key = 0;
     u32 expert = EXPERTS;
 #pragma unroll
@@ -51,13 +51,13 @@ DEVICE void choose_experts(Consumer& me, const Task& task, int row) {
     own_expert = me.lane == round ? chosen : own_expert;
     own_key = me.lane == round ? best : own_key;
   }
-  bool holds_choice = me.lane < CHOSEN;
+  bool holds_choice = me.lane < TOP_K;
   u32 first_held = SPLITS_EXPERTS ? me.args.rank * HELD_EXPERTS : 0;
   u32 held_expert = own_expert - first_held;
   bool is_held = holds_choice && (!SPLITS_EXPERTS || held_expert < HELD_EXPERTS);
   int place = 0;  // among all the chosen
 #pragma unroll
-  for (int other = 0; other < CHOSEN; ++other) {
+  for (int other = 0; other < TOP_K; ++other) {
     place += u32(ptx::shuffle(own_expert, other)) < own_expert;
   }
   int slot = place - (SPLITS_EXPERTS ? __popc(ptx::ballot(holds_choice && own_expert < first_held)) : 0);
@@ -66,7 +66,7 @@ DEVICE void choose_experts(Consumer& me, const Task& task, int row) {
     if (is_held) {
       routing.experts[slot] = held_expert;
     }
-    int used = SPLITS_EXPERTS ? __popc(ptx::ballot(is_held)) : CHOSEN;
+    int used = SPLITS_EXPERTS ? __popc(ptx::ballot(is_held)) : TOP_K;
     ptx::sync_warp();
     if (me.lane == 0) {
       if constexpr (SPLITS_EXPERTS) {
@@ -95,7 +95,7 @@ DEVICE void choose_experts(Consumer& me, const Task& task, int row) {
   }
   if (holds_choice && me.args.routes && task.first == 0) {
     int routed_row = (me.step * LAYERS + task.state) * row_count(me.args) + row;
-    ptx::write(me.args.routes + routed_row * CHOSEN + place, int(own_expert));
+    ptx::write(me.args.routes + routed_row * TOP_K + place, int(own_expert));
   }
 }
 
@@ -108,7 +108,7 @@ DEVICE void list_experts(Consumer& me) {
     bool chosen = false;
 #pragma unroll
     for (int row = 0; row < WIDTH; ++row) {
-      chosen |= me.is_live(row) && routing.slots[row][first + me.lane] != Routing::NOT_CHOSEN;
+      chosen |= me.is_live(row) && routing.slots[row][first + me.lane] != Routing::NOT_ROUTED;
     }
     u32 lanes = ptx::ballot(chosen);
     if (chosen) {

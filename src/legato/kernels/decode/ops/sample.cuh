@@ -47,17 +47,17 @@ DEVICE bool sample_row(Consumer& me, const Task& task, int row, bool gave_up) {
   const Arguments& args = me.args;
   const RowArguments& draw = args.rows[row];
   RowState& state = me.shared.rows[row];
-  Council council{me, task, row, state.round};
+  GridReduce grid{me, task, row, state.round};
   Message mine = Message::about(state.best, state.top_key, state.flags | (gave_up ? GAVE_UP : 0));
-  Round votes = council.exchange<Topic::VOTES>(mine);
+  Round votes = grid.exchange<Topic::VOTES>(mine);
   me.tracer.got_inputs();
   Candidate winner = votes.best();
   u32 flags = votes.any(3);
   int fault = flags & NOT_FINITE ? TOKEN_NOT_FINITE : winner.score == 0 ? TOKEN_NONE_ALLOWED : 0;
   if (draw.filtered && !fault && !(flags & GAVE_UP)) {
-    winner = filter(council, votes, winner);
+    winner = filter(grid, votes, winner);
   }
-  bool broken = flags & GAVE_UP || council.broken();
+  bool broken = flags & GAVE_UP || grid.broken();
   int drawn = broken ? TOKEN_PENDING : fault ? fault : int(winner.token);
   if constexpr (SPECULATIVE) {
     bool ends = ptx::ballot(drawn < 0 || is_stop_token(me, draw, drawn));
@@ -73,7 +73,7 @@ DEVICE bool sample_row(Consumer& me, const Task& task, int row, bool gave_up) {
     ptx::post<ptx::Scope::SYSTEM>(args.tokens_out + me.step * row_count(args) + row, drawn);
   }
   if (draw.logprobs != NONE && !fault) {
-    report_logprobs(council, winner.token);
+    report_logprobs(grid, winner.token);
   }
 
   bool leave = flags & TIME_TO_LEAVE || me.watchdog.gave_up();
@@ -86,7 +86,7 @@ DEVICE bool sample_row(Consumer& me, const Task& task, int row, bool gave_up) {
   // Every lane has read the old state.
   ptx::sync_warp();
   if (me.lane == 0) {
-    state = {.token = token, .round = council.round};
+    state = {.token = token, .round = grid.round};
   }
   return leave;
 }

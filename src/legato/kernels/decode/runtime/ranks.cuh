@@ -14,7 +14,7 @@ DEVICE const Arguments& own_arguments(const Launch& launch) {
 }
 
 // Of this rank's part of the vocabulary.
-DEVICE int first_token(const Arguments& args) { return RANKS == 1 ? 0 : args.rank * VOCAB_SHARE; }
+DEVICE int first_token(const Arguments& args) { return RANKS == 1 ? 0 : args.rank * VOCAB_SHARD; }
 
 // `offset` counts 32-bit words from the start of a section.
 template <class Words>

@@ -27,11 +27,11 @@ struct RowState {
 // One layer's choices. A row's experts are numbered by slot, in ascending order.
 // Where the ranks divide the experts, it lists only those of this rank, and numbers them from its first.
 struct Routing {
-  static constexpr u8 NOT_CHOSEN = 0xff;
+  static constexpr u8 NOT_ROUTED = 0xff;
   static constexpr int PADDED_EXPERTS = (HELD_EXPERTS + LANES - 1) / LANES * LANES;
   int used;  // how many experts any row chose
-  float weights[WIDTH][CHOSEN];
-  u16 experts[WIDTH * CHOSEN];  // those, in ascending order
+  float weights[WIDTH][TOP_K];
+  u16 experts[WIDTH * TOP_K];  // those, in ascending order
   u8 slots[WIDTH][PADDED_EXPERTS];
 };
 
@@ -44,7 +44,7 @@ struct Drafts {
   int positions[NEW_ROWS];
   int sequences[NEW_ROWS];
   int ranks[NEW_ROWS];        // among their sequence's rows
-  int bundle_rows[NEW_ROWS];  // 0 unless the row leads a bundle
+  int query_tile_rows[NEW_ROWS];  // 0 unless the row leads a bundle
   int drawn[NEW_ROWS];        // a token or a fault
   int ends[NEW_ROWS];         // nothing can follow what was drawn
 };

@@ -21,10 +21,10 @@ DEVICE u32 key_of(u64 standing) { return standing >> ID_BITS; }
 
 // Visits this lane's candidates in ascending order, and may skip those below `floor`.
 template <class Visit>
-DEVICE void for_own_candidates(const Council& council, u64 floor, Visit visit) {
-  const uint4* pairs = reinterpret_cast<const uint4*>(candidates_of(council.me, council.row));
+DEVICE void for_own_candidates(const GridReduce& grid, u64 floor, Visit visit) {
+  const uint4* pairs = reinterpret_cast<const uint4*>(candidates_of(grid.me, grid.row));
   auto load = [&](u32 token) { return ptx::read_back(pairs + token / 2); };
-  council.for_own_pairs(load, [&](u32 token, uint4 words) {
+  grid.for_own_pairs(load, [&](u32 token, uint4 words) {
     if (ptx::ballot(max(words.x, words.z) >= key_of(floor))) {
       visit(Candidate{words.y, token, words.x});
       visit(Candidate{words.w, token + 1, words.z});
@@ -34,10 +34,10 @@ DEVICE void for_own_candidates(const Council& council, u64 floor, Visit visit) {
 
 // A floor, no lower than `low`, that keeps the k highest standings. None exceeds `high`.
 // Each round counts the tokens that reach several pivots, and narrows the range to one gap.
-DEVICE u64 top_k_floor(Council& council, u32 k, u64 low, u64 high) {
+DEVICE u64 top_k_floor(GridReduce& grid, u32 k, u64 low, u64 high) {
   constexpr int PIVOTS = 8;
   constexpr int COUNT_BITS = 24;
-  while (low < high && !council.broken()) {
+  while (low < high && !grid.broken()) {
     u64 pivots[PIVOTS];
     u32 counts[PIVOTS] = {};
     // Pivots are evenly spaced logits, until too few floats are left between the ends, as in a tie.
@@ -50,7 +50,7 @@ DEVICE u64 top_k_floor(Council& council, u32 k, u64 low, u64 high) {
       u64 pivot = narrow ? low + i * (high - low) / PIVOTS : lowest_standing(ordered_bits(lowest + i * gap));
       pivots[i] = min(max(pivot, low + 1), high);
     }
-    for_own_candidates(council, low, [&](Candidate candidate) {
+    for_own_candidates(grid, low, [&](Candidate candidate) {
 #pragma unroll
       for (int i = 0; i < PIVOTS; ++i) {
         counts[i] += standing(candidate) >= pivots[i];
@@ -61,7 +61,7 @@ DEVICE u64 top_k_floor(Council& council, u32 k, u64 low, u64 high) {
     for (int i = 0; i < PIVOTS / 2; ++i) {
       mine.fields[i] = u64(ptx::warp_add(counts[2 * i + 1])) << COUNT_BITS | ptx::warp_add(counts[2 * i]);
     }
-    Round heard = council.exchange<Topic::COUNTS>(mine);
+    Round heard = grid.exchange<Topic::COUNTS>(mine);
 #pragma unroll
     for (int i = 0; i < PIVOTS; ++i) {
       u64 both = heard.join_in_lane(i / 2, [](u64 a, u64 b) { return a + b; });
@@ -74,21 +74,21 @@ DEVICE u64 top_k_floor(Council& council, u32 k, u64 low, u64 high) {
 }
 
 // `votes` tell each speaker's best candidate and its highest key.
-DEVICE Candidate filter(Council& council, const Round& votes, Candidate winner) {
-  const RowArguments& draw = council.me.args.rows[council.row];
+DEVICE Candidate filter(GridReduce& grid, const Round& votes, Candidate winner) {
+  const RowArguments& draw = grid.me.args.rows[grid.row];
   u32 top_key = votes.highest(2);
   float top = ordered_value(top_key);
   u64 floor = lowest_standing(ordered_bits(top + fmaxf(draw.log_min_p, -OUT_OF_REACH)));
   if (draw.top_k) {
     floor = max(floor, lowest_standing(votes.reached_by(draw.top_k, 2)));
-    floor = top_k_floor(council, draw.top_k, floor, standing({.key = top_key}));
+    floor = top_k_floor(grid, draw.top_k, floor, standing({.key = top_key}));
   }
-  while ((standing(winner) < floor || draw.top_p < 1.0f) && !council.broken()) {
+  while ((standing(winner) < floor || draw.top_p < 1.0f) && !grid.broken()) {
     u64 above = max(floor, standing(winner) + 1);
     Candidate next;
     u64 mass_above = 0;
     u64 mass_kept = 0;
-    for_own_candidates(council, floor, [&](Candidate candidate) {
+    for_own_candidates(grid, floor, [&](Candidate candidate) {
       u32 mass = standing(candidate) >= floor ? mass_of(ordered_value(candidate.key), top) : 0;
       mass_kept += mass;
       mass_above += standing(candidate) >= above ? mass : 0;
@@ -96,7 +96,7 @@ DEVICE Candidate filter(Council& council, const Round& votes, Candidate winner) 
       next = standing(candidate) >= above && candidate.score > next.score ? candidate : next;
     });
     Message mine = Message::about(best_of_warp(next), add_lanes(mass_above), add_lanes(mass_kept));
-    Round heard = council.exchange<Topic::TOTALS>(mine);
+    Round heard = grid.exchange<Topic::TOTALS>(mine);
     bool in_nucleus = float(heard.sum(2)) < draw.top_p * float(heard.sum(3));
     next = heard.best();
     if ((standing(winner) >= floor && in_nucleus) || next.score == 0) {

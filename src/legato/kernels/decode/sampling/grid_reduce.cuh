@@ -102,7 +102,7 @@ struct Round {
 };
 
 // One warp of each worker.
-struct Council {
+struct GridReduce {
   Consumer& me;
   const Task& task;
   const int row;

@@ -3,7 +3,7 @@
 #include "decode/runtime/consumer.cuh"
 #include "decode/sampling/noise.cuh"
 
-constexpr int PADDED_VOCAB = (RANKS * VOCAB_SHARE + BLOCK_ROWS - 1) / BLOCK_ROWS * BLOCK_ROWS;
+constexpr int PADDED_VOCAB = (RANKS * VOCAB_SHARD + BLOCK_ROWS - 1) / BLOCK_ROWS * BLOCK_ROWS;
 constexpr int MASK_WORDS = (PADDED_VOCAB + MASK_WORD_TOKENS - 1) / MASK_WORD_TOKENS;
 
 // RowState::flags
@@ -26,7 +26,7 @@ DEVICE Candidate best_of_warp(Candidate mine) {
 
 // To be indexed by the tokens of this rank.
 DEVICE float* logits_of(const Consumer& me, int row) {
-  return me.args.logits + u64(me.step) * me.args.logits_stride + row * VOCAB_SHARE - first_token(me.args);
+  return me.args.logits + u64(me.step) * me.args.logits_stride + row * VOCAB_SHARD - first_token(me.args);
 }
 
 // These two hold a pair of words for each token.

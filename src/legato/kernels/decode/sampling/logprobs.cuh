@@ -4,29 +4,29 @@
 
 // Calls visit(token, logit as ordered bits) for this lane's tokens, with 0 for those that are never sampled.
 template <class Visit>
-DEVICE void for_own_logits(const Council& council, Visit visit) {
-  const float* logits = logits_of(council.me, council.row);
-  int limit = council.me.args.rows[council.row].vocab_limit;
+DEVICE void for_own_logits(const GridReduce& grid, Visit visit) {
+  const float* logits = logits_of(grid.me, grid.row);
+  int limit = grid.me.args.rows[grid.row].vocab_limit;
   auto bits_of = [&](int token) { return token < limit ? ordered_bits(ptx::read_back(logits + token)) : 0; };
   auto load = [&](int token) { return uint2{bits_of(token), bits_of(token + 1)}; };
-  council.for_own_pairs(load, [&](u32 token, uint2 bits) {
+  grid.for_own_pairs(load, [&](u32 token, uint2 bits) {
     visit(token, bits.x);
     visit(token + 1, bits.y);
   });
 }
 
 // The logit of each lane's `token` as ordered bits, from whichever worker has it. A round carries four.
-DEVICE u32 fetch_logits(Council& council, int token) {
-  const Consumer& me = council.me;
-  bool own = u32(token - first_token(me.args) - council.task.first * BLOCK_ROWS) < council.task.count * BLOCK_ROWS;
-  bool known = own && token < me.args.rows[council.row].vocab_limit;
-  u32 bits = known ? ordered_bits(ptx::read_back(logits_of(me, council.row) + token)) : 0;
+DEVICE u32 fetch_logits(GridReduce& grid, int token) {
+  const Consumer& me = grid.me;
+  bool own = u32(token - first_token(me.args) - grid.task.first * BLOCK_ROWS) < grid.task.count * BLOCK_ROWS;
+  bool known = own && token < me.args.rows[grid.row].vocab_limit;
+  u32 bits = known ? ordered_bits(ptx::read_back(logits_of(me, grid.row) + token)) : 0;
   Message mine;
 #pragma unroll
   for (int i = 0; i < Message::FIELDS; ++i) {
     mine.fields[i] = ptx::shuffle(bits, i);
   }
-  Round heard = council.exchange<Topic::COUNTS>(mine);
+  Round heard = grid.exchange<Topic::COUNTS>(mine);
 #pragma unroll
   for (int i = 0; i < Message::FIELDS; ++i) {
     u32 found = heard.any(i);
@@ -36,11 +36,11 @@ DEVICE u32 fetch_logits(Council& council, int token) {
 }
 
 // Round r finds the token of rank r. Round 1 also totals the mass, which needs the top of round 0.
-DEVICE void report_logprobs(Council& council, u32 sampled) {
-  Consumer& me = council.me;
-  const RowArguments& draw = me.args.rows[council.row];
+DEVICE void report_logprobs(GridReduce& grid, u32 sampled) {
+  Consumer& me = grid.me;
+  const RowArguments& draw = me.args.rows[grid.row];
   int ranks = draw.logprobs;
-  u32* out = me.args.logprobs_out + (me.step * row_count(me.args) + council.row) * LOGPROB_WORDS;
+  u32* out = me.args.logprobs_out + (me.step * row_count(me.args) + grid.row) * LOGPROB_WORDS;
   auto tell = [&](int word, u32 value) {
     if (worker() == 0 && me.lane == 0) {
       ptx::post<ptx::Scope::SYSTEM>(out + word, value);
@@ -50,11 +50,11 @@ DEVICE void report_logprobs(Council& council, u32 sampled) {
   float top = 0.0f;
   float log_total = 0.0f;
 #pragma unroll 1
-  for (int rank = 0; rank <= max(ranks, 1) && !council.broken(); ++rank) {
+  for (int rank = 0; rank <= max(ranks, 1) && !grid.broken(); ++rank) {
     Candidate next;
     u64 mass = 0;
     u32 sampled_bits = 0;
-    for_own_logits(council, [&](u32 token, u32 bits) {
+    for_own_logits(grid, [&](u32 token, u32 bits) {
       if (bits < previous.score || (bits == previous.score && token > previous.token)) {
         consider(next, {bits, token});
       }
@@ -62,7 +62,7 @@ DEVICE void report_logprobs(Council& council, u32 sampled) {
       sampled_bits |= token == sampled ? bits : 0;
     });
     Message mine = Message::about(best_of_warp(next), add_lanes(mass), ptx::warp_or(sampled_bits));
-    Round heard = council.exchange<Topic::TOTALS>(mine);
+    Round heard = grid.exchange<Topic::TOTALS>(mine);
     if (rank == 1) {
       log_total = logf(float(heard.sum(2)) * (1.0f / MASS_OF_TOP));
       tell(0, __float_as_uint(ordered_value(heard.any(3)) - top - log_total));
@@ -75,10 +75,10 @@ DEVICE void report_logprobs(Council& council, u32 sampled) {
     top = rank == 0 ? ordered_value(previous.score) : top;
   }
 #pragma unroll 1
-  for (int first = 0; first < draw.named_token_count && !council.broken(); first += Message::FIELDS) {
+  for (int first = 0; first < draw.named_token_count && !grid.broken(); first += Message::FIELDS) {
     int index = first + me.lane;
     bool present = me.lane < Message::FIELDS && index < draw.named_token_count;
-    u32 bits = fetch_logits(council, present ? ptx::read(me.args.inputs + draw.named_tokens + index) : NONE);
+    u32 bits = fetch_logits(grid, present ? ptx::read(me.args.inputs + draw.named_tokens + index) : NONE);
     float logprob = bits ? ordered_value(bits) - top - log_total : negative_infinity();
     if (worker() == 0 && present) {
       ptx::post<ptx::Scope::SYSTEM>(out + 1 + 2 * ranks + index, __float_as_uint(logprob));

@@ -45,12 +45,12 @@ DEVICE void deal_drafts(Consumer& me) {
 
   // While SMs are idle, rows spread over them. With a longer past they are bundled, to read it less often.
   int spans = (position - rank) / SPAN_POSITIONS + 1;
-  int most = min(BUNDLE_ROWS, (spans * WIDTH + SPLITS - 1) / SPLITS);
+  int most = min(QUERY_TILE_ROWS, (spans * WIDTH + SPLITS - 1) / SPLITS);
   int rows_left = __popc(live >> row & low_bits(args.depth - rank));
   if (me.lane < args.row_count) {
     me.shared.rows[row].token = token;
     drafts.positions[row] = position;
-    drafts.bundle_rows[row] = rank % most == 0 ? min(most, rows_left) : 0;
+    drafts.query_tile_rows[row] = rank % most == 0 ? min(most, rows_left) : 0;
   }
   if (me.lane == 0) {
     drafts.live = live;

@@ -19,18 +19,18 @@ DEVICE void copy_kv(Producer& me, const Task& task, int step) {
   for (u32 unit = task.first; unit < task.first + task.count; ++unit) {
 #pragma unroll 1
     for (int row = 0; row < row_count(me.args) && !me.stopped(); ++row) {
-      Bundle bundle(me.args, me.shared, step, row);
-      if (!bundle.needs(task, unit)) {
+      QueryTile query_tile(me.args, me.shared, step, row);
+      if (!query_tile.needs(task, unit)) {
         continue;
       }
       if constexpr (!SPECULATIVE) {
         me.await_seal(step);
       }
-      Context context = bundle.context(task);
+      Context context = query_tile.context(task);
       context.for_each_tile(split_of(unit, row), [&](u32 start) {
         const u8* strips = strip_address(me.args, row, task.state, unit % KV_HEADS, start);
         if constexpr (SPECULATIVE) {
-          copy_cached(me, strips, min(max(int(bundle.fresh - start), 0), TILE_POSITIONS));
+          copy_cached(me, strips, min(max(int(query_tile.fresh - start), 0), TILE_POSITIONS));
         } else {
           me.fill_slot({strips, context.tile_bytes(start)});
         }

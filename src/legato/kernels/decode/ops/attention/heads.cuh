@@ -4,7 +4,7 @@
 #include "decode/runtime/consumer.cuh"
 
 // AttentionWork::heads has a bundle's queries, then the keys of its sequence's rows, then their values.
-constexpr int NEW_KEYS = BUNDLE_ROWS * QUERY_GROUP;
+constexpr int NEW_KEYS = QUERY_TILE_ROWS * QUERY_GROUP;
 constexpr int NEW_VALUES = NEW_KEYS + NEW_ROWS;
 constexpr int STAGED_HEADS = NEW_VALUES + NEW_ROWS;
 
@@ -98,23 +98,23 @@ struct HeadPart {
 
   DEVICE bool is_value() const { return slot >= NEW_VALUES; }
 
-  DEVICE void locate(const Task& task, const Bundle& bundle, int kv_head, int split, int own_slot) {
+  DEVICE void locate(const Task& task, const QueryTile& query_tile, int kv_head, int split, int own_slot) {
     slot = own_slot;
-    int index = is_query() ? slot / QUERY_GROUP : (slot - NEW_KEYS) % NEW_ROWS - (bundle.position - bundle.fresh);
-    row = bundle.row + (SPECULATIVE ? min(index, bundle.rows - 1) : 0);
-    u32 position = bundle.position_of(row);
+    int index = is_query() ? slot / QUERY_GROUP : (slot - NEW_KEYS) % NEW_ROWS - (query_tile.position - query_tile.fresh);
+    row = query_tile.row + (SPECULATIVE ? min(index, query_tile.rows - 1) : 0);
+    u32 position = query_tile.position_of(row);
     int head = is_query() ? kv_head * QUERY_GROUP + slot % QUERY_GROUP : HEADS + is_value() * KV_HEADS + kv_head;
     column = head * HEAD_DIM;
     wanted = slot < STAGED_HEADS && (is_query() || is_in_split(position, split));
     if constexpr (SPECULATIVE) {
-      wanted &= index < bundle.rows && (!is_query() || Context(task, position, position).is_active(split));
+      wanted &= index < query_tile.rows && (!is_query() || Context(task, position, position).is_active(split));
     }
   }
 
   // These loads overlap the wait for the head itself.
-  DEVICE void prefetch(const Consumer& me, const Task& task, const Bundle& bundle) {
+  DEVICE void prefetch(const Consumer& me, const Task& task, const QueryTile& query_tile) {
     u32 table = ROPE_TABLES == 1 ? 0 : task.rope * me.args.rope_positions;
-    const float4* rope = reinterpret_cast<const float4*>(me.args.rope + u64(table + bundle.position_of(row)) * HEAD_DIM + dim());
+    const float4* rope = reinterpret_cast<const float4*>(me.args.rope + u64(table + query_tile.position_of(row)) * HEAD_DIM + dim());
     cosine = ptx::read(rope);
     sine = ptx::read(rope + HALF / 4);
     if (task.gain != NONE && !is_value()) {
@@ -155,16 +155,16 @@ struct HeadPart {
 };
 
 // Fills AttentionWork::heads with the bundle's queries, and with the new keys and values that lie in the split.
-DEVICE void stage_heads(Consumer& me, const Task& task, const Bundle& bundle, int kv_head, int split) {
+DEVICE void stage_heads(Consumer& me, const Task& task, const QueryTile& query_tile, int kv_head, int split) {
   HeadPart parts[THREAD_HEADS];
   u32 wanted = 0;
 #pragma unroll
   for (int i = 0; i < THREAD_HEADS; ++i) {
-    parts[i].locate(task, bundle, kv_head, split, i * HEADS_AT_ONCE + threadIdx.x / PIECES);
+    parts[i].locate(task, query_tile, kv_head, split, i * HEADS_AT_ONCE + threadIdx.x / PIECES);
     wanted |= parts[i].wanted * 0b11 << 2 * i;
   }
 #pragma unroll 1
-  for (int row = me.leader(bundle.row); QK_NORM_WHOLE && row < bundle.row + bundle.rows; ++row) {
+  for (int row = me.leader(query_tile.row); QK_NORM_WHOLE && row < query_tile.row + query_tile.rows; ++row) {
     float2 whole = whole_mean_squares(me, task, row);
 #pragma unroll
     for (HeadPart& part : parts) {
@@ -180,7 +180,7 @@ DEVICE void stage_heads(Consumer& me, const Task& task, const Bundle& bundle, in
   }
 #pragma unroll
   for (HeadPart& part : parts) {
-    part.prefetch(me, task, bundle);
+    part.prefetch(me, task, query_tile);
   }
   uint4 words[2 * THREAD_HEADS];
   me.receive(words, wanted, me.tag(task.source_tag), [&](int i) { return parts[i / 2].source(me, task, i % 2); });

@@ -5,15 +5,15 @@
 #include "decode/runtime/shared.cuh"
 
 // Consecutive rows of one sequence, which share each read of its KV. Without speculation, one row.
-struct Bundle {
+struct QueryTile {
   int row;
   int rows;
   u32 position;  // of `row`
   u32 fresh;     // of the sequence's first row. From here on, keys and values are not in the cache yet.
 
-  DEVICE Bundle(const Arguments& args, const Shared& shared, int step, int row) : row(row) {
+  DEVICE QueryTile(const Arguments& args, const Shared& shared, int step, int row) : row(row) {
     if constexpr (SPECULATIVE) {
-      rows = shared.drafts.bundle_rows[row];
+      rows = shared.drafts.query_tile_rows[row];
       position = shared.drafts.positions[row];
       fresh = position - shared.drafts.ranks[row];
     } else {

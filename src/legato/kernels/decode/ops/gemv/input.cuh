@@ -184,8 +184,8 @@ struct CountedInput {
       bool live = me.is_live(row);
       if (product.joins_experts && live) {
         int slot = me.shared.routing.slots[row][product.expert_of_chunk(chunk)];
-        offset = (row * CHOSEN + slot) * EXPERT_PITCH;
-        live = slot != Routing::NOT_CHOSEN;
+        offset = (row * TOP_K + slot) * EXPERT_PITCH;
+        live = slot != Routing::NOT_ROUTED;
       }
       const uint4* source = me.mailbox<uint4>(task.source + (offset + product.first_column(chunk) + column) / 2);
 #pragma unroll

@@ -50,7 +50,7 @@ struct Product {
     }
   }
 
-  DEVICE int used() const { return WIDTH == 1 && !SPLITS_EXPERTS ? CHOSEN : routing.used; }
+  DEVICE int used() const { return WIDTH == 1 && !SPLITS_EXPERTS ? TOP_K : routing.used; }
 
   // Other ranks may hold most or all of the chosen experts.
   DEVICE bool is_empty() const { return first == end || chunks == 0; }
