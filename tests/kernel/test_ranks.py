@@ -14,7 +14,7 @@ import legato
 from legato.backends.kernel_options import KernelOptions
 from legato.backends.loader import BackendChoice, open_backend
 from legato.backends.protocol import Lookup, Row, SamplingMetadata, SequenceInput
-from legato.backends.sampling.sampler import sample_token
+from legato.backends.sampling.sampler import sample
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.distributed.group import mirrored
 from legato.errors import DeviceError, KernelError
@@ -66,7 +66,7 @@ def test_the_ranks_draw_together_as_the_host_does(ranks):
     ]
     for seq in seqs:
         ((picked,),) = ranks.decode_batch([seq], 1)
-        expected = sample_token(ranks.last_logits(), seq, 0)
+        expected = sample(ranks.last_logits(), seq, 0)
         assert picked.token == expected.token
         assert picked.logprob == pytest.approx(expected.logprob, abs=1e-4)
         assert [token for token, _ in picked.top_logprobs] == [token for token, _ in expected.top_logprobs]

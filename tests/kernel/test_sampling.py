@@ -10,7 +10,7 @@ import torch
 from kernel.rig import SAMPLER, VOCAB
 
 from legato.backends.protocol import Row, SamplingMetadata, SequenceInput, none_allowed, not_finite
-from legato.backends.sampling.sampler import sample_token
+from legato.backends.sampling.sampler import sample
 from legato.plan.abi import MAX_ROWS
 
 STEPS = 5
@@ -114,7 +114,7 @@ def run(backend, cases, steps):
         histories = (replace(m, token_ids=[*m.token_ids, *fed[1 : step + 1]]) for step in range(len(rows)))
         results[name] = (
             own,
-            [sample_token(rows[step], history, step) for step, history in enumerate(histories)],
+            [sample(rows[step], history, step) for step, history in enumerate(histories)],
         )
     return results
 

@@ -26,13 +26,13 @@ class Case:
             torch.randn(self.experts, 2 * self.width, self.hidden, generator=generator) / self.hidden**0.5
         )
         down = torch.randn(self.experts, self.hidden, self.width, generator=generator) / self.width**0.5
-        samplings, weights = torch.rand(2, self.tokens, self.chosen, generator=generator)
+        draws, weights = torch.rand(2, self.tokens, self.chosen, generator=generator)
         ids = {
-            "even": samplings * self.experts,
-            "skewed": samplings**6 * self.experts,
-            "the last": samplings * 0 + self.experts - 1,
-            "some unnamed": (samplings * 2 - 0.7) * self.experts,
-            "none named": samplings - 2,
+            "even": draws * self.experts,
+            "skewed": draws**6 * self.experts,
+            "the last": draws * 0 + self.experts - 1,
+            "some unnamed": (draws * 2 - 0.7) * self.experts,
+            "none named": draws - 2,
         }[self.routing].long()
         return [t.to(device) for t in (x.bfloat16(), ids, weights, gate_up.bfloat16(), down.bfloat16())]
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from legato.backends.kernel_options import KernelOptions
 from legato.backends.megakernel.backend import KernelBackend
 from legato.backends.protocol import SequenceInput
-from legato.backends.sampling.sampler import sample_token
+from legato.backends.sampling.sampler import sample
 from legato.oracle.coverage import Coverage
 from legato.oracle.first_mismatch import departure_in_bits, failed
 from legato.oracle.report import Departure, Outcome, Status
@@ -65,7 +65,7 @@ class Batches:
         seqs = list(map(SequenceInput, rows, (own[:1] for own in self._tokens), cycle(kinds)))
         (samples,) = self._subject.backend.decode_batch(seqs, 1)
         for index, (seq, picked) in enumerate(zip(seqs, samples, strict=True)):
-            if picked != (wanted := sample_token(self._alone[index, 0], seq, seq.row.position)):
+            if picked != (wanted := sample(self._alone[index, 0], seq, seq.row.position)):
                 detail = f"row {index} drew token {picked.token}, but its logits give {wanted.token}"
                 return Outcome(Status.FAILED, detail)
         return None

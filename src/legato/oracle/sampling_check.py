@@ -6,7 +6,7 @@ from torch import Tensor
 
 from legato.backends.megakernel.backend import KernelBackend
 from legato.backends.protocol import SamplingMetadata, SequenceInput
-from legato.backends.sampling.sampler import sample_token
+from legato.backends.sampling.sampler import sample
 from legato.oracle.report import Outcome, Status
 from legato.oracle.subject import Subject
 from legato.oracle.tolerance import differing_bits
@@ -62,7 +62,7 @@ def _wrong_token(subject: Subject, run: range, sampling: SamplingMetadata) -> st
     history = [*seq.token_ids, *tokens]
     logits = subject.backend.logits(subject.begin(run.start), history[run.start : run.stop])
     for position, token, row in zip(run, tokens, logits, strict=True):
-        wanted = sample_token(row, replace(seq, token_ids=history[: position + 1]), position)
+        wanted = sample(row, replace(seq, token_ids=history[: position + 1]), position)
         if token != wanted.token:
             return f"position {position} gave token {token}, but its logits give {wanted.token}"
     if last_logits is not None and differing_bits(last_logits, logits[-1]):
