@@ -10,4 +10,14 @@ def assert_sums_wait_for_every_rank(trace, skew):
         for adder in adders:
             twins = [maker for maker in makers if maker.task.first == adder.task.first]
             assert len(twins) == trace.ranks.count
-            assert adder.ready >= max(twin.start for twin in twins) - skew
+            assert adder.ready >= max(_begun(trace, twin) for twin in twins) - skew
+
+
+def _begun(trace, span):
+    """A span starts with its SM's last warp. On a rank that holds no selected expert, another warp may have
+    posted its zeros by then: it meets no barrier after that of ROUTE.
+    """
+    if span.task.label != "EXPERT_DOWN" or not trace.ranks.expert_parallel or span.tile_wait:
+        return span.start
+    track = next(track for track in trace.tracks if any(own is span for own in track))
+    return next(own.start for own in track if (own.task.label, own.task.layer) == ("ROUTE", span.task.layer))

@@ -23,7 +23,8 @@ class Model:
         self.weights = kind(self.checkpoint, WeightLayout(self.checkpoint.graph), device)
         self.state = transformers_model(open_checkpoint(folder), "cpu").state_dict()
         # Held from the start, as a kernel holds their addresses.
-        self._memory = [self.weights.vectors, *(own.data for own in getattr(self.weights, "distinct", ()))]
+        packed = self.weights.packed.values() if kind is TiledWeights else ()
+        self._memory = [self.weights.vectors, *(own.data for own in packed)]
 
     def update(self, named_tensors):
         self.weights.update(checked_update(self.checkpoint, named_tensors))
