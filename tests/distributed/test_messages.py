@@ -15,7 +15,7 @@ from typing import get_origin
 import msgspec
 import pytest
 import torch
-from ranks.processes_rig import crews_of_threads, on_each
+from distributed.processes_rig import crews_of_threads, on_each
 
 import legato.oracle
 from legato.backends.kernel_options import KernelOptions

@@ -12,7 +12,7 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-from ranks.processes_rig import PATIENCE, crews_of_threads, on_each
+from distributed.processes_rig import PATIENCE, crews_of_threads, on_each
 from server.harness import wait_until
 
 from legato.backends.kernel_options import KernelOptions

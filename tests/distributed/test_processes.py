@@ -16,8 +16,8 @@ from unittest.mock import Mock
 import psutil
 import pytest
 import torch
+from distributed.processes_rig import PATIENCE, child_environment, followers_of, has_ended
 from executor.prefill_rig import recorded_routes
-from ranks.processes_rig import PATIENCE, child_environment, followers_of, has_ended
 from reference import assert_within_tolerance, reference_logits
 from safetensors.torch import load_file, save_file
 from server.harness import COMPLETIONS, serve_in_process, wait_until

@@ -10,7 +10,7 @@ from ipaddress import ip_address
 import psutil
 import pytest
 import torch
-from ranks.processes_rig import crews_of_threads, followers_of
+from distributed.processes_rig import crews_of_threads, followers_of
 from reference import assert_within_tolerance
 
 from legato.backends.kernel_options import KernelOptions
