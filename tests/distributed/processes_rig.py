@@ -1,4 +1,4 @@
-"""Finds the processes of ranks, and makes crews of threads where a check needs no process."""
+"""Finds the processes of ranks, and makes process groups of threads where a check needs no process."""
 
 import os
 import sys
@@ -7,14 +7,14 @@ from contextlib import contextmanager, suppress
 
 import torch.distributed as dist
 
-from legato.distributed.process_group import Crew
+from legato.distributed.process_group import ProcessGroup
 
 PATIENCE = 120  # seconds, after which a wait counts as a hang
 
 
 def followers_of(backend):
     """The Popen of each rank from 1 on."""
-    return [*backend.group._crew.processes.values()]
+    return [*backend.group._processes.followers.values()]
 
 
 def child_environment():
@@ -36,14 +36,14 @@ def on_each(work, ranks):
 
 
 @contextmanager
-def crews_of_threads(nodes):
-    """A connected crew for each rank, on real sockets."""
+def process_groups_of_threads(nodes):
+    """A connected process group for each rank, on real sockets."""
     store = dist.HashStore()
-    crews = [Crew(rank, nodes, lambda: store) for rank in range(len(nodes))]
-    on_each(Crew.connect, crews)
+    process_groups = [ProcessGroup(rank, nodes, lambda: store) for rank in range(len(nodes))]
+    on_each(ProcessGroup.connect, process_groups)
     try:
-        yield crews
+        yield process_groups
     finally:
-        for crew in crews:
-            crew.fail("the test is over")
-            crew.dismiss()
+        for processes in process_groups:
+            processes.fail("the test is over")
+            processes.dismiss()

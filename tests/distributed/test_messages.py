@@ -15,21 +15,22 @@ from typing import get_origin
 import msgspec
 import pytest
 import torch
-from distributed.processes_rig import crews_of_threads, on_each
+from distributed.processes_rig import on_each, process_groups_of_threads
 
 import legato.oracle
 from legato.backends.kernel_options import KernelOptions
+from legato.backends.loader import SplitModel
 from legato.backends.megakernel.backend import KernelBackend
 from legato.backends.protocol import Lookup, Row, SamplingMetadata, SequenceInput
-from legato.distributed.group import MIRRORED, Order
-from legato.distributed.messages import SentOrder, decode, encode
-from legato.distributed.processes import Opening, follow_orders
+from legato.distributed.group import MIRRORED, Rpc
+from legato.distributed.messages import _MIRRORING_PACKAGES, SentRpc, decode, encode
+from legato.distributed.processes import Opening, serve_rpcs
 from legato.errors import LegatoError
 from legato.oracle.subject import poison_kv
 
 
 def passed_on(call, *args, **kwargs):
-    return decode(encode(Order(call, args, kwargs)), SentOrder).read()
+    return decode(encode(Rpc(call, args, kwargs)), SentRpc).read()
 
 
 class Payload:
@@ -54,8 +55,8 @@ def pickling_peer(monkeypatch, tmp_path):
 
 
 def test_a_follower_does_not_execute_a_pickle(pickling_peer):
-    with crews_of_threads([0, 0]) as (leader, follower), ThreadPoolExecutor() as pool:
-        following = pool.submit(follow_orders, follower)
+    with process_groups_of_threads([0, 0]) as (leader, follower), ThreadPoolExecutor() as pool:
+        following = pool.submit(serve_rpcs, follower, SplitModel)
         leader.channel.tell(pickling_peer)
         following.result()
         assert not pickling_peer.folder.exists()
@@ -63,12 +64,12 @@ def test_a_follower_does_not_execute_a_pickle(pickling_peer):
 
 
 def test_rank_0_does_not_execute_a_pickle_either(pickling_peer):
-    def collect(crew):
+    def collect(processes):
         with pytest.raises(LegatoError, match="a peer sent what no rank"):
-            crew.channel.collect(pickling_peer if crew.rank else None, object)
+            processes.channel.collect(pickling_peer if processes.rank else None, object)
 
-    with crews_of_threads([0, 0]) as crews:
-        on_each(collect, crews)
+    with process_groups_of_threads([0, 0]) as process_groups:
+        on_each(collect, process_groups)
     assert not pickling_peer.folder.exists()
 
 
@@ -76,9 +77,9 @@ def test_rank_0_does_not_execute_a_pickle_either(pickling_peer):
     ("module", "function"),
     [("os", "mkdir"), ("legato.__main__", "main"), (KernelBackend.__module__, "KernelBackend._configure")],
 )
-def test_an_order_can_name_only_a_mirrored_function(module, function):
+def test_an_rpc_can_name_only_a_mirrored_function(module, function):
     with pytest.raises(LegatoError, match="which ranks do not run"):
-        decode(encode((module, function, [], {})), SentOrder).read()
+        decode(encode((module, function, [], {})), SentRpc).read()
 
 
 def test_an_argument_of_the_wrong_type_is_refused():
@@ -86,15 +87,15 @@ def test_an_argument_of_the_wrong_type_is_refused():
         passed_on(KernelBackend.prefill, Row(0, [0]), ["five"])
 
 
-def test_a_launch_arrives_as_it_was_ordered():
+def test_a_launch_arrives_as_it_was_sent():
     mask = torch.tensor([5, -1], dtype=torch.int32)
     sampling = SamplingMetadata(
         600, 0.7, 2**64 - 1, [1, 2], top_p=0.9, logit_bias={3: -math.inf, 4: 0.1}, logprobs=0
     )
     seqs = [SequenceInput(Row(7, range(3)), [5, 6], sampling, 2, partial(torch.clone, mask))]
-    order = passed_on(KernelBackend._start, seqs, [[6]], 4, None, Lookup(3, 1, 2), keep_logits=True)
-    ((seq,), *others) = order.args
-    assert (order.call, order.kwargs) == (KernelBackend._start, {"keep_logits": True})
+    rpc = passed_on(KernelBackend._start, seqs, [[6]], 4, None, Lookup(3, 1, 2), keep_logits=True)
+    ((seq,), *others) = rpc.args
+    assert (rpc.call, rpc.kwargs) == (KernelBackend._start, {"keep_logits": True})
     assert others == [[[6]], 4, None, Lookup(3, 1, 2)]
     assert torch.equal(seq.mask(), mask)
     assert (seq.row, seq.token_ids, seq.prompt_length) == (Row(7, [0, 1, 2]), [5, 6], 2)
@@ -127,13 +128,13 @@ def opaque_types(node):
     return set().union(*map(opaque_types, node)) if isinstance(node, tuple) else set()
 
 
-def test_every_order_s_arguments_can_cross():
+def test_every_rpc_s_arguments_can_cross():
     for module in pkgutil.walk_packages(legato.oracle.__path__, "legato.oracle."):
         importlib.import_module(module.name)
-    kinds = [Opening]
+    kinds = [Opening[SplitModel]]
     for (module, _), call in MIRRORED.items():
         if module.startswith("legato."):
-            assert module.startswith(("legato.backends.", "legato.oracle."))  # or no follower imports it
+            assert module.startswith(_MIRRORING_PACKAGES)  # or no follower imports it
             kinds += [each.annotation for each in inspect.signature(call).parameters.values()][1:]
     assert opaque_types(msgspec.inspect.multi_type_info(kinds)) == {
         torch.Tensor,

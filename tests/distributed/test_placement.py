@@ -49,8 +49,8 @@ def launched(monkeypatch):
     def launch(*others):
         store = torch.distributed.HashStore()
         monkeypatch.setattr(torchrun, "_open_store", lambda: store)
-        monkeypatch.setattr(torchrun._LastingCrew, "connect", lambda _: None)
-        monkeypatch.setattr(torchrun, "_connected_crew", torchrun._connected_crew.__wrapped__)
+        monkeypatch.setattr(torchrun._TorchrunProcesses, "connect", lambda _: None)
+        monkeypatch.setattr(torchrun, "_connected_processes", torchrun._connected_processes.__wrapped__)
         own = {"TORCHELASTIC_RUN_ID": "none", "WORLD_SIZE": str(1 + len(others)), "GROUP_RANK": "0"}
         for name, value in (own | {"RANK": "0"}).items():
             monkeypatch.setenv(name, value)
@@ -82,7 +82,7 @@ def test_only_the_links_between_the_named_cards_count(without_atomics):
 
 def test_the_fallback_is_announced(without_atomics, tiny_model, monkeypatch, caplog):
     without_atomics.add((1, 0))
-    monkeypatch.setattr("legato.distributed.children.Children.start", lambda _: None)
+    monkeypatch.setattr("legato.distributed.children.Children.start", lambda *_: None)
     monkeypatch.setattr("legato.distributed.processes.lead_processes", lambda *_: None)
     checkpoint = open_checkpoint(tiny_model("mistral"))
     open_backend(place_ranks("auto", Split(2)), checkpoint, 1, 64, KernelOptions())

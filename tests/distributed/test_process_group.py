@@ -1,4 +1,4 @@
-"""The collectives and lifelines of processes. Threads stand in for them, as those need no imports."""
+"""The collectives and heartbeats of processes. Threads stand in for them, as those need no imports."""
 
 import os
 import socket
@@ -12,14 +12,14 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-from distributed.processes_rig import PATIENCE, crews_of_threads, on_each
+from distributed.processes_rig import PATIENCE, on_each, process_groups_of_threads
 from server.harness import wait_until
 
 from legato.backends.kernel_options import KernelOptions
 from legato.backends.loader import SplitModel, choose_backend
-from legato.distributed.group import Order, add_in_order
+from legato.distributed.group import Rpc, add_in_order
 from legato.distributed.nccl import NcclChannel
-from legato.distributed.processes import Opening, ProcessRanks, follow_orders, lead_processes
+from legato.distributed.processes import Opening, ProcessRanks, lead_processes, serve_rpcs
 from legato.errors import DeviceError
 
 CPU = torch.device("cpu")
@@ -27,8 +27,8 @@ CPU = torch.device("cpu")
 
 @pytest.fixture
 def groups():
-    with crews_of_threads([0, 0, 0]) as crews:
-        yield [ProcessRanks(crew, Opening([CPU] * 3, None, None)) for crew in crews]
+    with process_groups_of_threads([0, 0, 0]) as process_groups:
+        yield [ProcessRanks(processes, Opening([CPU] * 3, None, None)) for processes in process_groups]
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
@@ -67,11 +67,11 @@ def test_a_collective_ends_with_the_cause_of_a_rank_that_never_joins_it(groups):
     on_each(wait_in_vain, groups[:2])
 
 
-def test_an_order_that_nobody_hears_ends_with_the_failure(groups):
+def test_an_rpc_that_nobody_hears_ends_with_the_failure(groups):
     """The sockets of its channel stay open, as they do when a node vanishes."""
     threading.Timer(0.2, groups[1].fail, ["rank 1 failed: it is stuck"]).start()
-    with pytest.raises(DeviceError, match="it is stuck"), groups[0].leading(Order(id, (), {})):
-        pytest.fail("the order was passed on")
+    with pytest.raises(DeviceError, match="it is stuck"), groups[0].leading(Rpc(id, (), {})):
+        pytest.fail("the RPC was passed on")
 
 
 def test_a_follower_s_error_interrupts_the_load_of_rank_0(monkeypatch):
@@ -81,8 +81,8 @@ def test_a_follower_s_error_interrupts_the_load_of_rank_0(monkeypatch):
     def load_slowly(group):
         wait_until(lambda: torch.zeros(1).item(), PATIENCE)  # only an error can end it
 
-    with crews_of_threads([0, 0]) as (leader, follower), ThreadPoolExecutor() as pool:
-        pool.submit(follow_orders, follower)
+    with process_groups_of_threads([0, 0]) as (leader, follower), ThreadPoolExecutor() as pool:
+        pool.submit(serve_rpcs, follower, SplitModel)
         with pytest.raises(DeviceError, match=r"^rank 1 failed: MemoryError: for the weights$"):
             lead_processes(leader, Opening([CPU] * 2, model, None), load_slowly)
 
@@ -92,8 +92,8 @@ def test_between_nodes_silence_counts_as_death(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", loopback)
     monkeypatch.setattr("legato.distributed.heartbeat.SILENCE", timedelta(seconds=1.5))
     beats, thawed = count(), threading.Event()
-    with crews_of_threads([0, 0, 1]) as (leader, near, far):
-        frozen = far._lifelines[0]._thread
+    with process_groups_of_threads([0, 0, 1]) as (leader, near, far):
+        frozen = far._heartbeats[0]._thread
 
         def pause(seconds, sleep=time.sleep):
             if threading.current_thread() is frozen and next(beats) == 3:

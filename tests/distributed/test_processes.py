@@ -73,7 +73,7 @@ def started(monkeypatch):
     class Recording(subprocess.Popen):
         def __init__(self, command, **options):
             super().__init__(command, **options)
-            if "legato.distributed.follower" in command:
+            if "legato.backends.follower" in command:
                 processes.append(self)
                 if processes.then:
                     processes.then(self)
@@ -268,7 +268,7 @@ def test_a_follower_ends_if_its_leader_died_before_they_met(tmp_path):
     folder = tmp_path / "meeting"
     folder.mkdir()
     not_its_parent = os.getppid()
-    command = [sys.executable, "-m", "legato.distributed.follower", folder, "1", "2", str(not_its_parent)]
+    command = [sys.executable, "-m", "legato.backends.follower", folder, "1", "2", str(not_its_parent)]
     assert subprocess.run(command, env=child_environment(), timeout=PATIENCE).returncode == 1
     assert not folder.exists()
 

@@ -10,7 +10,7 @@ from ipaddress import ip_address
 import psutil
 import pytest
 import torch
-from distributed.processes_rig import crews_of_threads, followers_of
+from distributed.processes_rig import followers_of, process_groups_of_threads
 from reference import assert_within_tolerance
 
 from legato.backends.kernel_options import KernelOptions
@@ -120,8 +120,8 @@ def test_nccl_runs_in_a_group_of_one(ending):
     """NCCL refuses two ranks on one GPU."""
     device = torch.device("cuda:0")
     with (
-        crews_of_threads([0]) as (crew,),
-        closing(ProcessRanks(crew, Opening([device], None, None))) as group,
+        process_groups_of_threads([0]) as (processes,),
+        closing(ProcessRanks(processes, Opening([device], None, None))) as group,
     ):
         before = listening_addresses()
         group.connect_gpus()

@@ -173,7 +173,7 @@ def open_backend(
 
     from legato.distributed.children import Children, threads_for_each
     from legato.distributed.processes import Opening, lead_processes
-    from legato.distributed.torchrun import borrow_crew
+    from legato.distributed.torchrun import borrow_processes
 
     # Another node has the model in a folder of its own.
     model = checkpoint.name if choice.spans_nodes else str(checkpoint.folder)
@@ -181,9 +181,11 @@ def open_backend(
     split_model = SplitModel(choice, *source, pool_pages, max_positions, options)
     devices = [*map(choice.device_of, range(choice.split.ranks))]
     opening = Opening(devices, split_model, threads_for_each(devices))
-    return lead_processes(
-        borrow_crew(len(devices)) if under_torchrun() else Children.start(len(devices)), opening, open_own
+    size = len(devices)
+    processes = (
+        borrow_processes(size) if under_torchrun() else Children.start(size, "legato.backends.follower")
     )
+    return lead_processes(processes, opening, open_own)
 
 
 @dataclass(frozen=True)

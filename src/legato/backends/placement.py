@@ -7,7 +7,7 @@ from itertools import permutations
 
 import torch
 
-from legato.backends.loader import BackendChoice, choose_backend
+from legato.backends.loader import BackendChoice, SplitModel, choose_backend
 from legato.distributed.environment import under_torchrun
 from legato.errors import DeviceError, InputError
 from legato.jit.bindings import has_peer_atomics
@@ -25,8 +25,8 @@ def place_ranks(device: str, split: Split) -> BackendChoice:
     if split.ranks > 1 and under_torchrun():
         from legato.distributed.torchrun import lead_or_follow
 
-        crew = lead_or_follow(split.ranks)
-        nodes, numbered_alike = crew.nodes, crew.numbers_gpus_alike
+        processes = lead_or_follow(split.ranks, SplitModel)
+        nodes, numbered_alike = processes.nodes, processes.numbers_gpus_alike
     names = [name.strip() for name in device.split(",")]
     if len(names) > 1 and len(names) != split.ranks:
         raise InputError(f"device names {len(names)} GPUs, but tensor_parallel_size is {split.ranks}")

@@ -71,9 +71,10 @@ Seed = Annotated[int | None, Option(help="Makes sampling repeatable.", show_defa
 def follow_under_torchrun(tensor_parallel_size: int) -> None:
     """Call it before any other work. Under torchrun it returns only on rank 0, whom the others then serve."""
     if tensor_parallel_size > 1 and under_torchrun():
+        from legato.backends.loader import SplitModel
         from legato.distributed.torchrun import lead_or_follow
 
-        lead_or_follow(tensor_parallel_size)
+        lead_or_follow(tensor_parallel_size, SplitModel)
 
 
 def speculation(

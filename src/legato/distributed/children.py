@@ -17,7 +17,7 @@ import torch
 from torch._C._distributed_c10d import FileStore, Store
 
 from legato.distributed.gloo import FOREVER
-from legato.distributed.process_group import PARTING, Crew
+from legato.distributed.process_group import PARTING, ProcessGroup
 from legato.errors import DeviceError
 
 _log = logging.getLogger("legato")
@@ -39,45 +39,46 @@ def open_file_store(folder: Path) -> Store:
     return store
 
 
-class Children(Crew):
-    """Rank 0's crew for one model. All meet in a private folder, which also takes the followers' output."""
+class Children(ProcessGroup):
+    """The processes of one model. All meet in a private folder, which also takes the followers' output."""
 
     def __init__(self, size: int) -> None:
         self._folder = Path(tempfile.mkdtemp(prefix="legato-ranks-"))
-        self.processes: dict[int, subprocess.Popen[bytes]] = {}
+        self.followers: dict[int, subprocess.Popen[bytes]] = {}
         super().__init__(0, [0] * size, partial(open_file_store, self._folder))
 
     @classmethod
-    def start(cls, size: int) -> Self:
-        crew = cls(size)
+    def start(cls, size: int, program: str) -> Self:
+        """`program` is the module that each follower runs, with the arguments FOLDER RANK SIZE PARENT."""
+        processes = cls(size)
         try:
             for rank in range(1, size):
-                crew._start_follower(rank)
-            crew.connect()
+                processes._start_follower(rank, program)
+            processes.connect()
         except BaseException:
-            crew.fail("rank 0 gave up on the start")
-            crew.release()
+            processes.fail("rank 0 gave up on the start")
+            processes.release()
             raise
-        return crew
+        return processes
 
     def release(self) -> None:
         self.dismiss()
-        for process in self.processes.values():
+        for process in self.followers.values():
             with suppress(subprocess.TimeoutExpired):
                 process.wait(0 if self.failure else PARTING.total_seconds())
             process.kill()
-        for rank, process in self.processes.items():
+        for rank, process in self.followers.items():
             process.wait()
             if self.failure and (lines := self._output_of(rank)[-_SHOWN_LINES:]):
                 _log.warning("\n  ".join([f"the last output of rank {rank} was:", *lines]))
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _start_follower(self, rank: int) -> None:
+    def _start_follower(self, rank: int, program: str) -> None:
         arguments = map(str, (self._folder, rank, self.size, os.getpid()))
         paths = os.pathsep.join(map(os.path.abspath, sys.path))  # so it imports what this process did
         with self._log_of(rank).open("wb") as log:
-            self.processes[rank] = subprocess.Popen(
-                [sys.executable, "-P", "-m", "legato.distributed.follower", *arguments],
+            self.followers[rank] = subprocess.Popen(
+                [sys.executable, "-P", "-m", program, *arguments],
                 env=os.environ | {"PYTHONPATH": paths},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -86,13 +87,13 @@ class Children(Crew):
             )
 
     def _check_absent(self) -> None:
-        for rank, process in self.processes.items():
+        for rank, process in self.followers.items():
             if process.poll() is not None:
                 raise DeviceError(self._describe_death(rank))
 
     def _describe_death(self, rank: int) -> str:
         try:
-            status = self.processes[rank].wait(_REAPING_SECONDS)
+            status = self.followers[rank].wait(_REAPING_SECONDS)
         except subprocess.TimeoutExpired:
             return f"rank {rank} died"
         how = f"of signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"with status {status}"

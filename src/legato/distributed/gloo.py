@@ -52,17 +52,17 @@ def interruptibly(connect: Callable[[], _Result], check: Callable[[], None]) -> 
     return future.result()
 
 
-def abandon(process_group: object) -> None:
+def abandon(gloo: object) -> None:
     """Never destroy it: its destructor would wait for a collective that cannot end."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(process_group))
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(gloo))
 
 
 class GlooChannel:
     """Carries messages, and tensors by way of the host. A lost connection raises RuntimeError."""
 
-    def __init__(self, process_group: Any, check: Callable[[], None]) -> None:
-        self._gloo, self._check = process_group, check
-        self._rank, self._size = process_group.rank(), process_group.size()
+    def __init__(self, gloo: Any, check: Callable[[], None]) -> None:
+        self._gloo, self._check = gloo, check
+        self._rank, self._size = gloo.rank(), gloo.size()
         self._is_stuck = False
 
     def tell(self, message: object, timeout: timedelta = FOREVER) -> None:

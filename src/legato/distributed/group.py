@@ -18,10 +18,10 @@ from legato.errors import DeviceError, LegatoError
 _Value = TypeVar("_Value")
 _Arguments = ParamSpec("_Arguments")
 
-MIRRORED: dict[tuple[str, str], Callable[..., object]] = {}  # all that an order may call, by module and name
+MIRRORED: dict[tuple[str, str], Callable[..., object]] = {}  # all that an RPC may call, by module and name
 
 
-class Order(NamedTuple):
+class Rpc(NamedTuple):
     """A follower runs `call(its backend, *args, **kwargs)`. `call` is `mirrored`."""
 
     call: Callable[..., object]
@@ -102,17 +102,17 @@ class Group(Alarm):
         """Let the other ranks go. It is idempotent, and any thread may call it."""
 
     @contextmanager
-    def leading(self, order: Order) -> Iterator[None]:
-        """Rank 0 passes the order on, unless it is part of one that the others already have."""
+    def leading(self, rpc: Rpc) -> Iterator[None]:
+        """Rank 0 passes the RPC on, unless it is part of one that the others already have."""
         if self.size == 1 or self.rank or self._is_leading:
             yield
             return
         self.check()
         self._is_leading = True
         try:
-            self._tell(order)
+            self._tell(rpc)
             yield
-            self._finish_order()
+            self._finish_rpc()
         except BaseException as error:
             self.check()
             self.fail(describe_failure(self.rank, error))
@@ -120,10 +120,10 @@ class Group(Alarm):
         finally:
             self._is_leading = False
 
-    def _tell(self, order: Order) -> None:
+    def _tell(self, rpc: Rpc) -> None:
         raise NotImplementedError
 
-    def _finish_order(self) -> None:
+    def _finish_rpc(self) -> None:
         """Rank 0 has done its own part."""
 
 
@@ -146,7 +146,7 @@ def mirrored(
     def on_every_rank(backend: _Backend, /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Value:
         if backend.group.size == 1:
             return call(backend, *args, **kwargs)
-        with backend.group.leading(Order(on_every_rank, args, kwargs)):
+        with backend.group.leading(Rpc(on_every_rank, args, kwargs)):
             return call(backend, *args, **kwargs)
 
     MIRRORED[call.__module__, call.__qualname__] = on_every_rank

@@ -17,18 +17,18 @@ _BEAT_SECONDS = 0.5
 _BEAT, _NEVER_SENT = range(2)  # tags
 
 
-class Lifeline:
+class Heartbeat:
     """The system closes a dead process's sockets, so on one node no clock is needed, and none can err.
 
     A node that vanishes closes nothing. So between nodes there is a `pulse`, and silence counts as death.
     """
 
     def __init__(self, pair: Any, pulse: bool, on_break: Callable[[bool], None]) -> None:
-        """`pair` is a gloo group of two. `on_break` runs on the lifeline's thread, with True for silence."""
+        """`pair` is a gloo group of two. `on_break` runs on the heartbeat's thread, with True for silence."""
         self._pair, self._peer = pair, 1 - pair.rank()
         self._pulse, self._on_break = pulse, on_break
         self._sent, self._received = torch.zeros(2, 1)
-        self._thread = threading.Thread(target=self._listen, name="legato-lifeline", daemon=True)
+        self._thread = threading.Thread(target=self._listen, name="legato-heartbeat", daemon=True)
 
     def start(self) -> None:
         self._thread.start()

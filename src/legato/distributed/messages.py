@@ -13,30 +13,31 @@ import torch
 from msgspec import Raw
 from torch import Tensor
 
-from legato.distributed.group import MIRRORED, Order
+from legato.distributed.group import MIRRORED, Rpc
 from legato.errors import LegatoError
 
 _PIECE_BYTES = 1 << 30  # a string of bytes must stay below 4 GiB, and an embedding may not
+_MIRRORING_PACKAGES = ("legato.backends.", "legato.oracle.")  # a peer can have nothing else imported
 _DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 
 
-class SentOrder(NamedTuple):
-    """An Order as it arrives. The annotations of the function that it names give its arguments' types."""
+class SentRpc(NamedTuple):
+    """An RPC as it arrives. The annotations of the function that it names give its arguments' types."""
 
     module: str
     function: str
     args: list[Raw]
     kwargs: dict[str, Raw]
 
-    def read(self) -> Order:
+    def read(self) -> Rpc:
         call, kinds = _mirrored(self.module, self.function)
         in_order = chain(kinds.values(), repeat([*kinds.values()][-1]) if kinds else ())  # for *args
         kwargs = {name: decode(raw, kinds[name]) for name, raw in self.kwargs.items()}
-        return Order(call, (*map(decode, self.args, in_order),), kwargs)
+        return Rpc(call, (*map(decode, self.args, in_order),), kwargs)
 
 
 def encode(message: object) -> bytes:
-    if isinstance(message, Order):
+    if isinstance(message, Rpc):
         message = message.call.__module__, message.call.__qualname__, message.args, message.kwargs
     return msgspec.msgpack.encode(message, enc_hook=_to_plain)
 
@@ -56,10 +57,10 @@ def _decoder(kind: Any) -> msgspec.msgpack.Decoder[Any]:
 @cache
 def _mirrored(module: str, function: str) -> tuple[Callable[..., object], dict[str, Any]]:
     """The function, and the types of its parameters after the backend."""
-    if module.startswith(("legato.backends.", "legato.oracle.")):  # a follower has imported only its backend
+    if module.startswith(_MIRRORING_PACKAGES):  # a follower has imported only its backend
         importlib.import_module(module)
     if (call := MIRRORED.get((module, function))) is None:
-        raise LegatoError(f"a peer ordered {module}.{function}, which ranks do not run for one another")
+        raise LegatoError(f"a peer called {module}.{function}, which ranks do not run for one another")
     _, *parameters = inspect.signature(call).parameters.values()
     return call, {parameter.name: parameter.annotation for parameter in parameters}
 
@@ -71,7 +72,7 @@ def _to_plain(value: object) -> object:
             data = flat.view(torch.uint8).numpy().data
             pieces = [data[start : start + _PIECE_BYTES] for start in range(0, len(data), _PIECE_BYTES)]
             return str(value.dtype), [*value.shape], pieces
-        case partial():  # a member's mask
+        case partial():  # a sequence's mask
             return value()
         case range():
             return [*value]

@@ -12,16 +12,19 @@ from torch._C._distributed_c10d import Store
 
 from legato.distributed.gloo import GlooChannel, interruptibly, open_gloo
 from legato.distributed.group import Alarm, describe_failure
-from legato.distributed.heartbeat import SILENCE, Lifeline
+from legato.distributed.heartbeat import SILENCE, Heartbeat
 from legato.errors import DeviceError
 
 PARTING = timedelta(seconds=5)  # how long rank 0 waits for a follower to let go
 
-_CAUSE = "cause"  # the key of the first failure, which a rank stores before it cuts its lifelines
+_CAUSE = "cause"  # the key of the first failure, which a rank stores before it cuts its heartbeats
 
 
-class Crew(Alarm):
-    """One rank's place in it. Rank 0 has a lifeline to each follower."""
+class ProcessGroup(Alarm):
+    """One rank's connections to the other processes. Rank 0 has a heartbeat with each follower.
+
+    A `Group` is the ranks of one model. Under torchrun, one process group carries several of those in turn.
+    """
 
     def __init__(self, rank: int, nodes: Sequence[int], open_store: Callable[[], Store]) -> None:
         """`nodes` has each rank's."""
@@ -31,9 +34,9 @@ class Crew(Alarm):
         self.open_store = open_store  # a store that waits for one thread may hold up all others
         self._is_dismissed = False
         self._store = open_store()
-        self._lifelines: list[Lifeline] = []
+        self._heartbeats: list[Heartbeat] = []
         self._channel: GlooChannel | None = None
-        self._is_ending = False  # lifelines that break from now on are no news
+        self._is_ending = False  # heartbeats that break from now on are no news
         self._has_failed = threading.Event()
         self._pid = os.getpid()
 
@@ -49,9 +52,9 @@ class Crew(Alarm):
         return self._channel
 
     def connect(self) -> None:
-        self._channel, self._lifelines = interruptibly(self._rendezvous, self._check_absent)
-        for lifeline in self._lifelines:
-            lifeline.start()
+        self._channel, self._heartbeats = interruptibly(self._rendezvous, self._check_absent)
+        for heartbeat in self._heartbeats:
+            heartbeat.start()
 
     def fail(self, cause: str) -> None:
         """Tell every rank. One that has already failed has the last word."""
@@ -62,7 +65,7 @@ class Crew(Alarm):
 
     @contextmanager
     def explaining_losses(self) -> Iterator[None]:
-        """A collective knows only that a connection broke. In a moment, a lifeline will know why."""
+        """A collective knows only that a connection broke. In a moment, a heartbeat will know why."""
         try:
             yield
         except torch.OutOfMemoryError:
@@ -75,21 +78,21 @@ class Crew(Alarm):
             raise
 
     def dismiss(self) -> None:
-        """Part in good order, if the crew has not failed. Rank 0 begins."""
+        """Part in good order, unless a rank has failed. Rank 0 begins."""
         if self._is_dismissed or self.is_inherited:
             return
         self._is_dismissed = True
         if self.rank == 0 and self._channel and not self.failure:
             with suppress(RuntimeError):
                 self._channel.tell(None, PARTING)
-            for lifeline in self._lifelines:  # were it cut first, a follower might take that for a death
-                lifeline.join(PARTING.total_seconds())
-        for lifeline in self._lifelines:
-            lifeline.cut()
-            lifeline.join(PARTING.total_seconds())
+            for heartbeat in self._heartbeats:  # were it cut first, a follower might take that for a death
+                heartbeat.join(PARTING.total_seconds())
+        for heartbeat in self._heartbeats:
+            heartbeat.cut()
+            heartbeat.join(PARTING.total_seconds())
         if self._channel:
             self._channel.close(in_step=not self.failure)
-        self._channel, self._lifelines = None, []
+        self._channel, self._heartbeats = None, []
 
     def release(self) -> None:
         """Its model has been closed."""
@@ -100,15 +103,15 @@ class Crew(Alarm):
     def _describe_death(self, rank: int) -> str:
         return f"rank {rank} died"
 
-    def _rendezvous(self) -> tuple[GlooChannel, list[Lifeline]]:
+    def _rendezvous(self) -> tuple[GlooChannel, list[Heartbeat]]:
         store, loopback = self.open_store(), self.on_one_node
         channel = GlooChannel(open_gloo(store, "channel", self.rank, self.size, loopback), self.check)
-        lifelines = []
+        heartbeats = []
         for follower in [self.rank] if self.rank else range(1, self.size):
-            pair = open_gloo(store, f"lifeline {follower}", min(self.rank, 1), 2, loopback)
+            pair = open_gloo(store, f"heartbeat {follower}", min(self.rank, 1), 2, loopback)
             on_break = partial(self._on_break, 0 if self.rank else follower)
-            lifelines.append(Lifeline(pair, self.nodes[follower] != self.nodes[0], on_break))
-        return channel, lifelines
+            heartbeats.append(Heartbeat(pair, self.nodes[follower] != self.nodes[0], on_break))
+        return channel, heartbeats
 
     def _on_break(self, peer: int, silent: bool) -> None:
         if self._is_ending or self._is_dismissed:
@@ -124,7 +127,7 @@ class Crew(Alarm):
 
     def _end(self, cause: str) -> None:
         self._is_ending = True
-        for lifeline in self._lifelines:
-            lifeline.cut()
+        for heartbeat in self._heartbeats:
+            heartbeat.cut()
         super().fail(cause)
         self._has_failed.set()

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -17,13 +17,12 @@ from torch import Tensor
 from torch._C._distributed_c10d import PrefixStore
 from torch.overrides import TorchFunctionMode
 
-from legato.backends.loader import SplitModel
 from legato.distributed.cuda_ipc import SharedMemory
 from legato.distributed.gloo import GlooChannel, interruptibly
-from legato.distributed.group import Group, Order, Ranked, SharedWords, add_in_order, describe_failure
-from legato.distributed.messages import SentOrder
+from legato.distributed.group import Group, Ranked, Rpc, SharedWords, add_in_order, describe_failure
+from legato.distributed.messages import SentRpc
 from legato.distributed.nccl import NcclChannel
-from legato.distributed.process_group import PARTING, Crew
+from legato.distributed.process_group import PARTING, ProcessGroup
 from legato.errors import DeviceError, LegatoError
 
 _log = logging.getLogger("legato")
@@ -34,27 +33,36 @@ _Backend = TypeVar("_Backend", bound=Ranked)
 _SCATTERED_BYTES = 1 << 18  # below it, a second collective costs more than the traffic that it saves
 
 
-class Opening(NamedTuple):
-    """What a follower needs to load its share."""
+class Openable(Protocol):
+    """A model as plain data, from which any rank can make its backend."""
+
+    def open(self, group: Group) -> Ranked: ...
+
+
+_Model = TypeVar("_Model", bound=Openable)
+
+
+class Opening(NamedTuple, Generic[_Model]):
+    """What a follower needs to load its shard."""
 
     devices: Sequence[torch.device]
-    model: SplitModel
+    model: _Model
     threads: int | None  # for each rank's torch, or None to leave it alone
 
 
 class ProcessRanks(Group):
     """One model's group. Messages go by gloo, and tensors by NCCL if no two ranks share a GPU."""
 
-    def __init__(self, crew: Crew, opening: Opening) -> None:
+    def __init__(self, processes: ProcessGroup, opening: Opening[Any]) -> None:
         super().__init__()
-        self.rank, self.size = crew.rank, crew.size
-        self._crew, self._device = crew, opening.devices[crew.rank]
+        self.rank, self.size = processes.rank, processes.size
+        self._processes, self._device = processes, opening.devices[processes.rank]
         self._threads, self._usual_threads = opening.threads, torch.get_num_threads()
         self._nccl: NcclChannel | None = None
         self._shared: SharedMemory | None = None
         self._is_closed = False
         self._closing = threading.RLock()
-        crew.watch(self._stop)
+        processes.watch(self._stop)
 
     def connect_gpus(self) -> None:
         if self._device.type != "cuda":
@@ -62,16 +70,18 @@ class ProcessRanks(Group):
         card = str(torch.cuda.get_device_properties(self._device).uuid)
         cards, names = zip(*self.collect((card, uuid.uuid4().hex)), strict=True)
         if len(set(cards)) == self.size and dist.is_nccl_available():
-            store = PrefixStore(names[0], self._crew.open_store())
-            connect = partial(NcclChannel, store, self.rank, self.size, self._device, self._crew.on_one_node)
+            store = PrefixStore(names[0], self._processes.open_store())
+            connect = partial(
+                NcclChannel, store, self.rank, self.size, self._device, self._processes.on_one_node
+            )
             self._nccl = interruptibly(connect, self.check)
         elif self.rank == 0:
             cause = "some ranks share a GPU" if dist.is_nccl_available() else "this torch has no NCCL"
             _log.warning(f"{cause}, so collectives go through the host with gloo, which is slow")
 
     def collect(self, value: _Value, kind: Any = Any) -> list[_Value]:
-        with self._crew.explaining_losses():
-            return self._crew.channel.collect(value, kind)
+        with self._processes.explaining_losses():
+            return self._processes.channel.collect(value, kind)
 
     def gather(self, tensor: Tensor) -> Sequence[Tensor]:
         return self._exchange(self._carrier(tensor).all_gather, tensor).unbind()
@@ -92,13 +102,13 @@ class ProcessRanks(Group):
         return self._shared.share(count, self)
 
     def fail(self, cause: str) -> None:
-        if self._is_closed:  # the crew may be serving another model by now
+        if self._is_closed:  # the processes may be serving another model by now
             super().fail(cause)
         else:
-            self._crew.fail(cause)
+            self._processes.fail(cause)
 
     def close(self) -> None:
-        if self._crew.is_inherited:
+        if self._processes.is_inherited:
             return
         with self._closing:
             if self._is_closed:
@@ -113,34 +123,34 @@ class ProcessRanks(Group):
                 if self._threads:
                     torch.set_num_threads(self._usual_threads)
 
-    def follow(self, opening: Opening) -> None:
-        """Obey rank 0 until it closes the model."""
+    def follow(self, opening: Opening[Any]) -> None:
+        """Run rank 0's RPCs until it closes the model."""
         self._share_cores()
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
         self.connect_gpus()
         backend = opening.model.open(self)
         self.collect(None)
-        while order := self._hear():
+        while rpc := self._hear():
             with torch.no_grad():
-                order.call(backend, *order.args, **order.kwargs)
-            del order  # it may hold a layer's weights
+                rpc.call(backend, *rpc.args, **rpc.kwargs)
+            del rpc  # it may hold a layer's weights
         del backend
         self.close()
 
-    def _hear(self) -> Order | None:
-        with self._crew.explaining_losses():
-            sent: SentOrder | None = self._crew.channel.hear(SentOrder | None)
+    def _hear(self) -> Rpc | None:
+        with self._processes.explaining_losses():
+            sent: SentRpc | None = self._processes.channel.hear(SentRpc | None)
         return sent.read() if sent else None
 
-    def _tell(self, order: Order) -> None:
+    def _tell(self, rpc: Rpc) -> None:
         if self._is_closed:
             raise DeviceError("the model is closed")
         self._share_cores()
-        with self._crew.explaining_losses():
-            self._crew.channel.tell(order)
+        with self._processes.explaining_losses():
+            self._processes.channel.tell(rpc)
 
-    def _finish_order(self) -> None:
+    def _finish_rpc(self) -> None:
         if self._nccl:
             self._nccl.settle()
         self.check()
@@ -149,8 +159,8 @@ class ProcessRanks(Group):
         """No rank frees its shared memory before every other has unmapped it, or ended."""
         try:
             if self.rank == 0 and not self.failure:
-                with suppress(DeviceError), self._crew.explaining_losses():
-                    self._crew.channel.tell(None, PARTING)
+                with suppress(DeviceError), self._processes.explaining_losses():
+                    self._processes.channel.tell(None, PARTING)
             if self._shared:
                 self._shared.unmap_all()
             if self._shared and not self.failure:
@@ -159,8 +169,8 @@ class ProcessRanks(Group):
             if self._nccl and not self.failure:
                 self._nccl.abort()  # nothing is in flight, and unlike a shutdown this waits for no rank
         finally:
-            self._crew.unwatch(self._stop)
-            self._crew.release()
+            self._processes.unwatch(self._stop)
+            self._processes.release()
         if self._shared:
             self._shared.free_all()
 
@@ -175,11 +185,11 @@ class ProcessRanks(Group):
             torch.set_num_threads(self._threads)
 
     def _carrier(self, tensor: Tensor) -> GlooChannel | NcclChannel:
-        return self._nccl if self._nccl and tensor.is_cuda else self._crew.channel
+        return self._nccl if self._nccl and tensor.is_cuda else self._processes.channel
 
     def _exchange(self, collective: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
         self.check()
-        with self._crew.explaining_losses():
+        with self._processes.explaining_losses():
             return collective(tensor)
 
 
@@ -195,12 +205,14 @@ class _Checking(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def lead_processes(crew: Crew, opening: Opening, open_own: Callable[[Group], _Backend]) -> _Backend:
+def lead_processes(
+    processes: ProcessGroup, opening: Opening[Any], open_own: Callable[[Group], _Backend]
+) -> _Backend:
     """The backend of rank 0, once every rank has loaded. The others let go of theirs when it is dropped."""
-    group = ProcessRanks(crew, opening)
+    group = ProcessRanks(processes, opening)
     try:
-        with crew.explaining_losses():
-            crew.channel.tell(opening)
+        with processes.explaining_losses():
+            processes.channel.tell(opening)
         group.connect_gpus()
         with _Checking(group):
             backend = open_own(group)
@@ -216,17 +228,17 @@ def lead_processes(crew: Crew, opening: Opening, open_own: Callable[[Group], _Ba
     return backend
 
 
-def follow_orders(crew: Crew) -> None:
-    """Serve rank 0's models until it dismisses the crew. An error fails the crew, and is not raised."""
+def serve_rpcs(processes: ProcessGroup, kind: type[Openable]) -> None:
+    """Serve rank 0's models, of that `kind`, until it dismisses us. An error fails every rank, unraised."""
     try:
         while True:
-            with crew.explaining_losses():
-                opening = crew.channel.hear(Opening | None)
+            with processes.explaining_losses():
+                opening = processes.channel.hear(Opening[kind] | None)  # type: ignore[valid-type]
             if opening is None:
                 break
-            ProcessRanks(crew, opening).follow(opening)
+            ProcessRanks(processes, opening).follow(opening)
     except BaseException as error:
         if not isinstance(error, LegatoError):
             traceback.print_exc()
-        crew.fail(describe_failure(crew.rank, error))
-    crew.dismiss()
+        processes.fail(describe_failure(processes.rank, error))
+    processes.dismiss()

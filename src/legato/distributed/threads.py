@@ -11,19 +11,19 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from legato.distributed.group import Group, Order, Ranked, describe_failure
+from legato.distributed.group import Group, Ranked, Rpc, describe_failure
 
 _Value = TypeVar("_Value")
 _Backend = TypeVar("_Backend", bound=Ranked)
 
 
-class _Table:
-    """Where the threads meet."""
+class _Shared:
+    """What the threads meet through."""
 
     def __init__(self, size: int) -> None:
         self.barrier = threading.Barrier(size)
         self.values: list[Any] = [None] * size
-        self.orders: list[SimpleQueue[tuple[Order, Any] | None]] = [SimpleQueue() for _ in range(size)]
+        self.rpcs: list[SimpleQueue[tuple[Rpc, Any] | None]] = [SimpleQueue() for _ in range(size)]
         self.threads: list[threading.Thread] = []
         self.pid = os.getpid()
 
@@ -33,38 +33,38 @@ class _ThreadGroup(Group):
 
     in_one_launch = True
 
-    def __init__(self, rank: int, table: _Table, device: torch.device) -> None:
+    def __init__(self, rank: int, shared: _Shared, device: torch.device) -> None:
         super().__init__()
-        self.rank, self.size = rank, len(table.values)
-        self._table, self._device = table, device
-        self.watch(lambda _: table.barrier.abort())
+        self.rank, self.size = rank, len(shared.values)
+        self._shared, self._device = shared, device
+        self.watch(lambda _: shared.barrier.abort())
 
     def collect(self, value: _Value, kind: Any = Any) -> list[_Value]:
-        table = self._table
-        table.values[self.rank] = value
-        table.barrier.wait()
-        values = table.values[:]
-        table.barrier.wait()  # or the next value could replace this one too soon
+        shared = self._shared
+        shared.values[self.rank] = value
+        shared.barrier.wait()
+        values = shared.values[:]
+        shared.barrier.wait()  # or the next value could replace this one too soon
         return values
 
     def gather(self, tensor: Tensor) -> Sequence[Tensor]:
         return self.collect(tensor.clone())  # its owner may go on to overwrite it
 
     def close(self) -> None:
-        if os.getpid() != self._table.pid:  # a forked child has none of the threads, but the locks they held
+        if os.getpid() != self._shared.pid:  # a forked child has none of the threads, but the locks they held
             return
-        self._table.barrier.abort()
-        for orders in self._table.orders:
-            orders.put(None)
-        if threading.current_thread() not in self._table.threads:
-            for thread in self._table.threads:
+        self._shared.barrier.abort()
+        for rpcs in self._shared.rpcs:
+            rpcs.put(None)
+        if threading.current_thread() not in self._shared.threads:
+            for thread in self._shared.threads:
                 thread.join()
 
     def follow(self, leader: Group, open_rank: Callable[[Group], Ranked]) -> None:
         try:
             backend = open_rank(self)
             self.collect(None)
-            while told := self._table.orders[self.rank].get():
+            while told := self._shared.rpcs[self.rank].get():
                 (call, args, kwargs), stream = told
                 with torch.no_grad(), torch.cuda.stream(stream) if stream else nullcontext():
                     call(backend, *args, **kwargs)
@@ -74,25 +74,25 @@ class _ThreadGroup(Group):
         except BaseException as error:
             leader.fail(describe_failure(self.rank, error))
 
-    def _tell(self, order: Order) -> None:
+    def _tell(self, rpc: Rpc) -> None:
         stream = torch.cuda.current_stream(self._device) if self._device.type == "cuda" else None
-        for orders in self._table.orders[1:]:
-            orders.put((order, stream))
+        for rpcs in self._shared.rpcs[1:]:
+            rpcs.put((rpc, stream))
 
-    def _finish_order(self) -> None:
+    def _finish_rpc(self) -> None:
         self.collect(None)
 
 
 def lead_threads(size: int, device: torch.device, open_rank: Callable[[Group], _Backend]) -> _Backend:
     """The backend of rank 0. The other ranks end when it is dropped."""
-    table = _Table(size)
-    leader, *followers = [_ThreadGroup(rank, table, device) for rank in range(size)]
+    shared = _Shared(size)
+    leader, *followers = [_ThreadGroup(rank, shared, device) for rank in range(size)]
     for group in followers:
         name = f"legato-rank-{group.rank}"
-        table.threads.append(
+        shared.threads.append(
             threading.Thread(target=group.follow, args=[leader, open_rank], name=name, daemon=True)
         )
-        table.threads[-1].start()
+        shared.threads[-1].start()
     try:
         backend = open_rank(leader)
         leader.collect(None)

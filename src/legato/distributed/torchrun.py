@@ -13,14 +13,14 @@ import torch
 from torch._C._distributed_c10d import PrefixStore, Store
 from torch.distributed.rendezvous import rendezvous
 
-from legato.distributed.process_group import Crew
-from legato.distributed.processes import follow_orders
+from legato.distributed.process_group import ProcessGroup
+from legato.distributed.processes import Openable, serve_rpcs
 from legato.errors import InputError
 
 _GPU_NUMBERING = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
 
 
-class _LastingCrew(Crew):
+class _TorchrunProcesses(ProcessGroup):
     is_lent = False
     numbers_gpus_alike = True  # or else rank 0 cannot tell which cards the others have
 
@@ -31,45 +31,47 @@ class _LastingCrew(Crew):
             torch.cuda.empty_cache()
 
 
-def lead_or_follow(size: int) -> _LastingCrew:
+def lead_or_follow(size: int, kind: type[Openable]) -> _TorchrunProcesses:
     """It returns only on rank 0. Another raises SystemExit(0) when rank 0 ends, or exits on a failure."""
-    crew = _crew_of(size)
-    if crew.rank:
-        _follow(crew)
-    return crew
+    processes = _processes_of(size)
+    if processes.rank:
+        _follow(processes, kind)
+    return processes
 
 
-def borrow_crew(size: int) -> Crew:
+def borrow_processes(size: int) -> ProcessGroup:
     """For one model, whose group releases it."""
-    crew = _crew_of(size)
-    crew.check()
-    if crew.is_lent:
+    processes = _processes_of(size)
+    processes.check()
+    if processes.is_lent:
         gc.collect()  # the last model may be garbage
-    if crew.is_lent:
+    if processes.is_lent:
         raise InputError("under torchrun the ranks serve one split model at a time: close the other first")
-    crew.is_lent = True
-    return crew
+    processes.is_lent = True
+    return processes
 
 
-def _crew_of(size: int) -> _LastingCrew:
+def _processes_of(size: int) -> _TorchrunProcesses:
     if (started := int(os.environ["WORLD_SIZE"])) != size:
         raise InputError(f"tensor_parallel_size is {size}, but torchrun has started {started} processes")
-    return _connected_crew()
+    return _connected_processes()
 
 
 @cache
-def _connected_crew() -> _LastingCrew:
+def _connected_processes() -> _TorchrunProcesses:
     rank, size, store = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), _open_store()
 
     def of_every_rank(variable: str) -> list[bytes]:
         store.set(f"{variable} {rank}", os.environ.get(variable, "unset"))
         return [store.get(f"{variable} {each}") for each in range(size)]
 
-    crew = _LastingCrew(rank, [*map(int, of_every_rank("GROUP_RANK"))], _open_store)
-    crew.numbers_gpus_alike = all(len({*of_every_rank(name)}) == 1 for name in _GPU_NUMBERING)
-    crew.connect()
-    weakref.finalize(crew, crew.dismiss)  # at exit, after the finalizers of the models, which are younger
-    return crew
+    processes = _TorchrunProcesses(rank, [*map(int, of_every_rank("GROUP_RANK"))], _open_store)
+    processes.numbers_gpus_alike = all(len({*of_every_rank(name)}) == 1 for name in _GPU_NUMBERING)
+    processes.connect()
+    weakref.finalize(
+        processes, processes.dismiss
+    )  # at exit, after the finalizers of the models, which are younger
+    return processes
 
 
 def _open_store() -> Store:
@@ -78,16 +80,16 @@ def _open_store() -> Store:
     return PrefixStore(f"legato {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
 
 
-def _follow(crew: Crew) -> NoReturn:
+def _follow(processes: ProcessGroup, kind: type[Openable]) -> NoReturn:
     def end_on_failure(cause: str) -> NoReturn:
-        print(f"legato: error: rank {crew.rank} is ending, as {cause}", file=sys.stderr, flush=True)
+        print(f"legato: error: rank {processes.rank} is ending, as {cause}", file=sys.stderr, flush=True)
         os._exit(1)  # the main thread may be in a load or a kernel
 
     # torchrun passes these to every rank, but rank 0 needs the others to finish its requests.
     if threading.current_thread() is threading.main_thread():
         for ending in (signal.SIGINT, signal.SIGTERM):
             signal.signal(ending, signal.SIG_IGN)
-    crew.watch(end_on_failure)
+    processes.watch(end_on_failure)
     with torch.inference_mode(False):
-        follow_orders(crew)
+        serve_rpcs(processes, kind)
     raise SystemExit(0)

@@ -18,14 +18,15 @@ def main() -> NoReturn:
     threading.Thread(target=_end_with_parent, args=[parent, folder], daemon=True).start()
 
     # These take seconds, in which rank 0 may die.
+    from legato.backends.loader import SplitModel
     from legato.distributed.children import open_file_store
-    from legato.distributed.process_group import Crew
-    from legato.distributed.processes import follow_orders
+    from legato.distributed.process_group import ProcessGroup
+    from legato.distributed.processes import serve_rpcs
 
-    crew = Crew(rank, [0] * size, partial(open_file_store, folder))
-    crew.watch(lambda _: _end_on_failure(parent, folder))
-    crew.connect()
-    follow_orders(crew)
+    processes = ProcessGroup(rank, [0] * size, partial(open_file_store, folder))
+    processes.watch(lambda _: _end_on_failure(parent, folder))
+    processes.connect()
+    serve_rpcs(processes, SplitModel)
     os._exit(0)  # rank 0 is waiting, and tearing down torch takes a second
 
 
