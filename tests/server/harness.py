@@ -13,9 +13,9 @@ from contextlib import closing, contextmanager
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from legato.server.access import Access
+from legato.server.http.access import Access
+from legato.server.http.listener import bind
 from legato.server.lifecycle import Server
-from legato.server.listener import bind
 from legato.server.service import Service
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"

@@ -8,7 +8,7 @@ from server.harness import CHAT, COMPLETIONS, HELLO
 from typer.testing import CliRunner
 
 from legato.cli.main import app
-from legato.server.access import Access
+from legato.server.http.access import Access
 
 SHORT = {"prompt": "a", "messages": HELLO, "max_tokens": 1}
 ROUTES = [(COMPLETIONS, SHORT), (CHAT, SHORT), ("/v1/models", None), ("/health", None), ("/metrics", None)]

@@ -8,8 +8,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from server.harness import CHAT, COMPLETIONS, HELLO
 
-from legato.server.openai_api.chat_body import ChatBody
-from legato.server.openai_api.schema import CompletionBody
+from legato.server.dialects.openai.chat_body import ChatBody
+from legato.server.dialects.openai.schema import CompletionBody
 
 SCHEMA = {
     "type": "object",

@@ -13,10 +13,10 @@ from server.harness import CHAT, COMPLETIONS, HELLO, read_events, serve_in_threa
 from server.puppet import puppet_llm, write_toy
 
 from legato.errors import InputError, KernelError
-from legato.server import limits
-from legato.server.access import Access
+from legato.server.http import limits
+from legato.server.http.access import Access
+from legato.server.http.listener import bind
 from legato.server.lifecycle import Server
-from legato.server.listener import bind
 from legato.server.service import Service
 
 ENDLESS = {"messages": HELLO}

@@ -13,7 +13,7 @@ from unittest.mock import patch
 import pytest
 from server.harness import CHAT, COMPLETIONS, HELLO, read_events, wait_until
 
-from legato.server import limits
+from legato.server.http import limits
 
 HALF = {"Content-Length": "1000"}
 WORDY = {"messages": HELLO, "max_tokens": 4000, "logprobs": True, "top_logprobs": 20}
@@ -22,7 +22,7 @@ WORDY = {"messages": HELLO, "max_tokens": 4000, "logprobs": True, "top_logprobs"
 @pytest.fixture
 def impatient(monkeypatch):
     for name in ("connections.SEND_SECONDS", "body.SEND_SECONDS", "connections.READ_SECONDS"):
-        monkeypatch.setattr(f"legato.server.{name}", 0.4)
+        monkeypatch.setattr(f"legato.server.http.{name}", 0.4)
 
 
 def connect(client):
@@ -104,7 +104,7 @@ def test_a_client_that_never_reads_is_dropped(toy, impatient, stream):
 
 
 def test_at_the_cap_idle_connections_make_way_and_busy_ones_do_not(start, monkeypatch):
-    monkeypatch.setattr("legato.server.connections.MAX_CONNECTIONS", 3)
+    monkeypatch.setattr("legato.server.http.connections.MAX_CONNECTIONS", 3)
     client = start()
     client.puppet.step_seconds = 0.01
     with ExitStack() as stack:
@@ -145,7 +145,7 @@ def test_a_drain_answers_half_a_body_with_503_and_drops_a_stalled_reader_quietly
 
 
 def test_when_memory_runs_out_the_request_that_holds_most_ends(toy, monkeypatch):
-    monkeypatch.setattr("legato.server.budget.MAX_HELD_BYTES", 400_000)
+    monkeypatch.setattr("legato.server.http.budget.MAX_HELD_BYTES", 400_000)
     budget = toy.service._budget
     with closing(toy.open(COMPLETIONS, b" " * 300_000, {"Content-Length": "999999"})) as hoarder:
         wait_until(lambda: budget.held == 300_000)

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, models
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from legato.engine.thinking import Block, Phase, Thinking
-from legato.server.parsing.markup import Markup
+from legato.server.chat.markup import Markup
 from legato.server.parsing.parser import Parsed
 from legato.server.parsing.tool_formats import ToolCall
 

@@ -9,7 +9,7 @@ from server.harness import CHAT, COMPLETIONS, HELLO, wait_until
 from typer.testing import CliRunner
 
 from legato.cli.main import app
-from legato.server import limits
+from legato.server.http import limits
 
 TOOL = {"type": "function", "function": {"name": "f"}}
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]

@@ -19,8 +19,8 @@ from typer.testing import CliRunner
 
 from legato import EngineClosedError, InputError, KernelError
 from legato.cli.main import app
-from legato.server import limits
-from legato.server.access import Access
+from legato.server.http import limits
+from legato.server.http.access import Access
 from legato.server.replicas import build_app
 from legato.server.replicas.settings import Settings
 
@@ -230,7 +230,7 @@ def test_the_builder_takes_keys_origins_and_hosts_and_refuses_an_empty_variable(
 def test_the_proxy_cuts_short_the_reply_that_piles_up_most(monkeypatch):
     from legato.server.replicas.proxy import guard
 
-    monkeypatch.setattr("legato.server.budget.MAX_HELD_BYTES", 50_000)
+    monkeypatch.setattr("legato.server.http.budget.MAX_HELD_BYTES", 50_000)
     written, read = {"stalled": 0, "steady": 0}, []
 
     async def ray(scope, receive, send):

@@ -13,8 +13,8 @@ from legato.cli import options
 from legato.cli.streaming import describe, note
 from legato.distributed.environment import under_torchrun
 from legato.errors import InputError
-from legato.server.access import Access
-from legato.server.listener import bind, is_loopback, url_of
+from legato.server.http.access import Access
+from legato.server.http.listener import bind, is_loopback, url_of
 from legato.server.parsing.names import ReasoningParser, ToolCallParser
 
 

@@ -13,10 +13,10 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from legato.errors import LegatoError
-from legato.server.access import Access
-from legato.server.errors import ApiError, as_api_error
-from legato.server.openai_api.chat import ChatTranslation
-from legato.server.openai_api.completions import CompletionTranslation
+from legato.server.dialects.openai.chat import ChatTranslation
+from legato.server.dialects.openai.completions import CompletionTranslation
+from legato.server.http.access import Access
+from legato.server.http.errors import ApiError, as_api_error
 from legato.server.service import Service
 
 

@@ -13,11 +13,11 @@ from typing import Any
 import uvicorn
 
 from legato.errors import DeviceError
-from legato.server.access import Access
 from legato.server.app import create_app
-from legato.server.connections import http_protocol
-from legato.server.limits import MAX_HEADER_BYTES
-from legato.server.listener import listen
+from legato.server.http.access import Access
+from legato.server.http.connections import http_protocol
+from legato.server.http.limits import MAX_HEADER_BYTES
+from legato.server.http.listener import listen
 from legato.server.service import Service
 
 _log = logging.getLogger("legato")

@@ -14,14 +14,14 @@ from starlette.types import Receive, Scope, Send
 from legato.engine.async_llm import AsyncLLM
 from legato.engine.params import SamplingParams, StructuredOutputsParams
 from legato.errors import EngineClosedError, InputError
-from legato.server.body import read_body
-from legato.server.budget import Budget
-from legato.server.errors import ApiError, as_api_error
-from legato.server.generation import Generation
-from legato.server.lanes import Lanes
+from legato.server.chat.markup import Markup
+from legato.server.http.body import read_body
+from legato.server.http.budget import Budget
+from legato.server.http.errors import ApiError, as_api_error
+from legato.server.http.generation import Generation
+from legato.server.http.lanes import Lanes
+from legato.server.http.responses import Responder, Translation, until_disconnected
 from legato.server.metrics import Metrics
-from legato.server.parsing.markup import Markup
-from legato.server.responses import Responder, Translation, until_disconnected
 
 
 class Service:

@@ -8,8 +8,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.config import HTTP_PROTOCOLS
 
 from legato.errors import QueueFullError
-from legato.server.budget import Budget
-from legato.server.connections import http_protocol
+from legato.server.http.budget import Budget
+from legato.server.http.connections import http_protocol
 
 _MESSAGE_BYTES = 256  # besides its body
 

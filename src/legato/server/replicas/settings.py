@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, InstanceOf, ValidationError
 
 from legato.errors import InputError
-from legato.server.access import Access
+from legato.server.http.access import Access
 from legato.server.parsing.names import ReasoningParser, ToolCallParser
 
 _Names = Annotated[list[str], BeforeValidator(lambda names: [names] if isinstance(names, str) else names)]

@@ -8,8 +8,8 @@ from contextvars import ContextVar, copy_context
 from functools import partial
 from typing import Any, TypeVar
 
-from legato.server.body import parse_object
-from legato.server.limits import HUGE_BODY_BYTES, LARGE_BODY_BYTES, TINY_BODY_BYTES
+from legato.server.http.body import parse_object
+from legato.server.http.limits import HUGE_BODY_BYTES, LARGE_BODY_BYTES, TINY_BODY_BYTES
 
 _Json = dict[str, Any]
 _Result = TypeVar("_Result")

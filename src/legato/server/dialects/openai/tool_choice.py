@@ -1,8 +1,8 @@
 """Reads `tools` and `tool_choice`."""
 
-from legato.server.errors import ApiError
-from legato.server.openai_api.chat_body import ChatBody
-from legato.server.parsing.reply_form import Tool, ToolChoice
+from legato.server.chat.reply_form import Tool, ToolChoice
+from legato.server.dialects.openai.chat_body import ChatBody
+from legato.server.http.errors import ApiError
 
 
 def tool_choice(body: ChatBody, has_format: bool) -> ToolChoice:

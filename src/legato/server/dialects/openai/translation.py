@@ -10,11 +10,11 @@ from typing import Any, ClassVar
 
 from legato.engine.events import FinishEvent, PromptEvent, TokenEvent
 from legato.engine.request import Request
-from legato.server.errors import ApiError
-from legato.server.generation import Batch
-from legato.server.limits import COUNTED_TOKENS, MAX_REPLY_ENTRIES
-from legato.server.openai_api.encoding import compact, encode, join, size
-from legato.server.openai_api.schema import GenerationBody
+from legato.server.dialects.openai.encoding import compact, encode, join, size
+from legato.server.dialects.openai.schema import GenerationBody
+from legato.server.http.errors import ApiError
+from legato.server.http.generation import Batch
+from legato.server.http.limits import COUNTED_TOKENS, MAX_REPLY_ENTRIES
 
 Json = dict[str, Any]
 

@@ -10,8 +10,8 @@ from legato.engine.params import StructuredOutputsParams
 from legato.engine.structured.schema import Schema
 from legato.engine.thinking import Thinking
 from legato.errors import SchemaMissError
-from legato.server.lanes import check_wanted
-from legato.server.parsing.call_grammar import CallGrammar
+from legato.server.chat.call_grammar import CallGrammar
+from legato.server.http.lanes import check_wanted
 from legato.server.parsing.parameters import Parameters
 from legato.server.parsing.parser import Parsed, ReplyParser
 from legato.server.parsing.tool_formats import BARE_LIST, ToolCall, ToolFormat

@@ -14,8 +14,8 @@ from pydantic import (
 
 from legato.engine.params import SamplingParams, StructuredOutputsParams
 from legato.plan.abi import MAX_LOGPROBS
-from legato.server.errors import ApiError
-from legato.server.limits import (
+from legato.server.http.errors import ApiError
+from legato.server.http.limits import (
     MAX_CHOICES,
     MAX_LISTED_TOKENS,
     MAX_SALT_LENGTH,

@@ -9,8 +9,8 @@ from typing import Any
 
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from legato.server.errors import ApiError
-from legato.server.limits import MAX_CONNECTIONS, READ_SECONDS, SEND_SECONDS
+from legato.server.http.errors import ApiError
+from legato.server.http.limits import MAX_CONNECTIONS, READ_SECONDS, SEND_SECONDS
 
 _SPARE_DESCRIPTORS = 256  # for files, and for connections that are about to be turned away
 # Read at a time. Only a body of a declared length is sure to parse quickly, and not in one-byte chunks.

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from legato.engine.async_llm import AsyncLLM, EventStream
 from legato.engine.events import ErrorEvent, Event, FinishEvent, PromptEvent, TokenEvent
 from legato.engine.request import Request
-from legato.server.budget import Claim
+from legato.server.http.budget import Claim
 from legato.server.metrics import Metrics
 
 Batch = list[tuple[int, Event]]  # each event with the index of its prompt

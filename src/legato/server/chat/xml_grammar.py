@@ -5,7 +5,7 @@ import re
 from legato.engine.structured.branches import Branch, types_of
 from legato.engine.structured.patterns import for_grammar
 from legato.engine.structured.schema import Schema
-from legato.server.parsing.lark import Rules, literal
+from legato.server.chat.lark import Rules, literal
 
 _END = '"</function>"'
 _CLOSER = r'"\n</parameter>\n"'

@@ -6,14 +6,14 @@ import string
 from dataclasses import replace
 
 from legato.engine.events import FinishEvent, TokenEvent
-from legato.server.errors import ApiError
-from legato.server.openai_api.chat_body import ChatBody
-from legato.server.openai_api.logprobs import chat_logprobs
-from legato.server.openai_api.template import template_variables
-from legato.server.openai_api.tool_choice import tool_choice
-from legato.server.openai_api.translation import Json, OpenAiTranslation
+from legato.server.chat.reply_form import ReplyForm, ReplyReader
+from legato.server.dialects.openai.chat_body import ChatBody
+from legato.server.dialects.openai.logprobs import chat_logprobs
+from legato.server.dialects.openai.template import template_variables
+from legato.server.dialects.openai.tool_choice import tool_choice
+from legato.server.dialects.openai.translation import Json, OpenAiTranslation
+from legato.server.http.errors import ApiError
 from legato.server.parsing.parser import Parsed
-from legato.server.parsing.reply_form import ReplyForm, ReplyReader
 from legato.server.parsing.tool_formats import ToolCall
 from legato.server.service import Service
 

@@ -6,9 +6,9 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from legato.engine.prompts.messages import CALL_WRITER
-from legato.server.errors import ApiError
-from legato.server.openai_api.chat_body import ChatBody
-from legato.server.parsing.markup import Markup
+from legato.server.chat.markup import Markup
+from legato.server.dialects.openai.chat_body import ChatBody
+from legato.server.http.errors import ApiError
 from legato.server.parsing.tool_formats import BARE_LIST, ToolCall
 
 _OPTIONS = ("add_generation_prompt", "continue_final_message", "documents")

@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from legato.server.openai_api.schema import FAIL_FAST, Fields, GenerationBody, LogprobCount, Unsupported
+from legato.server.dialects.openai.schema import FAIL_FAST, Fields, GenerationBody, LogprobCount, Unsupported
 
 _MAX_TOOLS = 2048  # OpenAI takes 128
 

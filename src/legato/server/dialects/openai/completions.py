@@ -5,14 +5,14 @@ from typing import Any
 from legato.engine import checks
 from legato.engine.events import FinishEvent, PromptEvent, TokenEvent
 from legato.engine.request import Prompt, Request
-from legato.server.errors import ApiError
-from legato.server.lanes import check_wanted
-from legato.server.limits import MAX_CHOICES
-from legato.server.openai_api.encoding import compact, join
-from legato.server.openai_api.logprobs import completion_logprobs, ranked_logprobs
-from legato.server.openai_api.offsets import ReplyOffsets, echo
-from legato.server.openai_api.schema import CompletionBody, whole_number
-from legato.server.openai_api.translation import Json, OpenAiTranslation
+from legato.server.dialects.openai.encoding import compact, join
+from legato.server.dialects.openai.logprobs import completion_logprobs, ranked_logprobs
+from legato.server.dialects.openai.offsets import ReplyOffsets, echo
+from legato.server.dialects.openai.schema import CompletionBody, whole_number
+from legato.server.dialects.openai.translation import Json, OpenAiTranslation
+from legato.server.http.errors import ApiError
+from legato.server.http.lanes import check_wanted
+from legato.server.http.limits import MAX_CHOICES
 from legato.server.service import Service
 
 _ECHO_CHARACTERS = 16  # that count as a token, where a prompt's tokens are longer than that

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from legato.errors import QueueFullError
-from legato.server.limits import MAX_HELD_BYTES
+from legato.server.http.limits import MAX_HELD_BYTES
 
 
 class Budget:

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, Protocol
 from starlette.types import Receive, Send
 
 from legato.engine.request import Request
-from legato.server.budget import Claim
-from legato.server.errors import ApiError
-from legato.server.generation import Batch, Generation
+from legato.server.http.budget import Claim
+from legato.server.http.errors import ApiError
+from legato.server.http.generation import Batch, Generation
 
 if TYPE_CHECKING:
     from legato.server.service import Service

@@ -7,9 +7,9 @@ from typing import Any
 from pydantic_core import from_json
 from starlette.requests import ClientDisconnect, Request
 
-from legato.server.budget import Claim
-from legato.server.errors import ApiError
-from legato.server.limits import MAX_BODY_BYTES, MAX_MARKS, MAX_NESTING, MIN_BODY_RATE, SEND_SECONDS
+from legato.server.http.budget import Claim
+from legato.server.http.errors import ApiError
+from legato.server.http.limits import MAX_BODY_BYTES, MAX_MARKS, MAX_NESTING, MIN_BODY_RATE, SEND_SECONDS
 
 
 async def read_body(request: Request, claim: Claim) -> bytes:

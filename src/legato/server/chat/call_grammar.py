@@ -9,9 +9,9 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from legato.engine.structured.schema import Schema
-from legato.server.parsing.lark import Rules, literal
+from legato.server.chat.lark import Rules, literal
+from legato.server.chat.xml_grammar import xml_arguments
 from legato.server.parsing.tool_formats import ToolFormat
-from legato.server.parsing.xml_grammar import xml_arguments
 
 
 class _Syntax(NamedTuple):

@@ -1,0 +1,1 @@
+"""What all routes share: who gets in, the limits, and the way from a body to the bytes of a reply."""
