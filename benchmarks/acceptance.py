@@ -20,18 +20,18 @@ from legato import LLM, SamplingParams
 from legato.backends.protocol import Backend, Lookup, SampledToken, SamplingMetadata, StepOutput
 from legato.backends.sampling.lookup import find_drafts
 from legato.checkpoint.checkpoint import open_checkpoint
+from legato.engine.cache.pages import PagePool, pages_for
 from legato.engine.decoder import Decoder
-from legato.engine.job import Job
 from legato.engine.memory import Footprint
 from legato.engine.pacing import Pacing
-from legato.engine.pages import PagePool, pages_for
 from legato.engine.request import Request
 from legato.engine.scheduler import Scheduler
+from legato.engine.sequence_group import SequenceGroup
 from legato.engine.spec_decode.config import SpeculativeConfig
 from legato.engine.spec_decode.costs import Costs
 from legato.engine.spec_decode.draft_model import DraftModelDecoder
 from legato.engine.spec_decode.drafter import Drafter
-from legato.engine.spec_decode.length_policy import Forecast
+from legato.engine.spec_decode.length_policy import DraftLengthPolicy
 from legato.engine.spec_decode.ngram import NgramDecoder
 from legato.model.build import build_graph
 from legato.plan.abi import MAX_ROWS
@@ -147,14 +147,14 @@ def by_the_policy(
     decoder: Decoder = NgramDecoder(backend, config.lookup(target.spec), Costs(target))
     if draft:
         drafter = Drafter(draft_backend, pool, draft.spec.vocab, CONTEXT)
-        forecast = Forecast(Costs(target), Costs(draft))
+        forecast = DraftLengthPolicy(Costs(target), Costs(draft))
         decoder = DraftModelDecoder(backend, drafter, config.most_drafts(target.spec), forecast, pacing)
     scheduler = Scheduler(decoder, pool, pacing, max_num_seqs=1, seconds=None)
     for each in transcripts:
         backend.text, draft_backend.text = each.prompt + each.reply, each.prompt + (each.guesses or [])
         sampling = SamplingMetadata(target.spec.vocab)
         request = Request(None, each.prompt, len(each.reply), SamplingParams(), sampling, None, None)
-        scheduler.add([Job(request, courier=lambda letters: None)])
+        scheduler.add([SequenceGroup(request, callback=lambda letters: None)])
         while scheduler.busy:
             scheduler.step(lambda: False)
     return backend.work, draft_backend.work

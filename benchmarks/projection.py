@@ -20,7 +20,7 @@ from legato.bench.hardware import hardware
 from legato.bench.workload import SHORT_PROMPT
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.distributed.group import Group, SharedWords
-from legato.engine.pages import pages_for
+from legato.engine.cache.pages import pages_for
 from legato.model.spec import Split
 
 SHAPES = Path(__file__).parent / "shapes"

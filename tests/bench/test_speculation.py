@@ -56,7 +56,7 @@ def test_a_pass_costs_the_time_between_passes_and_not_between_tokens(tiny_model,
     monkeypatch.setattr(passes, "ALPHABET", 1)  # every draft is accepted
     monkeypatch.setattr(passes, "time", type("Clock", (), {"perf_counter": count().__next__}))
     with closing(LLM(tiny_model("llama"), device="cpu", max_model_len=128)) as llm:
-        worker = llm._worker
+        worker = llm._engine
         timed = worker.call(partial(passes.time_passes, worker.scheduler, [0] * 8, Runs(20, 1))).result()
     assert [(own.drafts_checked, own.ratio) for own in timed] == [(drafts, 1) for drafts in passes.DRAFTS]
 

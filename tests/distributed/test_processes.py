@@ -214,7 +214,7 @@ def test_a_draft_that_fails_to_load_closes_the_model_s_group(dense, monkeypatch)
 
 
 def test_a_stopped_follower_does_not_hold_up_closing(dense, monkeypatch):
-    monkeypatch.setattr("legato.engine.worker._CLOSING_SECONDS", 0.5)
+    monkeypatch.setattr("legato.engine.loop._CLOSING_SECONDS", 0.5)
     llm = split_llm(dense, speculative_config={"model": str(dense)})
     (follower,) = followers_of(llm._backend)
     stream = llm.stream(PROMPT, ENDLESS)

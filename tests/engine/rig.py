@@ -7,11 +7,11 @@ from concurrent.futures import wait
 from toy_text import ScriptedBackend, scripted_reply
 
 from legato import SamplingParams, TokenEvent
+from legato.engine.cache.pages import PagePool
 from legato.engine.decoder import Decoder
-from legato.engine.job import Job
 from legato.engine.pacing import Pacing
-from legato.engine.pages import PagePool
 from legato.engine.scheduler import Scheduler
+from legato.engine.sequence_group import SequenceGroup
 
 CONTEXT = 1024
 PACING = Pacing(among_streams=128, alone=1024, per_call=16, doubling_position=math.inf)
@@ -33,7 +33,7 @@ class Rig:
         return self.submit(self._requests.from_prompt({"prompt_token_ids": token_ids}, params))
 
     def submit(self, request):
-        job = Job(request, self._receive)
+        job = SequenceGroup(request, self._receive)
         job.address = job
         self.scheduler.add([job])
         return job
@@ -51,7 +51,7 @@ class Rig:
                 break
             self.step(hurry=False)
         assert not self.scheduler.busy
-        assert not wait([*self.scheduler.outbox.checks], 30).not_done
+        assert not wait([*self.scheduler.events.checks], 30).not_done
         assert self.scheduler.pool.available == self.scheduler.pool.size
 
     def of(self, job, kind):

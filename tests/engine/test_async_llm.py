@@ -66,7 +66,7 @@ def test_a_full_queue_refuses_until_a_stream_is_closed_or_dropped(serve):
         queued.close()
         del running
         assert await reader == []
-        await asyncio.wrap_future(llm._worker.call(lambda: None))
+        await asyncio.wrap_future(llm._engine.call(lambda: None))
         assert (llm.stats()[:2], llm.stats().kv_pages_used) == ((0, 0), 0)
         assert len(await read(submit(llm, [7], n=2))) == 12
 

@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from legato.engine.pages import PagePool, pages_for
+from legato.engine.cache.pages import PagePool, pages_for
 from legato.plan.abi import PAGE_POSITIONS
 
 
@@ -55,7 +55,7 @@ def test_the_draft_model_keeps_no_kv_beyond_the_end_of_a_table():
 
 
 def test_prefixes_whose_hashes_collide_are_told_apart(monkeypatch):
-    from legato.engine import pages
+    from legato.engine.cache import pages
 
     class Colliding(bytes):
         def __hash__(self):

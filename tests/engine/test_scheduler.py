@@ -16,7 +16,7 @@ from legato.checkpoint.checkpoint import open_checkpoint
 from legato.engine.pacing import Pacing
 from legato.engine.spec_decode.draft_model import DraftModelDecoder
 from legato.engine.spec_decode.drafter import Drafter
-from legato.engine.spec_decode.length_policy import Forecast
+from legato.engine.spec_decode.length_policy import DraftLengthPolicy
 
 
 @pytest.fixture(scope="module")
@@ -100,7 +100,7 @@ def test_the_draft_model_reads_a_prompt_anew_for_each_salt(scripted):
     requests, draft = scripted(max_model_len=512)[0]._requests, ScriptedBackend()
 
     def decoder(backend, pool):
-        forecast = Forecast(costs_of("Qwen3-8B"), costs_of("Qwen3-0.6B"))
+        forecast = DraftLengthPolicy(costs_of("Qwen3-8B"), costs_of("Qwen3-0.6B"))
         return DraftModelDecoder(backend, Drafter(draft, pool, 1003, 512), 7, forecast, PACING)
 
     run, read = Rig(requests, max_rows=16, decoder=decoder), []

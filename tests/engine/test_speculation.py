@@ -12,7 +12,7 @@ from legato import ErrorEvent, FinishEvent, KernelError, StructuredOutputsParams
 from legato.backends.protocol import Lookup, not_finite
 from legato.engine.spec_decode.draft_model import DraftModelDecoder
 from legato.engine.spec_decode.drafter import Drafter
-from legato.engine.spec_decode.length_policy import Forecast
+from legato.engine.spec_decode.length_policy import DraftLengthPolicy
 from legato.engine.spec_decode.ngram import NgramDecoder
 
 PHRASE = list(range(300, 320))
@@ -65,7 +65,7 @@ def drafted(requests):
     def build(guess=scripted_token, drafts=7, context=CONTEXT, **options):
         def decoder(backend, pool):
             drafter = Drafter(DraftBackend(backend), pool, 1003, context)
-            forecast = Forecast(costs_of("Qwen3-8B"), costs_of("Qwen3-0.6B"))
+            forecast = DraftLengthPolicy(costs_of("Qwen3-8B"), costs_of("Qwen3-0.6B"))
             return DraftModelDecoder(backend, drafter, drafts, forecast, PACING)
 
         run = Rig(requests, decoder=decoder, **{"max_rows": 16, **options})

@@ -25,7 +25,7 @@ from legato.backends.protocol import Lookup
 from legato.engine.decoder import Decoder
 from legato.engine.spec_decode.draft_model import DraftModelDecoder
 from legato.engine.spec_decode.drafter import Drafter
-from legato.engine.spec_decode.length_policy import Forecast
+from legato.engine.spec_decode.length_policy import DraftLengthPolicy
 from legato.engine.spec_decode.ngram import NgramDecoder
 from legato.engine.structured.grammar import Grammar
 from legato.engine.thinking import Thinking
@@ -232,7 +232,7 @@ def test_choices_think_alike_through_preemption_and_speculation(tmp_path, specul
 
     def decoder(_, pool):
         if speculation == "draft":
-            forecast = Forecast(costs_of("Qwen3-8B"), costs_of("Qwen3-0.6B"))
+            forecast = DraftLengthPolicy(costs_of("Qwen3-8B"), costs_of("Qwen3-0.6B"))
             return DraftModelDecoder(target, Drafter(draft, pool, 1003, 512), 7, forecast, PACING)
         return NgramDecoder(target, Lookup(7 if speculation else 0, 1, 16), costs_of("Qwen3-8B"))
 
@@ -301,7 +301,7 @@ def test_a_missed_schema_fails_its_own_request_and_a_slow_check_holds_up_no_othe
         other = [event async for event in submit()]
         assert [event.finish_reason for event in other if isinstance(event, FinishEvent)] == ["stop"] * 2
         draining = asyncio.create_task(llm.drain())
-        await asyncio.wrap_future(llm._worker.drain())
+        await asyncio.wrap_future(llm._engine.drain())
         assert not (await asyncio.wait([draining], timeout=0.01))[0]
         proceed.set()
         await draining

@@ -17,7 +17,7 @@ NORM = "model.norm.weight"
 
 
 def assert_serves_nothing(llm):
-    for call in (partial(llm.generate, PROMPT), partial(llm.logits, TOKENS), llm._worker.check_health):
+    for call in (partial(llm.generate, PROMPT), partial(llm.logits, TOKENS), llm._engine.check_health):
         with pytest.raises(EngineClosedError, match="update failed half way"):
             call()
 
@@ -65,7 +65,7 @@ def test_work_that_was_under_way_or_queued_ends_with_the_failed_update(scripted)
     backend.step_seconds, queued = 0.01, []
 
     def fail(update):
-        queued.append(llm._worker.call(lambda: "an answer"))
+        queued.append(llm._engine.call(lambda: "an answer"))
         raise KeyboardInterrupt
 
     backend.update_weights = fail

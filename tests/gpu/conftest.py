@@ -14,7 +14,7 @@ from tiny_models import TINY, write_config
 from legato.backends.kernel_options import KernelOptions
 from legato.backends.loader import choose_backend, choose_quantization, open_backend
 from legato.checkpoint.checkpoint import open_checkpoint
-from legato.engine.pages import pages_for
+from legato.engine.cache.pages import pages_for
 from legato.oracle.report import Status
 from legato.oracle.table import print_report
 from legato.oracle.verify import verify

@@ -19,7 +19,7 @@ from legato.engine.scheduler import Scheduler
 
 def experts_used(llm: LLM, run: SteadyRun) -> float:
     """The distinct experts that the sequences of a timed step chose in a layer, on average."""
-    worker, width = llm._worker, llm._backend.max_rows
+    worker, width = llm._engine, llm._backend.max_rows
     routes: list[Tensor] = []
     for first in range(0, len(run.streams), width):
         routes += worker.call(partial(_replay, worker.scheduler, run.streams[first : first + width])).result()

@@ -26,9 +26,9 @@ from legato.bench.workload import (
     Workload,
 )
 from legato.checkpoint.checkpoint import open_checkpoint
+from legato.engine.cache.pages import pages_for
 from legato.engine.llm import LLM
 from legato.engine.memory import explain_out_of_memory, fit_context
-from legato.engine.pages import pages_for
 from legato.errors import DeviceError, InputError
 from legato.model.build import build_graph
 from legato.model.cost import BF16_BYTES, parameter_count, position_bytes

@@ -60,7 +60,7 @@ def time_cancel(llm: LLM, prompts: Prompts, repeats: int) -> Seconds:
     for _ in range(repeats):
         with closing(llm.stream({"prompt_token_ids": prompts.fresh(SHORT_PROMPT)}, params)) as stream:
             *_, closed = (time.perf_counter() for _ in islice(stream, _CALM_TOKENS))
-        waits.append(llm._worker.call(time.perf_counter).result() - closed)  # it runs once the launch is over
+        waits.append(llm._engine.call(time.perf_counter).result() - closed)  # it runs once the launch is over
     return Seconds.of(waits)
 
 

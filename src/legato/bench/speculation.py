@@ -31,7 +31,7 @@ _CONFIG = read_config({"method": "ngram", "prompt_lookup_min": 1})
 
 def time_speculation(llm: LLM, workload: Workload, report: Report, prompts: Prompts) -> None:
     """The passes come first, and so compile what the replies need."""
-    worker, runs, vocab = llm._worker, workload.runs, llm._checkpoint.spec.vocab
+    worker, runs, vocab = llm._engine, workload.runs, llm._checkpoint.spec.vocab
     report.speculation = found = Speculation()
     for position in workload.positions:
         progress(f"Timing passes that check drafts after {position:,} prompt tokens")
@@ -55,13 +55,13 @@ def lookup_shares(prompt: list[int], reply: list[int], lookup: Lookup) -> tuple[
 def _ngram_decoder(llm: LLM) -> Decoder:
     """What `speculative_config` would have given it. A second LLM would need the weights again."""
     model = Footprint.of(llm.backend, llm._checkpoint)
-    placement = llm.backend, llm._worker.scheduler.pool, llm.max_model_len, KernelOptions()
+    placement = llm.backend, llm._engine.scheduler.pool, llm.max_model_len, KernelOptions()
     return open_decoder(_CONFIG, llm._backend, model, None, *placement)
 
 
 def _time_reply(llm: LLM, decoder: Decoder, prompt: list[int], runs: Runs) -> DraftedReply:
     """The reply is drawn evenly from the ids of `prompt`, which are all up to its highest."""
-    plain, drafting = _Replies(llm, llm._worker.scheduler.decoder), _Replies(llm, decoder)
+    plain, drafting = _Replies(llm, llm._engine.scheduler.decoder), _Replies(llm, decoder)
     timings = time_runners({"plain": plain.run, "drafting": drafting.run}, prompt.copy, runs).per_token
     if drafting.replies != plain.replies:
         raise LegatoError("speculation changed the tokens of a reply")
@@ -88,7 +88,7 @@ class _Replies:
 
     def run(self, prompt: list[int], new_tokens: int) -> Timing:
         """The time a token includes the wait for the first, since the first pass may make several."""
-        llm, scheduler = self._llm, self._llm._worker.scheduler
+        llm, scheduler = self._llm, self._llm._engine.scheduler
         request = llm._requests.from_prompt({"prompt_token_ids": prompt}, greedy(new_tokens))
         request = replace(request, sampling=even_draw(max(prompt) + 1))
         own, scheduler.decoder = scheduler.decoder, self._decoder

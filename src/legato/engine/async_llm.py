@@ -12,10 +12,10 @@ from typing import Any, Self
 from legato.engine import checks
 from legato.engine.base import BaseLLM
 from legato.engine.events import ErrorEvent, Event, FinishEvent
-from legato.engine.job import Job, Letter
 from legato.engine.params import SamplingParams
 from legato.engine.prompts.messages import Conversation, Tools
 from legato.engine.request import Prompt, Request
+from legato.engine.sequence_group import KeyedEvent, SequenceGroup
 
 
 class _Mailbox:
@@ -48,12 +48,12 @@ class _LoopCourier:
 
     loop: asyncio.AbstractEventLoop
 
-    def __call__(self, letters: list[Letter]) -> None:
+    def __call__(self, letters: list[KeyedEvent]) -> None:
         with suppress(RuntimeError):  # the loop is closed, and its readers are gone
             self.loop.call_soon_threadsafe(_deliver, letters)
 
 
-def _deliver(letters: list[Letter]) -> None:
+def _deliver(letters: list[KeyedEvent]) -> None:
     for mailbox, event in letters:
         mailbox.put(event)
 
@@ -64,16 +64,16 @@ class EventStream:
     def __init__(self, llm: "AsyncLLM", request: Request) -> None:
         self._llm = llm  # a stream keeps its engine running
         self._mailbox = _Mailbox(request.params.n)
-        jobs = [Job(request, _LoopCourier(asyncio.get_running_loop()), self._mailbox)]
-        llm._worker.submit(jobs, llm._max_waiting_seqs)
-        self._cancel = weakref.finalize(self, llm._worker.cancel, jobs)
+        jobs = [SequenceGroup(request, _LoopCourier(asyncio.get_running_loop()), self._mailbox)]
+        llm._engine.submit(jobs, llm._max_waiting_seqs)
+        self._cancel = weakref.finalize(self, llm._engine.cancel, jobs)
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Event:
         """Ends after the last choice's FinishEvent, or an ErrorEvent. It does not raise the error."""
-        self._llm._worker.check_process()
+        self._llm._engine.check_process()
         mailbox = self._mailbox
         while not mailbox.events:
             if not mailbox.choices_left:
@@ -84,7 +84,7 @@ class EventStream:
 
     def take(self) -> list[Event]:
         """The events that have already arrived, without waiting: to send several in one write."""
-        self._llm._worker.check_process()
+        self._llm._engine.check_process()
         events = list(self._mailbox.events)
         self._mailbox.events.clear()
         return events
@@ -147,10 +147,10 @@ class AsyncLLM(BaseLLM):
 
     def check_health(self) -> None:
         """Raise EngineClosedError, with the cause, unless the engine takes requests."""
-        self._worker.check_health()
+        self._engine.check_health()
 
     async def drain(self) -> None:
         """Refuse new requests, and wait for the others to end. Bound it with `asyncio.timeout`."""
-        await asyncio.wrap_future(self._worker.drain())
-        if unchecked := [*map(asyncio.wrap_future, self._worker.scheduler.outbox.checks)]:
+        await asyncio.wrap_future(self._engine.drain())
+        if unchecked := [*map(asyncio.wrap_future, self._engine.scheduler.events.checks)]:
             await asyncio.wait(unchecked)

@@ -18,17 +18,17 @@ from legato.backends.loader import (
 from legato.backends.placement import place_ranks
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.engine import checks
+from legato.engine.cache.pages import PagePool
 from legato.engine.decoder import Decoder
 from legato.engine.events import Stats
+from legato.engine.loop import EngineLoop
 from legato.engine.memory import Footprint, MemoryLimits, explain_out_of_memory, size_pool
 from legato.engine.pacing import Pacing
-from legato.engine.pages import PagePool
 from legato.engine.prompts.tokenizer import open_tokenizer
 from legato.engine.request import RequestBuilder
 from legato.engine.scheduler import MAX_NUM_SEQS, Scheduler
 from legato.engine.spec_decode.config import read_config
 from legato.engine.spec_decode.loading import open_decoder, open_draft
-from legato.engine.worker import Worker
 
 
 class BaseLLM:
@@ -116,9 +116,9 @@ class BaseLLM:
                 if speculation:
                     placement = choice.unsplit(), pool, self.max_model_len, options
                     decoder = open_decoder(speculation, backend, models[0], draft, *placement)
-            self._worker = Worker(Scheduler(decoder, pool, pacing, max_num_seqs, max_launch_seconds))
+            self._engine = EngineLoop(Scheduler(decoder, pool, pacing, max_num_seqs, max_launch_seconds))
             unless_loaded.pop_all()
-        weakref.finalize(self, self._worker.close)  # at exit too
+        weakref.finalize(self, self._engine.close)  # at exit too
 
     def get_tokenizer(self) -> PreTrainedTokenizerBase | None:
         """The model's tokenizer from transformers, or None if its folder has none."""
@@ -126,14 +126,14 @@ class BaseLLM:
 
     def warm_up(self) -> None:
         """Compile every kernel variant and run a first token, so that no request waits for it. It blocks."""
-        self._worker.call(self._worker.warm_up).result()
+        self._engine.call(self._engine.warm_up).result()
 
     def stats(self) -> Stats:
-        return self._worker.stats()
+        return self._engine.stats()
 
     @property
     def _requests(self) -> RequestBuilder:
-        self._worker.check_process()  # in a forked child, even making a request may wait on a lost thread
+        self._engine.check_process()  # in a forked child, even making a request may wait on a lost thread
         return self._builder
 
     @property
@@ -143,4 +143,4 @@ class BaseLLM:
 
     def close(self) -> None:
         """Stop the engine and any other ranks. Unfinished requests end with an EngineClosedError."""
-        self._worker.close()
+        self._engine.close()

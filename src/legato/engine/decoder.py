@@ -5,7 +5,7 @@ from contextlib import closing
 from typing import NamedTuple
 
 from legato.backends.protocol import Backend, Row, SamplingMetadata, SequenceInput, StepOutput
-from legato.engine.job import Choice
+from legato.engine.sequence_group import Choice
 
 Passes = Generator[list[StepOutput], None, None]  # what each pass over the weights gave each member
 

@@ -14,13 +14,13 @@ from tqdm.auto import tqdm
 from legato.backends.protocol import Row
 from legato.engine.base import BaseLLM
 from legato.engine.events import ErrorEvent, FinishEvent, PromptEvent, TokenEvent
-from legato.engine.job import Job, Letter
 from legato.engine.memory import explain_out_of_memory
 from legato.engine.outputs import CompletionOutput, RequestOutput, TextPiece
 from legato.engine.params import SamplingParams
 from legato.engine.prompts.messages import Conversation, Tools
 from legato.engine.request import Prompt, Request
 from legato.engine.scheduler import Scheduler
+from legato.engine.sequence_group import KeyedEvent, SequenceGroup
 from legato.errors import InputError
 from legato.weights.update import NamedTensors, checked_update
 
@@ -89,8 +89,8 @@ class LLM(BaseLLM):
         """The logits after each of `token_ids`, through the decode path: float32 [len, vocab] on the CPU."""
         ids, abandoned = self._requests.check_prompt(token_ids, reply_tokens=0), threading.Event()
         try:
-            parts = self._worker.call(
-                partial(_teacher_force, self._worker.scheduler, ids, abandoned)
+            parts = self._engine.call(
+                partial(_teacher_force, self._engine.scheduler, ids, abandoned)
             ).result()
         finally:
             abandoned.set()
@@ -102,13 +102,13 @@ class LLM(BaseLLM):
         It happens between two tokens. Unfinished requests go on, from KV computed anew. If a write fails,
         it raises DeviceError, and nothing is served until updates have rewritten all that this one named.
         """
-        self._worker.check_process()
+        self._engine.check_process()
         with explain_out_of_memory("collecting the new weights"):
             update, abandoned = checked_update(self._checkpoint, named_tensors), threading.Event()
         if self._backend.device.type == "cuda":
             torch.cuda.current_stream(self._backend.device).synchronize()  # the engine's stream is another
         try:
-            done = self._worker.update_weights(update, abandoned)
+            done = self._engine.update_weights(update, abandoned)
             try:
                 done.result()
             finally:
@@ -116,22 +116,22 @@ class LLM(BaseLLM):
         finally:
             abandoned.set()
 
-    def _events(self, requests: Sequence[Request]) -> Generator[Letter, None, None]:
+    def _events(self, requests: Sequence[Request]) -> Generator[KeyedEvent, None, None]:
         """Run the requests, and yield each event with its request's index. An error ends them all."""
-        mail: SimpleQueue[list[Letter]] = SimpleQueue()
-        jobs = [Job(request, mail.put, index) for index, request in enumerate(requests)]
+        mail: SimpleQueue[list[KeyedEvent]] = SimpleQueue()
+        jobs = [SequenceGroup(request, mail.put, index) for index, request in enumerate(requests)]
         choices_left = sum(request.params.n for request in requests)
         try:
-            self._worker.submit(jobs)
+            self._engine.submit(jobs)
             while choices_left:
                 for index, event in mail.get():
                     if isinstance(event, ErrorEvent):
                         raise event.error
                     choices_left -= isinstance(event, FinishEvent)
                     yield index, event
-                    self._worker.check_process()  # the reader may have forked meanwhile
+                    self._engine.check_process()  # the reader may have forked meanwhile
         finally:
-            self._worker.cancel(jobs)
+            self._engine.cancel(jobs)
 
     def _pieces(self, request: Request) -> Generator[TextPiece, None, None]:
         with closing(self._events([request])) as events:

@@ -14,7 +14,7 @@ import torch
 from legato.backends.loader import BackendChoice, weight_bytes
 from legato.checkpoint.checkpoint import Checkpoint
 from legato.engine import checks
-from legato.engine.pages import pages_for
+from legato.engine.cache.pages import pages_for
 from legato.errors import DeviceError, InputError
 from legato.model.build import build_graph
 from legato.model.cost import position_bytes

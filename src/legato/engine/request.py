@@ -45,7 +45,7 @@ class Request:
     def token_bytes(self, token: int) -> bytes:
         return self.tokenizer.token_bytes(token, skip_special=False) if self.tokenizer else b""
 
-    def draw_for(self, choice: int) -> SamplingMetadata:
+    def sampling_for(self, choice: int) -> SamplingMetadata:
         """Seeds are hashed, not counted up, so that no choice repeats the reply to a neighbouring seed."""
         if choice == 0:
             return self.sampling

@@ -9,11 +9,11 @@ from itertools import islice
 import torch
 
 from legato.backends.protocol import Row, StepOutput
+from legato.engine.cache.pages import PagePool, pages_for
 from legato.engine.decoder import Decoder, Limits
-from legato.engine.job import Choice, Job, Outbox
 from legato.engine.memory import explain_out_of_memory
 from legato.engine.pacing import Pacing
-from legato.engine.pages import PagePool, pages_for
+from legato.engine.sequence_group import Choice, EventBuffer, SequenceGroup
 from legato.errors import DeviceError
 from legato.plan.abi import PAGE_POSITIONS
 
@@ -50,7 +50,7 @@ class Scheduler:
         self.backend = decoder.backend
         self.pool = pool
         self.max_num_seqs = max_num_seqs
-        self.outbox = Outbox()
+        self.events = EventBuffer()
         self.totals = Totals()
         self.waiting: deque[Choice] = deque()
         self.running: list[Choice] = []  # oldest first; only the last may be in prefill
@@ -62,9 +62,9 @@ class Scheduler:
     def busy(self) -> bool:
         return bool(self.running or self.waiting)
 
-    def add(self, jobs: Iterable[Job]) -> None:
+    def add(self, jobs: Iterable[SequenceGroup]) -> None:
         for job in jobs:
-            self.waiting += (Choice(job, index, self.outbox) for index in range(job.request.params.n))
+            self.waiting += (Choice(job, index, self.events) for index in range(job.request.params.n))
 
     def step(self, interrupted: Callable[[], bool]) -> None:
         """Some prefill, then at least a token for all who decode. It hurries once `interrupted()`."""
@@ -75,7 +75,7 @@ class Scheduler:
             steps, seconds = _ROTATION_STEPS, min(seconds or _ROTATION_SECONDS, _ROTATION_SECONDS)
         if self._in_prefill():
             steps = _STEPS_BETWEEN_CHUNKS
-        self.outbox.send()
+        self.events.send()
         for _ in range(passes):
             if batch := self._next_batch():
                 self._decode(batch, self._reserve(batch, steps), seconds, interrupted)
@@ -91,7 +91,7 @@ class Scheduler:
 
     def fail(self, choices: Iterable[Choice], error: Exception) -> None:
         for choice in choices:
-            self.outbox.fail(choice.job, error)
+            self.events.fail(choice.job, error)
         self.sweep()
 
     def forget_kv(self) -> None:
@@ -171,7 +171,7 @@ class Scheduler:
                 else:
                     self.backend.prefill(row, token_ids)
         except DeviceError as error:  # a prompt too large for the memory that is left harms nobody else
-            self.outbox.fail(choice.job, error)
+            self.events.fail(choice.job, error)
             return
         choice.written += count
         self.pool.seal(choice.table, choice.token_ids, choice.written)
@@ -213,13 +213,13 @@ class Scheduler:
                         self._take(choice, run)
                 if not (taking := sum(choice.taking for choice in batch)):
                     break  # the last events wait below, so whoever reads them finds the backend free
-                self.outbox.send()
+                self.events.send()
         for choice in batch:
             self.pool.seal(choice.table, choice.token_ids, choice.written)
             self.pool.resize(choice.table, choice.written)
         if not all(choice.active for choice in batch):
             self.sweep()
-        self.outbox.send()
+        self.events.send()
 
     def _take(self, choice: Choice, run: StepOutput) -> None:
         taken = choice.take(run)

@@ -16,7 +16,7 @@ from legato.backends.protocol import Row
 from legato.backends.torch_backend import TorchBackend
 from legato.checkpoint.checkpoint import Checkpoint
 from legato.distributed.group import mirrored
-from legato.engine.pages import pages_for
+from legato.engine.cache.pages import pages_for
 from legato.ops.kv_cache import page_slots
 from legato.oracle.activations import from_mailboxes, from_observer, last_streams
 from legato.oracle.hooks import Activations

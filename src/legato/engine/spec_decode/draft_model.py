@@ -6,11 +6,11 @@ from contextlib import closing
 
 from legato.backends.protocol import Backend
 from legato.engine.decoder import Decoder, Limits, Passes, trial_run
-from legato.engine.job import Choice
 from legato.engine.memory import explain_out_of_memory
 from legato.engine.pacing import Pacing
+from legato.engine.sequence_group import Choice
 from legato.engine.spec_decode.drafter import Drafter
-from legato.engine.spec_decode.length_policy import Forecast
+from legato.engine.spec_decode.length_policy import DraftLengthPolicy
 from legato.engine.spec_decode.limits import room_for_drafts
 from legato.errors import DeviceError, KernelError
 from legato.plan.abi import PAGE_POSITIONS
@@ -24,7 +24,7 @@ class DraftModelDecoder(Decoder):
     """A pass is a launch of the draft model, and then one of the target."""
 
     def __init__(
-        self, backend: Backend, drafter: Drafter, most: int, forecast: Forecast, pacing: Pacing
+        self, backend: Backend, drafter: Drafter, most: int, forecast: DraftLengthPolicy, pacing: Pacing
     ) -> None:
         super().__init__(backend)
         self._drafter = drafter

@@ -5,9 +5,9 @@ from contextlib import closing
 from dataclasses import replace
 
 from legato.backends.protocol import Backend, Row, SequenceInput
+from legato.engine.cache.pages import PagePool, pages_for
 from legato.engine.decoder import feed
-from legato.engine.job import Choice
-from legato.engine.pages import PagePool, pages_for
+from legato.engine.sequence_group import Choice
 from legato.errors import KernelError
 from legato.plan.abi import PAGE_POSITIONS
 

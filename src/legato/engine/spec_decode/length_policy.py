@@ -18,7 +18,7 @@ _SHORTEST_REST = 16
 _LONGEST_REST = 4096
 
 
-class Forecast:
+class DraftLengthPolicy:
     """A draft is taken to be accepted at one rate, once those before it are. Only drafting measures it."""
 
     _accepted: float  # drafts of a mean member, with older passes counting for less

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from legato.engine.decoder import Limits
-from legato.engine.job import Choice
+from legato.engine.sequence_group import Choice
 
 _FEWEST_TOKENS = 3  # a shorter launch, as between the chunks of a prompt, cannot repay its setup
 

@@ -6,16 +6,16 @@ from legato.backends.kernel_options import KernelOptions
 from legato.backends.loader import BackendChoice, choose_quantization, open_backend, weight_bytes
 from legato.backends.protocol import Backend
 from legato.checkpoint.checkpoint import Checkpoint, open_checkpoint
+from legato.engine.cache.pages import PagePool
 from legato.engine.decoder import Decoder
 from legato.engine.memory import Footprint
 from legato.engine.pacing import Pacing
-from legato.engine.pages import PagePool
 from legato.engine.prompts.tokenizer import Tokenizer, open_tokenizer
 from legato.engine.spec_decode.config import SpeculativeConfig
 from legato.engine.spec_decode.costs import Costs
 from legato.engine.spec_decode.draft_model import DraftModelDecoder
 from legato.engine.spec_decode.drafter import Drafter
-from legato.engine.spec_decode.length_policy import Forecast
+from legato.engine.spec_decode.length_policy import DraftLengthPolicy
 from legato.engine.spec_decode.ngram import NgramDecoder
 from legato.errors import CheckpointError
 from legato.plan.limits import kernel_refusal
@@ -64,7 +64,7 @@ def open_decoder(
     if draft is None:
         return NgramDecoder(backend, config.lookup(target.spec), Costs(target))
     most, positions = config.most_drafts(target.spec), min(max_model_len, draft.spec.max_positions)
-    forecast = Forecast(Costs(target), Costs(Footprint(draft.spec, weight_bytes(choice, draft))))
+    forecast = DraftLengthPolicy(Costs(target), Costs(Footprint(draft.spec, weight_bytes(choice, draft))))
     if not forecast.choose(seqs=1, positions=0, most=most):
         _log.warning(f"{draft.name} is too slow beside the model for its drafts to pay: expect none")
     if positions < max_model_len:

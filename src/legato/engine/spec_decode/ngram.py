@@ -8,10 +8,10 @@ from weakref import WeakKeyDictionary
 from legato.backends.protocol import Backend, Lookup
 from legato.backends.sampling.lookup import Matcher
 from legato.engine.decoder import Decoder, Limits, Passes
-from legato.engine.job import Choice
+from legato.engine.sequence_group import Choice
 from legato.engine.spec_decode.costs import Costs
 from legato.engine.spec_decode.limits import room_for_drafts
-from legato.engine.spec_decode.ngram_policy import Hindsight
+from legato.engine.spec_decode.ngram_policy import NgramPolicy
 
 _FIRST_REPLAY = 2  # reading a long prompt holds the interpreter, so it waits until a first token is out
 _MOST_REPLAYED = 32  # a sequence that is further behind is read afresh
@@ -30,7 +30,7 @@ class NgramDecoder(Decoder):
         super().__init__(backend)
         self._lookup = lookup
         self._costs = costs
-        self._hindsight = Hindsight(costs)
+        self._hindsight = NgramPolicy(costs)
         self._replays: WeakKeyDictionary[Choice, _Replay] = WeakKeyDictionary()
 
     def prepare(self, seqs: int, spare_pages: Sequence[int]) -> None:
@@ -42,7 +42,7 @@ class NgramDecoder(Decoder):
             yield from super().launch(batch, limits)
             return
         if not any(choice in self._replays for choice in batch):
-            self._hindsight = Hindsight(self._costs)
+            self._hindsight = NgramPolicy(self._costs)
         hindsight = self._hindsight
         depth = hindsight.choose(len(batch), sum(choice.written for choice in batch), most)
         until_outrun = limits._replace(should_stop=lambda: hindsight.outrun or limits.should_stop())

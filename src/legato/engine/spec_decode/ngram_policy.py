@@ -15,7 +15,7 @@ class _Price(NamedTuple):
     matched: float
 
 
-class Hindsight:
+class NgramPolicy:
     """The tokens are the same at every depth, so each one tells what every depth would have paid for it.
 
     A depth's lead is the most that it would have saved, against the depth in use, from any token until now.

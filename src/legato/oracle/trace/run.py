@@ -9,8 +9,8 @@ from legato.backends.placement import place_ranks
 from legato.backends.protocol import Row
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.engine import checks
+from legato.engine.cache.pages import pages_for
 from legato.engine.memory import explain_out_of_memory, fit_context
-from legato.engine.pages import pages_for
 from legato.errors import InputError
 from legato.oracle.trace.record import STEPS, record
 from legato.oracle.trace.timeline import Trace

@@ -16,9 +16,9 @@ from legato.backends.updates import update_every_rank
 from legato.checkpoint.values import some
 from legato.engine.decoder import trial_run
 from legato.engine.events import Stats
-from legato.engine.job import Job
 from legato.engine.memory import explain_out_of_memory
 from legato.engine.scheduler import Scheduler
+from legato.engine.sequence_group import SequenceGroup
 from legato.errors import DeviceError, EngineClosedError, InputError, LegatoError, QueueFullError
 
 _log = logging.getLogger("legato")
@@ -28,7 +28,7 @@ _CLOSING_SECONDS = 5  # after which a rank that has stopped or hung no longer ho
 _Result = TypeVar("_Result")
 
 
-class Worker:
+class EngineLoop:
     """Anything in the inbox ends the running launch. With no work, the thread sleeps on the inbox.
 
     Nothing here refers to the LLM, so a dropped LLM is collected, and its finalizer closes the worker.
@@ -51,7 +51,7 @@ class Worker:
         self._thread = threading.Thread(target=self._run, name="legato-engine", daemon=True)
         self._thread.start()
 
-    def submit(self, jobs: Sequence[Job], max_waiting_seqs: int | None = None) -> None:
+    def submit(self, jobs: Sequence[SequenceGroup], max_waiting_seqs: int | None = None) -> None:
         count = sum(job.request.params.n for job in jobs)
         with self._entering():
             self.check_health()
@@ -60,7 +60,7 @@ class Worker:
             self._submitted += count
             self._inbox.put(partial(self.scheduler.add, jobs))
 
-    def cancel(self, jobs: Sequence[Job]) -> None:
+    def cancel(self, jobs: Sequence[SequenceGroup]) -> None:
         """It never blocks, so the garbage collector may call it on any thread."""
         if unfinished := [job for job in jobs if not job.over]:
             for job in unfinished:
@@ -220,7 +220,7 @@ class Worker:
     def _fail_all(self, cause: str | None) -> None:
         scheduler = self.scheduler
         scheduler.fail([*scheduler.running, *scheduler.waiting], EngineClosedError(cause))
-        scheduler.outbox.send()
+        scheduler.events.send()
 
     def _has_mail(self) -> bool:
         return not self._inbox.empty()
@@ -236,7 +236,7 @@ class Worker:
             scheduler.forget_kv()
             with scheduler.borrow(2) as pages:
                 trial_run(scheduler.backend, pages)
-            scheduler.outbox.send()
+            scheduler.events.send()
 
     def _answer(self, work: Callable[[], _Result], future: "Future[_Result]") -> None:
         try:

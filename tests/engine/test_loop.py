@@ -26,7 +26,7 @@ def tokens(pieces):
 
 
 def assert_idle(llm, backend):
-    llm._worker.call(lambda: None).result()  # by now the thread has read all earlier mail
+    llm._engine.call(lambda: None).result()  # by now the thread has read all earlier mail
     stats = llm.stats()
     assert (backend.busy, stats.waiting, stats.running, stats.kv_pages_used) == (False, 0, 0, 0)
 
@@ -139,7 +139,7 @@ def test_an_idle_engine_sleeps_until_it_has_mail(scripted):
 
 def test_a_dropped_llm_frees_its_backend_and_thread_once_its_stream_ends(scripted):
     llm, backend = scripted()
-    thread, gone = llm._worker._thread, weakref.ref(backend)
+    thread, gone = llm._engine._thread, weakref.ref(backend)
     llm.logits([5])
     stream = llm.stream(prompt(5), LONG)
     gc.collect()  # the fixture's mock holds the backend in a cycle

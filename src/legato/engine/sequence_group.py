@@ -8,24 +8,24 @@ from typing import Any
 from weakref import WeakSet
 
 from legato.backends.protocol import Row, SampledToken, SequenceInput, StepOutput
+from legato.engine.cache.pages import PageTable
 from legato.engine.constraint import Constraint
 from legato.engine.events import ErrorEvent, Event, FinishEvent, PromptEvent, TokenEvent, Usage
 from legato.engine.outputs import Acceptance, PackedLogprobs
-from legato.engine.pages import PageTable
 from legato.engine.reply import Reply, pack_logprobs
 from legato.engine.request import Request
 from legato.errors import KernelError
 
-Letter = tuple[Any, Event]  # a job's address, and one of its events
-Courier = Callable[[list[Letter]], None]  # runs on the engine's threads, so it must neither block nor raise
+KeyedEvent = tuple[Any, Event]  # a job's address, and one of its events
+Callback = Callable[[list[KeyedEvent]], None]  # on the engine's threads: it must neither block nor raise
 
 
-class Job:
+class SequenceGroup:
     """Any thread may set `over`, to cancel. The other fields are the engine thread's, or its checker's."""
 
-    def __init__(self, request: Request, courier: Courier, address: object = None) -> None:
+    def __init__(self, request: Request, callback: Callback, address: object = None) -> None:
         self.request = request
-        self.courier = courier
+        self.callback = callback
         self.address = address
         self.over = False
         self.cached_tokens: int | None = None  # None until its first choice has started
@@ -55,39 +55,39 @@ class Job:
                 self.count_finish()
             except Exception as error:
                 self.over, events = True, [ErrorEvent(error)]
-            self.courier([(self.address, event) for event in events])
+            self.callback([(self.address, event) for event in events])
         if self.over:  # the thread ends with its executor, though the caller may keep thousands of jobs
             vars(self).pop("checker", None)
 
 
-class Outbox:
+class EventBuffer:
     """Gathers a step's events, so that a reader of many jobs is woken once for them all."""
 
     def __init__(self) -> None:
-        self._letters: defaultdict[Courier, list[Letter]] = defaultdict(list)
-        self._unchecked: list[tuple[Job, list[Event], str | None]] = []
+        self._letters: defaultdict[Callback, list[KeyedEvent]] = defaultdict(list)
+        self._unchecked: list[tuple[SequenceGroup, list[Event], str | None]] = []
         self.checks: WeakSet[Future[None]] = WeakSet()  # that may still be running
 
-    def post(self, job: Job, event: Event) -> None:
-        self._letters[job.courier].append((job.address, event))
+    def post(self, job: SequenceGroup, event: Event) -> None:
+        self._letters[job.callback].append((job.address, event))
 
-    def finish(self, job: Job, events: list[Event], answer: str | None) -> None:
+    def finish(self, job: SequenceGroup, events: list[Event], answer: str | None) -> None:
         """A choice's last events. If the model itself ended it, `answer` must pass the grammar's check."""
         if job.request.grammar:
             self._unchecked.append((job, events, answer))
         else:
-            self._letters[job.courier] += ((job.address, event) for event in events)
+            self._letters[job.callback] += ((job.address, event) for event in events)
             job.count_finish()
 
-    def fail(self, job: Job, error: Exception) -> None:
+    def fail(self, job: SequenceGroup, error: Exception) -> None:
         if not job.over:
             job.over = True
             self.post(job, ErrorEvent(error))
 
     def send(self) -> None:
         while self._letters:
-            courier, letters = self._letters.popitem()
-            courier(letters)
+            callback, letters = self._letters.popitem()
+            callback(letters)
         while self._unchecked:  # only now, or they could overtake their choices' earlier events
             job, events, answer = self._unchecked.pop(0)
             self.checks.add(job.checker.submit(job.finish_checked, events, answer))
@@ -96,7 +96,7 @@ class Outbox:
 class Choice:
     """One sequence. What takes memory is made on first use, so that a long queue is cheap."""
 
-    def __init__(self, job: Job, index: int, outbox: Outbox) -> None:
+    def __init__(self, job: SequenceGroup, index: int, events: EventBuffer) -> None:
         self.job = job
         self.index = index
         self.table = PageTable()
@@ -104,7 +104,7 @@ class Choice:
         self.finished = False
         self.scoring = index == 0 and job.request.params.prompt_logprobs is not None
         self._request = job.request
-        self._outbox = outbox
+        self._events = events
         self._awaits_mask = False
         self._drafted = self._accepted = 0
         self._prompt_logprobs: list[PackedLogprobs] = []
@@ -142,7 +142,7 @@ class Choice:
 
     def to_input(self, whole_text: bool = False) -> SequenceInput:
         """For the next launch."""
-        row, sampling = Row(self.written, self.table.pages), self._request.draw_for(self.index)
+        row, sampling = Row(self.written, self.table.pages), self._request.sampling_for(self.index)
         prompt_length = len(self._request.prompt_token_ids)
         mask = self._constraint.mask if self._constraint and self._constraint.masked else None
         self._awaits_mask = False
@@ -163,7 +163,7 @@ class Choice:
     def take_scores(self, start: int, samples: list[SampledToken]) -> None:
         """Keep the logprobs of the prompt tokens that follow position `start`."""
         if fault := next((sampled.fault for sampled in samples if sampled.fault), None):
-            self._outbox.fail(self.job, KernelError(fault))
+            self._events.fail(self.job, KernelError(fault))
             return
         tokenizer = self._request.tokenizer
         self._prompt_logprobs[start:] = [pack_logprobs(sampled, tokenizer) for sampled in samples]
@@ -172,20 +172,20 @@ class Choice:
         """Report the prompt's scores. If no reply is wanted, that finishes all choices of the job."""
         job = self.job
         if self.scoring:
-            self._outbox.post(job, PromptEvent(self._prompt_logprobs))
+            self._events.post(job, PromptEvent(self._prompt_logprobs))
             self.scoring = False
         if not self._request.max_tokens:
             for index in range(self._request.params.n):
-                self._outbox.post(job, FinishEvent(index, "length", None, job.usage))
+                self._events.post(job, FinishEvent(index, "length", None, job.usage))
             job.over = True
 
     def _admissible(self, sampled: SampledToken) -> bool:
         """False if the pick is a failure, which ends the whole job, or must be made again."""
         constraint = self._constraint
         if constraint and constraint.error:
-            self._outbox.fail(self.job, constraint.error)
+            self._events.fail(self.job, constraint.error)
         elif sampled.fault:
-            self._outbox.fail(self.job, KernelError(sampled.fault))
+            self._events.fail(self.job, KernelError(sampled.fault))
         elif constraint and constraint.refuses(sampled.token):
             self._awaits_mask = True
         else:
@@ -207,9 +207,9 @@ class Choice:
             acceptance = Acceptance(self._drafted, self._accepted)
             finish = FinishEvent(self.index, reply.finish_reason, reply.stop_reason, job.usage, acceptance)
             answer = "".join(reply.answer) if sampled.token in request.end_tokens else None
-            self._outbox.finish(job, [event, finish], answer)
+            self._events.finish(job, [event, finish], answer)
             return
-        self._outbox.post(job, event)
+        self._events.post(job, event)
         if self._constraint:
             self._constraint.advance(sampled.token)
             self._awaits_mask = self._constraint.masked
