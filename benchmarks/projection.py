@@ -13,8 +13,9 @@ from pathlib import Path
 
 import torch
 
+from legato.backends.choice import BackendChoice, choose_backend
 from legato.backends.kernel_options import KernelOptions
-from legato.backends.loader import BackendChoice, choose_backend, open_rank
+from legato.backends.loader import open_rank
 from legato.backends.protocol import Backend, Row, SamplingMetadata, SequenceInput
 from legato.bench.hardware import hardware
 from legato.bench.workload import SHORT_PROMPT

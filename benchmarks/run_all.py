@@ -66,7 +66,7 @@ def compile_kernels(commands: list[list[str]]) -> None:
     """Fill the cache on all cores at once. One after another, the compiles would outlast the timings."""
     import torch
 
-    from legato.backends.loader import choose_backend
+    from legato.backends.choice import choose_backend
 
     jobs = [job for words in commands for job in builds(words)]
     # Forked, so that they need not import; and before CUDA starts, which does not survive a fork.

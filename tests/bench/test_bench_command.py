@@ -26,6 +26,7 @@ from legato.bench.report import (
 )
 from legato.bench.table import print_report
 from legato.cli.main import app
+from legato.config import ModelConfig
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 QUICK = ("--new-tokens", "4", "--repeats", "2")
@@ -115,7 +116,10 @@ def test_the_table_sets_the_formats_side_by_side(gpu_report, capsys):
 
 
 def test_a_lossless_default_is_timed_beside_none(bench, monkeypatch):
-    monkeypatch.setattr(run, "choose_quantization", lambda _, model, __: model.with_quantization("lossless"))
+    monkeypatch.setattr(
+        "legato.backends.resolve.choose_quantization",
+        lambda _, model, __: model.with_quantization("lossless"),
+    )
     report = json.loads(bench("--device", "cpu", "--serving", "sampling", "--json").stdout)
     (bf16,) = report["other_formats"]
     assert [own["weights"]["quantization"] for own in (report, bf16)] == ["lossless", "none"]
@@ -171,7 +175,7 @@ def test_only_the_prefix_case_hits_the_cache_and_the_model_is_freed(tmp_path, mo
     folder = write_config(TINY["llama"] | {"max_position_embeddings": 512}, tmp_path)
     cases = ["sampling", "prefix", "pause", "cancel"]
     workload = run.Workload(batches=[2], serving=cases, new_tokens=8, repeats=2)
-    report = run.run_benchmark(str(folder), workload, "cpu", "dummy")
+    report = run.run_benchmark(ModelConfig(folder, device="cpu", load_format="dummy"), workload)
     assert report.failures == {}
     assert list(report.sampling) == ["greedy", "top_k", "no_top_k"]
     assert (report.cached_prefix.cached_tokens, report.cached_prefix.fresh_tokens) == (448, 32)

@@ -8,7 +8,7 @@ from legato.jit.probe import GpuReport
 
 def test_doctor_names_the_card_and_why_it_goes_unused(legato, monkeypatch):
     report = GpuReport("H100", (9, 0), 132, 85 * 10**9, "12.4", None, "the driver is too old")
-    for module in ("legato.jit.probe", "legato.backends.loader"):
+    for module in ("legato.jit.probe", "legato.backends.choice"):
         monkeypatch.setattr(f"{module}.probe_gpu", lambda index=None: report)
     rows = dict(re.split(" {2,}", line) for line in legato("doctor").stdout.splitlines())
     assert rows["card"] == "H100 (compute capability 9.0, 132 SMs, 85 GB)"

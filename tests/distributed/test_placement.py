@@ -6,8 +6,9 @@ from itertools import permutations
 import pytest
 import torch
 
+from legato.backends.choice import BackendChoice
 from legato.backends.kernel_options import KernelOptions
-from legato.backends.loader import BackendChoice, open_backend
+from legato.backends.loader import open_backend
 from legato.backends.placement import place_ranks
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.distributed import torchrun

@@ -15,8 +15,9 @@ import torch
 from distributed.processes_rig import PATIENCE, on_each, process_groups_of_threads
 from server.harness import wait_until
 
+from legato.backends.choice import choose_backend
 from legato.backends.kernel_options import KernelOptions
-from legato.backends.loader import SplitModel, choose_backend
+from legato.backends.loader import SplitModel
 from legato.distributed.group import Rpc, add_in_order
 from legato.distributed.nccl import NcclChannel
 from legato.distributed.processes import Opening, ProcessRanks, lead_processes, serve_rpcs

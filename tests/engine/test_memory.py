@@ -6,7 +6,8 @@ from tiny_models import TINY, write_config
 
 from legato import LLM, DeviceError, InputError, SamplingParams
 from legato.checkpoint.checkpoint import open_checkpoint
-from legato.engine.memory import Footprint, MemoryLimits, size_pool
+from legato.config import EngineConfig
+from legato.engine.memory import Footprint, size_pool
 from legato.model.build import build_graph
 from legato.model.cost import position_bytes
 from legato.plan.abi import PAGE_POSITIONS
@@ -80,11 +81,11 @@ def on_an_80_gb_card(tmp_path, monkeypatch):
     spec = open_checkpoint(write_config(shape, tmp_path), "dummy").spec
     monkeypatch.setattr("legato.engine.memory.total_bytes", lambda device: 80 * 10**9)
 
-    def size(free=79 * 10**9, max_model_len=None, max_num_seqs=64, share=None, nbytes=None):
+    def size(free=79 * 10**9, share=None, nbytes=None, **options):
         monkeypatch.setattr("legato.engine.memory.free_bytes", lambda device: free)
-        limits = MemoryLimits(max_model_len, max_num_seqs, share, nbytes)
+        config = EngineConfig(tmp_path, gpu_memory_utilization=share, kv_cache_memory_bytes=nbytes, **options)
         context, pages = size_pool(
-            [Footprint(spec, WeightLayout(build_graph(spec)).nbytes)], limits, torch.device("cuda")
+            [Footprint(spec, WeightLayout(build_graph(spec)).nbytes)], config, torch.device("cuda")
         )
         return context, pages * PAGE_POSITIONS
 

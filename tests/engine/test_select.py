@@ -2,7 +2,7 @@ import pytest
 from tiny_models import TINY, write_config
 
 from legato import LLM, CheckpointError, DeviceError
-from legato.backends.loader import BackendChoice, choose_backend
+from legato.backends.choice import BackendChoice, choose_backend
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.jit.probe import GpuReport
 
@@ -16,7 +16,7 @@ UNUSABLE = GpuReport(
 @pytest.fixture
 def gpus(monkeypatch):
     reports = []
-    monkeypatch.setattr("legato.backends.loader.probe_gpu", lambda index: reports[index or 0])
+    monkeypatch.setattr("legato.backends.choice.probe_gpu", lambda index: reports[index or 0])
     monkeypatch.setattr("torch.cuda.current_device", lambda: 0)
     return reports
 

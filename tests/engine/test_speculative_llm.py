@@ -8,8 +8,9 @@ from tiny_models import TINY, write_config
 from toy_text import ScriptedBackend, write_model
 
 from legato import LLM, CheckpointError, DeviceError, InputError, SamplingParams
-from legato.backends.loader import BackendChoice, choose_quantization
+from legato.backends.choice import BackendChoice
 from legato.backends.protocol import Lookup
+from legato.backends.quantization import choose_quantization
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.engine import memory
 from legato.engine.spec_decode.config import read_config
@@ -87,7 +88,7 @@ def test_neither_model_is_fed_an_id_beyond_its_vocabulary(tiny_model, target, dr
 
 
 def test_the_draft_shares_the_pools_bytes_and_warm_up_prepares_both(tmp_path, monkeypatch, caplog):
-    backends = {"base": ScriptedBackend(), "speculation.loading": ScriptedBackend()}
+    backends = {"base": ScriptedBackend(), "spec_decode.loading": ScriptedBackend()}
     for module, backend in backends.items():
         monkeypatch.setattr(f"legato.engine.{module}.open_backend", lambda *_, backend=backend: backend)
     target = write_model(tmp_path / "target")

@@ -11,8 +11,10 @@ import pytest
 import torch
 from tiny_models import TINY, write_config
 
+from legato.backends.choice import choose_backend
 from legato.backends.kernel_options import KernelOptions
-from legato.backends.loader import choose_backend, choose_quantization, open_backend
+from legato.backends.loader import open_backend
+from legato.backends.quantization import choose_quantization
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.engine.cache.pages import pages_for
 from legato.oracle.report import Status

@@ -2,8 +2,9 @@
 
 import sys
 
+from legato.backends.choice import choose_backend
 from legato.backends.kernel_options import KernelOptions
-from legato.backends.loader import choose_backend, open_backend
+from legato.backends.loader import open_backend
 from legato.backends.protocol import Row, SamplingMetadata, SequenceInput
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.plan.abi import PAGE_POSITIONS

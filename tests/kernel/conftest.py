@@ -9,8 +9,9 @@ import torch
 from kernel.rig import BATCH_SIZES, MAX_POSITIONS, OTHER_SMS, POOL_PAGES, SAMPLER, VARIANTS
 from tiny_models import TINY, write_config
 
+from legato.backends.choice import BackendChoice
 from legato.backends.kernel_options import KernelOptions
-from legato.backends.loader import BackendChoice, open_backend
+from legato.backends.loader import open_backend
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.executor.kernels import PREFILL_ENTRY, prefill_header
 from legato.jit.compiler import compile_kernel

@@ -11,8 +11,9 @@ from kernel.rig import some_tokens
 from reference import assert_within_tolerance
 
 import legato
+from legato.backends.choice import BackendChoice
 from legato.backends.kernel_options import KernelOptions
-from legato.backends.loader import BackendChoice, open_backend
+from legato.backends.loader import open_backend
 from legato.backends.protocol import Lookup, Row, SamplingMetadata, SequenceInput
 from legato.backends.sampling.sampler import sample
 from legato.checkpoint.checkpoint import open_checkpoint

@@ -10,8 +10,8 @@ from planted_faults import MODELS
 from tiny_models import TINY, write_config
 from typer.testing import CliRunner
 
+from legato.backends.choice import choose_backend
 from legato.backends.kernel_options import KernelOptions
-from legato.backends.loader import choose_backend
 from legato.checkpoint.checkpoint import Checkpoint, open_checkpoint
 from legato.checkpoint.scaled import ScaledEntry
 from legato.cli.main import app

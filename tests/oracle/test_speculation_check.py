@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from legato.backends import torch_backend
+from legato.backends.choice import choose_backend
 from legato.backends.kernel_options import KernelOptions
-from legato.backends.loader import choose_backend
 from legato.backends.protocol import Lookup, StepOutput
 from legato.backends.torch_backend import TorchBackend
 from legato.checkpoint.checkpoint import open_checkpoint

@@ -8,8 +8,8 @@ import torch
 from torch_faults import damage_output
 from typer.testing import CliRunner
 
+from legato.backends.choice import choose_backend
 from legato.backends.kernel_options import KernelOptions
-from legato.backends.loader import choose_backend
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.cli.main import app
 from legato.distributed.group import mirrored
@@ -33,7 +33,7 @@ def _in_threads(device, split):
 @pytest.fixture
 def verify_damaged(tiny_model, monkeypatch):
     """With `damage` called on what one op has just written on one rank."""
-    monkeypatch.setattr("legato.oracle.verify.place_ranks", _in_threads)
+    monkeypatch.setattr("legato.backends.resolve.place_ranks", _in_threads)
 
     def run(name, place, damage, **options):
         rank, layer, label = place

@@ -19,6 +19,7 @@ from typer.testing import CliRunner
 
 from legato import EngineClosedError, InputError, KernelError
 from legato.cli.main import app
+from legato.config import EngineConfig
 from legato.server.http import limits
 from legato.server.http.access import Access
 from legato.server.replicas import build_app
@@ -174,7 +175,7 @@ def test_a_failed_engine_fails_rays_health_check_and_a_draining_one_does_not(tmp
     async def check(fails):
         llm, puppet = puppet_llm(write_toy(tmp_path))
         with patch("legato.engine.async_llm.AsyncLLM", return_value=llm):
-            replica = Replica(Settings(model="toy"))
+            replica = Replica(Settings.read({"model": "toy"}))
         await replica._service.warm_up()
         await replica.check_health()
         if fails:
@@ -197,7 +198,9 @@ def test_the_builder_reads_strings_and_reserves_a_replicas_gpus(device, gpus, mo
     assert (deployment.num_replicas, deployment.ray_actor_options["num_gpus"]) == (3, gpus)
     (settings,) = deployment.init_args
     assert (settings.access, settings.served_model_name) == (Access.read(["sesame"]), ["a"])
-    assert settings.engine_options().items() >= {"max_model_len": 512, "tensor_parallel_size": 4}.items()
+    assert settings.engine == EngineConfig(
+        "m", device=device, tensor_parallel_size=4, max_model_len=512, max_waiting_seqs=1024
+    )
 
 
 @pytest.mark.parametrize(
@@ -207,6 +210,8 @@ def test_the_builder_reads_strings_and_reserves_a_replicas_gpus(device, gpus, mo
         ({"replicas": 0}, "replicas"),
         ({"device": "cuda:1"}, "device"),
         ({"tool_call_parser": "hermez"}, "tool_call_parser"),
+        ({"max_num_seqs": "65"}, "max_num_seqs must be at most 64, not 65"),
+        ({"max_len": 9}, "no option 'max_len' .*schedule_seed"),
         ({"api_key": ""}, "key is empty"),
         ({"api_key": []}, "key is empty"),
         ({"allowed_origins": 5}, "allowed_origins"),
@@ -221,7 +226,7 @@ def test_the_builder_takes_keys_origins_and_hosts_and_refuses_an_empty_variable(
     args = {"api_key": ["a", "b"], "allowed_origins": '["https://a.example"]', "allowed_hosts": ["b.example"]}
     settings = Settings.read({"model": "m"} | args)
     assert settings.access == Access.read(["a", "b"], ["https://a.example"], ["b.example"])
-    assert not settings.engine_options().keys() & {*args, "access"}
+    assert settings.engine.non_defaults() == {"max_waiting_seqs": 1024}
     monkeypatch.setenv("LEGATO_API_KEY", "")
     with pytest.raises(InputError, match="key is empty"):
         build_app({"model": "m"})

@@ -5,8 +5,9 @@ from planted_faults import MODELS, SPLITS
 from rank_traces import assert_sums_wait_for_every_rank
 from tiny_models import TINY, write_config
 
+from legato.backends.choice import choose_backend
 from legato.backends.kernel_options import KernelOptions
-from legato.backends.loader import choose_backend, open_backend
+from legato.backends.loader import open_backend
 from legato.backends.protocol import Row
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.oracle.trace.record import record

@@ -4,7 +4,8 @@ import torch.nn.functional as F
 from fp8_models import save_fp8
 from tiny_models import TINY, save_model, write_config
 
-from legato.backends.loader import BackendChoice, weight_bytes
+from legato.backends.choice import BackendChoice
+from legato.backends.quantization import weight_bytes
 from legato.checkpoint import slicing
 from legato.checkpoint.checkpoint import QUANTIZATIONS, open_checkpoint
 from legato.errors import CheckpointError

@@ -1,7 +1,10 @@
 """The choices behind one build of the decode kernel."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import Any, Self
+
+from legato.config import ModelConfig
 
 
 @dataclass(frozen=True)
@@ -15,3 +18,9 @@ class KernelOptions:
     record_routes: bool = False  # keep each step's chosen experts
     deadline_seconds: float = 5.0  # roughly how long any one wait in the kernel may last
     max_launch_steps: int | None = None  # None: as many as the tags allow
+
+    @classmethod
+    def of(cls, config: ModelConfig, **others: Any) -> Self:
+        """A field that is named as one of the engine's options takes its value."""
+        shared = config.options().keys() & {each.name for each in fields(cls)}
+        return cls(**{name: getattr(config, name) for name in shared}, **others)

@@ -7,7 +7,8 @@ from itertools import permutations
 
 import torch
 
-from legato.backends.loader import BackendChoice, SplitModel, choose_backend
+from legato.backends.choice import BackendChoice, choose_backend
+from legato.backends.loader import SplitModel
 from legato.distributed.environment import under_torchrun
 from legato.errors import DeviceError, InputError
 from legato.jit.bindings import has_peer_atomics

@@ -5,13 +5,12 @@ from dataclasses import dataclass
 import torch
 from rich.console import Console
 
-from legato.backends.loader import choose_backend
+from legato.backends.choice import choose_backend
 from legato.bench.attention import AttentionTiming, attention_table, time_attention
 from legato.bench.hardware import hardware, versions
 from legato.bench.moe import MoeTiming, moe_table, time_moe
 from legato.bench.progress import progress
-from legato.engine import checks
-from legato.errors import DeviceError
+from legato.errors import DeviceError, checks
 
 
 @dataclass(frozen=True)

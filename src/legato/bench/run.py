@@ -6,8 +6,8 @@ from functools import partial
 
 import torch
 
-from legato.backends.loader import BackendChoice, check_quantization, choose_backend, choose_quantization
-from legato.backends.placement import place_ranks
+from legato.backends.choice import BackendChoice, choose_backend
+from legato.backends.resolve import resolve_model
 from legato.bench import passes, serving, speculation
 from legato.bench.costs import release_memory
 from legato.bench.hardware import hardware, versions
@@ -25,29 +25,22 @@ from legato.bench.workload import (
     Prompts,
     Workload,
 )
-from legato.checkpoint.checkpoint import open_checkpoint
+from legato.config import EngineConfig, ModelConfig
 from legato.engine.cache.pages import pages_for
 from legato.engine.llm import LLM
 from legato.engine.memory import explain_out_of_memory, fit_context
 from legato.errors import DeviceError, InputError
 from legato.model.build import build_graph
 from legato.model.cost import BF16_BYTES, parameter_count, position_bytes
-from legato.model.spec import Split
 from legato.plan.abi import PAGE_POSITIONS
 
 _TRANSFORMERS_RUNS = Runs(new_tokens=16, repeats=3)  # on a GPU, where each of its tokens takes many of ours
-_SPARE_PAGES = 2  # for each sequence, so that none ever waits or is paused for want of one
+_SPARE_PAGES = 2  # for each sequence, so that none ever waits or is preempted for want of one
 _LIBRARY_BYTES = 500 * 10**6  # cuBLAS and its like keep workspaces that outlive a model
 
 
-def run_benchmark(
-    model: str,
-    workload: Workload,
-    device: str = "auto",
-    load_format: str = "auto",
-    split: Split | None = None,
-) -> Report:
-    benchmark = _Benchmark(model, workload, device, load_format, split or Split())
+def run_benchmark(config: ModelConfig, workload: Workload) -> Report:
+    benchmark = _Benchmark(config, workload)
     with explain_out_of_memory("benchmarking"):
         benchmark.run()
     return benchmark.report
@@ -56,13 +49,12 @@ def run_benchmark(
 class _Benchmark:
     """On a GPU, one copy of the weights is loaded at a time, since a second may not fit."""
 
-    def __init__(self, model: str, workload: Workload, device: str, load_format: str, split: Split) -> None:
-        for quantization in workload.quantizations:
-            check_quantization(quantization)
-        choice = place_ranks(device, split)
-        self._model, self._device, self._load_format = model, device, load_format
-        self._workload = workload
-        self._checkpoint = open_checkpoint(model, load_format)
+    def __init__(self, config: ModelConfig, workload: Workload) -> None:
+        self._config, self._workload = config, workload
+        asked = [replace(config, quantization=name) for name in workload.quantizations]  # which checks each
+        choice, first, self._checkpoint = resolve_model(asked[0] if asked else config)
+        default = [first.quantization, "none"] if first.quantization == "lossless" else [first.quantization]
+        self._choice, self._quantizations = choice, workload.quantizations or default
         self._spec = spec = self._checkpoint.spec
         self._place = place = torch.device(choice.device)
         self._on_gpu = place.type == "cuda"
@@ -70,15 +62,13 @@ class _Benchmark:
         self._long_prompt = self._on_gpu and spec.max_positions >= LONG_PROMPT + FEWEST_TOKENS
         self._check_graph(choice)
         self._context = self._longest_context()
-        self._choice = choice = choice.for_model(self._checkpoint, *workload.quantizations[:1])
-        self._quantizations = workload.quantizations or self._default_quantizations(choice)
-        setting = (model, load_format, choice.name, hardware(place), versions(place))
+        setting = (str(config.model), config.load_format, choice.name, hardware(place), versions(place))
         self._new_report = partial(
             Report,
             *setting,
             workload.new_tokens,
             workload.repeats,
-            split=split,
+            split=choice.split,
             ranks_on_device=choice.ranks_on_device,
         )
         self.report = self._new_report()
@@ -103,13 +93,9 @@ class _Benchmark:
                         time_peer()
                     release_memory(self._place)
 
-    def _default_quantizations(self, choice: BackendChoice) -> list[str]:
-        default = choose_quantization(choice, self._checkpoint, None).quantization
-        return [default, "none"] if default == "lossless" else [default]
-
     def _check_graph(self, choice: BackendChoice) -> None:
         if "graph" in self._workload.compare and self._spec.experts:
-            raise InputError(f"the CUDA graph runs dense models only, and {self._model} has experts")
+            raise InputError(f"the CUDA graph runs dense models only, and {self._config.model} has experts")
         if "graph" in self._workload.compare and not self._on_gpu:
             raise InputError(f"a CUDA graph needs a GPU, and {choice.reason}")
 
@@ -140,8 +126,8 @@ class _Benchmark:
             [LONGEST_BATCH_PROMPT + workload.new_tokens] * max(workload.batches, default=0),
         ]
         pages = max(sum(pages_for(length) + _SPARE_PAGES for length in lengths) for lengths in cases)
-        share = self._checkpoint.shard_spec(self._choice.split)
-        return pages * PAGE_POSITIONS * position_bytes(build_graph(share)) * self._choice.ranks_on_device
+        shard = self._checkpoint.shard_spec(self._choice.split)
+        return pages * PAGE_POSITIONS * position_bytes(build_graph(shard)) * self._choice.ranks_on_device
 
     def _time_other_formats(self) -> None:
         workload = replace(self._workload, serving=(), speculation=False)
@@ -168,30 +154,15 @@ class _Benchmark:
                 raise DeviceError(f"{left / 1e9:.2f} GB of GPU memory outlived it")
 
     def _load(self, quantization: str) -> LLM:
-        progress(f"Loading {self._model} with quantization {quantization}")
-        return LLM(
-            self._model,
-            device=self._device,
-            tensor_parallel_size=self._choice.split.ranks,
-            enable_expert_parallel=self._choice.split.by_experts,
-            load_format=self._load_format,
-            quantization=quantization,
-            max_model_len=self._context,
-            kv_cache_memory_bytes=self._kv_bytes(),
-        )
+        progress(f"Loading {self._config.model} with quantization {quantization}")
+        options = vars(replace(self._config, quantization=quantization))
+        return LLM(**options, max_model_len=self._context, kv_cache_memory_bytes=self._kv_bytes())
 
     def _server(self) -> ServerProcess:
         """It gets one short stream, so it need not compile batches or warm up long prompts."""
-        options = {
-            "--device": self._device,
-            "--tensor-parallel-size": self._choice.split.ranks,
-            "--load-format": self._load_format,
-            "--quantization": self._quantizations[0],
-            "--max-model-len": SHORT_PROMPT + self._workload.new_tokens,
-            "--max-num-seqs": 1,
-        }
-        flags = ["--enable-expert-parallel"] * self._choice.split.by_experts
-        return ServerProcess(self._model, [*flags, *(f"{name}={value}" for name, value in options.items())])
+        options = vars(replace(self._config, quantization=self._quantizations[0]))
+        context = SHORT_PROMPT + self._workload.new_tokens
+        return ServerProcess(EngineConfig(**options, max_model_len=context, max_num_seqs=1))
 
     def _transformers(self) -> Runners:
         progress("Loading the model into transformers")

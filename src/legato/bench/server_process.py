@@ -4,11 +4,12 @@ import re
 import secrets
 import subprocess
 import sys
-from collections.abc import Sequence
 from contextlib import suppress
+from itertools import starmap
 from typing import IO, cast
 
 from legato.bench.client import API_KEY_VARIABLE, Client
+from legato.config import EngineConfig
 from legato.distributed.environment import outside_torchrun
 from legato.errors import LegatoError
 
@@ -21,13 +22,21 @@ if sys.stdin.readline():
 """
 
 
+def _flag(name: str, value: object) -> str:
+    name = name.replace("_", "-")
+    if isinstance(value, bool):
+        return f"--{name}" if value else f"--no-{name}"
+    return f"--{name}={value}"
+
+
 class ServerProcess:
     """It imports from the moment it is made, but takes no GPU memory or time until `start`."""
 
-    def __init__(self, model: str, options: Sequence[str]) -> None:
-        self._model = model
+    def __init__(self, config: EngineConfig) -> None:
+        self._model = str(config.model)
         self._api_key = secrets.token_hex()
-        arguments = ["serve", "--host", "127.0.0.1", "--port", "0", *options, "--", model]
+        flags = starmap(_flag, config.non_defaults().items())
+        arguments = ["serve", "--host", "127.0.0.1", "--port", "0", *flags, "--", self._model]
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-c", _IMPORT_THEN_WAIT, *arguments],
             env=outside_torchrun() | {API_KEY_VARIABLE: self._api_key},

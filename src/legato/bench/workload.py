@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from legato.bench.report import Runs
-from legato.engine import checks
+from legato.errors import checks
 
 PEERS = ("transformers", "graph")
 SERVING_CASES = ("sampling", "prefix", "pause", "cancel", "http")

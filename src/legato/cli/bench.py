@@ -2,16 +2,17 @@
 
 import json
 from dataclasses import asdict
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from legato.cli import options
-from legato.engine import checks
+from legato.cli.engine_flags import engine_flags, follow_under_torchrun
+from legato.config import ModelConfig
 from legato.errors import InputError, LegatoError
-from legato.model.spec import Split
 
 
+@engine_flags(ModelConfig, without=["quantization"])
 def bench(
     model: Annotated[
         str | None, Argument(metavar="MODEL", help="A Hugging Face hub id or a folder.", show_default=False)
@@ -60,24 +61,21 @@ def bench(
     new_tokens: Annotated[int, Option(help="The tokens that each run generates.")] = 128,
     repeats: Annotated[int, Option(help="The timed runs of each case.")] = 5,
     as_json: options.Json = False,
-    device: options.Device = "auto",
-    tensor_parallel_size: options.TensorParallelSize = 1,
-    enable_expert_parallel: options.EnableExpertParallel = False,
-    load_format: options.LoadFormat = "auto",
+    **settings: Any,
 ) -> None:
     """Time a model against the GPU's read ceiling.
 
     Share is the time of a plain read of the weights and KV that a step needs, over the time per token.
     On a CPU, the comparison is with transformers.
     """
-    split = checks.split(tensor_parallel_size, enable_expert_parallel)
-    if (ops or url) and split != Split():
-        raise InputError("only a model that is loaded here can be split, so not with --ops or --url")
-    options.follow_under_torchrun(tensor_parallel_size)
+    config = ModelConfig(model or "", **settings)
+    if (ops or url) and (unused := sorted(config.non_defaults().keys() - {"device", "load_format"})):
+        raise InputError(f"{unused[0]} is for a model that is loaded here, so not with --ops or --url")
+    follow_under_torchrun(config)
     if ops:
         if model or url or position or batch or serving or compare or quantization or speculation:
             raise InputError("--ops times no model, and takes only --repeats, --device and --json")
-        _bench_ops(repeats, device, as_json)
+        _bench_ops(repeats, config.device, as_json)
         return
     if model is None:
         raise InputError("name a MODEL to time, or pass --ops")
@@ -90,7 +88,7 @@ def bench(
     if url is None:
         from legato.bench.run import run_benchmark
 
-        report = run_benchmark(model, workload, device, load_format, split)
+        report = run_benchmark(config, workload)
     else:
         from legato.bench.remote import run_remote_benchmark
 

@@ -3,18 +3,21 @@
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
 from legato.cli import options
+from legato.cli.engine_flags import engine_flags, follow_under_torchrun
 from legato.cli.streaming import describe, note, read_reply
+from legato.config import EngineConfig
 from legato.engine.params import SamplingParams
 from legato.errors import InputError
 
 _HELP = "/clear forgets the conversation, Ctrl-C interrupts a reply, and /exit or Ctrl-D leaves."
 
 
+@engine_flags(EngineConfig, without=["max_num_seqs", "max_waiting_seqs"])
 def chat(
     model: options.Model,
     system: Annotated[str | None, Option(help="A system message to begin with.")] = None,
@@ -25,22 +28,11 @@ def chat(
     min_p: options.MinP = None,
     repetition_penalty: options.RepetitionPenalty = None,
     seed: options.Seed = None,
-    device: options.Device = "auto",
-    tensor_parallel_size: options.TensorParallelSize = 1,
-    enable_expert_parallel: options.EnableExpertParallel = False,
-    max_model_len: options.MaxModelLen = None,
-    load_format: options.LoadFormat = "auto",
-    quantization: options.Quantization = None,
-    speculative_config: options.SpeculativeConfig = None,
-    spec_method: options.SpecMethod = None,
-    spec_model: options.SpecModel = None,
-    spec_tokens: options.SpecTokens = None,
-    num_sms: options.NumSms = None,
-    max_launch_seconds: options.MaxLaunchSeconds = None,
-    enable_prefix_caching: options.EnablePrefixCaching = True,
+    **settings: Any,
 ) -> None:
     """Talk with a model, one line a turn."""
-    options.follow_under_torchrun(tensor_parallel_size)
+    config = EngineConfig(model, max_num_seqs=1, **settings)  # so the KV pool holds just one context
+    follow_under_torchrun(config)
     params = SamplingParams(
         temperature=temperature,
         top_p=top_p,
@@ -50,24 +42,10 @@ def chat(
         seed=seed,
         max_tokens=max_tokens,
     )
-    speculation = options.speculation(speculative_config, spec_method, spec_model, spec_tokens)
 
     from legato import LLM
 
-    llm = LLM(
-        model,
-        device=device,
-        tensor_parallel_size=tensor_parallel_size,
-        enable_expert_parallel=enable_expert_parallel,
-        max_model_len=max_model_len,
-        load_format=load_format,
-        quantization=quantization,
-        speculative_config=speculation,
-        max_num_seqs=1,  # so the pool holds one context, and leaves the rest of the memory alone
-        num_sms=num_sms,
-        max_launch_seconds=max_launch_seconds,
-        enable_prefix_caching=enable_prefix_caching,
-    )
+    llm = LLM(**vars(config))
     tokenizer = llm.get_tokenizer()
     if tokenizer is None or not tokenizer.chat_template:
         raise InputError(f"{model} has no chat template, so use `legato generate`")

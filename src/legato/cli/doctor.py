@@ -11,7 +11,7 @@ from legato.cli import options
 
 def doctor(as_json: options.Json = False) -> None:
     """Show the GPU, and which backend will run and why."""
-    from legato.backends.loader import choose_backend
+    from legato.backends.choice import choose_backend
     from legato.jit.probe import probe_gpu
 
     gpu, choice = probe_gpu(), choose_backend("auto")

@@ -6,13 +6,15 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from legato.cli import options
+from legato.cli.engine_flags import engine_flags, follow_under_torchrun
 from legato.cli.streaming import TimedReply, describe, note, read_reply
-from legato.engine import checks
+from legato.config import EngineConfig
 from legato.engine.outputs import TextPiece
 from legato.engine.params import SamplingParams, StructuredOutputsParams
-from legato.errors import InputError
+from legato.errors import InputError, checks
 
 
+@engine_flags(EngineConfig, without=["max_num_seqs", "max_waiting_seqs"])
 def generate(
     model: options.Model,
     prompt: Annotated[str, Argument(metavar="PROMPT", help="What to answer, or with --raw to continue.")],
@@ -31,24 +33,14 @@ def generate(
     stop: Annotated[list[str] | None, Option(help="End the reply before this text. May repeat.")] = None,
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past the model's end tokens.")] = False,
     json_schema: Annotated[str | None, Option(help="Reply with JSON that fits this schema.")] = None,
-    device: options.Device = "auto",
-    tensor_parallel_size: options.TensorParallelSize = 1,
-    enable_expert_parallel: options.EnableExpertParallel = False,
-    max_model_len: options.MaxModelLen = None,
-    load_format: options.LoadFormat = "auto",
-    quantization: options.Quantization = None,
-    speculative_config: options.SpeculativeConfig = None,
-    spec_method: options.SpecMethod = None,
-    spec_model: options.SpecModel = None,
-    spec_tokens: options.SpecTokens = None,
-    num_sms: options.NumSms = None,
-    max_launch_seconds: options.MaxLaunchSeconds = None,
+    **settings: Any,
 ) -> None:
     """Stream a reply to one prompt.
 
     The speed and the backend go to stderr.
     """
-    options.follow_under_torchrun(tensor_parallel_size)
+    config = EngineConfig(model, max_num_seqs=1, **settings)  # so the KV pool holds just one context
+    follow_under_torchrun(config)
     params = SamplingParams(
         temperature=temperature,
         top_p=top_p,
@@ -64,23 +56,10 @@ def generate(
     if not prompt:
         raise InputError("the prompt is empty")
     ids = _parse_ids(prompt) if token_ids else None
-    speculation = options.speculation(speculative_config, spec_method, spec_model, spec_tokens)
 
     from legato import LLM
 
-    llm = LLM(
-        model,
-        device=device,
-        tensor_parallel_size=tensor_parallel_size,
-        enable_expert_parallel=enable_expert_parallel,
-        max_model_len=max_model_len,
-        load_format=load_format,
-        quantization=quantization,
-        speculative_config=speculation,
-        max_num_seqs=1,  # so the pool holds one context, and leaves the rest of the memory alone
-        num_sms=num_sms,
-        max_launch_seconds=max_launch_seconds,
-    )
+    llm = LLM(**vars(config))
     tokenizer = llm.get_tokenizer()
     if ids is not None:
         stream = llm.stream({"prompt_token_ids": ids}, params)

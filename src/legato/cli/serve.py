@@ -10,7 +10,9 @@ from typing import Annotated, Any
 from typer import Option
 
 from legato.cli import options
+from legato.cli.engine_flags import engine_flags, follow_under_torchrun
 from legato.cli.streaming import describe, note
+from legato.config import SERVER_MAX_WAITING_SEQS, EngineConfig
 from legato.distributed.environment import under_torchrun
 from legato.errors import InputError
 from legato.server.http.access import Access
@@ -29,6 +31,7 @@ class _Front:
     shutdown_timeout: float
 
 
+@engine_flags(EngineConfig, max_waiting_seqs=SERVER_MAX_WAITING_SEQS)
 def serve(
     model: options.Model,
     host: Annotated[str, Option(help="The address to listen on; 0.0.0.0 is every one.")] = "127.0.0.1",
@@ -55,9 +58,6 @@ def serve(
     reasoning_parser: Annotated[
         ReasoningParser, Option(help="How it writes its thinking; likewise.")
     ] = "auto",
-    max_waiting_seqs: Annotated[
-        int, Option(help="The queue's length, beyond which the answer is 429.")
-    ] = 1024,
     shutdown_timeout: Annotated[
         float, Option(min=0, help="The seconds that requests get to finish after SIGTERM.")
     ] = 30,
@@ -65,50 +65,14 @@ def serve(
         int | None,
         Option(min=1, help="Run this many engines on Ray Serve. Needs legato[ray].", show_default="no Ray"),
     ] = None,
-    device: options.Device = "auto",
-    tensor_parallel_size: options.TensorParallelSize = 1,
-    enable_expert_parallel: options.EnableExpertParallel = False,
-    max_model_len: options.MaxModelLen = None,
-    load_format: options.LoadFormat = "auto",
-    quantization: options.Quantization = None,
-    speculative_config: options.SpeculativeConfig = None,
-    spec_method: options.SpecMethod = None,
-    spec_model: options.SpecModel = None,
-    spec_tokens: options.SpecTokens = None,
-    max_num_seqs: Annotated[int, Option(help="The most sequences that run together.")] = 64,
-    gpu_memory_utilization: Annotated[
-        float | None, Option(help="The share of the device's memory to use.", show_default="by what is free")
-    ] = None,
-    kv_cache_memory_bytes: Annotated[
-        int | None, Option(help="The size of the KV pool.", show_default="by what is free")
-    ] = None,
-    enable_prefix_caching: Annotated[bool, Option(help="Reuse the KV of earlier requests.")] = True,
-    num_sms: options.NumSms = None,
-    max_launch_seconds: Annotated[
-        float | None, Option(help="How soon the kernel gives way to other work on the GPU.")
-    ] = None,
+    **settings: Any,
 ) -> None:
     """Serve a model over OpenAI's HTTP API."""
     if replicas is not None and under_torchrun():
         raise InputError("--replicas cannot run under torchrun: Ray starts the processes itself")
-    options.follow_under_torchrun(tensor_parallel_size)
+    config = EngineConfig(model, **settings)
+    follow_under_torchrun(config)
     access = Access.read(api_key, allowed_origins, allowed_hosts)
-    engine: dict[str, Any] = {
-        "device": device,
-        "tensor_parallel_size": tensor_parallel_size,
-        "enable_expert_parallel": enable_expert_parallel,
-        "max_model_len": max_model_len,
-        "load_format": load_format,
-        "quantization": quantization,
-        "speculative_config": options.speculation(speculative_config, spec_method, spec_model, spec_tokens),
-        "max_num_seqs": max_num_seqs,
-        "max_waiting_seqs": max_waiting_seqs,
-        "gpu_memory_utilization": gpu_memory_utilization,
-        "kv_cache_memory_bytes": kv_cache_memory_bytes,
-        "enable_prefix_caching": enable_prefix_caching,
-        "num_sms": num_sms,
-        "max_launch_seconds": max_launch_seconds,
-    }
     with bind(host, port) as listener:
         access = access.listening_on(host, is_loopback(listener))
         front = _Front(
@@ -117,35 +81,34 @@ def serve(
         if not (access.keys or is_loopback(listener)):
             note(f"legato: anyone who can reach {url_of(listener)} may use it: consider --api-key")
         if replicas is None:
-            _serve_here(model, engine, front, listener)
+            _serve_here(config, listener, front)
         else:
-            _serve_on_ray(model, engine, front, listener, replicas)
+            _serve_on_ray(config, listener, front, replicas)
 
 
-def _serve_here(model: str, engine: dict[str, Any], front: _Front, listener: socket) -> None:
+def _serve_here(config: EngineConfig, listener: socket, front: _Front) -> None:
     from legato.engine.async_llm import AsyncLLM
     from legato.server.lifecycle import Server
     from legato.server.service import Service
 
     def on_ready() -> None:
         gc.freeze()  # or each full collection would walk all of torch, and pause every stream
-        note(f"legato: serving {model} at {url_of(listener)}; {describe(llm)}")
+        note(f"legato: serving {config.model} at {url_of(listener)}; {describe(llm)}")
 
-    with closing(AsyncLLM(model, **engine)) as llm:
+    with closing(AsyncLLM(**vars(config))) as llm:
         service = Service(llm, front.served_model_name, front.tool_call_parser, front.reasoning_parser)
         asyncio.run(Server(service, front.access, front.shutdown_timeout).serve_on(listener, on_ready))
 
 
-def _serve_on_ray(model: str, engine: dict[str, Any], front: _Front, listener: socket, replicas: int) -> None:
+def _serve_on_ray(config: EngineConfig, listener: socket, front: _Front, replicas: int) -> None:
     from legato.server.replicas.connection import import_ray, named_cluster
     from legato.server.replicas.settings import Settings
 
-    settings = Settings.read({"model": model, "replicas": replicas} | engine | vars(front))
+    settings = Settings.read({"replicas": replicas} | vars(config) | vars(front))
     import_ray()
     from legato.server.replicas.lifecycle import serve_replicas
 
     where = "the Ray cluster, whose head node has that address" if named_cluster() else "a local Ray"
-    ready = (
-        f"legato: serving {model} at {url_of(listener)}; {replicas} replica{'s' * (replicas > 1)} on {where}"
-    )
+    engines = f"{replicas} replica{'s' * (replicas > 1)} on {where}"
+    ready = f"legato: serving {config.model} at {url_of(listener)}; {engines}"
     serve_replicas(settings, listener, lambda: note(ready))

@@ -1,13 +1,16 @@
 """legato verify."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Exit, Option
 
 from legato.cli import options
+from legato.cli.engine_flags import engine_flags, follow_under_torchrun
+from legato.config import ModelConfig
 
 
+@engine_flags(ModelConfig)
 def verify(
     model: options.Model,
     kernels: Annotated[
@@ -22,34 +25,19 @@ def verify(
     ] = None,
     fail_fast: Annotated[bool, Option("--fail-fast", help="Stop at the first failed check.")] = False,
     as_json: options.Json = False,
-    device: options.Device = "auto",
-    load_format: options.LoadFormat = "auto",
-    quantization: options.Quantization = None,
-    num_sms: options.NumSms = None,
-    tensor_parallel_size: options.TensorParallelSize = 1,
-    enable_expert_parallel: options.EnableExpertParallel = False,
+    **settings: Any,
 ) -> None:
     """Check a model's decoding against transformers, and for races.
 
-    Exits with 1 if any check fails, naming the first layer and op that departs.
+    Exits with 1 if any check fails, naming the first layer and op that differs.
     """
-    options.follow_under_torchrun(tensor_parallel_size)
+    follow_under_torchrun(ModelConfig(model, **settings))
 
     from legato.oracle import verify as oracle
     from legato.oracle.table import print_report
 
     report = oracle.verify(
-        model,
-        device=device,
-        load_format=load_format,
-        quantization=quantization,
-        kernels=kernels,
-        num_sms=num_sms,
-        tensor_parallel_size=tensor_parallel_size,
-        enable_expert_parallel=enable_expert_parallel,
-        steps=steps,
-        positions=position or (),
-        fail_fast=fail_fast,
+        model, kernels=kernels, steps=steps, positions=position or (), fail_fast=fail_fast, **settings
     )
     if as_json:
         print(report.to_json())

@@ -1,7 +1,6 @@
 """The engine for asyncio programs, such as the server."""
 
 import asyncio
-import os
 import weakref
 from collections import deque
 from collections.abc import Mapping
@@ -9,13 +8,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
-from legato.engine import checks
 from legato.engine.base import BaseLLM
 from legato.engine.events import ErrorEvent, Event, FinishEvent
 from legato.engine.params import SamplingParams
 from legato.engine.prompts.messages import Conversation, Tools
 from legato.engine.request import Prompt, Request
 from legato.engine.sequence_group import KeyedEvent, SequenceGroup
+from legato.errors import checks
 
 
 class _Mailbox:
@@ -65,7 +64,7 @@ class EventStream:
         self._llm = llm  # a stream keeps its engine running
         self._mailbox = _Mailbox(request.params.n)
         jobs = [SequenceGroup(request, _LoopCourier(asyncio.get_running_loop()), self._mailbox)]
-        llm._engine.submit(jobs, llm._max_waiting_seqs)
+        llm._engine.submit(jobs, llm._config.max_waiting_seqs)
         self._cancel = weakref.finalize(self, llm._engine.cancel, jobs)
 
     def __aiter__(self) -> Self:
@@ -102,18 +101,7 @@ class EventStream:
 
 
 class AsyncLLM(BaseLLM):
-    """Takes the arguments of LLM, and `max_waiting_seqs`: how many may queue beyond `max_num_seqs`.
-
-    Loading blocks, and needs no event loop.
-    """
-
-    def __init__(
-        self, model: str | os.PathLike[str], *, max_waiting_seqs: int | None = None, **options: Any
-    ) -> None:
-        if max_waiting_seqs is not None:
-            max_waiting_seqs = checks.integer("max_waiting_seqs", max_waiting_seqs, 0)
-        self._max_waiting_seqs = max_waiting_seqs
-        super().__init__(model, **options)
+    """Takes the arguments of LLM. Loading blocks, and needs no event loop."""
 
     def prompt_request(
         self, prompt: Prompt, sampling_params: SamplingParams | None = None, *, score_only: bool = False

@@ -122,7 +122,7 @@ class LLM(BaseLLM):
         jobs = [SequenceGroup(request, mail.put, index) for index, request in enumerate(requests)]
         choices_left = sum(request.params.n for request in requests)
         try:
-            self._engine.submit(jobs)
+            self._engine.submit(jobs, self._config.max_waiting_seqs)
             while choices_left:
                 for index, event in mail.get():
                     if isinstance(event, ErrorEvent):

@@ -11,9 +11,10 @@ from typing import Self
 
 import torch
 
-from legato.backends.loader import BackendChoice, weight_bytes
+from legato.backends.choice import BackendChoice
+from legato.backends.quantization import weight_bytes
 from legato.checkpoint.checkpoint import Checkpoint
-from legato.engine import checks
+from legato.config import EngineConfig
 from legato.engine.cache.pages import pages_for
 from legato.errors import DeviceError, InputError
 from legato.model.build import build_graph
@@ -28,25 +29,9 @@ _DEFAULT_KV_SHARE = 0.9  # of what the weights and workspace leave; the rest of 
 _DEFAULT_CPU_KV_BYTES = 2 * 10**9  # unless one context needs more: a computer's memory has other uses
 
 
-@dataclass
-class MemoryLimits:
-    max_model_len: int | None
-    max_num_seqs: int
-    gpu_memory_utilization: float | None
-    kv_cache_memory_bytes: int | None
-
-    def __post_init__(self) -> None:
-        if self.max_model_len is not None:
-            self.max_model_len = checks.integer("max_model_len", self.max_model_len, 2)
-        if (share := self.gpu_memory_utilization) is not None:
-            self.gpu_memory_utilization = checks.positive("gpu_memory_utilization", share, 1)
-        if (nbytes := self.kv_cache_memory_bytes) is not None:
-            self.kv_cache_memory_bytes = checks.integer("kv_cache_memory_bytes", nbytes, 1)
-
-
 @dataclass(frozen=True)
 class Footprint:
-    """A model or a rank's share, and the memory that its weights take in the form that they are held in."""
+    """A model or a rank's shard, and the memory that its weights take in the form that they are held in."""
 
     spec: ModelSpec
     weight_bytes: int
@@ -59,7 +44,7 @@ class Footprint:
         )
 
 
-class _Room:
+class _Budget:
     """The memory that a model and any draft may take, and the pages that weights and workspace leave."""
 
     def __init__(self, models: Sequence[Footprint], device: torch.device) -> None:
@@ -103,27 +88,27 @@ class _Room:
 
 def fit_context(choice: BackendChoice, checkpoint: Checkpoint, max_model_len: int | None) -> int:
     """`max_model_len` if it fits; for None, the model's limit, lowered with a notice if it must be."""
-    room = _Room([Footprint.of(choice, checkpoint)], torch.device(choice.device))
-    return room.context(max_model_len, _DEFAULT_KV_SHARE)
+    budget = _Budget([Footprint.of(choice, checkpoint)], torch.device(choice.device))
+    return budget.context(max_model_len, _DEFAULT_KV_SHARE)
 
 
-def size_pool(models: Sequence[Footprint], limits: MemoryLimits, device: torch.device) -> tuple[int, int]:
+def size_pool(models: Sequence[Footprint], config: EngineConfig, device: torch.device) -> tuple[int, int]:
     """The first model's context length, and the pages of each one's pool: at least one whole context."""
-    room = _Room(models, device)
-    if (nbytes := limits.kv_cache_memory_bytes) is not None:
-        if nbytes // room.page_bytes > room.pages:
-            raise DeviceError(f"not enough memory: {room.shortage(nbytes, 'kv_cache_memory_bytes')}")
-        room.limit(nbytes, f"kv_cache_memory_bytes allows {_size(nbytes)} of KV")
-    elif (share := limits.gpu_memory_utilization) is not None:
+    budget = _Budget(models, device)
+    if (nbytes := config.kv_cache_memory_bytes) is not None:
+        if nbytes // budget.page_bytes > budget.pages:
+            raise DeviceError(f"not enough memory: {budget.shortage(nbytes, 'kv_cache_memory_bytes')}")
+        budget.limit(nbytes, f"kv_cache_memory_bytes allows {_size(nbytes)} of KV")
+    elif (share := config.gpu_memory_utilization) is not None:
         allowed = int(share * total_bytes(device))
-        room.limit(allowed - room.fixed_bytes, f"gpu_memory_utilization={share} allows {_size(allowed)}")
+        budget.limit(allowed - budget.fixed_bytes, f"gpu_memory_utilization={share} allows {_size(allowed)}")
     else:
-        context = room.context(limits.max_model_len, _DEFAULT_KV_SHARE)
-        pages = min(int(room.pages * _DEFAULT_KV_SHARE), limits.max_num_seqs * pages_for(context))
+        context = budget.context(config.max_model_len, _DEFAULT_KV_SHARE)
+        pages = min(int(budget.pages * _DEFAULT_KV_SHARE), config.max_num_seqs * pages_for(context))
         if device.type == "cpu":
-            pages = min(pages, _DEFAULT_CPU_KV_BYTES // room.page_bytes)
+            pages = min(pages, _DEFAULT_CPU_KV_BYTES // budget.page_bytes)
         return context, max(pages, pages_for(context))
-    return room.context(limits.max_model_len, lowered_share=1), room.pages
+    return budget.context(config.max_model_len, lowered_share=1), budget.pages
 
 
 def total_bytes(device: torch.device) -> int:

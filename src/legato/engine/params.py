@@ -4,8 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from legato.engine import checks
-from legato.errors import InputError
+from legato.errors import InputError, checks
 from legato.plan.abi import MAX_LOGPROB_TOKEN_IDS, MAX_LOGPROBS
 
 _MAX_CHOICES = 1024

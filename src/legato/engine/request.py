@@ -11,12 +11,11 @@ from typing import Any
 
 from legato.backends.protocol import SamplingMetadata
 from legato.checkpoint.checkpoint import Checkpoint
-from legato.engine import checks
 from legato.engine.params import SamplingParams
 from legato.engine.prompts.tokenizer import Tokenizer
 from legato.engine.structured.grammar import Grammar, GrammarCompiler
 from legato.engine.thinking import CLOSER, OPENER, Thinking
-from legato.errors import InputError, TooLongError
+from legato.errors import InputError, TooLongError, checks
 
 _log = logging.getLogger("legato")
 

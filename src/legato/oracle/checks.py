@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from legato.backends.choice import BackendChoice
 from legato.backends.kernel_options import KernelOptions
-from legato.backends.loader import BackendChoice
 from legato.backends.megakernel.backend import KernelBackend
 from legato.checkpoint.checkpoint import Checkpoint
 from legato.distributed.group import Group

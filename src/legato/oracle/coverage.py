@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from legato.backends.emulator.backend import MAX_SMS
 from legato.backends.kernel_options import KernelOptions
-from legato.engine import checks
-from legato.errors import InputError
+from legato.errors import InputError, checks
 from legato.model.build import build_graph
 from legato.model.spec import ModelSpec
 from legato.plan.abi import MAX_ROWS, PAGE_POSITIONS, SPAN_POSITIONS, STRIP_POSITIONS

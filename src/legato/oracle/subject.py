@@ -9,8 +9,9 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from legato.backends.choice import BackendChoice
 from legato.backends.kernel_options import KernelOptions
-from legato.backends.loader import BackendChoice, open_backend
+from legato.backends.loader import open_backend
 from legato.backends.megakernel.backend import KernelBackend
 from legato.backends.protocol import Row
 from legato.backends.torch_backend import TorchBackend

@@ -4,14 +4,13 @@ import os
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from legato.backends.kernel_options import KernelOptions
-from legato.backends.loader import check_quantization, choose_quantization
-from legato.backends.placement import place_ranks
-from legato.checkpoint.checkpoint import open_checkpoint
-from legato.engine.checks import integer, split
+from legato.backends.resolve import resolve_model
+from legato.config import ModelConfig
 from legato.engine.memory import explain_out_of_memory, fit_context
 from legato.errors import DeviceError, InputError, KernelError
 from legato.jit.sources import read_sources
@@ -25,25 +24,19 @@ from legato.plan.check.table import UnsafeProgramError
 def verify(
     model: str | os.PathLike[str],
     *,
-    device: str = "auto",
-    load_format: str = "auto",
-    quantization: str | None = None,
     kernels: Path | None = None,
-    num_sms: int | None = None,
-    tensor_parallel_size: int = 1,
-    enable_expert_parallel: bool = False,
     steps: int | None = None,
     positions: Sequence[int] = (),
     fail_fast: bool = False,
+    **options: Any,
 ) -> Report:
-    """Run every check. Whatever is wrong with the kernel is in the Report; a wrong argument raises."""
-    options = KernelOptions(None if num_sms is None else integer("num_sms", num_sms, 1), kernels=kernels)
-    choice = place_ranks(device, split(tensor_parallel_size, enable_expert_parallel))
-    check_quantization(quantization)
+    """Run every check. Whatever is wrong with the kernel is in the Report; a wrong argument raises.
+
+    `options` are those of `legato.config.ModelConfig`, such as `device` and `quantization`.
+    """
+    config = ModelConfig.read(model, options)
     read_sources(kernels)  # a wrong folder should fail before a download
-    original = open_checkpoint(model, load_format)
-    choice = choice.for_model(original, quantization)
-    checkpoint = choose_quantization(choice, original, quantization)
+    choice, checkpoint, original = resolve_model(config)
     if kernels is not None and choice.name == "torch":
         raise InputError(
             f"the kernels in {kernels} would not run, as this is the torch backend ({choice.reason}); "
@@ -51,7 +44,7 @@ def verify(
         )
     coverage = choose_coverage(checkpoint.spec, choice.name, steps, positions)
     fit_context(choice, checkpoint, coverage.length)
-    checks = Checks(checkpoint, original, choice, options, coverage)
+    checks = Checks(checkpoint, original, choice, KernelOptions.of(config, kernels=kernels), coverage)
     with explain_out_of_memory("verifying the model"), closing(checks):
         outcomes = _run(checks, fail_fast)
     copy = None if kernels is None else str(kernels)

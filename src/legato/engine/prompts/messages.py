@@ -5,8 +5,7 @@ import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from legato.engine import checks
-from legato.errors import InputError
+from legato.errors import InputError, checks
 
 Conversation = Sequence[Mapping[str, Any]]
 Tools = Sequence[Mapping[str, Any]]

@@ -5,10 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from legato.backends.loader import check_quantization
 from legato.backends.protocol import Lookup
-from legato.engine import checks
-from legato.errors import InputError
+from legato.config import QUANTIZATIONS
+from legato.errors import InputError, checks
 from legato.model.spec import ModelSpec
 from legato.plan.abi import MAX_ROWS
 
@@ -44,9 +43,7 @@ class SpeculativeConfig:
         return Lookup(self.most_drafts(spec), shortest, self.longest)
 
 
-def read_config(config: object) -> SpeculativeConfig:
-    if not isinstance(config, Mapping):
-        raise checks.must_be("speculative_config", 'a dict such as {"method": "ngram"}', config)
+def read_config(config: Mapping[str, Any]) -> SpeculativeConfig:
     settings = {key: value for key, value in config.items() if value is not None}
     method = _method(settings.get("method"), settings.get("model"))
     if unknown := [key for key in settings if key not in _KEYS[method]]:
@@ -54,8 +51,9 @@ def read_config(config: object) -> SpeculativeConfig:
         raise InputError(f"speculative_config has no key {unknown[0]!r} for {method}; its keys are {known}")
     drafts = _count(settings, "num_speculative_tokens", MAX_DRAFTS)
     if method == "draft_model":
-        check_quantization(settings.get("quantization"))
-        return SpeculativeConfig(settings["model"], settings.get("quantization"), drafts)
+        if (quantization := settings.get("quantization")) is not None:
+            checks.one_of("quantization", quantization, QUANTIZATIONS)
+        return SpeculativeConfig(settings["model"], quantization, drafts)
     longest = _count(settings, "prompt_lookup_max", MAX_NGRAM) or MAX_NGRAM
     shortest = _count(settings, "prompt_lookup_min", MAX_NGRAM)
     if shortest and shortest > longest:

@@ -2,9 +2,11 @@
 
 import logging
 
+from legato.backends.choice import BackendChoice
 from legato.backends.kernel_options import KernelOptions
-from legato.backends.loader import BackendChoice, choose_quantization, open_backend, weight_bytes
+from legato.backends.loader import open_backend
 from legato.backends.protocol import Backend
+from legato.backends.quantization import choose_quantization, weight_bytes
 from legato.checkpoint.checkpoint import Checkpoint, open_checkpoint
 from legato.engine.cache.pages import PagePool
 from legato.engine.decoder import Decoder

@@ -9,8 +9,7 @@ from legato.backends.protocol import Backend, Row, SamplingMetadata, SequenceInp
 from legato.backends.torch_backend import TorchBackend
 from legato.bench.hardware import hardware
 from legato.distributed.group import mirrored
-from legato.engine import checks
-from legato.errors import KernelError
+from legato.errors import KernelError, checks
 from legato.oracle.ranks import Ranks
 from legato.oracle.trace.reads import bytes_by_rank, ceiling_microseconds, of_all_ranks
 from legato.oracle.trace.recorders import KernelRecorder, TorchRecorder

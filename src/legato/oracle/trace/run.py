@@ -2,46 +2,30 @@
 
 import random
 from contextlib import closing
+from typing import Any
 
 from legato.backends.kernel_options import KernelOptions
-from legato.backends.loader import check_quantization, choose_quantization, open_backend
-from legato.backends.placement import place_ranks
+from legato.backends.loader import open_backend
 from legato.backends.protocol import Row
-from legato.checkpoint.checkpoint import open_checkpoint
-from legato.engine import checks
+from legato.backends.resolve import resolve_model
+from legato.config import ModelConfig
 from legato.engine.cache.pages import pages_for
 from legato.engine.memory import explain_out_of_memory, fit_context
-from legato.errors import InputError
+from legato.errors import InputError, checks
 from legato.oracle.trace.record import STEPS, record
 from legato.oracle.trace.timeline import Trace
 from legato.plan.abi import MAX_ROWS
 
 
-def trace_model(
-    model: str,
-    position: int,
-    *,
-    batch: int = 1,
-    device: str = "auto",
-    load_format: str = "auto",
-    quantization: str | None = None,
-    num_sms: int | None = None,
-    tensor_parallel_size: int = 1,
-    enable_expert_parallel: bool = False,
-) -> Trace:
+def trace_model(model: str, position: int, *, batch: int = 1, **options: Any) -> Trace:
     """In each row, a prompt of its own random tokens and a run of decode steps lead up to `position`."""
     context = checks.integer("position", position, 1) + 1
     batch = checks.integer("batch", batch, 1, MAX_ROWS)
-    sms = None if num_sms is None else checks.integer("num_sms", num_sms, 1)
-    options = KernelOptions(sms, trace=True)  # the emulator then needs no other build
-    check_quantization(quantization)
-    choice = place_ranks(device, checks.split(tensor_parallel_size, enable_expert_parallel))
-    checkpoint = open_checkpoint(model, load_format)
+    config = ModelConfig.read(model, options)
+    choice, checkpoint, _ = resolve_model(config)
     spec = checkpoint.spec
     if context > spec.max_positions:
         raise InputError(f"position is {position:,}, and the model's last is {spec.max_positions - 1:,}")
-    choice = choice.for_model(checkpoint, quantization)
-    checkpoint = choose_quantization(choice, checkpoint, quantization)
     fit_context(choice, checkpoint, context)
 
     pages, steps = pages_for(context), min(STEPS[choice.name], context)
@@ -49,7 +33,8 @@ def trace_model(
     name = f"{model}, random weights" if checkpoint.dummy else model
     name += f", {checkpoint.quantization}" * (checkpoint.quantization != "none")
     with explain_out_of_memory("tracing"):
-        backend = open_backend(choice, checkpoint, batch * pages, context, options)
+        kernel = KernelOptions.of(config, trace=True)  # the emulator then needs no other build
+        backend = open_backend(choice, checkpoint, batch * pages, context, kernel)
         with closing(backend.group):
             if batch > (most := backend.max_rows):
                 raise InputError(f"batch is {batch}, and shared memory holds {most} on so few SMs")

@@ -7,6 +7,7 @@ import socket
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from dataclasses import replace
 from typing import Any
 
 import ray
@@ -51,9 +52,9 @@ def _on_signals(handler: Callable[..., None] | signal.Handlers) -> None:
 def _fit_to_cluster(settings: Settings) -> serve.Application:
     resources = ray.cluster_resources()
     cpus, gpus = (int(resources.get(kind, 0)) for kind in ("CPU", "GPU"))
-    if settings.device == "auto" and not gpus:
+    if settings.engine.device == "auto" and not gpus:
         _log.warning("the replicas will run on the CPU: Ray has no GPU")
-        settings = settings.model_copy(update={"device": "cpu"})
+        settings = settings.model_copy(update={"engine": replace(settings.engine, device="cpu")})
     if (needed := settings.replicas * settings.gpus_per_replica) > gpus:
         shortage = f"Ray has {gpus} GPUs, and the replicas need {needed}"
         if not named_cluster():

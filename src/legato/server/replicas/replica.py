@@ -29,8 +29,8 @@ class Replica:
 
         self._access = settings.access
         self._draining = False
-        llm = AsyncLLM(settings.model, **settings.engine_options())
-        names = settings.served_model_name or [settings.model]
+        llm = AsyncLLM(**vars(settings.engine))
+        names = settings.served_model_name or [str(settings.engine.model)]
         self._service = Service(llm, names, settings.tool_call_parser, settings.reasoning_parser)
 
     async def __serve_build_asgi_app__(self) -> FastAPI:

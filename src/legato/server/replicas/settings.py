@@ -4,8 +4,9 @@ import json
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, InstanceOf, ValidationError
+from pydantic import BaseModel, BeforeValidator, Field, InstanceOf, ValidationError
 
+from legato.config import SERVER_MAX_WAITING_SEQS, EngineConfig
 from legato.errors import InputError
 from legato.server.http.access import Access
 from legato.server.parsing.names import ReasoningParser, ToolCallParser
@@ -19,39 +20,39 @@ class _AccessOptions(BaseModel):
     allowed_hosts: _Names | None = None
 
 
-class Settings(BaseModel):
-    """Any other key is an argument of AsyncLLM, which checks it in the replica."""
-
-    model_config = ConfigDict(extra="allow")
-
+class _Placement(BaseModel):
     model: str
+    device: Literal["auto", "cuda", "cpu", "emulator"] = "auto"  # Ray picks the cards, so there is no cuda:N
+
+
+class Settings(BaseModel):
+    engine: InstanceOf[EngineConfig]
     replicas: int = Field(default=1, ge=1)
     access: InstanceOf[Access] = Access()
     served_model_name: _Names | None = None
     tool_call_parser: ToolCallParser = "auto"
     reasoning_parser: ReasoningParser = "auto"
-    max_waiting_seqs: int = Field(default=1024, ge=0)
     shutdown_timeout: float = Field(default=30, ge=0)
-    device: Literal["auto", "cuda", "cpu", "emulator"] = "auto"  # Ray picks the cards, so there is no cuda:N
-    tensor_parallel_size: int = Field(default=1, ge=1)
 
     @classmethod
     def read(cls, args: Mapping[str, Any]) -> Self:
+        """A key that is not the server's is an option of the engine. It is checked before one starts."""
+        taken = {"model", *cls.model_fields, *_AccessOptions.model_fields} - {"engine"}
+        options = {name: _typed(value) for name, value in args.items() if name not in taken}
         try:
+            model = _Placement.model_validate(args).model
+            engine = EngineConfig.read(model, {"max_waiting_seqs": SERVER_MAX_WAITING_SEQS} | options)
             access = Access.read(**_AccessOptions.model_validate(args).model_dump())
-            others = {name: value for name, value in args.items() if name not in _AccessOptions.model_fields}
-            return cls.model_validate({"access": access} | others)
+            return cls.model_validate({"engine": engine, "access": access, **args})
         except ValidationError as error:
             problems = (f"{each['loc'][0]}: {each['msg']}" for each in error.errors())
             raise InputError(f"cannot deploy replicas: {'; '.join(problems)}") from None
+        except (InputError, TypeError) as error:
+            raise InputError(f"cannot deploy replicas: {error}") from None
 
     @property
     def gpus_per_replica(self) -> int:
-        return self.tensor_parallel_size if self.device in ("auto", "cuda") else 0
-
-    def engine_options(self) -> dict[str, Any]:
-        others = {name: _typed(value) for name, value in (self.model_extra or {}).items()}
-        return others | self.model_dump(include={"device", "max_waiting_seqs", "tensor_parallel_size"})
+        return self.engine.tensor_parallel_size if self.engine.device in ("auto", "cuda") else 0
 
 
 def _typed(value: Any) -> Any:

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from legato.engine import checks
 from legato.engine.events import FinishEvent, PromptEvent, TokenEvent
 from legato.engine.request import Prompt, Request
+from legato.errors import checks
 from legato.server.dialects.openai.encoding import compact, join
 from legato.server.dialects.openai.logprobs import completion_logprobs, ranked_logprobs
 from legato.server.dialects.openai.offsets import ReplyOffsets, echo

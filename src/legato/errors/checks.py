@@ -3,13 +3,12 @@
 import math
 import operator
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from numbers import Integral, Real
 from typing import Any
 
 from legato.errors import InputError
-from legato.model.spec import Split
 
 # The plain types come first, as a test against an abstract one is slow, and a request makes dozens.
 _INTEGERS = (int, Integral)
@@ -23,6 +22,12 @@ def must_be(name: str, expected: str, value: object) -> InputError:
 def flag(name: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise must_be(name, "True or False", value)
+    return value
+
+
+def one_of(name: str, value: object, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise must_be(name, f"one of {', '.join(choices)}", value)
     return value
 
 
@@ -79,8 +84,3 @@ def _is_finite(value: float | Real) -> bool:
         return math.isfinite(value)
     except OverflowError:  # an integer beyond any float
         return False
-
-
-def split(tensor_parallel_size: object, enable_expert_parallel: object) -> Split:
-    ranks = integer("tensor_parallel_size", tensor_parallel_size, 1, 1024)  # the model has the last word
-    return Split(ranks, flag("enable_expert_parallel", enable_expert_parallel))

@@ -1,0 +1,45 @@
+"""Chooses how a backend holds a model's weights, and counts their bytes."""
+
+from legato.backends.choice import BackendChoice
+from legato.checkpoint.checkpoint import Checkpoint
+from legato.model.build import build_graph
+from legato.model.cost import layer_weights_read, weights_read
+from legato.model.graph import Linear
+from legato.model.spec import ModelSpec
+from legato.plan.abi import TILE_COLUMNS
+from legato.plan.formats import Format
+from legato.plan.layout import WeightLayout
+from legato.weights.tiled import wanted_formats
+
+_MOST_EXPERT_SHARE = 0.7  # of the weights that a token uses; with more, packing slows prefill by over 10%
+_MOST_BF16_BYTES = 70 * 10**9  # beyond it, only a packed model leaves an H100 room for KV
+
+
+def choose_quantization(choice: BackendChoice, checkpoint: Checkpoint, requested: str | None) -> Checkpoint:
+    """The checkpoint as it is to be held. The default changes no weight."""
+    if requested is None:
+        may_pack = checkpoint.quantization == "none" and choice.name == "cuda"
+        packs = may_pack and _packing_pays(checkpoint.spec, choice.split.ranks)
+        requested = "lossless" if packs else checkpoint.quantization
+    return checkpoint.with_quantization(requested)
+
+
+def _packing_pays(spec: ModelSpec, ranks: int) -> bool:
+    """A short tile costs decoding as much as a whole one, and packed experts are slower to prefill."""
+    if spec.hidden < TILE_COLUMNS:
+        return False
+    graph = build_graph(spec)
+    if not spec.experts or WeightLayout(graph).nbytes > ranks * _MOST_BF16_BYTES:
+        return True
+    in_experts = sum(sum(weights_read(node).values()) for node in graph.of(Linear) if node.op.experts)
+    return in_experts <= _MOST_EXPERT_SHARE * layer_weights_read(graph)
+
+
+def weight_bytes(choice: BackendChoice, checkpoint: Checkpoint) -> int:
+    """The memory that one rank's weights will take, unless some pack badly."""
+    checkpoint = checkpoint.of_rank(choice.split, 0)
+    layout = WeightLayout(checkpoint.graph)
+    if choice.name == "torch":
+        return layout.nbytes
+    formats = wanted_formats(checkpoint, layout)
+    return 2 * layout.vector_elements + sum(map(Format.nbytes, formats, layout.matrices.values()))
