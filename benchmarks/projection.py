@@ -45,7 +45,7 @@ class Loopback(Group):
         sections = own.view(2, self.size, -1)[0]
         return SharedWords(own, [section.data_ptr() for section in sections])
 
-    def _tell(self, order) -> None:
+    def _send(self, order) -> None:
         pass
 
 

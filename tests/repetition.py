@@ -5,7 +5,7 @@ import time
 from collections import Counter
 
 from legato.backends.protocol import Row, SamplingMetadata
-from legato.oracle.subject import poison_kv
+from legato.oracle.under_test import poison_kv
 from legato.plan.abi import SPAN_POSITIONS
 
 GENERATIONS = 1000

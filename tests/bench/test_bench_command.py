@@ -165,13 +165,13 @@ def test_a_model_that_cannot_fit_is_refused_before_any_peer_loads(tmp_path):
 
 
 def test_only_the_prefix_case_hits_the_cache_and_the_model_is_freed(tmp_path, monkeypatch):
-    seen, measure = {}, run.Subject.measure
+    seen, measure = {}, run.LegatoCases.measure
 
-    def watched(subject, *arguments):
-        measure(subject, *arguments)
-        seen.update(stats=subject._llm.stats(), weights=weakref.ref(subject._llm._backend.weights))
+    def watched(legato, *arguments):
+        measure(legato, *arguments)
+        seen.update(stats=legato._llm.stats(), weights=weakref.ref(legato._llm._backend.weights))
 
-    monkeypatch.setattr(run.Subject, "measure", watched)
+    monkeypatch.setattr(run.LegatoCases, "measure", watched)
     folder = write_config(TINY["llama"] | {"max_position_embeddings": 512}, tmp_path)
     cases = ["sampling", "prefix", "pause", "cancel"]
     workload = run.Workload(batches=[2], serving=cases, new_tokens=8, repeats=2)

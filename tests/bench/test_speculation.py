@@ -43,7 +43,7 @@ def test_every_pass_checks_its_drafts_and_the_replies_are_what_they_claim(tiny_m
 def test_a_reply_that_speculation_changes_is_a_failure(tiny_model, monkeypatch):
     seeds = count()
     monkeypatch.setattr(
-        "legato.bench.speculation.even_draw",
+        "legato.bench.speculation.uniform_sampling",
         lambda size: passes.SamplingMetadata(size, temperature=9, seed=next(seeds)),
     )
     monkeypatch.setattr(passes, "DRAFTS", (1,))

@@ -46,4 +46,4 @@ def process_groups_of_threads(nodes):
     finally:
         for processes in process_groups:
             processes.fail("the test is over")
-            processes.dismiss()
+            processes.shut_down()

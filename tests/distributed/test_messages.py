@@ -26,7 +26,7 @@ from legato.distributed.group import MIRRORED, Rpc
 from legato.distributed.messages import _MIRRORING_PACKAGES, SentRpc, decode, encode
 from legato.distributed.processes import Opening, serve_rpcs
 from legato.errors import LegatoError
-from legato.oracle.subject import poison_kv
+from legato.oracle.under_test import poison_kv
 
 
 def passed_on(call, *args, **kwargs):
@@ -57,7 +57,7 @@ def pickling_peer(monkeypatch, tmp_path):
 def test_a_follower_does_not_execute_a_pickle(pickling_peer):
     with process_groups_of_threads([0, 0]) as (leader, follower), ThreadPoolExecutor() as pool:
         following = pool.submit(serve_rpcs, follower, SplitModel)
-        leader.channel.tell(pickling_peer)
+        leader.channel.send(pickling_peer)
         following.result()
         assert not pickling_peer.folder.exists()
         assert follower.failure.startswith("rank 1 failed: a peer sent what no rank")

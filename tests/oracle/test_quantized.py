@@ -16,7 +16,7 @@ from legato.checkpoint.checkpoint import Checkpoint, open_checkpoint
 from legato.checkpoint.scaled import ScaledEntry
 from legato.cli.main import app
 from legato.engine import memory
-from legato.oracle import subject
+from legato.oracle import under_test
 from legato.oracle.checks import Checks
 from legato.oracle.coverage import choose_coverage
 from legato.oracle.divergence import kl_divergences
@@ -115,7 +115,7 @@ def test_lossless_passes_until_one_weight_loses_a_bit(tmp_path, monkeypatch):
 
 
 def test_lossless_never_holds_both_models(tmp_path, monkeypatch):
-    open_backend, loaded = subject.open_backend, []
+    open_backend, loaded = under_test.open_backend, []
 
     def open_alone(*given):
         assert not any(weights() for weights in loaded)
@@ -123,7 +123,7 @@ def test_lossless_never_holds_both_models(tmp_path, monkeypatch):
         loaded.append(weakref.ref(backend.weights))
         return backend
 
-    monkeypatch.setattr(subject, "open_backend", open_alone)
+    monkeypatch.setattr(under_test, "open_backend", open_alone)
     _lossless_on_the_emulator(tmp_path)
     assert len(loaded) == 2
 

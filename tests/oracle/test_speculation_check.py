@@ -14,7 +14,7 @@ from legato.checkpoint.checkpoint import open_checkpoint
 from legato.oracle.coverage import Drafts, choose_coverage
 from legato.oracle.report import Status
 from legato.oracle.speculation_check import check_speculation
-from legato.oracle.subject import Subject, poison_kv
+from legato.oracle.under_test import BackendUnderTest, poison_kv
 
 SHAPE = Drafts(2, 3)
 
@@ -23,8 +23,10 @@ SHAPE = Drafts(2, 3)
 def judge(tiny_model):
     checkpoint = open_checkpoint(tiny_model("llama"))
     coverage = choose_coverage(checkpoint.spec, "torch", 2, [70])
-    subject = Subject(checkpoint, choose_backend("cpu"), KernelOptions(), range(100, 100 + coverage.length))
-    return lambda shape=SHAPE: check_speculation(subject, coverage, shape)
+    tested = BackendUnderTest(
+        checkpoint, choose_backend("cpu"), KernelOptions(), range(100, 100 + coverage.length)
+    )
+    return lambda shape=SHAPE: check_speculation(tested, coverage, shape)
 
 
 def _assert_fails(outcome, complaint):

@@ -18,7 +18,7 @@ from legato.model.spec import Split
 from legato.oracle import precompile
 from legato.oracle.coverage import stress_variants
 from legato.oracle.report import Status
-from legato.oracle.subject import Subject
+from legato.oracle.under_test import BackendUnderTest
 from legato.oracle.verify import verify
 from legato.plan.formats import Format
 from legato.plan.planner import plan
@@ -86,13 +86,13 @@ def _written_slots(backend):
 
 def test_every_ranks_kv_is_poisoned_and_branched(tiny_model):
     choice = _in_threads("cpu", Split(2))
-    subject = Subject(open_checkpoint(tiny_model("mistral")), choice, KernelOptions(), range(10))
-    subject.logits(range(4, 10))
-    subject.begin(4)
-    assert _written_slots(subject.backend) == [4, 4]
-    subject.branch([3])
-    assert _written_slots(subject.backend) == [10 + 3, 10 + 3]
-    subject.backend.group.close()
+    tested = BackendUnderTest(open_checkpoint(tiny_model("mistral")), choice, KernelOptions(), range(10))
+    tested.logits(range(4, 10))
+    tested.begin(4)
+    assert _written_slots(tested.backend) == [4, 4]
+    tested.branch([3])
+    assert _written_slots(tested.backend) == [10 + 3, 10 + 3]
+    tested.backend.group.close()
 
 
 @pytest.mark.parametrize("in_one_launch", [False, True])

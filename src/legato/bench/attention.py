@@ -18,7 +18,7 @@ from legato.ops.kv_cache import page_slots
 from legato.plan.abi import PAGE_POSITIONS, STRIP_POSITIONS
 
 TOKENS = 16_384  # in each case, over all its sequences
-WIDTH = 2048  # over all heads
+HIDDEN = 2048  # over all heads
 CASES = tuple(itertools.product((64, 128), (True, False), (1024, 4096, 16_384)))
 
 _FLUSH_BYTES = 512 << 20  # clearing them empties L2, and lasts until the host has queued the next launch
@@ -33,7 +33,7 @@ class AttentionTiming:
     seconds: dict[str, float]  # of "cudnn", "legato" and "paged"
 
     def tflops(self, runner: str) -> float:
-        return 4 * TOKENS * WIDTH * self.length / (2 if self.causal else 1) / self.seconds[runner] / 1e12
+        return 4 * TOKENS * HIDDEN * self.length / (2 if self.causal else 1) / self.seconds[runner] / 1e12
 
     @property
     def against_cudnn(self) -> float:
@@ -82,7 +82,7 @@ def median_seconds(runners: Mapping[str, Callable[[], object]], repeats: int) ->
 
 def _runners(head_dim: int, causal: bool, length: int) -> dict[str, Callable[[], object]]:
     """Each has the same random inputs in its own layout, and is checked against the others."""
-    shape = 3, TOKENS // length, length, WIDTH // head_dim, head_dim
+    shape = 3, TOKENS // length, length, HIDDEN // head_dim, head_dim
     q, k, v = torch.randn(shape, dtype=torch.bfloat16, device="cuda")
     queries, keys, values = (heads.transpose(1, 2).contiguous() for heads in (q, k, v))
     pages = _scattered_pages(k, v)

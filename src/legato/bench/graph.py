@@ -17,7 +17,7 @@ Layer = Callable[[Tensor, Tensor, Tensors, AttentionSpec, Callable[[Tensor], Ten
 
 
 def layer(
-    stream: Tensor,
+    residual: Tensor,
     position: Tensor,
     tensors: Tensors,
     mixer: AttentionSpec,
@@ -35,27 +35,27 @@ def layer(
         outputs = F.linear(inputs, tensors[name])
         return outputs + tensors[name + "_bias"] if name + "_bias" in tensors else outputs
 
-    heads = project(norm(stream, "mixer_norm"), "qkv").view(-1, mixer.head_dim)
-    turning, value = heads[: -mixer.kv_heads], heads[-mixer.kv_heads :]
+    heads = project(norm(residual, "mixer_norm"), "qkv").view(-1, mixer.head_dim)
+    unrotated, value = heads[: -mixer.kv_heads], heads[-mixer.kv_heads :]
     if mixer.qk_norm:
-        turning = norm(turning, "qk_norm")
+        unrotated = norm(unrotated, "qk_norm")
     cosine, sine = tensors["rope"][position][0]
-    low, high = turning.chunk(2, dim=-1)
-    turned = turning * cosine + torch.cat((-high, low), dim=-1) * sine
+    low, high = unrotated.chunk(2, dim=-1)
+    rotated = unrotated * cosine + torch.cat((-high, low), dim=-1) * sine
 
     keys, values = tensors["keys"], tensors["values"]
-    keys[:, position] = turned[mixer.heads :, None].to(keys.dtype)
+    keys[:, position] = rotated[mixer.heads :, None].to(keys.dtype)
     values[:, position] = value[:, None]
     # Products and sums, which fuse with their neighbours, beat a library's attention at short contexts.
-    queries = turned[: mixer.heads].view(mixer.kv_heads, -1, 1, mixer.head_dim)
+    queries = rotated[: mixer.heads].view(mixer.kv_heads, -1, 1, mixer.head_dim)
     scores = (queries * keys[:, None]).sum(-1) * mixer.scale
     age = position - torch.arange(keys.shape[1], device=keys.device)
     unseen = (age < 0) | (age >= mixer.window) if mixer.window else age < 0
     attended = (scores.masked_fill(unseen, -torch.inf).softmax(-1)[..., None] * values[:, None]).sum(2)
-    stream = stream + branch_scale * project(attended.to(stream.dtype).view(1, -1), "out")
+    residual = residual + branch_scale * project(attended.to(residual.dtype).view(1, -1), "out")
 
-    gate, up = project(norm(stream, "mlp_norm"), "gate_up").chunk(2, dim=-1)
-    return stream + branch_scale * project(activate(gate) * up, "down")
+    gate, up = project(norm(residual, "mlp_norm"), "gate_up").chunk(2, dim=-1)
+    return residual + branch_scale * project(activate(gate) * up, "down")
 
 
 def compiled_layer() -> Layer:
@@ -86,13 +86,13 @@ class StaticDecoder:
     @torch.no_grad()
     def step(self) -> Tensor:
         """Feed `token` at `position`, advance both, and return the logits."""
-        spec, stream = self._spec, self._embedding[self.token]
+        spec, residual = self._spec, self._embedding[self.token]
         if spec.embedding_scale != 1:  # outside the compiled layers, each operator is a launch
-            stream = stream * spec.embedding_scale
+            residual = residual * spec.embedding_scale
         scalars = spec.norm_eps, spec.residual_scale
         for tensors, mixer in self._layers:
-            stream = self._run_layer(stream, self.position, tensors, mixer, self._activate, *scalars)
-        logits = F.linear(F.rms_norm(stream, (spec.hidden,), self._final_norm, spec.norm_eps), self._head)
+            residual = self._run_layer(residual, self.position, tensors, mixer, self._activate, *scalars)
+        logits = F.linear(F.rms_norm(residual, (spec.hidden,), self._final_norm, spec.norm_eps), self._head)
         torch.argmax(logits, dim=-1, out=self.token)
         self.position += 1
         return logits[0] if spec.logit_scale == 1 else logits[0] * spec.logit_scale

@@ -16,10 +16,10 @@ from legato.errors import KernelError
 from legato.executor.layers.experts import group_by_expert
 from legato.ops import moe
 
-HIDDEN, WIDTH, EXPERTS, TOP_K = 2048, 768, 128, 8  # Qwen3-30B-A3B's
+HIDDEN, INTERMEDIATE, EXPERTS, TOP_K = 2048, 768, 128, 8  # Qwen3-30B-A3B's
 CASES = tuple(itertools.product((128, 1024, 8192), (False, True)))
 
-_EXPERT_WEIGHTS = 3 * HIDDEN * WIDTH
+_EXPERT_WEIGHTS = 3 * HIDDEN * INTERMEDIATE
 _AGREEMENT = 0.02  # of two bf16 results, relative to their norm
 
 
@@ -48,7 +48,10 @@ def time_moe(repeats: int) -> list[MoeTiming]:
     """Every case, on the current GPU."""
     generator = torch.Generator("cuda").manual_seed(0)
     normal = partial(torch.randn, generator=generator, dtype=torch.bfloat16, device="cuda")
-    matrices = normal(EXPERTS, 2 * WIDTH, HIDDEN).mul_(0.02), normal(EXPERTS, HIDDEN, WIDTH).mul_(0.02)
+    matrices = (
+        normal(EXPERTS, 2 * INTERMEDIATE, HIDDEN).mul_(0.02),
+        normal(EXPERTS, HIDDEN, INTERMEDIATE).mul_(0.02),
+    )
     timings = []
     for tokens, skewed in CASES:
         expert_ids, weights = draw_routing(tokens, skewed, generator)
@@ -74,8 +77,8 @@ def moe_table(timings: list[MoeTiming]) -> Table:
 
 def draw_routing(tokens: int, skewed: bool, generator: torch.Generator) -> tuple[Tensor, Tensor]:
     """Distinct experts for each token. They are equally likely, or if `skewed` follow Zipf's law."""
-    ranks = 1 + torch.randperm(EXPERTS, generator=generator, device=generator.device)
-    odds = ranks.float() ** (-1 if skewed else 0)
+    popularity = 1 + torch.randperm(EXPERTS, generator=generator, device=generator.device)
+    odds = popularity.float() ** (-1 if skewed else 0)
     expert_ids = odds.expand(tokens, -1).multinomial(TOP_K, generator=generator)
     return expert_ids, torch.randn(tokens, TOP_K, generator=generator, device=generator.device).softmax(1)
 

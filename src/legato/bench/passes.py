@@ -27,7 +27,7 @@ class _Launch(NamedTuple):
     drafted: float
 
 
-def even_draw(alphabet: int) -> SamplingMetadata:
+def uniform_sampling(alphabet: int) -> SamplingMetadata:
     """Whatever the model says, each id below `alphabet` is as likely as any other."""
     return SamplingMetadata(alphabet, temperature=1e4)
 
@@ -39,7 +39,7 @@ def time_passes(scheduler: Scheduler, prompt: list[int], runs: Runs) -> list[Dra
     with scheduler.borrow(len(prompt) + tokens + max(DRAFTS)) as pages:
         for start in range(0, len(prompt) - 1, _PREFILL_CHUNK):
             backend.prefill(Row(start, pages), prompt[:-1][start : start + _PREFILL_CHUNK])
-        seq = SequenceInput(Row(len(prompt) - 1, pages), prompt, even_draw(ALPHABET), len(prompt))
+        seq = SequenceInput(Row(len(prompt) - 1, pages), prompt, uniform_sampling(ALPHABET), len(prompt))
         # The counts take turns. Compiling is over before a launch's first pass, so none needs warming up.
         rounds = [
             [_plain_launch(backend, seq, tokens)]
@@ -65,13 +65,13 @@ def _plain_launch(backend: Backend, seq: SequenceInput, tokens: int) -> _Launch:
 
 def _drafting_launch(backend: Backend, seq: SequenceInput, tokens: int, drafts: int) -> _Launch:
     """It asks for more tokens than it times, since the last passes of a launch have their drafts cut."""
-    arrivals, drafted, picked = [], [], 0
+    arrivals, drafted, generated = [], [], 0
     with closing(backend.speculate([seq], Lookup(drafts, *_NGRAM_LENGTHS), tokens + drafts)) as passes:
         for (run,) in passes:
             arrivals.append(time.perf_counter())
             _raise_fault(run.samples)
             drafted.append(run.drafted)
-            if (picked := picked + len(run.samples)) >= tokens:
+            if (generated := generated + len(run.samples)) >= tokens:
                 break
     return _Launch(_mean_gap(arrivals), statistics.fmean(drafted[1:]))
 

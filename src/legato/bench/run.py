@@ -11,11 +11,11 @@ from legato.backends.resolve import resolve_model
 from legato.bench import passes, serving, speculation
 from legato.bench.costs import release_memory
 from legato.bench.hardware import hardware, versions
+from legato.bench.legato_cases import LegatoCases
 from legato.bench.progress import progress
 from legato.bench.report import Report, Runs
 from legato.bench.runners import graph_runner, transformers_runner
 from legato.bench.server_process import ServerProcess
-from legato.bench.subject import Subject
 from legato.bench.timing import Runners, Stopwatch
 from legato.bench.workload import (
     FEWEST_TOKENS,
@@ -142,11 +142,11 @@ class _Benchmark:
     def _time_legato(self, quantization: str, workload: Workload, report: Report, with_peers: bool) -> None:
         held = release_memory(self._place)
         prompts = Prompts(range(self._spec.vocab), seed=0)
-        subject = Subject(self._load(quantization), workload, report, prompts)
+        cases = LegatoCases(self._load(quantization), workload, report, prompts)
         # A CPU has no ceiling to stand beside, and its speed drifts: transformers runs turn about.
         beside = self._transformers() if with_peers and not self._on_gpu else {}
-        subject.measure(beside, self._long_prompt)
-        del subject
+        cases.measure(beside, self._long_prompt)
+        del cases
         left = release_memory(self._place) - held
         progress("Freed the model" + f", but for {left / 1e9:.2f} GB of GPU memory" * self._on_gpu)
         with report.attempt("freeing the model"):

@@ -8,7 +8,7 @@ from functools import partial
 from legato.backends.kernel_options import KernelOptions
 from legato.backends.protocol import Lookup
 from legato.backends.sampling.lookup import find_drafts
-from legato.bench.passes import ALPHABET, even_draw, time_passes
+from legato.bench.passes import ALPHABET, time_passes, uniform_sampling
 from legato.bench.progress import progress
 from legato.bench.report import DraftedReply, Report, Runs, Speculation
 from legato.bench.runners import greedy
@@ -90,7 +90,7 @@ class _Replies:
         """The time a token includes the wait for the first, since the first pass may make several."""
         llm, scheduler = self._llm, self._llm._engine.scheduler
         request = llm._requests.from_prompt({"prompt_token_ids": prompt}, greedy(new_tokens))
-        request = replace(request, sampling=even_draw(max(prompt) + 1))
+        request = replace(request, sampling=uniform_sampling(max(prompt) + 1))
         own, scheduler.decoder = scheduler.decoder, self._decoder
         reply, arrivals, sent = [], [], time.perf_counter()
         try:

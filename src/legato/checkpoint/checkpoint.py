@@ -22,7 +22,7 @@ from legato.checkpoint.fp8 import BLOCK, Fp8Tensor, Scaling
 from legato.checkpoint.merged import Adapter, MergedWeights
 from legato.checkpoint.naming import FusedTensor, every_layout, full_key
 from legato.checkpoint.quantized import Fp8Weights, quantizable, quantizing
-from legato.checkpoint.shard import Share
+from legato.checkpoint.shard import Shard
 from legato.checkpoint.source import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, Source, locate
 from legato.checkpoint.stored import StoredWeights
 from legato.checkpoint.tokenizer_files import fetch_tokenizer
@@ -55,7 +55,7 @@ class Checkpoint:
     quantization: str = "none"  # how a backend is to hold the weights: one of QUANTIZATIONS
     # For one rank's view: the model that it is a part of, and which part.
     whole: "Checkpoint | None" = field(default=None, repr=False)
-    share: Share | None = field(default=None, repr=False)
+    shard: Shard | None = field(default=None, repr=False)
 
     @cached_property
     def graph(self) -> Graph:
@@ -87,7 +87,7 @@ class Checkpoint:
         """A view whose `spec` and tensors are one rank's share. Choose the quantization first."""
         if (spec := self.shard_spec(split)) is self.spec:
             return self
-        return replace(self, spec=spec, whole=self, share=Share(self.graph, build_graph(spec), rank))
+        return replace(self, spec=spec, whole=self, shard=Shard(self.graph, build_graph(spec), rank))
 
     @property
     def fp8_scaling(self) -> Scaling | None:
@@ -96,9 +96,9 @@ class Checkpoint:
     @cached_property
     def fp8_names(self) -> frozenset[str]:
         """Those of the graph's parameters that are to be held in FP8. A router stored so is not."""
-        if self.whole and self.share:
+        if self.whole and self.shard:
             return frozenset(
-                name for name, cut in self.share.cuts.items() if cut.name in self.whole.fp8_names
+                name for name, cut in self.shard.cuts.items() if cut.name in self.whole.fp8_names
             )
         if self._fp8 and self.quantization == "fp8":
             return self._fp8.names & quantizable(self.spec)
@@ -106,8 +106,8 @@ class Checkpoint:
 
     def fp8_slices(self, name: str, device: torch.device, rows: range | None = None) -> Iterator[Fp8Tensor]:
         """One of `fp8_names`, as fresh runs of rows. Only a whole model can be asked for some `rows`."""
-        if self.whole and self.share:
-            return self.share.fp8_slices(self.whole.fp8_slices, name, device)
+        if self.whole and self.shard:
+            return self.shard.fp8_slices(self.whole.fp8_slices, name, device)
         if self._fp8 is None or name not in self._fp8.names:
             raise KeyError(f"{name} is not an FP8 tensor of {self.name}")
         return self._fp8.slices(name, device, rows)
@@ -143,8 +143,8 @@ class Checkpoint:
     def _exact_slices(
         self, name: str, device: torch.device, rows: range | None = None
     ) -> Iterator[torch.Tensor]:
-        if self.whole and self.share:
-            return self.share.slices(self.whole._exact_slices, name, device)
+        if self.whole and self.shard:
+            return self.shard.slices(self.whole._exact_slices, name, device)
         if self._fp8 and name in self._fp8.names:
             return (run.dequantize() for run in self._fp8.slices(name, device, rows))
         return self._weights.slices(name, device, rows)

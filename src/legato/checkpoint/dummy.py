@@ -12,11 +12,11 @@ from legato.model.build import build_graph
 from legato.model.graph import Epilogue, Node, Parameter
 from legato.model.spec import ModelSpec
 
-_STREAM_STD = 0.05  # of the embedding as it enters: small enough for the norms' epsilon to count
+_RESIDUAL_STD = 0.05  # of the embedding as it enters: small enough for the norms' epsilon to count
 _LOGIT_STD = 2.0
 _BRANCH_SUM_STD = 1.0  # of all attentions or all MLPs, relative to the embedding; more amplifies rounding
-_BIAS_SHARE = 0.25  # of the projection's output
-_GAIN_SPREAD = 0.2
+_BIAS_FRACTION = 0.25  # of the projection's output
+_NORM_SPREAD = 0.2
 
 # Lossless packing keeps tiny weights apart, at a cost. Of a million trained weights about 104 are that
 # small, and of Gaussian ones 70 to 97, by their scale. These add 43, so that timings do not flatter it.
@@ -57,15 +57,15 @@ class DummyWeights:
     def _distribution(self, node: Node[Any], role: str, part: Parameter) -> tuple[float, float]:
         """The mean and standard deviation of a parameter's elements."""
         spec, scale = self._spec, part.scale
-        table_std = _STREAM_STD / spec.embedding_scale
+        table_std = _RESIDUAL_STD / spec.embedding_scale
         if node.epilogue in (Epilogue.START, Epilogue.LOGITS):
             if role == "matrix":
                 return 0.0, table_std
             scale = _LOGIT_STD / (table_std * math.sqrt(spec.hidden) * spec.logit_scale)
         elif node.writes_residual:
-            scale *= _STREAM_STD * _BRANCH_SUM_STD / math.sqrt(len(spec.layers)) / spec.residual_scale
+            scale *= _RESIDUAL_STD * _BRANCH_SUM_STD / math.sqrt(len(spec.layers)) / spec.residual_scale
         if role == "bias":
-            return 0.0, scale * _BIAS_SHARE
+            return 0.0, scale * _BIAS_FRACTION
         if len(part.shape) == 1:
-            return scale, scale * _GAIN_SPREAD
+            return scale, scale * _NORM_SPREAD
         return 0.0, scale / math.sqrt(part.shape[-1])

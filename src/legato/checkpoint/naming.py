@@ -49,10 +49,10 @@ def fused_tensors(spec: ModelSpec, layout: ExpertKeys | None) -> dict[str, Fused
     for parameter in build_graph(spec).parameters.values():
         key = parameter.key.format_map(vars(layout)).format(parameter.expert) if layout else parameter.key
         groups.setdefault(key, []).append(parameter)
-    return {key: _bundle(parts, key) for key, parts in groups.items()}
+    return {key: _fuse(parts, key) for key, parts in groups.items()}
 
 
-def _bundle(parts: list[Parameter], key: str) -> FusedTensor:
+def _fuse(parts: list[Parameter], key: str) -> FusedTensor:
     names, (rows, *columns), last = tuple(part.name for part in parts), parts[0].shape, parts[-1].expert
     if last is None or f".experts.{last}." in key:
         return FusedTensor(names, parts[0].shape)

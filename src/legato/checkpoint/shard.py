@@ -25,7 +25,7 @@ class Cut(NamedTuple):
     first_column: int = 0
 
 
-class Share:
+class Shard:
     """`own` is the graph of a shard of `whole`."""
 
     def __init__(self, whole: Graph, own: Graph, rank: int) -> None:

@@ -30,7 +30,7 @@ _HUB_PAGE = re.compile(r"(?:https?://)?(?:huggingface|hf)\.co/([\w.-]+/[\w.-]+)"
 
 _GGUF = "is in GGUF format, which is not supported; use the model's safetensors release"
 # What stands where a needed file should, most telling first.
-_IMPOSTORS = {
+_CAUSES_BY_FILE = {
     r".*\.(incomplete|part|crdownload)|model-.*-of-.*\.safetensors": "is an unfinished download; finish it",
     r".*\.gguf": _GGUF,
     r".*model.*\.bin|.*\.pth": "has only pickled weights, which are unsafe; convert them to safetensors",
@@ -99,7 +99,7 @@ def locate(name: str, revision: str = "main") -> Source:
 
 def explain_absence(name: str, files: Collection[str], wanted: str) -> CheckpointError:
     """Why a model lacks `wanted`, judging by the files that it has."""
-    for pattern, cause in _IMPOSTORS.items():
+    for pattern, cause in _CAUSES_BY_FILE.items():
         if any(re.fullmatch(pattern, file) for file in files):
             return CheckpointError(f"{name} {cause} (it has no {wanted})")
     return CheckpointError(f"{name} has no {wanted}")

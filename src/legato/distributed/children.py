@@ -17,7 +17,7 @@ import torch
 from torch._C._distributed_c10d import FileStore, Store
 
 from legato.distributed.gloo import FOREVER
-from legato.distributed.process_group import PARTING, ProcessGroup
+from legato.distributed.process_group import SHUTDOWN_WAIT, ProcessGroup
 from legato.errors import DeviceError
 
 _log = logging.getLogger("legato")
@@ -62,10 +62,10 @@ class Children(ProcessGroup):
         return processes
 
     def release(self) -> None:
-        self.dismiss()
+        self.shut_down()
         for process in self.followers.values():
             with suppress(subprocess.TimeoutExpired):
-                process.wait(0 if self.failure else PARTING.total_seconds())
+                process.wait(0 if self.failure else SHUTDOWN_WAIT.total_seconds())
             process.kill()
         for rank, process in self.followers.items():
             process.wait()

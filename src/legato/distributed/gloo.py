@@ -65,7 +65,7 @@ class GlooChannel:
         self._rank, self._size = gloo.rank(), gloo.size()
         self._is_stuck = False
 
-    def tell(self, message: object, timeout: timedelta = FOREVER) -> None:
+    def send(self, message: object, timeout: timedelta = FOREVER) -> None:
         """From rank 0. It returns once all the others are listening, so it never runs far ahead of them."""
         frame, rest = _framed(message)
         # A broadcast would wait for only some ranks, and the wait for a plain send cannot be interrupted.
@@ -73,7 +73,7 @@ class GlooChannel:
         if len(rest):
             self._wait(self._gloo.broadcast([rest]))
 
-    def hear(self, kind: Any) -> Any:
+    def receive(self, kind: Any) -> Any:
         """Sleeps until rank 0 tells something of that type."""
         frame = torch.empty(_FRAME_BYTES, dtype=torch.uint8)
         self._gloo.scatter([frame], []).wait()

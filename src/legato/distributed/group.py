@@ -34,7 +34,7 @@ class SharedWords(NamedTuple):
     addresses: Sequence[int]  # of every rank's, as this rank's kernel reaches them
 
 
-class Alarm:
+class FailureState:
     """Keeps the first failure of any rank."""
 
     def __init__(self) -> None:
@@ -66,7 +66,7 @@ class Alarm:
             raise DeviceError(self.failure)
 
 
-class Group(Alarm):
+class Group(FailureState):
     """This base is a model on one rank. Every rank must call each collective, and gets the same result."""
 
     rank = 0
@@ -110,7 +110,7 @@ class Group(Alarm):
         self.check()
         self._is_leading = True
         try:
-            self._tell(rpc)
+            self._send(rpc)
             yield
             self._finish_rpc()
         except BaseException as error:
@@ -120,7 +120,7 @@ class Group(Alarm):
         finally:
             self._is_leading = False
 
-    def _tell(self, rpc: Rpc) -> None:
+    def _send(self, rpc: Rpc) -> None:
         raise NotImplementedError
 
     def _finish_rpc(self) -> None:

@@ -11,16 +11,16 @@ import torch
 from torch._C._distributed_c10d import Store
 
 from legato.distributed.gloo import GlooChannel, interruptibly, open_gloo
-from legato.distributed.group import Alarm, describe_failure
+from legato.distributed.group import FailureState, describe_failure
 from legato.distributed.heartbeat import SILENCE, Heartbeat
 from legato.errors import DeviceError
 
-PARTING = timedelta(seconds=5)  # how long rank 0 waits for a follower to let go
+SHUTDOWN_WAIT = timedelta(seconds=5)  # how long rank 0 waits for a follower to let go
 
 _CAUSE = "cause"  # the key of the first failure, which a rank stores before it cuts its heartbeats
 
 
-class ProcessGroup(Alarm):
+class ProcessGroup(FailureState):
     """One rank's connections to the other processes. Rank 0 has a heartbeat with each follower.
 
     A `Group` is the ranks of one model. Under torchrun, one process group carries several of those in turn.
@@ -32,7 +32,7 @@ class ProcessGroup(Alarm):
         self.rank, self.size, self.nodes = rank, len(nodes), nodes
         self.on_one_node = len(set(nodes)) == 1  # then no rank listens beyond loopback
         self.open_store = open_store  # a store that waits for one thread may hold up all others
-        self._is_dismissed = False
+        self._is_shut_down = False
         self._store = open_store()
         self._heartbeats: list[Heartbeat] = []
         self._channel: GlooChannel | None = None
@@ -58,7 +58,7 @@ class ProcessGroup(Alarm):
 
     def fail(self, cause: str) -> None:
         """Tell every rank. One that has already failed has the last word."""
-        if not (self.failure or self._is_dismissed):
+        if not (self.failure or self._is_shut_down):
             with suppress(RuntimeError):  # the store may have gone with a rank
                 cause = self._store.compare_set(_CAUSE, "", cause).decode()
             self._end(cause)
@@ -71,25 +71,25 @@ class ProcessGroup(Alarm):
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
-            if not (self._is_dismissed or self._has_failed.wait(SILENCE.total_seconds() + 1)):
+            if not (self._is_shut_down or self._has_failed.wait(SILENCE.total_seconds() + 1)):
                 self.fail(describe_failure(self.rank, error))
             if self.failure:
                 raise DeviceError(self.failure) from None
             raise
 
-    def dismiss(self) -> None:
+    def shut_down(self) -> None:
         """Part in good order, unless a rank has failed. Rank 0 begins."""
-        if self._is_dismissed or self.is_inherited:
+        if self._is_shut_down or self.is_inherited:
             return
-        self._is_dismissed = True
+        self._is_shut_down = True
         if self.rank == 0 and self._channel and not self.failure:
             with suppress(RuntimeError):
-                self._channel.tell(None, PARTING)
+                self._channel.send(None, SHUTDOWN_WAIT)
             for heartbeat in self._heartbeats:  # were it cut first, a follower might take that for a death
-                heartbeat.join(PARTING.total_seconds())
+                heartbeat.join(SHUTDOWN_WAIT.total_seconds())
         for heartbeat in self._heartbeats:
             heartbeat.cut()
-            heartbeat.join(PARTING.total_seconds())
+            heartbeat.join(SHUTDOWN_WAIT.total_seconds())
         if self._channel:
             self._channel.close(in_step=not self.failure)
         self._channel, self._heartbeats = None, []
@@ -114,7 +114,7 @@ class ProcessGroup(Alarm):
         return channel, heartbeats
 
     def _on_break(self, peer: int, silent: bool) -> None:
-        if self._is_ending or self._is_dismissed:
+        if self._is_ending or self._is_shut_down:
             return
         if not silent:
             self.fail(self._describe_death(peer))

@@ -22,7 +22,7 @@ from legato.distributed.gloo import GlooChannel, interruptibly
 from legato.distributed.group import Group, Ranked, Rpc, SharedWords, add_in_order, describe_failure
 from legato.distributed.messages import SentRpc
 from legato.distributed.nccl import NcclChannel
-from legato.distributed.process_group import PARTING, ProcessGroup
+from legato.distributed.process_group import SHUTDOWN_WAIT, ProcessGroup
 from legato.errors import DeviceError, LegatoError
 
 _log = logging.getLogger("legato")
@@ -115,7 +115,7 @@ class ProcessRanks(Group):
                 return
             self._is_closed = True
             try:
-                self._part()
+                self._shut_down()
             except RuntimeError:
                 if not self.failure:  # or else it is the GPU's echo of that, and would hide the cause
                     raise
@@ -131,36 +131,36 @@ class ProcessRanks(Group):
         self.connect_gpus()
         backend = opening.model.open(self)
         self.collect(None)
-        while rpc := self._hear():
+        while rpc := self._receive():
             with torch.no_grad():
                 rpc.call(backend, *rpc.args, **rpc.kwargs)
             del rpc  # it may hold a layer's weights
         del backend
         self.close()
 
-    def _hear(self) -> Rpc | None:
+    def _receive(self) -> Rpc | None:
         with self._processes.explaining_losses():
-            sent: SentRpc | None = self._processes.channel.hear(SentRpc | None)
+            sent: SentRpc | None = self._processes.channel.receive(SentRpc | None)
         return sent.read() if sent else None
 
-    def _tell(self, rpc: Rpc) -> None:
+    def _send(self, rpc: Rpc) -> None:
         if self._is_closed:
             raise DeviceError("the model is closed")
         self._share_cores()
         with self._processes.explaining_losses():
-            self._processes.channel.tell(rpc)
+            self._processes.channel.send(rpc)
 
     def _finish_rpc(self) -> None:
         if self._nccl:
             self._nccl.settle()
         self.check()
 
-    def _part(self) -> None:
+    def _shut_down(self) -> None:
         """No rank frees its shared memory before every other has unmapped it, or ended."""
         try:
             if self.rank == 0 and not self.failure:
                 with suppress(DeviceError), self._processes.explaining_losses():
-                    self._processes.channel.tell(None, PARTING)
+                    self._processes.channel.send(None, SHUTDOWN_WAIT)
             if self._shared:
                 self._shared.unmap_all()
             if self._shared and not self.failure:
@@ -212,7 +212,7 @@ def lead_processes(
     group = ProcessRanks(processes, opening)
     try:
         with processes.explaining_losses():
-            processes.channel.tell(opening)
+            processes.channel.send(opening)
         group.connect_gpus()
         with _Checking(group):
             backend = open_own(group)
@@ -233,7 +233,7 @@ def serve_rpcs(processes: ProcessGroup, kind: type[Openable]) -> None:
     try:
         while True:
             with processes.explaining_losses():
-                opening = processes.channel.hear(Opening[kind] | None)  # type: ignore[valid-type]
+                opening = processes.channel.receive(Opening[kind] | None)  # type: ignore[valid-type]
             if opening is None:
                 break
             ProcessRanks(processes, opening).follow(opening)
@@ -241,4 +241,4 @@ def serve_rpcs(processes: ProcessGroup, kind: type[Openable]) -> None:
         if not isinstance(error, LegatoError):
             traceback.print_exc()
         processes.fail(describe_failure(processes.rank, error))
-    processes.dismiss()
+    processes.shut_down()

@@ -74,7 +74,7 @@ class _ThreadGroup(Group):
         except BaseException as error:
             leader.fail(describe_failure(self.rank, error))
 
-    def _tell(self, rpc: Rpc) -> None:
+    def _send(self, rpc: Rpc) -> None:
         stream = torch.cuda.current_stream(self._device) if self._device.type == "cuda" else None
         for rpcs in self._shared.rpcs[1:]:
             rpcs.put((rpc, stream))

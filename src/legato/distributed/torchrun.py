@@ -69,7 +69,7 @@ def _connected_processes() -> _TorchrunProcesses:
     processes.numbers_gpus_alike = all(len({*of_every_rank(name)}) == 1 for name in _GPU_NUMBERING)
     processes.connect()
     weakref.finalize(
-        processes, processes.dismiss
+        processes, processes.shut_down
     )  # at exit, after the finalizers of the models, which are younger
     return processes
 

@@ -27,10 +27,10 @@ def from_mailboxes(backend: KernelBackend, row: int) -> list[Activations]:
 
 
 @mirrored
-def last_streams(backend: KernelBackend) -> Tensor:
+def last_residuals(backend: KernelBackend) -> Tensor:
     """[rank, width]: the residual stream after the last layer, which even a plain build keeps."""
-    stream = backend.graph.nodes[backend.graph.head.inputs[0]]
-    return torch.stack([*backend.group.gather(backend.variant.read_output(stream, 0))])
+    residual = backend.graph.nodes[backend.graph.head.inputs[0]]
+    return torch.stack([*backend.group.gather(backend.variant.read_output(residual, 0))])
 
 
 def from_observer(backend: TorchBackend, run: Callable[[], object]) -> list[Activations]:
@@ -40,7 +40,7 @@ def from_observer(backend: TorchBackend, run: Callable[[], object]) -> list[Acti
     return _stop_observing(backend)
 
 
-class _Keeper:
+class _Recorder:
     def __init__(self) -> None:
         self.found: Activations = {}
 
@@ -52,14 +52,14 @@ class _Keeper:
 
 @mirrored
 def _start_observing(backend: TorchBackend) -> None:
-    backend.executor.observer = _Keeper()
+    backend.executor.observer = _Recorder()
 
 
 @mirrored
 def _stop_observing(backend: TorchBackend) -> list[Activations]:
-    keeper, backend.executor.observer = backend.executor.observer, None
-    assert isinstance(keeper, _Keeper)
-    return _of_every_rank(backend, keeper.found)
+    recorder, backend.executor.observer = backend.executor.observer, None
+    assert isinstance(recorder, _Recorder)
+    return _of_every_rank(backend, recorder.found)
 
 
 def _of_every_rank(backend: Backend, own: Activations) -> list[Activations]:

@@ -22,15 +22,15 @@ from legato.jit.compiler import Cubin
 from legato.oracle.batch_check import Batches
 from legato.oracle.coverage import Coverage, Drafts, describe_run, stress_variants
 from legato.oracle.divergence import measure_divergence
-from legato.oracle.first_mismatch import departure_from_reference, departure_in_bits, failed
+from legato.oracle.first_mismatch import failed, mismatch_in_bits, mismatch_with_reference
 from legato.oracle.precompile import start_compiling
 from legato.oracle.reference import Answers, Question, Reference
-from legato.oracle.report import Departure, Outcome, Status
+from legato.oracle.report import FirstMismatch, Outcome, Status
 from legato.oracle.routing_check import Routes, check_routing, usable_routes
 from legato.oracle.sampling_check import check_sampling
 from legato.oracle.speculation_check import check_speculation
-from legato.oracle.subject import Subject
 from legato.oracle.tolerance import Comparison, differing_bits, first_true
+from legato.oracle.under_test import BackendUnderTest
 from legato.plan.abi import WIDTHS
 from legato.plan.check.checker import check
 from legato.plan.limits import kernel_refusal
@@ -60,7 +60,7 @@ class Checks:
     ) -> None:
         """`checkpoint` is `original` with the quantization to judge."""
         token_ids = random.Random(0).choices(range(checkpoint.spec.vocab), k=coverage.length)
-        self._subject_of = partial(Subject, choice=choice, options=options, token_ids=token_ids)
+        self._load = partial(BackendUnderTest, choice=choice, options=options, token_ids=token_ids)
         self._reference = Reference(checkpoint, torch.device(choice.device), token_ids)
         self._choice, self._backend = choice, choice.name
         self._coverage = coverage
@@ -81,7 +81,7 @@ class Checks:
             yield "routing", self._routing
         if self._choice.split.ranks > 1:
             yield "ranks agree", self._agreement
-        yield "sampling", lambda: check_sampling(self._subject, self._coverage.sampled)
+        yield "sampling", lambda: check_sampling(self._tested, self._coverage.sampled)
         yield "repetition", self._repetition
         for size in self._coverage.batch_sizes:
             yield f"batch of {size}", partial(self._batch, size)
@@ -100,34 +100,34 @@ class Checks:
     def close(self) -> None:
         self._group.close()
 
-    def _open(self, checkpoint: Checkpoint) -> Subject:
-        subject = self._subject_of(checkpoint)
-        self._group = subject.backend.group
-        return subject
+    def _open(self, checkpoint: Checkpoint) -> BackendUnderTest:
+        tested = self._load(checkpoint)
+        self._group = tested.backend.group
+        return tested
 
     @property
     def _machine(self) -> Machine:
         """The torch backend runs no program, so the checker gets that of one worker with ample memory."""
-        backend = self._subject.backend
+        backend = self._tested.backend
         return backend.program.machine if isinstance(backend, KernelBackend) else Machine(1, 1 << 40)
 
     def _build(self) -> Outcome:
-        self._subject = self._open(self._checkpoint)
-        self._batches = Batches(self._subject, self._coverage)
+        self._tested = self._open(self._checkpoint)
+        self._batches = Batches(self._tested, self._coverage)
         if self._backend == "torch":
             return _NO_KERNEL
         workers = self._machine.workers
         return Outcome(Status.PASSED, f"compiled for {workers} {self._sms}")
 
     def _static_check(self) -> Outcome:
-        spec = self._subject.backend.graph.spec
+        spec = self._tested.backend.graph.spec
         if refusal := kernel_refusal(spec):
             return Outcome(Status.NOT_APPLICABLE, refusal)
-        widths = [width for width in WIDTHS if width <= self._subject.backend.max_rows]
+        widths = [width for width in WIDTHS if width <= self._tested.backend.max_rows]
         builds = [(1, False), *product(widths[1:], (False, True))]
         programs = [plan_unchecked(spec, self._machine, False, *build) for build in builds]
         if self._backend == "cuda":
-            format, kernels = format_of(self._checkpoint), self._subject.options.kernels
+            format, kernels = format_of(self._checkpoint), self._tested.options.kernels
             shapes = self._coverage.speculations
             self._builds = start_compiling(programs, format, shapes, kernels, self._group.in_one_launch)
         proofs = list(map(check, programs))
@@ -142,9 +142,7 @@ class Checks:
         outcome = Outcome(Status.PASSED, detail.format(**figures), figures)
         if (row := comparison.first_beyond_tolerance()) is None:
             return outcome
-        return failed(
-            outcome, lambda: departure_from_reference(self._subject, self._reference, run[: row + 1])
-        )
+        return failed(outcome, lambda: mismatch_with_reference(self._tested, self._reference, run[: row + 1]))
 
     def _top1(self) -> Outcome:
         comparisons = {run: self._compare(run) for run in self._coverage.runs}
@@ -165,16 +163,16 @@ class Checks:
 
     def _agreement(self) -> Outcome:
         run = self._coverage.sampled
-        streams = self._subject.streams(run)
-        if (rank := first_true(differing_bits(streams, streams[0]))) is not None:
+        residuals = self._tested.residuals(run)
+        if (rank := first_true(differing_bits(residuals, residuals[0]))) is not None:
             detail = f"the residual stream of rank {rank} differs from that of rank 0 at position {run[-1]}"
             return Outcome(Status.FAILED, detail)
-        return Outcome(Status.PASSED, f"all {len(streams)} hold the same bits of the residual stream")
+        return Outcome(Status.PASSED, f"all {len(residuals)} hold the same bits of the residual stream")
 
     def _repetition(self) -> Outcome:
-        self._subject.move_pages()
+        self._tested.move_pages()
         for relaunch, how in ((False, "on a rerun"), (True, "across a relaunch")):
-            if failure := self._rerun(self._subject.options, how, relaunch):
+            if failure := self._rerun(self._tested.options, how, relaunch):
                 return failure
         return Outcome(Status.PASSED, "the same bits on other pages, and across a relaunch")
 
@@ -186,7 +184,7 @@ class Checks:
         if self._backend == "torch":
             return _NO_KERNEL
         workers = self._machine.workers
-        variants = stress_variants(self._subject.options, self._backend, workers, self._group.size)
+        variants = stress_variants(self._tested.options, self._backend, workers, self._group.size)
         for variant in variants:
             how = f"with schedule {variant.schedule_seed} on {variant.num_sms or workers} {self._sms}"
             how += " and delays" * variant.jitter
@@ -200,17 +198,17 @@ class Checks:
         return Outcome(Status.PASSED, f"the same bits with delays injected, alone and in batches{others}")
 
     def _speculation(self, shape: Drafts) -> Outcome:
-        return check_speculation(self._subject, self._coverage, shape)
+        return check_speculation(self._tested, self._coverage, shape)
 
     def _divergence(self) -> Outcome:
-        return measure_divergence(self._subject, self._original, len(self._coverage.alone))
+        return measure_divergence(self._tested, self._original, len(self._coverage.alone))
 
     def _lossless(self) -> Outcome:
         if self._backend == "torch":
             return Outcome(Status.NOT_APPLICABLE, "the torch backend holds bf16")
         packed = self._plain
         self.close()
-        del self._subject, self._batches  # both forms at once may not fit
+        del self._tested, self._batches  # both forms at once may not fit
         gc.collect()
         try:
             fit_context(self._choice, self._checkpoint.with_quantization("none"), self._coverage.length)
@@ -227,24 +225,24 @@ class Checks:
     def _rerun(self, variant: KernelOptions, how: str, relaunch: bool = False) -> Outcome | None:
         """A failure, unless every run after a prefill gives the plain one's bits again."""
         for run, _ in product(self._coverage.after_prefill, range(self._coverage.repeats)):
-            logits = self._subject.logits(run, variant, relaunch)
+            logits = self._tested.logits(run, variant, relaunch)
             if (row := first_true(differing_bits(logits, self._plain[run].logits))) is not None:
                 outcome = Outcome(Status.FAILED, f"the bits at position {run[row]} differ {how}")
-                return failed(outcome, partial(self._departure_from_plain, run[: row + 1], variant))
+                return failed(outcome, partial(self._mismatch_with_plain, run[: row + 1], variant))
         return None
 
     def _rerun_batches(self, variant: KernelOptions, how: str) -> Outcome | None:
-        if variant.num_sms != self._subject.options.num_sms:
+        if variant.num_sms != self._tested.options.num_sms:
             return None  # each SM count would cost two more builds
         for size, _ in product(self._coverage.batch_sizes, range(self._coverage.repeats)):
-            fits = size <= self._subject.backend.max_rows
+            fits = size <= self._tested.backend.max_rows
             if fits and (failure := self._batches.wrong_bits(size, variant, how)):
                 return failure
         return None
 
-    def _departure_from_plain(self, run: range, variant: KernelOptions) -> Departure | None:
-        subject = self._subject
-        return departure_in_bits(subject, run, subject.activations(run), subject.activations(run, variant))
+    def _mismatch_with_plain(self, run: range, variant: KernelOptions) -> FirstMismatch | None:
+        tested = self._tested
+        return mismatch_in_bits(tested, run, tested.activations(run), tested.activations(run, variant))
 
     def _compare(self, run: range) -> Comparison:
         exact, bf16 = self._expected[run]
@@ -253,8 +251,8 @@ class Checks:
     @cached_property
     def _plain(self) -> dict[range, _Result]:
         """All runs come before the reference, which needs their routes and passes over the weights once."""
-        subject = self._subject
-        return {run: _Result(subject.logits(run), subject.routes(run)) for run in self._coverage.runs}
+        tested = self._tested
+        return {run: _Result(tested.logits(run), tested.routes(run)) for run in self._coverage.runs}
 
     @cached_property
     def _expected(self) -> dict[range, Answers]:

@@ -6,15 +6,15 @@ from legato.backends.protocol import SamplingMetadata
 from legato.checkpoint.checkpoint import Checkpoint
 from legato.oracle.reference import Question, Reference
 from legato.oracle.report import Outcome, Status
-from legato.oracle.subject import Subject
+from legato.oracle.under_test import BackendUnderTest
 
 
-def measure_divergence(subject: Subject, original: Checkpoint, steps: int) -> Outcome:
+def measure_divergence(tested: BackendUnderTest, original: Checkpoint, steps: int) -> Outcome:
     """On text that the model samples itself, since random ids are nothing like its real inputs."""
-    backend, first = subject.backend, subject.token_ids[0]
-    sampling = SamplingMetadata(subject.spec.vocab, temperature=1.0)
-    token_ids = [first, *backend.decode(subject.begin(0), first, steps - 1, sampling)]
-    ours = backend.logits(subject.begin(0), token_ids)
+    backend, first = tested.backend, tested.token_ids[0]
+    sampling = SamplingMetadata(tested.spec.vocab, temperature=1.0)
+    token_ids = [first, *backend.decode(tested.begin(0), first, steps - 1, sampling)]
+    ours = backend.logits(tested.begin(0), token_ids)
     ((exact, bf16),) = Reference(original, backend.device, token_ids).answer([Question(range(steps))])
     divergences = kl_divergences(exact.logits, ours)
     figures = {

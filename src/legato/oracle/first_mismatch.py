@@ -8,56 +8,58 @@ from legato.errors import KernelError
 from legato.model.graph import Epilogue
 from legato.oracle.hooks import Activations
 from legato.oracle.reference import Question, Reference
-from legato.oracle.report import Departure, Outcome, Status
+from legato.oracle.report import FirstMismatch, Outcome, Status
 from legato.oracle.routing_check import usable_routes
-from legato.oracle.subject import Subject
 from legato.oracle.tolerance import MAXIMUM_ALLOWANCE, differing_bits, relative_errors
+from legato.oracle.under_test import BackendUnderTest
 from legato.plan.abi import SPAN_POSITIONS
 
-_YARDSTICK_POSITIONS = 16
+_BASELINE_POSITIONS = 16
 
 
-def departure_from_reference(subject: Subject, reference: Reference, run: range) -> Departure | None:
+def mismatch_with_reference(
+    tested: BackendUnderTest, reference: Reference, run: range
+) -> FirstMismatch | None:
     """In the run's last step, the first op that errs by more than the logits may, relative to bf16."""
-    ours = subject.activations(run)
-    nearby = range(run.stop)[-_YARDSTICK_POSITIONS:]
-    (answers,) = reference.answer([Question(nearby, usable_routes(subject.routes(run)), every_op=True)])
-    head = subject.graph.head.name
+    ours = tested.activations(run)
+    nearby = range(run.stop)[-_BASELINE_POSITIONS:]
+    (answers,) = reference.answer([Question(nearby, usable_routes(tested.routes(run)), every_op=True)])
+    head = tested.graph.head.name
     exact, bf16 = (answer.activations | {head: answer.logits} for answer in answers)
     for name, wanted in exact.items():
         error = relative_errors(ours[name][:, : wanted.shape[1]], wanted[-1]).max()
         usual = relative_errors(bf16[name], wanted).max()
         if error > MAXIMUM_ALLOWANCE * usual:
-            return _departure(subject, run, name, f"error {error:.1e}, against {usual:.1e} in bf16")
+            return _mismatch(tested, run, name, f"error {error:.1e}, against {usual:.1e} in bf16")
     return None
 
 
-def departure_in_bits(
-    subject: Subject, run: range, plain: Activations, varied: Activations
-) -> Departure | None:
+def mismatch_in_bits(
+    tested: BackendUnderTest, run: range, plain: Activations, varied: Activations
+) -> FirstMismatch | None:
     """The first op whose bits differ between two replays of the run's last step."""
     for name, wanted in plain.items():
         if differing_bits(varied[name], wanted).any():
-            return _departure(subject, run, name, "its bits differ")
+            return _mismatch(tested, run, name, "its bits differ")
     return None
 
 
-def failed(outcome: Outcome, find_departure: Callable[[], Departure | None]) -> Outcome:
+def failed(outcome: Outcome, find_mismatch: Callable[[], FirstMismatch | None]) -> Outcome:
     """`outcome` as a failure, with whatever a replay finds."""
     try:
-        departure = find_departure()
+        departure = find_mismatch()
         note = "" if departure else "; no one op departs in a replay"
     except KernelError as error:
         departure, note = None, f"; a replay failed: {error}"
     return replace(outcome, status=Status.FAILED, detail=outcome.detail + note, departure=departure)
 
 
-def _departure(subject: Subject, run: range, name: str, evidence: str) -> Departure:
+def _mismatch(tested: BackendUnderTest, run: range, name: str, evidence: str) -> FirstMismatch:
     """It names every stage whose work shows first in this node's output."""
-    node, position, backend = subject.graph.nodes[name], run[-1], subject.backend
+    node, position, backend = tested.graph.nodes[name], run[-1], tested.backend
     stages = [node.label]
     if node.epilogue is Epilogue.EXPERT_GATED:
-        stages.append(subject.graph.nodes[node.inputs[1]].label)  # whose weights are in the same output
+        stages.append(tested.graph.nodes[node.inputs[1]].label)  # whose weights are in the same output
     if node.writes_residual and backend.group.size > 1:
         stages.append(node.sum_label)
     if node.state:
@@ -65,4 +67,4 @@ def _departure(subject: Subject, run: range, name: str, evidence: str) -> Depart
         if isinstance(backend, KernelBackend) and oldest // SPAN_POSITIONS != position // SPAN_POSITIONS:
             stages = [stage.label for stage in backend.program.stages if stage.node.name == name]
         evidence += "; the prefill wrote its older KV" * (run.start > 0)
-    return Departure(position, node.layer, tuple(stages), evidence)
+    return FirstMismatch(position, node.layer, tuple(stages), evidence)

@@ -70,7 +70,7 @@ class Reference:
             head = self._weights[HEAD]
             for dtype in self._lend_weights(model.norm, "model.norm."):
                 for each in passes[dtype]:
-                    normed = model.norm(each.stream[0, list(each.question.positions)])
+                    normed = model.norm(each.residual[0, list(each.question.positions)])
                     each.answer.logits = self._logits(normed, head)
         return [Answers(exact.answer, bf16.answer) for exact, bf16 in zip(*passes.values(), strict=True)]
 
@@ -109,11 +109,11 @@ class _Pass:
                 module.forward = self._note_call
                 undo.callback(delattr, module, "forward")
             inputs = embedded[None, : question.positions.stop]
-            self.stream: Tensor = model(inputs_embeds=inputs, use_cache=False).last_hidden_state
+            self.residual: Tensor = model(inputs_embeds=inputs, use_cache=False).last_hidden_state
 
-    def _note_call(self, stream: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def _note_call(self, residual: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         self._calls.append((args, kwargs))
-        return stream
+        return residual
 
     def cross(self, layer: Any, index: int, nodes: Sequence[Node[Any]]) -> None:
         args, kwargs = self._calls[index]
@@ -122,9 +122,9 @@ class _Pass:
             routings = stack.enter_context(recorded_routing(layer))
             if self.question.every_op:
                 stack.enter_context(hooked(layer, nodes, self.question.positions, self.answer.activations))
-            if self.stream.dtype is torch.float32:
+            if self.residual.dtype is torch.float32:
                 stack.enter_context(_UngroupedAttention())
-            self.stream = layer(self.stream, *args, **kwargs)
+            self.residual = layer(self.residual, *args, **kwargs)
         self.answer.router_logits |= {index: routing.logits for index, routing in routings.items()}
 
 

@@ -17,7 +17,7 @@ class Status(StrEnum):
 
 
 @dataclass(frozen=True)
-class Departure:
+class FirstMismatch:
     position: int
     layer: int  # HEAD carries the number of layers
     ops: tuple[str, ...]  # more than one if they share an output
@@ -33,7 +33,7 @@ class Outcome:
     status: Status
     detail: str
     figures: dict[str, float] = field(default_factory=dict)
-    departure: Departure | None = None
+    departure: FirstMismatch | None = None
 
 
 @dataclass(frozen=True)

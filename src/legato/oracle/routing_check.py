@@ -8,7 +8,7 @@ from torch import Tensor
 
 from legato.checkpoint.checkpoint import Checkpoint
 from legato.oracle.reference import Answers
-from legato.oracle.report import Departure, Outcome, Status
+from legato.oracle.report import FirstMismatch, Outcome, Status
 
 
 class Routes(NamedTuple):
@@ -38,15 +38,15 @@ class _Choices(NamedTuple):
     """One layer's, each a row for a position."""
 
     valid: Tensor
-    chosen: Tensor  # bool [position, expert]
+    selected: Tensor  # bool [position, expert]
     exact: Tensor  # the router's logits
     bf16: Tensor
 
     @property
     def shortfall(self) -> Tensor:
         """How far the worst chosen expert trails the best of the others in float32."""
-        best_other = self.exact.masked_fill(self.chosen, -torch.inf).amax(dim=1)
-        return best_other - self.exact.masked_fill(~self.chosen, torch.inf).amin(dim=1)
+        best_other = self.exact.masked_fill(self.selected, -torch.inf).amax(dim=1)
+        return best_other - self.exact.masked_fill(~self.selected, torch.inf).amin(dim=1)
 
     def faults(self, router: Tensor) -> Iterator[tuple[Tensor, str]]:
         yield ~self.valid, "its experts are missing, repeated or out of range"
@@ -56,7 +56,7 @@ class _Choices(NamedTuple):
         # Only equal rows are sure to tie in every arithmetic.
         kinds = torch.unique(router.float(), dim=0, return_inverse=True)[1]
         lower_twins = (kinds[:, None] == kinds).tril(-1).float()
-        passed_over = (self.chosen.float() @ lower_twins > 0) & ~self.chosen
+        passed_over = (self.selected.float() @ lower_twins > 0) & ~self.selected
         yield passed_over.any(dim=1), "a tie did not go to the lowest expert"
 
 
@@ -69,8 +69,8 @@ def check_routing(checkpoint: Checkpoint, runs: Mapping[range, tuple[Routes, Ans
         for layer, logits in exact.router_logits.items():
             # A prefill stops short of the last layer's experts.
             first = run.start if layer == len(checkpoint.spec.layers) - 1 else 0
-            chosen = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, usable[:, layer], True)
-            parts = valid[:, layer], chosen, logits, bf16.router_logits[layer]
+            selected = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, usable[:, layer], True)
+            parts = valid[:, layer], selected, logits, bf16.router_logits[layer]
             choices = _Choices(*(part[first:] for part in parts))
             for flags, evidence in choices.faults(checkpoint.tensor(f"layers.{layer}.router", logits.device)):
                 if flags.any():
@@ -83,5 +83,5 @@ def check_routing(checkpoint: Checkpoint, runs: Mapping[range, tuple[Routes, Ans
 
 def _failure(run: range, position: int, layer: int, evidence: str) -> Outcome:
     who = "the prefill" if position < run.start else "decode"
-    departure = Departure(position, layer, ("ROUTER", "ROUTE"), evidence)
+    departure = FirstMismatch(position, layer, ("ROUTER", "ROUTE"), evidence)
     return Outcome(Status.FAILED, f"{who} chose wrongly at position {position}", departure=departure)

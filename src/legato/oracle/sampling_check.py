@@ -8,8 +8,8 @@ from legato.backends.megakernel.backend import KernelBackend
 from legato.backends.protocol import SamplingMetadata, SequenceInput
 from legato.backends.sampling.sampler import sample
 from legato.oracle.report import Outcome, Status
-from legato.oracle.subject import Subject
 from legato.oracle.tolerance import differing_bits
+from legato.oracle.under_test import BackendUnderTest
 
 _TEMPERATURE = 1.7  # hot enough for the noise to matter, even to a confident model
 _SEED = 0xFEDC_BA98_7654_3210  # needs all 64 bits
@@ -30,7 +30,7 @@ def samplings(vocab: int) -> dict[str, SamplingMetadata]:
     }
 
 
-def _overruling_draws(vocab: int, position: int) -> dict[str, SamplingMetadata]:
+def _overruling_samplings(vocab: int, position: int) -> dict[str, SamplingMetadata]:
     """Each adjustment is strong enough to decide a step alone, where a mild one may hide in the noise."""
     hot = SamplingMetadata(vocab, _TEMPERATURE, _SEED)
     biased = replace(hot, logit_bias={0: 100.0, vocab - 1: 50.0})
@@ -41,26 +41,26 @@ def _overruling_draws(vocab: int, position: int) -> dict[str, SamplingMetadata]:
     }
 
 
-def check_sampling(subject: Subject, run: range) -> Outcome:
-    kinds = samplings(subject.spec.vocab)
-    overruling = _overruling_draws(subject.spec.vocab, run.start)
+def check_sampling(tested: BackendUnderTest, run: range) -> Outcome:
+    kinds = samplings(tested.spec.vocab)
+    overruling = _overruling_samplings(tested.spec.vocab, run.start)
     for name, sampling in (kinds | overruling).items():
-        if complaint := _wrong_token(subject, run[:1] if name in overruling else run, sampling):
+        if complaint := _wrong_token(tested, run[:1] if name in overruling else run, sampling):
             return Outcome(Status.FAILED, f"{name}: {complaint}")
-    if complaint := _missed_stop(subject, run, kinds["sampled"]):
+    if complaint := _missed_stop(tested, run, kinds["sampled"]):
         return Outcome(Status.FAILED, complaint)
     return Outcome(Status.PASSED, f"{len(run)} tokens follow from the logits: {', '.join(kinds)}, bias")
 
 
-def _wrong_token(subject: Subject, run: range, sampling: SamplingMetadata) -> str | None:
-    seq = _member(subject, run, sampling)
-    tokens, last_logits = _generate(subject, seq, len(run))
+def _wrong_token(tested: BackendUnderTest, run: range, sampling: SamplingMetadata) -> str | None:
+    seq = _sequence(tested, run, sampling)
+    tokens, last_logits = _generate(tested, seq, len(run))
     if strays := [token for token in tokens if not 0 <= token < sampling.vocab_limit]:
         return f"token {strays[0]} was picked, though the limit is {sampling.vocab_limit}"
     if len(tokens) != len(run):
         return f"{len(tokens)} tokens came, not {len(run)}"
     history = [*seq.token_ids, *tokens]
-    logits = subject.backend.logits(subject.begin(run.start), history[run.start : run.stop])
+    logits = tested.backend.logits(tested.begin(run.start), history[run.start : run.stop])
     for position, token, row in zip(run, tokens, logits, strict=True):
         wanted = sample(row, replace(seq, token_ids=history[: position + 1]), position)
         if token != wanted.token:
@@ -70,24 +70,24 @@ def _wrong_token(subject: Subject, run: range, sampling: SamplingMetadata) -> st
     return None
 
 
-def _missed_stop(subject: Subject, run: range, sampling: SamplingMetadata) -> str | None:
+def _missed_stop(tested: BackendUnderTest, run: range, sampling: SamplingMetadata) -> str | None:
     """The host stops reading at a stop token anyway. Only the logits show whether the kernel ran on."""
-    first, first_logits = _generate(subject, _member(subject, run, sampling), 1)
-    stopping = _member(subject, run, replace(sampling, stop_tokens=first))
-    tokens, logits = _generate(subject, stopping, len(run))
+    first, first_logits = _generate(tested, _sequence(tested, run, sampling), 1)
+    stopping = _sequence(tested, run, replace(sampling, stop_tokens=first))
+    tokens, logits = _generate(tested, stopping, len(run))
     ran_on = logits is not None and first_logits is not None and differing_bits(logits, first_logits)
     return f"decoding did not end at the stop token {first[0]}" if tokens != first or ran_on else None
 
 
-def _member(subject: Subject, run: range, sampling: SamplingMetadata) -> SequenceInput:
+def _sequence(tested: BackendUnderTest, run: range, sampling: SamplingMetadata) -> SequenceInput:
     """The second half of its tokens counts as its reply."""
     return SequenceInput(
-        subject.begin(run.start), subject.token_ids[: run.start + 1], sampling, 1 + run.start // 2
+        tested.begin(run.start), tested.token_ids[: run.start + 1], sampling, 1 + run.start // 2
     )
 
 
-def _generate(subject: Subject, seq: SequenceInput, steps: int) -> tuple[list[int], Tensor | None]:
+def _generate(tested: BackendUnderTest, seq: SequenceInput, steps: int) -> tuple[list[int], Tensor | None]:
     """The tokens, and the last step's logits if the backend keeps them."""
-    backend = subject.backend
-    tokens = [picked.token for (picked,) in backend.decode_batch([seq], steps)]
+    backend = tested.backend
+    tokens = [sampled.token for (sampled,) in backend.decode_batch([seq], steps)]
     return tokens, backend.last_logits() if isinstance(backend, KernelBackend) else None

@@ -20,8 +20,8 @@ from legato.backends.sampling.lookup import find_drafts
 from legato.oracle.coverage import Coverage, Drafts
 from legato.oracle.report import Outcome, Status
 from legato.oracle.sampling_check import samplings
-from legato.oracle.subject import Subject
 from legato.oracle.tolerance import differing_bits
+from legato.oracle.under_test import BackendUnderTest
 
 _LONGEST_MATCH = 3
 
@@ -30,28 +30,28 @@ class _MismatchError(Exception):
     pass
 
 
-def check_speculation(subject: Subject, coverage: Coverage, shape: Drafts) -> Outcome:
-    if shape.rows > (most := subject.backend.max_rows):
+def check_speculation(tested: BackendUnderTest, coverage: Coverage, shape: Drafts) -> Outcome:
+    if shape.rows > (most := tested.backend.max_rows):
         return Outcome(Status.NOT_APPLICABLE, f"shared memory holds {most} rows on so few SMs")
     if shape.tokens >= coverage.length:
         return Outcome(Status.NOT_APPLICABLE, "the model's context is too short")
-    kinds = _draws(subject.spec.vocab)
-    runs: list[StepOutput] = []
+    kinds = _samplings(tested.spec.vocab)
+    outputs: list[StepOutput] = []
     for first in range(0, len(kinds), shape.seqs):
         turn = [kinds[(first + index) % len(kinds)] for index in range(shape.seqs)]
         try:
-            runs += _Trial(subject, shape, coverage.speculation_positions(shape), turn).run()
+            outputs += _Trial(tested, shape, coverage.speculation_positions(shape), turn).run()
         except _MismatchError as mismatch:
             return Outcome(Status.FAILED, str(mismatch))
     figures: dict[str, float] = {
-        "drafted": sum(run.drafted for run in runs),
-        "accepted": sum(len(run.samples) - 1 for run in runs),
+        "drafted": sum(run.drafted for run in outputs),
+        "accepted": sum(len(run.samples) - 1 for run in outputs),
     }
     detail = "the picks of plain decoding, with {accepted} of {drafted} drafts right".format(**figures)
     return Outcome(Status.PASSED, detail + " and delays injected" * shape.delayed, figures)
 
 
-def _draws(vocab: int) -> list[SamplingMetadata]:
+def _samplings(vocab: int) -> list[SamplingMetadata]:
     """The second gives token 0 twice and then samples, but only if each penalty counts the drafts too."""
     sampled = replace(samplings(vocab)["all filters"], logit_bias={0: 3000.0}, logprobs=2)
     penalized = replace(sampled, repetition_penalty=1.5, presence_penalty=600.0, frequency_penalty=900.0)
@@ -62,14 +62,14 @@ class _Trial:
     """One batch. Each stage starts from the same places, with the KV ahead of them poisoned."""
 
     def __init__(
-        self, subject: Subject, shape: Drafts, positions: list[int], kinds: list[SamplingMetadata]
+        self, tested: BackendUnderTest, shape: Drafts, positions: list[int], kinds: list[SamplingMetadata]
     ) -> None:
-        self._subject = subject
+        self._tested = tested
         self._shape = shape
         self._positions = positions
         self._kinds = kinds
-        self._prompts = [list(subject.token_ids[: position + 1]) for position in positions]
-        self._runs: list[StepOutput] = []
+        self._prompts = [list(tested.token_ids[: position + 1]) for position in positions]
+        self._outputs: list[StepOutput] = []
 
     def run(self) -> list[StepOutput]:
         plain = self._decode_plainly()
@@ -77,36 +77,38 @@ class _Trial:
         self._check_stop_among_drafts(plain)
         self._plant_matches(plain)
         self._check_lookup(self._decode_plainly())
-        return self._runs
+        return self._outputs
 
     def _decode_plainly(self) -> list[list[SampledToken]]:
         """Each member's picks."""
-        steps = list(self._subject.backend.decode_batch(self._members(), self._shape.tokens))
+        steps = list(self._tested.backend.decode_batch(self._sequences(), self._shape.tokens))
         tokens = {sampled.token for samples in steps for sampled in samples}
-        if len(steps) < self._shape.tokens or not all(0 <= t < self._subject.spec.vocab for t in tokens):
+        if len(steps) < self._shape.tokens or not all(0 <= t < self._tested.spec.vocab for t in tokens):
             raise _MismatchError("plain decoding failed, so there is nothing to compare with")
         return list(map(list, zip(*steps, strict=True)))
 
     def _check_given_drafts(self, plain: list[list[SampledToken]]) -> None:
         """All right, then one wrong amid right ones, then more than there is room for."""
         count, logits = self._shape.drafts, self._plain_logits(plain)
-        seqs = self._members(speculative=True)
+        seqs = self._sequences(speculative=True)
         for how, wrong in (("right drafts", 0), ("a wrong draft", 1), ("drafts cut short", 0)):
             ahead = list(map(_ahead, seqs, plain))
-            room = min(map(len, ahead))
+            limit = min(map(len, ahead))
             drafts = [(_tokens(samples) + [0] * count)[:count] for samples in ahead]
             for index, own in enumerate(drafts):  # so that the members fall out of step
                 place = max(0, count // 2 - index)
-                own[place] = (own[place] + wrong) % self._subject.spec.vocab
-            wanted = [_expected(own[: room - 1], samples) for own, samples in zip(drafts, ahead, strict=True)]
-            self._compare(how, seqs, drafts, room, [wanted])
+                own[place] = (own[place] + wrong) % self._tested.spec.vocab
+            wanted = [
+                _expected(own[: limit - 1], samples) for own, samples in zip(drafts, ahead, strict=True)
+            ]
+            self._compare(how, seqs, drafts, limit, [wanted])
             if logits is not None:
                 self._compare_logits(how, seqs, wanted, logits)
             seqs = list(map(_advanced, seqs, wanted))
 
     def _check_stop_among_drafts(self, plain: list[list[SampledToken]]) -> None:
         count, seqs, wanted = self._shape.drafts, [], []
-        for seq, samples in zip(self._members(speculative=True), plain, strict=True):
+        for seq, samples in zip(self._sequences(speculative=True), plain, strict=True):
             stop = samples[count // 2].token
             seqs.append(replace(seq, sampling=replace(seq.sampling, stop_tokens=[stop])))
             wanted.append(StepOutput(samples[: _tokens(samples).index(stop) + 1], count))
@@ -122,7 +124,7 @@ class _Trial:
 
     def _check_lookup(self, plain: list[list[SampledToken]]) -> None:
         lookup = Lookup(self._shape.drafts, 1, _LONGEST_MATCH)
-        seqs = later = self._members(speculative=True)
+        seqs = later = self._sequences(speculative=True)
         passes = []
         while all(ahead := list(map(_ahead, later, plain))):
             drafts = (find_drafts(seq.token_ids, lookup) for seq in later)
@@ -143,41 +145,41 @@ class _Trial:
         tokens: int,
         wanted: list[list[StepOutput]],
     ) -> None:
-        passes = list(self._subject.backend.speculate(seqs, drafting, tokens))
-        for runs, due in zip(passes, wanted, strict=False):
-            for index, (seq, run, right) in enumerate(zip(seqs, runs, due, strict=True)):
+        passes = list(self._tested.backend.speculate(seqs, drafting, tokens))
+        for outputs, due in zip(passes, wanted, strict=False):
+            for index, (seq, run, right) in enumerate(zip(seqs, outputs, due, strict=True)):
                 if difference := _difference(seq.row.position, run, right):
                     raise _MismatchError(f"{how}: member {index} {difference}")
-            seqs = list(map(_advanced, seqs, runs))
-            self._runs += runs
+            seqs = list(map(_advanced, seqs, outputs))
+            self._outputs += outputs
         if len(passes) != len(wanted):
             raise _MismatchError(f"{how}: {len(passes)} passes came, not {len(wanted)}")
 
     def _compare_logits(
-        self, how: str, seqs: list[SequenceInput], runs: list[StepOutput], plain: Tensor
+        self, how: str, seqs: list[SequenceInput], outputs: list[StepOutput], plain: Tensor
     ) -> None:
         """Those of each row that gave a pick in the last pass."""
-        backend, depth = cast(KernelBackend, self._subject.backend), 1 + self._shape.drafts
-        for index, (seq, run) in enumerate(zip(seqs, runs, strict=True)):
+        backend, depth = cast(KernelBackend, self._tested.backend), 1 + self._shape.drafts
+        for index, (seq, run) in enumerate(zip(seqs, outputs, strict=True)):
             for draft in range(len(run.samples)):
                 position = seq.row.position + draft
                 wanted = plain[index, position - self._positions[index]]
                 if differing_bits(backend.last_logits(index * depth + draft), wanted):
                     raise _MismatchError(f"{how}: the bits of member {index} at position {position} differ")
 
-    def _members(self, speculative: bool = False) -> list[SequenceInput]:
-        variant = replace(self._subject.options, jitter=speculative and self._shape.delayed)
-        rows = self._subject.branch(self._positions, variant)
+    def _sequences(self, speculative: bool = False) -> list[SequenceInput]:
+        variant = replace(self._tested.options, jitter=speculative and self._shape.delayed)
+        rows = self._tested.branch(self._positions, variant)
         return list(map(SequenceInput, rows, self._prompts, self._kinds, map(len, self._prompts)))
 
     def _plain_logits(self, plain: list[list[SampledToken]]) -> Tensor | None:
         """[member, step, vocab], for a backend that shows those of a pass."""
-        if not hasattr(self._subject.backend, "last_logits"):
+        if not hasattr(self._tested.backend, "last_logits"):
             return None
         inputs = [
             [prompt[-1], *_tokens(samples[:-1])] for prompt, samples in zip(self._prompts, plain, strict=True)
         ]
-        return self._subject.backend.batch_logits(self._subject.branch(self._positions), inputs)
+        return self._tested.backend.batch_logits(self._tested.branch(self._positions), inputs)
 
 
 def _tokens(samples: Sequence[SampledToken]) -> list[int]:

@@ -50,9 +50,9 @@ class Comparison:
 
         Two logits are nearly tied if they could swap by each moving as far as any does in bf16.
         """
-        picked = self.exact.gather(1, self.ours.argmax(dim=1, keepdim=True))[:, 0]
+        sampled = self.exact.gather(1, self.ours.argmax(dim=1, keepdim=True))[:, 0]
         near = 2 * (self.bf16 - self.exact).abs().max()
-        return first_true((self.exact.amax(dim=1) - picked > near) | ~self.ours.isfinite().all(dim=1))
+        return first_true((self.exact.amax(dim=1) - sampled > near) | ~self.ours.isfinite().all(dim=1))
 
     def _errors(self) -> tuple[Tensor, Tensor]:
         return relative_errors(self.ours, self.exact), relative_errors(self.bf16, self.exact)

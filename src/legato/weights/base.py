@@ -49,8 +49,8 @@ class Weights:
             self._write(source, source.names, lambda nbytes: None)
 
     def _load(self) -> None:
-        share = self._checkpoint.share
-        with _progress_bar(quiet=bool(share and share.rank)) as progress:
+        shard = self._checkpoint.shard
+        with _progress_bar(quiet=bool(shard and shard.rank)) as progress:
             bar = progress.add_task("Loading weights", total=self._bf16_bytes(self._shapes))
             self._write(self._checkpoint, self._shapes, lambda nbytes: progress.advance(bar, nbytes))
         if self._device.type == "cuda":

@@ -27,21 +27,21 @@ class UpdateSource:
     """
 
     def __init__(self, values: Mapping[str, Tensor], checkpoint: Checkpoint) -> None:
-        self._values, self._share = values, checkpoint.share
+        self._values, self._shard = values, checkpoint.shard
         self.names = {*values}
-        if self._share:
-            self.names = {name for name, cut in self._share.cuts.items() if cut.name in values}
+        if self._shard:
+            self.names = {name for name, cut in self._shard.cuts.items() if cut.name in values}
         self._scaling, self._fp8_names = checkpoint.fp8_scaling, checkpoint.fp8_names
 
     def slices(self, name: str, device: torch.device) -> Iterator[Tensor]:
         if name in self._fp8_names:
             return (rows.dequantize().bfloat16() for rows in self.fp8_slices(name, device))
-        return self._share.slices(self._read, name, device) if self._share else self._read(name, device)
+        return self._shard.slices(self._read, name, device) if self._shard else self._read(name, device)
 
     def fp8_slices(self, name: str, device: torch.device) -> Iterator[Fp8Tensor]:
         assert self._scaling
         read = quantizing(self._read, self._fp8_names, self._scaling).slices
-        return self._share.fp8_slices(read, name, device) if self._share else read(name, device, None)
+        return self._shard.fp8_slices(read, name, device) if self._shard else read(name, device, None)
 
     def _read(self, name: str, device: torch.device, rows: range | None = None) -> Iterator[Tensor]:
         tensor = self._values[name]

@@ -37,13 +37,13 @@ def bytes_by_op(
 
 @mirrored
 def bytes_by_rank(
-    backend: Backend, positions: Sequence[int], chosen: Mapping[int, set[int]]
+    backend: Backend, positions: Sequence[int], selected: Mapping[int, set[int]]
 ) -> list[dict[str, int]]:
-    """`chosen` has the experts that any row chose, by layer."""
-    spec, used = backend.graph.spec, {layer: len(experts) for layer, experts in chosen.items()}
+    """`selected` has the experts that any row chose, by layer."""
+    spec, used = backend.graph.spec, {layer: len(experts) for layer, experts in selected.items()}
     if spec.experts and spec.experts.holders > 1:
         held, rank = spec.experts.held, backend.group.rank
-        used = {layer: sum(each // held == rank for each in experts) for layer, experts in chosen.items()}
+        used = {layer: sum(each // held == rank for each in experts) for layer, experts in selected.items()}
     return backend.group.collect(
         bytes_by_op(backend.graph, positions, used, element_bytes(backend)), dict[str, int]
     )

@@ -19,7 +19,7 @@ from legato.engine.llm import LLM
 from legato.model.cost import step_weight_bytes
 
 
-class Subject:
+class LegatoCases:
     """Nothing that it writes in the report refers to the model, so dropping it frees the model."""
 
     def __init__(self, llm: LLM, workload: Workload, report: Report, prompts: Prompts) -> None:

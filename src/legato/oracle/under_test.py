@@ -19,7 +19,7 @@ from legato.checkpoint.checkpoint import Checkpoint
 from legato.distributed.group import mirrored
 from legato.engine.cache.pages import pages_for
 from legato.ops.kv_cache import page_slots
-from legato.oracle.activations import from_mailboxes, from_observer, last_streams
+from legato.oracle.activations import from_mailboxes, from_observer, last_residuals
 from legato.oracle.hooks import Activations
 from legato.oracle.routing_check import Routes
 from legato.oracle.shards import join_shards
@@ -28,7 +28,7 @@ from legato.plan.abi import MAX_ROWS, PAGE_POSITIONS
 _BRANCH_PAGES = 2  # a branch may run across the end of one
 
 
-class Subject:
+class BackendUnderTest:
     def __init__(
         self, checkpoint: Checkpoint, choice: BackendChoice, options: KernelOptions, token_ids: Sequence[int]
     ) -> None:
@@ -110,12 +110,12 @@ class Subject:
         """What each op handed on in the run's last step, as [copy, width]. HEAD hands on the logits."""
         return self.replay(lambda options: self.logits(run, options)[-1], variant)
 
-    def streams(self, run: range) -> Tensor:
+    def residuals(self, run: range) -> Tensor:
         """[rank, width]: the residual stream that each rank hands to HEAD in the run's last step."""
         if isinstance(self.backend, TorchBackend):
             return self.activations(run)[self.graph.head.inputs[0]]
         self.logits(run)
-        return last_streams(self.backend)
+        return last_residuals(self.backend)
 
     def replay(
         self, last_logits: Callable[[KernelOptions], Tensor], variant: KernelOptions | None, row: int = 0
