@@ -118,7 +118,7 @@ def test_the_table_sets_the_formats_side_by_side(gpu_report, capsys):
 def test_a_lossless_default_is_timed_beside_none(bench, monkeypatch):
     monkeypatch.setattr(
         "legato.backends.resolve.choose_quantization",
-        lambda _, model, __: model.with_quantization("lossless"),
+        lambda _, model, asked: model.with_quantization(asked or "lossless"),
     )
     report = json.loads(bench("--device", "cpu", "--serving", "sampling", "--json").stdout)
     (bf16,) = report["other_formats"]

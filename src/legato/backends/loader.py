@@ -16,6 +16,8 @@ from legato.distributed.group import Group
 
 _log = logging.getLogger("legato")
 
+_FOLLOWER = "legato.backends.follower"
+
 
 def open_backend(
     choice: BackendChoice,
@@ -48,17 +50,14 @@ def open_backend(
     source = model, "dummy" if checkpoint.dummy else "auto", checkpoint.quantization
     split_model = SplitModel(choice, *source, pool_pages, max_positions, options)
     devices = [*map(choice.device_of, range(choice.split.ranks))]
-    opening = Opening(devices, split_model, threads_for_each(devices))
     size = len(devices)
-    processes = (
-        borrow_processes(size) if under_torchrun() else Children.start(size, "legato.backends.follower")
-    )
-    return lead_processes(processes, opening, open_own)
+    processes = borrow_processes(size) if under_torchrun() else Children.start(size, _FOLLOWER)
+    return lead_processes(processes, Opening(devices, split_model, threads_for_each(devices)), open_own)
 
 
 @dataclass(frozen=True)
 class SplitModel:
-    """The arguments of `open_rank`, as another process is told them."""
+    """What rank 0 made of its config, as a follower is told it. So no rank can choose otherwise."""
 
     choice: BackendChoice
     model: str

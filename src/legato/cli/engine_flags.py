@@ -54,9 +54,10 @@ def engine_flags(
 def follow_under_torchrun(config: ModelConfig) -> None:
     """Call it before any other work. Under torchrun it returns only on rank 0, whom the others then serve."""
     if config.tensor_parallel_size > 1 and under_torchrun():
+        from legato.backends.loader import SplitModel
         from legato.distributed.torchrun import lead_or_follow
 
-        lead_or_follow(config.tensor_parallel_size)
+        lead_or_follow(config.tensor_parallel_size, SplitModel)
 
 
 def _flags(option: Field[Any], default: object) -> list[Parameter]:

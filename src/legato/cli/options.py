@@ -12,11 +12,13 @@ MaxTokens = Annotated[
 ]
 Temperature = Annotated[float | None, Option(help="0 is greedy.", show_default="the model's")]
 TopP = Annotated[
-    float | None, Option(help="Keep the likeliest tokens up to this probability.", show_default="the model's")
+    float | None,
+    Option(help="Keep the most probable tokens up to this probability.", show_default="the model's"),
 ]
 TopK = Annotated[int | None, Option(help="Keep this many tokens; 0 keeps all.", show_default="the model's")]
 MinP = Annotated[
-    float | None, Option(help="Drop tokens below this share of the likeliest.", show_default="the model's")
+    float | None,
+    Option(help="Drop tokens below this share of the top probability.", show_default="the model's"),
 ]
 RepetitionPenalty = Annotated[
     float | None, Option(help="Above 1 discourages tokens already in the text.", show_default="the model's")

@@ -17,7 +17,7 @@ from legato.engine.sequence_group import KeyedEvent, SequenceGroup
 from legato.errors import checks
 
 
-class _Mailbox:
+class _EventQueue:
     """One request's unread events. Only its event loop touches it."""
 
     def __init__(self, choices: int) -> None:
@@ -42,19 +42,19 @@ class _Mailbox:
 
 
 @dataclass(frozen=True)
-class _LoopCourier:
+class _LoopCallback:
     """Those of one loop are equal, so the engine wakes it once a step, however many streams it reads."""
 
     loop: asyncio.AbstractEventLoop
 
-    def __call__(self, letters: list[KeyedEvent]) -> None:
+    def __call__(self, events: list[KeyedEvent]) -> None:
         with suppress(RuntimeError):  # the loop is closed, and its readers are gone
-            self.loop.call_soon_threadsafe(_deliver, letters)
+            self.loop.call_soon_threadsafe(_deliver, events)
 
 
-def _deliver(letters: list[KeyedEvent]) -> None:
-    for mailbox, event in letters:
-        mailbox.put(event)
+def _deliver(events: list[KeyedEvent]) -> None:
+    for queue, event in events:
+        queue.put(event)
 
 
 class EventStream:
@@ -62,10 +62,10 @@ class EventStream:
 
     def __init__(self, llm: "AsyncLLM", request: Request) -> None:
         self._llm = llm  # a stream keeps its engine running
-        self._mailbox = _Mailbox(request.params.n)
-        jobs = [SequenceGroup(request, _LoopCourier(asyncio.get_running_loop()), self._mailbox)]
-        llm._engine.submit(jobs, llm._config.max_waiting_seqs)
-        self._cancel = weakref.finalize(self, llm._engine.cancel, jobs)
+        self._queue = _EventQueue(request.params.n)
+        groups = [SequenceGroup(request, _LoopCallback(asyncio.get_running_loop()), self._queue)]
+        llm._engine.submit(groups, llm._config.max_waiting_seqs)
+        self._cancel = weakref.finalize(self, llm._engine.cancel, groups)
 
     def __aiter__(self) -> Self:
         return self
@@ -73,25 +73,25 @@ class EventStream:
     async def __anext__(self) -> Event:
         """Ends after the last choice's FinishEvent, or an ErrorEvent. It does not raise the error."""
         self._llm._engine.check_process()
-        mailbox = self._mailbox
-        while not mailbox.events:
-            if not mailbox.choices_left:
+        queue = self._queue
+        while not queue.events:
+            if not queue.choices_left:
                 raise StopAsyncIteration
-            mailbox.changed.clear()
-            await mailbox.changed.wait()
-        return mailbox.events.popleft()
+            queue.changed.clear()
+            await queue.changed.wait()
+        return queue.events.popleft()
 
     def take(self) -> list[Event]:
         """The events that have already arrived, without waiting: to send several in one write."""
         self._llm._engine.check_process()
-        events = list(self._mailbox.events)
-        self._mailbox.events.clear()
+        events = list(self._queue.events)
+        self._queue.events.clear()
         return events
 
     def close(self) -> None:
         """Idempotent, and never blocks. `with stream:` calls it."""
         self._cancel()
-        self._mailbox.shut()
+        self._queue.shut()
 
     def __enter__(self) -> Self:
         return self

@@ -118,20 +118,20 @@ class LLM(BaseLLM):
 
     def _events(self, requests: Sequence[Request]) -> Generator[KeyedEvent, None, None]:
         """Run the requests, and yield each event with its request's index. An error ends them all."""
-        mail: SimpleQueue[list[KeyedEvent]] = SimpleQueue()
-        jobs = [SequenceGroup(request, mail.put, index) for index, request in enumerate(requests)]
+        queue: SimpleQueue[list[KeyedEvent]] = SimpleQueue()
+        groups = [SequenceGroup(request, queue.put, index) for index, request in enumerate(requests)]
         choices_left = sum(request.params.n for request in requests)
         try:
-            self._engine.submit(jobs, self._config.max_waiting_seqs)
+            self._engine.submit(groups, self._config.max_waiting_seqs)
             while choices_left:
-                for index, event in mail.get():
+                for index, event in queue.get():
                     if isinstance(event, ErrorEvent):
                         raise event.error
                     choices_left -= isinstance(event, FinishEvent)
                     yield index, event
                     self._engine.check_process()  # the reader may have forked meanwhile
         finally:
-            self._engine.cancel(jobs)
+            self._engine.cancel(groups)
 
     def _pieces(self, request: Request) -> Generator[TextPiece, None, None]:
         with closing(self._events([request])) as events:
