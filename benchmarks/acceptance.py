@@ -83,7 +83,7 @@ def record(model: str, draft: str | None) -> list[Transcript]:
 
 
 class Replay(Backend):
-    """Says `text` to a lone member, and counts the work that the kernel would do."""
+    """Says `text` to a lone sequence, and counts the work that the kernel would do."""
 
     device = torch.device("cpu")
     max_rows = MAX_ROWS

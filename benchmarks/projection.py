@@ -1,4 +1,4 @@
-"""Project the time per token of a model split over several GPUs, from one rank's share on this one.
+"""Project the time per token of a model split over several GPUs, from one rank's shard on this one.
 
 The rank runs its real kernel, and its posts loop back into its own inbox in place of its peers'. So the
 measured time has every exchange but no link, and no waiting for a slower rank. The link's latency is assumed.
@@ -8,7 +8,6 @@ import argparse
 import gc
 import json
 import statistics
-import time
 from pathlib import Path
 
 import torch
@@ -16,8 +15,9 @@ import torch
 from legato.backends.choice import BackendChoice, choose_backend
 from legato.backends.kernel_options import KernelOptions
 from legato.backends.loader import open_rank
-from legato.backends.protocol import Backend, Row, SamplingMetadata, SequenceInput
+from legato.backends.protocol import Row, SamplingMetadata, SequenceInput
 from legato.bench.hardware import hardware
+from legato.bench.passes import step_seconds
 from legato.bench.workload import SHORT_PROMPT
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.distributed.group import Group, SharedWords
@@ -35,7 +35,7 @@ class Loopback(Group):
         super().__init__()
         self.size = size
 
-    def collect(self, value):
+    def collect(self, value, kind=None):
         return [value] * self.size
 
     gather = collect
@@ -45,16 +45,8 @@ class Loopback(Group):
         sections = own.view(2, self.size, -1)[0]
         return SharedWords(own, [section.data_ptr() for section in sections])
 
-    def _send(self, order) -> None:
+    def _send(self, rpc) -> None:
         pass
-
-
-def time_a_token(backend: Backend, pages: range, tokens: int) -> float:
-    seq = SequenceInput(
-        Row(SHORT_PROMPT - 1, pages), [1], SamplingMetadata(backend.program.spec.vocab_shard, temperature=0)
-    )
-    moments = [time.perf_counter() for _ in backend.decode_batch([seq], tokens)]
-    return (moments[-1] - moments[0]) / (len(moments) - 1)
 
 
 def project(
@@ -67,7 +59,8 @@ def project(
         choice, checkpoint, len(pages), positions, KernelOptions(), Loopback(choice.split.ranks)
     )
     backend.prefill(Row(0, pages), range(SHORT_PROMPT - 1))
-    measured = statistics.median(time_a_token(backend, pages, tokens) for _ in range(5))
+    seq = SequenceInput(Row(SHORT_PROMPT - 1, pages), [1], SamplingMetadata(backend.graph.spec.vocab_shard))
+    measured = statistics.median(step_seconds(backend, [seq], tokens) for _ in range(5))
     exchanges = 1 + sum(node.writes_residual for node in backend.graph.nodes.values())  # and the vote
     return {
         "model": model.name,

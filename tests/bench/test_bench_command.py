@@ -291,5 +291,5 @@ def test_the_bytes_of_a_split_model_are_those_on_one_device(bench):
     )
     assert (split["split"], split["ranks_on_device"]) == ({"ranks": 2, "by_experts": True}, 2)
     assert split["failures"] == {}
-    # Both ranks read the norms and the router, and their shares of the vocabulary are padded.
+    # Both ranks read the norms and the router, and their shards of the vocabulary are padded.
     assert 1 < split["decode"][0]["step_bytes"] / whole["decode"][0]["step_bytes"] < 1.05

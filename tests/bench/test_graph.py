@@ -5,6 +5,7 @@ from tiny_models import DENSE
 from legato.bench.graph import StaticDecoder, compiled_layer, layer
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.checkpoint.transformers_model import transformers_model
+from legato.errors import InputError
 
 CPU = torch.device("cpu")
 
@@ -29,6 +30,11 @@ def assert_matches_transformers(checkpoint, decoder, steps):
 def test_it_decodes_every_dense_family(tiny_model, name):
     checkpoint = open_checkpoint(tiny_model(name))
     assert_matches_transformers(checkpoint, StaticDecoder(checkpoint, CPU, 96), steps=90)  # past two windows
+
+
+def test_a_layer_of_another_kind_is_refused(tiny_model):
+    with pytest.raises(InputError, match="unlike layer 0"):
+        StaticDecoder(open_checkpoint(tiny_model("mixtral")), CPU, 8)
 
 
 def test_a_layer_traces_as_one_graph(tiny_model):

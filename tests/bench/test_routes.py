@@ -9,7 +9,7 @@ from legato import LLM
 from legato.backends.kernel_options import KernelOptions
 from legato.backends.megakernel.backend import KernelBackend
 from legato.bench.batch import steady_part
-from legato.bench.routes import _step_routes, experts_used
+from legato.bench.routes import experts_used, last_routes
 from legato.bench.runners import legato_batch_runner
 
 PROMPTS = [list(range(3, 13)), list(range(40, 70)), list(range(100, 150))]
@@ -35,7 +35,7 @@ def test_the_count_is_that_of_the_timed_run_itself(tiny_model):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_an_expert_that_all_choose_counts_once(tiny_model, device):
+def test_an_expert_that_all_select_counts_once(tiny_model, device):
     with closing(LLM(tiny_model("qwen3-moe", "same"), device=device, max_model_len=64)) as llm:
         assert experts_used(llm, steady_part(legato_batch_runner(llm)(PROMPTS, 4))) == 8
 
@@ -51,5 +51,9 @@ def test_a_kernel_records_for_one_launch_and_dense_layers_are_dropped():
             yield []
 
     backend = Recording()
-    assert _step_routes(backend, [None, None]).tolist() == [[[0, 1], [4, 5]], [[2, 3], [6, 7]]]
+    layers = last_routes(backend, 2, lambda: [*backend.decode_batch([None, None], 1)])
+    assert {layer: own.tolist() for layer, own in layers.items()} == {
+        0: [[0, 1], [2, 3]],
+        2: [[4, 5], [6, 7]],
+    }
     assert not backend.options.record_routes

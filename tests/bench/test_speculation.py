@@ -10,7 +10,7 @@ from legato import LLM
 from legato.backends.protocol import Lookup
 from legato.bench import passes
 from legato.bench.report import Runs
-from legato.bench.speculation import lookup_shares
+from legato.bench.speculation import lookup_fractions
 from legato.bench.workload import Prompts
 from legato.cli.main import app
 from legato.engine.spec_decode import costs
@@ -56,14 +56,14 @@ def test_a_pass_costs_the_time_between_passes_and_not_between_tokens(tiny_model,
     monkeypatch.setattr(passes, "ALPHABET", 1)  # every draft is accepted
     monkeypatch.setattr(passes, "time", type("Clock", (), {"perf_counter": count().__next__}))
     with closing(LLM(tiny_model("llama"), device="cpu", max_model_len=128)) as llm:
-        worker = llm._engine
-        timed = worker.call(partial(passes.time_passes, worker.scheduler, [0] * 8, Runs(20, 1))).result()
+        engine = llm._engine
+        timed = engine.call(partial(passes.time_passes, engine.scheduler, [0] * 8, Runs(20, 1))).result()
     assert [(own.drafts_checked, own.ratio) for own in timed] == [(drafts, 1) for drafts in passes.DRAFTS]
 
 
-def test_the_shares_count_each_position_of_the_reply():
+def test_the_fractions_count_each_position_of_the_reply():
     # The drafts are none, 2, 3 and 2.
-    assert lookup_shares([1, 2, 3], [1, 2, 2, 4], Lookup(3, 1, 4)) == (0.75, 0.25)
+    assert lookup_fractions([1, 2, 3], [1, 2, 2, 4], Lookup(3, 1, 4)) == (0.75, 0.25)
 
 
 def test_a_covering_prompt_holds_its_whole_alphabet():

@@ -57,7 +57,7 @@ def test_drafts_are_both_accepted_and_rejected(shape, judge):
         ({"presence_penalty": 0}, "got token 0"),
         ({"frequency_penalty": 0}, "got token 0"),
         ({"logprobs": None}, "other logprobs"),
-        ({"stop_tokens": ()}, "a stop token as a draft: member 0 accepted 3 of 3"),
+        ({"stop_tokens": ()}, "a stop token as a draft: sequence 0 accepted 3 of 3"),
     ],
     ids=str,
 )
@@ -97,10 +97,10 @@ def _stops_looking_up(backend, speculate, seqs, drafting, tokens):
 @pytest.mark.parametrize(
     ("fake", "complaint"),
     [
-        (_never_accepts, "right drafts: member 0 accepted 0 of 3"),
-        (_accepts_after_a_wrong_draft, "a wrong draft: member 0 accepted 3 of 3"),
+        (_never_accepts, "right drafts: sequence 0 accepted 0 of 3"),
+        (_accepts_after_a_wrong_draft, "a wrong draft: sequence 0 accepted 3 of 3"),
         (_overruns, "drafts cut short"),
-        (_loses_the_kv_of_drafts, "a wrong draft: member 0 got token -1"),
+        (_loses_the_kv_of_drafts, "a wrong draft: sequence 0 got token -1"),
         (_stops_looking_up, "passes came"),
     ],
 )
@@ -111,7 +111,7 @@ def test_a_faulty_pass_fails(fake, complaint, judge, monkeypatch):
 
 def test_a_lookup_that_finds_nothing_fails(judge, monkeypatch):
     monkeypatch.setattr(torch_backend, "find_drafts", lambda *given: [])
-    _assert_fails(judge(), "n-gram drafts: member 0 accepted 0 of 0 drafts at position 63, not 3 of 3")
+    _assert_fails(judge(), "n-gram drafts: sequence 0 accepted 0 of 0 drafts at position 63, not 3 of 3")
 
 
 @pytest.mark.parametrize("damaged", [None, 6])
@@ -131,6 +131,6 @@ def test_one_bit_of_a_drafts_logits_fails(damaged, judge, monkeypatch):
     _wrap(monkeypatch, noting)
     monkeypatch.setattr(TorchBackend, "last_logits", last_logits, raising=False)
     if damaged:
-        _assert_fails(judge(), "right drafts: the bits of member 1 at position 65 differ")
+        _assert_fails(judge(), "right drafts: the bits of sequence 1 at position 65 differ")
     else:
         assert judge().status is Status.PASSED

@@ -71,7 +71,7 @@ def test_a_wrong_choice_fails_the_routing_and_not_the_arithmetic(
 
 
 @pytest.mark.parametrize("op", ["ROUTER", "EXPERT_GATE_UP", "EXPERT_DOWN"])
-def test_a_departure_names_the_expert_op(op, tiny_model, monkeypatch):
+def test_a_mismatch_names_the_expert_op(op, tiny_model, monkeypatch):
     damage_output(monkeypatch, 1, op, lambda out: out.neg_())
     report = verify(tiny_model("granite-moe"), device="cpu", steps=3, positions=[4], fail_fast=True)
     (outcome,) = report.failures.values()
@@ -122,7 +122,7 @@ def test_what_needs_a_kernel_is_not_shown_as_passed(tmp_path):
     ("layer", "op"),
     [(0, "EMBED"), (1, "QKV"), (2, "ATTEND"), (1, "OUT"), (2, "GATE_UP"), (0, "DOWN"), (3, "HEAD")],
 )
-def test_the_table_names_the_op_that_departs(layer, op, tiny_model, monkeypatch):
+def test_the_table_names_the_first_mismatch(layer, op, tiny_model, monkeypatch):
     damage_output(monkeypatch, layer, op, lambda out: out.neg_())
     result = _command(tiny_model("qwen3"), "--steps", 4, "--position", 4, "--fail-fast")
     assert result.exit_code == 1

@@ -54,7 +54,7 @@ def verify_damaged(tiny_model, monkeypatch):
         ("olmoe", True, (1, 1, "SUM_DOWN"), ("EXPERT_DOWN", "SUM_DOWN")),
     ],
 )
-def test_a_departure_on_one_rank_names_its_op(name, by_experts, place, ops, verify_damaged):
+def test_a_mismatch_on_one_rank_names_its_op(name, by_experts, place, ops, verify_damaged):
     report = verify_damaged(name, place, torch.neg_, enable_expert_parallel=by_experts)
     (outcome,) = report.failures.values()
     assert (outcome.departure.layer, outcome.departure.ops) == (place[1], ops)
@@ -96,7 +96,7 @@ def test_every_ranks_kv_is_poisoned_and_branched(tiny_model):
 
 
 @pytest.mark.parametrize("in_one_launch", [False, True])
-def test_the_head_start_compiles_the_header_that_the_ranks_will_need(in_one_launch, tiny_model, monkeypatch):
+def test_precompiling_uses_the_header_that_the_ranks_will_need(in_one_launch, tiny_model, monkeypatch):
     monkeypatch.setattr(precompile, "compile_kernel", lambda entry, header, kernels: header)
     program = plan(open_checkpoint(tiny_model("mistral")).shard_spec(Split(2)), Machine(2))
     _, delayed = precompile.start_compiling([program], Format.BF16, (), None, in_one_launch)

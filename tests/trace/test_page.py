@@ -44,16 +44,18 @@ def show(browser, tmp_path):
     assert (errors, requests) == ([], [path.as_uri()])
 
 
-def point_at(page, share, row):
-    """Moves the mouse to a share of the plot's width, on a track."""
+def point_at(page, fraction, row):
+    """Moves the mouse to a fraction of the plot's width, on a track."""
     box = page.locator("#chart").bounding_box()
-    page.mouse.move(box["x"] + GUTTER + share * (box["width"] - GUTTER), box["y"] + TOP + (row + 0.5) * ROW)
+    page.mouse.move(
+        box["x"] + GUTTER + fraction * (box["width"] - GUTTER), box["y"] + TOP + (row + 0.5) * ROW
+    )
 
 
-def colour_at(page, share, row):
+def colour_at(page, fraction, row):
     page.evaluate(NEXT_FRAME)
     read = "(chart, [x, y]) => [...chart.getContext('2d').getImageData(x, y, 1, 1).data]"
-    pixel = page.locator("#chart").evaluate(read, [GUTTER + share * 1000, TOP + (row + 0.5) * ROW])
+    pixel = page.locator("#chart").evaluate(read, [GUTTER + fraction * 1000, TOP + (row + 0.5) * ROW])
     return "#" + bytes(pixel[:3]).hex()
 
 
@@ -62,13 +64,13 @@ def test_the_page_shows_the_legend_the_summary_and_each_state_in_its_place(show,
     expect(page.locator("#legend li")).to_have_text(list(STATES))
     expect(page.locator("th, td")).to_have_text([cell for row in table(small_trace) for cell in row])
     expect(page.locator("#findings")).to_contain_text("tracing costs +2.0%")
-    colours = [colour_at(page, share, row=1) for share in (0.05, 0.2, 0.38, 0.42)]
+    colours = [colour_at(page, fraction, row=1) for fraction in (0.05, 0.2, 0.38, 0.42)]
     assert colours == [*STATE_COLOURS, "#ffffff"]
 
 
 def test_a_bar_above_the_tracks_marks_the_routing_gap(show, expert_trace):
     page, just_above = show(expert_trace), -0.5 - 4 / ROW
-    marked = [colour_at(page, share, just_above) == GAP_COLOUR for share in (0.19, 0.21, 0.44, 0.46)]
+    marked = [colour_at(page, fraction, just_above) == GAP_COLOUR for fraction in (0.19, 0.21, 0.44, 0.46)]
     assert marked == [False, True, True, False]
 
 

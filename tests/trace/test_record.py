@@ -85,7 +85,7 @@ def test_a_long_context_adds_the_merge(kernel):
 
 @pytest.mark.parametrize("device", ["cpu", "emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("routing", ["same", "spread"])
-def test_a_batch_counts_each_chosen_expert_once(device, routing, tiny_model):
+def test_a_batch_counts_each_selected_expert_once(device, routing, tiny_model):
     trace = trace_model(
         str(tiny_model("olmoe", routing)), 3, batch=4, device=device, quantization="none", num_sms=3
     )

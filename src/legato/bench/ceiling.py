@@ -17,7 +17,7 @@ _VECTOR_BYTES = 16
 _SHAPES = ((32, 512), (4, 512), (256, 256))  # blocks for each SM, and threads; the fastest counts
 _READS = 4  # back to back in one timing
 _TIMINGS = 3
-_FREE_SHARE = 0.8
+_FREE_FRACTION = 0.8
 _FEWEST_BYTES = 10**9  # that may stand for more: twenty times the L2 cache
 
 
@@ -59,10 +59,10 @@ def ceiling_seconds(device: torch.device, weight_bytes: int, kv_bytes: int) -> f
 
 
 def fraction_that_fits(nbytes: int, free: int) -> float:
-    room, needed = _FREE_SHARE * free, min(nbytes, _FEWEST_BYTES)
+    room, needed = _FREE_FRACTION * free, min(nbytes, _FEWEST_BYTES)
     if room < needed:
         raise DeviceError(
-            f"timing a plain read takes {needed / _FREE_SHARE / 1e9:.2f} GB of GPU memory, "
+            f"timing a plain read takes {needed / _FREE_FRACTION / 1e9:.2f} GB of GPU memory, "
             f"and {free / 1e9:.2f} GB is free"
         )
     return min(room / nbytes, 1)

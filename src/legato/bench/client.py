@@ -38,9 +38,8 @@ class Client:
             raise InputError(
                 f"the URL must have a host, and no user or query; a key goes in {API_KEY_VARIABLE}"
             )
-        self._path = (
-            parts.path.rstrip("/").removesuffix("/completions").removesuffix("/v1") + "/v1/completions"
-        )
+        root = parts.path.rstrip("/").removesuffix("/completions").removesuffix("/v1")
+        self._path = f"{root}/v1/completions"
         self._url = f"{parts.scheme}://{parts.netloc}{self._path}"
         self._model = model
         self._headers = {"Content-Type": "application/json"}
@@ -83,9 +82,8 @@ class Client:
 
     def _check(self, response: HTTPResponse) -> None:
         if response.status != HTTPStatus.OK:
-            hint = f" (the key is read from {API_KEY_VARIABLE})" * (
-                response.status == HTTPStatus.UNAUTHORIZED
-            )
+            needs_key = response.status == HTTPStatus.UNAUTHORIZED
+            hint = f" (the key is read from {API_KEY_VARIABLE})" * needs_key
             told = _error_message(response.read(_QUOTED_BYTES))
             raise LegatoError(
                 f"{self._url} answered {response.status} for the model {self._model!r}: {told}{hint}"

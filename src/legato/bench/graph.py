@@ -1,16 +1,24 @@
-"""A kernel per operator, done well: fused projections and fixed shapes, for torch.compile and CUDA graphs."""
+"""A kernel per operator, done well: fused projections and fixed shapes, for torch.compile and CUDA graphs.
 
-from collections.abc import Callable
+It is a peer to time, so it has a layer of its own, tuned for Inductor, and refuses models with any other.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from legato.checkpoint.checkpoint import Checkpoint
+from legato.errors import InputError
 from legato.executor.arithmetic import ACTIVATIONS
 from legato.executor.rope import rope_table
-from legato.model.graph import Linear
+from legato.model.graph import Linear, Node
 from legato.model.spec import AttentionSpec
+
+_LABELS = ["QKV", "ATTEND", "OUT", "GATE_UP", "DOWN"]  # the nodes that `layer` computes
 
 Tensors = dict[str, Tensor]
 Layer = Callable[[Tensor, Tensor, Tensors, AttentionSpec, Callable[[Tensor], Tensor], float, float], Tensor]
@@ -25,13 +33,13 @@ def layer(
     eps: float,
     branch_scale: float,
 ) -> Tensor:
-    """The [1, hidden] stream after one layer, whose KV it extends at `position`."""
+    """The [1, hidden] residual after one layer, whose KV it extends at `position`."""
 
     def norm(inputs: Tensor, name: str) -> Tensor:
         return F.rms_norm(inputs, inputs.shape[-1:], eps=eps) * tensors[name]
 
     def project(inputs: Tensor, name: str) -> Tensor:
-        # Inductor turns a one-row product into a tuned reduction only if the bias is added apart.
+        # Inductor turns a GEMV into a tuned reduction only if the bias is added apart.
         outputs = F.linear(inputs, tensors[name])
         return outputs + tensors[name + "_bias"] if name + "_bias" in tensors else outputs
 
@@ -73,10 +81,9 @@ class StaticDecoder:
         self.position = torch.zeros_like(self.token)
         self._spec = spec = checkpoint.spec
         self._run_layer = run_layer
-        self._layers = [
-            (_load_layer(checkpoint, node.layer, node.op, device, positions), node.op)
-            for node in checkpoint.graph.of(AttentionSpec)
-        ]
+        _, *nodes, _ = checkpoint.graph.nodes.values()  # the embedding and the head lie outside the layers
+        layers = groupby(nodes, lambda node: node.layer)
+        self._layers = [_load_layer(checkpoint, [*own], device, positions) for _, own in layers]
         (activation,) = {node.op.activation for node in checkpoint.graph.of(Linear) if node.op.activation}
         self._activate = ACTIVATIONS[activation]
         self._embedding = checkpoint.tensor("embedding", device)
@@ -99,19 +106,14 @@ class StaticDecoder:
 
 
 def _load_layer(
-    checkpoint: Checkpoint, index: int, mixer: AttentionSpec, device: torch.device, positions: int
-) -> Tensors:
-    weights = (
-        weight
-        for node in checkpoint.graph.nodes.values()
-        if node.layer == index
-        for weight in node.weights.values()
-    )
+    checkpoint: Checkpoint, nodes: Sequence[Node[Any]], device: torch.device, positions: int
+) -> tuple[Tensors, AttentionSpec]:
+    if [node.label for node in nodes] != _LABELS or (mixer := nodes[1].op).clip or mixer.qk_norm_whole:
+        raise InputError(f"the CUDA graph runs plain attention and an MLP, unlike layer {nodes[0].layer}")
     tensors = {
-        weight.name.rpartition(".")[2]: torch.cat(
-            [checkpoint.tensor(part.name, device) for part in weight.parts]
-        )
-        for weight in weights
+        weight.name.rpartition(".")[2]: torch.cat([checkpoint.tensor(p.name, device) for p in weight.parts])
+        for node in nodes
+        for weight in node.weights.values()
     }
     if mixer.qk_norm:
         q_norm, k_norm = torch.chunk(tensors["qk_norm"], 2)
@@ -119,4 +121,4 @@ def _load_layer(
     tensors["rope"] = rope_table(mixer.rope, positions, device).repeat(1, 1, 2)
     for name in ("keys", "values"):
         tensors[name] = tensors["qkv"].new_zeros(mixer.kv_heads, positions, mixer.head_dim)
-    return tensors
+    return tensors, mixer

@@ -7,12 +7,11 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
-from rich import box
 from rich.table import Table
 from torch import Tensor
 
-from legato.bench.attention import median_seconds
-from legato.errors import KernelError
+from legato.bench.op_timing import median_seconds, require_agreement
+from legato.bench.table import table_of
 from legato.executor.layers.experts import group_by_expert
 from legato.ops import moe
 
@@ -20,7 +19,6 @@ HIDDEN, INTERMEDIATE, EXPERTS, TOP_K = 2048, 768, 128, 8  # Qwen3-30B-A3B's
 CASES = tuple(itertools.product((128, 1024, 8192), (False, True)))
 
 _EXPERT_WEIGHTS = 3 * HIDDEN * INTERMEDIATE
-_AGREEMENT = 0.02  # of two bf16 results, relative to their norm
 
 
 @dataclass(frozen=True)
@@ -64,15 +62,20 @@ def time_moe(repeats: int) -> list[MoeTiming]:
 
 
 def moe_table(timings: list[MoeTiming]) -> Table:
-    table = Table(title="A layer of experts, in microseconds", box=box.SIMPLE)
-    for column in ("Tokens", "Routing", "Largest group", "Legato", "torch", "vs torch", "TFLOP/s", "TB/s"):
-        table.add_column(column, justify="right")
-    for timing in timings:
-        case = f"{timing.tokens:,}", "skewed" if timing.skewed else "even", f"{timing.largest_group:,}"
-        times = (f"{timing.seconds[runner] * 1e6:,.0f}" for runner in ("legato", "torch"))
-        rates = f"{timing.tflops:.0f}", f"{timing.weight_bytes_per_second / 1e12:.2f}"
-        table.add_row(*case, *times, f"{timing.against_torch:.2f}x", *rates)
-    return table
+    rows = [
+        {
+            "Tokens": f"{timing.tokens:,}",
+            "Routing": "skewed" if timing.skewed else "even",
+            "Largest group": f"{timing.largest_group:,}",
+            "Legato": f"{timing.seconds['legato'] * 1e6:,.0f}",
+            "torch": f"{timing.seconds['torch'] * 1e6:,.0f}",
+            "vs torch": f"{timing.against_torch:.2f}x",
+            "TFLOP/s": f"{timing.tflops:.0f}",
+            "TB/s": f"{timing.weight_bytes_per_second / 1e12:.2f}",
+        }
+        for timing in timings
+    ]
+    return table_of(rows, "A layer of experts, in microseconds")
 
 
 def draw_routing(tokens: int, skewed: bool, generator: torch.Generator) -> tuple[Tensor, Tensor]:
@@ -113,7 +116,5 @@ def _runners(*arguments: Tensor) -> dict[str, Callable[[], Tensor]]:
     calls = {"legato": partial(moe, *arguments), "torch": partial(sorted_and_grouped, *arguments)}
     runners = {name: graphed(call) for name, call in calls.items()}
     expected = runners["torch"]().float()
-    error = (runners["legato"]() - expected).norm() / expected.norm()
-    if not error < _AGREEMENT:
-        raise KernelError(f"legato.ops.moe differs from torch by {error:.1%} at {len(expected)} tokens")
+    require_agreement(runners["legato"](), expected, f"legato.ops.moe at {len(expected)} tokens")
     return runners

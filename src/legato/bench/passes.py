@@ -4,7 +4,6 @@ import statistics
 import time
 from collections.abc import Sequence
 from contextlib import closing
-from itertools import pairwise
 from typing import NamedTuple
 
 from legato.backends.protocol import Backend, Lookup, Row, SampledToken, SamplingMetadata, SequenceInput
@@ -42,7 +41,7 @@ def time_passes(scheduler: Scheduler, prompt: list[int], runs: Runs) -> list[Dra
         seq = SequenceInput(Row(len(prompt) - 1, pages), prompt, uniform_sampling(ALPHABET), len(prompt))
         # The counts take turns. Compiling is over before a launch's first pass, so none needs warming up.
         rounds = [
-            [_plain_launch(backend, seq, tokens)]
+            [_Launch(step_seconds(backend, [seq], tokens), 0)]
             + [_drafting_launch(backend, seq, tokens, drafts) for drafts in counts]
             for _ in range(runs.repeats)
         ]
@@ -55,23 +54,24 @@ def time_passes(scheduler: Scheduler, prompt: list[int], runs: Runs) -> list[Dra
     return passes
 
 
-def _plain_launch(backend: Backend, seq: SequenceInput, tokens: int) -> _Launch:
+def step_seconds(backend: Backend, seqs: Sequence[SequenceInput], steps: int) -> float:
+    """Of one launch without drafts, from the first step's arrival to the last's."""
     arrivals = []
-    for samples in backend.decode_batch([seq], tokens):
+    for samples in backend.decode_batch(seqs, steps):
         arrivals.append(time.perf_counter())
         _raise_fault(samples)
-    return _Launch(_mean_gap(arrivals), 0)
+    return _mean_gap(arrivals)
 
 
 def _drafting_launch(backend: Backend, seq: SequenceInput, tokens: int, drafts: int) -> _Launch:
     """It asks for more tokens than it times, since the last passes of a launch have their drafts cut."""
     arrivals, drafted, generated = [], [], 0
     with closing(backend.speculate([seq], Lookup(drafts, *_NGRAM_LENGTHS), tokens + drafts)) as passes:
-        for (run,) in passes:
+        for (output,) in passes:
             arrivals.append(time.perf_counter())
-            _raise_fault(run.samples)
-            drafted.append(run.drafted)
-            if (generated := generated + len(run.samples)) >= tokens:
+            _raise_fault(output.samples)
+            drafted.append(output.drafted)
+            if (generated := generated + len(output.samples)) >= tokens:
                 break
     return _Launch(_mean_gap(arrivals), statistics.fmean(drafted[1:]))
 
@@ -79,9 +79,10 @@ def _drafting_launch(backend: Backend, seq: SequenceInput, tokens: int, drafts: 
 def _mean_gap(arrivals: Sequence[float]) -> float:
     if len(arrivals) < 2:
         raise InputError("a launch ended after one pass: raise --new-tokens")
-    return statistics.fmean(later - earlier for earlier, later in pairwise(arrivals))
+    return (arrivals[-1] - arrivals[0]) / (len(arrivals) - 1)
 
 
 def _raise_fault(samples: Sequence[SampledToken]) -> None:
-    if fault := samples[-1].fault:
-        raise KernelError(fault)
+    for sampled in samples:
+        if sampled.fault:
+            raise KernelError(sampled.fault)

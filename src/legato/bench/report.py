@@ -119,7 +119,7 @@ class DraftedReply:
     per_token: Seconds
     plain_per_token: Seconds
     ratio: float  # of the two
-    found: float  # the share of the reply's tokens for which a lookup has a draft
+    found: float  # the fraction of the reply's tokens for which a lookup has a draft
     first_right: float  # and for which that draft is right
     drafted: float  # the engine's own counts, for the mean timed reply
     accepted: float
@@ -147,7 +147,7 @@ class Report:
     decode: list[Decode] = field(default_factory=list)  # the short prompt comes first
     first_token: list[FirstToken] = field(default_factory=list)
     batches: list[Batch] = field(default_factory=list)
-    sampling: dict[str, Seconds] = field(default_factory=dict)  # per token, by the way of picking it
+    sampling: dict[str, Seconds] = field(default_factory=dict)  # per token, by the way of sampling it
     cached_prefix: CachedPrefix | None = None
     pause: Pause | None = None
     cancel: Seconds | None = None  # from closing a stream until the engine and its device are idle

@@ -1,10 +1,10 @@
-"""Finds which experts a timed batch chose, by feeding its tokens again with the clock stopped."""
+"""Finds which experts a step selected. A timed batch is fed its tokens again, with the clock stopped."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -18,19 +18,19 @@ from legato.engine.scheduler import Scheduler
 
 
 def experts_used(llm: LLM, run: SteadyRun) -> float:
-    """The distinct experts that the sequences of a timed step chose in a layer, on average."""
-    worker, width = llm._engine, llm._backend.max_rows
+    """The distinct experts that the sequences of a timed step selected in a layer, on average."""
+    engine, width = llm._engine, llm._backend.max_rows
     routes: list[Tensor] = []
     for first in range(0, len(run.streams), width):
-        routes += worker.call(partial(_replay, worker.scheduler, run.streams[first : first + width])).result()
+        routes += engine.call(partial(_replay, engine.scheduler, run.streams[first : first + width])).result()
     steps = min(map(len, run.timed))
     timed = [own[span.start : span.start + steps] for own, span in zip(routes, run.timed, strict=True)]
-    chosen = torch.cat(timed, dim=-1).sort().values
-    return 1 + (chosen.diff() > 0).sum(-1).double().mean().item()
+    selected = torch.cat(timed, dim=-1).sort().values
+    return 1 + (selected.diff() > 0).sum(-1).double().mean().item()
 
 
 def _replay(scheduler: Scheduler, streams: Sequence[Stream]) -> list[Tensor]:
-    """For each stream, the experts behind each token of its reply: [token, expert layer, chosen]."""
+    """For each stream, the experts behind each token of its reply: [token, expert layer, top-k]."""
     backend, steps = scheduler.backend, []
     sampling = SamplingMetadata(backend.graph.spec.vocab)
     with ExitStack() as loans:
@@ -46,36 +46,29 @@ def _replay(scheduler: Scheduler, streams: Sequence[Stream]) -> list[Tensor]:
                 )
                 for s, pages in zip(streams, tables, strict=True)
             ]
-            steps.append(_step_routes(backend, seqs))
+            layers = last_routes(backend, len(seqs), partial(list, backend.decode_batch(seqs, 1)))
+            steps.append(torch.stack([*layers.values()], dim=1))
     return list(torch.stack(steps, dim=1))
 
 
-def _step_routes(backend: Backend, seqs: Sequence[SequenceInput]) -> Tensor:
-    """[row, expert layer, chosen]."""
+def last_routes(backend: Backend, rows: int, decode: Callable[[], object]) -> dict[int, Tensor]:
+    """For each layer that has experts, the [row, top-k] of the last step that `decode` has `backend` run."""
     if isinstance(backend, KernelBackend):
-        return _kernel_routes(backend, seqs)
-    return _torch_routes(cast(TorchBackend, backend), seqs)
-
-
-def _kernel_routes(backend: KernelBackend, seqs: Sequence[SequenceInput]) -> Tensor:
-    # The option only decides whether a launch gets a buffer, so nothing need be planned or compiled anew.
-    options = backend.options
-    backend.options = replace(options, record_routes=True)
-    try:
-        list(backend.decode_batch(seqs, 1))
-    finally:
-        backend.options = options
-    layers = cast(Tensor, backend.routes)[0].cpu()
-    return layers[layers[:, 0, 0] >= 0].transpose(0, 1)
-
-
-def _torch_routes(backend: TorchBackend, seqs: Sequence[SequenceInput]) -> Tensor:
-    heard: list[Tensor] = []  # row by row, and in each the layers
-    backend.executor.route_observer = lambda _layer, _position, experts: heard.append(
-        experts.to("cpu", copy=True)
-    )
-    try:
-        list(backend.decode_batch(seqs, 1))
-    finally:
-        backend.executor.route_observer = None
-    return torch.cat(heard).unflatten(0, (len(seqs), -1))  # type: ignore[no-untyped-call,no-any-return]
+        # The option only decides whether a launch gets a buffer, so nothing need be planned or compiled anew.
+        options, backend.options = backend.options, replace(backend.options, record_routes=True)
+        try:
+            decode()
+        finally:
+            backend.options = options
+        layers = () if backend.routes is None else backend.routes[-1].cpu()
+        return {layer: experts for layer, experts in enumerate(layers) if experts[0, 0] >= 0}
+    if isinstance(backend, TorchBackend):
+        by_row: defaultdict[int, list[Tensor]] = defaultdict(list)
+        executor, earlier = backend.executor, backend.executor.route_observer
+        executor.route_observer = lambda layer, _, experts: by_row[layer].append(experts.to("cpu", copy=True))
+        try:
+            decode()
+        finally:
+            executor.route_observer = earlier
+        return {layer: torch.cat(experts[-rows:]) for layer, experts in by_row.items()}
+    raise TypeError(f"the {backend.name} backend does not show its routes")

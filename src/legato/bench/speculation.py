@@ -31,13 +31,13 @@ _CONFIG = read_config({"method": "ngram", "prompt_lookup_min": 1})
 
 def time_speculation(llm: LLM, workload: Workload, report: Report, prompts: Prompts) -> None:
     """The passes come first, and so compile what the replies need."""
-    worker, runs, vocab = llm._engine, workload.runs, llm._checkpoint.spec.vocab
+    engine, runs, vocab = llm._engine, workload.runs, llm._checkpoint.spec.vocab
     report.speculation = found = Speculation()
     for position in workload.positions:
         progress(f"Timing passes that check drafts after {position:,} prompt tokens")
         with report.attempt(f"drafts at position {position:,}"):
             prompt = prompts.covering(min(ALPHABET, vocab), position)
-            found.passes += worker.call(partial(time_passes, worker.scheduler, prompt, runs)).result()
+            found.passes += engine.call(partial(time_passes, engine.scheduler, prompt, runs)).result()
     progress("Timing replies with speculation and without")
     with report.attempt("speculation"):
         decoder, letters = _ngram_decoder(llm), prompts.covering(min(_REJECTED_ALPHABET, vocab), REPLY_PROMPT)
@@ -45,7 +45,7 @@ def time_speculation(llm: LLM, workload: Workload, report: Report, prompts: Prom
         found.upper_bound = _time_reply(llm, decoder, [0] * REPLY_PROMPT, runs)
 
 
-def lookup_shares(prompt: list[int], reply: list[int], lookup: Lookup) -> tuple[float, float]:
+def lookup_fractions(prompt: list[int], reply: list[int], lookup: Lookup) -> tuple[float, float]:
     """Of the reply's tokens: those for which the lookup has a draft, and those that are their first draft."""
     drafts = [find_drafts(prompt + reply[:index], lookup) for index in range(len(reply))]
     right = (own[:1] == [token] for own, token in zip(drafts, reply, strict=True))
@@ -60,7 +60,7 @@ def _ngram_decoder(llm: LLM) -> Decoder:
 
 
 def _time_reply(llm: LLM, decoder: Decoder, prompt: list[int], runs: Runs) -> DraftedReply:
-    """The reply is drawn evenly from the ids of `prompt`, which are all up to its highest."""
+    """The reply is sampled evenly from the ids of `prompt`, which are all up to its highest."""
     plain, drafting = _Replies(llm, llm._engine.scheduler.decoder), _Replies(llm, decoder)
     timings = time_runners({"plain": plain.run, "drafting": drafting.run}, prompt.copy, runs).per_token
     if drafting.replies != plain.replies:
@@ -71,7 +71,7 @@ def _time_reply(llm: LLM, decoder: Decoder, prompt: list[int], runs: Runs) -> Dr
         timings["drafting"],
         timings["plain"],
         timings["drafting"].median / timings["plain"].median,
-        *lookup_shares(prompt, drafting.replies[-1], lookup),
+        *lookup_fractions(prompt, drafting.replies[-1], lookup),
         drafted=statistics.fmean(acceptance.drafted for acceptance in timed),
         accepted=statistics.fmean(acceptance.accepted for acceptance in timed),
     )

@@ -58,7 +58,7 @@ def _decode_table(report: Report) -> Table:
             rows.append(
                 _decode_row(decode, f"read, {decode.step_bytes / ceiling / 1e12:.2f} TB/s", ceiling, "")
             )
-    return _table(rows)
+    return table_of(rows)
 
 
 def _decode_row(decode: Decode, runner: str, seconds: float, spread: str) -> dict[str, str]:
@@ -88,7 +88,7 @@ def _format_table(report: Report) -> Table:
         }
         for name, decode in _side_by_side(report, lambda own: {d.position: d for d in own.decode})
     ]
-    return _table(rows)
+    return table_of(rows)
 
 
 def _batch_table(report: Report) -> Table:
@@ -106,7 +106,7 @@ def _batch_table(report: Report) -> Table:
         }
         for name, batch in _side_by_side(report, lambda own: {b.sequences: b for b in own.batches})
     ]
-    return _table(rows)
+    return table_of(rows)
 
 
 def _first_token_table(report: Report) -> Table:
@@ -122,7 +122,7 @@ def _first_token_table(report: Report) -> Table:
         for name, first in _side_by_side(report, lambda own: {f.prompt_tokens: f for f in own.first_token})
         for runner, seconds in first.wait.items()
     ]
-    return _table(rows)
+    return table_of(rows)
 
 
 def _pass_table(passes: list[DraftPass]) -> Table:
@@ -138,7 +138,7 @@ def _pass_table(passes: list[DraftPass]) -> Table:
         }
         for timed in passes
     ]
-    return _table(rows)
+    return table_of(rows)
 
 
 def _speculation_lines(report: Report) -> Iterator[str]:
@@ -212,9 +212,9 @@ def _spread(seconds: Seconds) -> str:
     return f"{(seconds.most - seconds.least) / seconds.median:.1%}"
 
 
-def _table(rows: list[dict[str, str]]) -> Table:
+def table_of(rows: list[dict[str, str]], title: str | None = None, caption: str | None = None) -> Table:
     """Each row's cells by heading. A column with nothing in it is left out."""
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    table = Table(title=title, caption=caption, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     headings = [heading for heading in rows[0] if any(row[heading] for row in rows)]
     for heading in headings:
         is_name = heading in ("Runner", "Format")

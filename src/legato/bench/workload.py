@@ -52,7 +52,7 @@ class Workload:
 
 
 class Prompts:
-    """Random ids from one stream, so that no prompt begins like an earlier one and finds its KV cached."""
+    """Random ids from one generator, so that no prompt begins like an earlier one and finds its KV cached."""
 
     def __init__(self, token_ids: range, seed: int | None) -> None:
         self._token_ids = token_ids

@@ -28,7 +28,7 @@ def from_mailboxes(backend: KernelBackend, row: int) -> list[Activations]:
 
 @mirrored
 def last_residuals(backend: KernelBackend) -> Tensor:
-    """[rank, width]: the residual stream after the last layer, which even a plain build keeps."""
+    """[rank, width]: the residual after the last layer, which even a plain build keeps."""
     residual = backend.graph.nodes[backend.graph.head.inputs[0]]
     return torch.stack([*backend.group.gather(backend.variant.read_output(residual, 0))])
 

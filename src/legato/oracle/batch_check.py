@@ -32,7 +32,7 @@ class Batches:
     def check(self, size: int) -> Outcome:
         if size > (most := self._tested.backend.max_rows):
             return Outcome(Status.NOT_APPLICABLE, f"shared memory holds {most} rows on so few SMs")
-        passed = Outcome(Status.PASSED, "each row has the bits and the draw that it has alone")
+        passed = Outcome(Status.PASSED, "each row has the bits and the token that it has alone")
         return self.wrong_bits(size, None, "in the batch") or self._wrong_sample(size) or passed
 
     def wrong_bits(self, size: int, variant: KernelOptions | None, how: str) -> Outcome | None:
@@ -57,16 +57,14 @@ class Batches:
         return self._tested.backend.batch_logits(branches, [own[:steps] for own in self._tokens[rows]])
 
     def _wrong_sample(self, size: int) -> Outcome | None:
-        """Neighbours draw in different ways, so their filters take different numbers of rounds."""
-        rows, kinds = (
-            self._tested.branch(self._positions[:size]),
-            samplings(self._tested.spec.vocab).values(),
-        )
+        """Neighbours sample in different ways, so their filters take different numbers of rounds."""
+        rows = self._tested.branch(self._positions[:size])
+        kinds = samplings(self._tested.spec.vocab).values()
         seqs = list(map(SequenceInput, rows, (own[:1] for own in self._tokens), cycle(kinds)))
         (samples,) = self._tested.backend.decode_batch(seqs, 1)
         for index, (seq, sampled) in enumerate(zip(seqs, samples, strict=True)):
             if sampled != (wanted := sample(self._alone[index, 0], seq, seq.row.position)):
-                detail = f"row {index} drew token {sampled.token}, but its logits give {wanted.token}"
+                detail = f"row {index} sampled token {sampled.token}, but its logits give {wanted.token}"
                 return Outcome(Status.FAILED, detail)
         return None
 

@@ -91,7 +91,7 @@ class Checks:
         if self._checkpoint.quantization == "fp8" and self._original.quantization != "fp8":
             yield "divergence from bf16", self._divergence
         if self._checkpoint.quantization == "lossless":
-            yield "lossless", self._lossless  # last, as it unloads the subject
+            yield "lossless", self._lossless  # last, as it unloads the backend under test
 
     @property
     def lost_a_rank(self) -> bool:
@@ -165,9 +165,9 @@ class Checks:
         run = self._coverage.sampled
         residuals = self._tested.residuals(run)
         if (rank := first_true(differing_bits(residuals, residuals[0]))) is not None:
-            detail = f"the residual stream of rank {rank} differs from that of rank 0 at position {run[-1]}"
+            detail = f"the residual of rank {rank} differs from that of rank 0 at position {run[-1]}"
             return Outcome(Status.FAILED, detail)
-        return Outcome(Status.PASSED, f"all {len(residuals)} hold the same bits of the residual stream")
+        return Outcome(Status.PASSED, f"all {len(residuals)} hold the same bits of the residual")
 
     def _repetition(self) -> Outcome:
         self._tested.move_pages()

@@ -91,7 +91,7 @@ class Coverage:
         return [*dict.fromkeys(min(edge, last) for edge in edges), *anywhere][: max(self.batch_sizes)]
 
     def speculation_positions(self, shape: Drafts) -> list[int]:
-        """Where each member starts, so that the drafts of its first pass lie across an edge."""
+        """Where each sequence starts, so that the drafts of its first pass lie across an edge."""
         last = self.length - shape.tokens
         return [min(edge, last) for edge in (SPAN_POSITIONS - 2, PAGE_POSITIONS - 1, last)][: shape.seqs]
 
@@ -113,7 +113,7 @@ def choose_coverage(spec: ModelSpec, backend: str, steps: int | None, positions:
     runs = tuple(range(start, start + count) for start in sorted(starts))
     alone = range(steps or min(effort.steps_alone, limit))
     sampled, batch_steps = runs[0][: effort.sampled_steps], min(effort.batch_steps, count)
-    # A member that speculates needs a prompt to draft from, and room for its reply.
+    # A sequence that speculates needs a prompt to draft from, and room for its reply.
     speculating = min(limit, 2 * max(shape.tokens for shape in effort.speculations))
     length = max(alone.stop, runs[-1].stop, speculating)
     return Coverage(

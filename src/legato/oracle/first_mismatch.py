@@ -1,4 +1,4 @@
-"""Replays a run that went wrong, to find the first op whose output departs."""
+"""Replays a run that went wrong, to find the first op whose output is wrong."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -47,11 +47,11 @@ def mismatch_in_bits(
 def failed(outcome: Outcome, find_mismatch: Callable[[], FirstMismatch | None]) -> Outcome:
     """`outcome` as a failure, with whatever a replay finds."""
     try:
-        departure = find_mismatch()
-        note = "" if departure else "; no one op departs in a replay"
+        mismatch = find_mismatch()
+        note = "" if mismatch else "; no one op departs in a replay"
     except KernelError as error:
-        departure, note = None, f"; a replay failed: {error}"
-    return replace(outcome, status=Status.FAILED, detail=outcome.detail + note, departure=departure)
+        mismatch, note = None, f"; a replay failed: {error}"
+    return replace(outcome, status=Status.FAILED, detail=outcome.detail + note, departure=mismatch)
 
 
 def _mismatch(tested: BackendUnderTest, run: range, name: str, evidence: str) -> FirstMismatch:

@@ -49,10 +49,10 @@ def _gated(experts: Any, rows: list[int], arguments: Sequence[Tensor], output: T
     """transformers keeps this inside one function, where no hook reaches."""
     inputs, routes, weights = (argument[rows] for argument in arguments)
     routes, order = routes.sort(dim=1)
-    products = [
+    projected = [
         torch.stack([F.linear(row, experts.gate_up_proj[expert]) for expert in selected])
         for row, selected in zip(inputs, routes.tolist(), strict=True)
     ]
-    gate, up = torch.chunk(torch.stack(products), 2, dim=2)
+    gate, up = torch.chunk(torch.stack(projected), 2, dim=2)
     gated: Tensor = experts.act_fn(gate) * up * weights.gather(1, order)[..., None]
     return gated.to(inputs.dtype).flatten(1)

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -25,7 +26,7 @@ _DTYPES = (torch.float32, torch.bfloat16)
 
 class Question(NamedTuple):
     positions: range
-    routes: Tensor | None = None  # the experts to use: [position from 0, layer, chosen]
+    routes: Tensor | None = None  # the experts to use: [position from 0, layer, top-k]
     every_op: bool = False  # whether to keep `activations`
 
 
@@ -49,7 +50,8 @@ class Reference:
     def __init__(self, checkpoint: Checkpoint, device: torch.device, token_ids: Sequence[int]) -> None:
         self._config = config = checkpoint.config
         self._weights = ReferenceWeights(checkpoint, device)
-        self._graph = checkpoint.graph
+        by_layer = groupby(checkpoint.graph.nodes.values(), lambda node: node.layer)
+        self._nodes = {layer: [*nodes] for layer, nodes in by_layer}
         self._device = device
         self._token_ids = token_ids
         # Granite's other multipliers are inside the part of the model that transformers runs here.
@@ -63,10 +65,9 @@ class Reference:
         passes = {dtype: [_Pass(model, each, embedded.to(dtype)) for each in questions] for dtype in _DTYPES}
         with _full_precision():
             for index, layer in enumerate(model.layers):
-                nodes = [node for node in self._graph.nodes.values() if node.layer == index]
                 for dtype in self._lend_weights(layer, f"model.layers.{index}."):
                     for each in passes[dtype]:
-                        each.cross(layer, index, nodes)
+                        each.cross(layer, index, self._nodes[index])
             head = self._weights[HEAD]
             for dtype in self._lend_weights(model.norm, "model.norm."):
                 for each in passes[dtype]:
@@ -91,8 +92,8 @@ class Reference:
 
     def _logits(self, normed: Tensor, head: Tensor) -> Tensor:
         slices = torch.split(head, max(1, HEAD_SLICE_ELEMENTS // normed.shape[1]))
-        products = torch.cat([F.linear(normed, rows.to(normed)) for rows in slices], dim=1)
-        logits: Tensor = products / self._logit_divisor
+        logits = torch.cat([F.linear(normed, rows.to(normed)) for rows in slices], dim=1)
+        logits /= self._logit_divisor
         return logits.float()
 
 
@@ -102,7 +103,7 @@ class _Pass:
     def __init__(self, model: Any, question: Question, embedded: Tensor) -> None:
         self.question = question
         self.answer = Answer()
-        # With its layers skipped, the model shows what it gives each: the stream, a mask and the rotations.
+        # With its layers skipped, the model shows what it gives each: the residual, a mask and the rotations.
         self._calls: list[tuple[tuple[Any, ...], dict[str, Any]]] = []
         with ExitStack() as undo:
             for module in (*model.layers, model.norm):
@@ -143,7 +144,7 @@ class _UngroupedAttention(TorchFunctionMode):
 
 @contextmanager
 def _full_precision() -> Iterator[None]:
-    """Whatever the process has allowed, float32 products use neither TF32 nor bf16."""
+    """Whatever the process has allowed, float32 GEMMs use neither TF32 nor bf16."""
     libraries: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
     before = [library.fp32_precision for library in libraries]
     try:

@@ -68,15 +68,13 @@ class ReferenceWeights:
             return stored
         # Which codes stand for a weight is Legato's own choice. bf16 holds their values exactly.
         runs = sliced(stored.flatten(0, -2), self._device)
-        return torch.cat([quantize(rows, Scaling.ROWS).dequantize().bfloat16() for rows in runs]).view(
-            stored.shape
-        )
+        rounded = [quantize(rows, Scaling.ROWS).dequantize().bfloat16() for rows in runs]
+        return torch.cat(rounded).view(stored.shape)
 
     def _is_quantized_at_load(self, stored_key: str) -> bool:
-        fused_tensor = (
-            self._checkpoint.fused_tensor(stored_key) or self._checkpoint.state_keys[EMBEDDING]
-        )  # a tied head
-        return fused_tensor.names[0] in self._checkpoint.fp8_names
+        """A tied head is held as the embedding."""
+        fused = self._checkpoint.fused_tensor(stored_key) or self._checkpoint.state_keys[EMBEDDING]
+        return fused.names[0] in self._checkpoint.fp8_names
 
     def _mapped(self, key: str) -> Tensor:
         path, stored_key = self._stored[key]

@@ -18,6 +18,8 @@ class Status(StrEnum):
 
 @dataclass(frozen=True)
 class FirstMismatch:
+    """The earliest op whose output is wrong. A report has it under `departure`."""
+
     position: int
     layer: int  # HEAD carries the number of layers
     ops: tuple[str, ...]  # more than one if they share an output

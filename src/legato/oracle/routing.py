@@ -1,4 +1,4 @@
-"""Watches or dictates the experts that a transformers model chooses.
+"""Watches or dictates the experts that a transformers model selects.
 
 Near-ties flip experts, so arithmetic is judged with the routing forced, and the routing apart.
 """
@@ -17,7 +17,7 @@ class Routing(NamedTuple):
     """What one layer's router did."""
 
     logits: Tensor  # float32 [position, expert]
-    routes: Tensor  # int64 [position, chosen]
+    routes: Tensor  # int64 [position, top-k]
 
 
 def routers(module: nn.Module) -> dict[int, nn.Module]:

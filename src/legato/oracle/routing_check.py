@@ -7,14 +7,16 @@ import torch
 from torch import Tensor
 
 from legato.checkpoint.checkpoint import Checkpoint
+from legato.model.graph import TopK
 from legato.oracle.reference import Answers
 from legato.oracle.report import FirstMismatch, Outcome, Status
+from legato.oracle.tolerance import first_true
 
 
 class Routes(NamedTuple):
-    """The experts that a backend chose, up to the end of a run."""
+    """The experts that a backend selected, up to the end of a run."""
 
-    experts: Tensor  # int64 [position from 0, layer, chosen], with -1 where none was recorded
+    experts: Tensor  # int64 [position from 0, layer, top-k], with -1 where none was recorded
     offered: int  # how many experts each layer has
 
     @property
@@ -34,7 +36,7 @@ def usable_routes(routes: Routes | None) -> Tensor | None:
     return torch.where(routes.valid[..., None], routes.experts, lowest)
 
 
-class _Choices(NamedTuple):
+class _Selections(NamedTuple):
     """One layer's, each a row for a position."""
 
     valid: Tensor
@@ -44,7 +46,7 @@ class _Choices(NamedTuple):
 
     @property
     def shortfall(self) -> Tensor:
-        """How far the worst chosen expert trails the best of the others in float32."""
+        """How far the worst selected expert trails the best of the others in float32."""
         best_other = self.exact.masked_fill(self.selected, -torch.inf).amax(dim=1)
         return best_other - self.exact.masked_fill(~self.selected, torch.inf).amin(dim=1)
 
@@ -63,25 +65,29 @@ class _Choices(NamedTuple):
 def check_routing(checkpoint: Checkpoint, runs: Mapping[range, tuple[Routes, Answers]]) -> Outcome:
     """Each of the reference's routers saw the input that follows from the backend's earlier choices."""
     total = matches = 0
+    graph = checkpoint.graph
+    last_prefilled = [node for node in graph.nodes.values() if node.state][-1].layer  # up to its state only
     for run, (routes, (exact, bf16)) in runs.items():
         valid, usable = routes.valid, usable_routes(routes)
         assert usable is not None
-        for layer, logits in exact.router_logits.items():
-            # A prefill stops short of the last layer's experts.
-            first = run.start if layer == len(checkpoint.spec.layers) - 1 else 0
+        for node in graph.of(TopK):
+            layer, router = node.layer, graph.nodes[node.inputs[0]]
+            first, logits = run.start if layer >= last_prefilled else 0, exact.router_logits[layer]
             selected = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, usable[:, layer], True)
             parts = valid[:, layer], selected, logits, bf16.router_logits[layer]
-            choices = _Choices(*(part[first:] for part in parts))
-            for flags, evidence in choices.faults(checkpoint.tensor(f"layers.{layer}.router", logits.device)):
-                if flags.any():
-                    return _failure(run, first + int(flags.nonzero()[0]), layer, evidence)
+            top_k = _Selections(*(part[first:] for part in parts))
+            matrix = checkpoint.tensor(router.weights["matrix"].name, logits.device)
+            for flags, evidence in top_k.faults(matrix):
+                if (row := first_true(flags)) is not None:
+                    return _failure(
+                        run, FirstMismatch(first + row, layer, (router.label, node.label), evidence)
+                    )
             total += run.stop - first
-            matches += int((choices.shortfall <= 0).sum())
+            matches += int((top_k.shortfall <= 0).sum())
     detail = f"{matches:,} of {total:,} choices are float32's" + "; the rest nearly tie" * (matches < total)
     return Outcome(Status.PASSED, detail, {"choices": total, "matches": matches})
 
 
-def _failure(run: range, position: int, layer: int, evidence: str) -> Outcome:
-    who = "the prefill" if position < run.start else "decode"
-    departure = FirstMismatch(position, layer, ("ROUTER", "ROUTE"), evidence)
-    return Outcome(Status.FAILED, f"{who} chose wrongly at position {position}", departure=departure)
+def _failure(run: range, mismatch: FirstMismatch) -> Outcome:
+    who = "the prefill" if mismatch.position < run.start else "decode"
+    return Outcome(Status.FAILED, f"{who} chose wrongly at position {mismatch.position}", departure=mismatch)

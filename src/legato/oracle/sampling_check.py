@@ -25,7 +25,7 @@ def samplings(vocab: int) -> dict[str, SamplingMetadata]:
         "top-k": replace(hot, top_k=2),
         "top-p": replace(hot, top_p=0.1),
         "min-p": replace(hot, min_p=0.5),
-        # These favour the tokens so far, which a large vocabulary would otherwise never draw again.
+        # These favour the tokens so far, which a large vocabulary would otherwise never sample again.
         "penalties": replace(hot, repetition_penalty=0.5, presence_penalty=-2.0, frequency_penalty=-1.0),
     }
 
@@ -56,7 +56,7 @@ def _wrong_token(tested: BackendUnderTest, run: range, sampling: SamplingMetadat
     seq = _sequence(tested, run, sampling)
     tokens, last_logits = _generate(tested, seq, len(run))
     if strays := [token for token in tokens if not 0 <= token < sampling.vocab_limit]:
-        return f"token {strays[0]} was picked, though the limit is {sampling.vocab_limit}"
+        return f"token {strays[0]} was sampled, though the limit is {sampling.vocab_limit}"
     if len(tokens) != len(run):
         return f"{len(tokens)} tokens came, not {len(run)}"
     history = [*seq.token_ids, *tokens]

@@ -1,4 +1,4 @@
-"""Checks that passes with drafts give the very picks and logits of plain decoding."""
+"""Checks that passes with drafts give the very tokens and logits of plain decoding."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -44,10 +44,10 @@ def check_speculation(tested: BackendUnderTest, coverage: Coverage, shape: Draft
         except _MismatchError as mismatch:
             return Outcome(Status.FAILED, str(mismatch))
     figures: dict[str, float] = {
-        "drafted": sum(run.drafted for run in outputs),
-        "accepted": sum(len(run.samples) - 1 for run in outputs),
+        "drafted": sum(output.drafted for output in outputs),
+        "accepted": sum(len(output.samples) - 1 for output in outputs),
     }
-    detail = "the picks of plain decoding, with {accepted} of {drafted} drafts right".format(**figures)
+    detail = "the tokens of plain decoding, with {accepted} of {drafted} drafts right".format(**figures)
     return Outcome(Status.PASSED, detail + " and delays injected" * shape.delayed, figures)
 
 
@@ -80,7 +80,7 @@ class _Trial:
         return self._outputs
 
     def _decode_plainly(self) -> list[list[SampledToken]]:
-        """Each member's picks."""
+        """Each sequence's tokens."""
         steps = list(self._tested.backend.decode_batch(self._sequences(), self._shape.tokens))
         tokens = {sampled.token for samples in steps for sampled in samples}
         if len(steps) < self._shape.tokens or not all(0 <= t < self._tested.spec.vocab for t in tokens):
@@ -95,7 +95,7 @@ class _Trial:
             ahead = list(map(_ahead, seqs, plain))
             limit = min(map(len, ahead))
             drafts = [(_tokens(samples) + [0] * count)[:count] for samples in ahead]
-            for index, own in enumerate(drafts):  # so that the members fall out of step
+            for index, own in enumerate(drafts):  # so that the sequences fall out of step
                 place = max(0, count // 2 - index)
                 own[place] = (own[place] + wrong) % self._tested.spec.vocab
             wanted = [
@@ -116,7 +116,7 @@ class _Trial:
         self._compare("a stop token as a draft", seqs, drafts, self._shape.tokens, [wanted])
 
     def _plant_matches(self, plain: list[list[SampledToken]]) -> None:
-        """Have each prompt foretell the start of its reply. The KV stays, as only the draws read a prompt."""
+        """Have each prompt foretell the start of its reply. The KV stays, as only sampling reads a prompt."""
         for prompt, samples in zip(self._prompts, plain, strict=True):
             planted = [prompt[-1], *_tokens(samples[: self._shape.drafts + 2]), prompt[-1]]
             if len(planted) <= len(prompt):
@@ -128,12 +128,8 @@ class _Trial:
         passes = []
         while all(ahead := list(map(_ahead, later, plain))):
             drafts = (find_drafts(seq.token_ids, lookup) for seq in later)
-            passes.append(
-                [
-                    _expected(own[: len(samples) - 1], samples)
-                    for own, samples in zip(drafts, ahead, strict=True)
-                ]
-            )
+            cut = (own[: len(samples) - 1] for own, samples in zip(drafts, ahead, strict=True))
+            passes.append(list(map(_expected, cut, ahead)))
             later = list(map(_advanced, later, passes[-1]))
         self._compare("n-gram drafts", seqs, lookup, self._shape.tokens, passes)
 
@@ -147,9 +143,9 @@ class _Trial:
     ) -> None:
         passes = list(self._tested.backend.speculate(seqs, drafting, tokens))
         for outputs, due in zip(passes, wanted, strict=False):
-            for index, (seq, run, right) in enumerate(zip(seqs, outputs, due, strict=True)):
-                if difference := _difference(seq.row.position, run, right):
-                    raise _MismatchError(f"{how}: member {index} {difference}")
+            for index, (seq, output, right) in enumerate(zip(seqs, outputs, due, strict=True)):
+                if difference := _difference(seq.row.position, output, right):
+                    raise _MismatchError(f"{how}: sequence {index} {difference}")
             seqs = list(map(_advanced, seqs, outputs))
             self._outputs += outputs
         if len(passes) != len(wanted):
@@ -158,14 +154,14 @@ class _Trial:
     def _compare_logits(
         self, how: str, seqs: list[SequenceInput], outputs: list[StepOutput], plain: Tensor
     ) -> None:
-        """Those of each row that gave a pick in the last pass."""
+        """Those of each row that gave a token in the last pass."""
         backend, depth = cast(KernelBackend, self._tested.backend), 1 + self._shape.drafts
-        for index, (seq, run) in enumerate(zip(seqs, outputs, strict=True)):
-            for draft in range(len(run.samples)):
+        for index, (seq, output) in enumerate(zip(seqs, outputs, strict=True)):
+            for draft in range(len(output.samples)):
                 position = seq.row.position + draft
                 wanted = plain[index, position - self._positions[index]]
                 if differing_bits(backend.last_logits(index * depth + draft), wanted):
-                    raise _MismatchError(f"{how}: the bits of member {index} at position {position} differ")
+                    raise _MismatchError(f"{how}: the bits of sequence {index} at position {position} differ")
 
     def _sequences(self, speculative: bool = False) -> list[SequenceInput]:
         variant = replace(self._tested.options, jitter=speculative and self._shape.delayed)
@@ -173,7 +169,7 @@ class _Trial:
         return list(map(SequenceInput, rows, self._prompts, self._kinds, map(len, self._prompts)))
 
     def _plain_logits(self, plain: list[list[SampledToken]]) -> Tensor | None:
-        """[member, step, vocab], for a backend that shows those of a pass."""
+        """[sequence, step, vocab], for a backend that shows those of a pass."""
         if not hasattr(self._tested.backend, "last_logits"):
             return None
         inputs = [
@@ -195,16 +191,16 @@ def _expected(drafts: list[int], ahead: list[SampledToken]) -> StepOutput:
     return StepOutput(ahead[: accepted + 1], len(drafts))
 
 
-def _advanced(seq: SequenceInput, run: StepOutput) -> SequenceInput:
-    row = Row(seq.row.position + len(run.samples), seq.row.pages)
-    return replace(seq, row=row, token_ids=[*seq.token_ids, *_tokens(run.samples)])
+def _advanced(seq: SequenceInput, output: StepOutput) -> SequenceInput:
+    row = Row(seq.row.position + len(output.samples), seq.row.pages)
+    return replace(seq, row=row, token_ids=[*seq.token_ids, *_tokens(output.samples)])
 
 
-def _difference(start: int, run: StepOutput, wanted: StepOutput) -> str | None:
-    for position, (ours, plain) in enumerate(zip(run.samples, wanted.samples, strict=False), start):
+def _difference(start: int, output: StepOutput, wanted: StepOutput) -> str | None:
+    for position, (ours, plain) in enumerate(zip(output.samples, wanted.samples, strict=False), start):
         if ours.token != plain.token:
             return f"got token {ours.token} at position {position}, but plain decoding gives {plain.token}"
         if ours != plain:
             return f"got other logprobs at position {position} than plain decoding gives"
-    got, due = (f"{len(each.samples) - 1} of {each.drafted}" for each in (run, wanted))
+    got, due = (f"{len(each.samples) - 1} of {each.drafted}" for each in (output, wanted))
     return None if got == due else f"accepted {got} drafts at position {start}, not {due}"

@@ -1,4 +1,4 @@
-"""How far from float32 transformers a result may lie. The yardstick is transformers' own bf16 run."""
+"""How far from float32 transformers a result may lie. The baseline is transformers' own bf16 run."""
 
 import math
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ MAXIMUM_ALLOWANCE = 3
 
 
 def relative_errors(values: Tensor, exact: Tensor) -> Tensor:
-    """Each row's distance from the exact one, as a share of its length. NaN is infinitely far."""
+    """Each row's distance from the exact one, as a fraction of its length. NaN is infinitely far."""
     distance = (values - exact).norm(dim=-1)
     errors = torch.where(distance == 0, 0, distance / exact.norm(dim=-1))  # a padding token's row may be 0
     return errors.nan_to_num(nan=math.inf, posinf=math.inf)

@@ -111,7 +111,7 @@ class BackendUnderTest:
         return self.replay(lambda options: self.logits(run, options)[-1], variant)
 
     def residuals(self, run: range) -> Tensor:
-        """[rank, width]: the residual stream that each rank hands to HEAD in the run's last step."""
+        """[rank, width]: the residual that each rank hands to HEAD in the run's last step."""
         if isinstance(self.backend, TorchBackend):
             return self.activations(run)[self.graph.head.inputs[0]]
         self.logits(run)
@@ -124,9 +124,8 @@ class BackendUnderTest:
         options = replace(variant or self.options, keep_activations=True)
         backend = self.backend
         if isinstance(backend, TorchBackend):
-            return join_shards(
-                from_observer(backend, lambda: last_logits(options)), self.graph, backend.graph
-            )
+            ranks = from_observer(backend, lambda: last_logits(options))
+            return join_shards(ranks, self.graph, backend.graph)
         head = {self.graph.head.name: last_logits(options)[None]}
         return join_shards(from_mailboxes(backend, row), self.graph, backend.graph) | head
 

@@ -17,7 +17,7 @@ from legato.oracle.trace.timeline import GAP_COLOUR, STATE_COLOURS, STATES, Trac
 
 _INCHES = (11, 7.2)
 _DPI = 160
-_LEFT, _WIDTH = 0.07, 0.9  # of the charts, as shares of the picture
+_LEFT, _WIDTH = 0.07, 0.9  # of the charts, as fractions of the picture
 _COLUMNS = round(_INCHES[0] * _DPI * _WIDTH)
 _CLOSE_LAYERS = 2
 _INK, _QUIET, _ACCENT = "#1c2430", "#5d6877", "#d1204a"
@@ -58,7 +58,7 @@ def render_picture(trace: Trace) -> bytes:
 
 
 def _write_heading(figure: Figure, trace: Trace) -> float:
-    """Returns where it ends, as a share of the picture's height."""
+    """Returns where it ends, as a fraction of the picture's height."""
     # A dollar sign in a name would otherwise start a formula.
     figure.text(_LEFT, 0.975, trace.model, va="top", size=14, weight="bold", color=_INK, parse_math=False)
     lines = "\n".join([setting(trace), *findings(trace)])

@@ -37,9 +37,9 @@ def bytes_by_op(
 
 @mirrored
 def bytes_by_rank(
-    backend: Backend, positions: Sequence[int], selected: Mapping[int, set[int]]
+    backend: Backend, positions: Sequence[int], selected: Mapping[int, list[int]]
 ) -> list[dict[str, int]]:
-    """`selected` has the experts that any row chose, by layer."""
+    """`selected` has the distinct experts of all rows, by layer."""
     spec, used = backend.graph.spec, {layer: len(experts) for layer, experts in selected.items()}
     if spec.experts and spec.experts.holders > 1:
         held, rank = spec.experts.held, backend.group.rank
@@ -66,8 +66,10 @@ def _slowest_read(backend: Backend, ranks: Sequence[Mapping[str, int]]) -> float
 
 
 def _read_microseconds(backend: Backend, op_bytes: Mapping[str, int]) -> float:
-    total, kv_bytes = sum(op_bytes.values()), op_bytes["ATTEND"]
+    total = sum(op_bytes.values())
     if isinstance(backend, KernelBackend):
+        with_state = {node.label for node in backend.graph.nodes.values() if node.state}
+        kv_bytes = sum(op_bytes[label] for label in with_state)
         with torch.cuda.device(backend.device):
             return 1e6 * ceiling_seconds(backend.device, total - kv_bytes, kv_bytes)
     return 1e6 * _torch_read_seconds(total, backend.device)

@@ -1,15 +1,17 @@
 """Runs a backend with tracing on and off, and keeps one step in steady state."""
 
 import statistics
-import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from legato.backends.megakernel.backend import KernelBackend
 from legato.backends.protocol import Backend, Row, SamplingMetadata, SequenceInput
 from legato.backends.torch_backend import TorchBackend
 from legato.bench.hardware import hardware
+from legato.bench.passes import step_seconds
+from legato.bench.routes import last_routes
 from legato.distributed.group import mirrored
-from legato.errors import KernelError, checks
+from legato.errors import checks
 from legato.oracle.ranks import Ranks
 from legato.oracle.trace.reads import bytes_by_rank, ceiling_microseconds, of_all_ranks
 from legato.oracle.trace.recorders import KernelRecorder, TorchRecorder
@@ -29,19 +31,18 @@ def record(backend: Backend, rows: Sequence[Row], *, steps: int | None = None, m
     """
     steps = STEPS[backend.name] if steps is None else checks.integer("steps", steps, 2)
     positions = [row.position + steps - 1 for row in rows]
+    vocab = backend.graph.spec.vocab
+    seqs = [SequenceInput(row, [index % vocab], SamplingMetadata(vocab)) for index, row in enumerate(rows)]
+    run = partial(step_seconds, backend, seqs, steps)
     recorder, emulated = _recorder(backend, len(rows)), backend.name == "emulator"
-    per_token = None
     try:
-        if emulated:
-            recorder.switch(True)
-            _time_run(backend, rows, steps)
-            tracks = recorder.tracks()
-        else:
-            tracks, per_token = _compare_variants(backend, recorder, rows, steps)
-        # Every run draws the same tokens, and so the same experts.
-        reads = bytes_by_rank(backend, positions, recorder.chosen_experts())
+        recorder.switch(True)
+        routes = last_routes(backend, len(rows), run)  # every run samples the same tokens, and so has these
+        tracks, per_token = (recorder.tracks(), None) if emulated else _compare_variants(recorder, run)
     finally:
         recorder.restore()
+    selected = {layer: experts.unique().tolist() for layer, experts in routes.items()}
+    reads = bytes_by_rank(backend, positions, selected)
     return Trace(
         model=model,
         backend=backend.name,
@@ -72,7 +73,7 @@ def _recorder(backend: Backend, rows: int) -> KernelRecorder | TorchRecorder:
 
 
 def _compare_variants(
-    backend: Backend, recorder: KernelRecorder | TorchRecorder, rows: Sequence[Row], steps: int
+    recorder: KernelRecorder | TorchRecorder, run: Callable[[], float]
 ) -> tuple[list[Track], TokenTimes]:
     """The variants take turns, so that heat or a busy spell slows both alike."""
     times: dict[bool, list[float]] = {True: [], False: []}
@@ -80,22 +81,10 @@ def _compare_variants(
     for _ in range(_ROUNDS):
         for tracing, own_times in times.items():
             recorder.switch(tracing)
-            _time_run(backend, rows, steps)
-            own_times += [_time_run(backend, rows, steps) for _ in range(_RUNS)]
+            run()
+            own_times += [1e6 * run() for _ in range(_RUNS)]
             if tracing:
                 recordings.append(recorder.tracks())
     # Any one step may have been disturbed, so keep the one of median length.
     recordings.sort(key=lambda tracks: max(track[-1].end for track in tracks))
     return recordings[_ROUNDS // 2], TokenTimes(*map(statistics.median, times.values()))
-
-
-def _time_run(backend: Backend, rows: Sequence[Row], steps: int) -> float:
-    """Microseconds per step, from the first step's arrival to the last's."""
-    vocab, arrivals = backend.graph.spec.vocab, []
-    seqs = [SequenceInput(row, [index % vocab], SamplingMetadata(vocab)) for index, row in enumerate(rows)]
-    for samples in backend.decode_batch(seqs, steps):
-        arrivals.append(time.perf_counter())
-        faults = [sampled.fault for sampled in samples if sampled.fault]
-    if faults:  # which end a run
-        raise KernelError(faults[0])
-    return 1e6 * (arrivals[-1] - arrivals[0]) / (len(arrivals) - 1)

@@ -1,7 +1,6 @@
 """Switches tracing on and off in each kind of backend, and collects the last step that its ranks ran."""
 
 import time
-from collections import defaultdict, deque
 from dataclasses import replace
 from typing import Any
 
@@ -26,7 +25,7 @@ class KernelRecorder:
         self._earlier_options = backend.options
 
     def switch(self, tracing: bool) -> None:
-        self._configure(replace(self._earlier_options, trace=tracing, record_routes=True))
+        self._configure(replace(self._earlier_options, trace=tracing))
 
     def restore(self) -> None:
         self._configure(self._earlier_options)
@@ -37,11 +36,6 @@ class KernelRecorder:
         if group.size > 1 and not group.in_one_launch:
             return align_ranks([read_tracks(program, *own) for own in ranks])
         return read_tracks(program, *map(np.concatenate, zip(*ranks, strict=True)))
-
-    def chosen_experts(self) -> dict[int, set[int]]:
-        routes = self._backend.routes
-        last_step = [] if routes is None else routes[-1].flatten(1).tolist()
-        return {layer: set(experts) for layer, experts in enumerate(last_step) if experts[0] >= 0}
 
     def _configure(self, options: KernelOptions) -> None:
         if self._backend.options != options:
@@ -59,22 +53,18 @@ class TorchRecorder:
     def __init__(self, backend: TorchBackend, rows: int) -> None:
         self._backend = backend
         self._rows = rows
-        self._earlier = backend.executor.observer, backend.executor.route_observer
+        self._earlier = backend.executor.observer
 
     def switch(self, tracing: bool) -> None:
-        if stopwatch := _switch_stopwatches(self._backend, tracing, self._rows):
-            self._routes = stopwatch.routes
+        _switch_stopwatches(self._backend, tracing, self._rows)
 
     def restore(self) -> None:
         self.switch(False)
-        self._backend.executor.observer, self._backend.executor.route_observer = self._earlier
+        self._backend.executor.observer = self._earlier
 
     def tracks(self) -> list[Track]:
         ranks = _read_stopwatches(self._backend)
         return ranks[0] if len(ranks) == 1 else align_ranks(ranks)
-
-    def chosen_experts(self) -> dict[int, set[int]]:
-        return {layer: set().union(*by_row) for layer, by_row in self._routes.items()}
 
 
 class _Stopwatch:
@@ -84,7 +74,6 @@ class _Stopwatch:
     """
 
     def __init__(self, backend: TorchBackend, rows: int) -> None:
-        self.routes: defaultdict[int, deque[list[int]]] = defaultdict(lambda: deque(maxlen=rows))
         self._device, self._rows = backend.device, rows
         self._stages: dict[tuple[str, str], int] = {}  # the layer of each node and label, in their order
         self._ends: list[float] = []
@@ -95,29 +84,22 @@ class _Stopwatch:
         self._stages[node.name, label] = node.layer
         self._ends.append(time.perf_counter())
 
-    def note_routes(self, layer: int, position: int, experts: Tensor) -> None:
-        self.routes[layer].append(experts[0].tolist())
-
     def tracks(self) -> list[Track]:
         """The step before the last must have been traced too: its end is the last one's start."""
         moments = self._ends[-len(self._stages) * self._rows - 1 :]
         ends = (1e6 * np.diff(moments).reshape(self._rows, -1).sum(axis=0).cumsum()).tolist()
         by_label: dict[str, Track] = {}
         for index, ((_, label), layer) in enumerate(self._stages.items()):
-            task, start = (
-                Task(index, label, layer, f"{label} of layer {layer}"),
-                ends[index - 1] if index else 0.0,
-            )
+            task = Task(index, label, layer, f"{label} of layer {layer}")
+            start = ends[index - 1] if index else 0.0
             ready = ends[index] if task.is_sum else start  # a sum is all but wholly its collective
             by_label.setdefault(label, []).append(Span(task, start, ready, 0.0, ends[index]))
         return list(by_label.values())
 
 
 @mirrored
-def _switch_stopwatches(backend: TorchBackend, running: bool, rows: int) -> _Stopwatch | None:
-    backend.executor.observer = stopwatch = _Stopwatch(backend, rows) if running else None
-    backend.executor.route_observer = stopwatch.note_routes if stopwatch else None
-    return stopwatch
+def _switch_stopwatches(backend: TorchBackend, running: bool, rows: int) -> None:
+    backend.executor.observer = _Stopwatch(backend, rows) if running else None
 
 
 @mirrored

@@ -61,9 +61,8 @@ def _join_warps(program: Program, queue: Sequence[abi.Task], times: NDArray[np.f
     for task, warps in zip(queue, times.tolist(), strict=True):
         start = max(free, min(warp[_START] for warp in warps))
         free = max(warp[_END] for warp in warps)
-        if (stage := program.stages[task.stage]).may_idle and all(
-            warp[_READY] == warp[_START] for warp in warps
-        ):
+        stage = program.stages[task.stage]
+        if stage.may_idle and all(warp[_READY] == warp[_START] for warp in warps):
             continue
         # The other warps' waits for tiles may overlap this one's wait for inputs.
         slowest = max(warps, key=lambda warp: warp[_READY])

@@ -68,10 +68,10 @@ def _ranks(trace: Trace) -> list[str]:
 def _routing_gap(trace: Trace) -> list[str]:
     if not (gaps := [end - start for start, end in trace.routing_gaps]):
         return []
-    mean, share = sum(gaps) / len(gaps), sum(gaps) / trace.duration
+    mean, part = sum(gaps) / len(gaps), sum(gaps) / trace.duration
     since = "SUM_OUT" if trace.ranks.count > 1 else "OUT"
     return [
-        f"Routing gap (end of {since} to first expert tile): {mean:,.2f} µs a layer, {share:.1%} of the step"
+        f"Routing gap (end of {since} to first expert tile): {mean:,.2f} µs a layer, {part:.1%} of the step"
     ]
 
 

@@ -85,12 +85,12 @@ class Trace:
 
     @cached_property
     def stages(self) -> list[Stage]:
-        seqs: defaultdict[tuple[int, int, str], list[Span]] = defaultdict(list)
+        by_stage: defaultdict[tuple[int, int, str], list[Span]] = defaultdict(list)
         for track in self.tracks:
             for span in track:
-                seqs[span.task.stage, span.task.layer, span.task.label].append(span)
+                by_stage[span.task.stage, span.task.layer, span.task.label].append(span)
         stages, start = [], 0.0
-        for (_, layer, label), spans in sorted(seqs.items()):
+        for (_, layer, label), spans in sorted(by_stage.items()):
             end = max(start, *(span.end for span in spans))
             stages.append(Stage(layer, label, start, end, spans))
             start = end

@@ -1,0 +1,35 @@
+"""How an op and its peer are checked against each other, and then timed on the GPU."""
+
+import statistics
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+
+from legato.errors import KernelError
+
+_FLUSH_BYTES = 512 << 20  # clearing them empties L2, and lasts until the host has queued the next launch
+_AGREEMENT = 0.02  # of two bf16 results, relative to their norm
+
+
+def require_agreement(found: Tensor, expected: Tensor, case: str) -> None:
+    error = (found - expected).norm() / expected.norm()
+    if not error < _AGREEMENT:
+        raise KernelError(f"{case} differs from its peer by {error:.1%}")
+
+
+def median_seconds(runners: Mapping[str, Callable[[], object]], repeats: int) -> dict[str, float]:
+    """GPU time from a cold L2. Runners take turns in a rotating order, so they meet the same clocks."""
+    flush = torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device="cuda")
+    names = list(runners)
+    events: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {name: [] for name in names}
+    for turn in range(1 + repeats):
+        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
+            flush.zero_()
+            start.record()
+            runners[name]()
+            end.record()
+            events[name].append((start, end))
+    torch.cuda.synchronize()
+    return {name: statistics.median(a.elapsed_time(b) for a, b in events[name][1:]) / 1e3 for name in names}
