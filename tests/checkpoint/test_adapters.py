@@ -148,7 +148,7 @@ def test_an_fp8_base_keeps_its_codes_where_the_adapter_leaves_it_alone(tiny_mode
         ("mixtral", EXPERTS, True),
     ],
 )
-def test_each_rank_gets_its_share_of_the_sum(tiny_model, tmp_path, name, settings, by_experts, quantization):
+def test_each_rank_gets_its_shard_of_the_sum(tiny_model, tmp_path, name, settings, by_experts, quantization):
     train(tiny_model(name), tmp_path / "adapter", **settings)
     adapted = open_checkpoint(tmp_path / "adapter")
     transformers_model(adapted, CPU).save_pretrained(tmp_path / "merged")
@@ -230,4 +230,11 @@ def test_dora_of_an_embedding_is_refused(tiny_model, tmp_path):
 def test_a_pickled_adapter_is_refused(folder):
     (folder / WEIGHTS).rename(folder / "adapter_model.bin")
     with pytest.raises(CheckpointError, match="pickled"):
+        open_checkpoint(folder)
+
+
+def test_an_adapter_that_lost_its_config_is_not_taken_for_its_base(tiny_model, folder):
+    shutil.copytree(tiny_model("llama"), folder, dirs_exist_ok=True)
+    (folder / CONFIG).unlink()
+    with pytest.raises(CheckpointError, match=f"has {WEIGHTS} but no {CONFIG}"):
         open_checkpoint(folder)

@@ -53,7 +53,7 @@ def test_lossless_packing_meets_more_escapes_than_in_trained_weights(tmp_path, d
 
 
 @pytest.mark.parametrize("name", ["llama-biases", "qwen3", "granite"])
-def test_a_wrong_gain_or_a_lost_bias_fails_the_tolerance(tiny_model, name):
+def test_a_wrong_norm_weight_or_a_lost_bias_fails_the_tolerance(tiny_model, name):
     folder = tiny_model(name)
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     assert_within_tolerance(logits_of(model), folder, TOKENS)

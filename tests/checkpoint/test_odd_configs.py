@@ -1,6 +1,8 @@
 """Whatever a config holds, the result is a model or a CheckpointError."""
 
+import cProfile
 import json
+import pstats
 
 import pytest
 from fp8_models import compressed_tensors
@@ -9,6 +11,7 @@ from tiny_models import TINY, write_config
 from legato.checkpoint import patterns
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.errors import CheckpointError
+from legato.model.spec import Split
 
 
 def ignoring(pattern):
@@ -36,3 +39,16 @@ def test_what_would_stall_a_load_is_refused(tmp_path, monkeypatch, changes, caus
     monkeypatch.setattr(patterns, "_SECONDS", 0.1)
     with pytest.raises(CheckpointError, match=cause):
         open_checkpoint(write_config(TINY["olmoe"] | changes, tmp_path), "dummy")
+
+
+def test_the_work_of_a_load_grows_as_its_layers_do(tmp_path):
+    def calls(layers):
+        folder = write_config(TINY["olmoe"] | {"num_hidden_layers": layers}, tmp_path / str(layers))
+        with cProfile.Profile() as profile:
+            checkpoint = open_checkpoint(folder, "dummy").with_quantization("fp8")
+            assert checkpoint.state_keys
+            assert checkpoint.of_rank(Split(2, by_experts=True), 1).fp8_names
+        return pstats.Stats(profile).total_calls
+
+    calls(1)  # which also imports
+    assert calls(256) <= 4 * calls(64)

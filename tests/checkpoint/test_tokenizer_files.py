@@ -125,3 +125,10 @@ def test_mistral_common_supplies_a_missing_template_and_never_the_tokenizer(tmp_
     for name in "mistral_common", "mistral_common.integrations.chat_templates.chat_templates":
         monkeypatch.setitem(sys.modules, name, package)
     assert chat(tmp_path)[0] == "<s>[INST]Hi[/INST]"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_vocabulary_with_a_byte_order_mark_is_read(tmp_path, encoding):
+    plain, path = chat(write_model(tmp_path), "Hé"), tmp_path / "tokenizer.json"
+    path.write_text(path.read_text("utf-8"), encoding)
+    assert chat(tmp_path, "Hé") == plain

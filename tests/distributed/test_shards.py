@@ -38,21 +38,21 @@ def reassembled(name, parts, spec, split):
         layer, expert = name.split(".experts.")
         rank, own = divmod(int(expert.split(".")[0]), math.ceil(spec.experts.count / ranks))
         return parts[rank](f"{layer}.experts.{own}.{role}")
-    shares = [part(name) for part in parts]
+    shards = [part(name) for part in parts]
     if role in ("out_bias", "down_bias"):
-        return sum(shares)
+        return sum(shards)
     by_head = role in ("q_norm", "k_norm") and mixer.qk_norm_whole
     if role == "router" or (role.endswith("_norm") and not by_head):
         copies = ranks
     else:
         copies = max(1, ranks // mixer.kv_heads) if role[:2] in ("k", "k_", "v", "v_") else 1
-    assert all(torch.equal(share, shares[rank - rank % copies]) for rank, share in enumerate(shares))
-    return torch.cat(shares[::copies], dim=int(role in ("out", "down")))
+    assert all(torch.equal(shard, shards[rank - rank % copies]) for rank, shard in enumerate(shards))
+    return torch.cat(shards[::copies], dim=int(role in ("out", "down")))
 
 
-def assert_shares_make_up(checkpoint, split, read=lambda share, name: share.tensor(name, CPU)):
-    shares = [checkpoint.of_rank(split, rank) for rank in range(split.ranks)]
-    parts = [lambda name, share=share: read(share, name) for share in shares]
+def assert_shards_make_up(checkpoint, split, read=lambda shard, name: shard.tensor(name, CPU)):
+    shards = [checkpoint.of_rank(split, rank) for rank in range(split.ranks)]
+    parts = [lambda name, shard=shard: read(shard, name) for shard in shards]
     for name in checkpoint.graph.shapes:
         whole, joined = checkpoint.tensor(name, CPU), reassembled(name, parts, checkpoint.spec, split)
         assert torch.equal(joined[tuple(map(slice, whole.shape))], whole), name
@@ -67,8 +67,8 @@ def _short_runs(monkeypatch):
 
 @pytest.mark.parametrize("load_format", ["auto", "dummy"])
 @pytest.mark.parametrize(("name", "split"), SPLITS, ids=str)
-def test_the_shares_make_up_the_model(tiny_model, name, split, load_format):
-    assert_shares_make_up(open_checkpoint(tiny_model(name), load_format), split)
+def test_the_shards_make_up_the_model(tiny_model, name, split, load_format):
+    assert_shards_make_up(open_checkpoint(tiny_model(name), load_format), split)
 
 
 def dequantized(source, name, fp8_names):
@@ -83,7 +83,7 @@ def test_fp8_keeps_the_whole_model_s_codes_and_scales(tiny_model, tmp_path, name
     folder = tiny_model(name) if kind == "at load" else save_fp8(tiny_model(name), tmp_path / "fp8", kind)
     checkpoint = open_checkpoint(folder).with_quantization("fp8")
     assert "layers.0.out" in checkpoint.of_rank(split, 1).fp8_names
-    assert_shares_make_up(checkpoint, split, lambda share, name: dequantized(share, name, share.fp8_names))
+    assert_shards_make_up(checkpoint, split, lambda shard, name: dequantized(shard, name, shard.fp8_names))
 
 
 @pytest.mark.parametrize("quantization", ["none", "fp8"])
@@ -92,23 +92,23 @@ def test_an_update_is_cut_as_a_load_is(tiny_model, name, split, quantization):
     original = open_checkpoint(tiny_model(name))
     update = checked_update(original, {key: original.state_tensor(key, CPU) for key in original.state_keys})
 
-    def read(share, name):
-        source = UpdateSource(update, share)
+    def read(shard, name):
+        source = UpdateSource(update, shard)
         assert name in source.names
-        return dequantized(source, name, share.fp8_names)
+        return dequantized(source, name, shard.fp8_names)
 
-    assert_shares_make_up(original.with_quantization(quantization), split, read)
+    assert_shards_make_up(original.with_quantization(quantization), split, read)
 
 
 def test_a_rank_reads_only_its_rows(tiny_model, monkeypatch):
-    share, read = open_checkpoint(tiny_model("mixtral")).of_rank(Split(2, by_experts=True), 0), []
+    shard, read = open_checkpoint(tiny_model("mixtral")).of_rank(Split(2, by_experts=True), 0), []
     slices = Entry.slices
     monkeypatch.setattr(
         Entry, "slices", lambda entry, device: read.append(entry.shape) or slices(entry, device)
     )
-    shapes = {name: shape for name, shape in share.graph.shapes.items() if not name.endswith(".out")}
+    shapes = {name: shape for name, shape in shard.graph.shapes.items() if not name.endswith(".out")}
     for name in shapes:
-        share.tensor(name, CPU)
+        shard.tensor(name, CPU)
     assert read == [*shapes.values()]
 
 
@@ -132,7 +132,7 @@ def test_no_cut_falls_within_an_fp8_block(tmp_path):
         LLM(folder, device="cpu", tensor_parallel_size=3)
     with pytest.raises(InputError, match=r"FP8 blocks of 128 columns; the sizes that do are 1, 2$"):
         checkpoint.shard_spec(Split(4))
-    assert_shares_make_up(checkpoint.with_quantization("none"), Split(4))
+    assert_shards_make_up(checkpoint.with_quantization("none"), Split(4))
 
 
 @pytest.mark.parametrize(

@@ -26,13 +26,11 @@ from legato.checkpoint.shard import Shard
 from legato.checkpoint.source import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, Source, locate
 from legato.checkpoint.stored import StoredWeights
 from legato.checkpoint.tokenizer_files import fetch_tokenizer
-from legato.errors import CheckpointError, InputError
+from legato.config import LOAD_FORMATS, QUANTIZATIONS
+from legato.errors import CheckpointError, InputError, checks
 from legato.model.build import build_graph
 from legato.model.graph import Graph
 from legato.model.spec import ModelSpec, Split
-
-LOAD_FORMATS = ("auto", "safetensors", "dummy")
-QUANTIZATIONS = ("none", "lossless", "fp8")
 
 _GROUPED_MM_MULTIPLE = 8  # torch.grouped_mm needs rows of whole 16 bytes
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
@@ -72,8 +70,7 @@ class Checkpoint:
 
     def with_quantization(self, name: str) -> "Checkpoint":
         """A view of the same files. Weights that are FP8 here keep their values under any other name."""
-        if name not in QUANTIZATIONS:
-            raise InputError(f"quantization must be one of {', '.join(QUANTIZATIONS)}, not {name!r}")
+        checks.one_of("quantization", name, QUANTIZATIONS)
         if name == "fp8" and self._fp8 is None:
             fp8 = quantizing(self._weights.slices, quantizable(self.spec), Scaling.ROWS)
             return replace(self, _fp8=fp8, quantization=name)
@@ -84,7 +81,7 @@ class Checkpoint:
         return self.spec.shard(split, BLOCK if self.fp8_scaling is Scaling.BLOCKS else 1)
 
     def of_rank(self, split: Split, rank: int) -> "Checkpoint":
-        """A view whose `spec` and tensors are one rank's share. Choose the quantization first."""
+        """A view whose `spec` and tensors are one rank's shard. Choose the quantization first."""
         if (spec := self.shard_spec(split)) is self.spec:
             return self
         return replace(self, spec=spec, whole=self, shard=Shard(self.graph, build_graph(spec), rank))
@@ -97,9 +94,8 @@ class Checkpoint:
     def fp8_names(self) -> frozenset[str]:
         """Those of the graph's parameters that are to be held in FP8. A router stored so is not."""
         if self.whole and self.shard:
-            return frozenset(
-                name for name, cut in self.shard.cuts.items() if cut.name in self.whole.fp8_names
-            )
+            in_fp8 = self.whole.fp8_names
+            return frozenset(name for name, cut in self.shard.cuts.items() if cut.name in in_fp8)
         if self._fp8 and self.quantization == "fp8":
             return self._fp8.names & quantizable(self.spec)
         return frozenset()
@@ -161,8 +157,7 @@ class Checkpoint:
 
 def open_checkpoint(model: str | os.PathLike[str], load_format: str = "auto") -> Checkpoint:
     """Open a model or a LoRA adapter, by its folder or Hub id. "dummy" weights are random: none is read."""
-    if load_format not in LOAD_FORMATS:
-        raise InputError(f"load_format must be one of {', '.join(LOAD_FORMATS)}, not {load_format!r}")
+    checks.one_of("load_format", load_format, LOAD_FORMATS)
     if not isinstance(model, str | os.PathLike):
         raise InputError(f"the model must be a folder or a Hugging Face id, not {model!r}")
     source = base = locate(os.fspath(model))
@@ -183,7 +178,8 @@ def open_checkpoint(model: str | os.PathLike[str], load_format: str = "auto") ->
         end_tokens = generation.end_tokens(settings, vocab)
     with _reading(source if GENERATION_CONFIG in source.files else base, GENERATION_CONFIG) as settings:
         end_tokens |= generation.end_tokens(settings, vocab)
-        sampling_defaults, rules = generation.sampling_defaults(settings), generation.rules(settings, vocab)
+        sampling_defaults = generation.sampling_defaults(settings)
+        rules = generation.rules(settings, vocab, end_tokens)
     fetch_tokenizer(tokenizer := _tokenizer_source(source, base))
 
     weights: StoredWeights | MergedWeights | DummyWeights

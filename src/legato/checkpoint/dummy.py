@@ -3,11 +3,13 @@
 import math
 import zlib
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import torch
 
 from legato.checkpoint.slicing import keep_rows, slice_shapes
+from legato.errors import CheckpointError
 from legato.model.build import build_graph
 from legato.model.graph import Epilogue, Node, Parameter
 from legato.model.spec import ModelSpec
@@ -27,10 +29,13 @@ _TINY_FACTOR = 2.0**-20
 class DummyWeights:
     def __init__(self, spec: ModelSpec) -> None:
         self._spec = spec
-        self._graph = build_graph(spec)
-        self._places = {
+
+    @cached_property
+    def _places(self) -> dict[str, tuple[Node[Any], str, Parameter]]:
+        """Only a load needs the graph, which has an entry for every expert of every layer."""
+        return {
             part.name: (node, role, part)
-            for node in self._graph.nodes.values()
+            for node in build_graph(self._spec).nodes.values()
             for role, weight in node.weights.items()
             for part in weight.parts
         }
@@ -39,16 +44,17 @@ class DummyWeights:
         return keep_rows(self._draw(name, device), rows)
 
     def _draw(self, name: str, device: torch.device) -> Iterator[torch.Tensor]:
-        mean, std = self._distribution(*self._places[name])
+        node, role, part = self._places[name]
+        mean, std = self._distribution(node, role, part)
         seed = zlib.crc32(name.encode())
         generator = torch.Generator(device).manual_seed(seed)
         # Drawing straight into bf16 would use only a few hundred distinct random values on a CPU.
         dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
-        for shape in slice_shapes(self._graph.shapes[name]):
+        for shape in slice_shapes(part.shape):
             rows = torch.empty(shape, dtype=dtype, device=device).normal_(mean, std, generator=generator)
-            if name == self._graph.head.weights["norm"].name:
-                # The input's embedding is still in the stream. With gains of one sign, a tied head would
-                # find it there and only repeat the input.
+            if node.epilogue is Epilogue.LOGITS and role == "norm":
+                # The input's embedding is still in the residual. With norm weights of one sign, a tied head
+                # would find it there and only repeat the input.
                 rows[::2].neg_()
             if rows.ndim == 2:
                 rows.view(-1)[seed % _TINY_STRIDE :: _TINY_STRIDE].mul_(_TINY_FACTOR)
@@ -66,6 +72,8 @@ class DummyWeights:
             scale *= _RESIDUAL_STD * _BRANCH_SUM_STD / math.sqrt(len(spec.layers)) / spec.residual_scale
         if role == "bias":
             return 0.0, scale * _BIAS_FRACTION
-        if len(part.shape) == 1:
+        if role.endswith("norm"):
             return scale, scale * _NORM_SPREAD
-        return 0.0, scale / math.sqrt(part.shape[-1])
+        if role == "matrix":
+            return 0.0, scale / math.sqrt(part.shape[-1])
+        raise CheckpointError(f"there are no dummy values for {part.name}, a weight of the role {role!r}")

@@ -1,4 +1,4 @@
-"""The table of model families: where each departs from the plain pre-norm decoder."""
+"""The table of model families: where each differs from the plain pre-norm decoder."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,24 +13,16 @@ Switch = Callable[[PreTrainedConfig], bool]
 LayerSwitch = Callable[[PreTrainedConfig, int], bool]
 
 
-def _never(config: PreTrainedConfig) -> bool:
+def _never(*_: object) -> bool:
     return False
 
 
-def _always(config: PreTrainedConfig) -> bool:
+def _always(*_: object) -> bool:
     return True
 
 
 def _if_set(key: str) -> Switch:
     return lambda config: bool(getattr(config, key))
-
-
-def _no_layer(config: PreTrainedConfig, layer: int) -> bool:
-    return False
-
-
-def _every_layer(config: PreTrainedConfig, layer: int) -> bool:
-    return True
 
 
 def _if_window_set(config: PreTrainedConfig, layer: int) -> bool:
@@ -77,8 +69,8 @@ class Family:
     qk_norm_whole: bool = False
     clips: bool = False  # reads clip_qkv
     multipliers: bool = False  # of the embedding, attention's scores, the residual branches and the logits
-    has_window: LayerSwitch = _no_layer
-    has_experts: LayerSwitch = _no_layer
+    has_window: LayerSwitch = _never
+    has_experts: LayerSwitch = _never
     expert_width_key: str = "intermediate_size"
     renormalize: Switch = _always
     expert_layouts: tuple[ExpertKeys, ...] = ()  # all that transformers reads; first that of its state dict
@@ -137,7 +129,7 @@ FAMILIES = {  # by the config's model_type
         expert_layouts=_MLP_LAYOUTS,
     ),
     "mixtral": Family(
-        "Mixtral", has_window=_if_window_set, has_experts=_every_layer, expert_layouts=_MIXTRAL_LAYOUTS
+        "Mixtral", has_window=_if_window_set, has_experts=_always, expert_layouts=_MIXTRAL_LAYOUTS
     ),
     "olmoe": Family(
         "OLMoE",
@@ -146,7 +138,7 @@ FAMILIES = {  # by the config's model_type
         qk_norm=True,
         qk_norm_whole=True,
         clips=True,
-        has_experts=_every_layer,
+        has_experts=_always,
         renormalize=_if_set("norm_topk_prob"),
         expert_layouts=_MLP_LAYOUTS,
     ),
@@ -155,7 +147,7 @@ FAMILIES = {  # by the config's model_type
         qkv_bias=_ATTENTION_BIAS,
         out_bias=_ATTENTION_BIAS,
         multipliers=True,
-        has_experts=_every_layer,
+        has_experts=_always,
         expert_layouts=_GRANITE_LAYOUTS,
     ),
 }

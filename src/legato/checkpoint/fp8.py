@@ -1,7 +1,7 @@
 """Weights as e4m3 codes with scales."""
 
 from enum import Enum
-from typing import NamedTuple
+from typing import NamedTuple, assert_never
 
 import torch
 import torch.nn.functional as F
@@ -26,8 +26,7 @@ class Fp8Tensor(NamedTuple):
 
     def dequantize(self) -> Tensor:
         """In float32."""
-        scales = self.scales if self.scales.shape[1] == 1 else self.scales.repeat_interleave(BLOCK, dim=1)
-        return self.codes.float().mul_(scales[:, : self.codes.shape[1]])
+        return self.codes.float().mul_(_by_column(self.scales, self.codes.shape[1]))
 
 
 def quantize(rows: Tensor, scaling: Scaling) -> Fp8Tensor:
@@ -37,16 +36,22 @@ def quantize(rows: Tensor, scaling: Scaling) -> Fp8Tensor:
     """
     count, columns = rows.shape
     magnitudes = rows.abs()
-    if scaling is Scaling.ROWS:
-        largest = magnitudes.amax(1, keepdim=True).float()
-    else:
-        blocks = F.pad(magnitudes, (0, -columns % BLOCK, 0, -count % BLOCK))
-        largest = blocks.reshape(len(blocks) // BLOCK, BLOCK, -1, BLOCK).amax((1, 3)).float()
-        largest = largest.repeat_interleave(BLOCK, dim=0)[:count]
+    match scaling:
+        case Scaling.ROWS:
+            largest = magnitudes.amax(1, keepdim=True).float()
+        case Scaling.BLOCKS:
+            blocks = F.pad(magnitudes, (0, -columns % BLOCK, 0, -count % BLOCK))
+            largest = blocks.reshape(len(blocks) // BLOCK, BLOCK, -1, BLOCK).amax((1, 3)).float()
+            largest = largest.repeat_interleave(BLOCK, dim=0)[:count]
+        case _:
+            assert_never(scaling)
     scales = _next_power_of_two((largest / _LARGEST_CODE).clamp_min(_SMALLEST_SCALE))
     scales = scales.where(largest.isfinite(), torch.nan)
-    spread = scales if scaling is Scaling.ROWS else scales.repeat_interleave(BLOCK, dim=1)[:, :columns]
-    return Fp8Tensor((rows / spread).to(torch.float8_e4m3fn), scales)
+    return Fp8Tensor((rows / _by_column(scales, columns)).to(torch.float8_e4m3fn), scales)
+
+
+def _by_column(scales: Tensor, columns: int) -> Tensor:
+    return scales if scales.shape[1] == 1 else scales.repeat_interleave(BLOCK, dim=1)[:, :columns]
 
 
 def _next_power_of_two(values: Tensor) -> Tensor:

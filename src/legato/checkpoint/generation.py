@@ -1,5 +1,6 @@
 """What a checkpoint says about generating: where a text ends, and how to sample."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,14 +15,15 @@ _SAMPLING_RULES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "repetition_penalty": ("a number above 0", lambda value: is_number(value) and value > 0),
 }
 
+_MOST_BIAS = 1e18  # the logits must stay finite in float32
+
 # The other keys with which transformers would reply differently, under the value that turns them off.
 _NOT_APPLIED = {
     1: "num_beams num_return_sequences typical_p guidance_scale encoder_repetition_penalty",
     0: """min_length min_new_tokens epsilon_cutoff eta_cutoff no_repeat_ngram_size
         encoder_no_repeat_ngram_size penalty_alpha token_healing remove_invalid_values""",
-    None: """max_length max_new_tokens max_time stop_strings top_h bad_words_ids sequence_bias force_words_ids
-        constraints forced_bos_token_id forced_eos_token_id exponential_decay_length_penalty dola_layers
-        watermarking_config""",
+    None: """max_length max_new_tokens max_time stop_strings top_h force_words_ids constraints dola_layers
+        forced_bos_token_id forced_eos_token_id exponential_decay_length_penalty watermarking_config""",
 }
 
 
@@ -30,10 +32,12 @@ class Rules(NamedTuple):
 
     suppressed: frozenset[int]  # tokens that are never sampled
     suppressed_first: frozenset[int]  # and those that begin no reply
+    bias: dict[int, float]  # added to these tokens' logits
     not_applied: list[str]  # its keys that are left aside, though they would change a reply
 
 
-def rules(settings: dict[str, Any], vocab: int) -> Rules:
+def rules(settings: dict[str, Any], vocab: int, ends: frozenset[int]) -> Rules:
+    """As in transformers, `bad_words_ids` cannot rule out the end tokens, `ends`."""
     not_applied = [
         key
         for off, keys in _NOT_APPLIED.items()
@@ -42,8 +46,20 @@ def rules(settings: dict[str, Any], vocab: int) -> Rules:
     ]
     if settings.get("do_sample") is False and settings.get("temperature") != 0:
         not_applied.append("do_sample")
-    suppressed = _tokens(settings, "suppress_tokens", vocab)
-    return Rules(suppressed, _tokens(settings, "begin_suppress_tokens", vocab), not_applied)
+    suppressed, bias = set(_tokens(settings, "suppress_tokens", vocab)), {}
+    for key in ("bad_words_ids", "sequence_bias"):
+        entries = settings.get(key) or []
+        for entry in entries if isinstance(entries, list) else [None]:
+            match key, entry:
+                case "bad_words_ids", [int(token)] if 0 <= token < vocab:
+                    suppressed |= {token} - ends
+                case "sequence_bias", [[int(token)], int(amount) | float(amount)] if (
+                    0 <= token < vocab and amount < _MOST_BIAS
+                ):
+                    bias[token] = float(amount) if amount > -_MOST_BIAS else -math.inf
+                case _ if (note := f"{key} (but for single tokens)") not in not_applied:
+                    not_applied.append(note)
+    return Rules(frozenset(suppressed), _tokens(settings, "begin_suppress_tokens", vocab), bias, not_applied)
 
 
 def end_tokens(settings: dict[str, Any], vocab: int) -> frozenset[int]:

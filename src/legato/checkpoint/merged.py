@@ -9,14 +9,13 @@ from torch import Tensor
 
 from legato.checkpoint.adapter import MERGE_IT, LoraConfig
 from legato.checkpoint.naming import ExpertKeys, FusedTensor, every_layout, full_key
-from legato.checkpoint.source import Source, explain_absence
+from legato.checkpoint.source import ADAPTER_WEIGHTS, Source, explain_absence
 from legato.checkpoint.stored import StoredWeights
 from legato.checkpoint.tensor_files import DTYPES, E4M3, Entry, read_header
 from legato.checkpoint.values import some
 from legato.errors import CheckpointError
 from legato.model.build import EMBEDDING_KEY, HEAD_KEY, build_graph
 
-_FILE = "adapter_model.safetensors"
 _FACTOR = re.compile(r"(.*)\.lora_(?:embedding_)?(A|B|magnitude_vector)(?:\.weight)?")
 _COPY = re.compile(r"\.(modules_to_save|original_module)\.")  # saved beside the plain key, with a new vocab
 _WRAPPED = ".base_layer"
@@ -27,9 +26,9 @@ class Adapter:
     """Its tensors: `factors` by their module, and `whole` ones, which replace the base's, by their key."""
 
     def __init__(self, source: Source, config: LoraConfig) -> None:
-        if _FILE not in source.files:
-            raise explain_absence(source.name, source.files, _FILE)
-        self.config, self.path = config, source.fetch_whole([_FILE])[0]
+        if ADAPTER_WEIGHTS not in source.files:
+            raise explain_absence(source.name, source.files, ADAPTER_WEIGHTS)
+        self.config, self.path = config, source.fetch_whole([ADAPTER_WEIGHTS])[0]
         self.factors: dict[str, dict[str, Entry]] = {}
         self.whole: dict[str, Entry] = {}
         self.wrapped: set[str] = set()  # those of `whole` that lie under a LoRA layer

@@ -64,8 +64,8 @@ class ScaledEntry:
         rows, columns = self.shape
         height = {Strategy.TENSOR: self.first_row + rows, Strategy.CHANNEL: 1, Strategy.BLOCK: BLOCK}
         scales = grid[(self.first_row + torch.arange(rows)) // height[self.strategy]]
-        width = math.ceil(columns / BLOCK) if scaling is Scaling.BLOCKS else 1
-        unread = scales.expand(rows, width).contiguous().to(device)
+        per_row = {Scaling.ROWS: 1, Scaling.BLOCKS: math.ceil(columns / BLOCK)}[scaling]
+        unread = scales.expand(rows, per_row).contiguous().to(device)
         for codes in self.codes.slices(device):
             # The two NaNs are the largest bytes of either sign. The kernel would read them as 480.
             if (codes.view(torch.int8).max() == 0x7F) | (codes.view(torch.uint8).max() == 0xFF):

@@ -18,7 +18,7 @@ Reader = Callable[[str, torch.device, range], Iterable[_Rows]]
 
 
 class Cut(NamedTuple):
-    """Where a tensor of the share lies in the whole model. It may be smaller, and zeros make up the rest."""
+    """Where a tensor of the shard lies in the whole model. It may be smaller, and zeros make up the rest."""
 
     name: str
     rows: range
@@ -67,8 +67,9 @@ class Shard:
             case Sharding.FIRST_RANK:
                 return Cut(part.name, range(0 if rank else rows))
             case Sharding.EXPERTS:
-                held = whole.parts[rank * len(own.parts) + index :][:1]  # the last ranks may have fewer
-                return Cut(held[0].name, range(rows)) if held else Cut(part.name, range(0))
+                at = rank * len(own.parts) + index  # the last ranks may have fewer
+                is_held = at < len(whole.parts)
+                return Cut(whole.parts[at].name, range(rows)) if is_held else Cut(part.name, range(0))
         assert_never(part.sharding)
 
 

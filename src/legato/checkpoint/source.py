@@ -22,6 +22,7 @@ from legato.errors import CheckpointError
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
 
 _CONFIGS = (ADAPTER_CONFIG, CONFIG)
@@ -110,6 +111,11 @@ def _in_folder(name: str, folder: Path) -> Source:
         files = frozenset(os.listdir(folder))
     except OSError as error:
         raise CheckpointError(f"cannot read {folder}: {error.strerror}") from error
+    if ADAPTER_CONFIG not in files and (stray := sorted(files & {ADAPTER_WEIGHTS, "adapter_model.bin"})):
+        raise CheckpointError(
+            f"{name} has {stray[0]} but no {ADAPTER_CONFIG}; copy that in or, for the model alone, "
+            "move the adapter's weights away"
+        )
     _config_among(name, files)
     return Source(name, folder.absolute(), files)
 

@@ -6,7 +6,6 @@ The complaints of transformers name neither the file nor the cause.
 import copy
 import json
 import logging
-import shutil
 from fnmatch import fnmatch
 from importlib import import_module
 from importlib.util import find_spec
@@ -81,7 +80,7 @@ def load_tokenizer(folder: Path, name: str, config: PreTrainedConfig) -> PreTrai
 
 
 def _copy_as_utf8(folder: Path, scratch: Path) -> None:
-    """transformers refuses settings with a byte order mark, and would put a template's in each prompt."""
+    """transformers refuses JSON with a byte order mark, and would put a template's in each prompt."""
     for file in (CONFIG, *_SETTINGS):
         if (folder / file).exists():
             (scratch / file).write_text(json.dumps(read_json(folder / file)))
@@ -95,7 +94,10 @@ def _copy_as_utf8(folder: Path, scratch: Path) -> None:
     # Not tekken.json: given mistral-common, transformers would pick a class that has no chat template.
     for file in (_WHOLE, *_PARTS):
         if (folder / file).exists():
-            shutil.copyfile(folder / file, scratch / file)
+            data = (folder / file).read_bytes()
+            if file != _SENTENCEPIECE:
+                data = data.decode(json.detect_encoding(data)).encode()
+            (scratch / file).write_bytes(data)
 
 
 def _from_folder(folder: Path, config: PreTrainedConfig) -> PreTrainedTokenizerBase:
