@@ -20,10 +20,12 @@ from legato import LLM, SamplingParams
 from legato.backends.protocol import Backend, Lookup, SampledToken, SamplingMetadata, StepOutput
 from legato.backends.sampling.lookup import find_drafts
 from legato.checkpoint.checkpoint import open_checkpoint
-from legato.engine.cache.pages import PagePool, pages_for
+from legato.config import EngineConfig
+from legato.engine.cache.manager import CacheManager
+from legato.engine.cache.pages import pages_for
 from legato.engine.decoder import Decoder
 from legato.engine.memory import Footprint
-from legato.engine.pacing import Pacing
+from legato.engine.prefill_budget import PrefillBudget
 from legato.engine.request import Request
 from legato.engine.scheduler import Scheduler
 from legato.engine.sequence_group import SequenceGroup
@@ -143,13 +145,15 @@ def by_the_policy(
 ) -> tuple[Work, Work]:
     """The work of the model and of its draft, for one request after another, with the default settings."""
     backend, draft_backend, config = Replay(), Replay(), SpeculativeConfig()
-    pool, pacing = PagePool(pages_for(CONTEXT), caching=False), Pacing.of(target.spec, torch.device("cuda"))
+    engine = EngineConfig("replay", max_num_seqs=1, enable_prefix_caching=False)
+    cache = CacheManager(build_graph(target.spec).states, pages_for(CONTEXT), engine)
+    budget = PrefillBudget.of(target.spec, torch.device("cuda"))
     decoder: Decoder = NgramDecoder(backend, config.lookup(target.spec), Costs(target))
     if draft:
-        drafter = Drafter(draft_backend, pool, draft.spec.vocab, CONTEXT)
-        forecast = DraftLengthPolicy(Costs(target), Costs(draft))
-        decoder = DraftModelDecoder(backend, drafter, config.most_drafts(target.spec), forecast, pacing)
-    scheduler = Scheduler(decoder, pool, pacing, max_num_seqs=1, seconds=None)
+        drafter = Drafter(draft_backend, cache, draft.spec.vocab, CONTEXT)
+        policy = DraftLengthPolicy(Costs(target), Costs(draft))
+        decoder = DraftModelDecoder(backend, drafter, config.most_drafts(target.spec), policy, budget)
+    scheduler = Scheduler(decoder, cache, budget, engine)
     for each in transcripts:
         backend.text, draft_backend.text = each.prompt + each.reply, each.prompt + (each.guesses or [])
         sampling = SamplingMetadata(target.spec.vocab)

@@ -7,24 +7,26 @@ from concurrent.futures import wait
 from toy_text import ScriptedBackend, scripted_reply
 
 from legato import SamplingParams, TokenEvent
-from legato.engine.cache.pages import PagePool
+from legato.config import EngineConfig
+from legato.engine.cache.manager import CacheManager
 from legato.engine.decoder import Decoder
-from legato.engine.pacing import Pacing
+from legato.engine.prefill_budget import PrefillBudget
 from legato.engine.scheduler import Scheduler
 from legato.engine.sequence_group import SequenceGroup
+from legato.model.graph import KvState
 
 CONTEXT = 1024
-PACING = Pacing(among_streams=128, alone=1024, per_call=16, doubling_position=math.inf)
+KV = KvState(index=0, kv_heads=1, head_dim=64, window=None)
+BUDGET = PrefillBudget(while_decoding=128, while_idle=1024, per_call=16, doubling_position=math.inf)
 
 
 class Rig:
-    def __init__(
-        self, requests, pages=256, max_rows=4, max_num_seqs=64, caching=True, seconds=None, decoder=None
-    ):
-        """`decoder(backend, pool)` makes one that speculates."""
-        self.backend, pool = ScriptedBackend(max_rows), PagePool(pages, caching)
-        decoder = decoder(self.backend, pool) if decoder else Decoder(self.backend)
-        self.scheduler = Scheduler(decoder, pool, PACING, max_num_seqs, seconds)
+    def __init__(self, requests, pages=256, max_rows=4, decoder=None, states=(KV,), **options):
+        """`decoder(backend, cache)` makes one that speculates. The options are those of EngineConfig."""
+        config = EngineConfig("scripted", **options)
+        self.backend, cache = ScriptedBackend(max_rows), CacheManager(states, pages, config)
+        decoder = decoder(self.backend, cache) if decoder else Decoder(self.backend)
+        self.scheduler = Scheduler(decoder, cache, BUDGET, config)
         self.events = defaultdict(list)
         self._requests = requests
 
@@ -33,13 +35,13 @@ class Rig:
         return self.submit(self._requests.from_prompt({"prompt_token_ids": token_ids}, params))
 
     def submit(self, request):
-        job = SequenceGroup(request, self._receive)
-        job.address = job
-        self.scheduler.add([job])
-        return job
+        group = SequenceGroup(request, self._receive)
+        group.key = group
+        self.scheduler.add([group])
+        return group
 
-    def cancel(self, job):
-        job.over = True
+    def cancel(self, group):
+        group.done = True
         self.scheduler.sweep()
 
     def step(self, hurry=True):
@@ -52,19 +54,24 @@ class Rig:
             self.step(hurry=False)
         assert not self.scheduler.busy
         assert not wait([*self.scheduler.events.checks], 30).not_done
-        assert self.scheduler.pool.available == self.scheduler.pool.size
+        assert self.pages_used == 0
 
-    def of(self, job, kind):
-        return [event for event in self.events[job] if isinstance(event, kind)]
+    @property
+    def pages_used(self):
+        pages = self.scheduler.cache.kv.pages
+        return pages.size - pages.available
 
-    def tokens(self, job, choice=0):
-        return [event.token_id for event in self.of(job, TokenEvent) if event.choice == choice]
+    def of(self, group, kind):
+        return [event for event in self.events[group] if isinstance(event, kind)]
 
-    def is_whole(self, job, choice=0):
-        return self.tokens(job, choice) == scripted_reply(
-            job.request.prompt_token_ids, job.request.max_tokens
+    def tokens(self, group, choice=0):
+        return [event.token_id for event in self.of(group, TokenEvent) if event.choice == choice]
+
+    def is_whole(self, group, choice=0):
+        return self.tokens(group, choice) == scripted_reply(
+            group.request.prompt_token_ids, group.request.max_tokens
         )
 
-    def _receive(self, letters):
-        for job, event in letters:
-            self.events[job].append(event)
+    def _receive(self, events):
+        for group, event in events:
+            self.events[group].append(event)

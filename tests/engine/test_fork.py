@@ -22,7 +22,7 @@ def assert_refused_in_a_child(llm, calls):
     held, forked = threading.Event(), threading.Event()
 
     def hold():
-        with llm._engine._gate:
+        with llm._engine._lock:
             held.set()
             forked.wait()
 

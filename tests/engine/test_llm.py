@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from toy_text import write_model
 
 from legato import LLM, InputError, KernelError, SamplingParams
-from legato.engine.pacing import Pacing
+from legato.engine.prefill_budget import PrefillBudget
 
 PROMPT = {"prompt_token_ids": [5, 17, 300, 42, 8]}
 
@@ -122,7 +122,9 @@ def test_logprobs_are_those_of_the_logits(llm):
 
 @pytest.mark.parametrize("chunk", [64, 128, 4096])
 def test_chunked_and_cached_prompts_give_the_same_logprobs(tiny_model, device, monkeypatch, chunk):
-    monkeypatch.setattr("legato.engine.base.Pacing.of", lambda *_: Pacing(chunk, chunk, 0, math.inf))
+    monkeypatch.setattr(
+        "legato.engine.base.PrefillBudget.of", lambda *_: PrefillBudget(chunk, chunk, 0, math.inf)
+    )
     llm = LLM(tiny_model("llama"), device=device, max_model_len=256)
     token_ids = list(range(10, 210))
     expected = llm.logits(token_ids)[-1].log_softmax(-1)

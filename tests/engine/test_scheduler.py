@@ -6,14 +6,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from engine.rig import CONTEXT, PACING, Rig
+from engine.rig import BUDGET, CONTEXT, Rig
 from speculating import costs_of
 from toy_text import ScriptedBackend, scripted_reply, scripted_token
 
 from legato import ErrorEvent, FinishEvent, PromptEvent, SamplingParams
-from legato.backends.protocol import Row, not_finite
+from legato.backends.protocol import not_finite
 from legato.checkpoint.checkpoint import open_checkpoint
-from legato.engine.pacing import Pacing
+from legato.engine.prefill_budget import PrefillBudget
 from legato.engine.spec_decode.draft_model import DraftModelDecoder
 from legato.engine.spec_decode.drafter import Drafter
 from legato.engine.spec_decode.length_policy import DraftLengthPolicy
@@ -26,10 +26,10 @@ def rig(scripted):
 
 
 def test_a_lone_request_is_one_prefill_and_one_launch(rig):
-    run = rig(seconds=0.5)
-    job = run.add([9] * 700, 200)
+    run = rig(max_launch_seconds=0.5)
+    group = run.add([9] * 700, 200)
     run.finish()
-    assert run.is_whole(job)
+    assert run.is_whole(group)
     assert [len(tokens) for tokens in run.backend.prefills] == [699]
     assert [launch[1:] for launch in run.backend.launches] == [(200, 0.5)]
 
@@ -60,33 +60,33 @@ def test_streams_move_between_the_chunks_of_a_long_prompt(rig):
     run.step()
     long = run.add([9] * 700, 1)
     while not run.tokens(long):
-        before = [len(run.tokens(job)) for job in streams]
+        before = [len(run.tokens(group)) for group in streams]
         run.step(hurry=False)
-        assert all(len(run.tokens(job)) > count for job, count in zip(streams, before, strict=True))
+        assert all(len(run.tokens(group)) > count for group, count in zip(streams, before, strict=True))
     assert [len(tokens) for tokens in run.backend.prefills] == [128] * 5 + [59]
 
 
 def test_chunks_shrink_as_attention_grows():
     spec = open_checkpoint(Path(__file__).parents[2] / "benchmarks/shapes/Qwen3-8B", "dummy").spec
-    pacing = Pacing.of(spec, torch.device("cuda"))
-    assert [pacing.tokens(pacing.among_streams, start) for start in (0, 8000, 16000)] == [2048, 1216, 832]
-    assert pacing.tokens(pacing.alone, 0) >= 16000
+    budget = PrefillBudget.of(spec, torch.device("cuda"))
+    assert [budget.tokens(budget.while_decoding, start) for start in (0, 8000, 16000)] == [2048, 1216, 832]
+    assert budget.tokens(budget.while_idle, 0) >= 16000
 
 
 def test_more_sequences_than_rows_take_fair_turns_and_the_rest_queue(rig):
     run = rig(max_num_seqs=7)
-    jobs = [run.add([token], 300) for token in range(5, 14)]
+    groups = [run.add([token], 300) for token in range(5, 14)]
     for _ in range(7):
         run.step(hurry=False)
-    assert [len(run.tokens(job)) for job in jobs] == [128] * 7 + [0] * 2
+    assert [len(run.tokens(group)) for group in groups] == [128] * 7 + [0] * 2
     assert {len(seqs) for seqs, *_ in run.backend.launches} == {4}
     run.finish()
-    assert all(map(run.is_whole, jobs))
+    assert all(map(run.is_whole, groups))
 
 
 @pytest.mark.parametrize(("caching", "cached"), [(True, 192), (False, 0)])
 def test_the_next_turn_prefills_only_what_is_new(rig, caching, cached):
-    run = rig(caching=caching)
+    run = rig(enable_prefix_caching=caching)
     first = run.add([9] * 100, 100)
     run.finish()
     second = run.add([9] * 100 + run.tokens(first) + [7] * 10, 5)
@@ -99,32 +99,32 @@ def test_the_next_turn_prefills_only_what_is_new(rig, caching, cached):
 def test_the_draft_model_reads_a_prompt_anew_for_each_salt(scripted):
     requests, draft = scripted(max_model_len=512)[0]._requests, ScriptedBackend()
 
-    def decoder(backend, pool):
-        forecast = DraftLengthPolicy(costs_of("Qwen3-8B"), costs_of("Qwen3-0.6B"))
-        return DraftModelDecoder(backend, Drafter(draft, pool, 1003, 512), 7, forecast, PACING)
+    def decoder(backend, cache):
+        policy = DraftLengthPolicy(costs_of("Qwen3-8B"), costs_of("Qwen3-0.6B"))
+        return DraftModelDecoder(backend, Drafter(draft, cache, 1003, 512), 7, policy, BUDGET)
 
     run, read = Rig(requests, max_rows=16, decoder=decoder), []
     for salt in "aba":
         draft.prefills.clear()
         prompt = {"prompt_token_ids": [9] * 130, "cache_salt": salt}
-        job = run.submit(requests.from_prompt(prompt, SamplingParams(max_tokens=300)))
+        group = run.submit(requests.from_prompt(prompt, SamplingParams(max_tokens=300)))
         run.finish()
-        assert run.is_whole(job)
-        read.append((job.cached_tokens, sum(tokens.count(9) for tokens in draft.prefills) >= 128))
+        assert run.is_whole(group)
+        read.append((group.cached_tokens, sum(tokens.count(9) for tokens in draft.prefills) >= 128))
     assert read == [(0, True), (0, True), (128, False)]
 
 
 def test_choices_share_their_prompt_and_each_finishes_once(rig):
     run = rig()
-    job = run.add([9] * 200, 5, n=3)
+    group = run.add([9] * 200, 5, n=3)
     run.finish()
     assert [len(tokens) for tokens in run.backend.prefills] == [199, 7, 7]
-    assert [event.choice for event in run.of(job, FinishEvent)] == [0, 1, 2]
-    assert run.events[job][-1].usage == (200, 0, 15)
+    assert [event.choice for event in run.of(group, FinishEvent)] == [0, 1, 2]
+    assert run.events[group][-1].usage == (200, 0, 15)
 
 
 def test_when_pages_run_out_the_youngest_is_recomputed(rig):
-    run = rig(pages=4, caching=False)
+    run = rig(pages=4, enable_prefix_caching=False)
     old, young = run.add([5], 250), run.add([6], 250)
     run.finish()
     assert all(map(run.is_whole, (old, young)))
@@ -139,15 +139,15 @@ def test_a_cancel_frees_at_once_in_the_queue_in_prefill_and_in_decode(rig):
     in_prefill, queued = run.add([9] * 640, 5), run.add([7], 5)
     run.step()
     scheduler, seen = run.scheduler, []
-    for job in (queued, in_prefill, decoding):
-        run.cancel(job)
-        seen.append((len(scheduler.waiting), len(scheduler.running), 256 - scheduler.pool.available))
+    for group in (queued, in_prefill, decoding):
+        run.cancel(group)
+        seen.append((len(scheduler.waiting), len(scheduler.running), run.pages_used))
     assert seen == [(0, 2, 11), (0, 1, 1), (0, 0, 0)]
 
 
 def test_a_request_that_is_over_before_its_turn_is_not_prefilled(rig):
     run = rig()
-    run.add([9] * 640, 5, n=3).over = True  # as from another thread, with no sweep yet
+    run.add([9] * 640, 5, n=3).done = True  # as from another thread, with no sweep yet
     run.finish()
     assert run.backend.prefills == []
 
@@ -171,36 +171,36 @@ def test_random_traffic_on_a_tiny_pool_loses_nothing(rig, seed):
         pages=rng.randint(5, 12),
         max_rows=rng.choice((1, 2, 4)),
         max_num_seqs=rng.choice((1, 3, 64)),
-        caching=rng.random() < 0.8,
+        enable_prefix_caching=rng.random() < 0.8,
     )
-    jobs, cancelled = [], set()
+    groups, cancelled = [], set()
     for _ in range(80):
         move = rng.random()
         if move < 0.25:
-            earlier = rng.choice(jobs) if jobs and rng.random() < 0.6 else None
+            earlier = rng.choice(groups) if groups and rng.random() < 0.6 else None
             history = earlier.request.prompt_token_ids + run.tokens(earlier) if earlier else []
             prompt = (history + [rng.randint(5, 6)] * 200)[: rng.choice((1, 2, 63, 64, 65, 129, 200))]
             scored = rng.choice((None, None, 0))
-            jobs.append(
+            groups.append(
                 run.add(prompt, rng.choice((1, 3, 64, 120)), n=rng.randint(1, 2), prompt_logprobs=scored)
             )
-        elif move < 0.32 and jobs and not (job := rng.choice(jobs)).over:
-            cancelled.add(job)
-            run.cancel(job)
+        elif move < 0.32 and groups and not (group := rng.choice(groups)).done:
+            cancelled.add(group)
+            run.cancel(group)
         elif move < 0.34:
-            run.scheduler.forget_kv()
+            run.scheduler.reset_cache()
         elif move < 0.36:
-            with run.scheduler.borrow(200) as pages:
-                run.backend.prefill(Row(0, pages), [0] * 200)
+            with run.scheduler.borrow(200) as scratch:
+                run.backend.prefill(scratch.row(0), [0] * 200)
         elif run.scheduler.busy:
             run.step(hurry=rng.random() < 0.7)
     run.finish()
-    assert run.scheduler.totals.retired == sum(job.request.params.n for job in jobs)
-    for job in set(jobs) - cancelled:
-        params, length = job.request.params, len(job.request.prompt_token_ids)
-        assert all(run.is_whole(job, choice) for choice in range(params.n))
-        assert Counter(event.choice for event in run.of(job, FinishEvent)) == Counter(range(params.n))
+    assert run.scheduler.totals.retired == sum(group.request.params.n for group in groups)
+    for group in set(groups) - cancelled:
+        params, length = group.request.params, len(group.request.prompt_token_ids)
+        assert all(run.is_whole(group, choice) for choice in range(params.n))
+        assert Counter(event.choice for event in run.of(group, FinishEvent)) == Counter(range(params.n))
         if params.prompt_logprobs is not None:
-            assert run.of(job, PromptEvent) == run.events[job][:1]
-            scores = [each.logprob for entry in run.events[job][0].logprobs[1:] for each in entry.values()]
+            assert run.of(group, PromptEvent) == run.events[group][:1]
+            scores = [each.logprob for entry in run.events[group][0].logprobs[1:] for each in entry.values()]
             assert scores == [-position for position in range(1, length)]

@@ -4,7 +4,7 @@ import random
 from itertools import repeat
 
 import pytest
-from engine.rig import CONTEXT, PACING, Rig
+from engine.rig import BUDGET, CONTEXT, Rig
 from speculating import costs_of
 from toy_text import ScriptedBackend, scripted_token
 
@@ -52,7 +52,7 @@ def requests(scripted):
 @pytest.fixture(scope="module")
 def ngram(requests):
     def build(shape="Qwen3-8B", drafts=7, **options):
-        def decoder(backend, pool):
+        def decoder(backend, cache):
             return NgramDecoder(backend, Lookup(drafts, 1, 16), costs_of(shape))
 
         return Rig(requests, decoder=decoder, **{"max_rows": 16, **options})
@@ -63,10 +63,10 @@ def ngram(requests):
 @pytest.fixture(scope="module")
 def drafted(requests):
     def build(guess=scripted_token, drafts=7, context=CONTEXT, **options):
-        def decoder(backend, pool):
-            drafter = Drafter(DraftBackend(backend), pool, 1003, context)
-            forecast = DraftLengthPolicy(costs_of("Qwen3-8B"), costs_of("Qwen3-0.6B"))
-            return DraftModelDecoder(backend, drafter, drafts, forecast, PACING)
+        def decoder(backend, cache):
+            drafter = Drafter(DraftBackend(backend), cache, 1003, context)
+            policy = DraftLengthPolicy(costs_of("Qwen3-8B"), costs_of("Qwen3-0.6B"))
+            return DraftModelDecoder(backend, drafter, drafts, policy, BUDGET)
 
         run = Rig(requests, decoder=decoder, **{"max_rows": 16, **options})
         run.draft = run.scheduler.decoder._drafter.backend
@@ -80,10 +80,10 @@ def recite(run, prompt, reply, **params):
     """Run a request whose reply is `reply`, however it is decoded."""
     text = prompt + reply
     run.backend.next_token = lambda history: text[len(history)]
-    job = run.add(prompt, len(reply), **params)
+    group = run.add(prompt, len(reply), **params)
     run.finish()
-    assert run.tokens(job) == reply
-    return job
+    assert run.tokens(group) == reply
+    return group
 
 
 def passes(run):
@@ -94,9 +94,9 @@ def plain_steps(run):
     return run.scheduler.totals.generated_tokens - sum(len(runs[0].samples) for runs in passes(run))
 
 
-def ending(run, job, choice):
-    (finish,) = (event for event in run.of(job, FinishEvent) if event.choice == choice)
-    return [event for event in run.of(job, TokenEvent) if event.choice == choice], finish[:3]
+def ending(run, group, choice):
+    (finish,) = (event for event in run.of(group, FinishEvent) if event.choice == choice)
+    return [event for event in run.of(group, TokenEvent) if event.choice == choice], finish[:3]
 
 
 @pytest.mark.parametrize("method", ["ngram", "draft model"])
@@ -107,7 +107,7 @@ def test_speculation_changes_no_reply_and_leaks_no_page(requests, ngram, drafted
         "pages": rng.randint(6, 14),
         "max_rows": rng.choice((8, 16)),
         "max_num_seqs": rng.choice((1, 3, 64)),
-        "caching": rng.random() < 0.8,
+        "enable_prefix_caching": rng.random() < 0.8,
         "drafts": rng.choice((1, 3, 7, 15)),
     }
     if method == "ngram":
@@ -137,21 +137,21 @@ def test_speculation_changes_no_reply_and_leaks_no_page(requests, ngram, drafted
                 stop=[requests._tokenizer.token_text(token) for token in stops[2:]],
                 min_tokens=1,
             )
-        elif move < 0.12 and not earlier.over:
+        elif move < 0.12 and not earlier.done:
             cancelled.add(earlier)
             run.cancel(earlier)
         elif move < 0.14:
-            run.scheduler.forget_kv()
+            run.scheduler.reset_cache()
         elif run.scheduler.busy:
             run.step(hurry=rng.random() < 0.5)
     run.finish()
     plain.finish()
-    for job in twins.keys() - cancelled:
-        for choice in range(job.request.params.n):
-            assert ending(run, job, choice) == ending(plain, twins[job], choice)
+    for group in twins.keys() - cancelled:
+        for choice in range(group.request.params.n):
+            assert ending(run, group, choice) == ending(plain, twins[group], choice)
     totals = run.scheduler.totals
     assert 0 < totals.accepted_tokens <= totals.drafted_tokens
-    assert totals.generated_tokens == sum(len(run.of(job, TokenEvent)) for job in twins)
+    assert totals.generated_tokens == sum(len(run.of(group, TokenEvent)) for group in twins)
 
 
 @pytest.mark.parametrize("shape", ["Qwen3-8B", "Llama-3.2-1B"])
@@ -220,19 +220,19 @@ def test_drafts_after_a_stop_string_are_not_counted_as_accepted(drafted, request
     text = [5, 6, 7, 8, stop, *range(10, 40)]
     run = drafted(lambda history: text[len(history)])
     run.backend.next_token = run.draft.next_token
-    job = run.add([5], 30, stop="x")
+    group = run.add([5], 30, stop="x")
     run.finish()
-    assert run.tokens(job) == text[1:5]
-    assert run.of(job, FinishEvent)[0].acceptance == (7, 3)
+    assert run.tokens(group) == text[1:5]
+    assert run.of(group, FinishEvent)[0].acceptance == (7, 3)
     assert (run.scheduler.totals.drafted_tokens, run.scheduler.totals.accepted_tokens) == (7, 3)
 
 
 def test_a_fault_behind_accepted_drafts_ends_the_request_after_them(drafted):
     run = drafted()
     run.backend.next_token = lambda ids: not_finite(3) if len(ids) == 5 else scripted_token(ids)
-    job = run.add([5], 50)
+    group = run.add([5], 50)
     run.finish()
-    assert [type(event) for event in run.events[job]] == [TokenEvent] * 4 + [ErrorEvent]
+    assert [type(event) for event in run.events[group]] == [TokenEvent] * 4 + [ErrorEvent]
 
 
 def test_a_perfect_draft_prefills_once_and_shares_the_prefix_cache(drafted):
@@ -249,11 +249,11 @@ def test_a_perfect_draft_prefills_once_and_shares_the_prefix_cache(drafted):
 
 def test_a_long_prompt_reaches_the_draft_in_chunks_while_the_reply_flows(drafted):
     run = drafted()
-    job = run.add([9] * 500, 100)
+    group = run.add([9] * 500, 100)
     seen = []
     while not run.backend.speculations:
         run.step(hurry=False)
-        seen.append((len(run.draft.prefills), len(run.tokens(job))))
+        seen.append((len(run.draft.prefills), len(run.tokens(group))))
     assert seen[:4] == [(0, 1), (1, 3), (2, 5), (3, 7)]
 
 
@@ -266,9 +266,9 @@ def test_a_short_reply_is_not_worth_the_drafts_prefill(drafted):
 
 def test_drafts_end_with_the_draft_models_context(drafted):
     run = drafted(context=40)
-    job = run.add([9] * 10, 100)
+    group = run.add([9] * 10, 100)
     run.finish()
-    assert run.is_whole(job)
+    assert run.is_whole(group)
     assert max(seqs[0].row.position + steps for seqs, steps, _ in run.draft.launches) == 40
 
 
@@ -276,8 +276,8 @@ def test_a_useless_draft_is_probed_ever_more_rarely_and_a_mended_one_is_taken_up
     run, target, draft = drafted(lambda history: 4), costs_of("Qwen3-8B"), costs_of("Qwen3-0.6B")
     probed = []
     for token in range(5, 13):
-        job = recite(run, [token], [7] * 250)
-        probed.append(run.of(job, FinishEvent)[0].acceptance.drafted > 0)
+        group = recite(run, [token], [7] * 250)
+        probed.append(run.of(group, FinishEvent)[0].acceptance.drafted > 0)
     assert sum(probed[:4]) > sum(probed[4:]) > 0
     wasted = sum(draft.prefill(len(tokens)) for tokens in run.draft.prefills) + sum(
         2 * draft.launch()
@@ -288,16 +288,16 @@ def test_a_useless_draft_is_probed_ever_more_rarely_and_a_mended_one_is_taken_up
     )
     assert wasted < 0.02 * 2000 * target.step(1, 100)
     run.draft.next_token = lambda history: 7
-    jobs = (recite(run, [5], [7] * 250) for _ in range(17))
-    assert any(run.of(job, FinishEvent)[0].acceptance.accepted > 200 for job in jobs)
+    groups = (recite(run, [5], [7] * 250) for _ in range(17))
+    assert any(run.of(group, FinishEvent)[0].acceptance.accepted > 200 for group in groups)
 
 
 @pytest.mark.parametrize("fault", [not_finite(3), KernelError("it stalled")], ids=["pick", "error"])
 def test_a_fault_in_the_draft_only_costs_the_drafts(drafted, fault, caplog):
     run = drafted()
     run.draft.say(repeat(fault))
-    job = run.add([5], 200)
+    group = run.add([5], 200)
     run.finish()
-    assert run.is_whole(job)
+    assert run.is_whole(group)
     assert run.backend.speculations == []
     assert 2 <= caplog.text.count("as the draft model failed: ") <= 4

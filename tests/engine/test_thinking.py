@@ -7,7 +7,7 @@ import threading
 from unittest.mock import patch
 
 import pytest
-from engine.rig import PACING, Rig
+from engine.rig import BUDGET, Rig
 from speculating import costs_of
 from toy_text import EOS, TEMPLATE, ScriptedBackend, write_model
 from transformers import AutoTokenizer
@@ -230,22 +230,22 @@ def test_choices_think_alike_through_preemption_and_speculation(tmp_path, specul
     llm = load(tmp_path, **VOCABULARIES["running past"])
     target, draft = Writer(llm._backend._spelling), Writer(llm._backend._spelling)
 
-    def decoder(_, pool):
+    def decoder(_, cache):
         if speculation == "draft":
-            forecast = DraftLengthPolicy(costs_of("Qwen3-8B"), costs_of("Qwen3-0.6B"))
-            return DraftModelDecoder(target, Drafter(draft, pool, 1003, 512), 7, forecast, PACING)
+            policy = DraftLengthPolicy(costs_of("Qwen3-8B"), costs_of("Qwen3-0.6B"))
+            return DraftModelDecoder(target, Drafter(draft, cache, 1003, 512), 7, policy, BUDGET)
         return NgramDecoder(target, Lookup(7 if speculation else 0, 1, 16), costs_of("Qwen3-8B"))
 
     for ending, budget in [(f"</think>{ANSWER}", None), ("</think>Sure", None), ("", None), ("xyz" * 9, 90)]:
         target.text = draft.text = f"<think>\n{'xyz' * 30}{ending}"
         run = Rig(llm._requests, pages=5, decoder=decoder)
         params = SamplingParams(n=3, max_tokens=150, structured_outputs=JSON, thinking_token_budget=budget)
-        job = run.submit(llm._requests.from_chat(ASK, params, None, {"opens": True}))
+        group = run.submit(llm._requests.from_chat(ASK, params, None, {"opens": True}))
         run.finish()
         expected = f"{'xyz' * 30}</think>{ANSWER}</s>"
-        assert [spell(llm, run.tokens(job, choice)) for choice in range(3)] == [expected] * 3
+        assert [spell(llm, run.tokens(group, choice)) for choice in range(3)] == [expected] * 3
         totals = run.scheduler.totals
-        assert run.of(job, FinishEvent)[-1].usage.completion_tokens == totals.generated_tokens
+        assert run.of(group, FinishEvent)[-1].usage.completion_tokens == totals.generated_tokens
         assert totals.preemptions
         assert bool(totals.accepted_tokens) == bool(speculation)
 
@@ -270,9 +270,9 @@ def test_a_finished_job_keeps_no_thread(tmp_path):
     before = set(threading.enumerate())
     run = Rig(llm._requests, decoder=lambda *_: Decoder(Writer(llm._backend._spelling)))
     request = llm._requests.from_chat(ASK, SamplingParams(structured_outputs=JSON), None, None)
-    jobs = [run.submit(request) for _ in range(3)]
+    groups = [run.submit(request) for _ in range(3)]
     run.finish()
-    assert all(run.of(job, FinishEvent) for job in jobs)
+    assert all(run.of(group, FinishEvent) for group in groups)
     for thread in set(threading.enumerate()) - before:
         if thread.name.startswith("legato-check"):
             thread.join(30)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from typing import NamedTuple
 
-from legato.backends.protocol import Backend, Lookup, Row, SampledToken, SamplingMetadata, SequenceInput
+from legato.backends.protocol import Backend, Lookup, SampledToken, SamplingMetadata, SequenceInput
 from legato.bench.report import DraftPass, Runs, Seconds
 from legato.engine.scheduler import Scheduler
 from legato.errors import InputError, KernelError
@@ -35,10 +35,10 @@ def time_passes(scheduler: Scheduler, prompt: list[int], runs: Runs) -> list[Dra
     """Each launch makes the same tokens after `prompt`. Call it on the engine's thread."""
     backend, tokens = scheduler.backend, min(runs.new_tokens, _MOST_TOKENS)
     counts = [drafts for drafts in DRAFTS if drafts < backend.max_rows]
-    with scheduler.borrow(len(prompt) + tokens + max(DRAFTS)) as pages:
+    with scheduler.borrow(len(prompt) + tokens + max(DRAFTS)) as scratch:
         for start in range(0, len(prompt) - 1, _PREFILL_CHUNK):
-            backend.prefill(Row(start, pages), prompt[:-1][start : start + _PREFILL_CHUNK])
-        seq = SequenceInput(Row(len(prompt) - 1, pages), prompt, uniform_sampling(ALPHABET), len(prompt))
+            backend.prefill(scratch.row(start), prompt[:-1][start : start + _PREFILL_CHUNK])
+        seq = SequenceInput(scratch.row(len(prompt) - 1), prompt, uniform_sampling(ALPHABET), len(prompt))
         # The counts take turns. Compiling is over before a launch's first pass, so none needs warming up.
         rounds = [
             [_Launch(step_seconds(backend, [seq], tokens), 0)]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from legato.backends.megakernel.backend import KernelBackend
-from legato.backends.protocol import Backend, Row, SamplingMetadata, SequenceInput
+from legato.backends.protocol import Backend, SamplingMetadata, SequenceInput
 from legato.backends.torch_backend import TorchBackend
 from legato.bench.batch import SteadyRun, Stream
 from legato.engine.llm import LLM
@@ -35,16 +35,16 @@ def _replay(scheduler: Scheduler, streams: Sequence[Stream]) -> list[Tensor]:
     sampling = SamplingMetadata(backend.graph.spec.vocab)
     with ExitStack() as loans:
         tables = [loans.enter_context(scheduler.borrow(len(s.prompt) + len(s.reply))) for s in streams]
-        for stream, pages in zip(streams, tables, strict=True):
-            backend.prefill(Row(0, pages), stream.prompt[:-1])
+        for stream, scratch in zip(streams, tables, strict=True):
+            backend.prefill(scratch.row(0), stream.prompt[:-1])
         for step in range(len(streams[0].reply)):
             seqs = [
                 SequenceInput(
-                    Row(len(s.prompt) - 1 + step, pages),
+                    scratch.row(len(s.prompt) - 1 + step),
                     [s.reply[step - 1] if step else s.prompt[-1]],
                     sampling,
                 )
-                for s, pages in zip(streams, tables, strict=True)
+                for s, scratch in zip(streams, tables, strict=True)
             ]
             layers = last_routes(backend, len(seqs), partial(list, backend.decode_batch(seqs, 1)))
             steps.append(torch.stack([*layers.values()], dim=1))

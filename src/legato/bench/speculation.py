@@ -55,7 +55,7 @@ def lookup_fractions(prompt: list[int], reply: list[int], lookup: Lookup) -> tup
 def _ngram_decoder(llm: LLM) -> Decoder:
     """What `speculative_config` would have given it. A second LLM would need the weights again."""
     model = Footprint.of(llm.backend, llm._checkpoint)
-    placement = llm.backend, llm._engine.scheduler.pool, llm.max_model_len, KernelOptions()
+    placement = llm.backend, llm._engine.scheduler.cache, llm.max_model_len, KernelOptions()
     return open_decoder(_CONFIG, llm._backend, model, None, *placement)
 
 

@@ -1,1 +1,1 @@
-"""Requests, scheduling, KV pages, and text in and out."""
+"""Requests, scheduling, the cache, and text in and out."""

@@ -64,7 +64,7 @@ class EventStream:
         self._llm = llm  # a stream keeps its engine running
         self._queue = _EventQueue(request.params.n)
         groups = [SequenceGroup(request, _LoopCallback(asyncio.get_running_loop()), self._queue)]
-        llm._engine.submit(groups, llm._config.max_waiting_seqs)
+        llm._engine.submit(groups)
         self._cancel = weakref.finalize(self, llm._engine.cancel, groups)
 
     def __aiter__(self) -> Self:

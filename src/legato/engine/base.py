@@ -14,12 +14,12 @@ from legato.backends.kernel_options import KernelOptions
 from legato.backends.loader import open_backend
 from legato.backends.resolve import resolve_model
 from legato.config import EngineConfig
-from legato.engine.cache.pages import PagePool
+from legato.engine.cache.manager import CacheManager
 from legato.engine.decoder import Decoder
 from legato.engine.events import Stats
 from legato.engine.loop import EngineLoop
 from legato.engine.memory import Footprint, explain_out_of_memory, size_pool
-from legato.engine.pacing import Pacing
+from legato.engine.prefill_budget import PrefillBudget
 from legato.engine.prompts.tokenizer import open_tokenizer
 from legato.engine.request import RequestBuilder
 from legato.engine.scheduler import Scheduler
@@ -69,7 +69,7 @@ class BaseLLM:
         place, kernel = torch.device(choice.device), KernelOptions.of(config)
         self.max_model_len, pages = size_pool(models, config, place)
         self._builder = RequestBuilder(checkpoint, self._tokenizer, self.max_model_len)
-        pool, pacing = PagePool(pages, config.enable_prefix_caching), Pacing.of(models[0].spec, place)
+        cache = CacheManager(checkpoint.graph.states, pages, config)
         with ExitStack() as unless_loaded:
             # Tensors made in the caller's inference mode could not be written on the engine's thread.
             with explain_out_of_memory("loading the model"), torch.inference_mode(False):
@@ -77,11 +77,10 @@ class BaseLLM:
                 unless_loaded.callback(backend.group.close)
                 decoder = Decoder(backend)
                 if speculation:
-                    placement = choice.unsplit(), pool, self.max_model_len, kernel
+                    placement = choice.unsplit(), cache, self.max_model_len, kernel
                     decoder = open_decoder(speculation, backend, models[0], draft, *placement)
-            self._engine = EngineLoop(
-                Scheduler(decoder, pool, pacing, config.max_num_seqs, config.max_launch_seconds)
-            )
+            budget = PrefillBudget.of(models[0].spec, place)
+            self._engine = EngineLoop(Scheduler(decoder, cache, budget, config))
             unless_loaded.pop_all()
         weakref.finalize(self, self._engine.close)  # at exit too
 

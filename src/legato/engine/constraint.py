@@ -1,4 +1,4 @@
-"""Which tokens a choice may pick next: by its grammar, its thinking budget, and the model's own rules."""
+"""Which tokens a sequence may sample next: by its grammar, its thinking budget, and the model's own rules."""
 
 from collections.abc import Iterable
 
@@ -20,7 +20,7 @@ _LETTER_OF_BYTE = bytes_to_unicode()  # type: ignore[no-untyped-call]
 class Constraint:
     """A mask costs a launch for each token, so thinking has none, even if a grammar follows.
 
-    Instead a pick that would end the thinking badly is refused, and the closer is forced in its place.
+    Instead a token that would end the thinking badly is refused, and the closer is forced in its place.
     """
 
     def __init__(self, request: Request, block: Block | None) -> None:
@@ -33,7 +33,7 @@ class Constraint:
 
     @property
     def masked(self) -> bool:
-        """Whether the next pick needs `mask`."""
+        """Whether the next token needs `mask`."""
         if self._suppressed or self._closing:
             return True
         return self._request.grammar is not None and self._phase is not Phase.THINKING
@@ -53,7 +53,7 @@ class Constraint:
         return _set(mask, self._suppressed, False)
 
     def refuses(self, token: int) -> bool:
-        """Whether the position must be picked again, which is then with a mask."""
+        """Whether the position must be sampled again, which is then with a mask."""
         request, block = self._request, self._block
         if not (block and block.phase is Phase.THINKING and request.grammar) or self._closing:
             return False

@@ -58,7 +58,7 @@ Event = PromptEvent | TokenEvent | FinishEvent | ErrorEvent
 class Stats(NamedTuple):
     """A reading of the engine. A request with `n` choices is `n` sequences. Totals only grow."""
 
-    waiting: int  # sequences that are queued, or paused for want of pages
+    waiting: int  # sequences that are queued, preempted ones included
     running: int  # sequences in prefill or decode
     kv_pages: int
     kv_pages_used: int  # by running sequences; pages that only the prefix cache holds are not counted

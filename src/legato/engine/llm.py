@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
-from legato.backends.protocol import Row
 from legato.engine.base import BaseLLM
 from legato.engine.events import ErrorEvent, FinishEvent, PromptEvent, TokenEvent
 from legato.engine.memory import explain_out_of_memory
@@ -122,7 +121,7 @@ class LLM(BaseLLM):
         groups = [SequenceGroup(request, queue.put, index) for index, request in enumerate(requests)]
         choices_left = sum(request.params.n for request in requests)
         try:
-            self._engine.submit(groups, self._config.max_waiting_seqs)
+            self._engine.submit(groups)
             while choices_left:
                 for index, event in queue.get():
                     if isinstance(event, ErrorEvent):
@@ -195,9 +194,9 @@ def _extend(output: CompletionOutput, event: TokenEvent) -> None:
 def _teacher_force(
     scheduler: Scheduler, token_ids: list[int], abandoned: threading.Event
 ) -> list[torch.Tensor]:
-    with scheduler.borrow(len(token_ids)) as pages:
+    with scheduler.borrow(len(token_ids)) as scratch:
         return [
-            scheduler.backend.logits(Row(start, pages), token_ids[start : start + _LOGITS_AT_ONCE]).cpu()
+            scheduler.backend.logits(scratch.row(start), token_ids[start : start + _LOGITS_AT_ONCE]).cpu()
             for start in range(0, len(token_ids), _LOGITS_AT_ONCE)
             if not abandoned.is_set()
         ]

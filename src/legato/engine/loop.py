@@ -1,4 +1,4 @@
-"""The thread that owns the backend, and the ways in which other threads reach it."""
+"""The engine loop: the thread that owns the backend, and the ways in which other threads reach it."""
 
 import logging
 import os
@@ -14,7 +14,7 @@ import torch
 
 from legato.backends.updates import update_every_rank
 from legato.checkpoint.values import some
-from legato.engine.decoder import trial_run
+from legato.engine.decoder import TRIAL_POSITIONS, trial_run
 from legato.engine.events import Stats
 from legato.engine.memory import explain_out_of_memory
 from legato.engine.scheduler import Scheduler
@@ -31,13 +31,13 @@ _Result = TypeVar("_Result")
 class EngineLoop:
     """Anything in the inbox ends the running launch. With no work, the thread sleeps on the inbox.
 
-    Nothing here refers to the LLM, so a dropped LLM is collected, and its finalizer closes the worker.
+    Nothing here refers to the LLM, so a dropped LLM is collected, and its finalizer closes the loop.
     """
 
     def __init__(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler  # for this thread alone: reach it through `call`
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()  # `put` is safe even in a finalizer
-        self._gate = threading.RLock()  # no work enters the inbox once there is a refusal
+        self._lock = threading.RLock()  # no work enters the inbox once there is a refusal
         self._refusal: str | None = None
         self._closed = False
         self._pid = os.getpid()
@@ -45,26 +45,25 @@ class EngineLoop:
         self._submitted = 0
         self._ended: Future[None] = Future()
         self._ended.set_running_or_notify_cancel()  # so that no waiter can cancel it
-        self._group = scheduler.backend.group
-        self._group.watch(partial(_wake, self._inbox))
+        self._process_group = scheduler.backend.group
+        self._process_group.watch(partial(_wake, self._inbox))
         # A daemon, since Python waits for other threads before it runs the finalizer that would end this one.
         self._thread = threading.Thread(target=self._run, name="legato-engine", daemon=True)
         self._thread.start()
 
-    def submit(self, jobs: Sequence[SequenceGroup], max_waiting_seqs: int | None = None) -> None:
-        count = sum(job.request.params.n for job in jobs)
+    def submit(self, groups: Sequence[SequenceGroup]) -> None:
+        count = sum(group.request.params.n for group in groups)
         with self._entering():
             self.check_health()
-            if max_waiting_seqs is not None:
-                self._check_room(count, self.scheduler.max_num_seqs + max_waiting_seqs)
+            self._check_queue(count)
             self._submitted += count
-            self._inbox.put(partial(self.scheduler.add, jobs))
+            self._inbox.put(partial(self.scheduler.add, groups))
 
-    def cancel(self, jobs: Sequence[SequenceGroup]) -> None:
+    def cancel(self, groups: Sequence[SequenceGroup]) -> None:
         """It never blocks, so the garbage collector may call it on any thread."""
-        if unfinished := [job for job in jobs if not job.over]:
-            for job in unfinished:
-                job.over = True
+        if unfinished := [group for group in groups if not group.done]:
+            for group in unfinished:
+                group.done = True
             self._inbox.put(self.scheduler.sweep)
 
     def call(self, work: Callable[[], _Result]) -> "Future[_Result]":
@@ -85,12 +84,12 @@ class EngineLoop:
     def stats(self) -> Stats:
         self.check_process()
         scheduler, totals = self.scheduler, self.scheduler.totals
-        running = len(scheduler.running)
+        running, pages = len(scheduler.running), scheduler.cache.kv.pages
         return Stats(
             waiting=max(0, self._submitted - totals.retired - running),  # the counts may be a moment apart
             running=running,
-            kv_pages=scheduler.pool.size,
-            kv_pages_used=scheduler.pool.size - scheduler.pool.available,
+            kv_pages=pages.size,
+            kv_pages_used=pages.size - pages.available,
             prompt_tokens_total=totals.prompt_tokens,
             cached_tokens_total=totals.cached_tokens,
             generated_tokens_total=totals.generated_tokens,
@@ -122,20 +121,22 @@ class EngineLoop:
         if threading.current_thread() is self._thread:
             return
         self._thread.join(_CLOSING_SECONDS)
-        if self._thread.is_alive() and self._group.size > 1:
-            self._group.fail(f"the ranks did not finish their work within {_CLOSING_SECONDS} s of closing")
+        if self._thread.is_alive() and self._process_group.size > 1:
+            self._process_group.fail(
+                f"the ranks did not finish their work within {_CLOSING_SECONDS} s of closing"
+            )
         self._thread.join()
 
     def warm_up(self) -> None:
         """On the engine's thread."""
         scheduler = self.scheduler
-        with scheduler.borrow(2) as pages:
-            scheduler.decoder.prepare(scheduler.max_num_seqs, pages)
-            trial_run(scheduler.backend, pages)
+        with scheduler.borrow(TRIAL_POSITIONS) as scratch:
+            scheduler.decoder.prepare(scheduler.config.max_num_seqs, scratch)
+            trial_run(scheduler.backend, scratch)
 
     def _entering(self) -> "threading.RLock":
-        self.check_process()  # first: in a forked child, the gate may be held for ever
-        return self._gate
+        self.check_process()  # first: in a forked child, the lock may be held for ever
+        return self._lock
 
     def _post(self, work: Callable[[], _Result]) -> "Future[_Result]":
         future: Future[_Result] = Future()
@@ -147,7 +148,7 @@ class EngineLoop:
     def _update_weights(self, update: Mapping[str, torch.Tensor], abandoned: threading.Event) -> None:
         if abandoned.is_set():
             return
-        self.scheduler.forget_kv()
+        self.scheduler.reset_cache()
         try:
             with explain_out_of_memory("updating the weights"):
                 update_every_rank(self.scheduler.backend, update)
@@ -173,7 +174,11 @@ class EngineLoop:
         if self._refusal:
             raise EngineClosedError(self._refusal)
 
-    def _check_room(self, count: int, capacity: int) -> None:
+    def _check_queue(self, count: int) -> None:
+        config = self.scheduler.config
+        if config.max_waiting_seqs is None:
+            return
+        capacity = config.max_num_seqs + config.max_waiting_seqs
         if count > capacity:
             raise InputError(f"n is {count}, and the engine holds at most {capacity} sequences")
         if (held := self._submitted - self.scheduler.totals.retired) + count > capacity:
@@ -198,15 +203,15 @@ class EngineLoop:
                 self._inbox.get()()
             self._fail_all(self._refusal)
             try:
-                self._group.close()
+                self._process_group.close()
             finally:
                 self._ended.set_result(None)
 
     def _serve(self) -> None:
         while not self._closed:
-            self._group.check()
+            self._process_group.check()
             draining = self._refusal is not None  # read first: by then, all accepted work is in the inbox
-            if self._has_mail():
+            if self._has_work():
                 self._inbox.get()()
             elif self.scheduler.busy and self._spoiled:
                 self._fail_all(self._describe_spoiled())
@@ -220,23 +225,23 @@ class EngineLoop:
     def _fail_all(self, cause: str | None) -> None:
         scheduler = self.scheduler
         scheduler.fail([*scheduler.running, *scheduler.waiting], EngineClosedError(cause))
-        scheduler.events.send()
+        scheduler.events.flush()
 
-    def _has_mail(self) -> bool:
+    def _has_work(self) -> bool:
         return not self._inbox.empty()
 
     def _step(self) -> None:
         scheduler = self.scheduler
         try:
             with explain_out_of_memory("running the model"):
-                scheduler.step(self._has_mail)
+                scheduler.step(self._has_work)
         except Exception as error:
-            # The failed call may have left anything in the pages.
+            # The failed call may have left anything in the cache.
             scheduler.fail(scheduler.running, error)
-            scheduler.forget_kv()
-            with scheduler.borrow(2) as pages:
-                trial_run(scheduler.backend, pages)
-            scheduler.events.send()
+            scheduler.reset_cache()
+            with scheduler.borrow(TRIAL_POSITIONS) as scratch:
+                trial_run(scheduler.backend, scratch)
+            scheduler.events.flush()
 
     def _answer(self, work: Callable[[], _Result], future: "Future[_Result]") -> None:
         try:

@@ -11,7 +11,7 @@ StopReason = str | int | None  # the entry of `stop` or `stop_token_ids` that en
 
 class Logprob(NamedTuple):
     logprob: float
-    rank: int | None  # 1 is the likeliest; None for a token beyond the ranks that were asked for
+    rank: int | None  # 1 is the likeliest; None for a token that is not among the top logprobs
     decoded_token: str | None  # None without a tokenizer
 
 
@@ -24,13 +24,13 @@ class PackedLogprobs:
 
     token_ids: "array[int]"  # the token that stands there, the likeliest in order, and those asked for by id
     values: "array[float]"
-    ranked: int  # how many are the likeliest
+    num_top: int  # how many are top logprobs
     spell: Callable[[int], str] | None = field(compare=False, repr=False)
 
     def unpack(self) -> Logprobs:
-        spell, ranks = self.spell, range(1, self.ranked + 1)
+        spell, top = self.spell, range(1, self.num_top + 1)
         return {
-            token: Logprob(value, at if at in ranks else None, spell(token) if spell else None)
+            token: Logprob(value, at if at in top else None, spell(token) if spell else None)
             for at, (token, value) in enumerate(zip(self.token_ids, self.values, strict=True))
         }
 

@@ -59,12 +59,12 @@ class SamplingParams:
     thinking_token_budget: int | None = None  # -1 is no limit
 
     def __post_init__(self) -> None:
-        self._check_draw()
+        self._check_sampling()
         self._check_adjustments()
         self._check_ending()
         self._check_output()
 
-    def _check_draw(self) -> None:
+    def _check_sampling(self) -> None:
         self.n = checks.integer("n", self.n, 1, _MAX_CHOICES)
         if self.temperature is not None:
             self.temperature = checks.number("temperature", self.temperature, 0)

@@ -1,4 +1,4 @@
-"""A choice's tokens become text, until something ends the reply."""
+"""A sequence's tokens become text, until something ends the reply."""
 
 from array import array
 

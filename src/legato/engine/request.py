@@ -135,7 +135,7 @@ class RequestBuilder:
             raise InputError("this model has no tokenizer, so use stop_token_ids instead of stop")
         if params.thinking_token_budget is not None and self._tokenizer is None:
             raise InputError("this model has no tokenizer, which thinking_token_budget needs")
-        sampling, first = self._draw(params, len(ids)), self._rules.suppressed_first
+        sampling, first = self._sampling(params, len(ids)), self._rules.suppressed_first
         grammar = self._grammar(params)
         return Request(
             text, ids, max_tokens, params, sampling, grammar, self._tokenizer, self._end_tokens, first
@@ -148,7 +148,7 @@ class RequestBuilder:
         unset = {name: value for name, value in self._defaults.items() if getattr(params, name) is None}
         return dataclasses.replace(params, **unset)
 
-    def _draw(self, params: SamplingParams, prompt_length: int) -> SamplingMetadata:
+    def _sampling(self, params: SamplingParams, prompt_length: int) -> SamplingMetadata:
         temperature, top_k = params.temperature or 0.0, params.top_k or 0
         stop_tokens = set(checks.token_ids("stop_token_ids", params.stop_token_ids or (), self._vocab))
         if params.structured_outputs or not params.ignore_eos:  # nothing can follow a grammar's end

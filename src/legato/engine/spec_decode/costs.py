@@ -12,17 +12,17 @@ READ_BYTES_A_MICROSECOND = 3.15e6
 LAYER_MICROSECONDS = {1: 2.5, 8: 8.5, 16: 12.0}  # beyond its reads, by the width of the build
 SPECULATIVE_LAYER_MICROSECONDS = 0.5  # what a speculative build adds to a plain one as wide
 ROUTED_LAYER_MICROSECONDS = 7.0  # what a layer adds by waiting for its router
-DRAFT_KV_SHARE = 0.2  # how much of its member's KV a draft reads again
+DRAFT_KV_SHARE = 0.2  # how much of its sequence's KV a draft reads again
 DRAFT_EXPERT_SHARE = 1.0  # a draft's worth in rows that choose their experts independently
 
 LAUNCH_MICROSECONDS = 150.0
-LOOKUP_TOKEN_MICROSECONDS = 0.03  # a launch with a Lookup is handed its members' whole text
+LOOKUP_TOKEN_MICROSECONDS = 0.03  # a launch with a Lookup is handed its sequences' whole text
 PREFILL_LAYER_MICROSECONDS = 180.0  # however few the tokens
 PREFILL_WEIGHTS_A_MICROSECOND = 2.8e8  # for each token
 
 
 class Costs:
-    """`positions` is always the length of all members together."""
+    """`positions` is always the length of all sequences together."""
 
     def __init__(self, model: Footprint) -> None:
         spec, graph = model.spec, build_graph(model.spec)
@@ -39,7 +39,7 @@ class Costs:
         return self._pass(seqs, _width(seqs), positions)
 
     def check(self, seqs: int, positions: int, depth: int, drafts: int) -> float:
-        """A pass with room for `depth` drafts of each member, who each have `drafts`."""
+        """A pass with rows for `depth` drafts of each sequence, each of which has `drafts`."""
         rows = seqs * (1 + drafts * DRAFT_EXPERT_SHARE)
         plain = self._pass(rows, _width(seqs * (1 + depth)), positions * (1 + drafts * DRAFT_KV_SHARE))
         return plain + self._layers * SPECULATIVE_LAYER_MICROSECONDS

@@ -1,13 +1,13 @@
 """A draft model's guesses, and the upkeep of its KV."""
 
-from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 
-from legato.backends.protocol import Backend, Row, SequenceInput
-from legato.engine.cache.pages import PagePool, pages_for
+from legato.backends.protocol import Backend, SequenceInput
+from legato.engine.cache.manager import CacheManager
+from legato.engine.cache.pages import pages_for
 from legato.engine.decoder import feed
-from legato.engine.sequence_group import Choice
+from legato.engine.sequence import Sequence
 from legato.errors import KernelError
 from legato.plan.abi import PAGE_POSITIONS
 
@@ -15,44 +15,45 @@ from legato.plan.abi import PAGE_POSITIONS
 class Drafter:
     """Its KV has the target's page ids, and lags behind the target's wherever it has not been drafting."""
 
-    def __init__(self, backend: Backend, pool: PagePool, vocab: int, max_positions: int) -> None:
+    def __init__(self, backend: Backend, cache: CacheManager, vocab: int, max_positions: int) -> None:
         self.backend = backend
         self.max_positions = max_positions
-        self._filled = pool.draft_filled
+        self._kv = cache.kv
+        self._filled = cache.kv.draft_filled
         self._vocab = vocab
 
-    def written(self, choice: Choice) -> int:
-        """The leading tokens of `choice` whose KV the draft model has."""
-        for index, page in enumerate(choice.table.pages):
+    def computed(self, seq: Sequence) -> int:
+        """The leading tokens of `seq` whose KV the draft model has."""
+        for index, page in enumerate(self._pages(seq)):
             if self._filled[page] < PAGE_POSITIONS:
-                return min(index * PAGE_POSITIONS + self._filled[page], choice.written)
-        return choice.written
+                return min(index * PAGE_POSITIONS + self._filled[page], seq.computed)
+        return seq.computed
 
-    def vouch(self, choice: Choice, start: int, end: int) -> None:
+    def commit(self, seq: Sequence, start: int, end: int) -> None:
         """The KV from `start`, up to which it was right already, is right up to `end`."""
         for index in range(start // PAGE_POSITIONS, pages_for(end)):
-            page, filled = choice.table.pages[index], min(end - index * PAGE_POSITIONS, PAGE_POSITIONS)
+            page, filled = self._pages(seq)[index], min(end - index * PAGE_POSITIONS, PAGE_POSITIONS)
             self._filled[page] = max(self._filled[page], filled)
 
-    def prefill(self, choice: Choice, start: int, end: int) -> None:
-        self.backend.prefill(Row(start, choice.table.pages), self._readable(choice.token_ids[start:end]))
-        self.vouch(choice, start, end)
+    def prefill(self, seq: Sequence, start: int, end: int) -> None:
+        self.backend.prefill(seq.allocation.row(start), self._readable(seq.token_ids[start:end]))
+        self.commit(seq, start, end)
 
-    def close_gaps(self, choices: Sequence[Choice]) -> None:
+    def close_gaps(self, seqs: list[Sequence]) -> None:
         """Each lacks one token, as after a pass that accepted all. A step is far cheaper than a prefill."""
         # Those who share that page, through the prefix cache, write it once.
-        writers = {each.table.pages[(each.written - 1) // PAGE_POSITIONS]: each for each in choices}.values()
-        rows = [Row(choice.written - 1, choice.table.pages) for choice in writers]
-        token_ids = self._readable([choice.token_ids[-2] for choice in writers])
+        writers = {self._pages(seq)[(seq.computed - 1) // PAGE_POSITIONS]: seq for seq in seqs}.values()
+        rows = [seq.allocation.row(seq.computed - 1) for seq in writers]
+        token_ids = self._readable([seq.token_ids[-2] for seq in writers])
         feed(self.backend, list(zip(rows, token_ids, strict=True)))
-        for choice in writers:
-            self.vouch(choice, choice.written - 1, choice.written)
+        for seq in writers:
+            self.commit(seq, seq.computed - 1, seq.computed)
 
-    def draft(self, seqs: Sequence[SequenceInput], count: int, seconds: float | None) -> list[list[int]]:
+    def draft(self, batch: list[Sequence], count: int, seconds: float | None) -> list[list[int]]:
         """Equally many for each: `count`, or fewer after a stop token. The last has no KV yet."""
-        drafts: list[list[int]] = [[] for _ in seqs]
-        own = [self._own(seq) for seq in seqs]
-        with closing(self.backend.decode_batch(own, count, None, seconds)) as steps:
+        drafts: list[list[int]] = [[] for _ in batch]
+        inputs = [self._in_own_vocab(seq.to_input()) for seq in batch]
+        with closing(self.backend.decode_batch(inputs, count, None, seconds)) as steps:
             for samples in steps:
                 for tokens, sampled in zip(drafts, samples, strict=True):
                     if sampled.fault:
@@ -60,20 +61,22 @@ class Drafter:
                     tokens.append(sampled.token)
         return drafts
 
-    def _own(self, seq: SequenceInput) -> SequenceInput:
+    def _pages(self, seq: Sequence) -> list[int]:
+        return seq.allocation.tables[self._kv].ids
+
+    def _in_own_vocab(self, target: SequenceInput) -> SequenceInput:
         """The same seed gives the same noise, so where the two models agree they sample the same token."""
+        sampling, vocab = target.sampling, self._vocab
         sampling = replace(
-            seq.sampling,
-            vocab_limit=min(seq.sampling.vocab_limit, self._vocab),
-            stop_tokens=[token for token in seq.sampling.stop_tokens if token < self._vocab],
-            logit_bias={
-                token: bias for token, bias in seq.sampling.logit_bias.items() if token < self._vocab
-            },
+            sampling,
+            vocab_limit=min(sampling.vocab_limit, vocab),
+            stop_tokens=[token for token in sampling.stop_tokens if token < vocab],
+            logit_bias={token: bias for token, bias in sampling.logit_bias.items() if token < vocab},
             logprobs=None,
         )
-        return replace(seq, token_ids=self._readable(seq.token_ids), sampling=sampling)
+        return replace(target, token_ids=self._readable(list(target.token_ids)), sampling=sampling)
 
-    def _readable(self, token_ids: Sequence[int]) -> Sequence[int]:
+    def _readable(self, token_ids: list[int]) -> list[int]:
         """The target's vocabulary may be padded further. A wrong input can only spoil a guess."""
         if max(token_ids) < self._vocab:
             return token_ids

@@ -8,10 +8,10 @@ from legato.backends.loader import open_backend
 from legato.backends.protocol import Backend
 from legato.backends.quantization import choose_quantization, weight_bytes
 from legato.checkpoint.checkpoint import Checkpoint, open_checkpoint
-from legato.engine.cache.pages import PagePool
+from legato.engine.cache.manager import CacheManager
 from legato.engine.decoder import Decoder
 from legato.engine.memory import Footprint
-from legato.engine.pacing import Pacing
+from legato.engine.prefill_budget import PrefillBudget
 from legato.engine.prompts.tokenizer import Tokenizer, open_tokenizer
 from legato.engine.spec_decode.config import SpeculativeConfig
 from legato.engine.spec_decode.costs import Costs
@@ -53,7 +53,7 @@ def open_decoder(
     target: Footprint,
     draft: Checkpoint | None,
     choice: BackendChoice,
-    pool: PagePool,
+    cache: CacheManager,
     max_model_len: int,
     options: KernelOptions,
 ) -> Decoder:
@@ -66,14 +66,14 @@ def open_decoder(
     if draft is None:
         return NgramDecoder(backend, config.lookup(target.spec), Costs(target))
     most, positions = config.most_drafts(target.spec), min(max_model_len, draft.spec.max_positions)
-    forecast = DraftLengthPolicy(Costs(target), Costs(Footprint(draft.spec, weight_bytes(choice, draft))))
-    if not forecast.choose(seqs=1, positions=0, most=most):
+    policy = DraftLengthPolicy(Costs(target), Costs(Footprint(draft.spec, weight_bytes(choice, draft))))
+    if not policy.choose(seqs=1, positions=0, max_drafts=most):
         _log.warning(f"{draft.name} is too slow beside the model for its drafts to pay: expect none")
     if positions < max_model_len:
         _log.warning(f"drafts stop at {positions:,} tokens, where the context of {draft.name} ends")
-    own_backend = open_backend(choice, draft, pool.size, positions, options)
-    drafter = Drafter(own_backend, pool, draft.spec.vocab, positions)
-    return DraftModelDecoder(backend, drafter, most, forecast, Pacing.of(target.spec, backend.device))
+    own_backend = open_backend(choice, draft, cache.kv.pages.size, positions, options)
+    drafter = Drafter(own_backend, cache, draft.spec.vocab, positions)
+    return DraftModelDecoder(backend, drafter, most, policy, PrefillBudget.of(target.spec, backend.device))
 
 
 def _strays(*tokenizers: Tokenizer) -> list[tuple[int, str]]:

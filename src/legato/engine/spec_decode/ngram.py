@@ -1,16 +1,15 @@
 """Speculation on drafts that the backend looks up in each sequence's own text."""
 
-from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
 from legato.backends.protocol import Backend, Lookup
 from legato.backends.sampling.lookup import Matcher
+from legato.engine.cache.manager import Allocation
 from legato.engine.decoder import Decoder, Limits, Passes
-from legato.engine.sequence_group import Choice
+from legato.engine.sequence import Sequence
 from legato.engine.spec_decode.costs import Costs
-from legato.engine.spec_decode.limits import room_for_drafts
 from legato.engine.spec_decode.ngram_policy import NgramPolicy
 
 _FIRST_REPLAY = 2  # reading a long prompt holds the interpreter, so it waits until a first token is out
@@ -30,42 +29,42 @@ class NgramDecoder(Decoder):
         super().__init__(backend)
         self._lookup = lookup
         self._costs = costs
-        self._hindsight = NgramPolicy(costs)
-        self._replays: WeakKeyDictionary[Choice, _Replay] = WeakKeyDictionary()
+        self._policy = NgramPolicy(costs)
+        self._replays: WeakKeyDictionary[Sequence, _Replay] = WeakKeyDictionary()
 
-    def prepare(self, seqs: int, spare_pages: Sequence[int]) -> None:
+    def prepare(self, seqs: int, scratch: Allocation) -> None:
         self.backend.prepare(seqs, speculative=True)
 
-    def launch(self, batch: Sequence[Choice], limits: Limits) -> Passes:
-        most = min(self._lookup.drafts, room_for_drafts(batch, limits, self.backend.max_rows))
-        if not most:
+    def launch(self, batch: list[Sequence], limits: Limits) -> Passes:
+        max_drafts = min(self._lookup.drafts, self.max_drafts(batch, limits))
+        if not max_drafts:
             yield from super().launch(batch, limits)
             return
-        if not any(choice in self._replays for choice in batch):
-            self._hindsight = NgramPolicy(self._costs)
-        hindsight = self._hindsight
-        depth = hindsight.choose(len(batch), sum(choice.written for choice in batch), most)
-        until_outrun = limits._replace(should_stop=lambda: hindsight.outrun or limits.should_stop())
-        with closing(self._passes(batch, depth, until_outrun)) as passes:
-            for runs in passes:
-                yield runs
-                for choice in batch:
-                    self._replay(choice)
+        if not any(seq in self._replays for seq in batch):
+            self._policy = NgramPolicy(self._costs)
+        policy = self._policy
+        depth = policy.choose(len(batch), sum(seq.computed for seq in batch), max_drafts)
+        until_switch = limits._replace(should_stop=lambda: policy.should_switch or limits.should_stop())
+        with closing(self._passes(batch, depth, until_switch)) as passes:
+            for outputs in passes:
+                yield outputs
+                for seq in batch:
+                    self._replay(seq)
 
-    def _passes(self, batch: Sequence[Choice], depth: int, limits: Limits) -> Passes:
+    def _passes(self, batch: list[Sequence], depth: int, limits: Limits) -> Passes:
         if not depth:
             return super().launch(batch, limits)
-        seqs = [choice.to_input(whole_text=True) for choice in batch]
-        return self.backend.speculate(seqs, replace(self._lookup, drafts=depth), *limits)
+        inputs = [seq.to_input(whole_text=True) for seq in batch]
+        return self.backend.speculate(inputs, replace(self._lookup, drafts=depth), *limits)
 
-    def _replay(self, choice: Choice) -> None:
-        token_ids, replay = choice.token_ids, self._replays.get(choice)
-        if choice.generated < _FIRST_REPLAY:
+    def _replay(self, seq: Sequence) -> None:
+        token_ids, replay = seq.token_ids, self._replays.get(seq)
+        if seq.generated < _FIRST_REPLAY:
             return
         if replay is None or len(token_ids) - replay.matcher.length > _MOST_REPLAYED:
-            replay = self._replays[choice] = _Replay(Matcher(token_ids[:-_FIRST_REPLAY], self._lookup))
+            replay = self._replays[seq] = _Replay(Matcher(token_ids[:-_FIRST_REPLAY], self._lookup))
         matcher = replay.matcher
         for token in token_ids[matcher.length :]:
             replay.streak = replay.streak + 1 if token == matcher.guess else 0
             matcher.append(token)
-            self._hindsight.observe(replay.streak, matcher.guess is not None)
+            self._policy.observe(replay.streak, matcher.guess is not None)

@@ -7,10 +7,10 @@ from legato.engine.spec_decode.costs import Costs
 # A depth takes over once it is ahead by this many passes, and by a relaunch there and one back.
 _MARGIN_PASSES = 1.5
 _NEGLIGIBLE_SHARE = 0.03  # a depth is not worth considering if one more draft adds less to a pass
-_WARINESS_DECAY = 0.999  # for each token: a doubling is forgotten in about 700
+_BACKOFF_DECAY = 0.999  # for each token: a doubling is forgotten in about 700
 
 
-class _Price(NamedTuple):
+class _PassTime(NamedTuple):
     unmatched: float  # of a pass for which the lookup finds nothing
     matched: float
 
@@ -19,54 +19,55 @@ class NgramPolicy:
     """The tokens are the same at every depth, so each one tells what every depth would have paid for it.
 
     A depth's lead is the most that it would have saved, against the depth in use, from any token until now.
-    Depth 0 is plain decoding.
+    The depth is the number of drafts in a pass, so depth 0 is plain decoding.
     """
 
     def __init__(self, costs: Costs) -> None:
-        self.outrun = False  # another depth is ahead by the margin, so the launch should end
+        self.should_switch = False  # another depth is ahead by the margin, so the launch should end
         self._costs = costs
         self._depth = 0
-        self._prices: dict[int, _Price] = {}
+        self._times: dict[int, _PassTime] = {}
         self._leads: dict[int, float] = {}
-        self._members = 1
+        self._seqs = 1
         self._margin = 0.0
         self._saved = 0.0  # since speculation last began
-        self._wariness = 1.0  # multiplies the margin to begin again; doubles when it did not pay
+        self._backoff = 1.0  # multiplies the margin to begin again; doubles when it did not pay
 
-    def choose(self, seqs: int, positions: int, most: int) -> int:
+    def choose(self, seqs: int, positions: int, max_drafts: int) -> int:
         """The depth of the next launch."""
-        self._prices, self._members = self._price_list(seqs, positions, most), seqs
+        self._times, self._seqs = self._pass_times(seqs, positions, max_drafts), seqs
         relaunch = self._costs.launch(positions)
-        wanted = max(self._leads, key=self._leads.__getitem__) if self.outrun else self._depth
-        depth = min(depth for depth in self._prices if depth >= min(wanted, most))
+        wanted = max(self._leads, key=self._leads.__getitem__) if self.should_switch else self._depth
+        depth = min(depth for depth in self._times if depth >= min(wanted, max_drafts))
         if depth != self._depth:
             self._leads.clear()
             self._saved -= relaunch
             if depth == 0:
-                self._wariness, self._saved = 1.0 if self._saved > 0 else 2 * self._wariness, 0.0
-        self._leads = {each: self._leads.get(each, 0.0) for each in self._prices}
-        self._margin = _MARGIN_PASSES * self._prices[depth].matched + 2 * relaunch
-        self._depth, self.outrun = depth, False
+                self._backoff, self._saved = 1.0 if self._saved > 0 else 2 * self._backoff, 0.0
+        self._leads = {each: self._leads.get(each, 0.0) for each in self._times}
+        self._margin = _MARGIN_PASSES * self._times[depth].matched + 2 * relaunch
+        self._depth, self.should_switch = depth, False
         return depth
 
     def observe(self, streak: int, matched: bool) -> None:
-        """A member's last `streak` tokens were drafted right. `matched` tells if the next has a draft."""
+        """A sequence's last `streak` tokens were drafted right. `matched` tells if the next has a draft."""
         # Its next token is free at any depth whose pass is not yet used up.
         charges = {
-            depth: 0.0 if streak % (depth + 1) else price[matched] / self._members
-            for depth, price in self._prices.items()
+            depth: 0.0 if streak % (depth + 1) else time[matched] / self._seqs
+            for depth, time in self._times.items()
         }
         paid = charges[self._depth]
         self._saved += charges[0] - paid
         self._leads = {depth: max(0.0, lead + paid - charges[depth]) for depth, lead in self._leads.items()}
-        self._wariness = max(1.0, self._wariness * _WARINESS_DECAY)
-        self.outrun |= max(self._leads.values()) > self._margin * (1.0 if self._depth else self._wariness)
+        self._backoff = max(1.0, self._backoff * _BACKOFF_DECAY)
+        margin = self._margin * (1.0 if self._depth else self._backoff)
+        self.should_switch |= max(self._leads.values()) > margin
 
-    def _price_list(self, seqs: int, positions: int, most: int) -> dict[int, _Price]:
+    def _pass_times(self, seqs: int, positions: int, max_drafts: int) -> dict[int, _PassTime]:
         step, check = self._costs.step(seqs, positions), self._costs.check
-        matched = {depth: check(seqs, positions, depth, depth) for depth in range(1, most + 1)}
-        return {0: _Price(step, step)} | {
-            depth: _Price(check(seqs, positions, depth, 0), price)
-            for depth, price in matched.items()
-            if depth == most or matched[depth + 1] > price * (1 + _NEGLIGIBLE_SHARE)
+        matched = {depth: check(seqs, positions, depth, depth) for depth in range(1, max_drafts + 1)}
+        return {0: _PassTime(step, step)} | {
+            depth: _PassTime(check(seqs, positions, depth, 0), time)
+            for depth, time in matched.items()
+            if depth == max_drafts or matched[depth + 1] > time * (1 + _NEGLIGIBLE_SHARE)
         }

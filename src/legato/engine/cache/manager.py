@@ -1,0 +1,83 @@
+"""The scheduler's one view of all that sequences keep between tokens."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any, cast
+
+from legato.backends.protocol import Row
+from legato.config import EngineConfig
+from legato.engine.cache.full_kv import FullKvPool
+from legato.engine.cache.pool import StatePool, Table
+from legato.errors import CheckpointError
+from legato.model.graph import KvState
+
+# By the type of a node's state. A pool is made from all states of its kind, the pages of KV, and the config.
+POOLS: dict[type, Callable[[list[Any], int, EngineConfig], StatePool[Any]]] = {KvState: FullKvPool}
+
+
+class Allocation:
+    """One sequence's table in each pool."""
+
+    def __init__(self, tables: dict[StatePool[Any], Table]) -> None:
+        self.tables = tables
+        self.cached_tokens = min(table.computed for table in tables.values())  # restored at admission
+        self._row_fields = {pool.row_field: table.ids for pool, table in tables.items()}
+
+    def row(self, position: int) -> Row:
+        return Row(position, **self._row_fields)
+
+
+class CacheManager:
+    """It has a pool for each kind of state in the model, and grants only what all of them can."""
+
+    def __init__(self, states: Iterable[object], pages: int, config: EngineConfig) -> None:
+        by_kind = defaultdict(list)
+        for state in states:
+            if type(state) not in POOLS:
+                raise CheckpointError(f"the cache has no pool for state of the kind {type(state).__name__}")
+            by_kind[type(state)].append(state)
+        self.pools = {kind: POOLS[kind](own, pages, config) for kind, own in by_kind.items()}
+
+    @property
+    def kv(self) -> FullKvPool:
+        """Statistics count its pages, and a draft model shares them."""
+        return cast(FullKvPool, self.pools[KvState])
+
+    def admit(self, length: int, reusable: list[int], salt: str = "", running: int = 0) -> Allocation | None:
+        """Start a sequence of `length` tokens from what is cached of `reusable`. None if it does not fit."""
+        while True:
+            tables = {pool: pool.match(reusable, salt) for pool in self.pools.values()}
+            hits = {table.computed for table in tables.values()}
+            if len(hits) == 1:
+                break
+            # Prefill starts at one position for all. A pool that could start later may be unable to there.
+            reusable = reusable[: min(hits)]
+        if not all(pool.can_admit(table, length, running) for pool, table in tables.items()):
+            return None
+        for pool, table in tables.items():
+            pool.admit(table, length)
+        return Allocation(tables)
+
+    def reserve(self, batch: list[Allocation], tokens: int) -> int:
+        """Make room for up to `tokens` more of each, and return how many that is. 0 if not even one fits."""
+        for pool in self.pools.values():
+            if not (tokens := pool.can_reserve([each.tables[pool] for each in batch], tokens)):
+                return 0
+        for allocation in batch:
+            for pool, table in allocation.tables.items():
+                pool.reserve(table, tokens)
+        return tokens
+
+    def commit(self, allocation: Allocation, token_ids: list[int], computed: int) -> None:
+        """After each prefill chunk or launch: the state of the first `computed` tokens is final."""
+        for pool, table in allocation.tables.items():
+            table.computed = computed
+            pool.commit(table, token_ids)
+
+    def free(self, allocation: Allocation) -> None:
+        for pool, table in allocation.tables.items():
+            pool.free(table)
+
+    def reset_prefix_cache(self) -> None:
+        for pool in self.pools.values():
+            pool.reset_prefix_cache()

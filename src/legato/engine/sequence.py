@@ -1,0 +1,148 @@
+"""One choice of one request, as the scheduler runs it."""
+
+from functools import cached_property
+
+from legato.backends.protocol import SampledToken, SamplingMetadata, SequenceInput, StepOutput
+from legato.engine.cache.manager import Allocation
+from legato.engine.constraint import Constraint
+from legato.engine.events import FinishEvent, PromptEvent, TokenEvent
+from legato.engine.outputs import Acceptance, PackedLogprobs
+from legato.engine.reply import Reply, pack_logprobs
+from legato.engine.sequence_group import EventBuffer, SequenceGroup
+from legato.errors import KernelError
+
+
+class Sequence:
+    """What takes memory is made on first use, so that a long queue is cheap."""
+
+    allocation: Allocation  # while it is running
+
+    def __init__(self, group: SequenceGroup, index: int, events: EventBuffer) -> None:
+        self.group = group
+        self.request = group.request
+        self.index = index
+        self.computed = 0  # the leading tokens whose state is in the cache
+        self.finished = False
+        self.scoring = index == 0 and group.request.params.prompt_logprobs is not None
+        self._events = events
+        self._awaits_mask = False
+        self._drafted = self._accepted = 0
+        self._prompt_logprobs: list[PackedLogprobs] = []
+
+    @cached_property
+    def token_ids(self) -> list[int]:
+        """The prompt and the reply so far. The last is the next input of decode."""
+        return list(self.request.prompt_token_ids)
+
+    @property
+    def active(self) -> bool:
+        return not (self.finished or self.group.done)
+
+    @property
+    def masked(self) -> bool:
+        return self._constraint is not None and self._constraint.masked
+
+    @property
+    def accepting(self) -> bool:
+        """Whether the running launch's next token is of use. One sampled without its mask is dropped."""
+        return not (self.finished or self.group.done or self._awaits_mask)
+
+    @property
+    def prefill_left(self) -> int:
+        return len(self.token_ids) - 1 - self.computed
+
+    @property
+    def generated(self) -> int:
+        return len(self.token_ids) - len(self.request.prompt_token_ids)
+
+    @property
+    def tokens_left(self) -> int:
+        return self.request.max_tokens - self.generated
+
+    def to_input(self, whole_text: bool = False) -> SequenceInput:
+        """For the next launch."""
+        row, sampling = self.allocation.row(self.computed), self._sampling
+        mask = self._constraint.mask if self._constraint and self._constraint.masked else None
+        self._awaits_mask = False
+        if whole_text or sampling.penalized:
+            return SequenceInput(row, self.token_ids[:], sampling, len(self.request.prompt_token_ids), mask)
+        return SequenceInput(row, self.token_ids[-1:], sampling, mask=mask)
+
+    def add_output(self, output: StepOutput) -> int:
+        """Report what a pass sampled, up to the end of the reply. Returns how many tokens were kept."""
+        self._drafted += output.drafted
+        for index, sampled in enumerate(output.samples):
+            if not (self.accepting and self._admissible(sampled)):
+                return index
+            self._accepted += index + 1 < len(output.samples)
+            self._append(sampled)
+        return len(output.samples)
+
+    def add_scores(self, samples: list[SampledToken]) -> None:
+        """Keep the logprobs of the prompt tokens after position `computed`."""
+        if fault := next((sampled.fault for sampled in samples if sampled.fault), None):
+            self._events.fail(self.group, KernelError(fault))
+            return
+        tokenizer = self.request.tokenizer
+        self._prompt_logprobs[self.computed :] = [pack_logprobs(sampled, tokenizer) for sampled in samples]
+
+    def end_prefill(self) -> None:
+        """Report the prompt's scores. If no reply is wanted, that finishes the whole group."""
+        group = self.group
+        if self.scoring:
+            self._events.add(group, PromptEvent(self._prompt_logprobs))
+            self.scoring = False
+        if not self.request.max_tokens:
+            for index in range(self.request.params.n):
+                self._events.add(group, FinishEvent(index, "length", None, group.usage))
+            group.done = True
+
+    def _admissible(self, sampled: SampledToken) -> bool:
+        """False if the token is a failure, which ends the whole group, or must be sampled again."""
+        constraint = self._constraint
+        if constraint and constraint.error:
+            self._events.fail(self.group, constraint.error)
+        elif sampled.fault:
+            self._events.fail(self.group, KernelError(sampled.fault))
+        elif constraint and constraint.refuses(sampled.token):
+            self._awaits_mask = True
+        else:
+            return True
+        return False
+
+    def _append(self, sampled: SampledToken) -> None:
+        group, request, reply = self.group, self.request, self._reply
+        self.token_ids.append(sampled.token)
+        self.computed += 1
+        group.completion_tokens += 1
+        text = reply.add(sampled.token)
+        logprobs = None if sampled.logprob is None else pack_logprobs(sampled, request.tokenizer)
+        event = TokenEvent(
+            self.index, sampled.token, text, logprobs, bool(reply.finish_reason), reply.thinking
+        )
+        if reply.finish_reason:
+            self.finished = True
+            acceptance = Acceptance(self._drafted, self._accepted)
+            finish = FinishEvent(self.index, reply.finish_reason, reply.stop_reason, group.usage, acceptance)
+            answer = "".join(reply.answer) if sampled.token in request.end_tokens else None
+            self._events.finish(group, [event, finish], answer)
+            return
+        self._events.add(group, event)
+        if self._constraint:
+            self._constraint.advance(sampled.token)
+            self._awaits_mask = self._constraint.masked
+
+    @cached_property
+    def _sampling(self) -> SamplingMetadata:
+        return self.request.sampling_for(self.index)
+
+    @cached_property
+    def _reply(self) -> Reply:
+        return Reply(self.request)
+
+    @cached_property
+    def _constraint(self) -> Constraint | None:
+        request = self.request
+        budgeted = request.thinking and request.thinking.budget is not None
+        needed = request.grammar or budgeted or request.suppressed_first
+        return Constraint(request, self._reply.block) if needed else None
