@@ -18,6 +18,7 @@ class KernelOptions:
     record_routes: bool = False  # keep each step's chosen experts
     deadline_seconds: float = 5.0  # roughly how long any one wait in the kernel may last
     max_launch_steps: int | None = None  # None: as many as the tags allow
+    check_effects: bool = False  # the emulator holds each task to the effects that its op declares
 
     @classmethod
     def of(cls, config: ModelConfig, **others: Any) -> Self:
