@@ -5,7 +5,8 @@ import json
 from real_templates import real_template
 from server.harness import CHAT, HELLO
 
-from legato.server.parsing.tool_formats import TOOL_FORMATS, ToolCall
+from legato.engine.prompts.messages import ToolCall
+from legato.server.parsing.tool_formats import TOOL_FORMATS
 
 MARKERS = {
     "hermes": ["<tool_call>", "</tool_call>"],

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from server.harness import CHAT, COMPLETIONS, HELLO
 
 from legato.server.dialects.openai.chat_body import ChatBody
-from legato.server.dialects.openai.schema import CompletionBody
+from legato.server.dialects.openai.fields import CompletionBody
 
 SCHEMA = {
     "type": "object",

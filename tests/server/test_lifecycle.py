@@ -71,7 +71,7 @@ def held_up(client):
     with patch.object(client.llm, "prompt_request", slowly):
         yield begun
         release.set()
-        wait_until(lambda: not client.service._budget.claims)
+        wait_until(lambda: not client.service.budget.claims)
 
 
 KINDS = {
@@ -94,10 +94,10 @@ def test_slow_preparations_hold_up_no_other_kind_and_one_holds_up_nobody(toy, sl
         toy.post(COMPLETIONS, prompt="a", max_tokens=1, **KINDS[slow])
         for _ in range(5):
             send_slow()
-        wait_until(lambda: len(toy.service._budget.claims) == 6 and len(begun) > 1)
+        wait_until(lambda: len(toy.service.budget.claims) == 6 and len(begun) > 1)
         for kind in KINDS.keys() - {slow}:
             toy.post(COMPLETIONS, prompt="a", max_tokens=1, **KINDS[kind])
-        assert len(toy.service._budget.claims) >= 6
+        assert len(toy.service.budget.claims) >= 6
 
 
 def test_preparation_stops_for_a_client_that_has_left(toy):
@@ -106,9 +106,9 @@ def test_preparation_stops_for_a_client_that_has_left(toy):
         with ExitStack() as stack:
             for _ in range(5):
                 stack.enter_context(closing(toy.open(COMPLETIONS, body)))
-            wait_until(lambda: len(begun) == 2 and toy.service._budget.held > 5 * limits.LARGE_BODY_BYTES)
-        wait_until(lambda: not toy.service._budget.claims)
-        toy.service._lanes._large.submit(done := Mock())
+            wait_until(lambda: len(begun) == 2 and toy.service.budget.held > 5 * limits.LARGE_BODY_BYTES)
+        wait_until(lambda: not toy.service.budget.claims)
+        toy.service.lanes._large.submit(done := Mock())
     wait_until(lambda: done.called)
     assert begun == ["slow", "slow"]
 

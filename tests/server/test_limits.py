@@ -100,7 +100,7 @@ def test_headers_are_limited(toy):
 def test_a_client_that_never_reads_is_dropped(toy, impatient, stream):
     with stalled(toy, WORDY | {"max_tokens": 500, "stream": stream}) as connection:
         wait_until(lambda: not served(toy, connection.sock), seconds=10)
-        wait_until(lambda: not toy.service._budget.held)
+        wait_until(lambda: not toy.service.budget.held)
 
 
 def test_at_the_cap_idle_connections_make_way_and_busy_ones_do_not(start, monkeypatch):
@@ -136,17 +136,17 @@ def test_a_drain_answers_half_a_body_with_503_and_drops_a_stalled_reader_quietly
         closing(client.open(COMPLETIONS, b"{", HALF)) as half,
     ):
         wait_until(
-            lambda: len(client.service._budget.claims) == 2 and client.llm.stats().generated_tokens_total
+            lambda: len(client.service.budget.claims) == 2 and client.llm.stats().generated_tokens_total
         )
         client.server.handle_exit(signal.SIGTERM, None)
         assert error_of(half.getresponse()) == (503, "the server is shutting down")
-        wait_until(lambda: not served(client, reader.sock) and not client.service._budget.claims)
+        wait_until(lambda: not served(client, reader.sock) and not client.service.budget.claims)
     assert capfd.readouterr().err == ""
 
 
 def test_when_memory_runs_out_the_request_that_holds_most_ends(toy, monkeypatch):
     monkeypatch.setattr("legato.server.http.budget.MAX_HELD_BYTES", 400_000)
-    budget = toy.service._budget
+    budget = toy.service.budget
     with closing(toy.open(COMPLETIONS, b" " * 300_000, {"Content-Length": "999999"})) as hoarder:
         wait_until(lambda: budget.held == 300_000)
         toy.post(COMPLETIONS, prompt="a", user="a" * 200_000)

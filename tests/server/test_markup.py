@@ -11,10 +11,12 @@ from server.parsing_rig import BEGUN, MAYBE, STRING, parse, tools_of
 from tokenizers import Tokenizer, models
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+from legato.engine.prompts.messages import ToolCall
+from legato.engine.prompts.reply_start import thinking_after
 from legato.engine.thinking import Block, Phase, Thinking
+from legato.errors import InputError
 from legato.server.chat.markup import Markup
 from legato.server.parsing.parser import Parsed
-from legato.server.parsing.tool_formats import ToolCall
 
 ASK = {"role": "user", "content": "Go on then."}
 PLAIN = "{% for message in messages %}{{ message.content }}{% endfor %}"
@@ -87,6 +89,12 @@ def test_a_named_parser_holds_and_the_template_picks_its_form():
     ]
 
 
+@pytest.mark.parametrize("parsers", [("pythonic", "auto"), ("auto", "pythonic")])
+def test_an_unknown_parser_is_refused_by_name(parsers):
+    with pytest.raises(InputError, match=r"one of auto, none.*pythonic"):
+        Markup(tokenizer_with(PLAIN), *parsers)
+
+
 @pytest.mark.slow
 def test_granite_keeps_its_format():
     tokenizer = AutoTokenizer.from_pretrained("ibm-granite/granite-3.1-1b-a400m-instruct")
@@ -132,7 +140,8 @@ def test_thinking_follows_from_the_template_and_the_prompt(family, last, variabl
     messages = [ASK, assistant("Well?"), last] if last["role"] == "user" else [ASK, last]
     options = {"add_generation_prompt": True} | variables
     prompt = tokenizer.apply_chat_template(messages, tokenize=False, **options)
-    assert Markup(tokenizer, "none", "auto").thinking_after(prompt, messages, variables) == thinking
+    tags = Markup(tokenizer, "none", "auto").thinking
+    assert (tags and thinking_after(tags, tokenizer, prompt, messages, variables)) == thinking
 
 
 @settings(max_examples=200, derandomize=True, deadline=None)

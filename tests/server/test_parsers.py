@@ -8,11 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from server.parsing_rig import BEGUN, FORMATS, MAYBE, STRING, TOOLS, parse, tools_of
 
+from legato.engine.prompts.messages import ToolCall
 from legato.engine.thinking import Thinking
 from legato.server.parsing.cursor import MAX_LOOKAHEAD
 from legato.server.parsing.names import ToolCallParser
 from legato.server.parsing.parser import Parsed, ReplyParser
-from legato.server.parsing.tool_formats import TOOL_FORMATS, ToolCall
+from legato.server.parsing.tool_formats import TOOL_FORMATS
 from legato.server.parsing.values import MAX_DEPTH
 
 F, G = '{"name": "f", "arguments": {"count": 1}}', '{"name": "g"}'

@@ -4,7 +4,8 @@ from server.harness import HELLO
 from server.puppet import rendered
 from toy_text import END_OF_TURN
 
-from legato.server.parsing.tool_formats import TOOL_FORMATS, ToolCall
+from legato.engine.prompts.messages import ToolCall
+from legato.server.parsing.tool_formats import TOOL_FORMATS
 
 
 def test_a_clients_text_makes_no_turn(toy):

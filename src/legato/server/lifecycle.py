@@ -14,6 +14,7 @@ import uvicorn
 
 from legato.errors import DeviceError
 from legato.server.app import create_app
+from legato.server.dialects.openai.errors import error_body
 from legato.server.http.access import Access
 from legato.server.http.connections import http_protocol
 from legato.server.http.limits import MAX_HEADER_BYTES
@@ -34,7 +35,7 @@ class Server(uvicorn.Server):
     def __init__(self, service: Service, access: Access, shutdown_timeout: float = 30) -> None:
         config = uvicorn.Config(
             create_app(service, access),
-            http=http_protocol(),  # type: ignore[arg-type]
+            http=http_protocol(error_body),  # type: ignore[arg-type]
             h11_max_incomplete_event_size=MAX_HEADER_BYTES,
             backlog=_ACCEPTS_AT_ONCE,
             lifespan="off",

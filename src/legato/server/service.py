@@ -1,26 +1,20 @@
-"""The served model, and the way from an HTTP request to its engine."""
+"""The served model, and what all requests to it share."""
 
 import asyncio
 import reprlib
 import time
 from collections.abc import Sequence
-from contextlib import closing, suppress
-from dataclasses import replace
-from functools import partial
-
-from starlette.requests import Request
-from starlette.types import Receive, Scope, Send
+from contextlib import suppress
 
 from legato.engine.async_llm import AsyncLLM
 from legato.engine.params import SamplingParams, StructuredOutputsParams
 from legato.errors import EngineClosedError, InputError
 from legato.server.chat.markup import Markup
-from legato.server.http.body import read_body
+from legato.server.chat.prepared import PreparedChat
+from legato.server.chat.request import ChatRequest
+from legato.server.errors import UnknownModelError
 from legato.server.http.budget import Budget
-from legato.server.http.errors import ApiError, as_api_error
-from legato.server.http.generation import Generation
 from legato.server.http.lanes import Lanes
-from legato.server.http.responses import Responder, Translation, until_disconnected
 from legato.server.metrics import Metrics
 
 
@@ -34,12 +28,12 @@ class Service:
     ) -> None:
         self.llm = llm
         self.names = names
-        self.markup = Markup(llm.get_tokenizer(), tool_call_parser, reasoning_parser)
+        self._markup = Markup(llm.get_tokenizer(), tool_call_parser, reasoning_parser)
         self.metrics = Metrics(llm.stats)
         self.created = int(time.time())
         self._warm = False
-        self._lanes = Lanes()
-        self._budget = Budget()
+        self.lanes = Lanes()
+        self.budget = Budget()
 
     async def warm_up(self) -> None:
         await asyncio.to_thread(self._warm_up)
@@ -53,35 +47,15 @@ class Service:
     def model_name(self, asked: str | None) -> str:
         if asked and asked not in self.names:
             message = f"there is no model {reprlib.repr(asked)}; this server has {', '.join(self.names)}"
-            raise ApiError(message, 404, param="model", code="model_not_found")
+            raise UnknownModelError("model", message)
         return asked or self.names[0]
 
-    async def answer(
-        self, dialect: type[Translation], caller: str, scope: Scope, receive: Receive, send: Send
-    ) -> None:
-        """All that can be refused is raised, before any byte of a reply."""
-        arrival, responder = time.perf_counter(), None
-        self.check_health()
-        try:
-            async with self._budget.claim() as claim:
-                body = await read_body(Request(scope, receive), claim)
-                with until_disconnected(receive, claim):
-                    translation = await self._lanes.prepare(body, dialect.is_plain, partial(dialect, self))
-                    salt = caller + translation.cache_salt  # all callers' names are of one length
-                    requests = [replace(request, cache_salt=salt) for request in translation.requests]
-                    with closing(Generation(self.llm, requests, claim, self.metrics, arrival)) as generation:
-                        claim.running, responder = True, Responder(translation, claim, send)
-                        await responder.reply(generation)
-            return
-        except Exception as error:
-            if responder is None:
-                raise
-            failure = as_api_error(error).with_traceback(None)
-        await responder.fail(failure)
+    def prepare_chat(self, chat: ChatRequest) -> PreparedChat:
+        return PreparedChat(chat, self.llm, self._markup)
 
     async def drain(self) -> None:
         """Refuse new requests and those that are still arriving, and wait for the others to end."""
-        for claim in [claim for claim in self._budget.claims if not claim.running]:
+        for claim in [claim for claim in self.budget.claims if not claim.running]:
             claim.end(EngineClosedError("the server is shutting down"))
         await self.llm.drain()
 

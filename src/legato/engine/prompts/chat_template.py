@@ -1,7 +1,7 @@
 """Renders a chat so that the model sees all of it, whatever its template leaves out or refuses."""
 
-import json
 import reprlib
+from collections.abc import Mapping
 from functools import lru_cache, partial
 from itertools import count
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from jinja2 import TemplateSyntaxError
 from transformers import PreTrainedTokenizerBase
 
 from legato.engine.prompts import rewrites
-from legato.engine.prompts.messages import ROLES, CallWriter, Chat, Message
+from legato.engine.prompts.messages import ROLES, CallWriter, Chat, Message, write_call_list
 from legato.errors import CheckpointError, InputError
 
 _GRANITE_OPENER = "<|tool_call|>"
@@ -65,7 +65,7 @@ class ChatTemplate:
     def _fit(self, chat: Chat) -> Chat:
         """The same chat, in the terms that the template shows."""
         messages, tools, variables, write = chat
-        write = write or self._write_list
+        write = write or (lambda calls: self._opener + write_call_list(calls))
         if tools and not self._shows(True, _USER, also="probe_f"):
             messages, tools = rewrites.describe_tools(messages, tools, write), []
         if variables.get("documents") and not self._shows(bool(tools), _USER, also="probe_document"):
@@ -128,18 +128,22 @@ class ChatTemplate:
     def _probe(self, with_tools: bool, *turns: _Turn, also: str = "") -> bool:
         """Whether the template takes such a chat, and shows each text and argument in it, and `also`."""
         messages, words = _example(turns)
-        variables: dict[str, Any] = {"add_generation_prompt": True}
+        variables: dict[str, Any] = {"tools": [_TOOL] if with_tools else None}
         if also == _DOCUMENT["text"]:
             variables["documents"] = [_DOCUMENT]
-        try:
-            text = self._apply(Chat(messages, [_TOOL] * with_tools, variables))
-        except Exception:  # `render` reports it, if the real chat fails too
-            return False
+        text = try_render(self._inner, messages, variables)
         return all(word in text for word in [*words, also])
 
-    def _write_list(self, calls: list[tuple[str, Any]]) -> str:
-        listed = [{"name": name, "arguments": arguments} for name, arguments in calls]
-        return self._opener + json.dumps(listed, ensure_ascii=False)
+
+def try_render(
+    tokenizer: PreTrainedTokenizerBase | None, messages: list[Message], variables: Mapping[str, Any]
+) -> str:
+    """The prompt of an example, or "" if the template refuses it. A real chat that fails is told why."""
+    options: dict[str, Any] = {"add_generation_prompt": True, **variables, "tokenize": False}
+    try:
+        return "" if tokenizer is None else str(tokenizer.apply_chat_template(messages, **options))
+    except Exception:  # a template is a program, and may raise anything
+        return ""
 
 
 def role_error(role: str, reason: str) -> InputError:

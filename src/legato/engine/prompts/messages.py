@@ -1,16 +1,16 @@
-"""A caller's chat, in OpenAI's form, is checked and becomes what chat templates expect."""
+"""A caller's chat is checked and becomes what chat templates expect."""
 
 import json
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from legato.engine.nesting import levels
 from legato.errors import InputError, checks
 
 Conversation = Sequence[Mapping[str, Any]]
 Tools = Sequence[Mapping[str, Any]]
 Message = dict[str, Any]
-CallWriter = Callable[[list[tuple[str, Any]]], str]  # from names and arguments, the text that a model writes
 
 ROLES = ("system", "user", "assistant", "tool")
 CALL_WRITER = "write_calls"  # the key in chat_template_kwargs under which the server gives its CallWriter
@@ -24,6 +24,14 @@ _MAX_ROLE_LENGTH = 256  # what a template does with a role is remembered
 _LEVELS_PER_COUNT = 8  # a template indents what it writes, so a deep value counts as several
 
 _SYNONYMS = {"developer": "system", "function": "tool", **{role: role for role in ROLES}}
+
+
+class ToolCall(NamedTuple):
+    name: str
+    arguments: dict[str, Any]
+
+
+CallWriter = Callable[[Sequence[ToolCall]], str]  # gives the text in which a model makes these calls
 
 
 class Chat(NamedTuple):
@@ -59,20 +67,21 @@ def function_of(call: dict[str, Any]) -> dict[str, Any]:
     return function
 
 
+def write_call_list(calls: Sequence[ToolCall]) -> str:
+    return json.dumps([call._asdict() for call in calls], ensure_ascii=False)
+
+
 def _limit(count: int, most: int, what: str) -> None:
     if count > most:
         raise InputError(f"a chat may have at most {most:,} {what}")
 
 
 def _limit_values(chat: Chat) -> None:
-    level: list[Any] = [*chat.messages, *chat.tools, chat.variables]
-    count = depth = 0
-    while level := [value for value in level if isinstance(value, dict | list | tuple)]:
-        depth += 1
+    count = 0
+    for depth, level in enumerate(levels(*chat.messages, *chat.tools, chat.variables), 1):
         count += sum(map(len, level)) * (1 + depth // _LEVELS_PER_COUNT)
         _limit(count, MAX_VALUES, "values in its messages, tools and variables, where deep ones count more")
         _limit(depth, MAX_NESTING, "levels of nesting")
-        level = [inner for value in level for inner in (value.values() if isinstance(value, dict) else value)]
 
 
 def normalise(messages: object) -> list[Message]:

@@ -8,13 +8,13 @@ from itertools import groupby
 from typing import Any
 
 from legato.engine.prompts.control_tokens import MARK
-from legato.engine.prompts.messages import CallWriter, Message, function_of
+from legato.engine.prompts.messages import CallWriter, Message, ToolCall, function_of
 
 _SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
 
 
 def describe_tools(messages: list[Message], tools: list[Any], write: CallWriter) -> list[Message]:
-    example = write([("NAME", {"ARGUMENT": "VALUE"})])
+    example = write([ToolCall("NAME", {"ARGUMENT": "VALUE"})])
     return _tell(messages, f"You can call these tools:\n{_lines(tools)}\nTo call one, reply with:\n{example}")
 
 
@@ -25,7 +25,7 @@ def quote_documents(messages: list[Message], documents: list[Any]) -> list[Messa
 def calls_as_text(messages: list[Message], write: CallWriter) -> list[Message]:
     def written(message: Message) -> Message:
         functions = map(function_of, message["tool_calls"])
-        calls = write([(function["name"], function["arguments"]) for function in functions])
+        calls = write([ToolCall(function["name"], function["arguments"]) for function in functions])
         content = f"{message['content']}\n{calls}" if message["content"] else calls
         return _without_calls(message) | {"content": content}
 

@@ -79,9 +79,8 @@ class Tokenizer:
         backend = self.inner.backend_tokenizer if self.inner.is_fast else None
         if backend is None or backend.truncation or backend.padding or backend.encode_special_tokens:
             return list(self.inner.encode(text, add_special_tokens=add_special_tokens, verbose=False))
-        (encoding,) = backend.encode_batch_fast(
-            [text], add_special_tokens=add_special_tokens
-        )  # frees the GIL
+        # Unlike `encode`, this frees the GIL.
+        (encoding,) = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         token_ids: list[int] = encoding.ids
         return token_ids
 

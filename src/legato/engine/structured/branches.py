@@ -32,10 +32,10 @@ class Brancher:
         """The values that `node` lists in `const` or `enum`; none if it allows others too."""
         values = []
         for branch in self.branches(node):
-            listing = next((part for part in branch if "const" in part or "enum" in part), None)
+            listing = next((each for each in map(constants_of, branch) if each is not None), None)
             if listing is None:
                 return []
-            values += _listed(listing)
+            values += listing
         return values
 
     def _expand(self, node: Node) -> list[Branch]:
@@ -68,8 +68,8 @@ def types_of(branch: Branch) -> set[str]:
     for node in branch:
         if "type" in node:
             types &= {*node["type"], "integer"} if "number" in node["type"] else {*node["type"]}
-        if "const" in node or "enum" in node:
-            types &= set(map(type_of, _listed(node)))
+        if (constants := constants_of(node)) is not None:
+            types &= set(map(type_of, constants))
     return types
 
 
@@ -77,5 +77,6 @@ def type_of(value: Any) -> str:
     return _TYPE_OF.get(type(value)) or ("integer" if value.is_integer() else "number")
 
 
-def _listed(node: dict[str, Any]) -> list[Any]:
-    return [node["const"]] if "const" in node else list(node["enum"])
+def constants_of(node: dict[str, Any]) -> list[Any] | None:
+    """The only values that `node` allows, if it lists them."""
+    return [node["const"]] if "const" in node else node.get("enum")

@@ -9,7 +9,7 @@ from typing import Any
 
 from legato.engine.structured.branches import Brancher
 from legato.engine.structured.patterns import for_grammar
-from legato.engine.structured.reader import Definitions, Node, map_parts, walk, with_definitions
+from legato.engine.structured.reader import Definitions, Node, map_parts, references, walk, with_definitions
 
 MAX_OPTIONAL_RUN = 400  # llguidance's time for a mask is quadratic in the properties that may come next
 
@@ -20,23 +20,15 @@ _OPTIONS = {
     "key_separator": ": ?",
     "lenient": True,  # a format that it does not know is only an annotation
 }
-_HELD = {
-    "type",
-    "const",
-    "enum",
-    "$ref",
-    "allOf",
-    "anyOf",
-    "oneOf",
-    "items",
-    "prefixItems",
-    "pattern",
-    "format",
-}
-_HELD |= {"properties", "patternProperties", "additionalProperties", "required", "multipleOf"}
-_HELD |= {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
 _MAXIMA = {"maxLength", "maxItems", "maxProperties"}
-_HELD |= _MAXIMA | {"minLength", "minItems", "minProperties"}
+_HELD = {  # the keywords that the grammar holds
+    *("type", "const", "enum", "$ref", "allOf", "anyOf", "oneOf"),
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+    *("pattern", "format", "minLength"),
+    *("items", "prefixItems", "minItems"),
+    *("properties", "patternProperties", "additionalProperties", "required", "minProperties"),
+    *_MAXIMA,
+}
 
 _LARGEST_COUNT = 2**31  # more than any reply holds
 _LARGEST_BOUND = 9e18  # llguidance's ranges overflow just beyond it
@@ -53,7 +45,7 @@ def to_lark(root: Node, definitions: Definitions, brancher: Brancher) -> str:
     parts = list(walk(root, definitions))
     for part in parts:
         rewriter.find_tags(part.get("oneOf", ()))
-    for reference in dict.fromkeys(part["$ref"] for part in parts if "$ref" in part):
+    for reference in references(parts):
         rewriter.definitions[reference] = rewriter.rewrite(definitions[reference])
     schema = with_definitions(rewriter.rewrite(root), rewriter.definitions)
     return f"%json {json.dumps(schema | {'x-guidance': _OPTIONS}, separators=(',', ':'))}"

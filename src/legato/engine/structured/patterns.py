@@ -51,8 +51,8 @@ def _as_pattern(lookaround: list[str]) -> str | None:
     match lookaround:
         case ["(?=", *pieces] if {*pieces}.isdisjoint({*_LOOKAROUNDS, *_BOUNDARIES, "^", "$"}):
             return "^(?:" + "".join(pieces)  # as in the rules for a password
-        case ["(?!", "^", seqs, "*", "$", ")"] if re.match(r"\[[^^]", seqs):
-            return f"[^{seqs[1:]}"  # as in pydantic's Decimal
+        case ["(?!", "^", members, "*", "$", ")"] if re.match(r"\[[^^]", members):
+            return f"[^{members[1:]}"  # as in pydantic's Decimal
     return None
 
 
@@ -63,10 +63,10 @@ def _respell_piece(piece: str) -> str:
         return rf"\U{code_point[1]:0>8}"
     if not piece.startswith("["):
         return piece
-    seqs = ["[", *(seq[0] for seq in _MEMBER.finditer(piece, 1)), ""]
-    for at, seq in enumerate(seqs[1:-1], 1):
-        if seq == "[" or (seq == "-" and any(map(_CLASS_ESCAPE.match, seqs[at - 1 : at + 2]))):
-            seqs[at] = "\\" + seq  # Rust would read a nested class, or a range from \w
-        elif seq.startswith("\\"):
-            seqs[at] = _respell_piece(seq)
-    return "".join(seqs)
+    members = ["[", *(member[0] for member in _MEMBER.finditer(piece, 1)), ""]
+    for at, member in enumerate(members[1:-1], 1):
+        if member == "[" or (member == "-" and any(map(_CLASS_ESCAPE.match, members[at - 1 : at + 2]))):
+            members[at] = "\\" + member  # Rust would read a nested class, or a range from \w
+        elif member.startswith("\\"):
+            members[at] = _respell_piece(member)
+    return "".join(members)

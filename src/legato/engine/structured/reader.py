@@ -4,7 +4,7 @@ import json
 import math
 import reprlib
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 from urllib.parse import unquote, urldefrag, urljoin
@@ -77,8 +77,9 @@ class SchemaReader:
         limit(sum(self._properties.values()), "properties", MAX_PROPERTIES)
         if self._depth > MAX_REFERENCE_DEPTH:
             self._refuse(f"it has a chain of {self._depth:,} references, of at most {MAX_REFERENCE_DEPTH}")
+        in_place = {ref: references(walk(node, {}, _IN_PLACE)) for ref, node in self.definitions.items()}
         try:
-            TopologicalSorter({ref: _in_place(node) for ref, node in self.definitions.items()}).prepare()
+            TopologicalSorter(in_place).prepare()
         except CycleError:
             self._refuse("a $ref leads back to itself with no object or array in between")
 
@@ -152,38 +153,32 @@ def map_parts(change: Callable[[Any], Any], keyword: str, value: Any) -> Any:
     return change(value) if keyword in _ONE else value
 
 
-def walk(node: Node, definitions: Definitions) -> Iterator[dict[str, Any]]:
-    """`node` and all the schemas that it holds or refers to."""
+def walk(node: Node, definitions: Definitions, only: Container[str] = _KEYWORDS) -> Iterator[dict[str, Any]]:
+    """`node`, the schemas that it holds under the keywords `only`, and the `definitions` that they use."""
     followed = set()
     parts = [node]
     while parts:
         if isinstance(part := parts.pop(), dict):
             yield part
             for keyword, value in part.items():
-                map_parts(parts.append, keyword, value)
-            if "$ref" in part and part["$ref"] not in followed:
+                if keyword in only:
+                    map_parts(parts.append, keyword, value)
+            if part.get("$ref") in definitions and part["$ref"] not in followed:
                 followed.add(part["$ref"])
                 parts.append(definitions[part["$ref"]])
 
 
+def references(parts: Iterable[dict[str, Any]]) -> list[str]:
+    return list(dict.fromkeys(part["$ref"] for part in parts if "$ref" in part))
+
+
 def with_definitions(node: Node, definitions: Definitions) -> dict[str, Any]:
     """A whole schema, with the definitions that it uses."""
-    used = (part["$ref"] for part in walk(node, definitions) if "$ref" in part)
+    used = references(walk(node, definitions))
     root = node if isinstance(node, dict) else {"allOf": [node]}
     return root | {
         "$defs": {reference.removeprefix("#/$defs/"): definitions[reference] for reference in used}
     }
-
-
-def _in_place(node: Node) -> Iterator[str]:
-    """The references that apply to the same value as `node` does."""
-    parts = [node]
-    while parts:
-        if isinstance(part := parts.pop(), dict):
-            for keyword in part.keys() & _IN_PLACE:
-                map_parts(parts.append, keyword, part[keyword])
-            if "$ref" in part:
-                yield part["$ref"]
 
 
 def _locate(base: str, reference: str) -> tuple[str, str]:

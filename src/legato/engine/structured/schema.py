@@ -5,6 +5,7 @@ import json
 from collections import Counter
 from typing import Any, Self
 
+from legato.engine.nesting import depth_of
 from legato.engine.structured import sandbox
 from legato.engine.structured.branches import Branch, Brancher, types_of
 from legato.engine.structured.lowering import to_lark
@@ -110,14 +111,10 @@ def _plain(definition: object) -> tuple[Any, int]:
         if not isinstance(text, str):
             text = json.dumps(definition, ensure_ascii=False, separators=(",", ":"), default=dict)
         limit(len(text), "characters", MAX_CHARACTERS)
-        level = [schema := json.loads(text)]
+        schema = json.loads(text)
     except InputError:
         raise
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"cannot compile the schema, which is not JSON: {error}") from None
-    depth = 0
-    while level := [each for each in level if isinstance(each, dict | list)]:
-        level = [item for each in level for item in (each.values() if isinstance(each, dict) else each)]
-        depth += 1
-    limit(depth, "levels of objects and arrays", MAX_NESTING)
+    limit(depth_of(schema), "levels of objects and arrays", MAX_NESTING)
     return schema, len(text)

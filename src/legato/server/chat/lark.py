@@ -4,7 +4,7 @@ import json
 
 from legato.engine.structured.trial import MAX_CHARACTERS
 from legato.errors import InputError
-from legato.server.http.lanes import check_wanted
+from legato.server.cancellation import check_wanted
 
 
 class Rules:

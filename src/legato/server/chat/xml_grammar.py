@@ -2,7 +2,7 @@
 
 import re
 
-from legato.engine.structured.branches import Branch, types_of
+from legato.engine.structured.branches import Branch, constants_of, types_of
 from legato.engine.structured.patterns import for_grammar
 from legato.engine.structured.schema import Schema
 from legato.server.chat.lark import Rules, literal
@@ -81,7 +81,7 @@ def _string(branch: Branch) -> str:
     for node in branch:
         if _HELD_FORMAT.match(node.get("format", "")):
             raise _NeedsJsonError
-        if values := [node["const"]] if "const" in node else node.get("enum"):
+        if values := constants_of(node):
             listed.append(f"({' | '.join(literal(value) for value in values if isinstance(value, str))})")
         least, most = node.get("minLength", 0), node.get("maxLength", _ENDLESS)
         if least or most < _ENDLESS:

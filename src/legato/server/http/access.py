@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from typing import Self
 
 from legato.errors import InputError
@@ -113,6 +114,7 @@ def _host(entry: str) -> str:
     return match[1]
 
 
+@lru_cache(64)  # every request asks about the same few
 def _address(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
     try:
         return ipaddress.ip_address(text.removeprefix("::ffff:"))

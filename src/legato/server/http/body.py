@@ -7,9 +7,12 @@ from typing import Any
 from pydantic_core import from_json
 from starlette.requests import ClientDisconnect, Request
 
+from legato.engine.nesting import depth_of
 from legato.server.http.budget import Claim
-from legato.server.http.errors import ApiError
+from legato.server.http.errors import HttpError
 from legato.server.http.limits import MAX_BODY_BYTES, MAX_MARKS, MAX_NESTING, MIN_BODY_RATE, SEND_SECONDS
+
+Json = dict[str, Any]
 
 
 async def read_body(request: Request, claim: Claim) -> bytes:
@@ -25,37 +28,28 @@ async def read_body(request: Request, claim: Claim) -> bytes:
                 deadline = min(deadline + len(chunk) / MIN_BODY_RATE, now() + SEND_SECONDS)
                 timeout.reschedule(deadline)
     except ClientDisconnect:
-        raise ApiError("the body ended early") from None
+        raise HttpError("the body ended early") from None
     except TimeoutError:
         message = f"the body paused for {SEND_SECONDS} s, or came at under {MIN_BODY_RATE:,} bytes a second"
-        raise ApiError(message, 408, headers={"Connection": "close"}) from None
+        raise HttpError(message, 408, headers={"Connection": "close"}) from None
     return bytes(body)
 
 
-def parse_object(body: bytes) -> dict[str, Any]:
+def parse_object(body: bytes) -> Json:
     for marks, most in MAX_MARKS.items():
         if len(body) > most and sum(body.count(mark) for mark in marks.encode()) > most:
-            raise ApiError(f"the body has more than {most:,} of the characters {marks!r}", 413)
+            raise HttpError(f"the body has more than {most:,} of the characters {marks!r}", 413)
     try:
         value = from_json(body.removeprefix(BOM_UTF8), allow_inf_nan=False, cache_strings=False)
     except ValueError as error:
-        raise ApiError(f"the body is not valid JSON: {error}") from None
+        raise HttpError(f"the body is not valid JSON: {error}") from None
     if not isinstance(value, dict):
-        raise ApiError("the body must be a JSON object")
-    _check_nesting(value)
+        raise HttpError("the body must be a JSON object")
+    if depth_of(value) > MAX_NESTING:
+        raise HttpError(f"the body is nested more than {MAX_NESTING} deep")
     return value
 
 
 def _check_size(size: int) -> None:
     if size > MAX_BODY_BYTES:
-        raise ApiError(f"the body is larger than {MAX_BODY_BYTES:,} bytes", 413)
-
-
-def _check_nesting(value: dict[str, Any]) -> None:
-    level: list[Any] = [value]
-    for _ in range(MAX_NESTING):
-        children = (outer.values() if isinstance(outer, dict) else outer for outer in level)
-        level = [inner for values in children for inner in values if isinstance(inner, dict | list)]
-        if not level:
-            return
-    raise ApiError(f"the body is nested more than {MAX_NESTING} deep")
+        raise HttpError(f"the body is larger than {MAX_BODY_BYTES:,} bytes", 413)

@@ -1,74 +1,55 @@
-"""Every failure, as an HTTP status and a body in OpenAI's shape."""
+"""Every failure, with its HTTP status. A dialect gives it a body."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
-from legato.errors import (
-    EngineClosedError,
-    InputError,
-    LegatoError,
-    QueueFullError,
-    SchemaMissError,
-    TooLongError,
-)
+from legato.errors import EngineClosedError, InputError, LegatoError, QueueFullError, SchemaMissError
+from legato.server.errors import FieldError, UnknownModelError
 
 _log = logging.getLogger(__name__)
 
-_TYPES = {
-    401: "authentication_error",
-    403: "permission_error",
-    404: "not_found_error",
-    429: "rate_limit_error",
+ErrorBody = Callable[["HttpError"], dict[str, Any]]
+
+_STATUSES = {  # a subclass stands before its base
+    UnknownModelError: 404,
+    InputError: 400,
+    SchemaMissError: 422,
+    QueueFullError: 429,
+    EngineClosedError: 503,
 }
 
 
-class ApiError(Exception):
-    def __init__(
-        self,
-        message: str,
-        status: int = 400,
-        *,
-        param: str | None = None,
-        code: str | None = None,
-        headers: Mapping[str, str] | None = None,
-    ) -> None:
-        super().__init__(message)
-        self.status = status
-        self._param = param
-        self._code = code
-        self._headers = headers
+@dataclass(eq=False)
+class HttpError(Exception):
+    message: str
+    status: int = 400
+    headers: Mapping[str, str] | None = None
+    code: str | None = None  # tells apart the refusals that share a status and have no `cause`
+    cause: type[LegatoError] | None = None  # not the error itself, whose traceback holds the request
+    field: str | None = None
 
-    def body(self) -> dict[str, Any]:
-        kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
-        return {"error": {"message": str(self), "type": kind, "param": self._param, "code": self._code}}
-
-    def response(self) -> JSONResponse:
-        return JSONResponse(self.body(), self.status, self._headers)
+    def response(self, body: ErrorBody) -> JSONResponse:
+        return JSONResponse(body(self), self.status, self.headers)
 
 
-def as_api_error(error: Exception) -> ApiError:
+def as_http_error(error: Exception) -> HttpError:
     """Only the server's own failures are logged, so that no client can write to the log."""
     match error:
-        case ApiError():
+        case HttpError():
             return error
         case HTTPException():
-            return ApiError(error.detail, error.status_code, headers=error.headers)
-        case TooLongError():  # on this code, clients shorten the history and try again
-            return ApiError(str(error), code="context_length_exceeded")
-        case SchemaMissError():
-            return ApiError(str(error), 422, code="schema_miss")
-        case InputError():
-            return ApiError(str(error))
-        case QueueFullError():
-            return ApiError(str(error), 429, code="queue_full", headers={"Retry-After": "1"})
-        case EngineClosedError():
-            return ApiError(str(error), 503)
+            return HttpError(error.detail, error.status_code, error.headers)
         case LegatoError():
-            _log.error("a request failed: %s", error)
-            return ApiError(str(error), 500)
+            status = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
+            if status == 500:
+                _log.error("a request failed: %s", error)
+            headers = {"Retry-After": "1"} if isinstance(error, QueueFullError) else None
+            field = error.field if isinstance(error, FieldError) else None
+            return HttpError(str(error), status, headers, cause=type(error), field=field)
     _log.error("a request failed", exc_info=error)
-    return ApiError("the server failed, and its log says why", 500)
+    return HttpError("the server failed, and its log says why", 500)

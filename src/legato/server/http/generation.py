@@ -1,4 +1,4 @@
-"""The events of all the prompts of one HTTP request, as one stream."""
+"""The events of all the prompts of one HTTP request, in the order of their arrival."""
 
 import asyncio
 import pickle
@@ -12,7 +12,7 @@ from legato.engine.request import Request
 from legato.server.http.budget import Claim
 from legato.server.metrics import Metrics
 
-Batch = list[tuple[int, Event]]  # each event with the index of its prompt
+Batch = list[tuple[int, PromptEvent | TokenEvent | FinishEvent]]  # each event with the index of its prompt
 
 _BATCH_ENTRIES = 256  # tokens and logprobs, so that one batch holds the loop only briefly
 _TOKEN_ENTRIES = 4  # what a token costs by itself, in logprobs
@@ -29,8 +29,8 @@ class Generation:
         self, llm: AsyncLLM, requests: Sequence[Request], claim: Claim, metrics: Metrics, arrival: float
     ) -> None:
         params = requests[0].params
-        ranks = max(params.logprobs or 0, params.prompt_logprobs or 0, len(params.logprob_token_ids or ()))
-        self._batch_size = max(2, _BATCH_ENTRIES // (_TOKEN_ENTRIES + ranks))
+        listed = max(params.logprobs or 0, params.prompt_logprobs or 0, len(params.logprob_token_ids or ()))
+        self._batch_size = max(2, _BATCH_ENTRIES // (_TOKEN_ENTRIES + listed))
         self._claim = claim
         self._metrics = metrics
         self._arrival = arrival
@@ -39,7 +39,7 @@ class Generation:
         self._next: Batch = []
         # Pickled, since the garbage collector would pause the loop to walk as many objects.
         self._backlog: deque[bytes] = deque()
-        self._news = asyncio.Event()
+        self._changed = asyncio.Event()
         self._streams: list[EventStream] = []
         self._readers: list[asyncio.Task[None]] = []
         try:
@@ -52,8 +52,8 @@ class Generation:
     async def batches(self) -> AsyncIterator[Batch]:
         """Whatever has piled up, each time. The engine's error is raised after the events before it."""
         while True:
-            await self._news.wait()
-            self._news.clear()
+            await self._changed.wait()
+            self._changed.clear()
             while self._next:
                 batch, self._next = self._next, self._from_backlog()
                 yield batch
@@ -81,14 +81,16 @@ class Generation:
         async for first in stream:
             now = resumed = time.perf_counter()
             for events in self._cut([first, *stream.take()]):
-                if isinstance(events[-1], ErrorEvent):
-                    self._error = events[-1].error
-                    events.pop()
-                    self._stop()
+                batch: Batch = []
                 for event in events:
-                    self._count(event, now, latest)
-                self._keep([(prompt, event) for event in events])
-                self._news.set()
+                    if isinstance(event, ErrorEvent):
+                        self._error = event.error
+                        self._stop()
+                    else:
+                        self._count(event, now, latest)
+                        batch.append((prompt, event))
+                self._keep(batch)
+                self._changed.set()
                 if time.perf_counter() - resumed > _SLICE_SECONDS:
                     await asyncio.sleep(0)
                     resumed = time.perf_counter()
@@ -99,7 +101,8 @@ class Generation:
             positions, events = events[0].packed, events[1:]
             for at in range(0, len(positions), size):
                 yield [PromptEvent(positions[at : at + size])]
-        yield from (events[at : at + size] for at in range(0, len(events), size))
+        for at in range(0, len(events), size):
+            yield events[at : at + size]
 
     def _keep(self, batch: Batch) -> None:
         if not self._next:
@@ -130,7 +133,7 @@ class Generation:
 
 def _pickle(batch: Batch) -> bytes:
     for _, event in batch:
-        if not isinstance(event, FinishEvent | ErrorEvent) and event.packed:
+        if not isinstance(event, FinishEvent) and event.packed:
             for position in event.packed if isinstance(event, PromptEvent) else [event.packed]:
                 position.spell = None  # or the tokenizer would go along
     return pickle.dumps(batch)

@@ -3,17 +3,14 @@
 import asyncio
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Protocol
 
 from starlette.types import Receive, Send
 
 from legato.engine.request import Request
 from legato.server.http.budget import Claim
-from legato.server.http.errors import ApiError
+from legato.server.http.errors import ErrorBody, HttpError
 from legato.server.http.generation import Batch, Generation
-
-if TYPE_CHECKING:
-    from legato.server.service import Service
 
 _WRITE_BYTES = 128 * 2**10
 _JSON_HEADERS = [(b"content-type", b"application/json")]
@@ -33,19 +30,13 @@ class Translation(Protocol):
     blocks: bool  # `take` may wait for something, and so must not run on the loop
     held: int  # the bytes that it keeps for later
 
-    def __init__(self, service: "Service", data: dict[str, Any]) -> None: ...
-
-    @staticmethod
-    def is_plain(data: dict[str, Any]) -> bool:
-        """Whether a body has one prompt and no schema, so that its size bounds the time to prepare it."""
-
     def take(self, events: Batch) -> Iterable[bytes]:
         """The next part of a stream. A reply that is not streamed keeps it."""
 
     def whole(self) -> Iterable[bytes]:
         """The JSON reply, once all events are taken."""
 
-    def closing(self, error: ApiError | None) -> bytes:
+    def closing(self, error: HttpError | None) -> bytes:
         """The last part of a stream. What was kept is dropped."""
 
 
@@ -73,11 +64,11 @@ class Responder:
         else:
             await self._end(await self._write(translation.whole()))
 
-    async def fail(self, error: ApiError) -> None:
+    async def fail(self, error: HttpError, error_body: ErrorBody) -> None:
         """A whole reply that has begun can only be cut short."""
         last = self._translation.closing(error)
         if not self._started:
-            response = error.response()
+            response = error.response(error_body)
             await self._start(error.status, response.raw_headers)
             await self._end(bytes(response.body))
         elif self._translation.streamed:
@@ -113,7 +104,7 @@ def until_disconnected(receive: Receive, claim: Claim) -> Iterator[None]:
 
     async def watch() -> None:
         await receive()
-        claim.end(ApiError("the client left", 499))
+        claim.end(HttpError("the client left", 499))
 
     watching = asyncio.create_task(watch())
     try:

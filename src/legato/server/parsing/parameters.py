@@ -4,9 +4,9 @@ import math
 import operator
 from collections.abc import Container, Iterable, Iterator, Mapping
 from itertools import chain, repeat
-from typing import Any, NamedTuple
+from typing import Any
 
-from legato.engine.structured.branches import type_of
+from legato.engine.structured.branches import constants_of, type_of
 from legato.engine.structured.reader import Node
 from legato.engine.structured.schema import Schema
 
@@ -18,11 +18,6 @@ _BOUNDS = {
     "exclusiveMinimum": operator.gt,
     "exclusiveMaximum": operator.lt,
 }
-
-
-class ToolCall(NamedTuple):
-    name: str
-    arguments: dict[str, Any]
 
 
 class Parameter:
@@ -78,8 +73,8 @@ def _fits_node(value: Any, node: dict[str, Any], schema: Schema, checks: Iterato
     kind = type_of(value)
     if not _is_of(value, node.get("type", [kind])):
         return False
-    constants = [node["const"]] if "const" in node else node.get("enum", [value])
-    if len(constants) <= _CONSTANTS and value not in constants:
+    constants = constants_of(node)
+    if constants is not None and len(constants) <= _CONSTANTS and value not in constants:
         return False
     parts: Iterable[tuple[Any, Node]] = ()
     if kind in ("integer", "number"):

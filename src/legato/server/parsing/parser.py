@@ -3,10 +3,12 @@
 import re
 from dataclasses import dataclass, field
 
+from legato.engine.prompts.messages import ToolCall
 from legato.engine.thinking import Thinking
 from legato.server.parsing.cursor import Cursor, MalformedError, Reading
 from legato.server.parsing.fences import Fences
-from legato.server.parsing.tool_formats import ToolCall, ToolFormat, Tools
+from legato.server.parsing.parameters import Tools
+from legato.server.parsing.tool_formats import ToolFormat
 
 _BLANK_LINES = re.compile(r"\A\s*\n")
 _FIRST_KEY = re.compile(r'\{\s*"\w*\s*\Z')
@@ -173,9 +175,12 @@ class _Answer(_Section):
         yield from super()._read()
 
     def _add_text(self, text: str) -> None:
-        super()._add_text(text)
-        if self._format is None:
-            self.finish()  # no call can follow, so no space need wait
+        if self._format or self.after_markup or self._held:
+            super()._add_text(text)
+            if self._format is None:
+                self.finish()  # no call can follow, so no space need wait
+        else:
+            self._ready.append(text)
 
     def _space(self, held: str) -> str:
         """Markup takes the space around it along, but words stay apart and an indent stays."""

@@ -2,12 +2,12 @@
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from legato.engine.prompts.messages import CallWriter, ToolCall, write_call_list
 from legato.server.parsing.cursor import Cursor, MalformedError, Reading
-from legato.server.parsing.parameters import ToolCall as ToolCall
-from legato.server.parsing.parameters import Tools as Tools
+from legato.server.parsing.parameters import Tools
 from legato.server.parsing.values import load_json, read_json
 from legato.server.parsing.xml_calls import read_xml, write_xml
 
@@ -19,7 +19,7 @@ _MISTRAL_NAME = re.compile(r"[^[{\n]*")
 class ToolFormat:
     name: str
     read: Callable[[Cursor, Tools], Reading[list[ToolCall]]]  # from the start of an opener
-    write: Callable[[Sequence[ToolCall]], str]
+    write: CallWriter
     openers: tuple[str, ...] = ()
     closers: tuple[str, ...] = ()  # with any other marker that it must see
     may_open_bare: bool = False  # a reply may begin with its calls, and no opener
@@ -103,10 +103,6 @@ def _json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def _write_list(calls: Sequence[ToolCall]) -> str:
-    return _json([call._asdict() for call in calls])
-
-
 _MISTRAL = ToolFormat(
     "mistral",
     _read_mistral,
@@ -141,14 +137,14 @@ _FORMATS = (
     ToolFormat(
         "granite",
         _read_granite,
-        lambda calls: "<|tool_call|>" + _write_list(calls),
+        lambda calls: "<|tool_call|>" + write_call_list(calls),
         ("<|tool_call|>", "<tool_call>"),
         may_open_bare=True,
         hint="<|tool_call|>",
     ),
     _MISTRAL,
-    replace(_MISTRAL, name="mistral_list", write=lambda calls: "[TOOL_CALLS]" + _write_list(calls)),
+    replace(_MISTRAL, name="mistral_list", write=lambda calls: "[TOOL_CALLS]" + write_call_list(calls)),
 )
 TOOL_FORMATS = {each.name: each for each in _FORMATS}
 # What structured output makes a model write if it has no format of its own.
-BARE_LIST = ToolFormat("bare_list", _read_list, _write_list, may_open_bare=True)
+BARE_LIST = ToolFormat("bare_list", _read_list, write_call_list, may_open_bare=True)

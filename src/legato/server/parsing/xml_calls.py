@@ -10,9 +10,10 @@ from collections.abc import Container, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from legato.engine.prompts.messages import ToolCall
 from legato.engine.structured.schema import Schema
 from legato.server.parsing.cursor import Cursor, MalformedError, Reading
-from legato.server.parsing.parameters import Parameters, ToolCall, Tools
+from legato.server.parsing.parameters import Parameters, Tools
 from legato.server.parsing.values import load_value, read_json
 
 _CLOSER = "</parameter>"

@@ -1,12 +1,15 @@
-"""The fields of a chat request."""
+"""The fields of a chat request, and their translation for the chat layer."""
 
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from legato.server.dialects.openai.schema import FAIL_FAST, Fields, GenerationBody, LogprobCount, Unsupported
+from legato.engine.prompts.messages import MAX_TOOLS
+from legato.server.chat.request import ChatRequest, Tool, ToolChoice
+from legato.server.dialects.openai.fields import FAIL_FAST, Fields, GenerationBody, LogprobCount, Unsupported
+from legato.server.errors import FieldError
 
-_MAX_TOOLS = 2048  # OpenAI takes 128
+_TEMPLATE_OPTIONS = ("add_generation_prompt", "continue_final_message", "documents")
 
 
 class Function(Fields):
@@ -15,7 +18,7 @@ class Function(Fields):
     strict: bool = False
 
 
-class Tool(Fields):
+class FunctionTool(Fields):
     type: Literal["function"] = "function"
     function: Function
 
@@ -43,7 +46,7 @@ class ChatBody(GenerationBody):
     max_completion_tokens: int | None = Field(default=None, ge=1)
     logprobs: bool = False
     top_logprobs: LogprobCount = 0
-    tools: Annotated[list[Tool], FAIL_FAST] = Field(default=[], max_length=_MAX_TOOLS)
+    tools: Annotated[list[FunctionTool], FAIL_FAST] = Field(default=[], max_length=MAX_TOOLS)
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
@@ -52,3 +55,44 @@ class ChatBody(GenerationBody):
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     documents: list[Any] | None = None
+
+    def chat_request(self, tools_as_written: list[Any]) -> ChatRequest:
+        """The template is shown the tools as the client wrote them, with every field in its order."""
+        if self.top_logprobs and not self.logprobs:
+            raise FieldError("top_logprobs", "top_logprobs needs logprobs to be true")
+        options = {name: value for name in _TEMPLATE_OPTIONS if (value := getattr(self, name)) is not None}
+        functions = zip((tool.function for tool in self.tools), tools_as_written, strict=True)
+        return ChatRequest(
+            messages=self.messages,
+            tools=[Tool(each.name, each.parameters, each.strict, definition=raw) for each, raw in functions],
+            tool_choice=_tool_choice(self.tool_choice, self.parallel_tool_calls),
+            answer_schema=self.response_format.answer_schema(),
+            sampling=self.sampling_params(
+                max_tokens=self.max_completion_tokens or self.max_tokens,
+                logprobs=self.top_logprobs if self.logprobs else None,
+            ),
+            thinking=self.reasoning_effort != "none",
+            include_reasoning=self.include_reasoning,
+            chat_template_kwargs=options | self.chat_template_kwargs,
+        )
+
+
+def _tool_choice(choice: object, parallel: bool) -> ToolChoice:
+    match choice:
+        case "none":
+            return ToolChoice(names=())
+        case "auto" | "required":
+            return ToolChoice(choice == "required", None, parallel)
+        case {"type": "function"}:
+            return ToolChoice(True, [_name(choice)], parallel=False)
+        case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(allowed)}}:
+            return ToolChoice(mode == "required", list(map(_name, allowed)), parallel)
+    message = 'tool_choice must be "none", "auto", "required", a function or allowed_tools'
+    raise FieldError("tool_choice", message)
+
+
+def _name(mention: object) -> str:
+    match mention:
+        case {"function": {"name": str(name)}}:
+            return name
+    return ""  # which no tool has

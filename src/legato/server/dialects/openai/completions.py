@@ -3,15 +3,17 @@
 from typing import Any
 
 from legato.engine.events import FinishEvent, PromptEvent, TokenEvent
+from legato.engine.params import StructuredOutputsParams
 from legato.engine.request import Prompt, Request
 from legato.errors import checks
+from legato.server.cancellation import check_wanted
 from legato.server.dialects.openai.encoding import compact, join
+from legato.server.dialects.openai.fields import CompletionBody, whole_number
 from legato.server.dialects.openai.logprobs import completion_logprobs, ranked_logprobs
 from legato.server.dialects.openai.offsets import ReplyOffsets, echo
-from legato.server.dialects.openai.schema import CompletionBody, whole_number
-from legato.server.dialects.openai.translation import Json, OpenAiTranslation
-from legato.server.http.errors import ApiError
-from legato.server.http.lanes import check_wanted
+from legato.server.dialects.openai.translation import OpenAiTranslation
+from legato.server.errors import FieldError
+from legato.server.http.body import Json
 from legato.server.http.limits import MAX_CHOICES
 from legato.server.service import Service
 
@@ -27,12 +29,13 @@ class CompletionTranslation(OpenAiTranslation):
         model = service.model_name(body.model)
         prompts = _prompts(body)
         if not (body.max_tokens or body.echo or body.prompt_logprobs is not None):
-            raise ApiError("max_tokens may be 0 only with echo or prompt_logprobs", param="max_tokens")
+            raise FieldError("max_tokens", "max_tokens may be 0 only with echo or prompt_logprobs")
         if body.logprob_token_ids and not body.max_tokens:
-            raise ApiError("logprob_token_ids needs a token to be generated", param="logprob_token_ids")
+            raise FieldError("logprob_token_ids", "logprob_token_ids needs a token to be generated")
         wanted = (body.prompt_logprobs, body.logprobs if body.echo else None)
+        schema = body.response_format.answer_schema()
         params = body.sampling_params(
-            body.response_format.answer_schema(),
+            structured_outputs=None if schema is None else StructuredOutputsParams(json=schema),
             max_tokens=body.max_tokens or None,
             logprobs=body.logprobs,
             prompt_logprobs=max((count for count in wanted if count is not None), default=None),
@@ -40,9 +43,8 @@ class CompletionTranslation(OpenAiTranslation):
         requests, echoes, entries = [], [], 0
         for prompt in prompts:
             check_wanted()
-            requests.append(
-                request := service.llm.prompt_request(prompt, params, score_only=not body.max_tokens)
-            )
+            request = service.llm.prompt_request(prompt, params, score_only=not body.max_tokens)
+            requests.append(request)
             text, offsets = echo(request, body.logprobs is not None) if body.echo else ("", [])
             echoes.append((text, offsets))
             if body.echo or body.return_token_ids or body.prompt_logprobs is not None:
@@ -83,8 +85,10 @@ class CompletionTranslation(OpenAiTranslation):
             part["prompt_logprobs"] = [ranked_logprobs(logprobs, spell) for _, logprobs in positions]
         return part
 
-    def _token_part(self, index: int, event: TokenEvent) -> Json:
-        part = {"text": event.text, **self._count(event)}
+    def _part(self, index: int, event: TokenEvent | FinishEvent) -> Json:
+        if isinstance(event, FinishEvent):
+            return {"text": "", "finish_reason": event.finish_reason}
+        part = {"text": event.text, **self._token_ids(event)}
         if self._offsets:
             top = None if self._body.logprob_token_ids else self._body.logprobs
             position = completion_logprobs(event.token_id, event.logprobs, top, self._token_bytes)
@@ -92,9 +96,6 @@ class CompletionTranslation(OpenAiTranslation):
                 self._offsets[index].add(event.token_id, position, event.text, event.last)
             )
         return part
-
-    def _finish_part(self, index: int, event: FinishEvent) -> Json:
-        return {"text": "", "finish_reason": event.finish_reason}
 
 
 def _prompts(body: CompletionBody) -> list[Prompt]:
@@ -107,13 +108,11 @@ def _prompts(body: CompletionBody) -> list[Prompt]:
             raise checks.must_be("prompt", "a string, a list of token ids, or a list of either", body.prompt)
     if len(prompts) * body.n > MAX_CHOICES:
         message = f"{len(prompts)} prompts with n = {body.n} make more than {MAX_CHOICES} choices"
-        raise ApiError(message, param="prompt")
+        raise FieldError("prompt", message)
     return list(map(_prompt, prompts))
 
 
 def _prompt(prompt: Any) -> Prompt:
     if isinstance(prompt, str):
         return prompt
-    return {
-        "prompt_token_ids": [whole_number(each) for each in prompt] if isinstance(prompt, list) else prompt
-    }
+    return {"prompt_token_ids": list(map(whole_number, prompt)) if isinstance(prompt, list) else prompt}

@@ -58,7 +58,10 @@ def encode(value: Any, before: bytes = b"", after: bytes = b"") -> Iterator[byte
         return _PLACEHOLDER
 
     text = before + to_json(value, ensure_ascii=True, fallback=stand_in) + after
-    first, *others = text.split(f'"{_PLACEHOLDER}"'.encode()) if lists else [text]
+    if not lists:
+        yield text
+        return
+    first, *others = text.split(f'"{_PLACEHOLDER}"'.encode())
     yield first
     for items, following in zip(lists, others, strict=True):
         yield b"["

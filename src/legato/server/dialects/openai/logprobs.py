@@ -11,15 +11,15 @@ _IMPOSSIBLE = -9999.0  # OpenAI's stand-in, since JSON has no infinity
 
 
 def chat_logprobs(
-    token_id: int, logprobs: Logprobs, top: int, token_bytes: TokenBytes, named: bool = False
+    token_id: int, logprobs: Logprobs, top: int | None, token_bytes: TokenBytes
 ) -> dict[str, Any]:
-    """With `named`, for `logprob_token_ids`, all of `logprobs` are listed in place of the `top` likeliest."""
+    """A `top` of None lists all of `logprobs`, as `logprob_token_ids` needs."""
 
     def entry(token: int) -> dict[str, Any]:
         spelled = token_bytes(token)
         return {"token": _name(token, spelled), "logprob": _finite(logprobs[token]), "bytes": list(spelled)}
 
-    top_logprobs = [entry(token) for token in (logprobs if named else _likeliest(logprobs, top))]
+    top_logprobs = [entry(token) for token in (logprobs if top is None else _top_tokens(logprobs, top))]
     return {"content": [entry(token_id) | {"top_logprobs": top_logprobs}], "refusal": None}
 
 
@@ -30,7 +30,7 @@ def completion_logprobs(
     chosen = listed = None
     if logprobs is not None:
         chosen = _finite(logprobs[token_id])
-        tokens = logprobs if top is None else [*_likeliest(logprobs, top), token_id]
+        tokens = logprobs if top is None else [*_top_tokens(logprobs, top), token_id]
         listed = {_name(token, token_bytes(token)): _finite(logprobs[token]) for token in tokens}
     name = _name(token_id, token_bytes(token_id))
     return {"tokens": [name], "token_logprobs": [chosen], "top_logprobs": [listed]}
@@ -44,7 +44,7 @@ def ranked_logprobs(logprobs: Logprobs, spell: Callable[[int], str] | None) -> d
     }
 
 
-def _likeliest(logprobs: Logprobs, top: int) -> list[int]:
+def _top_tokens(logprobs: Logprobs, top: int) -> list[int]:
     ranked = sorted((entry.rank, token) for token, entry in logprobs.items() if entry.rank is not None)
     return [token for rank, token in ranked if rank <= top]
 

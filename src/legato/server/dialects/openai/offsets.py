@@ -21,8 +21,8 @@ def echo(request: Request, with_offsets: bool) -> tuple[str, list[int]]:
             offsets.append(start - (len(skipped) - len(skipped.rstrip())))
             reached = max(reached, end)
         return text, offsets
-    cursor = _Cursor(request, skip_special=text is not None)
-    starts, pieces = zip(*map(cursor.add, request.prompt_token_ids), strict=True)
+    detokenizer = _Detokenizer(request, skip_special=text is not None)
+    starts, pieces = zip(*map(detokenizer.add, request.prompt_token_ids), strict=True)
     return "".join(pieces), list(starts)
 
 
@@ -30,16 +30,16 @@ class ReplyOffsets:
     """Holds a token's logprobs back for as long as its text is, since a stop string may yet cut that text."""
 
     def __init__(self, request: Request, start: int) -> None:
-        self._cursor = _Cursor(request, request.params.skip_special_tokens)
+        self._text = _Detokenizer(request, request.params.skip_special_tokens)
         for token in request.prompt_token_ids[-3:]:  # which may end in the middle of a character
-            self._cursor.add(token)
-        self._cursor.length = start
+            self._text.add(token)
+        self._text.length = start
         self._returned = start
         self._waiting: deque[tuple[int, dict[str, Any]]] = deque()
 
     def add(self, token: int, logprobs: dict[str, Any], released: str, last: bool) -> list[dict[str, Any]]:
         """The positions whose offsets are now certain."""
-        offset, _ = self._cursor.add(token)
+        offset, _ = self._text.add(token)
         self._waiting.append((offset, logprobs))
         self._returned += len(released)
         certain = []
@@ -49,7 +49,7 @@ class ReplyOffsets:
         return certain
 
 
-class _Cursor:
+class _Detokenizer:
     def __init__(self, request: Request, skip_special: bool) -> None:
         self.length = 0
         self._tokenizer = request.tokenizer

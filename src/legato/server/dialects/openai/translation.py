@@ -6,17 +6,20 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
-from typing import Any, ClassVar
+from typing import ClassVar, assert_never
+
+from pydantic_core import to_json
 
 from legato.engine.events import FinishEvent, PromptEvent, TokenEvent
 from legato.engine.request import Request
+from legato.errors import InputError
 from legato.server.dialects.openai.encoding import compact, encode, join, size
-from legato.server.dialects.openai.schema import GenerationBody
-from legato.server.http.errors import ApiError
+from legato.server.dialects.openai.errors import error_body
+from legato.server.dialects.openai.fields import GenerationBody
+from legato.server.http.body import Json
+from legato.server.http.errors import HttpError
 from legato.server.http.generation import Batch
 from legato.server.http.limits import COUNTED_TOKENS, MAX_REPLY_ENTRIES
-
-Json = dict[str, Any]
 
 _LOOSE_PARTS = 32  # of a whole reply's choice, before they are joined to save memory
 
@@ -42,12 +45,13 @@ class OpenAiTranslation(ABC):
         self._n = body.n
         self._with_token_ids = body.return_token_ids
         self._stream_options = body.stream_options
-        self._envelope = {
+        envelope = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "object": self.chunk_kind if body.stream else self.whole_kind,
             "created": int(time.time()),
             "model": model,
         }
+        self._head = b"".join(encode(envelope)).removesuffix(b"}") + b',"choices":['  # encoded once
         self._last_tokens: dict[int, Json | None] = {}  # each goes out with its choice's finish_reason
         self._begun: set[int] = set()  # in a stream
         self._joined: defaultdict[int, list[Json]] = defaultdict(list)  # in a whole reply, by choice
@@ -58,19 +62,9 @@ class OpenAiTranslation(ABC):
         self._completion_tokens = 0
         self._drafted = self._accepted = 0  # by the choices that have finished
 
-    @staticmethod
-    def is_plain(data: Json) -> bool:
-        match data:
-            case {"prompt": [str() | list(), _, *_]}:
-                return False
-        return not (data.get("response_format") or data.get("tools"))
-
     @abstractmethod
-    def _token_part(self, index: int, event: TokenEvent) -> Json | None:
-        """What a token adds to choice `index`."""
-
-    @abstractmethod
-    def _finish_part(self, index: int, event: FinishEvent) -> Json: ...
+    def _part(self, index: int, event: TokenEvent | FinishEvent) -> Json | None:
+        """What the event adds to choice `index`."""
 
     def _whole_choice(self, choice: Json) -> Json:
         return choice
@@ -87,30 +81,31 @@ class OpenAiTranslation(ABC):
         return ()
 
     def whole(self) -> Iterator[bytes]:
-        yield b"".join(encode(self._envelope)).removesuffix(b"}") + b',"choices":['
+        yield self._head
         for index in range(self.choices):
             choice = self._whole_choice(join([self._opening(index), *self._joined.pop(index)]))
             yield from encode(choice, b"," if index else b"")
         yield from encode(self._usage(), b'],"usage":', b"}")
 
-    def closing(self, error: ApiError | None) -> bytes:
+    def closing(self, error: HttpError | None) -> bytes:
         for kept in (self._joined, self._loose, self._openings):
             kept.clear()
         last: Iterable[bytes] = ()
         if error:
-            last = _event(error.body())
+            last = encode(error_body(error), b"data: ", b"\n\n")
         elif self._stream_options.include_usage:
-            last = _event({**self._envelope, "choices": [], "usage": self._usage()})
+            last = encode(self._usage(), b'data: %b],"usage":' % self._head, b"}\n\n")
         return b"".join([*last, b"data: [DONE]\n\n"])
 
     def _chunk(self, part: Json) -> Iterator[bytes]:
         if self._openings and part["index"] not in self._begun:
             self._begun.add(part["index"])
             part = join([self._opening(part["index"]), part])
-        chunk: Json = {**self._envelope, "choices": [part]}
+        usage = b""
         if self._stream_options.include_usage:
-            chunk["usage"] = self._usage() if self._stream_options.continuous_usage_stats else None
-        return _event(chunk)
+            so_far = self._usage() if self._stream_options.continuous_usage_stats else None
+            usage = b',"usage":' + to_json(so_far)
+        return encode(part, b"data: " + self._head, b"]%b}\n\n" % usage)
 
     def _keep(self, part: Json) -> None:
         loose = self._loose[part["index"]]
@@ -127,27 +122,29 @@ class OpenAiTranslation(ABC):
 
     def _parts(self, events: Batch) -> Iterator[Json]:
         for prompt, event in events:
-            if isinstance(event, TokenEvent):
-                index = prompt * self._n + event.choice
-                part = self._token_part(index, event)
-                if event.last:
-                    self._last_tokens[index] = part
-                elif part is not None:
-                    yield {"index": index, "logprobs": None, "finish_reason": None, **part}
-            elif isinstance(event, FinishEvent):
-                index = prompt * self._n + event.choice
-                self._cached_tokens[prompt] = event.usage.cached_tokens
-                self._drafted += event.acceptance.drafted
-                self._accepted += event.acceptance.accepted
-                part = join([self._last_tokens.pop(index, None), self._finish_part(index, event)])
-                yield {"index": index, "logprobs": None, "stop_reason": event.stop_reason, **part}
-            elif isinstance(event, PromptEvent):
-                self._openings[prompt].append(part := compact(self._prompt_part(prompt, event)))
-                self.held += size(part)
+            match event:
+                case TokenEvent():
+                    index = prompt * self._n + event.choice
+                    self._completion_tokens += 1
+                    part = self._part(index, event)
+                    if event.last:
+                        self._last_tokens[index] = part
+                    elif part is not None:
+                        yield {"index": index, "logprobs": None, "finish_reason": None, **part}
+                case FinishEvent():
+                    index = prompt * self._n + event.choice
+                    self._cached_tokens[prompt] = event.usage.cached_tokens
+                    self._drafted += event.acceptance.drafted
+                    self._accepted += event.acceptance.accepted
+                    end = join([self._last_tokens.pop(index, None), self._part(index, event)])
+                    yield {"index": index, "logprobs": None, "stop_reason": event.stop_reason, **end}
+                case PromptEvent():
+                    self._openings[prompt].append(opening := compact(self._prompt_part(prompt, event)))
+                    self.held += size(opening)
+                case _:
+                    assert_never(event)
 
-    def _count(self, event: TokenEvent) -> Json:
-        """Counts a token that the reply includes, and gives the fields that every such token has."""
-        self._completion_tokens += 1
+    def _token_ids(self, event: TokenEvent) -> Json:
         return {"token_ids": [event.token_id]} if self._with_token_ids else {}
 
     def _usage(self) -> Json:
@@ -165,14 +162,10 @@ class OpenAiTranslation(ABC):
 
 def _check_size(requests: Sequence[Request], prompt_entries: int) -> None:
     params = requests[0].params
-    ranks = len(params.logprob_token_ids or ()) or params.logprobs or 0
+    listed = len(params.logprob_token_ids or ()) or params.logprobs or 0
     tokens = sum(min(request.max_tokens, COUNTED_TOKENS) for request in requests)
-    if (entries := params.n * (prompt_entries + tokens * (1 + ranks))) > MAX_REPLY_ENTRIES:
-        raise ApiError(
+    if (entries := params.n * (prompt_entries + tokens * (1 + listed))) > MAX_REPLY_ENTRIES:
+        raise InputError(
             f"the reply could list {entries:,} tokens and logprobs, of at most {MAX_REPLY_ENTRIES:,}: "
             "ask for fewer choices or logprobs, or set a lower max_tokens"
         )
-
-
-def _event(data: Json) -> Iterator[bytes]:
-    return encode(data, b"data: ", b"\n\n")

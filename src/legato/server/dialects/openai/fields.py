@@ -12,9 +12,9 @@ from pydantic import (
     model_validator,
 )
 
-from legato.engine.params import SamplingParams, StructuredOutputsParams
+from legato.engine.params import SamplingParams
 from legato.plan.abi import MAX_LOGPROBS
-from legato.server.http.errors import ApiError
+from legato.server.errors import FieldError, UnsupportedError
 from legato.server.http.limits import (
     MAX_CHOICES,
     MAX_LISTED_TOKENS,
@@ -68,7 +68,7 @@ class ResponseFormat(Fields):
         if self.type != "json_schema":
             return {"type": "object"} if self.type == "json_object" else None
         if self.json_schema is None:
-            raise ApiError("response_format needs its json_schema", param="response_format")
+            raise FieldError("response_format", "response_format needs its json_schema")
         return self.json_schema.definition
 
 
@@ -127,29 +127,22 @@ class GenerationBody(Fields):
     @classmethod
     def parse(cls, data: dict[str, Any]) -> Self:
         for name, harmless in cls.unsupported.items():
-            if data.get(name) not in (None, *harmless):
-                raise ApiError(f"{name} is not supported", param=name, code="unsupported_parameter")
+            if name in data and data[name] not in (None, *harmless):
+                raise UnsupportedError(name, f"{name} is not supported")
         try:
             body = cls.model_validate(data)
         except ValidationError as errors:
             error = errors.errors(include_input=False)[0]
             param = ".".join(map(str, error["loc"]))
-            raise ApiError(f"{param}: {error['msg']}", param=param) from None
+            raise FieldError(param, f"{param}: {error['msg']}") from None
         if body.best_of not in (None, body.n):
-            raise ApiError("best_of must equal n", param="best_of", code="unsupported_parameter")
+            raise UnsupportedError("best_of", "best_of must equal n")
         return body
 
-    def sampling_params(
-        self, structure: dict[str, Any] | StructuredOutputsParams | None, **specific: Any
-    ) -> SamplingParams:
-        """`structure` is the form that the reply is held to. A dict is a JSON schema."""
-        shared = GenerationBody.model_fields.keys() & SamplingParams.__dataclass_fields__.keys()
-        if isinstance(structure, dict):
-            structure = StructuredOutputsParams(json=structure)
-        fields = {name: getattr(self, name) for name in shared} | specific
-        if self.logprob_token_ids and fields.get("logprobs") is None:
-            raise ApiError("logprob_token_ids needs logprobs to be set", param="logprob_token_ids")
-        return SamplingParams(structured_outputs=structure, **fields)
+    def sampling_params(self, **specific: Any) -> SamplingParams:
+        if self.logprob_token_ids and specific["logprobs"] is None:
+            raise FieldError("logprob_token_ids", "logprob_token_ids needs logprobs to be set")
+        return SamplingParams(**{name: getattr(self, name) for name in _SAMPLING_FIELDS}, **specific)
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -160,6 +153,9 @@ class GenerationBody(Fields):
     @classmethod
     def _by_token_id(cls, biases: Any) -> Any:
         return {int(token): bias for token, bias in biases.items()} if isinstance(biases, dict) else biases
+
+
+_SAMPLING_FIELDS = GenerationBody.model_fields.keys() & SamplingParams.__dataclass_fields__.keys()
 
 
 class CompletionBody(GenerationBody):

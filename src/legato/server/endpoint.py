@@ -1,0 +1,55 @@
+"""The way from an HTTP request to the engine, and back."""
+
+import time
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
+
+from starlette.requests import Request
+from starlette.types import Receive, Scope, Send
+
+from legato.server.http.body import Json, read_body
+from legato.server.http.errors import ErrorBody, as_http_error
+from legato.server.http.generation import Generation
+from legato.server.http.responses import Responder, Translation, until_disconnected
+from legato.server.service import Service
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """A route that generates, in some dialect. It is plain ASGI, since this is the path of every token."""
+
+    service: Service
+    translate: Callable[[Service, Json], Translation]
+    # Whether a body has one prompt and no schema, so that its size bounds the time to prepare it.
+    is_plain: Callable[[Json], bool]
+    authenticate: Callable[[Request], str]  # gives `Access.caller`, or raises
+    error_body: ErrorBody
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """All that can be refused is refused before any byte of a reply."""
+        service, request = self.service, Request(scope, receive)
+        arrival, responder = time.perf_counter(), None
+        try:
+            caller = self.authenticate(request)
+            service.check_health()
+            async with service.budget.claim() as claim:
+                body = await read_body(request, claim)
+                with until_disconnected(receive, claim):
+                    translate = partial(self.translate, service)
+                    translation = await service.lanes.prepare(body, self.is_plain, translate)
+                    salt = caller + translation.cache_salt  # all callers' names are of one length
+                    requests = [replace(each, cache_salt=salt) for each in translation.requests]
+                    generation = Generation(service.llm, requests, claim, service.metrics, arrival)
+                    with closing(generation):
+                        claim.running, responder = True, Responder(translation, claim, send)
+                        await responder.reply(generation)
+            return
+        except Exception as error:
+            failure = as_http_error(error).with_traceback(None)
+        if responder:
+            await responder.fail(failure, self.error_body)
+        else:
+            service.metrics.refused.labels(failure.status).inc()
+            await failure.response(self.error_body)(scope, receive, send)
