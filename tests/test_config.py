@@ -137,3 +137,13 @@ def test_a_new_field_is_a_flag():
 def test_bench_refuses_an_option_that_it_would_not_use(flag):
     result = CliRunner().invoke(app, ["bench", "--ops", flag, "2"])
     assert (result.exit_code, "is for a model that is loaded here" in result.stderr) == (1, True)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [["generate", "m", "Hi"], ["chat", "m"], ["serve", "m"], ["bench", "m"], ["verify", "m"], ["trace", "m"]],
+)
+def test_each_command_joins_the_ranks_of_torchrun_first(command):
+    environment = {"TORCHELASTIC_RUN_ID": "none", "WORLD_SIZE": "4"}
+    result = CliRunner().invoke(app, [*command, "-tp", "2"], env=environment, catch_exceptions=False)
+    assert "tensor_parallel_size is 2, but torchrun has started 4" in result.stderr

@@ -1,7 +1,7 @@
 """An update is whole, or nothing is served."""
 
-import signal
 import threading
+from concurrent.futures import wait
 from functools import partial
 
 import pytest
@@ -80,23 +80,35 @@ def test_work_that_was_under_way_or_queued_ends_with_the_failed_update(scripted)
 
 def test_ctrl_c_waits_for_the_writes_and_a_second_spoils_them(scripted, monkeypatch):
     llm, backend = scripted()
-    waiting, events = threading.Event(), []
+    writing, waiting, events = threading.Event(), threading.Event(), []
+    post = llm._engine.update_weights
 
     def write(update):
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        writing.set()
         assert waiting.wait(30)
         events.append("written")
+
+    def interrupted():
+        # Not a real signal: if one comes just as a thread starts to block, Python sees it only on waking.
+        assert writing.wait(30)
+        raise KeyboardInterrupt
+
+    def post_and_interrupt(*arguments):
+        done = post(*arguments)
+        done.result = interrupted
+        return done
 
     def interrupted_again(futures):
         raise KeyboardInterrupt
 
-    backend.update_weights = write
-    monkeypatch.setattr("legato.engine.llm.wait", lambda futures: (waiting.set(), futures[0].result()))
+    backend.update_weights, llm._engine.update_weights = write, post_and_interrupt
+    monkeypatch.setattr("legato.engine.llm.wait", lambda futures: (waiting.set(), wait(futures)))
     with pytest.raises(KeyboardInterrupt):
         llm.update_weights({NORM: torch.ones(192)})
     assert events == ["written"]
     llm.generate(PROMPT)
 
+    writing.clear()
     waiting.clear()
     monkeypatch.setattr("legato.engine.llm.wait", interrupted_again)
     with pytest.raises(KeyboardInterrupt):

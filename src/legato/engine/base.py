@@ -61,11 +61,9 @@ class BaseLLM:
         choice, checkpoint, _ = resolve_model(config)
         self.backend, self._checkpoint, self.quantization = choice, checkpoint, checkpoint.quantization
         self._tokenizer = open_tokenizer(checkpoint)
-        models, draft = [Footprint.of(choice, checkpoint)], None
-        if speculation and (
-            draft := open_draft(speculation, config.load_format, choice.unsplit(), self._tokenizer)
-        ):
-            models.append(Footprint.of(choice.unsplit(), draft))
+        whole = choice.unsplit()  # a draft model runs beside rank 0
+        draft = open_draft(speculation, config.load_format, whole, self._tokenizer) if speculation else None
+        models = [Footprint.of(choice, checkpoint), *([Footprint.of(whole, draft)] if draft else [])]
         place, kernel = torch.device(choice.device), KernelOptions.of(config)
         self.max_model_len, pages = size_pool(models, config, place)
         self._builder = RequestBuilder(checkpoint, self._tokenizer, self.max_model_len)
@@ -77,7 +75,7 @@ class BaseLLM:
                 unless_loaded.callback(backend.group.close)
                 decoder = Decoder(backend)
                 if speculation:
-                    placement = choice.unsplit(), cache, self.max_model_len, kernel
+                    placement = whole, cache, self.max_model_len, kernel
                     decoder = open_decoder(speculation, backend, models[0], draft, *placement)
             budget = PrefillBudget.of(models[0].spec, place)
             self._engine = EngineLoop(Scheduler(decoder, cache, budget, config))
