@@ -79,20 +79,19 @@ def compile_kernels(commands: list[list[str]]) -> None:
 
 def compile_one(folder: str, quantization: str, width: int | None, speculative: bool, sms: int) -> None:
     """The decode kernel of that batch width, or for None the kernels of prefill."""
+    from legato.backends.megakernel.build import DecodeBuild
     from legato.checkpoint.checkpoint import open_checkpoint
-    from legato.executor.kernels import compile_prefill
-    from legato.jit.compiler import compile_kernel
-    from legato.jit.header import DECODE_ENTRY, decode_header
+    from legato.executor.build import PrefillBuild
     from legato.plan.planner import plan_unchecked
     from legato.plan.program import Machine
-    from legato.weights.tiled import format_of
+    from legato.weights.codecs import build_codecs
 
     checkpoint = open_checkpoint(folder, "dummy").with_quantization(quantization)
     if width is None:
-        compile_prefill(checkpoint.graph, format_of(checkpoint))
+        PrefillBuild(checkpoint.graph, build_codecs(checkpoint)).compile()
     else:  # the command checks the program before it runs
         program = plan_unchecked(checkpoint.spec, Machine(sms), width=width, speculative=speculative)
-        compile_kernel(DECODE_ENTRY, decode_header(program, format=format_of(checkpoint)))
+        DecodeBuild(program, build_codecs(checkpoint)).compile()
 
 
 def run(arguments: list[str], output: Path) -> bool:

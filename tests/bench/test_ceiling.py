@@ -3,15 +3,14 @@ import sys
 import pytest
 import torch
 
-from legato.bench.ceiling import NEEDLE, READ_ENTRY, StreamingRead, ceiling_seconds, fraction_that_fits
+from legato.bench.ceiling import NEEDLE, ReadBuild, StreamingRead, ceiling_seconds, fraction_that_fits
 from legato.errors import DeviceError
 from legato.jit.bindings import device_attribute
-from legato.jit.compiler import compile_kernel
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is installed on Linux only")
 def test_the_read_leaves_room_for_every_thread_of_an_sm():
-    cubin = compile_kernel(READ_ENTRY, "")
+    cubin = ReadBuild().compile()
     assert cubin.registers <= 32
     assert cubin.stack_bytes == 0
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from packing import pack
 from reference import assert_within_tolerance, reference_logits, reference_routes, relative_errors
 from tiny_models import EXPERT, TINY, save_model, write_config
 from transformers import AutoModelForCausalLM
@@ -9,9 +10,8 @@ from transformers import AutoModelForCausalLM
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.checkpoint.transformers_model import transformers_model
 from legato.oracle.routing import recorded_routing
-from legato.plan.formats import Format
 from legato.plan.layout import WeightLayout
-from legato.weights.packed import pack
+from legato.weights.codecs.lossless import LOSSLESS
 
 TOKENS = torch.randint(256, (96,), generator=torch.Generator().manual_seed(0)).tolist()
 
@@ -45,9 +45,9 @@ def test_lossless_packing_meets_more_escapes_than_in_trained_weights(tmp_path, d
     }
     checkpoint = open_checkpoint(write_config(config, tmp_path), "dummy")
     rows = checkpoint.tensor("embedding", torch.device(device))
-    packed = pack(rows, WeightLayout(checkpoint.graph).matrices["embedding"], Format.LOSSLESS)
-    assert 1.15e-4 < packed.escapes / rows.numel() < 1.45e-4  # SmolLM2 has 1.035e-4
-    assert (packed.format, packed.extended_tiles) == (Format.LOSSLESS, 0)
+    packed = pack(rows, WeightLayout(checkpoint.graph).matrices["embedding"], LOSSLESS)
+    assert 1.15e-4 < packed.counts["escapes"] / rows.numel() < 1.45e-4  # SmolLM2 has 1.035e-4
+    assert (packed.codec, packed.counts["extended_tiles"]) == (LOSSLESS, 0)
     row, column = (rows.abs() < 2**-19 * rows.std()).nonzero().T
     assert len((row % 8 * 4 + column % 32 // 8).unique()) == 32  # every lane of a warp has some
 

@@ -93,7 +93,7 @@ def reply(llm, params=SHORT):
 
 def assert_prefill_and_decode_are_accurate(backend, folder, tokens, cut):
     spec, pages = backend.graph.spec, range(8)
-    with recorded_routes(backend, spec, len(tokens)) as routes:
+    with recorded_routes(backend.executor, spec, len(tokens)) as routes:
         backend.prefill(Row(0, pages), tokens[:cut])
         logits = backend.logits(Row(cut, pages), tokens[cut:])
     if spec.experts:

@@ -15,21 +15,21 @@ import torch
 import torch.nn.functional as F
 
 from legato.executor.arithmetic import gated
+from legato.executor.build import PrefillBuild
 from legato.executor.cuda import CudaExecutor
-from legato.executor.kernels import PREFILL_ENTRY, THREADS, prefill_header
+from legato.executor.kernels import THREADS
 from legato.executor.layers import attention, linear
 from legato.executor.layers.experts import expert_linear
 from legato.executor.torch import Executor
-from legato.jit.sources import GENERATED, read_sources
 from legato.ops.attention_torch import attend_paged
 from legato.ops.gemm_kernel import as_fragments
 
 FLAGS = ["-std=c++20", "-O1", "-I.", "-shared", "-fPIC", "-fno-strict-aliasing", "-fno-gnu-unique"]
 
 
-def multiply(inputs, fragments, bias, activation, meanwhile, format):
+def multiply(inputs, fragments, bias, activation, meanwhile, codec):
     if meanwhile:  # first, so that a place which overlaps `fragments` shows
-        assert meanwhile.packed.format is format
+        assert meanwhile.packed.codec is codec
         meanwhile.fragments.copy_(as_fragments(meanwhile.packed.unpack()))
     matrix = fragments.transpose(1, 2).reshape(-1, inputs.shape[1])
     outputs = F.linear(inputs.float(), matrix.float(), None if bias is None else bias.float())
@@ -57,8 +57,8 @@ def torch_for_wgmma():
 
 
 class HostExecutor(CudaExecutor):
-    def _load_kernels(self):
-        return partial(HostKernel, build(prefill_header(self.graph, self.weights.format)))
+    def _load_kernels(self, kernels):
+        return partial(HostKernel, build(tuple(kernels.sources().items())))
 
     def write_state(self, chunk):
         """With no CUDA graph."""
@@ -88,20 +88,15 @@ class HostKernel:
 
 
 @cache
-def build(header):
-    sources = {
-        path: "" if path.startswith("ptx/") else text
-        for path, text in read_sources().items()
-        if path.startswith(("common/", "prefill/", "ptx/", "tiles/"))
-    }
-    dense = "#define HAS_EXPERTS 0" in header
-    built = "".join(text for path, text in sources.items() if not (dense and path == "prefill/route.cuh"))
-    includes = GENERATED, Path(__file__).with_suffix(".h"), PREFILL_ENTRY
+def build(files):
+    sources = {path: "" if path.startswith("ptx/") else text for path, text in files}
+    built = "".join(sources.values())
+    includes = "generated.cuh", Path(__file__).with_suffix(".h"), PrefillBuild.entry
     unit = [f'#include "{path}"' for path in includes]
     unit += [f"EXPORT({name})" for name in re.findall(r"^KERNEL void (\w+)", built, re.MULTILINE)]
     with tempfile.TemporaryDirectory() as folder:
-        for path, text in (sources | {GENERATED: header, "unit.cpp": "\n".join(unit)}).items():
-            Path(folder, path).parent.mkdir(exist_ok=True)
+        for path, text in (sources | {"unit.cpp": "\n".join(unit)}).items():
+            Path(folder, path).parent.mkdir(parents=True, exist_ok=True)
             Path(folder, path).write_text(text)
         compiler = shlex.split(os.environ.get("CXX", "g++"))
         subprocess.run([*compiler, *FLAGS, "unit.cpp", "-o", "unit.so"], cwd=folder, check=True)

@@ -9,16 +9,17 @@ from awkward_weights import patterns_among_weights, same_bits, with_escapes
 from executor.host_prefill import HostExecutor
 from executor.prefill_rig import Rig, assert_same_kv, forced_routes, layer_of, mix_experts, recorded_routes
 from mixed_layers import MIXED, checkpoint_of
+from packing import beside_bf16, pack
 from tiny_models import TINY, write_config
 
 from legato.backends.protocol import Row
 from legato.checkpoint.checkpoint import open_checkpoint
+from legato.executor.build import PrefillBuild
 from legato.executor.cuda import CudaExecutor
-from legato.executor.kernels import compile_prefill
 from legato.executor.layers.experts import Routing, route
-from legato.plan.formats import Format
 from legato.plan.layout import Matrix
-from legato.weights.packed import pack
+from legato.weights.codecs.fp8 import FP8_BLOCKS, FP8_ROWS
+from legato.weights.codecs.lossless import LOSSLESS
 
 SHAPES = Path(__file__).parents[2] / "benchmarks" / "shapes"
 HOST, GPU = (HostExecutor, "cpu"), (CudaExecutor, "cuda")
@@ -51,13 +52,13 @@ def rigs(tiny_model, name, runner, positions):
 @pytest.mark.parametrize(
     ("shape", "form"),
     [
-        ("Llama-3.2-1B", Format.FP8_ROWS),
-        ("Qwen3-30B-A3B", Format.LOSSLESS),
-        ("OLMoE-1B-7B", Format.FP8_BLOCKS),
+        ("Llama-3.2-1B", FP8_ROWS),
+        ("Qwen3-30B-A3B", LOSSLESS),
+        ("OLMoE-1B-7B", FP8_BLOCKS),
     ],
 )
 def test_the_kernels_compile_without_spills(shape, form):
-    cubin = compile_prefill(open_checkpoint(SHAPES / shape, "dummy").graph, form)
+    cubin = PrefillBuild(open_checkpoint(SHAPES / shape, "dummy").graph, beside_bf16(form)).compile()
     assert (cubin.spill_bytes, cubin.stack_bytes) == (0, 0)
 
 
@@ -71,7 +72,7 @@ def test_narrow_weights_write_the_very_kv_of_bf16(tiny_model, runner, name, quan
     if quantization == "lossless":
         values |= {key: with_escapes(value) for key, value in values.items() if key.endswith(ESCAPING)}
         narrow.weights.update(values)
-        assert narrow.weights.packed["layers.0.qkv"].extended_tiles
+        assert narrow.weights.packed["layers.0.qkv"].counts["extended_tiles"]
     plain.weights.update(values)
     assert torch.equal(narrow.run(20, 100), plain.run(20, 100))
 
@@ -83,9 +84,9 @@ def test_unpacking_gives_back_every_pattern(tiny_model, runner, name):
     matrix = Matrix(("w",), False, *rows.shape, index=0)
     layer = layer_of(rig.executor, "layers.0.qkv")
     layer.shape = rig.weights.layout.matrices[layer.name] = matrix
-    rig.weights.packed[layer.name] = packed = pack(rows, matrix, Format.LOSSLESS)
+    rig.weights.packed[layer.name] = packed = pack(rows, matrix, LOSSLESS)
     rig.executor.unpacker.scratch = rows.new_zeros(rows.numel())
-    assert packed.format is Format.LOSSLESS
+    assert packed.codec is LOSSLESS
     assert same_bits(layer._unpack(range(64)), rows[:512])
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from legato.errors import DeviceError
-from legato.jit.compiler import compile_kernel
+from legato.jit.build import Build
 from legato.jit.launch import Kernel
 
 pytestmark = pytest.mark.gpu
@@ -28,13 +28,19 @@ class Line(ctypes.Structure):
 
 
 @pytest.fixture
-def cubin(kernels):
-    return compile_kernel("decode/line.cu", "", kernels({"decode/line.cu": SOURCE}))
+def load(kernels):
+    def load(name="add_line", nbytes=SHARED_BYTES):
+        class LineBuild(Build):
+            entry, shared_bytes = "decode/line.cu", nbytes
+
+        return Kernel(LineBuild(folder=kernels({LineBuild.entry: SOURCE})), name, torch.device("cuda"))
+
+    return load
 
 
 @pytest.fixture
-def kernel(cubin):
-    return Kernel(cubin, "add_line", SHARED_BYTES)
+def kernel(load):
+    return load()
 
 
 @pytest.fixture
@@ -53,9 +59,9 @@ def test_every_kind_of_argument_arrives(kernel, out, grid, cooperative):
     assert out.tolist() == [10, 30, 50, 70]
 
 
-def test_a_new_thread_loads_and_launches(cubin, out):
+def test_a_new_thread_loads_and_launches(load, out):
     with ThreadPoolExecutor(1) as pool:
-        pool.submit(lambda: add_line(Kernel(cubin, "add_line", SHARED_BYTES + 16), out)).result()
+        pool.submit(lambda: add_line(load("add_line", SHARED_BYTES + 16), out)).result()
     assert out.tolist() == [10, 30, 50, 70]
 
 
@@ -72,8 +78,8 @@ def test_a_cooperative_grid_must_fit_the_card(kernel, out):
         add_line(kernel, out, 10_000, cooperative=True)
 
 
-def test_failures_to_load_are_explained(cubin):
+def test_failures_to_load_are_explained(load):
     with pytest.raises(DeviceError, match="CUDA_ERROR_NOT_FOUND"):
-        Kernel(cubin, "absent")
+        load("absent")
     with pytest.raises(DeviceError, match="shared memory"):
-        Kernel(cubin, "add_line", 1 << 20)
+        load("add_line", 1 << 20)

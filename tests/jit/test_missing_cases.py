@@ -1,16 +1,14 @@
 """A value that the CUDA source has no case for stops the build."""
 
-import re
 from dataclasses import replace
 from enum import Enum
 
 import pytest
 from mixed_layers import ATTENTION, MLP, spec_of
 
+from legato.backends.megakernel.build import DecodeBuild
 from legato.errors import KernelError
-from legato.executor.kernels import compile_prefill
-from legato.jit.compiler import compile_kernel
-from legato.jit.header import DECODE_ENTRY, decode_header
+from legato.executor.build import PrefillBuild
 from legato.model import spec
 from legato.model.build import build_graph
 from legato.model.graph import Epilogue
@@ -21,10 +19,10 @@ from legato.plan.program import Machine
 NOVEL = Enum("Activation", [*spec.Activation.__members__, "NOVEL"]).NOVEL
 NOVEL_MODEL = spec_of((ATTENTION, replace(MLP, activation=NOVEL)))
 BUILDS = {
-    "decode": lambda: compile_kernel(DECODE_ENTRY, decode_header(plan_unchecked(NOVEL_MODEL, Machine(2)))),
-    "prefill": lambda: compile_prefill(build_graph(NOVEL_MODEL)),
+    "decode": lambda: DecodeBuild(plan_unchecked(NOVEL_MODEL, Machine(2))).compile(),
+    "prefill": lambda: PrefillBuild(build_graph(NOVEL_MODEL)).compile(),
     "gemm": gemm_variant.Variant(128, 1, activation=NOVEL).compile,
-    "moe": moe_variant.Variant(None, NOVEL).compile,
+    "moe": moe_variant.Variant(activation=NOVEL).compile,
 }
 
 
@@ -36,8 +34,10 @@ def test_an_activation_without_a_case(kernel):
 
 @pytest.mark.parametrize("epilogue", [Epilogue.START, len(Epilogue)], ids=["of another op", "new"])
 def test_an_epilogue_without_a_case(epilogue):
-    header = decode_header(plan_unchecked(spec_of((ATTENTION, MLP)), Machine(2)))
-    header, count = re.subn(r"GEMV_EPILOGUES = ", rf"\g<0>{1 << epilogue} | ", header)
-    assert count == 1
+    class Build(DecodeBuild):
+        def constants(self):
+            constants = super().constants()
+            return constants | {"GEMV_EPILOGUES": constants["GEMV_EPILOGUES"] | 1 << epilogue}
+
     with pytest.raises(KernelError, match=r"static assertion failed.*a value that has no case"):
-        compile_kernel(DECODE_ENTRY, header)
+        Build(plan_unchecked(spec_of((ATTENTION, MLP)), Machine(2))).compile()

@@ -8,17 +8,17 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from legato.bench.ceiling import READ_ENTRY
+from legato.backends.megakernel.build import DecodeBuild
+from legato.bench.ceiling import ReadBuild
 from legato.checkpoint.checkpoint import open_checkpoint
-from legato.executor.kernels import compile_prefill
+from legato.executor.build import PrefillBuild
 from legato.jit.bindings import nvrtc_version
-from legato.jit.compiler import compile_kernel
-from legato.jit.header import DECODE_ENTRY, decode_header
 from legato.model.build import build_graph
 from legato.ops import attention_variant, gemm_variant, moe_variant
-from legato.plan.formats import Format
 from legato.plan.planner import plan_unchecked
 from legato.plan.program import Machine
+from legato.weights.codecs import BF16
+from legato.weights.codecs.lossless import LOSSLESS
 
 ROOT = Path(__file__).parents[2]
 NVRTC = os.environ.get("LEGATO_TEST_NVRTC")
@@ -30,16 +30,16 @@ def shape():
 
 def decode():
     program = plan_unchecked(shape(), Machine(132))
-    return compile_kernel(DECODE_ENTRY, decode_header(program, format=Format.LOSSLESS))
+    return DecodeBuild(program, (BF16, LOSSLESS)).compile()
 
 
 KINDS = {
     "decode": decode,
-    "prefill": lambda: compile_prefill(build_graph(shape()), Format.LOSSLESS),
+    "prefill": lambda: PrefillBuild(build_graph(shape()), (BF16, LOSSLESS)).compile(),
     "attention": lambda: attention_variant.best_variant(128, True).compile(),
-    "moe": lambda: moe_variant.Variant(None).compile(),
+    "moe": lambda: moe_variant.Variant().compile(),
     "gemm": lambda: gemm_variant.VARIANTS[0].compile(),
-    "read": lambda: compile_kernel(READ_ENTRY, ""),
+    "read": lambda: ReadBuild().compile(),
 }
 
 

@@ -1,8 +1,7 @@
 """The kernel's results are tested alike on the emulator and on a GPU."""
 
-import multiprocessing
 import os
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -12,10 +11,9 @@ from tiny_models import TINY, write_config
 from legato.backends.choice import BackendChoice
 from legato.backends.kernel_options import KernelOptions
 from legato.backends.loader import open_backend
+from legato.backends.megakernel.build import DecodeBuild
 from legato.checkpoint.checkpoint import open_checkpoint
-from legato.executor.kernels import PREFILL_ENTRY, prefill_header
-from legato.jit.compiler import compile_kernel
-from legato.jit.header import DECODE_ENTRY, decode_header
+from legato.executor.build import PrefillBuild
 from legato.model.build import build_graph
 from legato.plan.abi import WIDTHS
 from legato.plan.planner import plan_unchecked
@@ -84,22 +82,17 @@ def compile_on_every_core(dummy):
     all_sms = torch.cuda.get_device_properties(0).multi_processor_count
     specs = {name: dummy(config).spec for name, config in (TINY | {"sampler": SAMPLER}).items()}
 
-    def header(name, sms=all_sms, width=1, keep_activations=False, **instruments):
-        return decode_header(
-            plan_unchecked(specs[name], Machine(sms), keep_activations, width), **instruments
-        )
+    def build(name, sms=all_sms, width=1, keep_activations=False, **instruments):
+        return DecodeBuild(plan_unchecked(specs[name], Machine(sms), keep_activations, width), **instruments)
 
-    headers = {
-        *(header(name) for name in specs),
-        *(header(name, sms) for name, sms in OTHER_SMS.items()),
-        *(header(name, width=width) for name in [*BATCH_SIZES, "sampler"] for width in WIDTHS),
-        *(header("sampler", **variant) for variant in VARIANTS),
-        header("olmoe", OTHER_SMS["olmoe"], width=8),
-    }
-    with ProcessPoolExecutor(
-        min(16, multiprocessing.cpu_count()), multiprocessing.get_context("spawn")
-    ) as pool:
-        for text in headers:
-            pool.submit(compile_kernel, DECODE_ENTRY, text)
-        for spec in specs.values():
-            pool.submit(compile_kernel, PREFILL_ENTRY, prefill_header(build_graph(spec)))
+    builds = [
+        *(build(name) for name in specs),
+        *(build(name, sms) for name, sms in OTHER_SMS.items()),
+        *(build(name, width=width) for name in [*BATCH_SIZES, "sampler"] for width in WIDTHS),
+        *(build("sampler", **variant) for variant in VARIANTS),
+        build("olmoe", OTHER_SMS["olmoe"], width=8),
+        *(PrefillBuild(build_graph(spec)) for spec in specs.values()),
+    ]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        for each in builds:
+            pool.submit(each.compile)

@@ -13,7 +13,7 @@ from tiny_models import EXPERT, TINY
 from legato.backends.protocol import Row, SamplingMetadata, SequenceInput
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.checkpoint.fp8 import quantize
-from legato.plan.formats import Format
+from legato.weights.codecs import BF16
 
 # Between them: whole and short tiles, odd and even groups of blocks, experts, and a tied table.
 ON_EMULATOR = {"lossless": ("qwen3-wide", "granite-moe"), "fp8": ("granite-moe",)}
@@ -58,10 +58,10 @@ def test_the_logits_are_bitwise_those_of_bf16(open_kernel, tiny_model, case):
         }
         values["layers.1.v"] *= torch.exp2(-(torch.arange(original.spec.hidden) % 30)).bfloat16()
         narrow.update_weights(values)
-        assert narrow.weights.packed["layers.1.qkv"].format is Format.BF16
-        assert narrow.weights.packed["embedding"].extended_tiles
-        assert narrow.weights.packed["layers.0.out"].extended_tiles
-        assert name not in EXPERT or narrow.weights.packed["layers.0.expert_down"].extended_tiles
+        assert narrow.weights.packed["layers.1.qkv"].codec is BF16
+        assert narrow.weights.packed["embedding"].counts["extended_tiles"]
+        assert narrow.weights.packed["layers.0.out"].counts["extended_tiles"]
+        assert name not in EXPERT or narrow.weights.packed["layers.0.expert_down"].counts["extended_tiles"]
     plain.update_weights(values)
     expected = logits_of(plain)
     assert torch.equal(logits_of(narrow), expected)
@@ -80,8 +80,8 @@ def test_published_scales_apply_to_the_right_weights(open_kernel, tiny_model, tm
     exact = tmp_path / "exact"
     checkpoint = open_checkpoint(save_fp8(tiny_model(name), tmp_path / "fp8", kind, exact_folder=exact))
     narrow, plain = open_kernel(checkpoint), open_kernel(checkpoint.with_quantization("none"))
-    assert narrow.weights.packed[narrow.graph.head.weights["matrix"].name].format is Format.BF16
-    assert narrow.weights.packed["layers.0.out"].format.is_fp8
+    assert narrow.weights.packed[narrow.graph.head.weights["matrix"].name].codec is BF16
+    assert narrow.weights.packed["layers.0.out"].codec.bits == 8
     tokens = some_tokens(narrow, 3)
     logits = narrow.logits(Row(0, [0]), tokens)
     assert_within_tolerance(logits, exact, tokens, routes=narrow.routes[:, :, 0] if name in EXPERT else None)

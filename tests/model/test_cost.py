@@ -12,8 +12,10 @@ from legato.model.build import build_graph
 from legato.model.cost import layer_weights_read, parameter_count, position_bytes, step_weight_bytes
 from legato.oracle.trace.reads import bytes_by_op
 from legato.plan.abi import HEADER_BYTES
-from legato.plan.formats import Format
 from legato.plan.layout import WeightLayout
+from legato.weights.codecs import BF16
+from legato.weights.codecs.fp8 import FP8_ROWS
+from legato.weights.codecs.lossless import LOSSLESS
 from legato.weights.packed import Packed
 
 SHAPES = Path(__file__).parents[2] / "benchmarks" / "shapes"
@@ -65,14 +67,12 @@ def test_only_the_experts_in_use_are_read():
     assert step_weight_bytes(graph, 8.5) - step_weight_bytes(graph) == 24 * expert
 
 
-@pytest.mark.parametrize(("format", "bits"), [(Format.LOSSLESS, 12), (Format.FP8_ROWS, 8)])
+@pytest.mark.parametrize(("format", "bits"), [(LOSSLESS, 12), (FP8_ROWS, 8)])
 def test_each_matrix_counts_in_its_own_format(format, bits):
     graph = graph_of(SHAPES / "Qwen3-30B-A3B")
     matrices = WeightLayout(graph).matrices
     narrow = ("embedding", "head", "layers.0.expert_down")
-    packed = {
-        name: Packed(m, format if name in narrow else Format.BF16, "meta") for name, m in matrices.items()
-    }
+    packed = {name: Packed(m, format if name in narrow else BF16, "meta") for name, m in matrices.items()}
     sizes = element_bytes(Mock(KernelBackend, weights=Mock(packed=packed)))
     head = 151_936 * 2048 * bits // 8 + 151_936 // 8 * 2 * HEADER_BYTES
     down = 2048 * 768 * bits // 8 + 2048 // 8 * HEADER_BYTES  # a short tile has a whole header

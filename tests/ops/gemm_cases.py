@@ -4,12 +4,14 @@ from typing import NamedTuple
 
 import torch
 from awkward_weights import with_escapes
+from packing import pack
 
 from legato.model.spec import Activation
 from legato.ops.gemm_variant import VARIANTS
-from legato.plan.formats import Format
 from legato.plan.layout import Matrix
-from legato.weights.packed import Packed, pack
+from legato.weights.codecs.fp8 import FP8_BLOCKS
+from legato.weights.codecs.lossless import LOSSLESS
+from legato.weights.packed import Packed
 
 
 class Case(NamedTuple):
@@ -48,16 +50,16 @@ def awkward_tiles(form):
     """On the GPU, a matrix whose rows end with a short tile."""
     generator, matrix = torch.Generator().manual_seed(0), Matrix(("w",), False, 1608, 1120, index=0)
     rows = torch.randn(matrix.rows, matrix.columns, generator=generator)
-    if form is Format.LOSSLESS:
+    if form is LOSSLESS:
         packed = pack(with_escapes(rows.bfloat16()), matrix, form)
-        assert packed.escapes
-        assert packed.extended_tiles
+        assert packed.counts["escapes"]
+        assert packed.counts["extended_tiles"]
     else:
         packed = Packed(matrix, form, rows.device)
-        codes, scales = packed.read_fp8(keep=False)
+        codes, scales = packed.read(keep=False)
         powers = torch.randint(-8, 8, scales.shape, generator=generator)
-        if form is Format.FP8_BLOCKS:  # a tile holds one scale for its even rows and one for its odd
+        if form is FP8_BLOCKS:  # a tile holds one scale for its even rows and one for its odd
             powers = powers[:, :, :2].repeat(1, 1, 4, 1)
-        packed.write_fp8(rows.to(torch.float8_e4m3fn).view(torch.uint8).view(codes.shape), 2.0**powers)
+        form.write(packed, rows.to(torch.float8_e4m3fn).view(torch.uint8).view(codes.shape), 2.0**powers)
     packed.data = packed.data.cuda()
     return packed

@@ -3,7 +3,7 @@
 from ops.gemm_cases import CASES, awkward_tiles
 
 from legato.ops.gemm_kernel import Decoding, as_fragments, multiply
-from legato.plan.formats import Format
+from legato.weights.codecs.lossless import LOSSLESS
 
 if __name__ == "__main__":
     results = []
@@ -12,7 +12,7 @@ if __name__ == "__main__":
         results += [
             multiply(inputs, as_fragments(matrix), bias, case.activation, v).cpu() for v in case.variants
         ]
-    packed = awkward_tiles(Format.LOSSLESS)
+    packed = awkward_tiles(LOSSLESS)
     decoded = matrix.new_empty(packed.matrix.blocks, packed.matrix.columns // 32, 8, 32)
     multiply(inputs, as_fragments(matrix), bias, activation=None, meanwhile=Decoding(packed, decoded))
     results.append(decoded.cpu())

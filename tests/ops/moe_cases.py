@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
+from packing import pack
 
 from legato.plan.layout import Matrix
-from legato.weights.packed import pack
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,8 @@ from dataclasses import replace
 import pytest
 from ops.attention_cases import OTHER_SOFTMAX
 
-from legato.jit.compiler import compile_kernel
 from legato.jit.sources import PACKAGED_KERNELS
-from legato.ops.attention_variant import ENTRY, HEAD_DIMS, best_variant
+from legato.ops.attention_variant import HEAD_DIMS, best_variant
 
 VARIANTS = [best_variant(head_dim, paged) for head_dim in HEAD_DIMS for paged in (False, True)]
 VARIANTS += [replace(variant, **OTHER_SOFTMAX) for variant in VARIANTS]
@@ -30,4 +29,4 @@ def test_it_compiles_with_bounded_waits():
 def test_a_serialised_product_would_be_noticed(tmp_path):
     consumer = shutil.copytree(PACKAGED_KERNELS, tmp_path / "kernels") / "attention/consumer.cuh"
     consumer.write_text(consumer.read_text().replace("collect<1>", "collect<2>"))
-    assert compile_kernel(ENTRY, VARIANTS[0].header(), tmp_path / "kernels").serialises_wgmma
+    assert replace(VARIANTS[0], folder=tmp_path / "kernels").compile().serialises_wgmma

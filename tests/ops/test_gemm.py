@@ -7,19 +7,19 @@ import torch
 import torch.nn.functional as F
 from awkward_weights import same_bits
 from ops.gemm_cases import CASES, Case, awkward_tiles
+from packing import pack
 
 from legato.executor.arithmetic import gated
 from legato.model.spec import Activation
 from legato.ops.gemm_kernel import Decoding, as_fragments, multiply
 from legato.ops.gemm_variant import VARIANTS, Variant, best_variant
-from legato.plan.formats import Format
 from legato.plan.layout import Matrix
-from legato.weights.packed import pack
+from legato.weights.codecs import BF16, CODECS
 
-BUILDS = [replace(variant, format=form) for variant in VARIANTS for form in Format]
+BUILDS = [replace(variant, codec=form) for variant in VARIANTS for form in CODECS]
 
 
-@pytest.mark.parametrize("variant", BUILDS, ids=lambda v: f"{v.width}x{v.cluster}-{v.format.name}")
+@pytest.mark.parametrize("variant", BUILDS, ids=lambda v: f"{v.width}x{v.cluster}-{v.codec.name}")
 def test_it_compiles_without_a_spill_or_a_serialised_product(variant):
     cubin = variant.compile()
     assert (cubin.spill_bytes, cubin.stack_bytes) == (0, 0)
@@ -29,8 +29,8 @@ def test_it_compiles_without_a_spill_or_a_serialised_product(variant):
 
 def test_a_row_major_matrix_is_viewed_as_its_tiles():
     rows = torch.randn(24, 1056).bfloat16()
-    tiles = pack(rows, Matrix(("w",), False, *rows.shape, index=0), Format.BF16)
-    assert torch.equal(as_fragments(rows), tiles.read_bf16())
+    tiles = pack(rows, Matrix(("w",), False, *rows.shape, index=0), BF16)
+    assert torch.equal(as_fragments(rows), tiles.read()[0])
 
 
 def test_the_variant_suits_the_shape():
@@ -66,7 +66,7 @@ def test_a_token_ignores_the_others_and_repeats_exactly():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("form", [form for form in Format if form], ids=lambda form: form.name)
+@pytest.mark.parametrize("form", [form for form in CODECS if form is not BF16], ids=lambda form: form.name)
 @pytest.mark.parametrize("case", [CASES[1], CASES[-1]], ids=str)
 def test_it_decodes_another_matrix_meanwhile(case, form):
     inputs, matrix, bias = case.arguments()

@@ -6,6 +6,7 @@ import pytest
 import torch
 from awkward_weights import with_escapes
 from ops.moe_cases import CASES, Case, as_tiles, assert_accurate
+from packing import beside_bf16, pack
 from transformers import Qwen3MoeConfig
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
@@ -15,8 +16,10 @@ from legato.ops import fallback, moe
 from legato.ops.moe_kernel import mix_tiles
 from legato.ops.moe_op import _refusal
 from legato.ops.moe_variant import Variant
-from legato.plan.formats import Format
-from legato.weights.packed import Packed, pack
+from legato.weights.codecs import BF16
+from legato.weights.codecs.fp8 import FP8_BLOCKS, FP8_ROWS
+from legato.weights.codecs.lossless import LOSSLESS
+from legato.weights.packed import Packed
 
 ON_GPU = pytest.mark.gpu
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=ON_GPU)])
@@ -132,29 +135,29 @@ def test_tiles_are_accurate_and_lossless_ones_give_the_bits_of_bf16():
     case = Case(500, hidden=1120, width=1056, experts=4, chosen=3, routing="skewed")
     *tokens, gate_up, down = case.arguments("cpu")
     tokens, matrices = [t.cuda() for t in tokens], [with_escapes(m).cuda() for m in (gate_up, down)]
-    plain, lossless = (as_tiles(*matrices, format) for format in (Format.BF16, Format.LOSSLESS))
-    assert all(packed.escapes and packed.extended_tiles for packed in lossless)
-    expected = mix_tiles(*tokens, *plain, Variant(Format.BF16))
+    plain, lossless = (as_tiles(*matrices, format) for format in (BF16, LOSSLESS))
+    assert all(packed.counts["escapes"] and packed.counts["extended_tiles"] for packed in lossless)
+    expected = mix_tiles(*tokens, *plain, Variant(beside_bf16(BF16)))
     assert_accurate(expected, *tokens, *matrices)
     for pair in (lossless, (plain[0], lossless[1]), (lossless[0], plain[1])):
-        assert torch.equal(mix_tiles(*tokens, *pair, Variant(Format.LOSSLESS)), expected)
+        assert torch.equal(mix_tiles(*tokens, *pair, Variant(beside_bf16(LOSSLESS))), expected)
 
 
 @ON_GPU
-@pytest.mark.parametrize("format", [Format.FP8_ROWS, Format.FP8_BLOCKS])
+@pytest.mark.parametrize("format", [FP8_ROWS, FP8_BLOCKS])
 def test_fp8_tiles_give_the_bits_of_their_codes_times_their_scales(format):
     *tokens, gate_up, down = Case(300, hidden=1120, width=288, experts=3).arguments("cuda")
-    narrow, plain = [], as_tiles(gate_up, down, Format.BF16)
+    narrow, plain = [], as_tiles(gate_up, down, BF16)
     for packed in plain:
         narrow.append(Packed(packed.matrix, format, packed.data.device))
-        scales = narrow[-1].read_fp8(keep=False)[1].uniform_(0.5, 2)
-        if format is Format.FP8_BLOCKS:  # a tile holds one scale for its even rows and one for its odd
+        scales = narrow[-1].read(keep=False)[1].uniform_(0.5, 2)
+        if format is FP8_BLOCKS:  # a tile holds one scale for its even rows and one for its odd
             scales = scales[:, :, :2].repeat(1, 1, 4, 1)
-        narrow[-1].write_fp8(packed.read_bf16().to(torch.float8_e4m3fn).view(torch.uint8), scales)
-    plain = [pack(packed.unpack(), packed.matrix, Format.BF16) for packed in narrow]
-    expected = mix_tiles(*tokens, *plain, Variant(Format.BF16))
+        format.write(narrow[-1], packed.read()[0].to(torch.float8_e4m3fn).view(torch.uint8), scales)
+    plain = [pack(packed.unpack(), packed.matrix, BF16) for packed in narrow]
+    expected = mix_tiles(*tokens, *plain, Variant(beside_bf16(BF16)))
     assert expected.any()
-    assert torch.equal(mix_tiles(*tokens, *narrow, Variant(format)), expected)
+    assert torch.equal(mix_tiles(*tokens, *narrow, Variant(beside_bf16(format))), expected)
 
 
 @devices

@@ -1,12 +1,15 @@
 """The kernel for a layer of experts compiles, and ptxas keeps its pipeline whole."""
 
 import pytest
+from packing import beside_bf16
 
 from legato.ops.moe_variant import Variant
-from legato.plan.formats import Format
+from legato.weights.codecs import CODECS
 
 
-@pytest.mark.parametrize("tiles", [None, *Format], ids=lambda tiles: "rows" if tiles is None else tiles.name)
+@pytest.mark.parametrize(
+    "tiles", [(), *map(beside_bf16, CODECS)], ids=lambda tiles: tiles[-1].name if tiles else "rows"
+)
 def test_it_compiles_without_a_spill_or_a_serialised_product(tiles):
     cubin = Variant(tiles).compile()
     assert (cubin.spill_bytes, cubin.stack_bytes) == (0, 0)

@@ -10,17 +10,16 @@ from typer.testing import CliRunner
 
 from legato.backends.choice import choose_backend
 from legato.backends.kernel_options import KernelOptions
+from legato.backends.megakernel.build import DecodeBuild
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.cli.main import app
 from legato.distributed.group import mirrored
-from legato.jit.header import decode_header
 from legato.model.spec import Split
 from legato.oracle import precompile
 from legato.oracle.coverage import stress_variants
 from legato.oracle.report import Status
 from legato.oracle.under_test import BackendUnderTest
 from legato.oracle.verify import verify
-from legato.plan.formats import Format
 from legato.plan.planner import plan
 from legato.plan.program import Machine
 
@@ -97,10 +96,10 @@ def test_every_ranks_kv_is_poisoned_and_branched(tiny_model):
 
 @pytest.mark.parametrize("in_one_launch", [False, True])
 def test_precompiling_uses_the_header_that_the_ranks_will_need(in_one_launch, tiny_model, monkeypatch):
-    monkeypatch.setattr(precompile, "compile_kernel", lambda entry, header, kernels: header)
+    monkeypatch.setattr(DecodeBuild, "compile", DecodeBuild.header)
     program = plan(open_checkpoint(tiny_model("mistral")).shard_spec(Split(2)), Machine(2))
-    _, delayed = precompile.start_compiling([program], Format.BF16, (), None, in_one_launch)
-    assert delayed.result() == decode_header(program, jitter=True, in_one_launch=in_one_launch)
+    _, delayed = precompile.start_compiling(DecodeBuild(program, in_one_launch=in_one_launch), [program], ())
+    assert delayed.result() == DecodeBuild(program, jitter=True, in_one_launch=in_one_launch).header()
 
 
 @pytest.mark.parametrize(("ranks", "workers", "counts"), [(2, 4, {40, 1}), (4, 4, {37, 1}), (4, 37, {36, 1})])

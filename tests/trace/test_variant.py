@@ -3,9 +3,8 @@ import re
 import pytest
 from tiny_models import TINY, write_config
 
+from legato.backends.megakernel.build import DecodeBuild
 from legato.checkpoint.checkpoint import open_checkpoint
-from legato.jit.compiler import compile_kernel
-from legato.jit.header import DECODE_ENTRY, decode_header
 from legato.plan.abi import Arguments
 from legato.plan.planner import plan
 from legato.plan.program import Machine
@@ -14,7 +13,7 @@ from legato.plan.program import Machine
 @pytest.mark.parametrize("tracing", [False, True])
 def test_only_the_tracing_kernel_reads_the_trace_arguments(tracing, tmp_path):
     program = plan(open_checkpoint(write_config(TINY["llama"], tmp_path), "dummy").spec, Machine(4))
-    cubin = compile_kernel(DECODE_ENTRY, decode_header(program, trace=tracing))
+    cubin = DecodeBuild(program, trace=tracing).compile()
     # With line information, a cubin carries the PTX that it was assembled from.
     read = {int(offset) for offset in re.findall(rb"ld\.param[^;]*\+(\d+)\]", cubin.image)}
     assert Arguments.mail.offset in read

@@ -8,19 +8,19 @@ import torch
 from awkward_weights import every_pattern, patterns_among_weights, same_bits, with_escapes
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from packing import pack
 
 from legato.checkpoint.checkpoint import open_checkpoint
-from legato.plan.formats import Format
 from legato.plan.layout import Matrix, WeightLayout
-from legato.weights import lossless
-from legato.weights.packed import pack
+from legato.weights.codecs import BF16, lossless
+from legato.weights.codecs.lossless import LOSSLESS
 from legato.weights.tiled import TiledWeights
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def packed(rows):
-    return pack(rows, Matrix(("w",), False, *rows.shape, index=0), Format.LOSSLESS)
+    return pack(rows, Matrix(("w",), False, *rows.shape, index=0), LOSSLESS)
 
 
 def through_the_codec(tiles):
@@ -46,7 +46,11 @@ def test_every_pattern_round_trips_beside_any_largest_weight(top, seed, per_tile
 def test_a_matrix_with_every_pattern_round_trips(device):
     rows = patterns_among_weights().to(device)
     own = packed(rows)
-    assert (own.format, own.extended_tiles > 16, own.escapes > 1000) == (Format.LOSSLESS, True, True)
+    assert (own.codec, own.counts["extended_tiles"] > 16, own.counts["escapes"] > 1000) == (
+        LOSSLESS,
+        True,
+        True,
+    )
     assert same_bits(own.unpack(), rows)
     assert torch.equal(own.data.cpu(), packed(rows.cpu()).data)
 
@@ -56,7 +60,7 @@ def test_zeros_cost_no_escapes_and_a_weight_costs_12_bits():
     rows[rows.abs() < 0.7] = 0
     rows[:, ::5] = -0.0
     own = packed(rows)
-    assert (own.escapes, own.extended_tiles) == (0, 0)
+    assert (own.counts["escapes"], own.counts["extended_tiles"]) == (0, 0)
     assert 8 * own.data.nbytes / rows.numel() < 12.2
     assert same_bits(own.unpack(), rows)
 
@@ -81,7 +85,7 @@ def test_a_matrix_that_packs_badly_stays_bf16_until_it_packs_well(tiny_model, ca
 
     with caplog.at_level(logging.WARNING, "legato"):
         weights.update({"layers.0.k": wide})
-    assert [name for name, own in weights.packed.items() if own.format is Format.BF16] == ["layers.0.qkv"]
+    assert [name for name, own in weights.packed.items() if own.codec is BF16] == ["layers.0.qkv"]
     assert same_bits(weights.matrix("layers.0.qkv")[192:256], wide)
     assert "1 of 9 matrices pack badly" in caplog.text
 
@@ -89,20 +93,20 @@ def test_a_matrix_that_packs_badly_stays_bf16_until_it_packs_well(tiny_model, ca
     assert torch.equal(weights.packed["layers.0.qkv"].data, before)
 
 
-@pytest.mark.parametrize("before", [Format.LOSSLESS, Format.BF16])
+@pytest.mark.parametrize("before", [LOSSLESS, BF16])
 def test_running_out_of_memory_while_packing_leaves_a_whole_matrix(before):
     torch.manual_seed(0)
     old, new = (with_escapes(torch.randn(320, 1056).bfloat16(), seed) for seed in range(2))
     own = pack(old, Matrix(("w",), False, *old.shape, index=0), before)
-    fragments = pack(new, own.matrix, Format.BF16).read_bf16()
+    fragments = pack(new, own.matrix, BF16).read()[0]
     # The whole tiles are written, and the short ones are not.
-    first = lossless.encode(fragments[:, :32], Format.LOSSLESS.block_bytes(1056) * 40)
+    first = lossless.encode(fragments[:, :32], LOSSLESS.block_bytes(1056) * 40)
     failing = patch.object(lossless, "encode", side_effect=[first, torch.OutOfMemoryError])
     with failing, pytest.raises(torch.OutOfMemoryError):
-        own.write_lossless(fragments)
+        LOSSLESS.write(own, fragments)
     assert same_bits(own.unpack(), new)
 
-    own.write_lossless(own.read_bf16())
+    LOSSLESS.write(own, own.read()[0])
     assert torch.equal(own.data, packed(new).data)
 
 
@@ -114,13 +118,11 @@ def test_every_trained_weight_round_trips(request, model):
     plain = TiledWeights(checkpoint, layout, "cpu")
     weights = TiledWeights(checkpoint.with_quantization("lossless"), layout, "cpu")
     for own, original in zip(weights.packed.values(), plain.packed.values(), strict=True):
-        assert same_bits(own.read_bf16(), original.read_bf16()), own.matrix.parts[0]
-    in_bf16 = [name for name, own in weights.packed.items() if own.format is Format.BF16]
+        assert same_bits(own.read()[0], original.read()[0]), own.matrix.parts[0]
+    in_bf16 = [name for name, own in weights.packed.items() if own.codec is BF16]
     assert in_bf16 == {"smollm2": [], "granite": ["layers.0.expert_down"]}[model]
-    lossless_weights = sum(
-        own.matrix.elements for own in weights.packed.values() if own.format is Format.LOSSLESS
-    )
-    rate = sum(own.escapes for own in weights.packed.values()) / lossless_weights
+    lossless_weights = sum(own.matrix.elements for own in weights.packed.values() if own.codec is LOSSLESS)
+    rate = sum(own.counts["escapes"] for own in weights.packed.values()) / lossless_weights
     print(f"{model}: {rate:.3e} escapes a weight, {weights.nbytes / layout.nbytes:.4f} of the bytes")
     assert 0.8e-4 < rate < 1.1e-4
     assert weights.nbytes < 0.78 * layout.nbytes

@@ -119,6 +119,6 @@ def test_a_matrix_that_is_only_partly_fp8_is_held_in_bf16_with_a_notice(tiny_mod
     checkpoint = open_checkpoint(folder)
     layout = WeightLayout(checkpoint.graph)
     weights = TiledWeights(checkpoint, layout, CPU)
-    assert [weights.packed[f"layers.{layer}.qkv"].format.is_fp8 for layer in range(2)] == [False, True]
+    assert [weights.packed[f"layers.{layer}.qkv"].codec.bits == 8 for layer in range(2)] == [False, True]
     assert "1 fused matrices are only partly FP8" in caplog.text
     assert_holds_matrices(weights, checkpoint, layout)

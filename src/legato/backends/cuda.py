@@ -6,16 +6,15 @@ import torch
 
 from legato.backends.kernel_options import KernelOptions
 from legato.backends.megakernel.backend import KernelBackend
+from legato.backends.megakernel.build import DecodeBuild
 from legato.backends.megakernel.variant import Launcher, RankLaunch
 from legato.checkpoint.checkpoint import Checkpoint
 from legato.distributed.group import Group
 from legato.errors import DeviceError
 from legato.executor.cuda import CudaExecutor
-from legato.jit.compiler import compile_kernel
-from legato.jit.header import DECODE_ENTRY
-from legato.jit.launch import Kernel
+from legato.jit.launch import Kernel, sm_count
 from legato.plan import abi
-from legato.plan.program import Machine, Program
+from legato.plan.program import Machine
 
 
 class CudaBackend(KernelBackend):
@@ -34,7 +33,7 @@ class CudaBackend(KernelBackend):
             super().__init__(checkpoint, device, pool_pages, max_positions, options, group, CudaExecutor)
 
     def _machine(self, options: KernelOptions) -> Machine:
-        sms = torch.cuda.get_device_properties(self.device).multi_processor_count
+        sms = sm_count(self.device)
         sharing = self.group.size if self.group.in_one_launch else 1
         sms = min(self.group.collect(sms)) // sharing  # every rank must plan alike
         if options.num_sms is not None and options.num_sms > sms:
@@ -42,19 +41,17 @@ class CudaBackend(KernelBackend):
             raise DeviceError(f"num_sms is {options.num_sms}, but this GPU has {sms} SMs{each}")
         return Machine(sms if options.num_sms is None else options.num_sms)
 
-    def _compile(self, program: Program, header: str, options: KernelOptions) -> Launcher:
-        with torch.cuda.device(self.device):
-            return _CudaLauncher(program, header, options)
+    def _launcher(self, build: DecodeBuild) -> Launcher:
+        return _CudaLauncher(build, self.device)
 
 
 class _CudaLauncher:
     """Launches on a stream of its own, so that other work in the process need not wait for the kernel."""
 
-    def __init__(self, program: Program, header: str, options: KernelOptions) -> None:
-        cubin = compile_kernel(DECODE_ENTRY, header, options.kernels)
-        self._kernel = Kernel(cubin, "decode", program.shared.total_bytes)
-        self._workers = program.machine.workers
-        self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+    def __init__(self, build: DecodeBuild, device: torch.device) -> None:
+        self._kernel = Kernel(build, "decode", device)
+        self._workers = build.program.machine.workers
+        self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
     def start(self, ranks: Sequence[RankLaunch]) -> None:
         launch = abi.launch_parameter([rank.arguments for rank in ranks])

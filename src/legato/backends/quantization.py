@@ -7,9 +7,8 @@ from legato.model.cost import layer_weights_read, weights_read
 from legato.model.graph import Linear
 from legato.model.spec import ModelSpec
 from legato.plan.abi import TILE_COLUMNS
-from legato.plan.formats import Format
 from legato.plan.layout import WeightLayout
-from legato.weights.tiled import wanted_formats
+from legato.weights.codecs import wanted_codecs
 
 _MOST_EXPERT_SHARE = 0.7  # of the weights that a token uses; with more, packing slows prefill by over 10%
 _MOST_BF16_BYTES = 70 * 10**9  # beyond it, only a packed model leaves an H100 room for KV
@@ -41,5 +40,5 @@ def weight_bytes(choice: BackendChoice, checkpoint: Checkpoint) -> int:
     layout = WeightLayout(checkpoint.graph)
     if choice.name == "torch":
         return layout.nbytes
-    formats = wanted_formats(checkpoint, layout)
-    return 2 * layout.vector_elements + sum(map(Format.nbytes, formats, layout.matrices.values()))
+    codecs = wanted_codecs(checkpoint, layout)
+    return 2 * layout.vector_elements + sum(codecs[name].nbytes(m) for name, m in layout.matrices.items())

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from legato.errors import DeviceError
-from legato.jit.compiler import compile_kernel
+from legato.jit.build import Build
 from legato.jit.launch import Kernel
 
-READ_ENTRY = "bench/read.cu"
 NEEDLE = 0x5EED5EED
 
 _VECTOR_BYTES = 16
@@ -21,18 +20,21 @@ _FREE_FRACTION = 0.8
 _FEWEST_BYTES = 10**9  # that may stand for more: twenty times the L2 cache
 
 
+class ReadBuild(Build):
+    entry = "bench/read.cu"
+
+
 class StreamingRead:
     """Reads two buffers on the current GPU, in one launch. It sets `found` if a thread meets NEEDLE."""
 
     def __init__(self, first: Tensor, second: Tensor) -> None:
         self.found = torch.zeros(1, dtype=torch.int32, device=first.device)
-        self._kernel = Kernel(compile_kernel(READ_ENTRY, ""), "read_all")
-        self._sms = torch.cuda.get_device_properties(first.device).multi_processor_count
+        self._kernel = Kernel(ReadBuild(), "read_all", first.device)
         first_count, second_count = (ctypes.c_uint64(t.nbytes // _VECTOR_BYTES) for t in (first, second))
         self._arguments = (first, first_count, second, second_count, ctypes.c_uint32(NEEDLE), self.found)
 
     def launch(self, blocks_per_sm: int, threads: int) -> None:
-        self._kernel.launch(blocks_per_sm * self._sms, threads, *self._arguments)
+        self._kernel.launch(blocks_per_sm * self._kernel.sms, threads, *self._arguments)
 
     def seconds(self, blocks_per_sm: int, threads: int) -> float:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]

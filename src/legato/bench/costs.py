@@ -9,10 +9,9 @@ from legato.backends.cuda import CudaBackend
 from legato.backends.megakernel.backend import KernelBackend
 from legato.backends.protocol import Backend
 from legato.bench.report import HeldWeights, KernelCosts
-from legato.jit.compiler import compile_kernel
-from legato.jit.header import DECODE_ENTRY, decode_header
 from legato.model.cost import BF16_BYTES, parameter_count
-from legato.plan.formats import Format
+from legato.weights.codecs import BF16
+from legato.weights.codecs.lossless import LOSSLESS
 
 
 def release_memory(device: torch.device) -> int:
@@ -33,22 +32,19 @@ def held_weights(backend: Backend, quantization: str, ranks: int = 1) -> HeldWei
         return HeldWeights(quantization, bf16_bytes, bf16_bytes)
     weights = backend.weights
     held = HeldWeights(quantization, ranks * weights.nbytes, bf16_bytes)
-    if weights.format is not Format.BF16:
-        held.bf16_matrices = [name for name, own in weights.packed.items() if own.format is Format.BF16]
-    if lossless := [own for own in weights.packed.values() if own.format is Format.LOSSLESS]:
+    if len(weights.codecs) > 1:
+        held.bf16_matrices = [name for name, own in weights.packed.items() if own.codec is BF16]
+    if lossless := [own for own in weights.packed.values() if own.codec is LOSSLESS]:
         shapes = backend.graph.shapes
         count = sum(math.prod(shapes[name]) for own in lossless for name in own.matrix.parts)
-        held.escape_rate = sum(own.escapes for own in lossless) / count
-        held.extended_tiles = sum(own.extended_tiles for own in lossless)
+        held.escape_rate = sum(own.counts["escapes"] for own in lossless) / count
+        held.extended_tiles = sum(own.counts["extended_tiles"] for own in lossless)
     return held
 
 
 def kernel_costs(backend: CudaBackend, ranks: int = 1) -> KernelCosts:
     """Call it after the backend has done its work, and before anything else takes GPU memory."""
-    header = decode_header(
-        backend.program, format=backend.weights.format, in_one_launch=backend.group.in_one_launch
-    )
-    cubin = compile_kernel(DECODE_ENTRY, header)
+    cubin = backend.build.compile()
     weights_and_kv = ranks * (backend.weights.nbytes + backend.kv.data.nbytes)
     return KernelCosts(cubin.compile_seconds, cubin.seconds, _peak_bytes(backend.device) - weights_and_kv)
 

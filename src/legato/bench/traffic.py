@@ -13,7 +13,7 @@ def element_bytes(backend: Backend) -> dict[str, float]:
     """For each matrix that the kernel streams, by name. The torch backend holds bf16."""
     packed = backend.weights.packed if isinstance(backend, KernelBackend) else {}
     return {
-        name: own.format.block_bytes(own.matrix.columns) / (BLOCK_ROWS * own.matrix.columns)
+        name: own.codec.block_bytes(own.matrix.columns) / (BLOCK_ROWS * own.matrix.columns)
         for name, own in packed.items()
     }
 

@@ -12,11 +12,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from legato.errors import DeviceError, KernelError
+from legato.jit.build import Build
 from legato.jit.cache import cached_file
-from legato.jit.sources import GENERATED, read_sources
 
 _FOLDER = Path(__file__).parent
-_EMULATED = ("common/", "decode/", "tiles/")
 _COMPILERS = ("c++", "g++", "clang++")
 _COMMON_FLAGS = (
     "-std=c++20",
@@ -62,12 +61,12 @@ _SHARED_STRUCT = re.compile(r"^struct Shared \{$(.*?)^\};", re.MULTILINE | re.DO
 _MEMBER = re.compile(r"^  (?!static|using)\w[^=/{;]*?(\w+)(?:\[[^\]]*\])*;", re.MULTILINE)
 
 
-def build_library(header: str, kernels: Path | None = None) -> Path:
-    """A shared library that holds the runtime, and the kernel as `header` configures it."""
+def build_library(kernel: Build) -> Path:
+    """A shared library that holds the runtime and the kernel."""
     compiler = find_compiler()
     own = _own_sources()
-    sources = {path: text for path, text in read_sources(kernels).items() if path.startswith(_EMULATED)}
-    sources |= own | {GENERATED: header, "shared_fields.h": _shared_fields(sources)}
+    sources = {path: text for path, text in kernel.sources().items() if not path.startswith("ptx/")}
+    sources |= own | {"shared_fields.h": _shared_fields(sources)}
     flags = (*_KERNEL_FLAGS, *(_CLANG_FLAGS if is_clang(compiler) else _GCC_FLAGS))
 
     def build() -> bytes:

@@ -11,11 +11,11 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
-from legato.backends.kernel_options import KernelOptions
 from legato.backends.megakernel.variant import RankLaunch
 from legato.emulator.build import build_library
 from legato.emulator.report import explain
 from legato.errors import DeviceError, KernelError
+from legato.jit.build import Build
 from legato.plan import abi
 from legato.plan.program import Program
 
@@ -52,10 +52,10 @@ class _Launch(ctypes.Structure):
 
 
 class EmulatorLauncher:
-    def __init__(self, program: Program, header: str, options: KernelOptions, run_watchdog: bool) -> None:
+    def __init__(self, program: Program, build: Build, run_watchdog: bool) -> None:
         self._program = program
         self._run_watchdog = run_watchdog
-        self._path = build_library(header, options.kernels)
+        self._path = build_library(build)
         try:
             self._library = library = ctypes.CDLL(str(self._path))
         except OSError as error:

@@ -3,13 +3,14 @@
 from array import array
 from collections.abc import Callable, Sequence
 from ctypes import c_uint32
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 
 import torch
 from torch import Tensor
 
 from legato.distributed.group import Group
-from legato.executor.kernels import LENGTHS, SHORT_LENGTHS, THREADS, compile_prefill
+from legato.executor.build import PrefillBuild
+from legato.executor.kernels import LENGTHS, SHORT_LENGTHS, THREADS
 from legato.executor.kv_cache import KvCache
 from legato.executor.layer import Chunk
 from legato.executor.torch import Executor
@@ -35,7 +36,7 @@ class CudaExecutor(Executor):
         self, weights: TiledWeights, kv: KvCache, ropes: Sequence[Tensor], group: Group | None = None
     ) -> None:
         super().__init__(weights, kv, ropes, group)
-        self._kernels = self._load_kernels()
+        self._kernels = self._load_kernels(PrefillBuild(self.graph, weights.codecs))
         self.unpacker = Unpacker(weights)
         self._tokens = torch.zeros(LENGTHS[-1], dtype=torch.int64, device=self.device)
         # The lengths that `Pages` needs, then the Chunk of chunk.cuh: start, count and the page table.
@@ -76,15 +77,9 @@ class CudaExecutor(Executor):
     def forget_addresses(self) -> None:
         self._graphs.clear()
 
-    def _load_kernels(self) -> Callable[[str], Kernel]:
-        cubin, device = compile_prefill(self.graph, self.weights.format), self.device
-
-        @cache
-        def load(name: str) -> Kernel:
-            with torch.cuda.device(device):
-                return Kernel(cubin, name)
-
-        return load
+    def _load_kernels(self, build: PrefillBuild) -> Callable[[str], Kernel]:
+        build.compile()  # now, and not in a request
+        return cache(partial(Kernel, build, device=self.device))
 
     def _stage_padded(self, token_ids: Sequence[int], length: int, start: int, pages: Sequence[int]) -> Chunk:
         """Padding comes last, so no token attends to it."""

@@ -1,7 +1,7 @@
 """What the executor asks of an op. Each file in executor/layers answers for one."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypeVar
 
 from torch import Tensor
 
@@ -39,6 +39,8 @@ class Layer(Generic[Op, AnyExecutor]):
     Activations are bf16 [tokens, padded width].
     """
 
+    headers: ClassVar[tuple[str, ...]] = ()  # in kernels/prefill, of the kernels that it launches
+
     def __init_subclass__(cls, runs: type | None = None, ops: Ops = "torch") -> None:
         super().__init_subclass__()
         if runs:
@@ -49,10 +51,10 @@ class Layer(Generic[Op, AnyExecutor]):
         self.executor = executor
 
     @staticmethod
-    def of(node: Node[Any], executor: "Executor") -> "Layer[Any, Any]":
-        if (key := (type(node.op), executor.ops)) not in _LAYERS:
-            raise CheckpointError(f"there is no {executor.ops} layer for {node.name}, a {key[0].__name__}")
-        return _LAYERS[key](node, executor)
+    def type_of(node: Node[Any], ops: Ops) -> "type[Layer[Any, Any]]":
+        if (key := (type(node.op), ops)) not in _LAYERS:
+            raise CheckpointError(f"there is no {ops} layer for {node.name}, a {key[0].__name__}")
+        return _LAYERS[key]
 
     def __call__(self, chunk: Chunk, *inputs: Any) -> Any:
         raise NotImplementedError

@@ -24,9 +24,8 @@ def first_seen(position: int, mixer: AttentionSpec) -> int:
 def attend(queries: Tensor, keys: Tensor, values: Tensor, mixer: AttentionSpec) -> Tensor:
     """All are bf16 [positions, heads, head_dim], and the last query has the last key's position."""
     if len(queries) == 1:
-        return _attend_one(torch.unflatten(queries, 1, (-1, mixer.group)), keys, values, mixer.scale).flatten(
-            1, 2
-        )
+        start, groups = first_seen(len(keys) - 1, mixer), torch.unflatten(queries, 1, (-1, mixer.group))
+        return _attend_one(groups, keys[start:], values[start:], mixer.scale).flatten(1, 2)
     if _has_flash(queries):
         return _flash(queries, keys, values, mixer)
     outputs, stop = [], len(keys) - len(queries)

@@ -1,5 +1,6 @@
 """The one walk over the graph, here with torch ops."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -37,7 +38,8 @@ class Executor:
         self.observer: Observer | None = None
         self.route_observer: RouteObserver | None = None
         nodes = [*self.graph.nodes.values()]
-        self._layers = [Layer.of(node, self) for node in nodes]
+        owner = weakref.proxy(self)  # a cycle would keep the weights until the next garbage collection
+        self._layers = [Layer.type_of(node, self.ops)(node, owner) for node in nodes]
         self._last_readers = {name: node for node in nodes for name in node.inputs}
         self._last_with_state = max(index for index, node in enumerate(nodes) if node.state)
 

@@ -6,7 +6,6 @@ from torch import Tensor
 
 from legato.model.graph import Epilogue, Linear
 from legato.plan.abi import BLOCK_ROWS, FRAGMENT_COLUMNS
-from legato.plan.formats import Format
 from legato.weights.tiled import TiledWeights
 
 
@@ -22,9 +21,7 @@ class Unpacker:
             name: weights.layout.matrices[name] for name in (node.weights["matrix"].name for node in dense)
         }
         # Beside experts, unpacking ahead is not worth the memory.
-        self.following = (
-            {} if weights.format is Format.BF16 or graph.spec.experts else dict(pairwise(matrices))
-        )
+        self.following = {} if len(weights.codecs) == 1 or graph.spec.experts else dict(pairwise(matrices))
         self.slab_elements = max(matrix.elements for matrix in matrices.values())
         pairs = (
             matrices[first].elements + matrices[second].elements for first, second in self.following.items()

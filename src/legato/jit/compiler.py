@@ -5,16 +5,14 @@ import re
 import time
 from dataclasses import dataclass, field
 from itertools import chain
-from pathlib import Path
 
 from rich.console import Console
 from rich.live import Live
 from rich.spinner import Spinner
 
-from legato.errors import InputError, KernelError
+from legato.errors import KernelError
 from legato.jit.bindings import call, nvrtc, nvrtc_version
 from legato.jit.cache import cached_file
-from legato.jit.sources import GENERATED, read_sources
 
 _FLAGS = (
     "--gpu-architecture=sm_90a",
@@ -34,7 +32,7 @@ class Cubin:
 
     image: bytes = field(repr=False)
     log: str = field(repr=False)
-    seconds: float  # that `compile_kernel` took
+    seconds: float  # that this call took
     compile_seconds: float  # that NVRTC took, now or when it filled the cache
     cached: bool
 
@@ -62,12 +60,8 @@ class Cubin:
         return max(map(int, figures))
 
 
-def compile_kernel(entry: str, generated: str, kernels: Path | None = None) -> Cubin:
-    """Compile the source at the path `entry`, with `generated` as the text of generated.cuh."""
+def compile_sources(entry: str, sources: dict[str, str]) -> Cubin:
     start = time.perf_counter()
-    sources = read_sources(kernels) | {GENERATED: generated}
-    if entry not in sources:
-        raise InputError(f"{kernels or 'the packaged kernels folder'} has no {entry}")
     cached = True
 
     def build() -> bytes:

@@ -11,20 +11,21 @@ import torch
 
 from legato.errors import DeviceError
 from legato.jit.bindings import call, device_attribute, driver
-from legato.jit.compiler import Cubin
+from legato.jit.build import Build
 
 Value: TypeAlias = "ctypes._SimpleCData[Any] | ctypes.Structure | ctypes.Array[Any]"
 Argument: TypeAlias = "Value | torch.Tensor | None"
 
 
 class Kernel:
-    """The `extern "C"` kernel `name` of a cubin, loaded on the current device. Any thread may launch it."""
+    """The `extern "C"` kernel `name` of a build, compiled and loaded. Any thread may launch it."""
 
-    def __init__(self, cubin: Cubin, name: str, shared_bytes: int = 0) -> None:
+    def __init__(self, build: Build, name: str, device: torch.device) -> None:
         self.name = name
-        self.shared_bytes = shared_bytes
-        self._device = torch.cuda.current_device()
-        self._function = _load(cubin.image, name, shared_bytes, self._device)
+        self.shared_bytes = build.shared_bytes
+        self.sms = sm_count(device)
+        self._device = torch.cuda.current_device() if device.index is None else device.index
+        self._function = _load(build.compile().image, name, self.shared_bytes, self._device)
 
     def launch(
         self, grid: int | tuple[int, ...], threads: int, *args: Argument, cooperative: bool = False
@@ -53,6 +54,15 @@ class Kernel:
                 f"{self.name} needs {blocks} blocks of {threads} threads to run at once, "
                 f"but this GPU holds {most}"
             )
+
+
+# For a build that is small enough to keep, and is asked for at every call.
+cached_kernel = functools.cache(Kernel)
+
+
+@functools.cache
+def sm_count(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count
 
 
 def _as_value(argument: Argument) -> Value:

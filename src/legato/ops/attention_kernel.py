@@ -1,7 +1,6 @@
 """Launches the kernel in kernels/attention. Its callers have checked the arguments."""
 
 import ctypes
-import functools
 import math
 from typing import NamedTuple
 
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 
 from legato.jit.counters import zeroed_counters
-from legato.jit.launch import Kernel
+from legato.jit.launch import cached_kernel
 from legato.jit.tensor_map import SLAB_COLUMNS, TensorMap, is_mappable, tensor_map
 from legato.ops.attention_variant import BLOCK_KEYS, Variant, best_variant
 from legato.plan.abi import PAGE_POSITIONS, STRIP_POSITIONS
@@ -121,19 +120,14 @@ def _launch(
     problem.scale = max(scale * math.log2(math.e), _SMALLEST_SCALE)
     query_map = tensor_map(q, (1, variant.tile_queries, 1, SLAB_COLUMNS))
     with torch.cuda.device(q.get_device()):
-        kernel, sms = _load(variant, q.device)
+        kernel = cached_kernel(variant, "attention", q.device)
         outputs, claims = q.new_empty(q.shape), zeroed_counters()
         problem.outputs = outputs.data_ptr()
         problem.lse = None if lse is None else lse.data_ptr()
         problem.claims = claims.data_ptr() if isinstance(claims, Tensor) else claims
-        kernel.launch(min(sms, tiles_per_head * problem.heads), variant.threads, query_map, *kv_maps, problem)
+        blocks = min(kernel.sms, tiles_per_head * problem.heads)
+        kernel.launch(blocks, variant.threads, query_map, *kv_maps, problem)
     return outputs
-
-
-@functools.cache
-def _load(variant: Variant, device: torch.device) -> tuple[Kernel, int]:
-    sms = torch.cuda.get_device_properties(device).multi_processor_count
-    return Kernel(variant.compile(), "attention", variant.shared_bytes), sms
 
 
 def _mappable(heads: Tensor) -> Tensor:

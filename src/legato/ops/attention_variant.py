@@ -3,11 +3,9 @@
 import functools
 from dataclasses import dataclass
 
-from legato.jit.compiler import Cubin, compile_kernel
-from legato.jit.header import constant_line
-from legato.plan.abi import PAGE_POSITIONS, STRIP_POSITIONS
+from legato.jit.build import Build, abi_constants
+from legato.plan.stage import Constants
 
-ENTRY = "attention/kernel.cu"
 HEAD_DIMS = (64, 128)
 
 # 2^f is about 1 + f (a + f (b + f c)) from 0 to 1, with the least greatest relative error.
@@ -23,7 +21,8 @@ _MOST_SLOTS = 8
 
 
 @dataclass(frozen=True)
-class Variant:
+class Variant(Build):
+    entry = "attention/kernel.cu"
     head_dim: int
     paged: bool
     consumers: int  # warpgroups
@@ -50,8 +49,8 @@ class Variant:
         rows = 2 * self.tile_queries + self.slots * BLOCK_KEYS
         return rows * 2 * self.head_dim + _BOOKKEEPING_BYTES
 
-    def header(self) -> str:
-        constants: dict[str, bool | int | float] = {
+    def constants(self) -> Constants:
+        return {
             "HEAD_DIM": self.head_dim,
             "PAGED": self.paged,
             "CONSUMERS": self.consumers,
@@ -65,14 +64,8 @@ class Variant:
             **dict(zip(("EXP2_LINEAR", "EXP2_SQUARE", "EXP2_CUBIC"), EXP2_COEFFICIENTS, strict=True)),
             "EARLY_SCORES": self.early_scores,
             "BOUNDED_WAITS": self.bounded_waits,
-            "PAGE_POSITIONS": PAGE_POSITIONS,
-            "STRIP_POSITIONS": STRIP_POSITIONS,
+            **abi_constants("PAGE_POSITIONS", "STRIP_POSITIONS"),
         }
-        lines = (constant_line(name, value) for name, value in constants.items())
-        return "\n".join(["#pragma once", *lines, ""])
-
-    def compile(self) -> Cubin:
-        return compile_kernel(ENTRY, self.header())
 
 
 @functools.cache

@@ -1,18 +1,17 @@
 """Launches the kernel in kernels/gemm, which multiplies a chunk by a matrix in bf16 fragments."""
 
 import ctypes
-import functools
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from legato.jit.launch import Kernel
+from legato.jit.launch import cached_kernel, sm_count
 from legato.jit.tensor_map import SLAB_COLUMNS, tensor_map
 from legato.model.spec import Activation
 from legato.ops.gemm_variant import PATCH_TOKENS, WARP_TOKENS, Variant, best_variant
 from legato.plan.abi import BLOCK_ROWS, FRAGMENT_COLUMNS
-from legato.plan.formats import Format
+from legato.weights.codec import Codec
+from legato.weights.codecs import BF16
 from legato.weights.packed import Packed
 
 _BAND_TOKENS = 2048  # that cross the matrix together
@@ -52,25 +51,25 @@ def multiply(
     activation: Activation | None,
     variant: Variant | None = None,
     meanwhile: Decoding | None = None,
-    format: Format = Format.BF16,
+    codec: Codec = BF16,
 ) -> Tensor:
     """inputs @ matrix.T + bias, gated by any `activation`, for which the rows must be a multiple of 16.
 
     `fragments` is the matrix as [row block][fragment][row][column], with any strides but the last.
-    With nothing to decode meanwhile, it runs the build that would decode `format`.
+    With nothing to decode meanwhile, it runs the build that would decode `codec`.
     """
-    (tokens, columns), rows, device = inputs.shape, fragments.shape[0] * BLOCK_ROWS, inputs.get_device()
+    (tokens, columns), rows, device = inputs.shape, fragments.shape[0] * BLOCK_ROWS, inputs.device
     decoding, gated = _Decoding(), activation is not None
     if meanwhile:
         packed, target = meanwhile
-        format = packed.format
+        codec = packed.codec
         decoding = _Decoding(packed.data.data_ptr(), target.data_ptr(), *target.shape[:2])
-    variant = variant or best_variant(tokens, rows, activation, _sms(device), format)
+    variant = variant or best_variant(tokens, rows, activation, sm_count(device), codec)
     runs, spans, cluster = variant.runs(tokens), variant.spans(rows), variant.cluster
     steps, band = -(-columns // SLAB_COLUMNS), _BAND_TOKENS // (cluster * PATCH_TOKENS)
     outputs = inputs.new_empty(tokens, rows // 2 if gated else rows)
-    _load(variant, device).launch(
-        _sms(device) // cluster * cluster,
+    cached_kernel(variant, "gemm", device).launch(
+        sm_count(device) // cluster * cluster,
         variant.threads,
         tensor_map(inputs, (PATCH_TOKENS, SLAB_COLUMNS)),
         tensor_map(fragments, (variant.width // cluster // BLOCK_ROWS, *_BLOCK_STEP)),
@@ -83,14 +82,3 @@ def multiply(
 def as_fragments(matrix: Tensor) -> Tensor:
     """A view of a row-major one."""
     return matrix.view(-1, BLOCK_ROWS, matrix.shape[1] // FRAGMENT_COLUMNS, FRAGMENT_COLUMNS).transpose(1, 2)
-
-
-@functools.cache
-def _sms(device: int) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count
-
-
-@functools.cache
-def _load(variant: Variant, device: int) -> Kernel:
-    with torch.cuda.device(device):
-        return Kernel(variant.compile(), "gemm", variant.shared_bytes)

@@ -3,15 +3,12 @@
 import functools
 from dataclasses import dataclass, replace
 
-from legato.jit.compiler import Cubin, compile_kernel
-from legato.jit.header import TILE_CONSTANTS, constant_line, format_lines
+from legato.jit.build import Build
 from legato.jit.tensor_map import SLAB_COLUMNS
 from legato.model.spec import Activation
-from legato.plan import abi
-from legato.plan.formats import Format
 from legato.plan.stage import Constants
-
-ENTRY = "gemm/kernel.cu"
+from legato.weights.codec import Codec
+from legato.weights.codecs import BF16
 
 PATCH_TOKENS = 128
 WARP_TOKENS = 16
@@ -22,17 +19,18 @@ _BARRIER_BYTES = 128
 
 
 @dataclass(frozen=True)
-class Variant:
+class Variant(Build):
+    entry = "gemm/kernel.cu"
     width: int  # the rows of the matrix that a block takes at a time
     cluster: int  # the blocks that share them
-    format: Format = Format.BF16  # of the tiles that it can decode meanwhile
+    codec: Codec = BF16  # of the tiles that it can decode meanwhile
     activation: Activation = Activation.SILU  # of its gated epilogue
     bounded_waits: bool = False  # a stall ends the launch with an error, for work on the kernel
 
     @property
     def threads(self) -> int:
         """Eight warps multiply, one loads, and three may decode."""
-        return 288 if self.format is Format.BF16 else 384
+        return 288 if self.codec is BF16 else 384
 
     @property
     def can_gate(self) -> bool:
@@ -49,8 +47,8 @@ class Variant:
     def spans(self, rows: int) -> int:
         return -(-rows // self.width)
 
-    def header(self) -> str:
-        constants: Constants = {
+    def constants(self) -> Constants:
+        return {
             "THREADS": self.threads,
             "PATCH_TOKENS": PATCH_TOKENS,
             "WARP_TOKENS": WARP_TOKENS,
@@ -62,14 +60,13 @@ class Variant:
             "OUTBOXES": _OUTBOXES,
             "SHARED_BYTES": self.shared_bytes,
             "BOUNDED_WAITS": self.bounded_waits,
-            **{name: getattr(abi, name) for name in TILE_CONSTANTS},
         }
-        lines = (constant_line(name, value) for name, value in constants.items())
-        width = f"#define PATCH_WIDTH {self.width}"  # an asm statement cannot follow a constant
-        return "\n".join(["#pragma once", width, *format_lines(self.format), *lines, ""])
 
-    def compile(self) -> Cubin:
-        return compile_kernel(ENTRY, self.header())
+    def declarations(self) -> list[str]:
+        return [f"#define PATCH_WIDTH {self.width}"]  # an asm statement cannot follow a constant
+
+    def held_codecs(self) -> tuple[Codec]:
+        return (self.codec,)
 
 
 # The relative time of a block's step, as measured with every SM at work.
@@ -88,7 +85,7 @@ VARIANTS = tuple(_STEP_COSTS)
 
 @functools.cache
 def best_variant(
-    tokens: int, rows: int, activation: Activation | None, sms: int, format: Format = Format.BF16
+    tokens: int, rows: int, activation: Activation | None, sms: int, codec: Codec = BF16
 ) -> Variant:
     """All give the same bits, so the choice may follow the GPU."""
 
@@ -98,4 +95,4 @@ def best_variant(
 
     able = (variant for variant in VARIANTS if variant.can_gate or not activation)
     best = min((variant for variant in able if variant.cluster == 1 or tokens > PATCH_TOKENS), key=cost)
-    return replace(best, format=format, activation=activation or best.activation)
+    return replace(best, codec=codec, activation=activation or best.activation)

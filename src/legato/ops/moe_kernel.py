@@ -1,7 +1,6 @@
 """Launches the kernel in kernels/moe. Its callers have checked the arguments."""
 
 import ctypes
-import functools
 from collections.abc import MutableMapping
 from typing import NamedTuple
 
@@ -9,12 +8,11 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from legato.jit.launch import Kernel
+from legato.jit.launch import cached_kernel
 from legato.jit.tensor_map import ALIGNMENT, SLAB_COLUMNS, TensorMap, tensor_map
 from legato.ops.kv_cache import PIECE_ELEMENTS
 from legato.ops.moe_variant import RUN_BATCHES, SPAN_ROWS, THREADS, Variant
 from legato.plan.abi import BLOCK_ROWS, FRAGMENT_COLUMNS, HEADER_BYTES
-from legato.plan.formats import Format
 from legato.plan.ops.route import MAX_EXPERTS
 from legato.weights.packed import Packed
 
@@ -31,7 +29,7 @@ class _Product(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("matrix", "sources", "results")),
         *((name, ctypes.c_uint32) for name in ("source_pieces", "source_pitch", "result_pitch")),
-        *((name, ctypes.c_uint32) for name in ("spans", "steps", "packed")),
+        *((name, ctypes.c_uint32) for name in ("spans", "steps", "codec")),
     )
 
 
@@ -62,7 +60,7 @@ class _Matrices(NamedTuple):
     columns: int
     weights: TensorMap
     extras: TensorMap
-    packed: bool = False
+    codec: int = 0  # its index in the variant's
 
 
 _described: MutableMapping[Tensor, _Matrices] = WeakTensorKeyDictionary()
@@ -87,7 +85,9 @@ def mix_tiles(
     live_tokens: Tensor | None = None,
 ) -> Tensor:
     """The same on the engine's matrices. Tokens from the int32 `live_tokens` on only pad, and give zeros."""
-    return _launch(inputs, expert_ids, weights, _tiled(gate_up), _tiled(down), variant, live_tokens)
+    return _launch(
+        inputs, expert_ids, weights, _tiled(gate_up, variant), _tiled(down, variant), variant, live_tokens
+    )
 
 
 def _row_major(matrices: Tensor, parts: int) -> _Matrices:
@@ -98,23 +98,23 @@ def _row_major(matrices: Tensor, parts: int) -> _Matrices:
     return _Matrices(matrices.data_ptr(), experts, rows, columns, step, two_steps)
 
 
-def _tiled(packed: Packed) -> _Matrices:
+def _tiled(packed: Packed, variant: Variant) -> _Matrices:
     """Remembered while the tiles stay where they are, since a long prefill keeps the host busy."""
     if (known := _described.get(packed.data)) is None:
         known = _described[packed.data] = _describe_tiles(packed)
-    return known
+    return known._replace(codec=variant.codecs.index(packed.codec))
 
 
 def _describe_tiles(packed: Packed) -> _Matrices:
-    matrix, format = packed.matrix, packed.format
-    shape = matrix.experts, 1, matrix.blocks, format.block_bytes(matrix.columns) // 4
+    matrix, codec = packed.matrix, packed.codec
+    shape = matrix.experts, 1, matrix.blocks, codec.block_bytes(matrix.columns) // 4
     words = packed.data.view(torch.float32)[: torch.Size(shape).numel()].view(shape)
     weights, headers = (
         tensor_map(words, (1, 1, SPAN_ROWS // BLOCK_ROWS, nbytes // 4), swizzle=False)
-        for nbytes in (SLAB_COLUMNS // FRAGMENT_COLUMNS * format.fragment_bytes, HEADER_BYTES)
+        for nbytes in (SLAB_COLUMNS // FRAGMENT_COLUMNS * codec.fragment_bytes, HEADER_BYTES)
     )
     sizes = matrix.experts, matrix.rows, matrix.columns
-    return _Matrices(packed.data.data_ptr(), *sizes, weights, headers, packed=format is not Format.BF16)
+    return _Matrices(packed.data.data_ptr(), *sizes, weights, headers)
 
 
 def _launch(
@@ -131,8 +131,9 @@ def _launch(
         inputs = inputs.clone()
     (tokens, chosen), choices, experts = expert_ids.shape, expert_ids.numel(), down.experts
     with torch.cuda.device(inputs.device):
-        kernel, sms = _load(variant, inputs.device)
-        sources = inputs if variant.tiles is None else torch.empty_like(inputs)
+        kernel = cached_kernel(variant, "moe", inputs.device)
+        sms = kernel.sms
+        sources = torch.empty_like(inputs) if variant.codecs else inputs
         activations = inputs.new_empty(choices, _spans(gate_up) * SPAN_ROWS // 2)
         terms = inputs.new_empty(choices, _spans(down) * SPAN_ROWS)
         outputs = torch.empty_like(inputs)
@@ -160,13 +161,6 @@ def _launch(
     return outputs
 
 
-@functools.cache
-def _load(variant: Variant, device: torch.device) -> tuple[Kernel, int]:
-    """The kernel and its blocks, on the current device."""
-    sms = torch.cuda.get_device_properties(device).multi_processor_count
-    return Kernel(variant.compile(), "moe", variant.shared_bytes), sms
-
-
 def _spans(matrices: _Matrices) -> int:
     return -(-matrices.rows // SPAN_ROWS)
 
@@ -181,5 +175,5 @@ def _product(matrices: _Matrices, sources: Tensor, results: Tensor) -> _Product:
         result_pitch=results.shape[1] // PIECE_ELEMENTS,
         spans=_spans(matrices),
         steps=-(-matrices.columns // SLAB_COLUMNS),
-        packed=matrices.packed,
+        codec=matrices.codec,
     )

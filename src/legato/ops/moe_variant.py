@@ -2,16 +2,13 @@
 
 from dataclasses import dataclass
 
-from legato.jit.compiler import Cubin, compile_kernel
-from legato.jit.header import TILE_CONSTANTS, constant_line, format_lines
+from legato.jit.build import Build
 from legato.jit.tensor_map import SLAB_COLUMNS
 from legato.model.spec import Activation
-from legato.plan import abi
-from legato.plan.formats import Format
 from legato.plan.ops.route import MAX_EXPERTS
 from legato.plan.stage import Constants
-
-ENTRY = "moe/kernel.cu"
+from legato.weights.codec import Codec
+from legato.weights.codecs import BF16
 
 THREADS = 384
 SPAN_ROWS = 256  # of an expert's matrix, in one job
@@ -22,23 +19,27 @@ _BOOKKEEPING_BYTES = 7 * 1024 + 512  # barriers, jobs and the places of the grou
 
 
 @dataclass(frozen=True)
-class Variant:
-    tiles: Format | None = None  # the format that it reads besides bf16 tiles, or None for row-major weights
+class Variant(Build):
+    entry = "moe/kernel.cu"
+    codecs: tuple[Codec, ...] = ()  # of the tiles that it reads; with none, the weights are row-major
     activation: Activation = Activation.SILU
     bounded_waits: bool = False  # a stall ends the launch with an error, for work on the kernel
 
     @property
     def batch_rows(self) -> int:
         """As many as leave registers for the rest."""
-        return 176 if self.tiles is None else 160
+        return 160 if self.codecs else 176
 
     @property
     def shared_bytes(self) -> int:
         return _SLOTS * (SPAN_ROWS + self.batch_rows) * 2 * SLAB_COLUMNS + _BOOKKEEPING_BYTES
 
-    def header(self) -> str:
-        constants: Constants = {
-            "TILED": self.tiles is not None,
+    def held_codecs(self) -> tuple[Codec, ...]:
+        return self.codecs or (BF16,)
+
+    def constants(self) -> Constants:
+        return {
+            "TILED": bool(self.codecs),
             "THREADS": THREADS,
             "SPAN_ROWS": SPAN_ROWS,
             "RUN_BATCHES": RUN_BATCHES,
@@ -48,10 +49,4 @@ class Variant:
             "SLOTS": _SLOTS,
             "SHARED_BYTES": self.shared_bytes,
             "BOUNDED_WAITS": self.bounded_waits,
-            **{name: getattr(abi, name) for name in TILE_CONSTANTS},
         }
-        lines = (constant_line(name, value) for name, value in constants.items())
-        return "\n".join(["#pragma once", *format_lines(self.tiles or Format.BF16), *lines, ""])
-
-    def compile(self) -> Cubin:
-        return compile_kernel(ENTRY, self.header())

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from legato.backends.choice import BackendChoice
+from legato.backends.cuda import CudaBackend
 from legato.backends.kernel_options import KernelOptions
 from legato.backends.megakernel.backend import KernelBackend
 from legato.checkpoint.checkpoint import Checkpoint
@@ -36,7 +37,6 @@ from legato.plan.check.checker import check
 from legato.plan.limits import kernel_refusal
 from legato.plan.planner import plan_unchecked
 from legato.plan.program import Machine
-from legato.weights.tiled import format_of
 
 STATIC_CHECK = "static check"
 _NO_KERNEL = Outcome(Status.NOT_APPLICABLE, "the torch backend runs no kernel")
@@ -126,10 +126,8 @@ class Checks:
         widths = [width for width in WIDTHS if width <= self._tested.backend.max_rows]
         builds = [(1, False), *product(widths[1:], (False, True))]
         programs = [plan_unchecked(spec, self._machine, False, *build) for build in builds]
-        if self._backend == "cuda":
-            format, kernels = format_of(self._checkpoint), self._tested.options.kernels
-            shapes = self._coverage.speculations
-            self._builds = start_compiling(programs, format, shapes, kernels, self._group.in_one_launch)
+        if isinstance(backend := self._tested.backend, CudaBackend):
+            self._builds = start_compiling(backend.build, programs, self._coverage.speculations)
         proofs = list(map(check, programs))
         tasks, waits = sum(proof.tasks for proof in proofs), sum(proof.waits for proof in proofs)
         detail = f"{tasks:,} tasks and {waits:,} waits are safe, at widths {', '.join(map(str, widths))}"

@@ -2,34 +2,28 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
+from dataclasses import replace
 
-from legato.jit.compiler import Cubin, compile_kernel
-from legato.jit.header import DECODE_ENTRY, decode_header
+from legato.backends.megakernel.build import DecodeBuild
+from legato.jit.compiler import Cubin
 from legato.oracle.coverage import Drafts
-from legato.plan.formats import Format
 from legato.plan.program import Program
+from legato.weights.codecs import BF16
+from legato.weights.codecs.lossless import LOSSLESS
 
 
 def start_compiling(
-    programs: Sequence[Program],
-    format: Format,
-    speculations: Sequence[Drafts],
-    kernels: Path | None,
-    in_one_launch: bool,
+    loaded: DecodeBuild, programs: Sequence[Program], speculations: Sequence[Drafts]
 ) -> list[Future[Cubin]]:
     """`programs` go from narrow to wide. A compile that fails here fails again, aloud, in its check."""
-    builds = [(each, jitter, format) for each in programs if not each.speculative for jitter in (False, True)]
+    wanted = [(each, jitter) for each in programs if not each.speculative for jitter in (False, True)]
     for shape in speculations:
         fitting = [each for each in programs if each.speculative and each.width >= shape.rows]
-        builds += [(each, shape.delayed, format) for each in fitting[:1]]
-    if format is Format.LOSSLESS:
-        builds.append((programs[0], False, Format.BF16))
-    headers = [
-        decode_header(program, jitter=jitter, format=own, in_one_launch=in_one_launch)
-        for program, jitter, own in builds
-    ]
-    pool = ThreadPoolExecutor(len(headers))
-    futures = [pool.submit(compile_kernel, DECODE_ENTRY, header, kernels) for header in headers]
+        wanted += [(each, shape.delayed) for each in fitting[:1]]
+    builds = [replace(loaded, program=program, jitter=jitter) for program, jitter in wanted]
+    if LOSSLESS in loaded.codecs:
+        builds.append(replace(builds[0], codecs=(BF16,)))
+    pool = ThreadPoolExecutor(len(builds))
+    futures = [pool.submit(build.compile) for build in builds]
     pool.shutdown(wait=False)
     return futures

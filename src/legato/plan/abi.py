@@ -18,15 +18,9 @@ FRAGMENT_COLUMNS = 32
 TILE_COLUMNS = 1024
 HEADER_BYTES = 64
 SLOT_BYTES = 2 * (HEADER_BYTES + BLOCK_ROWS * TILE_COLUMNS)
+CODEC_BITS = 3
 GROUP_BLOCKS = 8  # row blocks that share each load of the input, and one barrier
 SUMS_PADDING = 8  # elements after each batch row's sums in shared memory, which keep rows in different banks
-
-# A lossless header is its rows' scales, a word for an extension, and words for escapes. Unused words are 0.
-EXTENSION_WORD = 4
-FLAG_BITS = 2
-EXTENDED_FLAG = 1  # above the flags: where the extension lies in the matrix, in units of HEADER_BYTES
-ESCAPE_FLAG = 2  # above the flags: the weight's index in the tile, and in the upper half the weight
-EXTENSION_BYTES = BLOCK_ROWS * TILE_COLUMNS // 2  # the 4 bits that each code lacks
 
 # KV is stored in strips, dealt to warps. Spans of absolute positions are dealt to splits.
 HEAD_DIMS = (64, 128)
@@ -96,10 +90,10 @@ class Task(NamedTuple):
     # A mailbox in each sender's section of the inboxes. An all-reduce and ATTEND wait for every rank's, under
     # `source_tag`; EMBED and GEMVs post to every rank, under `target_tag`; SAMPLE does both.
     exchange: int = NONE
-    # A Program leaves these to whoever launches it, and knows where `weights` lies and in which format.
+    # A Program leaves these to whoever launches it, and knows where `weights` lies and in which codec.
     tiles_low: int = 0
     tiles_high: int = 0
-    packed: int = 0  # 0 for bf16, or it has the build's FORMAT, and no extension word is higher than this
+    codec: int = 0  # its index in the build's codecs, and above CODEC_BITS the codec's `bound`
 
 
 TASK_WORDS = len(Task._fields)

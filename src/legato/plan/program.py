@@ -10,8 +10,7 @@ from typing import Any
 
 from legato.model.graph import Graph
 from legato.model.spec import ModelSpec
-from legato.plan.abi import BLOCK_ROWS, MAX_TAG, TILE_COLUMNS, Task
-from legato.plan.formats import Format
+from legato.plan.abi import MAX_TAG, Task
 from legato.plan.layout import WeightLayout, round_up
 from legato.plan.shared_memory import SharedMemory
 from legato.plan.stage import Stage
@@ -72,25 +71,6 @@ class Program:
         Rows that are attended as a bundle all take the slot of its first.
         """
         return max(1, self.splits // self.width)
-
-    def tiles_in_flight(self, format: Format) -> int:
-        """The slots that are being filled at once.
-
-        A lossless tile fills three quarters of one, so where hand-offs matter least it has another.
-        """
-        streams = self.width == 1 and not self.spec.experts and not self._is_small(format)
-        return min(self.machine.tiles_in_flight + (streams and format is Format.LOSSLESS), self.shared.slots)
-
-    def tiles_while_held(self, format: Format) -> int:
-        """The same while a worker waits for a hand-off."""
-        wanted = 1 if self._is_small(format) else 3 if format is Format.LOSSLESS else 2
-        return min(wanted, self.tiles_in_flight(format))
-
-    def _is_small(self, format: Format) -> bool:
-        """Where a layer all but fits the rings, its time is that of its hand-offs, so those come first."""
-        rings = self.machine.workers * self.shared.slots * BLOCK_ROWS * TILE_COLUMNS * (1 + format.is_fp8)
-        layers = sum(m.elements for name, m in self.layout.matrices.items() if name.startswith("layers."))
-        return layers < 1.5 * rings * len(self.spec.layers)
 
     @property
     def mail_words(self) -> int:

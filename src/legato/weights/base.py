@@ -60,14 +60,14 @@ class Weights:
         for name, place in self._vector_places.items():
             if name in names:
                 place.copy_(torch.cat(list(source.slices(name, self._device))))
-        for matrix in self.layout.matrices.values():
+        for name, matrix in self.layout.matrices.items():
             if parts := [part for part in matrix.parts if part in names]:
-                self._write_matrix(matrix, parts, source)
+                self._write_matrix(name, matrix, parts, source)
                 advance(self._bf16_bytes(parts))
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)  # the kernel will read them on a stream of its own
 
-    def _write_matrix(self, matrix: Matrix, parts: Sequence[str], source: Source) -> None:
+    def _write_matrix(self, name: str, matrix: Matrix, parts: Sequence[str], source: Source) -> None:
         """Take these parts from `source`, and keep the others."""
         raise NotImplementedError
 

@@ -17,15 +17,15 @@ class PlainWeights(Weights):
 
     def __init__(self, checkpoint: Checkpoint, layout: WeightLayout, device: torch.device | str) -> None:
         super().__init__(checkpoint, layout, device)
-        self._matrices = [
-            self.vectors.new_zeros(m.experts * m.rows, m.columns) for m in layout.matrices.values()
-        ]
+        self._matrices = {
+            name: self.vectors.new_zeros(m.experts * m.rows, m.columns) for name, m in layout.matrices.items()
+        }
         self._load()
 
     def matrix(self, name: str) -> Tensor:
-        return self._matrices[self.layout.matrices[name].index]
+        return self._matrices[name]
 
-    def _write_matrix(self, matrix: Matrix, parts: Sequence[str], source: Source) -> None:
-        blocks = self._matrices[matrix.index].view(matrix.experts, matrix.blocks, BLOCK_ROWS, 1, -1)
+    def _write_matrix(self, name: str, matrix: Matrix, parts: Sequence[str], source: Source) -> None:
+        blocks = self._matrices[name].view(matrix.experts, matrix.blocks, BLOCK_ROWS, 1, -1)
         for part in parts:
             PartWriter(blocks, matrix, part, self._shapes).extend(source.slices(part, self._device))

@@ -4,12 +4,13 @@ import torch
 
 from legato.backends.kernel_options import KernelOptions
 from legato.backends.megakernel.backend import KernelBackend
+from legato.backends.megakernel.build import DecodeBuild
 from legato.backends.megakernel.variant import Launcher
 from legato.checkpoint.checkpoint import Checkpoint
 from legato.distributed.group import Group
 from legato.emulator.launcher import EmulatorLauncher
 from legato.errors import InputError
-from legato.plan.program import Machine, Program
+from legato.plan.program import Machine
 
 DEFAULT_SMS = 4
 MAX_SMS = 148
@@ -46,5 +47,5 @@ class EmulatorBackend(KernelBackend):
             raise InputError(f"the emulator has 1 to {most} SMs{each}, not {sms}")
         return Machine(sms)
 
-    def _compile(self, program: Program, header: str, options: KernelOptions) -> Launcher:
-        return EmulatorLauncher(program, header, options, self._run_watchdog)
+    def _launcher(self, build: DecodeBuild) -> Launcher:
+        return EmulatorLauncher(build.program, build, self._run_watchdog)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from legato.backends.kernel_options import KernelOptions
+from legato.backends.megakernel.build import DecodeBuild
 from legato.backends.megakernel.rows import KernelRows, host_words
 from legato.backends.megakernel.variant import Launcher, Stall, Variant
 from legato.backends.prefill import prefill, prefill_scored
@@ -31,14 +32,14 @@ from legato.errors import CheckpointError, KernelError
 from legato.executor.kv_cache import KvCache
 from legato.executor.rope import rope_table
 from legato.executor.torch import Executor
-from legato.jit.header import decode_header
 from legato.plan import abi
-from legato.plan.formats import Format
 from legato.plan.layout import WeightLayout
 from legato.plan.limits import kernel_refusal, widest
 from legato.plan.planner import plan
-from legato.plan.program import Machine, Program
-from legato.weights.tiled import TiledWeights, format_of
+from legato.plan.program import Machine
+from legato.weights.codec import Codec
+from legato.weights.codecs import build_codecs
+from legato.weights.tiled import TiledWeights
 
 _CYCLES_PER_SECOND = 1.8e9  # near enough for a deadline
 
@@ -68,7 +69,7 @@ class KernelBackend(Backend):
         if refusal := kernel_refusal(spec):
             raise CheckpointError(refusal)
         self.device = device
-        self._format = format_of(checkpoint)
+        self._codecs = build_codecs(checkpoint)
         self._compiled(options, 1, speculative=False)  # what cannot run should fail before a long load
         self.weights = TiledWeights(checkpoint, WeightLayout(graph), device)
         self._linked = self._places()
@@ -87,7 +88,7 @@ class KernelBackend(Backend):
     def _machine(self, options: KernelOptions) -> Machine:
         raise NotImplementedError
 
-    def _compile(self, program: Program, header: str, options: KernelOptions) -> Launcher:
+    def _launcher(self, build: DecodeBuild) -> Launcher:
         raise NotImplementedError
 
     @mirrored
@@ -96,9 +97,9 @@ class KernelBackend(Backend):
         self._configure(options)
 
     def _configure(self, options: KernelOptions) -> None:
-        self.variant = self._build(options, 1, speculative=False)
+        self.variant = self._new_variant(options, 1, speculative=False)
         self._variants = {(1, False): self.variant}
-        self.program, self.options = self.variant.program, options
+        self.build, self.program, self.options = self.variant.build, self.variant.program, options
         self.max_rows = widest(self.spec, self.program.machine)
         self._launch_steps = min(options.max_launch_steps or abi.MAX_TAG, self.program.max_steps)
         self._launches = 0
@@ -121,8 +122,8 @@ class KernelBackend(Backend):
                 variant.link(self.weights)
             self._linked = places
 
-    def _places(self) -> list[tuple[Format, int]]:
-        return [(packed.format, packed.data.data_ptr()) for packed in self.weights.packed.values()]
+    def _places(self) -> list[tuple[Codec, int]]:
+        return [(packed.codec, packed.data.data_ptr()) for packed in self.weights.packed.values()]
 
     @mirrored
     def prefill(self, row: Row, token_ids: Sequence[int]) -> None:
@@ -223,24 +224,27 @@ class KernelBackend(Backend):
         assert kept is not None
         return self.group.join(kept)[..., : self.spec.vocab]
 
-    def _compiled(self, options: KernelOptions, width: int, speculative: bool) -> tuple[Program, Launcher]:
+    def _compiled(
+        self, options: KernelOptions, width: int, speculative: bool
+    ) -> tuple[DecodeBuild, Launcher]:
         group, machine, compiled = self.group, self._machine(options), None
         if group.rank == 0 or not group.in_one_launch:
             program = plan(self.spec, machine, options.keep_activations, width, speculative)
-            header = decode_header(program, options.trace, options.jitter, self._format, group.in_one_launch)
-            compiled = program, self._compile(program, header, options)
+            switches = options.trace, options.jitter, group.in_one_launch
+            build = DecodeBuild(program, self._codecs, *switches, folder=options.kernels)
+            compiled = build, self._launcher(build)
         if group.in_one_launch:
             compiled = group.collect(compiled)[0]
         assert compiled
         return compiled
 
-    def _build(self, options: KernelOptions, width: int, speculative: bool) -> Variant:
-        return Variant(*self._compiled(options, width, speculative), options.trace, self.weights, self.group)
+    def _new_variant(self, options: KernelOptions, width: int, speculative: bool) -> Variant:
+        return Variant(*self._compiled(options, width, speculative), self.weights, self.group)
 
     def _variant_for(self, rows: int, speculative: bool) -> Variant:
         kind = next(width for width in abi.WIDTHS if width >= rows), speculative
         if kind not in self._variants:
-            self._variants[kind] = self._build(self.options, *kind)
+            self._variants[kind] = self._new_variant(self.options, *kind)
         return self._variants[kind]
 
     @contextmanager

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from legato.backends.megakernel.build import DecodeBuild
 from legato.distributed.group import Group
 from legato.distributed.inbox import Inbox
 from legato.model.graph import Epilogue, Node
 from legato.plan import abi
-from legato.plan.program import Program
 from legato.weights.tiled import TiledWeights
 
 _WEIGHTS, _LINK = (abi.Task._fields.index(name) for name in ("weights", "tiles_low"))
@@ -43,11 +43,10 @@ class Launcher(Protocol):
 class Variant:
     """One rank's. Ranks in one launch have the same `launcher`, and only the first uses it."""
 
-    def __init__(
-        self, program: Program, launcher: Launcher, trace: bool, weights: TiledWeights, group: Group
-    ) -> None:
+    def __init__(self, build: DecodeBuild, launcher: Launcher, weights: TiledWeights, group: Group) -> None:
         device = weights.vectors.device
-        self.program = program
+        self.build = build
+        self.program = program = build.program
         self.launcher = launcher
         self._group = group
         self._inbox = Inbox(program, group, device) if group.size > 1 else None
@@ -63,18 +62,18 @@ class Variant:
             self.buffers["added_text"] = self._cleared.new_empty(
                 workers, program.width // 2, abi.SPECULATED_TOKENS
             )
-        if trace:
+        if build.trace:
             self.buffers["trace"] = self._cleared.new_zeros(starts[-1], abi.CONSUMER_WARPS, 4)
             self.buffers["trace_clocks"] = self._cleared.new_zeros(workers, 2, 2, dtype=torch.int64)
         self.link(weights)
 
     def link(self, weights: TiledWeights) -> None:
-        """Tell each task where its matrix lies, and in which format."""
-        links = torch.zeros(len(weights.packed) + 1, 3, dtype=torch.int32)  # NONE takes the last
-        links[:-1, :2] = torch.tensor([[own.data.data_ptr()] for own in weights.packed.values()]).view(
-            torch.int32
-        )
-        links[:-1, 2] = torch.tensor([own.link_word for own in weights.packed.values()])
+        """Tell each task where its matrix lies, and in which codec."""
+        matrices, codecs = weights.packed.values(), self.build.codecs
+        links = torch.zeros(len(matrices) + 1, 3, dtype=torch.int32)  # NONE takes the last
+        links[:-1, :2] = torch.tensor([[own.data.data_ptr()] for own in matrices]).view(torch.int32)
+        words = [own.codec.bound(own) << abi.CODEC_BITS | codecs.index(own.codec) for own in matrices]
+        links[:-1, 2] = torch.tensor(words)
         tasks = torch.frombuffer(self.program.table(), dtype=torch.int32).view(-1, abi.TASK_WORDS)
         tasks[:, _LINK : _LINK + 3] = links[tasks[:, _WEIGHTS]]
         self.buffers["tasks"] = tasks.to(weights.vectors.device, copy=True)

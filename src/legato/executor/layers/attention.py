@@ -76,6 +76,8 @@ class TorchAttention(Layer[AttentionSpec, _Executor], runs=AttentionSpec):
 
 
 class CudaAttention(TorchAttention["CudaExecutor"], runs=AttentionSpec, ops="cuda"):
+    headers = ("prefill/attend.cuh", "prefill/kv.cuh")
+
     def write_state(self, chunk: Chunk, *inputs: Any) -> None:
         (qkv,), executor, norm = inputs, self.executor, self.qk_norm
         if self.spec.whole_normed_width and executor.group.size > 1:  # the kernel sees one rank's heads

@@ -43,6 +43,8 @@ class TorchTopK(Layer[TopK, _Executor], runs=TopK):
 
 
 class CudaTopK(TorchTopK["CudaExecutor"], runs=TopK, ops="cuda"):
+    headers = ("prefill/route.cuh",)
+
     def _select(self, logits: Tensor) -> Routing:
         weights = logits.new_empty(len(logits), self.node.op.experts.top_k)
         experts = torch.empty_like(weights, dtype=torch.int64)

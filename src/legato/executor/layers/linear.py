@@ -17,7 +17,7 @@ from legato.ops.gemm_kernel import Decoding, as_fragments, multiply
 from legato.ops.kv_cache import PIECE_ELEMENTS
 from legato.ops.moe_kernel import mix_tiles
 from legato.plan.abi import BLOCK_ROWS, FRAGMENT_COLUMNS
-from legato.plan.formats import Format
+from legato.weights.codecs import BF16
 
 if TYPE_CHECKING:
     from legato.executor.cuda import CudaExecutor
@@ -43,6 +43,8 @@ class TorchEmbed(Layer[Embed, _Executor], runs=Embed):
 
 
 class CudaEmbed(TorchEmbed["CudaExecutor"], runs=Embed, ops="cuda"):
+    headers = ("prefill/unpack.cuh",)
+
     def _look_up(self, tokens: Tensor) -> Tensor:
         name = self.node.weights["matrix"].name
         rows = self.executor.weights.vectors.new_empty(
@@ -110,6 +112,8 @@ class TorchLinear(Layer[Linear, _Executor], runs=Linear):
 
 
 class CudaLinear(TorchLinear["CudaExecutor"], runs=Linear, ops="cuda"):
+    headers = ("prefill/gate.cuh", "prefill/project.cuh", "prefill/unpack.cuh")
+
     def _matrix(self) -> Tensor:
         return self._unpack(range(self.shape.blocks))
 
@@ -140,27 +144,29 @@ class CudaLinear(TorchLinear["CudaExecutor"], runs=Linear, ops="cuda"):
         return outputs
 
     def _gemm(self, inputs: Tensor) -> Tensor:
-        """Every format goes through the same GEMM, and so gives the bits of its weights in bf16."""
+        """Every codec goes through the same GEMM, and so gives the bits of its weights in bf16."""
         weights, unpacker = self.executor.weights, self.executor.unpacker
         packed, following, meanwhile = weights.packed[self.name], unpacker.following.get(self.name), None
-        if packed.format is Format.BF16:
-            fragments = packed.read_bf16()
+        if packed.codec is BF16:
+            (fragments,) = packed.read()
         else:
             fragments = (
                 unpacker.ahead[self.name] if self.name in unpacker.ahead else as_fragments(self._matrix())
             )
-        if following and weights.packed[following].format is not Format.BF16:
+        if following and weights.packed[following].codec is not BF16:
             meanwhile = Decoding(weights.packed[following], unpacker.ahead[following])
-        format = weights.format if unpacker.following else Format.BF16  # the builds that warming up loads
+        codec = (
+            weights.wanted[following or self.name] if unpacker.following else BF16
+        )  # the builds that warming up loads
         return multiply(
-            inputs, fragments, self.bias, self.node.op.activation, meanwhile=meanwhile, format=format
+            inputs, fragments, self.bias, self.node.op.activation, meanwhile=meanwhile, codec=codec
         )
 
     def _router_logits(self, inputs: Tensor) -> Tensor:
         return linear_in_float32(inputs, self._matrix())
 
     def _logits(self, inputs: Tensor) -> Tensor:
-        """In slabs, since the head may be far larger than any other matrix. All formats cut it alike."""
+        """In slabs, since the head may be far larger than any other matrix. All codecs cut it alike."""
         blocks, step = (
             range(self.shape.blocks),
             self.executor.unpacker.slab_elements // (BLOCK_ROWS * self.shape.columns),
@@ -175,14 +181,14 @@ class CudaLinear(TorchLinear["CudaExecutor"], runs=Linear, ops="cuda"):
     def _combine_experts(self, inputs: Tensor, routing: Routing) -> Tensor:
         weights, gate_up = self.executor.weights, self.executor.graph.nodes[self.node.inputs[0]]
         matrices = weights.packed[gate_up.weights["matrix"].name], weights.packed[self.name]
-        variant = moe_variant.Variant(weights.format, gate_up.op.activation)
+        variant = moe_variant.Variant(weights.codecs, gate_up.op.activation)
         return mix_tiles(inputs, *routing, *matrices, variant, live_tokens=self.executor.chunk_words[1:])
 
 
 def _tiles(executor: "CudaExecutor", name: str) -> tuple[Tensor, int]:
-    """A matrix as the kernels take it: its bytes, and whether it is in their packed format."""
+    """A matrix as the kernels take it: its bytes, and the index of its codec."""
     packed = executor.weights.packed[name]
-    return packed.data, packed.format is not Format.BF16
+    return packed.data, executor.weights.codecs.index(packed.codec)
 
 
 def _launch_unpacking(

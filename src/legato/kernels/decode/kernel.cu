@@ -1,13 +1,6 @@
 // The decode loop. Each block is a worker that runs its queue of tasks once for every token:
 // eight consumer warps compute, and one thread of a third warpgroup streams weights and KV to them.
-#include "decode/ops/all_reduce.cuh"
-#include "decode/ops/attend.cuh"
-#include "decode/ops/embed.cuh"
-#include "decode/ops/gemv.cuh"
-#include "decode/ops/listen.cuh"
-#include "decode/ops/merge.cuh"
-#include "decode/ops/route.cuh"
-#include "decode/ops/sample.cuh"
+#include "generated/ops.cuh"
 
 // Each of the three warpgroups starts with 168 a thread.
 constexpr int CONSUMER_REGISTERS = 232;

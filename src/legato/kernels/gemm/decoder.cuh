@@ -1,7 +1,7 @@
 // Spare warps decode the next product's matrix meanwhile, since this one leaves most of the memory's bandwidth unused.
 #pragma once
 #include "gemm/shared.cuh"
-#include "tiles/matrix.cuh"
+#include "codecs/matrix.cuh"
 
 constexpr int DECODER_WARPS = THREADS / WARP_LANES - CONSUMER_WARPS - 1;
 constexpr int FETCH_FRAGMENTS = 4;  // that share a scale in every format

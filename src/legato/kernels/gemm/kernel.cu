@@ -37,8 +37,8 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) __cluster_dims__(CLUSTER, 1,
   ptx::sync_cluster();
   if (warp < CONSUMER_WARPS) {
     make_patches(problem, outputs, warp);
-  } else if (FORMAT != Format::BF16 && warp > CONSUMER_WARPS) {
-    with_codec(true, [&]<class Codec>(Codec) { decode_matrix<Codec>(problem.next, warp - CONSUMER_WARPS - 1); });
+  } else if (DECODER_WARPS > 0 && warp > CONSUMER_WARPS) {
+    decode_matrix<CODECS>(problem.next, warp - CONSUMER_WARPS - 1);
   } else if (ptx::elect()) {
     load_patches(problem, inputs, weights);
   }

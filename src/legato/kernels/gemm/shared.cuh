@@ -17,7 +17,7 @@ constexpr int FRAGMENT_BYTES = BLOCK_ROWS * FRAGMENT_COLUMNS * sizeof(bf16);
 
 // These two are mirrored in ops/gemm_kernel.py.
 struct Decoding {
-  const u8* tiles;  // in FORMAT
+  const u8* tiles;  // in the build's one codec
   uint4* pieces;    // the same tiles in bf16
   u32 blocks, fragments;
 };

@@ -5,18 +5,11 @@
 constexpr int STEP_PRODUCTS = ptx::SLAB_COLUMNS / ptx::WGMMA_DEPTH;
 constexpr int TILE_STEPS = TILE_FRAGMENTS / STEP_FRAGMENTS;
 
-// A bit for each step of a lossless tile that its header amends. Searching it at every step would hold up the products.
-DEVICE u32 amended_steps(u32 word) {
-  const u32 of_escape = 1 << (word >> FLAG_BITS) / (STEP_FRAGMENTS * FRAGMENT_WEIGHTS) % TILE_STEPS;
-  const u32 steps = word & EXTENDED_FLAG ? (1 << TILE_STEPS) - 1 : of_escape;
-  return ptx::warp_or(lane() % (HEADER_BYTES / 4) >= EXTENSION_WORD && word ? steps : 0);
-}
-
 // For the 16 rows that a warp has of one wgmma. A step here counts from the start of the tiles.
 template <class Codec>
 struct Decoder {
   u32 blocks[2];
-  u32 steps_to_amend;
+  u32 steps_to_amend;  // searching the header at every step would hold up the products
   Fetched<Codec, STEP_FRAGMENTS> fetched[2];
 
   DEVICE auto header(const Slot& slot, u32 step, int side) const {
@@ -26,7 +19,8 @@ struct Decoder {
 
   DEVICE void begin_tiles(const Slot& slot) {
     if constexpr (Codec::HAS_ESCAPES) {
-      steps_to_amend = amended_steps(header(slot, 0, 0).word) | amended_steps(header(slot, 0, 1).word);
+      steps_to_amend = Codec::template amended_runs<STEP_FRAGMENTS>(header(slot, 0, 0), lane()) |
+                       Codec::template amended_runs<STEP_FRAGMENTS>(header(slot, 0, 1), lane());
     }
   }
 

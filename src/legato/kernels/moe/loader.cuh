@@ -1,7 +1,7 @@
 // Fills the ring: a job's weights by the copy engine, and its batch by gathering rows from where they lie.
 #pragma once
+#include "codecs/matrix.cuh"
 #include "moe/shared.cuh"
-#include "tiles/matrix.cuh"
 
 constexpr int SPAN_BLOCKS = SPAN_ROWS / BLOCK_ROWS;
 constexpr int STEP_FRAGMENTS = ptx::SLAB_COLUMNS / FRAGMENT_COLUMNS;
@@ -16,7 +16,7 @@ DEVICE void load_weights(const Maps& maps, const Product& product, const Job& jo
   const u64 policy = job.only_batch ? ptx::evict_first_policy() : ptx::evict_normal_policy();
   const ptx::TensorMap& map = maps.weights[job.stage];
   if constexpr (TILED) {
-    with_codec(product.packed, [&]<class Codec>(Codec) {
+    with_codec(product.codec, [&]<class Codec>(Codec) {
       const u32 fragment = step * STEP_FRAGMENTS, block = job.span * SPAN_BLOCKS;
       const u32 tile = fragment / TILE_FRAGMENTS * bytes_of<Codec>(TILE_FRAGMENTS);
       const u32 codes = tile + Codec::HEADER + fragment % TILE_FRAGMENTS * Codec::FRAGMENT;

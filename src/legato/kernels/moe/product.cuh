@@ -44,7 +44,7 @@ struct Multiplier {
     ptx::initialize(sums.halves[0]);
     ptx::initialize(sums.halves[1]);
     if constexpr (TILED) {
-      with_codec(product.packed, [&]<class Codec>(Codec) { multiply_tiles<Codec>(sums, product.steps, job, rows); });
+      with_codec(product.codec, [&]<class Codec>(Codec) { multiply_tiles<Codec>(sums, product.steps, job, rows); });
     } else {
       with_width(rows, [&]<int WIDTH>() { multiply_rows<WIDTH>(sums, product.steps); });
     }

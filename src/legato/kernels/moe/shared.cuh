@@ -32,7 +32,7 @@ struct Product {
   u32 source_pieces, source_pitch;  // of a row
   u32 result_pitch;
   u32 spans, steps;
-  u32 packed;  // whether its tiles are in FORMAT, or else bf16
+  u32 codec;  // its index in CODECS
 };
 
 // Zero at launch. Each contended word has a cache line to itself.

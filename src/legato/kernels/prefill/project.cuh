@@ -51,7 +51,7 @@ DEVICE void multiply_few(FewSums& sums, const Piece* inputs, const u8* tiles, u3
 }
 
 // outputs = inputs @ matrix.T + bias, where the matrix has `blocks` row blocks of `fragments` each.
-KERNEL void project_few(const u8* __restrict__ tiles, u32 packed, u32 fragments, u32 blocks,
+KERNEL void project_few(const u8* __restrict__ tiles, u32 codec_index, u32 fragments, u32 blocks,
                         const Piece* __restrict__ inputs, const Piece* __restrict__ bias, Piece* __restrict__ outputs) {
   __shared__ Floats shares[WARPS][FEW_ROWS][FEW_BLOCKS + 1];  // the spare keeps rows in different banks
   const u32 first_row = blockIdx.x * FEW_ROWS;
@@ -59,7 +59,7 @@ KERNEL void project_few(const u8* __restrict__ tiles, u32 packed, u32 fragments,
   const u32 octet_row = lane() / ROW_LANES;
   inputs += (first_row + octet_row) * fragments * FRAGMENT_ROW_PIECES + lane() % ROW_LANES;
   FewSums sums = {};
-  with_codec(packed, [&](auto codec) {
+  with_codec(codec_index, [&](auto codec) {
 #pragma unroll 1
     for (u32 first = warp() * FEW_FRAGMENTS; first < fragments; first += WARPS * FEW_FRAGMENTS) {
       multiply_few<decltype(codec)>(sums, inputs, tiles, first, fragments, blocks);

@@ -29,7 +29,7 @@ DEVICE void embed(Consumer& me, const Task& task) {
 #pragma unroll 1
     for (; first * FRAGMENT_BLOCKS < task.first + task.count; first += AT_ONCE) {
       uint4 weights[AT_ONCE];
-      read_weights(weights, tiles_of(task), task.packed, task.columns / FRAGMENT_COLUMNS, token / BLOCK_ROWS, first,
+      read_weights(weights, tiles_of(task), task.codec % (1 << CODEC_BITS), task.columns / FRAGMENT_COLUMNS, token / BLOCK_ROWS, first,
                    me.lane);
 #pragma unroll
       for (int i = 0; i < AT_ONCE; ++i) {

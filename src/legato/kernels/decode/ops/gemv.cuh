@@ -112,6 +112,6 @@ struct Gemv : Op {
 
   DEVICE static void produce(Producer& me, const Task& task, int) {
     Product product(task, me.shared.routing);
-    with_codec(product.packed, [&](auto codec) { copy_weights<decltype(codec)>(me, product); });
+    with_codec(product.codec(), [&](auto codec) { copy_weights<decltype(codec)>(me, product); });
   }
 };

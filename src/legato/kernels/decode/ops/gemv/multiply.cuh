@@ -8,9 +8,11 @@ constexpr int PANEL_PAIRS = PANEL_ROWS * (GROUP_ROWS + SUMS_PADDING) / 2;  // fr
 
 static_assert(GROUP_BLOCKS % 2 == 0, "no pair may straddle groups");
 
+template <class... Codecs>
+constexpr bool ANY_HAS_FACTOR = (Codecs::HAS_FACTOR || ...);
+
 // This warp's part of two tiles. After a lone tile, the second is stale, and its sums are never read.
 struct TilePair {
-  static constexpr bool SCALED = FORMAT == Format::FP8_ROWS || FORMAT == Format::FP8_BLOCKS;
 #if __CUDACC_VER_MAJOR__ == 12  // its ptxas needs a few more
   static constexpr bool SHORT_OF_REGISTERS = (HAS_EXPERTS || RANKS > 1) && SPECULATIVE && PANELS > 1;
 #else
@@ -21,7 +23,7 @@ struct TilePair {
 
   // Takes those of `block` and any next one from the ring, and gives their slots back.
   DEVICE void take(Consumer& me, const Product& product, int block, int chunk) {
-    with_codec(product.packed, [&](auto codec) {
+    with_codec(product.codec(), [&](auto codec) {
       using Codec = decltype(codec);
       bool has_next = block + 1 < product.end;
       if constexpr (SHORT_OF_REGISTERS && Codec::HAS_ESCAPES) {
@@ -77,18 +79,7 @@ struct TilePair {
       int fragment = (product.reaches(chunk, own * FRAGMENT_COLUMNS) ? own : 0) + (WHOLE_EIGHTHS ? i : 0);
       return tile + Codec::HEADER + fragment * Codec::FRAGMENT;
     };
-    if constexpr (Codec::HAS_ESCAPES) {
-      Codec::four_from_shared(codes, fragment_at, me.lane);
-      return header.word ^ header.scale ^ codes[0].low.x ^ codes[0].low.y ^ codes[0].high;
-    } else {
-      u32 loaded = __float_as_uint(Codec::scale_of_sums(header).x);
-#pragma unroll
-      for (int i = 0; i < WARP_FRAGMENTS; ++i) {
-        codes[i] = Codec::codes(fragment_at(i), me.lane);
-        loaded ^= codes[i].x;
-      }
-      return loaded;
-    }
+    return Codec::template load_four<Codec>(codes, header, fragment_at, me.lane);
   }
 
   template <class Codec, int AT, int TILES>
@@ -105,8 +96,7 @@ struct TilePair {
 #pragma unroll
       for (int t = 0; t < TILES; ++t) {
         // Once a wait has expired, a slot may hold anything, and a wild load would end the CUDA context.
-        u32& next = amendments[t].next;
-        next = next & EXTENDED_FLAG ? min(next, product.packed) : next;
+        amendments[t].limit(product.codec_bound());
         amendments[t].apply(weights[AT + t], first, product.matrix, me.lane);
       }
     }
@@ -141,7 +131,7 @@ struct TilePair {
       int panel = i / 2;
       int lower = PANELS == 1 ? 2 : 2 * panel;
       float2 sum = {first[t][2 * panel] + second[t][lower], first[t][2 * panel + 1] + second[t][lower + 1]};
-      if constexpr (SCALED) {
+      if constexpr (ANY_HAS_FACTOR<CODECS>) {
         sum = {sum.x * scales[t].x, sum.y * scales[t].y};
       }
       if (holds_row) {

@@ -5,7 +5,7 @@
 // another, and their down columns beside one another. So DOWN's sum is also the combine.
 #pragma once
 #include "decode/runtime/shared.cuh"
-#include "tiles/matrix.cuh"
+#include "codecs/matrix.cuh"
 
 constexpr int RESIDUAL_BLOCKS = (HIDDEN + FRAGMENT_COLUMNS - 1) / FRAGMENT_COLUMNS * FRAGMENT_COLUMNS / BLOCK_ROWS;
 constexpr int EXPERT_BLOCKS = 2 * EXPERT_WIDTH / BLOCK_ROWS;                    // of one expert's gate and up
@@ -23,7 +23,7 @@ DEVICE const u8* tiles_of(const Task& task) {
 struct Product {
   const Routing& routing;
   const u8* const matrix;
-  const u32 packed;
+  const u32 codec_word;
   const bool stacks_experts;
   const bool joins_experts;
   const int columns;  // of one expert, if any
@@ -34,7 +34,7 @@ struct Product {
   DEVICE Product(const Task& task, const Routing& routing)
       : routing(routing),
         matrix(tiles_of(task)),
-        packed(task.packed),
+        codec_word(task.codec),
         stacks_experts(HAS_EXPERTS && task.epilogue == Epilogue::EXPERT_GATED),
         joins_experts(HAS_EXPERTS && task.epilogue == Epilogue::EXPERT_RESIDUAL),
         columns(task.columns),
@@ -49,6 +49,10 @@ struct Product {
       chunks *= used();
     }
   }
+
+  DEVICE u32 codec() const { return codec_word % (1 << CODEC_BITS); }
+
+  DEVICE u32 codec_bound() const { return codec_word >> CODEC_BITS; }
 
   DEVICE int used() const { return WIDTH == 1 && !SPLITS_EXPERTS ? TOP_K : routing.used; }
 

@@ -1,13 +1,13 @@
 // e4m3 codes, which bf16 holds exactly, and float32 scales: one for each row, or BY_BLOCKS one for the even
 // rows and one for the odd rows of each 128 columns.
 #pragma once
-#include "tiles/bf16.cuh"
+#include "codecs/codec.cuh"
 
 template <bool BY_BLOCKS>
-struct Fp8Codec {
+struct Fp8Codec : CodecDefaults {
   static constexpr int HEADER = HEADER_BYTES;
   static constexpr int FRAGMENT = FRAGMENT_WEIGHTS;
-  static constexpr bool HAS_ESCAPES = false;
+  static constexpr bool HAS_FACTOR = true;
 
   // A kernel uses one of these, and the compiler drops the other's load.
   struct Header {

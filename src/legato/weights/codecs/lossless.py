@@ -1,27 +1,34 @@
-"""bf16 in 12 bits, and back. kernels/tiles/lossless.cuh is the decoder's twin.
+"""bf16 in 12 bits, and back. kernels/codecs/lossless.cuh is the decoder's twin.
 
 A code is a bf16 whose exponent is below 16, and each row of a tile has a power of two that multiplies its
 codes. A weight that is no such product is an escape. All arithmetic here is on the bits, since a device or
 a setting may flush subnormals.
 """
 
-from typing import NamedTuple
+from types import MappingProxyType
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from legato.plan.abi import (
-    BLOCK_ROWS,
-    ESCAPE_FLAG,
-    EXTENDED_FLAG,
-    EXTENSION_BYTES,
-    EXTENSION_WORD,
-    FLAG_BITS,
-    FRAGMENT_COLUMNS,
-    HEADER_BYTES,
-)
+from legato.plan.abi import BLOCK_ROWS, FRAGMENT_COLUMNS, HEADER_BYTES, TILE_COLUMNS
+from legato.plan.layout import Matrix
+from legato.weights.codec import Codec
+from legato.weights.codecs.bf16 import BF16
+from legato.weights.packed import Packed
 
+if TYPE_CHECKING:
+    from legato.checkpoint.checkpoint import Checkpoint
+
+# A header is its rows' scales, a word for an extension, and words for escapes. Unused words are 0.
+EXTENSION_WORD = 4
+FLAG_BITS = 2
+EXTENDED_FLAG = 1  # above the flags: where the extension lies in the matrix, in units of HEADER_BYTES
+ESCAPE_FLAG = 2  # above the flags: the weight's index in the tile, and in the upper half the weight
+EXTENSION_BYTES = BLOCK_ROWS * TILE_COLUMNS // 2  # the 4 bits that each code lacks
+
+_TILES_FOR_EACH_EXTENSION = 32  # a matrix that needs more would often stall the kernel, and stays bf16
 _MANTISSA_BITS = 7
 _CODE_BITS = 11  # without the sign
 _IMPLICIT_ONE = 1 << _MANTISSA_BITS
@@ -30,6 +37,55 @@ _SIGN, _MAGNITUDE = -0x8000, 0x7FFF
 _HIGH_BITS = 0x87878787 - 2**32  # of each code's upper byte: its sign and three bits of exponent
 _FIRST_ESCAPE = EXTENSION_WORD + 1
 _MAX_ESCAPES = HEADER_BYTES // 4 - _FIRST_ESCAPE
+
+
+class LosslessCodec(Codec):
+    """It counts a matrix's "escapes" and "extended_tiles". The extensions lie after the tiles."""
+
+    constants = MappingProxyType(
+        {"EXTENSION_WORD": EXTENSION_WORD, "FLAG_BITS": FLAG_BITS, "EXTENDED_FLAG": EXTENDED_FLAG}
+    )
+
+    def takes(self, checkpoint: "Checkpoint", matrix: Matrix) -> bool:
+        return checkpoint.quantization == "lossless"
+
+    def spare_bytes(self, matrix: Matrix) -> int:
+        tiles = matrix.experts * matrix.blocks * -(-matrix.columns // TILE_COLUMNS)
+        return -(-tiles // _TILES_FOR_EACH_EXTENSION) * EXTENSION_BYTES
+
+    def bound(self, packed: Packed) -> int:
+        return (len(packed.data) - EXTENSION_BYTES) // HEADER_BYTES
+
+    def read(self, packed: Packed, keep: bool = True) -> tuple[Tensor]:
+        plane = packed.data.new_zeros(packed.shape, dtype=torch.bfloat16)
+        for tiles in packed.tiles(self, packed.data) if keep else ():
+            weights = decode(tiles.headers.flatten(0, 1), tiles.payloads.flatten(0, 1), packed.data)
+            tiles.of(plane).copy_(weights.view(tiles.of(plane).shape))
+        return (plane,)
+
+    def write(self, packed: Packed, *planes: Tensor) -> None:
+        """Or leave it in bf16: if it packs badly, or if packing raises."""
+        # Half-written tiles are never the matrix, since the kernel takes addresses from their headers.
+        (plane,), reusable = planes, packed.data if packed.codec is self else None
+        BF16.write(packed, plane)
+        data = packed.data.new_empty(self.nbytes(packed.matrix)) if reusable is None else reusable
+        first = free = len(data) - self.spare_bytes(packed.matrix)
+        data[free:] = 0
+        escapes = 0
+        for tiles in packed.tiles(self, data):
+            encoded = encode(tiles.of(plane).flatten(0, 1), free)
+            if free + encoded.extensions.numel() > len(data):
+                return
+            tiles.headers.copy_(encoded.headers.view(tiles.headers.shape))
+            tiles.payloads.copy_(encoded.payloads.view(tiles.payloads.shape))
+            data[free:][: encoded.extensions.numel()] = encoded.extensions.flatten()
+            free += encoded.extensions.numel()
+            escapes += encoded.escapes
+        packed.codec, packed.data = self, data
+        packed.counts = {"escapes": escapes, "extended_tiles": (free - first) // EXTENSION_BYTES}
+
+
+LOSSLESS = LosslessCodec("lossless", "LosslessCodec", bits=12)
 
 
 class Encoded(NamedTuple):

@@ -1,18 +1,12 @@
 // A matrix in global memory: for each block of rows, its tiles from left to right.
 #pragma once
-#include "tiles/fp8.cuh"
-#include "tiles/lossless.cuh"
+#include "common/dispatch.cuh"
+#include "generated/codecs.cuh"
 
-// Calls visit(codec) with that of the build's FORMAT if a matrix is `packed`, and else with bf16's.
+// Calls visit(Codec{}) for the `index`-th of the build's codecs.
 template <class Visit>
-DEVICE void with_codec(bool packed, Visit visit) {
-  if (FORMAT == Format::BF16 || !packed) {
-    visit(Bf16Codec{});
-  } else if constexpr (FORMAT == Format::LOSSLESS) {
-    visit(LosslessCodec{});
-  } else if constexpr (FORMAT != Format::BF16) {
-    visit(Fp8Codec<FORMAT == Format::FP8_BLOCKS>{});
-  }
+DEVICE void with_codec(u32 index, Visit visit) {
+  visit_type<CODECS>(index, visit);
 }
 
 // Of the tiles that hold so many consecutive fragments of one block.
@@ -53,11 +47,11 @@ struct Fetched {
   }
 };
 
-// Both steps at once, for any format.
+// Both steps at once, for any codec.
 template <int N>
-DEVICE void read_weights(uint4 (&out)[N], const u8* matrix, bool packed, u32 fragments, u32 block, u32 first,
+DEVICE void read_weights(uint4 (&out)[N], const u8* matrix, u32 codec_index, u32 fragments, u32 block, u32 first,
                          int lane) {
-  with_codec(packed, [&](auto codec) {
+  with_codec(codec_index, [&](auto codec) {
     Fetched<decltype(codec), N> fetched;
     fetched.load(matrix, fragments, block, first, lane);
     fetched.weights(out, matrix, first, lane);

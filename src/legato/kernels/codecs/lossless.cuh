@@ -1,10 +1,10 @@
 // bf16 in 12 bits. A code is a bf16 whose exponent is below 16, and its row's scale is a power of two, so
 // their product is exact. The few weights that are no such product have a code of 0, and are escapes in
-// the header. weights/lossless.py is the encoder.
+// the header. weights/codecs/lossless.py is the encoder.
 #pragma once
-#include "tiles/bf16.cuh"
+#include "codecs/codec.cuh"
 
-struct LosslessCodec {
+struct LosslessCodec : CodecDefaults {
   static constexpr int HEADER = HEADER_BYTES;
   static constexpr int FRAGMENT = FRAGMENT_WEIGHTS * 3 / 2;
   static constexpr bool HAS_ESCAPES = true;
@@ -29,8 +29,8 @@ struct LosslessCodec {
   }
 
   // Each load takes a word of four fragments, since it is their number that costs time.
-  template <class FragmentAt>
-  DEVICE static void four_from_shared(Codes (&codes)[4], FragmentAt fragment_at, int lane) {
+  template <class, class FragmentAt>
+  DEVICE static u32 load_four(Codes (&codes)[4], Header header, FragmentAt fragment_at, int lane) {
     const u8* row = fragment_at(lane / 8) + lane % 8 * 16;
     uint4 first = ptx::load_matrices(row);
     uint4 second = ptx::load_matrices(row + 128);
@@ -39,6 +39,7 @@ struct LosslessCodec {
     codes[1] = {{first.y, second.y}, high.y};
     codes[2] = {{first.z, second.z}, high.z};
     codes[3] = {{first.w, second.w}, high.w};
+    return header.word ^ header.scale ^ first.x ^ second.x ^ high.x;
   }
 
   DEVICE static uint4 widen(Codes codes, Header header) {
@@ -67,6 +68,9 @@ struct LosslessCodec {
       next = ptx::warp_max(own);
     }
 
+    // Keeps an extension's address inside the matrix, whatever the header holds.
+    DEVICE void limit(u32 bound) { next = next & EXTENDED_FLAG ? min(next, bound << FLAG_BITS | EXTENDED_FLAG) : next; }
+
     DEVICE void apply(uint4 (&weights)[N], int first, const u8* matrix, int lane) {
       if (next == 0) {
         return;
@@ -84,9 +88,14 @@ struct LosslessCodec {
     }
   };
 
-  DEVICE static float2 scale_of_sums(Header) { return {1.0f, 1.0f}; }
-
-  DEVICE static uint4 scale_weights(uint4 weights, Header) { return weights; }
+  // A bit for each run of N fragments that a tile's header amends, for a reader that would rather not search it each time.
+  template <int N>
+  DEVICE static u32 amended_runs(Header header, u32 lane) {
+    constexpr int RUNS = TILE_FRAGMENTS / N;
+    const u32 of_escape = 1 << (header.word >> FLAG_BITS) / (N * FRAGMENT_WEIGHTS) % RUNS;
+    const u32 runs = header.word & EXTENDED_FLAG ? (1 << RUNS) - 1 : of_escape;
+    return ptx::warp_or(lane % (HEADER / 4) >= EXTENSION_WORD && header.word ? runs : 0);
+  }
 
   // Registers cannot be indexed, so the weight goes to its place in a piece, and that to its fragment.
   template <int N>

@@ -1,0 +1,135 @@
+"""The build of the decode kernel: its view of plan/abi.py, and one Program's shapes as constants."""
+
+import ctypes
+import re
+from dataclasses import dataclass
+
+from legato.jit.build import Build, enum_declaration
+from legato.model.graph import Epilogue, Linear
+from legato.model.spec import Activation, ExpertsSpec
+from legato.plan import abi
+from legato.plan.ops.route import expert_constants
+from legato.plan.program import Program
+from legato.plan.shared_memory import staged_columns, work_bytes
+from legato.plan.stage import Constants
+from legato.weights.codec import Codec
+from legato.weights.codecs import BF16
+
+# They give the unused code of a model without such ops values that compile.
+_PLACEHOLDERS = {"ACTIVATION": Activation.SILU, **expert_constants(ExpertsSpec(1, 1, 1, False))}
+
+
+@dataclass(frozen=True)
+class DecodeBuild(Build):
+    entry = "decode/kernel.cu"
+    program: Program
+    codecs: tuple[Codec, ...] = (BF16,)  # the ring is paced for the last
+    trace: bool = False
+    jitter: bool = False
+    in_one_launch: bool = False  # the grid has the workers of every rank, one rank after another
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.program.shared.total_bytes
+
+    def held_codecs(self) -> tuple[Codec, ...]:
+        return self.codecs
+
+    def op_headers(self) -> list[str]:
+        """The op `AllReduce` is in all_reduce.cuh."""
+        names = (re.sub(r"\B(?=[A-Z])", "_", op.__name__).lower() for op in self.program.ops)
+        return [f"decode/ops/{name}.cuh" for name in names]
+
+    def constants(self) -> Constants:
+        program, spec, shared = self.program, self.program.spec, self.program.shared
+        matrices, gemvs = program.layout.matrices.values(), program.graph.of(Linear)
+        constants: Constants = {
+            name: value for name, value in vars(abi).items() if name.isupper() and isinstance(value, int)
+        }
+        constants |= _PLACEHOLDERS
+        for stage in program.stages:
+            constants |= stage.constants()
+        return constants | {
+            "HIDDEN": spec.hidden,
+            "VOCAB": spec.vocab,
+            "VOCAB_SHARD": spec.vocab_shard,
+            "RANKS": program.ranks,
+            "LAUNCH_RANKS": program.ranks if self.in_one_launch else 1,
+            "INBOX_WORDS": program.inbox_words,
+            "NORM_EPS": float(spec.norm_eps),
+            "MAX_CHUNKS": -(-staged_columns(program.stages, 1) // abi.TILE_COLUMNS),
+            "WHOLE_TILES": all(matrix.columns % abi.TILE_COLUMNS == 0 for matrix in matrices),
+            "WHOLE_EIGHTHS": all(matrix.columns % (abi.TILE_COLUMNS // 8) == 0 for matrix in matrices),
+            "HAS_BIASES": any("bias" in node.weights for node in gemvs),
+            "GEMV_EPILOGUES": sum({1 << node.epilogue for node in gemvs}),
+            "GATHERED_OUTPUTS": max(node.op.gathered for node in gemvs),
+            "EMBEDDING_SCALE": float(spec.embedding_scale),
+            "RESIDUAL_SCALE": float(spec.residual_scale),
+            "LOGIT_SCALE": float(spec.logit_scale),
+            "LAYERS": len(spec.layers),
+            "HAS_EXPERTS": spec.experts is not None,
+            "WIDTH": program.width,
+            "SPECULATIVE": program.speculative,
+            "QUERY_TILE_ROWS": program.query_tile_rows,
+            "ROW_STRIDE": program.row_stride,
+            "WORKERS": program.machine.workers,
+            "SPLITS": program.splits,
+            "TAGS_PER_STEP": program.tags_per_step,
+            "SLOTS": shared.slots,
+            "TILES_IN_FLIGHT": self._tiles_in_flight,
+            "TILES_WHILE_HELD": min(
+                1 if self._is_small else 2 + self._underfills_slots, self._tiles_in_flight
+            ),
+            "STAGED_BYTES": shared.staged_bytes,
+            "WORK_BYTES": work_bytes(program.stages, program.width, shared.staged_bytes, program.speculative),
+            "RESIDUAL_ROWS": shared.residual_rows,
+            "SHARED_BYTES": shared.total_bytes,
+            "TRACE": self.trace,
+            "JITTER": self.jitter,
+        }
+
+    def declarations(self) -> list[str]:
+        types = ["Epilogue" if field == "epilogue" else "int" for field in abi.Task._fields]
+        words = ", ".join(f"{kind}(word({index}))" for index, kind in enumerate(types))
+        return [
+            '#include "ptx/types.cuh"',
+            enum_declaration(Epilogue),
+            f"#define OPS {', '.join(op.__name__ for op in self.program.ops)}",
+            "struct Task {",
+            *(f"  {kind} {field};" for kind, field in zip(types, abi.Task._fields, strict=True)),
+            "};",
+            "template <class Word>",
+            f"DEVICE Task make_task(Word word) {{ return {{{words}}}; }}",
+            "struct RowArguments {",
+            *(f"  {kind} {name};" for name, kind, _ in abi.ROW_ARGUMENTS),
+            "};",
+            "struct Arguments {",
+            *(f"  {kind} {name};" for name, kind, _ in abi.ARGUMENTS),
+            "  RowArguments rows[MAX_ROWS];",
+            "  u32* outboxes[MAX_RANKS];",
+            "};",
+            "struct Launch { Arguments ranks[LAUNCH_RANKS]; };",
+            f"static_assert(sizeof(Arguments) == {ctypes.sizeof(abi.Arguments)});",
+        ]
+
+    @property
+    def _tiles_in_flight(self) -> int:
+        """The slots that are being filled at once. Short tiles get another, where hand-offs matter least."""
+        program = self.program
+        streams = program.width == 1 and not program.spec.experts and not self._is_small
+        return min(
+            program.machine.tiles_in_flight + (streams and self._underfills_slots), program.shared.slots
+        )
+
+    @property
+    def _underfills_slots(self) -> bool:
+        codec = self.codecs[-1]
+        return codec.slot_tiles * codec.block_bytes(abi.TILE_COLUMNS) < 0.8 * abi.SLOT_BYTES
+
+    @property
+    def _is_small(self) -> bool:
+        """Where a layer all but fits the rings, its time is that of its hand-offs, so those come first."""
+        program = self.program
+        tiles = program.machine.workers * program.shared.slots * self.codecs[-1].slot_tiles
+        layers = sum(m.elements for name, m in program.layout.matrices.items() if name.startswith("layers."))
+        return layers < 1.5 * tiles * abi.BLOCK_ROWS * abi.TILE_COLUMNS * len(program.spec.layers)

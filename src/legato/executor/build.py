@@ -1,0 +1,46 @@
+"""The build of the kernels in kernels/prefill, for one model."""
+
+from dataclasses import dataclass
+
+import legato.executor.layers  # noqa: F401 (they register themselves)
+from legato.executor import kernels
+from legato.executor.layer import Layer
+from legato.jit.build import Build, abi_constants
+from legato.model.graph import Graph
+from legato.model.spec import Activation
+from legato.ops.kv_cache import PIECE_ELEMENTS, SWIZZLE_PERIOD
+from legato.plan.layout import padded
+from legato.plan.ops import first_stages
+from legato.plan.stage import Constants
+from legato.weights.codec import Codec
+from legato.weights.codecs import BF16
+
+
+@dataclass(frozen=True)
+class PrefillBuild(Build):
+    entry = "prefill/kernel.cu"
+    graph: Graph
+    codecs: tuple[Codec, ...] = (BF16,)
+
+    def held_codecs(self) -> tuple[Codec, ...]:
+        return self.codecs
+
+    def op_headers(self) -> list[str]:
+        return [path for node in self.graph.nodes.values() for path in Layer.type_of(node, "cuda").headers]
+
+    def constants(self) -> Constants:
+        spec = self.graph.spec
+        constants: Constants = {
+            "ACTIVATION": Activation.SILU,  # unless the model has one
+            "HIDDEN": spec.hidden,
+            "PADDED_HIDDEN": padded(spec.hidden),
+            "NORM_EPS": float(spec.norm_eps),
+            "RESIDUAL_SCALE": float(spec.residual_scale),
+            "PIECE_ELEMENTS": PIECE_ELEMENTS,
+            "SWIZZLE_PERIOD": SWIZZLE_PERIOD,
+            **{name: value for name, value in vars(kernels).items() if name.isupper() and type(value) is int},
+            **abi_constants("STRIP_POSITIONS", "PAGE_POSITIONS"),
+        }
+        for stage in first_stages(spec):  # the shapes are those of the decode kernel
+            constants |= stage.constants()
+        return constants
