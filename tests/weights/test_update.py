@@ -169,8 +169,16 @@ def test_views_of_one_flat_buffer_are_taken_without_a_copy(model, inference):
     assert {tensor.untyped_storage().data_ptr() for tensor in held} == {flat.data_ptr()}
 
 
-def test_one_constant_may_set_several_weights(model):
-    model.update(dict.fromkeys([NORM, "model.layers.0.input_layernorm.weight"], torch.full([128], 3.0)))
+@pytest.mark.parametrize("shift", [0, 1, 127])
+def test_overlap_is_refused_where_torch_has_seen_no_write(model, shift):
+    buffer = torch.frombuffer(bytearray(1024), dtype=torch.float32)
+    with pytest.raises(InputError, match="lie in one buffer"):
+        model.update({NORM: buffer[shift:][:128], "model.layers.0.input_layernorm.weight": buffer[:128]})
+
+
+def test_views_that_interleave_do_not_overlap(model):
+    columns = torch.full([128, 2], 3.0).unbind(1)
+    model.update(dict(zip([NORM, "model.layers.0.input_layernorm.weight"], columns, strict=True)))
     assert (model.contents() == 3).sum() == 256
 
 

@@ -1,7 +1,10 @@
 """New values for some weights, from tensors under transformers' names."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from types import SimpleNamespace
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,7 +26,7 @@ _AT_HAND: tuple[type, ...] = (list, tuple, type({}.items()))
 class UpdateSource:
     """A `checked_update`, as `checkpoint` would give those values if they were its own.
 
-    A rank takes its share of the whole model's update. `names` are those of its tensors that change.
+    A rank takes its shard of the whole model's update. `names` are those of its tensors that change.
     """
 
     def __init__(self, values: Mapping[str, Tensor], checkpoint: Checkpoint) -> None:
@@ -57,7 +60,7 @@ def checked_update(checkpoint: Checkpoint, named_tensors: NamedTensors) -> dict[
     pairs = named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors
     values: dict[str, Tensor] = {}
     keys: dict[str, str] = {}
-    starts: dict[tuple[torch.device, int], str] = {}
+    views: list[tuple[str, Tensor]] = []
     for key, tensor in _checked_pairs(pairs):
         if key.endswith(DERIVED_SUFFIX):
             continue
@@ -71,13 +74,14 @@ def checked_update(checkpoint: Checkpoint, named_tensors: NamedTensors) -> dict[
         _check_tensor(key, tensor, fused_tensor.shape)
         tensor = tensor.detach()
         if isinstance(pairs, _AT_HAND) and type(tensor) is Tensor:  # a subclass may fail when it is read
-            _check_reuse(starts.setdefault((tensor.device, tensor.data_ptr()), key), key, tensor)
+            views.append((key, tensor))
         else:
             tensor = torch.empty(fused_tensor.shape, dtype=torch.bfloat16, device="cpu").copy_(tensor)
         for name, part in zip(fused_tensor.names, _parts(tensor, fused_tensor), strict=True):
             if name in values:
                 _check_repeat(keys[name], values[name], key, part)
             values[name], keys[name] = part, key
+    _check_overlap(views)
     return values
 
 
@@ -106,20 +110,36 @@ def _check_tensor(key: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
         raise InputError(f"{key} is a distributed tensor; pass its full_tensor()")
     if tensor.shape != shape:
         raise InputError(f"{key} has shape {tuple(tensor.shape)}, but the model's has {shape}")
-    span = 1 + sum((size - 1) * step for size, step in zip(shape, tensor.stride(), strict=True))
-    if tensor.untyped_storage().nbytes() < (tensor.storage_offset() + span) * tensor.itemsize:
+    if tensor.untyped_storage().nbytes() < tensor.storage_offset() * tensor.itemsize + _span_bytes(tensor):
         raise InputError(f"the memory of {key} has been freed, as FSDP does; pass it while it is gathered")
 
 
-def _check_reuse(first_key: str, key: str, tensor: Tensor) -> None:
-    """A dict filled through one buffer holds only the last values. Inference mode counts no writes."""
-    if first_key == key or {first_key, key} == {EMBEDDING_KEY, HEAD_KEY}:
-        return
-    if tensor.is_inference() or tensor._version:
-        raise InputError(
-            f"{first_key} and {key} lie in one buffer, so the first may have been overwritten; "
-            "clone each tensor, or pass the iterator that fills the buffer"
-        )
+def _check_overlap(views: list[tuple[str, Tensor]]) -> None:
+    """A dict filled through one buffer holds only the last values, and torch need not have seen the writes."""
+    reaching: list[tuple[str, Tensor]] = []
+    for key, tensor in sorted(views, key=lambda pair: pair[1].data_ptr()):
+        reaching = [(k, t) for k, t in reaching if t.data_ptr() + _span_bytes(t) > tensor.data_ptr()]
+        for other_key, other in reaching:
+            if {other_key, key} != {EMBEDDING_KEY, HEAD_KEY} and np.shares_memory(
+                _place(other), _place(tensor)
+            ):
+                raise InputError(
+                    f"{other_key} and {key} lie in one buffer, so one may have overwritten the other; "
+                    "clone each tensor, or pass the iterator that fills the buffer"
+                )
+        reaching.append((key, tensor))
+
+
+def _span_bytes(tensor: Tensor) -> int:
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return (1 + sum((size - 1) * step for size, step in steps)) * tensor.itemsize
+
+
+def _place(tensor: Tensor) -> Any:
+    """An array at the same addresses, which may be a GPU's, so it is never read."""
+    strides = tuple(step * tensor.itemsize for step in tensor.stride())
+    layout = {"shape": tuple(tensor.shape), "strides": strides, "typestr": f"V{tensor.itemsize}"}
+    return np.asarray(SimpleNamespace(__array_interface__=layout | {"data": (tensor.data_ptr(), True)}))
 
 
 def _parts(tensor: Tensor, fused_tensor: FusedTensor) -> list[Tensor]:
