@@ -32,12 +32,12 @@ def test_an_activation_without_a_case(kernel):
         BUILDS[kernel]()
 
 
-@pytest.mark.parametrize("epilogue", [Epilogue.START, len(Epilogue)], ids=["of another op", "new"])
+@pytest.mark.parametrize("epilogue", [Epilogue.START, 2 * max(Epilogue)], ids=["of another op", "new"])
 def test_an_epilogue_without_a_case(epilogue):
     class Build(DecodeBuild):
         def constants(self):
             constants = super().constants()
-            return constants | {"GEMV_EPILOGUES": constants["GEMV_EPILOGUES"] | 1 << epilogue}
+            return constants | {"GEMV_EPILOGUES": constants["GEMV_EPILOGUES"] | epilogue}
 
     with pytest.raises(KernelError, match=r"static assertion failed.*a value that has no case"):
         Build(plan_unchecked(spec_of((ATTENTION, MLP)), Machine(2))).compile()

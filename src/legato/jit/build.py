@@ -74,7 +74,8 @@ def abi_constants(*names: str) -> Constants:
 
 
 def enum_declaration(kind: type[Enum]) -> str:
-    return f"enum class {kind.__name__} : int {{ {', '.join(kind.__members__)} }};"
+    names = (f"{each.name} = {each.value}" if isinstance(each, int) else each.name for each in kind)
+    return f"enum class {kind.__name__} : int {{ {', '.join(names)} }};"
 
 
 def _constant(name: str, value: bool | int | float | Enum) -> str:

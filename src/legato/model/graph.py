@@ -44,16 +44,16 @@ class Weight:
 
 
 class Epilogue(IntEnum):
-    """What becomes of an op's float32 results."""
+    """What becomes of an op's float32 results. Each has a bit of its own, so a sum is a set."""
 
-    STORE = 0  # rounded to bf16
-    FLOAT32 = 1  # kept as they are
-    GATED = 2  # activation(gate) * up, where gates and ups alternate
-    EXPERT_GATED = 3  # the same for each selected expert, times its routing weight
-    START = 4  # they start the residual stream
-    RESIDUAL = 5  # added to the residual stream
-    EXPERT_RESIDUAL = 6  # the same, summed over the selected experts
-    LOGITS = 7  # scaled, and sampled from
+    STORE = 1  # rounded to bf16
+    FLOAT32 = 2  # kept as they are
+    GATED = 4  # activation(gate) * up, where gates and ups alternate
+    EXPERT_GATED = 8  # the same for each selected expert, times its routing weight
+    START = 16  # they start the residual stream
+    RESIDUAL = 32  # added to the residual stream
+    EXPERT_RESIDUAL = 64  # the same, summed over the selected experts
+    LOGITS = 128  # scaled, and sampled from
 
 
 @dataclass(frozen=True)

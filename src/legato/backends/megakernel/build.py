@@ -61,7 +61,7 @@ class DecodeBuild(Build):
             "WHOLE_TILES": all(matrix.columns % abi.TILE_COLUMNS == 0 for matrix in matrices),
             "WHOLE_EIGHTHS": all(matrix.columns % (abi.TILE_COLUMNS // 8) == 0 for matrix in matrices),
             "HAS_BIASES": any("bias" in node.weights for node in gemvs),
-            "GEMV_EPILOGUES": sum({1 << node.epilogue for node in gemvs}),
+            "GEMV_EPILOGUES": sum({node.epilogue for node in gemvs}),
             "GATHERED_OUTPUTS": max(node.op.gathered for node in gemvs),
             "EMBEDDING_SCALE": float(spec.embedding_scale),
             "RESIDUAL_SCALE": float(spec.residual_scale),

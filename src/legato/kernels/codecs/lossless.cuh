@@ -88,13 +88,13 @@ struct LosslessCodec : CodecDefaults {
     }
   };
 
-  // A bit for each run of N fragments that a tile's header amends, for a reader that would rather not search it each time.
+  // A bit for each run of N fragments that this lane's word of the header amends.
   template <int N>
   DEVICE static u32 amended_runs(Header header, u32 lane) {
     constexpr int RUNS = TILE_FRAGMENTS / N;
     const u32 of_escape = 1 << (header.word >> FLAG_BITS) / (N * FRAGMENT_WEIGHTS) % RUNS;
     const u32 runs = header.word & EXTENDED_FLAG ? (1 << RUNS) - 1 : of_escape;
-    return ptx::warp_or(lane % (HEADER / 4) >= EXTENSION_WORD && header.word ? runs : 0);
+    return lane % (HEADER / 4) >= EXTENSION_WORD && header.word ? runs : 0;
   }
 
   // Registers cannot be indexed, so the weight goes to its place in a piece, and that to its fragment.

@@ -14,9 +14,10 @@ DEVICE void visit_type(int index, Visit visit, int first = 0) {
   }
 }
 
-// A set of an enum's values has a bit for each.
+// For an enum whose values have a bit each. Tests of bits cannot become a jump table, whose load would miss
+// the constant cache between two hand-offs.
 template <auto... VALUES>
-constexpr u32 SET_OF = (0u | ... | (1u << int(VALUES)));
+constexpr u32 SET_OF = (0u | ... | u32(VALUES));
 
 template <u32 VALUES, class Run>
 struct Case {
@@ -35,7 +36,7 @@ DEVICE void dispatch(Enum value, Case<VALUES, Run> first, Rest... rest) {
   static_assert(OWN == USED || sizeof...(Rest) > 0, "this build uses a value that has no case");
   if constexpr (OWN == USED) {
     first.run();
-  } else if (OWN != 0 && OWN >> int(value) & 1) {
+  } else if (OWN & u32(value)) {
     first.run();
   } else {
     dispatch<USED & ~VALUES>(value, rest...);

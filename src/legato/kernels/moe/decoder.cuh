@@ -19,8 +19,8 @@ struct Decoder {
 
   DEVICE void begin_tiles(const Slot& slot) {
     if constexpr (Codec::HAS_ESCAPES) {
-      steps_to_amend = Codec::template amended_runs<STEP_FRAGMENTS>(header(slot, 0, 0), lane()) |
-                       Codec::template amended_runs<STEP_FRAGMENTS>(header(slot, 0, 1), lane());
+      auto own = [&](int side) { return Codec::template amended_runs<STEP_FRAGMENTS>(header(slot, 0, side), lane()); };
+      steps_to_amend = ptx::warp_or(own(0) | own(1));
     }
   }
 
