@@ -134,7 +134,7 @@ class Graph:
 
     @property
     def head(self) -> Node[Linear]:
-        return [*self.nodes.values()][-1]
+        return next(reversed(self.nodes.values()))
 
     def of(self, op: type[Op]) -> list[Node[Op]]:
         return [node for node in self.nodes.values() if isinstance(node.op, op)]
