@@ -64,7 +64,7 @@ def attention_table(timings: list[AttentionTiming]) -> Table:
     return table_of(rows, "Attention forward, TFLOP/s", f"Geometric mean: {mean:.3f}x cuDNN")
 
 
-def _runners(head_dim: int, causal: bool, length: int) -> dict[str, Callable[[], Tensor]]:
+def _runners(head_dim: int, causal: bool, length: int) -> dict[str, Callable[[], object]]:
     """Each has the same random inputs in its own layout, and is checked against the others."""
     shape = 3, TOKENS // length, length, HIDDEN // head_dim, head_dim
     q, k, v = torch.randn(shape, dtype=torch.bfloat16, device="cuda")
@@ -75,13 +75,14 @@ def _runners(head_dim: int, causal: bool, length: int) -> dict[str, Callable[[],
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
             return F.scaled_dot_product_attention(queries, keys, values, is_causal=causal).transpose(1, 2)
 
-    runners: dict[str, Callable[[], Tensor]] = {
+    runners: dict[str, Callable[[], object]] = {
         "legato": lambda: attention(q, k, v, causal),
         "paged": lambda: paged_attention(q.flatten(0, 1), *pages, causal),
     }
     expected = cudnn()
     for name, run in runners.items():
-        require_agreement(run().view(q.shape), expected, f"{name} attention at length {length}")
+        found = torch.as_tensor(run()).view(q.shape)
+        require_agreement(found, expected, f"{name} attention at length {length}")
     return runners | {"cudnn": cudnn}
 
 

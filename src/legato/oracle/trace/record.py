@@ -41,7 +41,7 @@ def record(backend: Backend, rows: Sequence[Row], *, steps: int | None = None, m
         tracks, per_token = (recorder.tracks(), None) if emulated else _compare_variants(recorder, run)
     finally:
         recorder.restore()
-    selected = {layer: experts.unique().tolist() for layer, experts in routes.items()}
+    selected = {layer: [*{*experts.flatten().tolist()}] for layer, experts in routes.items()}
     reads = bytes_by_rank(backend, positions, selected)
     return Trace(
         model=model,
