@@ -8,7 +8,7 @@ from legato.plan.abi import PLACE_BITS, TASK_WORDS, Task
 from legato.plan.program import Program
 from legato.plan.stage import Stage
 
-_LINKED = ("tiles_low", "tiles_high", "packed")
+_LINKED = ("tiles_low", "tiles_high", "codec")
 
 
 class UnsafeProgramError(KernelError):
