@@ -30,11 +30,11 @@ def load(tiny_model):
 
 def plant_a_stall(backend, field="source_tag", value=99):
     """Spoil layer 1's OUT on SM 2, and describe it. By default it waits for a tag that nobody writes."""
-    program = backend.variant.program
+    program = backend.executable.program
     queue = program.queues[2]
     task = next(task for task in queue if str(program.stages[task.stage]) == "OUT of layer 1")
     record = program.queue_starts()[2] + queue.index(task)
-    backend.variant.buffers["tasks"].view(-1, TASK_WORDS)[record, Task._fields.index(field)] = value
+    backend.executable.buffers["tasks"].view(-1, TASK_WORDS)[record, Task._fields.index(field)] = value
     return program.describe(task)
 
 
@@ -71,19 +71,19 @@ def test_a_deadlock_in_a_batch_says_what_a_counter_lacks(load):
 def test_the_watchdog_names_the_stalled_task_and_the_backend_recovers(load):
     backend = load(run_watchdog=True, deadline_seconds=0.05)
     expected = list(backend.decode(START, 5, 2, GREEDY))
-    table = backend.variant.buffers["tasks"].clone()
+    table = backend.executable.buffers["tasks"].clone()
     task = plant_a_stall(backend)
     with pytest.raises(KernelError) as report:
         list(backend.decode(START, 5, 2, GREEDY))
     assert str(report.value) == f"the kernel stalled in step 0: {task} on SM 2 gave up waiting"
-    backend.variant.buffers["tasks"].copy_(table)
+    backend.executable.buffers["tasks"].copy_(table)
     assert list(backend.decode(START, 5, 2, GREEDY)) == expected
 
 
 def test_after_a_stall_no_stale_slot_passes_for_a_header_with_an_address(load):
     backend = load(run_watchdog=True, quantization="lossless", deadline_seconds=0.05)
     backend.prefill(START, list(range(200)))
-    tasks = backend.variant.buffers["tasks"]
+    tasks = backend.executable.buffers["tasks"]
     qkv = [stage.label for stage in backend.program.stages].index("QKV")
     tasks[(tasks[:, Task._fields.index("stage")] == qkv).nonzero()[0], Task._fields.index("source_tag")] = 99
     with pytest.raises(KernelError, match="the kernel stalled in step 0: QKV of layer 0"):

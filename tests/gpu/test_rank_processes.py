@@ -100,11 +100,11 @@ def test_a_killed_rank_ends_the_other_s_kernel_and_leaves_the_gpu_usable(tiny_mo
             [SequenceInput(Row(0, PAGES), [5], SamplingMetadata(600))], POSITIONS - 1
         )
         next(steps)
-        assert not backend.variant.launcher.done()
+        assert not backend.executable.launcher.done()
         follower.kill()
         with pytest.raises(DeviceError, match="rank 1 died"):
             list(steps)
-        assert backend.variant.launcher.done()
+        assert backend.executable.launcher.done()
 
     after = open_ranks(folder, "cuda:0")
     with closing(after.group):

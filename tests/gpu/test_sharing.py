@@ -49,14 +49,14 @@ def test_a_neighbour_runs_on_the_sms_that_are_left(backend):
     with closing(_launch(backend)) as samples:
         next(samples)
         assert (a * a).sum().item() == expected
-        assert not backend.variant.launcher.done()
+        assert not backend.executable.launcher.done()
 
 
 def test_a_launch_gives_way_in_time_even_if_nobody_reads(backend):
     backend.configure(KernelOptions())
     with closing(_launch(backend, seconds=0.01)) as samples:
         next(samples)
-        backend.variant.launcher.wait()  # nothing has asked it to leave
+        backend.executable.launcher.wait()  # nothing has asked it to leave
         assert len(list(samples)) < 20
 
 

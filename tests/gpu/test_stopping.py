@@ -34,7 +34,7 @@ def test_a_hang_ends_as_an_error_that_names_the_task(open_cuda, tmp_path, quanti
     backend.configure(replace(shipped, kernels=plant(FAULTS["hang"], tmp_path), deadline_seconds=0.2))
     with pytest.raises(KernelError, match="DOWN of layer 1"):
         backend.logits(row, tokens)
-    assert backend.variant.launcher.done()
+    assert backend.executable.launcher.done()
     backend.configure(shipped)
     assert torch.equal(backend.logits(row, tokens), before)
 
@@ -66,7 +66,7 @@ def _press_ctrl_c(llm):
 
 def _count_late_steps(backend, monkeypatch):
     """For each launch from now on, the steps that end while the host waits for the kernel to leave."""
-    late, launcher, rows = [], backend.variant.launcher, backend._rows
+    late, launcher, rows = [], backend.executable.launcher, backend._rows
 
     def steps_done():
         return len([*takewhile(bool, map(rows.samples, range(len(rows._tokens))))])

@@ -87,14 +87,14 @@ def test_drafts_change_no_token(ranks):
 def test_all_leave_when_rank_0_is_asked_to(ranks, monkeypatch):
     seq = SequenceInput(Row(0, PAGES), [7], SamplingMetadata(ranks.spec.vocab))
     plain = [*ranks.decode_batch([seq], 2)]
-    start = ranks.variant.start
+    start = ranks.executable.start
 
     def start_after_asking(arguments, buffers):  # a tiny model could finish before the host has asked
         buffers["stop_flag"][0] = 1
         start(arguments, buffers)
 
     with monkeypatch.context() as patch:
-        patch.setattr(ranks.variant, "start", start_after_asking)
+        patch.setattr(ranks.executable, "start", start_after_asking)
         assert [*ranks.decode_batch([seq], 100)] == plain[:1]
     assert [*ranks.decode_batch([seq], 2)] == plain
 

@@ -174,5 +174,5 @@ def test_closing_a_launch_stops_it(sampler):
     launch = sampler.speculate([SequenceInput(Row(0, PAGES), [1, 1], DRAWS["sampled"])], Lookup(3, 1, 2), 200)
     next(launch)
     launch.close()
-    assert sampler.variant.launcher.done()
-    assert sampler.variant.stalls() == []
+    assert sampler.executable.launcher.done()
+    assert sampler.executable.stalls() == []

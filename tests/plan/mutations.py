@@ -136,7 +136,7 @@ def idle_poller(mutant):
 
 
 def wrong_weights(mutant):
-    field = mutant.rng.choice(["weights", "gain", "bias", "columns"])
+    field = mutant.rng.choice(["weights", "norm_weight", "bias", "columns"])
     mutant.nudge(field, [-32, 32], is_gemv)
 
 

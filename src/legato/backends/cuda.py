@@ -7,7 +7,7 @@ import torch
 from legato.backends.kernel_options import KernelOptions
 from legato.backends.megakernel.backend import KernelBackend
 from legato.backends.megakernel.build import DecodeBuild
-from legato.backends.megakernel.variant import Launcher, RankLaunch
+from legato.backends.megakernel.executable import Launcher, RankLaunch
 from legato.checkpoint.checkpoint import Checkpoint
 from legato.distributed.group import Group
 from legato.errors import DeviceError

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
-from legato.backends.megakernel.variant import RankLaunch
+from legato.backends.megakernel.executable import RankLaunch
 from legato.emulator.build import build_library
 from legato.emulator.report import explain
 from legato.errors import DeviceError, KernelError

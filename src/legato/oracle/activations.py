@@ -19,8 +19,8 @@ def from_mailboxes(backend: KernelBackend, row: int) -> list[Activations]:
     """Of a build with `keep_activations` and `record_routes`. The logits are in no mailbox."""
     found: Activations = {}
     for node in backend.graph.nodes.values():
-        if node.name in backend.variant.program.outputs:
-            found[node.name] = backend.variant.read_output(node, row)
+        if node.name in backend.executable.program.outputs:
+            found[node.name] = backend.executable.read_output(node, row)
             if node.epilogue is Epilogue.EXPERT_GATED:
                 found[node.name] = _by_selected_expert(backend, node, found[node.name], row)
     return _of_every_rank(backend, found)
@@ -30,7 +30,7 @@ def from_mailboxes(backend: KernelBackend, row: int) -> list[Activations]:
 def last_residuals(backend: KernelBackend) -> Tensor:
     """[rank, width]: the residual after the last layer, which even a plain build keeps."""
     residual = backend.graph.nodes[backend.graph.head.inputs[0]]
-    return torch.stack([*backend.group.gather(backend.variant.read_output(residual, 0))])
+    return torch.stack([*backend.group.gather(backend.executable.read_output(residual, 0))])
 
 
 def from_observer(backend: TorchBackend, run: Callable[[], object]) -> list[Activations]:

@@ -77,7 +77,7 @@ class Task(NamedTuple):
     target_tag: int = 0
     weights: int = NONE  # the index of the matrix
     columns: int = 0  # the matrix's padded width
-    gain: int = NONE  # the norm's gain, in vector elements; ATTEND: the query's, then the key's
+    norm_weight: int = NONE  # in vector elements; ATTEND: the query's, then the key's
     bias: int = NONE
     partials: int = NONE  # where ATTEND writes in place of `target` when several splits are active
     window: int = 0  # 0: the whole past

@@ -11,7 +11,7 @@ from legato.plan.shared_memory import SharedMemory
 from legato.plan.stage import Stage
 
 
-class Share(NamedTuple):
+class Part(NamedTuple):
     """One worker's part of a stage's items."""
 
     worker: int
@@ -69,7 +69,7 @@ class ProgramBuilder:
         # A worker keeps its rows of the residual stream in shared memory, so they never move. Any
         # workers that can be spared take none: attention goes to them, and OUT need not wait for those.
         blocks = padded(layout.graph.spec.hidden) // BLOCK_ROWS
-        self.residual_shares = self.partition(blocks, among=-(-blocks // -(-blocks // machine.workers)))
+        self.residual_parts = self.partition(blocks, among=-(-blocks // -(-blocks // machine.workers)))
 
     def add(self, stage: Stage[Any]) -> Task:
         """The next stage of the step. It gives what all its tasks have in common."""
@@ -77,32 +77,32 @@ class ProgramBuilder:
         kind = self._ops.setdefault(type(stage), len(self._ops))
         return Task(kind, len(self._stages) - 1, **stage.operands())
 
-    def partition(self, items: int, lightest_first: bool = False, among: int | None = None) -> list[Share]:
+    def partition(self, items: int, lightest_first: bool = False, among: int | None = None) -> list[Part]:
         """Contiguous, nearly equal shares. The workers with the least to read take the remainder."""
         workers = range(among or self.machine.workers)
         by_load = sorted(workers, key=self.load.__getitem__)
         base, remainder = divmod(items, len(workers))
         larger = set(by_load[:remainder])
-        shares, first = [], 0
+        parts, first = [], 0
         for worker in by_load if lightest_first else workers:
             if size := base + (worker in larger):
-                shares.append(Share(worker, first, size))
+                parts.append(Part(worker, first, size))
                 first += size
-        return shares
+        return parts
 
-    def assign(self, task: Task, shares: list[Share]) -> None:
-        for worker, first, size in shares:
+    def assign(self, task: Task, parts: list[Part]) -> None:
+        for worker, first, size in parts:
             self._queues[worker].append(Task(task.kind, task.stage, first, size, *task[4:]))
 
-    def produce(self, value: Value, task: Task, shares: list[Share], signals: bool = True) -> None:
-        """Have `shares` of `task` write `value`, whose readers must then wait for them too."""
+    def produce(self, value: Value, task: Task, parts: list[Part], signals: bool = True) -> None:
+        """Have `parts` of `task` write `value`, whose readers must then wait for them too."""
         task = task._replace(target=value.mailbox, target_tag=value.tag, pitch=value.pitch)
         if value.exchange != NONE:
             task = task._replace(exchange=value.exchange)
         if signals and value.counter != NONE:
             task = task._replace(signal=value.counter)
-            value = value._replace(arrivals=self.values.get(value.name, value).arrivals + len(shares))
-        self.assign(task, shares)
+            value = value._replace(arrivals=self.values.get(value.name, value).arrivals + len(parts))
+        self.assign(task, parts)
         self.values[value.name] = value
 
     def tagged(self, name: str, role: str, pitch: int, words_each: int = 1) -> Value:
@@ -150,5 +150,5 @@ class ProgramBuilder:
         return self._outputs[name].offset
 
 
-def turns(workers: list[int]) -> list[Share]:
-    return [Share(worker, turn, len(workers)) for turn, worker in enumerate(workers)]
+def turns(workers: list[int]) -> list[Part]:
+    return [Part(worker, turn, len(workers)) for turn, worker in enumerate(workers)]

@@ -43,7 +43,7 @@ def plan_unchecked(
     private = {stage.node.inputs[0] for stage in stages if stage.may_go_unawaited}
     private |= {stage.node.name for stage in stages if keep_activations}
     builder = ProgramBuilder(stages[0].layout, machine, width, speculative, private)
-    residual_rows = BLOCK_ROWS * max(share.size for share in builder.residual_shares)
+    residual_rows = BLOCK_ROWS * max(part.size for part in builder.residual_parts)
     shared = budget(stages, width, residual_rows, machine.shared_bytes, speculative)
     if shared.slots < MIN_SLOTS:
         raise DeviceError(

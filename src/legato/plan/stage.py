@@ -53,7 +53,7 @@ class Stage(Generic[Op]):
 
     def describe(self, task: Task) -> str:
         if self.item == "turn":
-            return f"{self} (share {task.first} of {task.count})"
+            return f"{self} (part {task.first} of {task.count})"
         return f"{self} [{task.first}:{task.first + task.count}]" if task.count else str(self)
 
     # Tasks

@@ -23,7 +23,7 @@ def attend(me, task):
             normed = [(row, head) for head in range(mixer.heads + mixer.kv_heads)]
             staged += yield from stage(me, task, normed, from_every_rank=me.has_ranks)
         staged += yield from stage(me, task, heads)
-        y = hash((staged, task.gain, (yield from me.take_tile())))
+        y = hash((staged, task.norm_weight, (yield from me.take_tile())))
         for row in rows:
             for head in queries:
                 yield from post_attention(me, task, row, head, split, hash((y, row, head, me.index)))

@@ -31,7 +31,7 @@ def project(me, task):
             tiles[block].append((yield from me.take_tile()))
     halves = yield from me.sync(inputs)
     for row in me.own_rows:
-        x = hash((*(half[row] for half in halves), task.gain, task.bias))
+        x = hash((*(half[row] for half in halves), task.norm_weight, task.bias))
         for block in blocks:
             # Another row's experts meet zeros.
             used = (tile for tile in tiles[block] if tile[0] == NONE or tile[0] in me.worker.choices[row])
@@ -43,7 +43,7 @@ def read_input(me, task, row):
     if task.epilogue == Epilogue.EXPERT_RESIDUAL:
         slots = len(me.worker.choices[row]) if scene.splits_experts else scene.chosen
         starts = [(row * scene.chosen + slot) * scene.expert_pitch for slot in range(slots)]
-    if not scene.wide or task.gain != NONE:
+    if not scene.wide or task.norm_weight != NONE:
         staged = len(starts) * ceil_to(task.columns, 1024) // 4
         require(staged <= scene.program.shared.staged_bytes, "no room to stage the input")
     wanted = [cell for at in starts for cell in me.mine(me.input_cells(task.source, at, task.columns))]

@@ -5,7 +5,7 @@ import torch
 from legato.backends.kernel_options import KernelOptions
 from legato.backends.megakernel.backend import KernelBackend
 from legato.backends.megakernel.build import DecodeBuild
-from legato.backends.megakernel.variant import Launcher
+from legato.backends.megakernel.executable import Launcher
 from legato.checkpoint.checkpoint import Checkpoint
 from legato.distributed.group import Group
 from legato.emulator.launcher import EmulatorLauncher
@@ -36,8 +36,8 @@ class EmulatorBackend(KernelBackend):
     ) -> None:
         self._run_watchdog = run_watchdog
         super().__init__(checkpoint, torch.device("cpu"), pool_pages, max_positions, options, group)
-        assert isinstance(self.variant.launcher, EmulatorLauncher)
-        self.variant.launcher.poison(self.kv.data)
+        assert isinstance(self.executable.launcher, EmulatorLauncher)
+        self.executable.launcher.poison(self.kv.data)
 
     def _machine(self, options: KernelOptions) -> Machine:
         sms = DEFAULT_SMS if options.num_sms is None else options.num_sms

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from legato.backends.kernel_options import KernelOptions
 from legato.backends.megakernel.build import DecodeBuild
+from legato.backends.megakernel.executable import Executable, Launcher, Stall
 from legato.backends.megakernel.rows import KernelRows, host_words
-from legato.backends.megakernel.variant import Launcher, Stall, Variant
 from legato.backends.prefill import prefill, prefill_scored
 from legato.backends.protocol import (
     Backend,
@@ -49,7 +49,7 @@ _Result = TypeVar("_Result")
 class KernelBackend(Backend):
     """Owns the kernel's memory, launches it, and reads its tokens as they appear.
 
-    For the oracle: `variant` made the last launch, and if `options.record_routes` is set, `routes` then
+    For the oracle: `executable` made the last launch, and if `options.record_routes` is set, `routes` then
     holds its experts as [step][layer][row][chosen], with -1 for dense layers. All that is one rank's.
     """
 
@@ -97,9 +97,9 @@ class KernelBackend(Backend):
         self._configure(options)
 
     def _configure(self, options: KernelOptions) -> None:
-        self.variant = self._new_variant(options, 1, speculative=False)
-        self._variants = {(1, False): self.variant}
-        self.build, self.program, self.options = self.variant.build, self.variant.program, options
+        self.executable = self._new_executable(options, 1, speculative=False)
+        self._executables = {(1, False): self.executable}
+        self.build, self.program, self.options = self.executable.build, self.executable.program, options
         self.max_rows = widest(self.spec, self.program.machine)
         self._launch_steps = min(options.max_launch_steps or abi.MAX_TAG, self.program.max_steps)
         self._launches = 0
@@ -107,9 +107,9 @@ class KernelBackend(Backend):
     @mirrored
     def prepare(self, rows: int, speculative: bool = False) -> None:
         for count in range(1, min(rows, self.max_rows) + 1):
-            self._variant_for(count, speculative=False)
+            self._executable_for(count, speculative=False)
         for count in range(2, self.max_rows + 1) if speculative else ():
-            self._variant_for(count, speculative=True)
+            self._executable_for(count, speculative=True)
         self.executor.warm_up()
 
     @mirrored
@@ -118,8 +118,8 @@ class KernelBackend(Backend):
         if (places := self._places()) != self._linked:  # an update that failed may have moved some too
             self._linked = []
             self.executor.forget_addresses()
-            for variant in self._variants.values():
-                variant.link(self.weights)
+            for executable in self._executables.values():
+                executable.link(self.weights)
             self._linked = places
 
     def _places(self) -> list[tuple[Codec, int]]:
@@ -238,14 +238,14 @@ class KernelBackend(Backend):
         assert compiled
         return compiled
 
-    def _new_variant(self, options: KernelOptions, width: int, speculative: bool) -> Variant:
-        return Variant(*self._compiled(options, width, speculative), self.weights, self.group)
+    def _new_executable(self, options: KernelOptions, width: int, speculative: bool) -> Executable:
+        return Executable(*self._compiled(options, width, speculative), self.weights, self.group)
 
-    def _variant_for(self, rows: int, speculative: bool) -> Variant:
+    def _executable_for(self, rows: int, speculative: bool) -> Executable:
         kind = next(width for width in abi.WIDTHS if width >= rows), speculative
-        if kind not in self._variants:
-            self._variants[kind] = self._new_variant(self.options, *kind)
-        return self._variants[kind]
+        if kind not in self._executables:
+            self._executables[kind] = self._new_executable(self.options, *kind)
+        return self._executables[kind]
 
     @contextmanager
     def _launch(
@@ -272,7 +272,7 @@ class KernelBackend(Backend):
             yield
         finally:
             self._stop[0] = 1
-            self.variant.launcher.wait()
+            self.executable.launcher.wait()
 
     @mirrored
     def _start(
@@ -288,7 +288,7 @@ class KernelBackend(Backend):
         rows, logits = len(forced[0]), self._last_logits
         if keep_logits:
             self._kept_logits = logits = logits.new_full((steps, rows, logits.shape[1]), math.nan)
-        self.variant = variant = self._variant_for(rows, speculative=rows > len(seqs))
+        self.executable = executable = self._executable_for(rows, speculative=rows > len(seqs))
         self._launches += 1
         arguments = abi.Arguments(
             nanoseconds=0 if seconds is None else max(1, round(seconds * 1e9)),
@@ -317,9 +317,9 @@ class KernelBackend(Backend):
         self._stop[0] = 0
         if self.group.rank:
             self._rows.post_masks()
-        variant.start(arguments, buffers)
+        executable.start(arguments, buffers)
         if self.group.rank and not self.group.in_one_launch:
-            variant.launcher.wait()
+            executable.launcher.wait()
 
     def _await(
         self, read: Callable[[int], _Result | None], step: int, should_stop: Callable[[], bool] | None = None
@@ -328,11 +328,11 @@ class KernelBackend(Backend):
         while True:
             if should_stop and should_stop():
                 self._stop[0] = 1
-            if (result := read(step)) or self.variant.launcher.done():
+            if (result := read(step)) or self.executable.launcher.done():
                 break
             time.sleep(0)  # lets other threads have the interpreter
         if result is None:
-            self.variant.launcher.wait()
+            self.executable.launcher.wait()
             result = read(step)
         self.group.check()  # a kernel that has lost a rank goes on without its terms
         if result is None and (stall := self._stall()):
@@ -344,7 +344,7 @@ class KernelBackend(Backend):
     @mirrored
     def _stall(self) -> str | None:
         """Names the earliest task that gave up, if any did: the later ones only waited for it."""
-        stalls = [stall for own in self.group.collect(self.variant.stalls(), list[Stall]) for stall in own]
+        stalls = [stall for own in self.group.collect(self.executable.stalls(), list[Stall]) for stall in own]
         if not stalls:
             return None
         step, _, rank, worker, task = min(stalls)

@@ -39,9 +39,9 @@ DEVICE float mean_square_of_heads(const Piece* heads, u32 count) {
   return sum / (count * HEAD_DIM);
 }
 
-// Applies QK norm (unless `gains` is null), the clip and RoPE to `qkv` in place, and stores its keys and
+// Applies QK norm (unless `norm_weights` is null), the clip and RoPE to `qkv` in place, and stores its keys and
 // values. One block for each row. Padding is left alone.
-KERNEL void rotate_and_store(Piece* __restrict__ qkv, const Piece* __restrict__ gains,
+KERNEL void rotate_and_store(Piece* __restrict__ qkv, const Piece* __restrict__ norm_weights,
                              const Floats* __restrict__ rope, const Chunk* __restrict__ chunk,
                              Piece* __restrict__ pages) {
   if (blockIdx.x >= chunk->count) {
@@ -64,11 +64,11 @@ KERNEL void rotate_and_store(Piece* __restrict__ qkv, const Piece* __restrict__ 
     const float of_head = sum_over_lanes<HEAD_LANES>(sum_of_squares(low) + sum_of_squares(high)) / HEAD_DIM;
     const bool is_query = head < HEADS;
     const bool turns = head < HEADS + KV_HEADS;
-    if (turns && gains) {
+    if (turns && norm_weights) {
       const float mean_square = !QK_NORM_WHOLE ? of_head : is_query ? of_queries : of_keys;
-      const Piece* gain = gains + (QK_NORM_WHOLE ? head : !is_query) * HEAD_PIECES;
-      low = normed(low, mean_square, gain[low_piece]);
-      high = normed(high, mean_square, gain[high_piece]);
+      const Piece* norm_weight = norm_weights + (QK_NORM_WHOLE ? head : !is_query) * HEAD_PIECES;
+      low = normed(low, mean_square, norm_weight[low_piece]);
+      high = normed(high, mean_square, norm_weight[high_piece]);
     }
     if constexpr (CLIP > 0) {
       clip(low);

@@ -7,7 +7,7 @@ constexpr int NORM_PASSES = (STREAM_PIECES + THREADS - 1) / THREADS;
 
 // stream += RESIDUAL_SCALE * update, unless that is null; outputs = norm(stream). One block for each position.
 KERNEL void add_and_norm(Piece* __restrict__ stream, const Piece* __restrict__ update,
-                         const Piece* __restrict__ gain, Piece* __restrict__ outputs) {
+                         const Piece* __restrict__ norm_weight, Piece* __restrict__ outputs) {
   const u32 row = blockIdx.x * STREAM_PIECES;
   Floats sums[NORM_PASSES] = {};
   float squares = 0;
@@ -29,7 +29,7 @@ KERNEL void add_and_norm(Piece* __restrict__ stream, const Piece* __restrict__ u
   for (int pass = 0; pass < NORM_PASSES; ++pass) {
     const u32 piece = pass * THREADS + threadIdx.x;
     if (piece < STREAM_PIECES) {
-      outputs[row + piece] = narrow(normed(sums[pass], mean_square, gain[piece]));
+      outputs[row + piece] = narrow(normed(sums[pass], mean_square, norm_weight[piece]));
     }
   }
 }

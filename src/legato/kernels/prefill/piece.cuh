@@ -74,12 +74,12 @@ DEVICE float sum_over_block(float value) {
 }
 
 // The RMS norm of one piece of a vector.
-DEVICE Floats normed(Floats values, float mean_square, Piece gain) {
+DEVICE Floats normed(Floats values, float mean_square, Piece norm_weight) {
   const float scale = ptx::rsqrt(mean_square + NORM_EPS);
-  const Floats gains = widen(gain);
+  const Floats norm_weights = widen(norm_weight);
 #pragma unroll
   for (int i = 0; i < PIECE_ELEMENTS; ++i) {
-    values.at[i] *= scale * gains.at[i];
+    values.at[i] *= scale * norm_weights.at[i];
   }
   return values;
 }

@@ -31,7 +31,7 @@ class KernelRecorder:
         self._configure(self._earlier_options)
 
     def tracks(self) -> list[Track]:
-        group, program = self._backend.group, self._backend.variant.program
+        group, program = self._backend.group, self._backend.executable.program
         ranks = _stamps_and_clocks(self._backend)
         if group.size > 1 and not group.in_one_launch:
             return align_ranks([read_tracks(program, *own) for own in ranks])
@@ -44,7 +44,7 @@ class KernelRecorder:
 
 @mirrored
 def _stamps_and_clocks(backend: KernelBackend) -> list[tuple[NDArray[np.int32], NDArray[np.int64]]]:
-    stamps, clocks = (backend.variant.buffers[name].cpu() for name in ("trace", "trace_clocks"))
+    stamps, clocks = (backend.executable.buffers[name].cpu() for name in ("trace", "trace_clocks"))
     ranks = backend.group.collect((stamps, clocks), tuple[Tensor, Tensor])
     return [(stamps.numpy(), clocks.numpy()) for stamps, clocks in ranks]
 

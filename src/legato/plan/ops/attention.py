@@ -91,11 +91,16 @@ class Attend(_Attention, plans=AttentionSpec):
 
     def operands(self) -> dict[str, int]:
         assert self.node.state
-        gain, rope = (
+        norm_weight, rope = (
             self.layout.offset(self.node.weights.get("qk_norm")),
             self.layout.graph.ropes.index(self.node.op.rope),
         )
-        return {"gain": gain, "window": self._window, "state": self.node.state.index, "rope": rope}
+        return {
+            "norm_weight": norm_weight,
+            "window": self._window,
+            "state": self.node.state.index,
+            "rope": rope,
+        }
 
     def items(self, program: Program) -> int:
         return program.splits * self.node.op.kv_heads

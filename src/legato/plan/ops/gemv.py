@@ -6,7 +6,7 @@ from legato.errors import KernelError
 from legato.model.graph import Epilogue, Linear, Node
 from legato.model.spec import ExpertsSpec
 from legato.plan.abi import BLOCK_ROWS, CONSUMER_WARPS, GROUP_BLOCKS, SUMS_PADDING, Task
-from legato.plan.builder import ProgramBuilder, Share, turns
+from legato.plan.builder import Part, ProgramBuilder, turns
 from legato.plan.check.cases import Regimes
 from legato.plan.check.effects import ACTIVATIONS, HEADS, SUMS, Access, Action, Effects, Span, Spans
 from legato.plan.check.table import Placed
@@ -61,7 +61,7 @@ class Gemv(Stage[Linear], plans=Linear):
                 value = builder.gemv_input(name, role, self._experts.top_k * expert_pitch(self._experts))
                 builder.produce(value, task, turns(sharing_workers(builder, self._experts)))
             case Epilogue.RESIDUAL | Epilogue.EXPERT_RESIDUAL:
-                self._count_load(builder, builder.residual_shares)
+                self._count_load(builder, builder.residual_parts)
                 write_residual(builder, self, task)
             case Epilogue.LOGITS:
                 plan_sampling(builder, self, task, builder.partition(self._matrix.blocks))
@@ -70,22 +70,22 @@ class Gemv(Stage[Linear], plans=Linear):
             case unknown:
                 assert_never(unknown)
 
-    def _partition(self, builder: ProgramBuilder) -> list[Share]:
+    def _partition(self, builder: ProgramBuilder) -> list[Part]:
         self._count_load(builder, shares := builder.partition(self._matrix.blocks))
         return shares
 
-    def _count_load(self, builder: ProgramBuilder, shares: list[Share]) -> None:
+    def _count_load(self, builder: ProgramBuilder, shares: list[Part]) -> None:
         for worker, _, size in shares:
             builder.load[worker] += 2 * size * BLOCK_ROWS * self._matrix.columns
 
     def operands(self) -> dict[str, int]:
-        gain, bias = (self.layout.offset(self.node.weights.get(role)) for role in ("norm", "bias"))
+        norm_weight, bias = (self.layout.offset(self.node.weights.get(role)) for role in ("norm", "bias"))
         matrix, epilogue = self._matrix, self.node.epilogue
         return {
             "epilogue": epilogue,
             "weights": matrix.index,
             "columns": matrix.columns,
-            "gain": gain,
+            "norm_weight": norm_weight,
             "bias": bias,
         }
 

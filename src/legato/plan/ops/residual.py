@@ -21,12 +21,12 @@ def write_residual(builder: ProgramBuilder, stage: Stage[Any], task: Task) -> No
     if builder.ranks > 1:
         terms, tag = builder.exchange(f"terms {turn}", 2 * stream.pitch), builder.next_tag(f"terms {turn}")
         builder.assign(
-            task._replace(exchange=terms, target_tag=tag, pitch=stream.pitch), builder.residual_shares
+            task._replace(exchange=terms, target_tag=tag, pitch=stream.pitch), builder.residual_parts
         )
         task = builder.add(AllReduce(node, stage.layout, node.sum_label))._replace(
             source_tag=tag, exchange=terms
         )
-    builder.produce(stream, task, builder.residual_shares)
+    builder.produce(stream, task, builder.residual_parts)
 
 
 def residual_posts(placed: Placed, effects: Effects, rows: Spans) -> tuple[Access, ...]:

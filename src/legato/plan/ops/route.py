@@ -52,7 +52,7 @@ class Route(Stage[TopK], plans=TopK):
     def plan(self, builder: ProgramBuilder) -> None:
         workers = {
             *sharing_workers(builder, self.node.op.experts),
-            *(s.worker for s in builder.residual_shares),
+            *(s.worker for s in builder.residual_parts),
         }
         builder.assign(builder.values[self.node.inputs[0]].read_by(builder.add(self)), turns(sorted(workers)))
 

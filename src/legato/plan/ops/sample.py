@@ -4,7 +4,7 @@ from typing import Any
 
 from legato.model.graph import Epilogue
 from legato.plan.abi import MESSAGE_WORDS, Task
-from legato.plan.builder import ProgramBuilder, Share
+from legato.plan.builder import Part, ProgramBuilder
 from legato.plan.check.effects import MESSAGES, SUMMARIES, Access, Action, Effects
 from legato.plan.check.table import Placed, UnsafeProgramError
 from legato.plan.program import Program
@@ -16,10 +16,10 @@ _MAX_WORKERS = 480  # a lane has 31 bits for the halves of messages that it awai
 
 def plan_listen(builder: ProgramBuilder, head: Stage[Any]) -> None:
     """It comes before its worker's part of the head, while that would be waiting for the last layer."""
-    builder.assign(builder.add(Listen(head.node, head.layout, "LISTEN")), [Share(0, 0, 0)])
+    builder.assign(builder.add(Listen(head.node, head.layout, "LISTEN")), [Part(0, 0, 0)])
 
 
-def plan_sampling(builder: ProgramBuilder, head: Stage[Any], head_task: Task, shares: list[Share]) -> None:
+def plan_sampling(builder: ProgramBuilder, head: Stage[Any], head_task: Task, shares: list[Part]) -> None:
     builder.assign(head_task, shares)
     # Rounds alternate between two sets. Everyone speaks in each, so nobody is more than one behind.
     workers = builder.machine.workers
@@ -29,9 +29,7 @@ def plan_sampling(builder: ProgramBuilder, head: Stage[Any], head_task: Task, sh
     task = task._replace(source=messages, target=messages, exchange=summaries)
     if builder.speculative:  # it makes the step's KV visible to a worker that has no HEAD to wait in
         task = task._replace(counter=head_task.counter, arrivals=head_task.arrivals)
-    everyone = {worker: Share(worker, 0, 0) for worker in range(workers)} | {
-        own.worker: own for own in shares
-    }
+    everyone = {worker: Part(worker, 0, 0) for worker in range(workers)} | {own.worker: own for own in shares}
     builder.assign(task, [*everyone.values()])
 
 

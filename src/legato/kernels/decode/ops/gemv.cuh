@@ -90,7 +90,7 @@ DEVICE void gemv(Consumer& me, const Task& task) {
     // All sums of this side are written, and any other side has been added up.
     me.sync();
     me.for_own_rows([&](int row) {
-      float2 y = finishes ? add_warps(me, row, task.gain != NONE) : float2{};
+      float2 y = finishes ? add_warps(me, row, task.norm_weight != NONE) : float2{};
       y = {y.x + ptx::low_bf16(bias), y.y + ptx::high_bf16(bias)};
       if (task.epilogue == Epilogue::LOGITS) {
         offer_logits(me, row, first_token(me.args) + output, y, finishes);

@@ -63,9 +63,9 @@ DEVICE float2 whole_mean_squares(Consumer& me, const Task& task, int row) {
   return {squares.x * (1.0f / (RANKS * QUERY_WIDTH)), squares.y * (1.0f / (RANKS * KEY_WIDTH))};
 }
 
-DEVICE float4 normed_by(float4 v, float scale, uint2 gain_pairs) {
-  float4 gain = unpack_bf16(gain_pairs);
-  return {v.x * scale * gain.x, v.y * scale * gain.y, v.z * scale * gain.z, v.w * scale * gain.w};
+DEVICE float4 normed_by(float4 v, float scale, uint2 weight_pairs) {
+  float4 norm_weight = unpack_bf16(weight_pairs);
+  return {v.x * scale * norm_weight.x, v.y * scale * norm_weight.y, v.z * scale * norm_weight.z, v.w * scale * norm_weight.w};
 }
 
 // Unlike fminf and fmaxf, this lets NaN through.
@@ -90,7 +90,7 @@ struct HeadPart {
   float mean_square = 0.0f;
   float4 cosine;
   float4 sine;
-  uint2 gains[2] = {};
+  uint2 norm_weights[2] = {};
 
   DEVICE static int dim() { return threadIdx.x % PIECES * 4; }
 
@@ -117,10 +117,10 @@ struct HeadPart {
     const float4* rope = reinterpret_cast<const float4*>(me.args.rope + u64(table + query_tile.position_of(row)) * HEAD_DIM + dim());
     cosine = ptx::read(rope);
     sine = ptx::read(rope + HALF / 4);
-    if (task.gain != NONE && !is_value()) {
-      const bf16* gain = me.args.vectors + task.gain + (QK_NORM_WHOLE ? column : is_query() ? 0 : HEAD_DIM) + dim();
-      gains[0] = ptx::read_once(reinterpret_cast<const uint2*>(gain));
-      gains[1] = ptx::read_once(reinterpret_cast<const uint2*>(gain + HALF));
+    if (task.norm_weight != NONE && !is_value()) {
+      const bf16* norm_weight = me.args.vectors + task.norm_weight + (QK_NORM_WHOLE ? column : is_query() ? 0 : HEAD_DIM) + dim();
+      norm_weights[0] = ptx::read_once(reinterpret_cast<const uint2*>(norm_weight));
+      norm_weights[1] = ptx::read_once(reinterpret_cast<const uint2*>(norm_weight + HALF));
     }
   }
 
@@ -130,13 +130,13 @@ struct HeadPart {
 
   // The whole warp calls this. A query that is not wanted is staged as zeros.
   DEVICE void stage(Consumer& me, const Task& task, float4 low, float4 high) {
-    if (task.gain != NONE) {
+    if (task.norm_weight != NONE) {
       if constexpr (!QK_NORM_WHOLE) {
         mean_square = sum_lanes<PIECES>(add_squares(0.0f, low) + add_squares(0.0f, high)) * (1.0f / HEAD_DIM);
       }
       float scale = ptx::rsqrt(mean_square + NORM_EPS);
-      low = is_value() ? low : normed_by(low, scale, gains[0]);
-      high = is_value() ? high : normed_by(high, scale, gains[1]);
+      low = is_value() ? low : normed_by(low, scale, norm_weights[0]);
+      high = is_value() ? high : normed_by(high, scale, norm_weights[1]);
     }
     if constexpr (CLIP > 0.0f) {
       low = clipped(low);

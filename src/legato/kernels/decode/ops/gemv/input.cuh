@@ -36,17 +36,17 @@ using Operands = uint4[PANELS][WARP_FRAGMENTS];
 struct TaggedInput {
   static constexpr int AT_ONCE = MAX_CHUNKS < 8 ? MAX_CHUNKS : HIDDEN_CHUNKS < 8 ? 8 : HIDDEN_CHUNKS;
   uint4 words[AT_ONCE];
-  uint2 gains[HIDDEN_CHUNKS];
+  uint2 norm_weights[HIDDEN_CHUNKS];
   Operands operands = {};
   float squares = 0.0f;
 
   DEVICE TaggedInput(Consumer& me, const Task& task, const Product& product) {
     request(me, task, product, 0);
-    const uint2* gain = reinterpret_cast<const uint2*>(me.args.vectors + task.gain) + threadIdx.x;
+    const uint2* norm_weight = reinterpret_cast<const uint2*>(me.args.vectors + task.norm_weight) + threadIdx.x;
 #pragma unroll
     for (int i = 0; i < HIDDEN_CHUNKS; ++i) {
-      bool normed = task.gain != NONE && product.reaches(i, 4 * threadIdx.x);
-      gains[i] = normed ? ptx::read_once(gain + i * CONSUMERS) : uint2{BF16_ONES, BF16_ONES};
+      bool normed = task.norm_weight != NONE && product.reaches(i, 4 * threadIdx.x);
+      norm_weights[i] = normed ? ptx::read_once(norm_weight + i * CONSUMERS) : uint2{BF16_ONES, BF16_ONES};
     }
   }
 
@@ -54,7 +54,7 @@ struct TaggedInput {
     // Two lanes interleave their words, which puts them in the order of an operand.
     u32* staged = reinterpret_cast<u32*>(me.work<GemvWork>().staged[me.warp]) + me.lane / 2 * 4 + me.lane % 2;
     if (product.chunks == HIDDEN_CHUNKS) {
-      stage_with_gain(me, task, staged);
+      stage_normed(me, task, staged);
     } else {
       stage_plain(me, task, product, staged);
     }
@@ -75,7 +75,7 @@ struct TaggedInput {
   }
 
   DEVICE void share_squares(Consumer& me, const Task& task, const Product&, int) const {
-    if (task.gain != NONE) {
+    if (task.norm_weight != NONE) {
       float sum = sum_lanes<LANES>(squares);
       if (me.lane == 0) {
         me.work<GemvWork>().squares[me.side][0][me.warp] = sum;
@@ -102,12 +102,12 @@ struct TaggedInput {
   }
 
   // For an input as long as the residual stream, which is the only kind that a norm applies to.
-  DEVICE void stage_with_gain(Consumer& me, const Task& task, u32* staged) {
+  DEVICE void stage_normed(Consumer& me, const Task& task, u32* staged) {
     me.complete<HIDDEN_CHUNKS>(words, me.tag(task.source_tag), [&](int i) { return source(me, task, i); });
 #pragma unroll
     for (int i = 0; i < HIDDEN_CHUNKS; ++i) {
       uint2 pairs = activation_pairs(words[i]);
-      put(staged, i, {ptx::multiply_bf16(pairs.x, gains[i].x), ptx::multiply_bf16(pairs.y, gains[i].y)});
+      put(staged, i, {ptx::multiply_bf16(pairs.x, norm_weights[i].x), ptx::multiply_bf16(pairs.y, norm_weights[i].y)});
       squares = add_squares(squares, activations(words[i]));
     }
   }
@@ -132,17 +132,17 @@ struct TaggedInput {
 // Wider batches: plain bf16 goes from L2 straight to registers, a chunk ahead of its use. Shared memory could
 // not hold it beside a deep ring. A warp that waits for one load waits for all, so only one chunk's are in flight.
 struct CountedInput {
-  uint2 gains[HIDDEN_CHUNKS];
+  uint2 norm_weights[HIDDEN_CHUNKS];
   Operands fetched = {};
   Operands operands = {};
   float2 squares[PANELS][WARP_FRAGMENTS] = {};  // what lanes 8i + 2t and 8i + 2t + 1 would sum at width 1
 
   DEVICE CountedInput(Consumer& me, const Task& task, const Product& product) {
-    const uint2* gain = reinterpret_cast<const uint2*>(me.args.vectors + task.gain) + threadIdx.x;
+    const uint2* norm_weight = reinterpret_cast<const uint2*>(me.args.vectors + task.norm_weight) + threadIdx.x;
 #pragma unroll
     for (int chunk = 0; chunk < HIDDEN_CHUNKS; ++chunk) {
-      bool present = task.gain != NONE && product.reaches(chunk, 4 * threadIdx.x);
-      gains[chunk] = present ? ptx::read_once(gain + chunk * TILE_COLUMNS / 4) : uint2{};
+      bool present = task.norm_weight != NONE && product.reaches(chunk, 4 * threadIdx.x);
+      norm_weights[chunk] = present ? ptx::read_once(norm_weight + chunk * TILE_COLUMNS / 4) : uint2{};
     }
   }
 
@@ -151,7 +151,7 @@ struct CountedInput {
     me.tracer.got_inputs();
 #pragma unroll
     for (int chunk = 0; chunk < HIDDEN_CHUNKS; ++chunk) {
-      reinterpret_cast<uint2*>(me.work<GemvWork>().staged[me.warp])[chunk * LANES + me.lane] = gains[chunk];
+      reinterpret_cast<uint2*>(me.work<GemvWork>().staged[me.warp])[chunk * LANES + me.lane] = norm_weights[chunk];
     }
     fetch(me, task, product, 0, fetched);
     // Lanes read one another's staged gains.
@@ -159,10 +159,10 @@ struct CountedInput {
   }
 
   DEVICE void turn_to(Consumer& me, const Task& task, const Product& product, int group, int chunk) {
-    if (group == product.first && task.gain != NONE) {
+    if (group == product.first && task.norm_weight != NONE) {
       add_to(squares, fetched);
     }
-    prepare(me, chunk, task.gain != NONE);
+    prepare(me, chunk, task.norm_weight != NONE);
     bool wraps = chunk + 1 == product.chunks;
     if (!wraps || (chunk > 0 && group + GROUP_BLOCKS < product.end)) {
       fetch(me, task, product, wraps ? 0 : chunk + 1, fetched);
@@ -170,7 +170,7 @@ struct CountedInput {
   }
 
   DEVICE void share_squares(Consumer& me, const Task& task, const Product& product, int group) const {
-    if (group == product.first && task.gain != NONE) {
+    if (group == product.first && task.norm_weight != NONE) {
       share(me, squares);
     }
   }
@@ -219,11 +219,11 @@ struct CountedInput {
       arrange([](int, uint4 words) { return words; });
       return;
     }
-    const uint4* gains = reinterpret_cast<const uint4*>(me.work<GemvWork>().staged[me.warp]) + me.lane % ROW_LANES;
+    const uint4* norm_weights = reinterpret_cast<const uint4*>(me.work<GemvWork>().staged[me.warp]) + me.lane % ROW_LANES;
     arrange([&](int fragment, uint4 words) -> uint4 {
-      uint4 gain = gains[(chunk * WARP_FRAGMENTS + fragment) * ROW_LANES];
-      return {ptx::multiply_bf16(words.x, gain.x), ptx::multiply_bf16(words.y, gain.y),
-              ptx::multiply_bf16(words.z, gain.z), ptx::multiply_bf16(words.w, gain.w)};
+      uint4 norm_weight = norm_weights[(chunk * WARP_FRAGMENTS + fragment) * ROW_LANES];
+      return {ptx::multiply_bf16(words.x, norm_weight.x), ptx::multiply_bf16(words.y, norm_weight.y),
+              ptx::multiply_bf16(words.z, norm_weight.z), ptx::multiply_bf16(words.w, norm_weight.w)};
     });
   }
 

@@ -40,7 +40,7 @@ class Launcher(Protocol):
     def wait(self) -> None: ...
 
 
-class Variant:
+class Executable:
     """One rank's. Ranks in one launch have the same `launcher`, and only the first uses it."""
 
     def __init__(self, build: DecodeBuild, launcher: Launcher, weights: TiledWeights, group: Group) -> None:
