@@ -180,7 +180,7 @@ def test_residual_rows_cannot_move(mutant):
         ("DOWN", {"weights": 2**31}, "does not fit 32 bits"),
         ("DOWN", {"tiles_low": 64}, r"DOWN of layer 1 \[0:1\] on SM 0 sets tiles_low"),
         ("DOWN", {"tiles_high": 1}, "sets tiles_high"),
-        ("ATTEND", {"codec": 1}, "sets packed, which only its launcher may"),
+        ("ATTEND", {"codec": 1}, "sets codec, which only its launcher may"),
     ],
 )
 def test_a_wrong_field_is_named(mutant, op, fields, message):
