@@ -10,6 +10,7 @@ from legato.model.spec import Activation
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.SILU: F.silu,
+    Activation.GELU_TANH: lambda inputs: F.gelu(inputs, approximate="tanh"),
 }
 
 _WIDENED_ELEMENTS = 1 << 20  # of a matrix at a time, so that the float32 copy stays in the CPU's cache

@@ -15,6 +15,7 @@ class Activation(Enum):
     """Each with its spellings in a config."""
 
     SILU = ("silu", "swish")
+    GELU_TANH = ("gelu_pytorch_tanh", "gelu_python_tanh", "gelu_new", "gelu_fast", "gelu_accurate")
 
 
 @dataclass(frozen=True)

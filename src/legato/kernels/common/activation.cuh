@@ -1,4 +1,4 @@
-// The build's activation, for every kernel that gates. ops/activation.py has the same in torch.
+// The build's activation, for every kernel that gates. executor/arithmetic.py has the same in torch.
 #pragma once
 #include "common/arithmetic.cuh"
 #include "generated.cuh"
@@ -9,6 +9,9 @@ template <Activation KIND = ACTIVATION>
 DEVICE float activate(float x) {
   if constexpr (KIND == Activation::SILU) {
     return x * sigmoid(x);
+  } else if constexpr (KIND == Activation::GELU_TANH) {
+    // (1 + tanh(u)) / 2 is sigmoid(2u), and here 2u = 2 sqrt(2 / pi) (x + 0.044715 x^3).
+    return x * sigmoid(x * fmaf(x * x, 0.0713548163f, 1.5957691216f));
   } else {
     static_assert(KIND != KIND, "the kernels lack this activation");
   }
