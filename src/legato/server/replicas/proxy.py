@@ -8,6 +8,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.config import HTTP_PROTOCOLS
 
 from legato.errors import QueueFullError
+from legato.server.dialects.openai.errors import error_body
 from legato.server.http.budget import Budget
 from legato.server.http.connections import http_protocol
 
@@ -16,7 +17,7 @@ _MESSAGE_BYTES = 256  # besides its body
 
 def guard() -> list[Middleware]:
     """For RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH, which Ray calls before it starts uvicorn."""
-    HTTP_PROTOCOLS["auto"] = http_protocol()  # type: ignore[assignment]
+    HTTP_PROTOCOLS["auto"] = http_protocol(error_body)  # type: ignore[assignment]
     return [Middleware(_BoundedReplies)]
 
 
