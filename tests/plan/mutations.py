@@ -128,10 +128,10 @@ def idle_poller(mutant):
     stage = queue[i].stage
     again = next(task.stage for own in mutant.queues for task in own if task.place == (queue[i].op, 1))
 
-    def projections_before_its_next(other):
+    def gemvs_before_its_next(other):
         return sum(stage <= task.stage < again for task in other if is_gemv(task))
 
-    other = mutant.rng.choice(sorted(mutant.queues, key=projections_before_its_next)[:3])
+    other = mutant.rng.choice(sorted(mutant.queues, key=gemvs_before_its_next)[:3])
     mutant.insert(other, queue[i]._replace(count=0, signal=NONE))
 
 
@@ -233,7 +233,7 @@ def wrong_turn(mutant):
     mutant.nudge(field, [-1, 1], lambda task: task.op in ("ROUTE", "EXPERT_GATE_UP"))
 
 
-def fewer_shares(mutant):
+def fewer_parts(mutant):
     """A worker leaves the experts' gates to the others."""
     queue, i = mutant.pick(lambda task: task.op == "EXPERT_GATE_UP")
     task = queue.pop(i)
@@ -266,7 +266,7 @@ def uncounted_seal(mutant):
 
 SPECULATIVE_MUTATIONS = [early_seal, miscounted_seal, uncounted_seal]
 COUNTER_MUTATIONS = [dropped_signal, early_signal, wrong_arrivals, wrong_counter, shared_counter, wrong_pitch]
-EXPERT_MUTATIONS = [missing_route, misplaced_route, wrong_turn, fewer_shares]
+EXPERT_MUTATIONS = [missing_route, misplaced_route, wrong_turn, fewer_parts]
 MUTATIONS = [
     dropped_wait,
     wrong_tag,

@@ -1,4 +1,4 @@
-"""Random changes to how ranks exchange their terms, heads and summaries, and share out experts."""
+"""Random changes to how ranks exchange their terms, heads and summaries, and partition experts."""
 
 from dataclasses import replace
 

@@ -32,8 +32,8 @@ def shape(
 ):
     """A layer for each of `windows`. `extras` adds biases and query norms, and ties the head.
 
-    `experts` is their count, how many are chosen, and their width. All but `dense_layers` then have them.
-    With a `split`, it is one rank's share.
+    `experts` is their count, top-k, and their width. All but `dense_layers` then have them.
+    With a `split`, it is one rank's shard.
     """
     rope = RopeSpec((1.0,) * (head_dim // 2))
     mixer = AttentionSpec(
@@ -94,7 +94,7 @@ shapes = st.builds(
 
 
 @st.composite
-def shares(draw):
+def shards(draw):
     """Of 1 to 16 ranks."""
     spec = draw(shapes)
     ranks = draw(st.sampled_from(spec.dividing_sizes()))
@@ -102,14 +102,14 @@ def shares(draw):
 
 
 @st.composite
-def shares_of_experts(draw):
-    """Few of `shares` have expert parallelism, so it has a strategy of its own."""
+def shards_of_experts(draw):
+    """Few of `shards` have expert parallelism, so it has a strategy of its own."""
     spec = draw(shapes.filter(lambda spec: spec.experts and len(spec.dividing_sizes()) > 1))
     return spec.shard(Split(draw(st.sampled_from(spec.dividing_sizes()[1:])), by_experts=True))
 
 
 @st.composite
-def programs(draw, specs=shares):
+def programs(draw, specs=shards):
     """Unchecked, on 1 to 148 SMs a rank, at any width that fits, with or without speculation."""
     spec, machine = draw(specs()), Machine(draw(st.integers(1, 148)))
     width = draw(st.sampled_from([width for width in WIDTHS if width <= widest(spec, machine)]))

@@ -9,18 +9,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from plan.mutations import Mutant, recount, renumber_turns, seals
 from plan.refusals import assert_refused, stage
-from plan.shapes import BUILDS, benchmark_shape, programs, shape, shares, shares_of_experts
+from plan.shapes import BUILDS, benchmark_shape, programs, shape, shards, shards_of_experts
 
 from legato.errors import KernelError
 from legato.plan.abi import MAX_TAG, NONE, PLACE_BITS, SPAN_POSITIONS, Task
-from legato.plan.check.cases import Regimes
+from legato.plan.check.cases import Cases
 from legato.plan.check.checker import check
 from legato.plan.ops import attention, sample
 from legato.plan.planner import plan, plan_unchecked
 from legato.plan.program import Machine, Program
 
 
-@pytest.mark.parametrize("specs", [shares, shares_of_experts])
+@pytest.mark.parametrize("specs", [shards, shards_of_experts])
 @settings(max_examples=30)
 @given(st.data())
 def test_the_planners_programs_are_accepted(specs, data):
@@ -59,32 +59,32 @@ def test_llama_8b_takes_under_a_hundred_calls_a_task_in_the_widest_build():
 
 @settings(max_examples=15)
 @given(st.lists(st.integers(0, 1500), min_size=1, max_size=3), st.integers(1, 5))
-def test_the_regimes_are_exactly_those_that_positions_reach(windows, splits):
+def test_the_cases_are_exactly_those_that_positions_reach(windows, splits):
     def at_work(position, window):
         oldest = max(0, position - window + 1) if window else 0
         spans = range(oldest // SPAN_POSITIONS, position // SPAN_POSITIONS + 1)
         return frozenset(span % splits for span in spans), spans[-1] % splits
 
-    def claimed(regime, guards):
-        active = frozenset(split for split in range(splits) if guards.active[split] >> regime & 1)
-        assert guards.merged >> regime & 1 == (len(active) > 1)
-        return active, [each >> regime & 1 for each in guards.holds_newest].index(1)
+    def claimed(case, guards):
+        active = frozenset(split for split in range(splits) if guards.active[split] >> case & 1)
+        assert guards.merged >> case & 1 == (len(active) > 1)
+        return active, [each >> case & 1 for each in guards.holds_newest].index(1)
 
-    regimes = Regimes(windows, splits)
+    cases = Cases(windows, splits)
     reached = {tuple(at_work(position, window) for window in windows) for position in range(8000)}
     assert reached == {
-        tuple(claimed(regime, regimes.guards[window]) for window in windows)
-        for regime in range(len(regimes.positions))
+        tuple(claimed(case, cases.guards[window]) for window in windows)
+        for case in range(len(cases.positions))
     }
 
 
-def test_a_row_may_be_attended_in_the_slot_of_any_row_that_can_lead_its_bundle():
-    regimes = Regimes([0], splits=16, width=8, row_stride=2, query_tile_rows=3)
+def test_a_row_may_be_attended_in_the_slot_of_any_row_that_can_lead_its_query_tile():
+    cases = Cases([0], splits=16, width=8, row_stride=2, query_tile_rows=3)
     for row in range(8):
-        slots = {slot for slot in range(16) if regimes.splits_of(slot)[0] & regimes.of_row(row)}
+        slots = {slot for slot in range(16) if cases.splits_of(slot)[0] & cases.of_row(row)}
         assert slots == {2 * leader for leader in range(max(0, row - 2), row + 1)}
-    bundled = regimes.splits_of(6)[0] & regimes.of_row(5) & regimes.guards[0].merged
-    assert regimes.describe(bundled) == "in row 5 of row 3's query tile at position 256"
+    tiled = cases.splits_of(6)[0] & cases.of_row(5) & cases.guards[0].merged
+    assert cases.describe(tiled) == "in row 5 of row 3's query tile at position 256"
 
 
 @pytest.fixture
@@ -95,7 +95,7 @@ def mutant():
 
 @pytest.fixture
 def batch():
-    """The same at width 8, with experts that have 16 blocks to deal when all rows choose alike."""
+    """The same at width 8, with experts that have 16 blocks to partition when all rows select alike."""
     return Mutant(plan(shape(hidden=32, kv_heads=1, vocab=8, experts=(4, 2, 32)), Machine(40), width=8))
 
 
@@ -175,7 +175,7 @@ def test_residual_rows_cannot_move(mutant):
         ("DOWN", {"stage": 99}, "the program has no stage 99"),
         ("DOWN", {"kind": 99}, "the program has no op 99"),
         ("DOWN", {"kind": 0}, r"DOWN of layer 1 \[0:1\] on SM 0 has kind 0, not 1"),
-        ("DOWN", {"epilogue": 0}, "has epilogue 0, not 5"),
+        ("DOWN", {"epilogue": 0}, "has epilogue 0, not 32"),
         ("ATTEND", {"state": 0}, "has state 0, not 1"),
         ("DOWN", {"weights": 2**31}, "does not fit 32 bits"),
         ("DOWN", {"tiles_low": 64}, r"DOWN of layer 1 \[0:1\] on SM 0 sets tiles_low"),
@@ -224,7 +224,7 @@ def test_a_wrong_constant_is_named(mutant, fields, message):
         (
             "EXPERT_GATE_UP",
             {"count": 15},
-            r"EXPERT_GATE_UP of layer 1 .* counts 15 shares, and there are 16",
+            r"EXPERT_GATE_UP of layer 1 .* counts 15 parts, and there are 16",
         ),
         ("EXPERT_GATE_UP", {"first": 1}, "no task does turn 0 of EXPERT_GATE_UP of layer 1"),
         ("MERGE", {"count": 0}, "no task does head 0 of MERGE of layer 1"),
@@ -266,7 +266,7 @@ def test_a_routing_that_no_tile_follows_is_refused(batch):
     assert_refused(batch.program, r"no expert task follows ROUTE of layer 0 .* on SM 39")
 
 
-def test_a_share_that_some_routing_leaves_empty_is_refused(batch):
+def test_a_part_that_some_routing_leaves_empty_is_refused(batch):
     for op in ("ROUTE", "EXPERT_GATE_UP"):
         queue, i = batch.find(stage(op, 0))[0]
         batch.insert(batch.queues[-1], task := queue[i])
@@ -323,7 +323,7 @@ def test_speculation_needs_shared_memory_for_its_heads(drafts):
         (5, "needs 20 rows of an mma, and has 16"),
     ],
 )
-def test_a_bundle_that_attention_cannot_take_is_refused(drafts, rows, message):
+def test_a_query_tile_that_attention_cannot_take_is_refused(drafts, rows, message):
     assert_refused(replace(drafts.program, query_tile_rows=rows), message)
 
 

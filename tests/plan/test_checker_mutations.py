@@ -38,8 +38,8 @@ EXPERTS = shape(**TINY, experts=(5, 2, 32), whole_norm=True)
 MIXED = shape(**TINY, experts=(9, 1, 32), windows=(None, None, None), dense_layers=[1])
 SPLIT = shape(**TINY, group=3, split=Split(3))
 SPLIT_EXPERTS = shape(**TINY, group=2, experts=(5, 2, 32), whole_norm=True, split=Split(2))
-DEALT_EXPERTS = shape(**TINY, group=2, experts=(3, 1, 32), split=Split(2, by_experts=True))
-WIDE_DEALT_EXPERTS = shape(**TINY, group=2, experts=(4, 1, 128), split=Split(2, by_experts=True))
+PARTITIONED_EXPERTS = shape(**TINY, group=2, experts=(3, 1, 32), split=Split(2, by_experts=True))
+WIDE_PARTITIONED_EXPERTS = shape(**TINY, group=2, experts=(4, 1, 128), split=Split(2, by_experts=True))
 
 PLANS = {
     "two SMs": (DENSE, Machine(2)),
@@ -56,15 +56,15 @@ PLANS = {
     "three ranks": (SPLIT, Machine(2)),
     "ranks with a whole norm": (SPLIT_EXPERTS, Machine(3)),
     "batch on ranks": (SPLIT_EXPERTS, Machine(2), False, 8),
-    "dealt experts": (DEALT_EXPERTS, Machine(5)),
-    "drafts of dealt experts": (DEALT_EXPERTS, Machine(2), False, 8, True),
+    "partitioned experts": (PARTITIONED_EXPERTS, Machine(5)),
+    "drafts of partitioned experts": (PARTITIONED_EXPERTS, Machine(2), False, 8, True),
 }
 # Only these have workers that sit out a whole layer. They are slow to simulate, so they are kept for them.
 SPARSE_PLANS = {
     "idle SMs": (DENSE, Machine(30)),
     "batch on idle SMs": (EXPERTS, Machine(30), False, 8),
     "drafts on idle SMs": (DENSE, Machine(30), False, 8, True),
-    "dealt experts on idle SMs": (WIDE_DEALT_EXPERTS, Machine(26)),
+    "partitioned experts on idle SMs": (WIDE_PARTITIONED_EXPERTS, Machine(26)),
 }
 
 
@@ -113,7 +113,7 @@ def trials():
         (RANK_MUTATIONS, split, TRIALS // 2),
         ([idle_poller], ["idle SMs", "batch on idle SMs"], TRIALS // 3),
         (SPECULATIVE_MUTATIONS, ["drafts on idle SMs"], TRIALS // 5),
-        ([shared_expert_mailboxes], ["dealt experts on idle SMs"], TRIALS // 5),
+        ([shared_expert_mailboxes], ["partitioned experts on idle SMs"], TRIALS // 5),
     ):
         for mutate in mutations:
             for trial in range(count):

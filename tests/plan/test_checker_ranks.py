@@ -62,7 +62,7 @@ def mutant():
 
 
 def with_experts(by_experts, **build):
-    """Every worker has a share of the experts, and some have nothing else."""
+    """Every worker has a part of the experts, and some have nothing else."""
     spec = shape(**TINY, experts=(4, 2, 256), split=Split(2, by_experts))
     return Mutant(plan(spec, Machine(40), **build))
 
@@ -89,7 +89,7 @@ def test_one_mailbox_cannot_serve_both_sums(mutant):
             {"signal": NONE},
             r"no signal covers what SUM_DOWN of layer 1 .* writes of `layers.1.down`",
         ),
-        ("SUM_DOWN", {"epilogue": 4}, r"SUM_DOWN of layer 1 .* has epilogue 4, not 5"),
+        ("SUM_DOWN", {"epilogue": 4}, r"SUM_DOWN of layer 1 .* has epilogue 4, not 32"),
         ("QKV", {"exchange": NONE}, r"`layers.1.qkv gathered` .* inbox word -1"),
         ("ATTEND", {"exchange": 0}, r"`layers.1.qkv gathered` .* inbox word 0"),
     ],
@@ -150,8 +150,8 @@ def test_a_sum_cannot_come_before_its_terms(mutant):
 @pytest.mark.parametrize(
     ("split", "message"),
     [
-        (Split(1), "dealt to 2 ranks of 1"),
-        (Split(4, True), "dealt to 2 ranks of 4"),
+        (Split(1), "partitioned among 2 ranks of 1"),
+        (Split(4, True), "partitioned among 2 ranks of 4"),
         (Split(17), "from 1 to 16 ranks, not 17"),
     ],
 )
@@ -173,13 +173,13 @@ def test_layers_may_share_what_only_a_task_with_blocks_reads(width):
 
 
 def test_a_wait_that_a_routing_may_skip_hands_no_kv_over():
-    def sealed_by_one_share(by_experts):
-        """Of a worker whose only counter since ATTEND is the one that the share awaits."""
+    def sealed_by_one_part(by_experts):
+        """Of a worker whose only counter since ATTEND is the one that the part awaits."""
         mutant = with_experts(by_experts, width=8, speculative=True)
         busy = [queue for op in ("OUT", "ROUTER") for queue, _ in mutant.find(stage(op, 1))]
-        shares = mutant.find(stage("EXPERT_GATE_UP", 1))
-        kept, at = next((queue, i) for queue, i in shares if queue not in busy)
-        for queue, i in shares:
+        parts = mutant.find(stage("EXPERT_GATE_UP", 1))
+        kept, at = next((queue, i) for queue, i in parts if queue not in busy)
+        for queue, i in parts:
             if queue is not kept:
                 recount(mutant, queue.pop(i).signal, -1)
                 if queue not in busy or queue[i].op != "EXPERT_DOWN":
@@ -189,5 +189,5 @@ def test_a_wait_that_a_routing_may_skip_hands_no_kv_over():
         mutant.edit_all(seals, counter=kept[at].signal, arrivals=1)
         return mutant.program
 
-    assert check(sealed_by_one_share(by_experts=False)).tasks
-    assert_refused(sealed_by_one_share(by_experts=True), "no chain of counters shows SAMPLE")
+    assert check(sealed_by_one_part(by_experts=False)).tasks
+    assert_refused(sealed_by_one_part(by_experts=True), "no chain of counters shows SAMPLE")

@@ -6,20 +6,20 @@ import pytest
 
 from legato.errors import KernelError
 from legato.plan.abi import Task
-from legato.plan.check.cases import Regimes
+from legato.plan.check.cases import Cases
 from legato.plan.check.deadlock import schedule
 from legato.plan.check.effects import ACTIVATIONS, TERMS, Access, Action, Place, Span
 from legato.plan.check.mail import match_mail
 from legato.plan.check.order import OrderProof
 from legato.plan.check.table import Placed
 
-REGIMES = Regimes([0], splits=2, width=2)
+CASES = Cases([0], splits=2, width=2)
 STAGE = SimpleNamespace(describe=lambda task: "a task")
-ALWAYS, LONG = REGIMES.always, REGIMES.guards[0].merged
+ALWAYS, LONG = CASES.always, CASES.guards[0].merged
 
 
-def access(name, layer, mailbox, start=0, stop=8, regimes=ALWAYS):
-    return Access(f"{name} {layer}", Place(mailbox, layer + 1, 8, ACTIVATIONS), (Span(start, stop, regimes),))
+def access(name, layer, mailbox, start=0, stop=8, cases=ALWAYS):
+    return Access(f"{name} {layer}", Place(mailbox, layer + 1, 8, ACTIVATIONS), (Span(start, stop, cases),))
 
 
 def data(layer, **span):
@@ -39,7 +39,7 @@ def prove(*queues):
         [Action(Placed(Task(0, 0), worker, STAGE), *rest) for rest in queue]
         for worker, queue in enumerate(queues)
     ]
-    values = match_mail(actions, REGIMES)
+    values = match_mail(actions, CASES)
     OrderProof(actions, values).run(schedule(actions, values))
 
 
@@ -83,32 +83,32 @@ def test_a_wait_that_may_be_skipped_teaches_later_tasks_nothing():
     assert_races([act(post=data(0)), act(hear, barrier=False), act(post=data(1))], *others)
 
 
-def borrowing(wait, **span):
-    return wait._replace(borrowed=data(0, **span).spans)
+def optionally(wait, **span):
+    return wait._replace(optional=data(0, **span).spans)
 
 
-def test_what_is_borrowed_must_be_posted_whatever_its_rows_regime():
-    reader = [act(borrowing(data(0, regimes=LONG)))]
+def test_what_is_optional_must_be_posted_whatever_its_rows_case():
+    reader = [act(optionally(data(0, cases=LONG)))]
     prove([act(post=data(0))], reader, [act(data(0))])
     with pytest.raises(KernelError, match=r"SM 1 waits for element 0 .* position 0, which nobody posts"):
-        prove([act(post=data(0, regimes=LONG))], reader)
+        prove([act(post=data(0, cases=LONG))], reader)
 
 
-def test_a_borrower_does_not_show_that_a_post_has_landed():
+def test_an_optional_read_does_not_show_that_a_post_has_landed():
     with pytest.raises(KernelError, match="nobody waits for element 4 of `data 0`"):
-        prove([act(post=data(0))], [act(borrowing(data(0, stop=4), start=4))])
+        prove([act(post=data(0))], [act(optionally(data(0, stop=4), start=4))])
 
 
-def test_a_borrower_must_be_done_before_the_mailbox_is_reused():
-    reader, borrower = [act(data(0), reply(stop=4)), act(data(1))], borrowing(data(0)._replace(spans=()))
-    prove(WRITER, reader, [act(borrower, reply(start=4))])
-    assert_races(WRITER, reader, [act(post=reply(start=4)), act(borrower)])
+def test_an_optional_read_must_be_done_before_the_mailbox_is_reused():
+    reader, optional = [act(data(0), reply(stop=4)), act(data(1))], optionally(data(0)._replace(spans=()))
+    prove(WRITER, reader, [act(optional, reply(start=4))])
+    assert_races(WRITER, reader, [act(post=reply(start=4)), act(optional)])
 
 
-def test_borrowing_teaches_nothing():
+def test_an_optional_read_teaches_nothing():
     others = [act(data(0), reply()), act(data(1))], [act(reply())]
     prove([act(post=data(0)), act(reply(), data(1))], *others)
-    assert_races([act(post=data(0)), act(borrowing(reply()._replace(spans=())), data(1))], *others)
+    assert_races([act(post=data(0)), act(optionally(reply()._replace(spans=())), data(1))], *others)
 
 
 def test_a_value_that_may_vanish_teaches_nothing():
@@ -145,7 +145,7 @@ def test_a_mailbox_of_the_inbox_is_not_the_one_of_the_mail_at_the_same_word():
 
 def test_waits_and_posts_must_match_for_every_row_and_position():
     with pytest.raises(KernelError, match="element 0 of `data 0` in row 0 at position 0, which nobody"):
-        prove([act(post=data(0, regimes=LONG))], [act(data(0))])
-    but_one = ALWAYS & ~(LONG & REGIMES.of_row(1))
+        prove([act(post=data(0, cases=LONG))], [act(data(0))])
+    but_one = ALWAYS & ~(LONG & CASES.of_row(1))
     with pytest.raises(KernelError, match=r"nobody waits for element 0 .* in row 1 at position 256"):
-        prove([act(post=data(0))], [act(data(0, regimes=but_one))])
+        prove([act(post=data(0))], [act(data(0, cases=but_one))])

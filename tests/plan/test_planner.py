@@ -33,10 +33,10 @@ def test_shares_cover_each_matrix_once_and_are_balanced(program):
     ]
     assert len(stages) == 4 * len(program.spec.layers) + 1
     for stage in stages:
-        dealt = [block for task in stage for block in range(task.first, task.first + task.count)]
-        assert dealt == list(range([*program.layout.matrices.values()][stage[0].weights].blocks))
+        covered = [block for task in stage for block in range(task.first, task.first + task.count)]
+        assert covered == list(range([*program.layout.matrices.values()][stage[0].weights].blocks))
         counts = [task.count for task in stage]
-        assert max(counts) == -(-len(dealt) // workers)
+        assert max(counts) == -(-len(covered) // workers)
         if stage[0].op not in ("OUT", "DOWN", "EXPERT_DOWN"):  # those spare the workers that they can
             counts += [0] * (workers - len(stage))
         assert max(counts) - min(counts) <= 1
@@ -50,9 +50,9 @@ def test_every_routing_spreads_the_experts_over_all_workers_that_can_get_a_block
         each = program.layout.matrices[f"layers.{stage[0].layer}.expert_gate_up"].blocks
         assert len(stage) == min(program.machine.workers, experts.top_k * each)
         for used in range(experts.top_k, min(experts.count, program.width * experts.top_k) + 1):
-            shares = [[used * each * (task.first + end) // task.count for end in (0, 1)] for task in stage]
-            assert all(first < stop for first, stop in shares)
-            assert [0, *(stop for _, stop in shares)] == [*(first for first, _ in shares), used * each]
+            parts = [[used * each * (task.first + end) // task.count for end in (0, 1)] for task in stage]
+            assert all(first < stop for first, stop in parts)
+            assert [0, *(stop for _, stop in parts)] == [*(first for first, _ in parts), used * each]
 
 
 @quick

@@ -8,11 +8,13 @@ import ctypes
 import threading
 import weakref
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 
 from torch import Tensor
 
-from legato.backends.megakernel.executable import RankLaunch
 from legato.emulator.build import build_library
+from legato.emulator.effects import EffectsCheck
+from legato.emulator.footprint import Footprint, Touch
 from legato.emulator.report import explain
 from legato.errors import DeviceError, KernelError
 from legato.jit.build import Build
@@ -23,6 +25,8 @@ _POINTERS = {name: kind for name, kind, _ in abi.ARGUMENTS if kind.endswith("*")
 _WRITABLE = frozenset(name for name, kind in _POINTERS.items() if not kind.startswith("const "))
 _GUARD_ELEMENTS = 1024
 _RUNTIME_LOCK = threading.Lock()  # the runtime keeps the running machine in a global
+
+RankLaunch = tuple[abi.Arguments, Mapping[str, Tensor]]
 
 
 class _Buffer(ctypes.Structure):
@@ -48,10 +52,23 @@ class _Launch(ctypes.Structure):
         ("shared_bytes", ctypes.c_uint32),
         ("tick_cycles", ctypes.c_uint32),
         ("deadlock_ticks", ctypes.c_uint32),
+        ("records_touches", ctypes.c_bool),
+    )
+
+
+class _Touch(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_int) for name in ("block", "step", "record", "buffer")),
+        ("writes", ctypes.c_bool),
+        ("start", ctypes.c_uint64),
+        ("stop", ctypes.c_uint64),
     )
 
 
 class EmulatorLauncher:
+    check_effects = False
+    footprint: Footprint | None = None  # of the last launch that checked them
+
     def __init__(self, program: Program, build: Build, run_watchdog: bool) -> None:
         self._program = program
         self._run_watchdog = run_watchdog
@@ -62,15 +79,20 @@ class EmulatorLauncher:
             raise KernelError(f"cannot load the emulated kernel: {error}") from error
         library.emu_create.restype = ctypes.c_void_p
         library.emu_advance.restype = ctypes.c_char_p
+        library.emu_touches.restype = ctypes.c_uint64
         self._run: _Run | None = None
         self._report = ""
+
+    @cached_property
+    def _effects(self) -> EffectsCheck:
+        return EffectsCheck(self._program)
 
     def poison(self, tensor: Tensor) -> None:
         """Mark a contiguous tensor as unwritten."""
         self._library.emu_poison(ctypes.c_void_p(tensor.data_ptr()), ctypes.c_uint64(tensor.nbytes))
 
     def start(self, ranks: Sequence[RankLaunch]) -> None:
-        arguments = ranks[0].arguments
+        arguments, _ = ranks[0]
         launch = _Launch(
             seed=arguments.jitter_seed,
             ranks=len(ranks),
@@ -79,12 +101,16 @@ class EmulatorLauncher:
             shared_bytes=self._program.shared.total_bytes,
             tick_cycles=abi.TICK_CYCLES,
             deadlock_ticks=arguments.patience + 1 if self._run_watchdog else 0,
+            records_touches=self.check_effects,
         )
         self._report = ""
         self._run = _Run(self._library, launch, ranks)
 
     def done(self) -> bool:
         if self._run and (report := self._run.advance()) is not None:
+            if self.check_effects and not report:
+                self.footprint = self._run.footprint()
+                report = next(self._effects.faults(self.footprint), "")
             self._run, self._report = None, report
         return self._run is None
 
@@ -101,8 +127,8 @@ class _Run:
 
     def __init__(self, library: ctypes.CDLL, launch: _Launch, ranks: Sequence[RankLaunch]) -> None:
         self._library = library
-        self._buffers = [(dict(rank.buffers), _separate(rank.buffers)) for rank in ranks]
-        self._arguments = abi.launch_parameter([rank.arguments for rank in ranks])
+        self._buffers = [(dict(buffers), _separate(buffers)) for _, buffers in ranks]
+        self._arguments = abi.launch_parameter([arguments for arguments, _ in ranks])
         launch.arguments = ctypes.addressof(self._arguments)
         table = []
         for rank, (buffers, stand_ins) in enumerate(self._buffers):
@@ -130,6 +156,15 @@ class _Run:
             for name in stand_ins.keys() & _WRITABLE:
                 buffers[name].copy_(stand_ins[name])
         return report.decode()
+
+    def footprint(self) -> Footprint:
+        raw = (_Touch * self._library.emu_touches(self._machine, None))()
+        self._library.emu_touches(self._machine, raw)
+        buffers, touches = self._table[0], []
+        for t in raw:
+            name, owner = buffers[t.buffer].name.decode(), buffers[t.buffer].rank
+            touches.append(Touch(t.block, t.step, t.record, name, owner, t.writes, t.start, t.stop))
+        return Footprint(touches, self._arguments[0], self._buffers[0][0])
 
 
 def _separate(buffers: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -41,7 +41,7 @@ class _Speller:
         self._tasks = [task for queue in program.queues for task in queue]
 
     def spell(self, line: str) -> str:
-        line = _GLOBAL.sub(lambda marker: self._name_global(marker, _first_thread(line)), line)
+        line = _GLOBAL.sub(lambda marker: self._name_global(marker, line), line)
         return _THREAD.sub(lambda marker: self._name_thread(_first_thread(marker[0])), line)
 
     def summarise(self, waiters: list[str]) -> list[str]:
@@ -90,7 +90,7 @@ class _Speller:
         frames = _SOURCE_LINE.findall(subprocess.run(command, capture_output=True, text=True).stdout)
         return [" from ".join(frames[:_MAX_FRAMES])] if frames else []
 
-    def _name_global(self, marker: re.Match[str], thread: _Thread) -> str:
+    def _name_global(self, marker: re.Match[str], line: str) -> str:
         buffer, owner, offset, size = marker[1], self._of_rank(int(marker[2])), int(marker[3]), int(marker[4])
         words = [int(word) for word in (marker[5] or "").split()]
         boxes: Mapping[str, Mailbox] = self._program.mailboxes if buffer == "mail" else {}
@@ -100,12 +100,12 @@ class _Speller:
             boxes, where = self._program.exchanges, f" from rank {sender} in the inbox{owner}"
         for name, box in boxes.items():
             if 0 <= word - box.offset < box.words:
-                return f"word {word - box.offset} of mailbox {name}{where}{self._awaited(box, words, thread)}"
+                return f"word {word - box.offset} of mailbox {name}{where}{self._awaited(box, words, line)}"
         holding = f", which holds {', '.join(map(str, words))}" if words else ""
         return f"byte {offset} of the {size} in {buffer}{owner}{holding}"
 
-    def _awaited(self, box: Mailbox, words: list[int], thread: _Thread) -> str:
-        if not words or not (task := self._task(thread)):
+    def _awaited(self, box: Mailbox, words: list[int], line: str) -> str:
+        if not words or not (task := self._task(thread := _first_thread(line))):
             return ""
         if not box.tagged:
             return f" to reach {(thread.step + 1) * task.arrivals}, and sees {words[0]}"

@@ -4,20 +4,20 @@ import random
 
 from plan.simulation.attention import attend, merge
 from plan.simulation.faults import require
+from plan.simulation.gemv import gemv, route
 from plan.simulation.producer import Producer
-from plan.simulation.projections import project, route
+from plan.simulation.residual import embed, sum_ranks
 from plan.simulation.sampling import listen, sample
 from plan.simulation.scene import Scene
 from plan.simulation.scheduler import run_threads
 from plan.simulation.seats import STEPS
 from plan.simulation.state import WARPS, Rank, Worker
-from plan.simulation.stream import embed, sum_ranks
 from plan.simulation.warp import Warp
 
 from legato.plan.abi import NONE, SLOT_BYTES, TASK_WORDS, Task
 
 OPS = {
-    "Gemv": project,
+    "Gemv": gemv,
     "AllReduce": sum_ranks,
     "Embed": embed,
     "Attend": attend,

@@ -38,7 +38,7 @@ class Producer:
     def copy_weights(self, task):
         """A tile starts with its expert. Only the router's are the same on every rank."""
         worker = self.worker
-        blocks, tiles_each = self.scene.product(task, worker)
+        blocks, tiles_each = self.scene.gemv_tiles(task, worker)
         owner = NONE if task.epilogue == Epilogue.FLOAT32 else worker.rank.index
         for block in blocks:
             for index in range(tiles_each):

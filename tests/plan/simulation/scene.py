@@ -19,7 +19,7 @@ class Scene:
         self.mixer, self.experts = program.spec.layers[0][0], program.spec.experts
         self.splits_experts = bool(self.experts) and self.experts.holders > 1
         if self.experts:
-            self.chosen, self.expert_pitch = self.experts.top_k, ceil_to(self.experts.width, 1024)
+            self.top_k, self.expert_pitch = self.experts.top_k, ceil_to(self.experts.width, 1024)
             self.expert_blocks = ceil_to(self.experts.width, 32) // 4
         self._units = {}
 
@@ -38,7 +38,7 @@ class Scene:
         return {span % self.program.splits for span in range(first, last + 1)}
 
     def active_units(self, task, step):
-        """The bundle, the split and the KV head of each."""
+        """The query tile, the split and the KV head of each."""
         if (key := (task.first, task.count, task.window, step)) not in self._units:
             self._units[key] = list(self._find_active_units(task, self.seats[step]))
         return self._units[key]
@@ -54,11 +54,11 @@ class Scene:
                 ) in splits:
                     yield query_tile, split, kv_head
 
-    def product(self, task, worker):
-        """A projection's blocks, and the tiles of each, by the worker's routing as it stands."""
+    def gemv_tiles(self, task, worker):
+        """A GEMV's blocks, and the tiles of each, by the worker's routing as it stands."""
         if task.epilogue not in (Epilogue.EXPERT_GATED, Epilogue.EXPERT_RESIDUAL):
             return range(task.first, task.first + task.count), 1
-        used = len(worker.experts) if self.wide or self.splits_experts else self.chosen
+        used = len(worker.experts) if self.wide or self.splits_experts else self.top_k
         if task.epilogue == Epilogue.EXPERT_RESIDUAL:
             return range(task.first, task.first + task.count), used
         require(task.count > 0, "division by zero")

@@ -22,7 +22,7 @@ def plain_seats(program, positions):
 
 
 def speculative_seats(program, positions):
-    """The positions decide how many drafts there are, how many are accepted, and the size of the bundles."""
+    """The positions decide how many drafts there are, how many are accepted, and the query tiles."""
     dice, positions = random.Random(str(positions)), positions[: program.width // 2]
     depth = min(4, program.width // len(positions))
     steps = [{} for _ in range(STEPS)]

@@ -40,7 +40,7 @@ class Warp:
         return heard
 
     def input_cells(self, mailbox, start, values):
-        """Where a projection's input lies."""
+        """Where a GEMV's input lies."""
         if self.scene.wide:
             return cells(mailbox, start // 2, values // 2, CELL // 2)
         return cells(mailbox, start, values)
@@ -85,7 +85,7 @@ class Warp:
         worker.to_producer.ring()
         return worker.tiles[worker.released[self.index] - 1]
 
-    def add_to_stream(self, task, row, block, y, starts=False):
+    def add_to_residual(self, task, row, block, y, starts=False):
         own, residual = block - task.first, self.worker.residual
         require((own + 1) * 8 <= self.scene.program.shared.residual_rows, "residual out of bounds")
         y = residual[row, own] = y if starts else hash((y, residual.get((row, own), 0)))

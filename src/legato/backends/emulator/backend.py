@@ -49,3 +49,11 @@ class EmulatorBackend(KernelBackend):
 
     def _launcher(self, build: DecodeBuild) -> Launcher:
         return EmulatorLauncher(build.program, build, self._run_watchdog)
+
+    def _compiled(
+        self, options: KernelOptions, width: int, speculative: bool
+    ) -> tuple[DecodeBuild, Launcher]:
+        build, launcher = super()._compiled(options, width, speculative)
+        assert isinstance(launcher, EmulatorLauncher)
+        launcher.check_effects = options.check_effects
+        return build, launcher

@@ -29,6 +29,18 @@ struct Launch {
   u32 shared_bytes;
   u32 tick_cycles;
   u32 deadlock_ticks;  // how long the clock runs on in a deadlock, for the kernel's watchdog to act
+  bool records_touches;
+};
+
+// A run of bytes that one task read or wrote in one step.
+struct Touch {
+  int block;
+  int step;
+  int record;  // of the task table
+  int buffer;
+  bool writes;
+  u64 start;
+  u64 stop;
 };
 
 // A member of the kernel's `Shared`, for reports.
@@ -56,6 +68,9 @@ EMU_EXPORT emu::Machine* emu_create(const emu::Launch* launch);
 
 // Runs for a moment. Returns null until the launch is over, and then its report: empty if all went well.
 EMU_EXPORT const char* emu_advance(emu::Machine* machine);
+
+// Copies out the touches so far, unless `touches` is null, and returns their number.
+EMU_EXPORT u64 emu_touches(const emu::Machine* machine, emu::Touch* touches);
 
 EMU_EXPORT void emu_destroy(emu::Machine* machine);
 

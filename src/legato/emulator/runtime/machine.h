@@ -2,8 +2,10 @@
 #pragma once
 #include <cstdint>
 #include <deque>
+#include <set>
 #include <span>
 #include <string>
+#include <tuple>
 #include <unordered_map>
 
 #include "ptx/memory.cuh"
@@ -181,6 +183,10 @@ struct Schedule {
   u32 next_rank = 0;
 };
 
+inline auto key(const Touch& t) { return std::tie(t.block, t.step, t.record, t.buffer, t.writes); }
+
+inline bool operator<(const Touch& a, const Touch& b) { return key(a) == key(b) ? a.start < b.start : key(a) < key(b); }
+
 struct Machine {
   explicit Machine(const Launch& launch);
 
@@ -193,6 +199,7 @@ struct Machine {
   std::unordered_map<uintptr_t, std::vector<Warp*>> watchers;  // by the vector that they polled
   std::unordered_map<const Thread*, std::vector<std::string>> failed_polls;  // only when `diagnosing`
   std::unordered_map<const u32*, Snapshot> counters;                         // the signals that each has had
+  std::set<Touch> touches;
   u64 cycles = 0;
   u64 idle_beats = 0;  // since any thread last got on with its work
   u32 idle_ticks = 0;

@@ -63,6 +63,10 @@ const Buffer& check_global_bounds(Thread& me, const void* address, size_t bytes,
     refuse(me, "write to a const buffer", address, bytes);
   }
   check_alignment(me, address, bytes, alignment);
+  // Of a const buffer, only what is polled can change: the host writes it.
+  if (machine->launch.records_touches && (buffer->writable || use == Use::ATOMIC_READ)) {
+    record_touch(me, *buffer, address, bytes, use);
+  }
   return *buffer;
 }
 

@@ -42,6 +42,9 @@ void poison(void* data, size_t bytes);
 void check_between_ranks(Thread& me, const Buffer& buffer, const void* address, size_t bytes, Use use,
                          ptx::Scope scope);
 
+// touches.cpp
+void record_touch(const Thread& me, const Buffer& buffer, const void* address, size_t bytes, Use use);
+
 // races.cpp
 void track_shared_read(Thread& me, const void* address, size_t bytes, Use use);
 void track_shared_write(Thread& me, const void* address, size_t bytes, Access access);

@@ -11,7 +11,7 @@ from legato.plan.shared_memory import MIN_SLOTS, fixed_bytes, input_bytes, stage
 from legato.plan.stage import refusal
 
 _STAGED_ALIGNMENT = 16  # bytes
-_VECTOR_ALIGNMENT = 4  # elements: gains are loaded four at a time
+_VECTOR_ALIGNMENT = 4  # elements: norm weights are loaded four at a time
 
 
 def check_capacity(program: Program, queues: list[list[Placed]]) -> None:
@@ -42,7 +42,9 @@ def _check_ranks(program: Program) -> None:
         raise UnsafeProgramError(f"a launch has from 1 to {MAX_RANKS} ranks, not {program.ranks}")
     experts = program.spec.experts
     if experts and experts.holders not in (1, program.ranks):
-        raise UnsafeProgramError(f"the experts are dealt to {experts.holders} ranks of {program.ranks}")
+        raise UnsafeProgramError(
+            f"the experts are partitioned among {experts.holders} ranks of {program.ranks}"
+        )
 
 
 def _check_ring(program: Program) -> None:

@@ -1,8 +1,8 @@
 """The finitely many ways in which a row of the batch can set attention's units to work.
 
-A regime is one row, in a query tile that one row leads, at one class of positions. Each element of a mailbox
+A case is one row, in a query tile that one row leads, at one class of positions. Each element of a mailbox
 belongs to one row, so what holds for each row alone holds for any of them together, at any positions. A set
-of regimes is an integer with a bit for each, so that one pass proves something of them all.
+of cases is an integer with a bit for each, so that one pass proves something of them all.
 """
 
 from collections import defaultdict
@@ -26,14 +26,14 @@ class _Context(NamedTuple):
 
 
 class Guards(NamedTuple):
-    """For one window, the regimes in which each thing happens."""
+    """For one window, the cases in which each thing happens."""
 
     merged: int  # several splits are at work
     active: list[int]  # for each split
     holds_newest: list[int]
 
 
-class Regimes:
+class Cases:
     def __init__(
         self,
         windows: Iterable[int],
@@ -43,7 +43,7 @@ class Regimes:
         query_tile_rows: int = 1,
     ) -> None:
         self._splits, self._row_stride = splits, row_stride
-        windows = sorted(set(windows))
+        self._windows = windows = sorted(set(windows))
         # Once the longest window is full and every split has started, the contexts go round in a circle.
         horizon = windows[-1] + 2 * splits * SPAN_POSITIONS
         # A context changes only where its newest or its oldest position enters a span.
@@ -55,48 +55,62 @@ class Regimes:
         }
         first_positions: dict[tuple[_Context, ...], int] = {}
         for position in sorted(changes):
-            first_positions.setdefault(tuple(_Context.at(position, w, splits) for w in windows), position)
+            first_positions.setdefault(self._contexts(position), position)
         self.positions = list(first_positions.values())  # the first of each class
-        # Each row, with each row that may lead its bundle.
+        self._classes = {contexts: index for index, contexts in enumerate(first_positions)}
+        # Each row, with each row that may lead its query tile.
         self._seats = [
             (row, row - back) for row in range(width) for back in range(min(query_tile_rows, row + 1))
         ]
         self._of_row, self._led_by = [0] * width, [0] * width
         for seat, (row, leader) in enumerate(self._seats):
-            regimes = ((1 << len(self.positions)) - 1) << seat * len(self.positions)
-            self._of_row[row] |= regimes
-            self._led_by[leader] |= regimes
+            cases = ((1 << len(self.positions)) - 1) << seat * len(self.positions)
+            self._of_row[row] |= cases
+            self._led_by[leader] |= cases
         self.always = sum(self._of_row)
         self.guards = {window: self._guards(window, splits) for window in windows}
 
     def of_row(self, row: int) -> int:
         return self._of_row[row]
 
+    def at(self, row: int, leaders: range, positions: Iterable[int]) -> int:
+        """The cases in which the row is at one of `positions`, in the query tile of one of `leaders`."""
+        classes = {self._classes[self._contexts(position)] for position in positions}
+        return sum(
+            1 << seat * len(self.positions) + index
+            for seat, (own, leader) in enumerate(self._seats)
+            if own == row and leader in leaders
+            for index in classes
+        )
+
     def splits_of(self, slot: int) -> dict[int, int]:
-        """Each split that a slot attends, with the regimes of the rows for which it does."""
+        """Each split that a slot attends, with the cases of the rows for which it does."""
         rows: dict[int, int] = defaultdict(int)
-        for leader, regimes in enumerate(self._led_by):
-            rows[(slot - leader * self._row_stride) % self._splits] |= regimes
+        for leader, cases in enumerate(self._led_by):
+            rows[(slot - leader * self._row_stride) % self._splits] |= cases
         return rows
 
     def in_slot(self, slot: int, by_split: list[int]) -> int:
-        """The regimes in which something holds of the split that a slot attends."""
+        """The cases in which something holds of the split that a slot attends."""
         return sum(by_split[split] & rows for split, rows in self.splits_of(slot).items())
 
-    def describe(self, regimes: int) -> str:
-        """The first row and position that fall in any of `regimes`."""
-        seat, index = divmod((regimes & -regimes).bit_length() - 1, len(self.positions))
+    def describe(self, cases: int) -> str:
+        """The first row and position that fall in any of `cases`."""
+        seat, index = divmod((cases & -cases).bit_length() - 1, len(self.positions))
         row, leader = self._seats[seat]
         query_tile = f" of row {leader}'s query tile" if leader != row else ""
         return f"in row {row}{query_tile} at position {self.positions[index]}"
+
+    def _contexts(self, position: int) -> tuple[_Context, ...]:
+        return tuple(_Context.at(position, window, self._splits) for window in self._windows)
 
     def _guards(self, window: int, splits: int) -> Guards:
         merged, active, holds_newest = 0, [0] * splits, [0] * splits
         every_seat = self.always // self.of_row(0)  # the first bit of each
         for index, position in enumerate(self.positions):
-            context, regime = _Context.at(position, window, splits), every_seat << index
-            merged |= regime if context.active > 1 else 0
-            holds_newest[context.newest] |= regime
+            context, case = _Context.at(position, window, splits), every_seat << index
+            merged |= case if context.active > 1 else 0
+            holds_newest[context.newest] |= case
             for back in range(context.active):
-                active[(context.newest - back) % splits] |= regime
+                active[(context.newest - back) % splits] |= case
         return Guards(merged, active, holds_newest)

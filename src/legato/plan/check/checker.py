@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from legato.plan.check.capacity import check_capacity
-from legato.plan.check.cases import Regimes
 from legato.plan.check.counters import check_counters
 from legato.plan.check.deadlock import schedule
 from legato.plan.check.effects import Effects
@@ -25,7 +24,7 @@ class CheckReport:
     tasks: int
     waits: int
     posts: int
-    regimes: int  # the ways to choose a row, its bundle and a class of positions that the proof covers
+    regimes: int  # the number of cases: ways to choose a row, its query tile and a class of positions
     seconds: float
 
 
@@ -52,13 +51,9 @@ def check(program: Program) -> CheckReport:
     check_capacity(program, queues)
     check_work(program, queues)
 
-    windows = (placed.task.window for queue in queues for placed in queue)
-    regimes = Regimes(windows, program.splits, program.width, program.row_stride, program.query_tile_rows)
-    effects = Effects(program, regimes)
-    actions = [
-        [action for placed in queue for action in placed.stage.effects(placed, effects)] for queue in queues
-    ]
-    values = match_mail(actions, regimes)
+    effects = Effects(program, queues)
+    actions = [[action for placed in queue for action in effects.of(placed)] for queue in queues]
+    values = match_mail(actions, effects.cases)
     mailboxes = check_mailboxes(values, program.width, program.tags_per_step)
     check_regions(mailboxes + check_counters(queues, values), program.mail_words, program.inbox_words)
     order = schedule(actions, values)
@@ -69,6 +64,6 @@ def check(program: Program) -> CheckReport:
         tasks=sum(map(len, queues)),
         waits=sum(len(value.waits) for value in values.values()),
         posts=sum(len(value.posts) for value in values.values()),
-        regimes=regimes.always.bit_count(),
+        regimes=effects.cases.always.bit_count(),
         seconds=time.perf_counter() - started,
     )

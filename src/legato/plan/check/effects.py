@@ -1,6 +1,6 @@
-"""The terms in which each op in plan/ops says what it waits for and posts, and where its warps meet.
+"""The terms in which each op in plan/ops declares what it reads and writes, and where its warps meet.
 
-The proofs in mail.py, counters.py, deadlock.py and order.py know nothing else of an op.
+The proofs know nothing else of an op, and emulator/effects.py holds the kernel to the same declarations.
 """
 
 from collections.abc import Callable, Hashable
@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 from legato.plan.abi import MESSAGE_WORDS, NONE, Task
-from legato.plan.check.cases import Regimes
+from legato.plan.check.cases import Cases
 from legato.plan.check.table import Placed
 from legato.plan.program import Program
 
@@ -32,11 +32,11 @@ TERMS, HEADS, SUMMARIES = (local._replace(exchanged=True) for local in (SUMS, AC
 
 
 class Span(NamedTuple):
-    """Elements, counted from the start of a batch row, and the regimes in which they are touched."""
+    """Elements, counted from the start of a batch row, and the cases in which they are touched."""
 
     start: int
     stop: int
-    regimes: int
+    cases: int
 
 
 Spans = tuple[Span, ...]
@@ -66,7 +66,7 @@ class Access(NamedTuple):
     value: str
     place: Place
     spans: Spans
-    borrowed: Spans = ()  # what the wait may also need, in cases that no regime tells
+    optional: Spans = ()  # what it may also touch, depending on the drafts or the routing
     vanishes: bool = False  # under some routings nobody posts the value, and the task goes on without it
 
     @property
@@ -75,32 +75,48 @@ class Access(NamedTuple):
         return bool(self.spans) and not self.vanishes
 
 
+class KvAccess(NamedTuple):
+    """Of its task's state. An element is one split of one KV head of a row: split * kv_heads + head."""
+
+    reads: Spans = ()
+    appends: Spans = ()  # of the row's newest position
+
+
 class Action(NamedTuple):
     """A task, or a part of SAMPLE. It waits, then posts, perhaps many times over.
 
     No warp posts before it has heard from some writer of each value that `is_heard`, itself or across a
     barrier: if the value is exchanged, from one on every rank. Once all the posts to its own rank have
-    landed, no warp is still reading those values, nor what it borrows of them.
+    landed, no warp is still reading those values, nor their optional spans.
     """
 
     placed: Placed
     waits: tuple[Access, ...] = ()
     posts: tuple[Access, ...] = ()
     barrier: bool = False  # it always runs, and its warps meet, with whole values heard, before any post
+    kv: KvAccess = KvAccess()
+    acquires: bool = False  # as a queue's last task, it awaits its counter only to see the others' KV
 
 
 class Effects:
-    def __init__(self, program: Program, regimes: Regimes) -> None:
-        self.program, self.regimes = program, regimes
+    """Asks each task's op for its actions, and lends it the means to write them."""
+
+    def __init__(self, program: Program, queues: list[list[Placed]]) -> None:
+        windows = (placed.task.window for queue in queues for placed in queue)
+        cases = Cases(windows, program.splits, program.width, program.row_stride, program.query_tile_rows)
+        self.program, self.cases = program, cases
         self.gemv_input = ACTIVATIONS if program.width == 1 else COUNTED
         self.place = cache(lambda at, tag, pitch, kind: Place(at, tag * kind.tagged, pitch, kind))
-        self.always = cache(lambda first, count, elements: span(first, count, elements, regimes.always))
+        self.always = cache(lambda first, count, elements: span(first, count, elements, cases.always))
         self._known: dict[Hashable, Any] = {}
 
+    def of(self, placed: Placed) -> list[Action]:
+        return placed.stage.effects(placed, self)
+
     def once(self, compute: Callable[..., _Result], *arguments: Hashable) -> _Result:
-        """`compute(regimes, *arguments)`. Spans repeat from layer to layer, and are matched only once."""
+        """`compute(cases, *arguments)`. Spans repeat from layer to layer, and are matched only once."""
         if (key := (compute, arguments)) not in self._known:
-            self._known[key] = compute(self.regimes, *arguments)
+            self._known[key] = compute(self.cases, *arguments)
         known: _Result = self._known[key]
         return known
 
@@ -119,6 +135,6 @@ class Effects:
         return (Access(value, self.place(mailbox, task.target_tag, task.pitch, encoding), spans),)
 
 
-def span(first: int, count: int, elements: int, regimes: int) -> Spans:
+def span(first: int, count: int, elements: int, cases: int) -> Spans:
     """`count` items of `elements` elements each, or nothing if that is empty."""
-    return (Span(first * elements, (first + count) * elements, regimes),) if count and regimes else ()
+    return (Span(first * elements, (first + count) * elements, cases),) if count and cases else ()

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from legato.plan.check.cases import Regimes
+from legato.plan.check.cases import Cases
 from legato.plan.check.effects import Access, Action, Place, Span, Spans
 from legato.plan.check.table import Placed, UnsafeProgramError
 
@@ -25,7 +25,7 @@ class Value:
     witness: Placed  # the task that gave the place
     posts: list[Party] = field(default_factory=list)
     waits: list[Party] = field(default_factory=list)
-    borrowings: list[Party] = field(default_factory=list)  # each is part of one of the waits
+    optional_waits: list[Party] = field(default_factory=list)  # each is part of one of the waits
 
     def __str__(self) -> str:
         return f"`{self.name}`"
@@ -34,15 +34,15 @@ class Value:
 Values = dict[str, Value]
 
 
-def match_mail(actions: list[list[Action]], regimes: Regimes) -> Values:
+def match_mail(actions: list[list[Action]], cases: Cases) -> Values:
     values = _collect(actions)
     # Most layers divide a value in the same way as an earlier one. Effects makes each set of spans once.
     matched = set()
     for value in values.values():
         posted = tuple(sorted(id(post.spans) for post in value.posts))
-        pattern = posted, _all_spans(value.waits), _all_spans(value.borrowings)
+        pattern = posted, _all_spans(value.waits), _all_spans(value.optional_waits)
         if pattern not in matched:
-            _match_elements(value, regimes)
+            _match_elements(value, cases)
             matched.add(pattern)
     return values
 
@@ -64,27 +64,28 @@ def _collect(actions: list[list[Action]]) -> Values:
         return value
 
     for queue in actions:
-        for turn, (placed, waits, posts, _) in enumerate(queue):
-            for wait in waits:
+        for turn, action in enumerate(queue):
+            placed = action.placed
+            for wait in action.waits:
                 value_of(wait, placed).waits.append(Party(wait.spans, placed, turn))
-                if wait.borrowed:
-                    values[wait.value].borrowings.append(Party(wait.borrowed, placed, turn))
-            for post in posts:
+                if wait.optional:
+                    values[wait.value].optional_waits.append(Party(wait.optional, placed, turn))
+            for post in action.posts:
                 value_of(post, placed).posts.append(Party(post.spans, placed, turn))
     return values
 
 
-def _match_elements(value: Value, regimes: Regimes) -> None:
+def _match_elements(value: Value, cases: Cases) -> None:
     waits = {span: wait.placed for wait in value.waits for span in wait.spans}
-    borrowings = {span: wait.placed for wait in value.borrowings for span in wait.spans}
+    optional = {span: wait.placed for wait in value.optional_waits for span in wait.spans}
     posts = [(span, post.placed) for post in value.posts for span in post.spans]
     # A cell is a run of elements inside which no span starts or stops.
-    cuts = sorted({cut for span in (*waits, *borrowings, *(span for span, _ in posts)) for cut in span[:2]})
+    cuts = sorted({cut for span in (*waits, *optional, *(span for span, _ in posts)) for cut in span[:2]})
     cell_at = {cut: cell for cell, cut in enumerate(cuts)}
-    posted, awaited = [0] * len(cuts), [0] * len(cuts)  # regimes
+    posted, awaited = [0] * len(cuts), [0] * len(cuts)  # cases
 
     def where(cell: int, among: int) -> str:
-        return f"element {cuts[cell]} of {value} {regimes.describe(among)}"
+        return f"element {cuts[cell]} of {value} {cases.describe(among)}"
 
     def writer(cell: int, among: int) -> Placed:
         return next(
@@ -96,12 +97,12 @@ def _match_elements(value: Value, regimes: Regimes) -> None:
             if twice := posted[cell] & guard:
                 raise UnsafeProgramError(f"{writer(cell, twice)} and {placed} both post {where(cell, twice)}")
             posted[cell] |= guard
-    for (start, stop, guard), placed in (borrowings | waits).items():
+    for (start, stop, guard), placed in (optional | waits).items():
         for cell in range(cell_at[start], cell_at[stop]):
             if missing := guard & ~posted[cell]:
                 raise UnsafeProgramError(f"{placed} waits for {where(cell, missing)}, which nobody posts")
-    # Only a reader can show that a post has landed, and so cannot land on top of a later one. A borrower
-    # shows nothing, since it may never come.
+    # Only a reader can show that a post has landed, and so cannot land on top of a later one. An optional
+    # wait shows nothing, since it may never happen.
     for start, stop, guard in waits:
         for cell in range(cell_at[start], cell_at[stop]):
             awaited[cell] |= guard

@@ -1,13 +1,13 @@
 """Shows that no mailbox is overwritten within a step before its last reader is done.
 
 The proof has one kind of fact: a value is complete, when all the posts of it that this step will make have
-landed. That needs no word about which rows are live, which units are at work, or which experts were chosen.
+landed. That needs no word about which rows are live, which units are at work, or which experts were selected.
 
 - A wait is over, or never happens, once its witnesses are complete: what its own action posts, or else
   what its worker next posts from behind a barrier.
 - A value is complete once all its waits are over, since mail.py has shown that every post is awaited.
 - Whoever hears any of a value knows what all its writers knew. Whoever hears all of it knows it complete.
-- What a wait borrows must be over like the rest of it, but teaches nothing. Nor does a value that may vanish.
+- An optional read must be over like any other, but teaches nothing. Nor does a value that may vanish.
 
 All ranks run one program, and no step above depends on a routing, so one pass speaks for them all. A fact
 holds here, of the posts to the knower's own rank, or everywhere.
@@ -50,7 +50,7 @@ class OrderProof:
         known = [0] * len(self._actions)  # to every warp of each worker
         common: dict[str, int] = {}  # to every writer of each value
         for worker, turn in order:
-            placed, waits, posts, barrier = self._actions[worker][turn]
+            placed, waits, posts, barrier, *_ = self._actions[worker][turn]
             facts = known[worker]
             for wait in waits:
                 if not wait.is_heard:

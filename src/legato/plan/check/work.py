@@ -21,7 +21,7 @@ def check_work(program: Program, queues: list[list[Placed]]) -> None:
         if (items := stage.items(program)) is None:
             _check_turns(str(stage), tasks)
         else:
-            _check_shares(str(stage), items, stage.item, tasks)
+            _check_parts(str(stage), items, stage.item, tasks)
     _check_residual_rows(queues)
     for op in program.ops:
         op.check(program, queues)
@@ -39,15 +39,13 @@ def _check_operands(right: Task, tasks: list[Placed]) -> None:
 def _check_turns(name: str, tasks: list[Placed]) -> None:
     for placed in tasks:
         if placed.task.count != len(tasks):
-            raise UnsafeProgramError(
-                f"{placed} counts {placed.task.count} shares, and there are {len(tasks)}"
-            )
-    # A worker's turn is like a share of one item.
-    shares = [placed._replace(task=placed.task._replace(count=1)) for placed in tasks]
-    _check_shares(name, max(len(tasks), 1), "turn", shares)
+            raise UnsafeProgramError(f"{placed} counts {placed.task.count} parts, and there are {len(tasks)}")
+    # A worker's turn is like a part of one item.
+    parts = [placed._replace(task=placed.task._replace(count=1)) for placed in tasks]
+    _check_parts(name, max(len(tasks), 1), "turn", parts)
 
 
-def _check_shares(name: str, items: int, item: str, tasks: list[Placed]) -> None:
+def _check_parts(name: str, items: int, item: str, tasks: list[Placed]) -> None:
     for placed in tasks:
         if not 0 <= placed.task.first <= placed.task.first + placed.task.count <= items:
             raise UnsafeProgramError(f"{placed} reaches outside the {items} {item}s of its stage")
@@ -63,7 +61,7 @@ def _check_shares(name: str, items: int, item: str, tasks: list[Placed]) -> None
 
 
 def _check_residual_rows(queues: list[list[Placed]]) -> None:
-    """A worker's shared memory holds one run of the residual stream's rows, and no other worker sees it.
+    """A worker's shared memory holds one run of the residual's rows, and no other worker sees it.
 
     Each stage covers all rows, so a worker that makes terms also has their sum.
     """

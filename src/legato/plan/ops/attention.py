@@ -7,8 +7,19 @@ from typing import NamedTuple
 from legato.model.spec import AttentionSpec
 from legato.plan.abi import CONSUMER_WARPS, HEAD_DIMS, MAX_SPLITS, SPAN_POSITIONS
 from legato.plan.builder import ProgramBuilder
-from legato.plan.check.cases import Regimes
-from legato.plan.check.effects import ACTIVATIONS, HEADS, SUMS, Access, Action, Effects, Span, Spans, span
+from legato.plan.check.cases import Cases
+from legato.plan.check.effects import (
+    ACTIVATIONS,
+    HEADS,
+    SUMS,
+    Access,
+    Action,
+    Effects,
+    KvAccess,
+    Span,
+    Spans,
+    span,
+)
 from legato.plan.check.table import Placed, UnsafeProgramError
 from legato.plan.layout import padded
 from legato.plan.program import Program
@@ -59,7 +70,6 @@ class Attend(_Attention, plans=AttentionSpec):
     """
 
     item = "unit"
-    writes_state = True
 
     def plan(self, builder: ProgramBuilder) -> None:
         op, name, qkv = self.node.op, self.node.name, builder.values[self.node.inputs[0]]
@@ -77,9 +87,9 @@ class Attend(_Attention, plans=AttentionSpec):
             builder.load[worker] += first_split_units * 4 * op.head_dim * SPAN_POSITIONS // 2
         heads = builder.partition(builder.width * op.heads) if splits > 1 else []
         # One signal covers both of a worker's tasks.
-        merging = {share.worker for share in heads}
-        builder.produce(output, task, [share for share in units if share.worker in merging], signals=False)
-        builder.produce(output, task, [share for share in units if share.worker not in merging])
+        merging = {part.worker for part in heads}
+        builder.produce(output, task, [part for part in units if part.worker in merging], signals=False)
+        builder.produce(output, task, [part for part in units if part.worker not in merging])
         if heads:
             builder.produce(
                 output, partials.read_by(builder.add(Merge(self.node, self.layout, "MERGE"))), heads
@@ -91,16 +101,9 @@ class Attend(_Attention, plans=AttentionSpec):
 
     def operands(self) -> dict[str, int]:
         assert self.node.state
-        norm_weight, rope = (
-            self.layout.offset(self.node.weights.get("qk_norm")),
-            self.layout.graph.ropes.index(self.node.op.rope),
-        )
-        return {
-            "norm_weight": norm_weight,
-            "window": self._window,
-            "state": self.node.state.index,
-            "rope": rope,
-        }
+        norm = self.layout.offset(self.node.weights.get("qk_norm"))
+        rope = self.layout.graph.ropes.index(self.node.op.rope)
+        return {"norm_weight": norm, "window": self._window, "state": self.node.state.index, "rope": rope}
 
     def items(self, program: Program) -> int:
         return program.splits * self.node.op.kv_heads
@@ -130,7 +133,7 @@ class Attend(_Attention, plans=AttentionSpec):
         }
 
     def work_bytes(self, width: int, staged_bytes: int, speculative: bool) -> int:
-        """Each warp's float32 share of a group's output, and the staged queries, keys and values in bf16."""
+        """Each warp's float32 part of a group's output, and the staged queries, keys and values in bf16."""
         op = self.node.op
         staged_heads = self._query_tile_rows(speculative) * op.group + 2 * (width if speculative else 1)
         return (4 * CONSUMER_WARPS * op.group + 2 * staged_heads) * (op.head_dim + _HEAD_PADDING)
@@ -150,8 +153,9 @@ class Attend(_Attention, plans=AttentionSpec):
         waits += effects.wait(task, f"{qkv} gathered", HEADS, pitch, normed)
         if program.speculative:
             earlier = effects.once(_earlier_spans, shape, task.first, task.count)
-            waits = tuple(wait._replace(borrowed=spans) for wait, spans in zip(waits, earlier, strict=False))
-        return [Action(placed, waits, posts)]
+            waits = tuple(wait._replace(optional=spans) for wait, spans in zip(waits, earlier, strict=False))
+        kv = effects.once(_kv_access, shape, task.first, task.count, task.window)
+        return [Action(placed, waits, posts, kv=kv)]
 
     @classmethod
     def check(cls, program: Program, queues: list[list[Placed]]) -> None:
@@ -181,64 +185,69 @@ class Merge(_Attention):
         return program.width * self.node.op.heads
 
     def effects(self, placed: Placed, effects: Effects) -> list[Action]:
-        task, name, shape = (
-            placed.task,
-            self.node.name,
-            self._shape(effects.program.splits, effects.program.ranks),
-        )
+        task, name = placed.task, self.node.name
+        shape = self._shape(effects.program.splits, effects.program.ranks)
         partial, finished = effects.once(_head_spans, shape, task.first, task.count, task.window)
         waits = effects.wait(task, f"{name} partials", SUMS, shape.partials_pitch, partial)
         return [Action(placed, waits, effects.post(task, name, effects.gemv_input, finished))]
 
 
-def _unit_spans(regimes: Regimes, shape: _Shape, first: int, count: int, window: int) -> tuple[Spans, ...]:
+def _unit_spans(cases: Cases, shape: _Shape, first: int, count: int, window: int) -> tuple[Spans, ...]:
     """What these units await in the mail, and in the inbox; their finished and their partial outputs."""
-    guards, group = regimes.guards[window], shape.heads // shape.kv_heads
+    guards, group = cases.guards[window], shape.heads // shape.kv_heads
     heads, normed, finished, partial = (list[Span]() for _ in range(4))
     for unit in range(first, first + count):
         slot, kv_head = divmod(unit, shape.kv_heads)
-        active = regimes.in_slot(slot, guards.active)
+        active = cases.in_slot(slot, guards.active)
         queries = range(kv_head * group, (kv_head + 1) * group)
         heads += span(queries.start, group, shape.head_dim, active)
-        heads += _key_and_value(shape, kv_head, regimes.in_slot(slot, guards.holds_newest))
+        heads += _key_and_value(shape, kv_head, cases.in_slot(slot, guards.holds_newest))
         normed += span(0, shape.normed_width, 1, active)
         finished += span(queries.start, group, shape.head_dim, active & ~guards.merged)
-        for split, rows in regimes.splits_of(slot).items():
-            partial += (
-                own for head in queries for own in _partial(regimes, shape, head, split, window, rows)
-            )
+        for split, rows in cases.splits_of(slot).items():
+            partial += (own for head in queries for own in _partial(cases, shape, head, split, window, rows))
     return *_by_memory(shape, heads, normed), tuple(finished), tuple(partial)
 
 
-def _earlier_spans(regimes: Regimes, shape: _Shape, first: int, count: int) -> tuple[Spans, Spans]:
+def _kv_access(cases: Cases, shape: _Shape, first: int, count: int, window: int) -> KvAccess:
+    guards, reads, appends = cases.guards[window], list[Span](), list[Span]()
+    for unit in range(first, first + count):
+        slot, kv_head = divmod(unit, shape.kv_heads)
+        for split, rows in cases.splits_of(slot).items():
+            reads += span(split * shape.kv_heads + kv_head, 1, 1, rows & guards.active[split])
+            appends += span(split * shape.kv_heads + kv_head, 1, 1, rows & guards.holds_newest[split])
+    return KvAccess(tuple(reads), tuple(appends))
+
+
+def _earlier_spans(cases: Cases, shape: _Shape, first: int, count: int) -> tuple[Spans, Spans]:
     """What these units may wait for in the earlier rows of a sequence, whose KV is not cached yet.
 
     They do so only for a query tile that they go on to post for, and those rows are live whenever it is.
     """
     kv_heads = {unit % shape.kv_heads for unit in range(first, first + count)}
-    heads = [own for kv_head in kv_heads for own in _key_and_value(shape, kv_head, regimes.always)]
-    return _by_memory(shape, heads, [*span(0, shape.normed_width, 1, regimes.always)])
+    heads = [own for kv_head in kv_heads for own in _key_and_value(shape, kv_head, cases.always)]
+    return _by_memory(shape, heads, [*span(0, shape.normed_width, 1, cases.always)])
 
 
-def _head_spans(regimes: Regimes, shape: _Shape, first: int, count: int, window: int) -> tuple[Spans, Spans]:
+def _head_spans(cases: Cases, shape: _Shape, first: int, count: int, window: int) -> tuple[Spans, Spans]:
     """What MERGE waits for, and what it posts."""
     partial, finished = list[Span](), list[Span]()
     for item in range(first, first + count):
         row, head = divmod(item, shape.heads)
-        rows = regimes.of_row(row)
+        rows = cases.of_row(row)
         for split in range(shape.splits):
-            partial += _partial(regimes, shape, head, split, window, rows)
-        finished += span(head, 1, shape.head_dim, rows & regimes.guards[window].merged)
+            partial += _partial(cases, shape, head, split, window, rows)
+        finished += span(head, 1, shape.head_dim, rows & cases.guards[window].merged)
     return tuple(partial), tuple(finished)
 
 
-def _key_and_value(shape: _Shape, kv_head: int, regimes: int) -> Spans:
+def _key_and_value(shape: _Shape, kv_head: int, cases: int) -> Spans:
     key = shape.heads + kv_head
-    return span(key, 1, shape.head_dim, regimes) + span(key + shape.kv_heads, 1, shape.head_dim, regimes)
+    return span(key, 1, shape.head_dim, cases) + span(key + shape.kv_heads, 1, shape.head_dim, cases)
 
 
-def _partial(regimes: Regimes, shape: _Shape, head: int, split: int, window: int, rows: int) -> Spans:
-    guards = regimes.guards[window]
+def _partial(cases: Cases, shape: _Shape, head: int, split: int, window: int, rows: int) -> Spans:
+    guards = cases.guards[window]
     return span(head * shape.splits + split, 1, shape.record, rows & guards.active[split] & guards.merged)
 
 

@@ -7,12 +7,12 @@ from legato.model.graph import Epilogue, Linear, Node
 from legato.model.spec import ExpertsSpec
 from legato.plan.abi import BLOCK_ROWS, CONSUMER_WARPS, GROUP_BLOCKS, SUMS_PADDING, Task
 from legato.plan.builder import Part, ProgramBuilder, turns
-from legato.plan.check.cases import Regimes
+from legato.plan.check.cases import Cases
 from legato.plan.check.effects import ACTIVATIONS, HEADS, SUMS, Access, Action, Effects, Span, Spans
 from legato.plan.check.table import Placed
 from legato.plan.layout import WeightLayout, expert_pitch, padded
 from legato.plan.ops.residual import residual_posts, write_residual
-from legato.plan.ops.route import expert_blocks, nominal_share, sharing_workers
+from legato.plan.ops.route import expert_blocks, expert_workers, nominal_part
 from legato.plan.ops.sample import MAX_VOCAB, plan_listen, plan_sampling
 from legato.plan.program import Program
 from legato.plan.stage import Constants, Stage
@@ -59,33 +59,33 @@ class Gemv(Stage[Linear], plans=Linear):
                 builder.produce(value, task, self._partition(builder))
             case Epilogue.EXPERT_GATED:
                 value = builder.gemv_input(name, role, self._experts.top_k * expert_pitch(self._experts))
-                builder.produce(value, task, turns(sharing_workers(builder, self._experts)))
+                builder.produce(value, task, turns(expert_workers(builder, self._experts)))
             case Epilogue.RESIDUAL | Epilogue.EXPERT_RESIDUAL:
                 self._count_load(builder, builder.residual_parts)
                 write_residual(builder, self, task)
             case Epilogue.LOGITS:
                 plan_sampling(builder, self, task, builder.partition(self._matrix.blocks))
             case Epilogue.START:
-                raise KernelError(f"{name} is a GEMV, which cannot start the residual stream")
+                raise KernelError(f"{name} is a GEMV, which cannot start the residual")
             case unknown:
                 assert_never(unknown)
 
     def _partition(self, builder: ProgramBuilder) -> list[Part]:
-        self._count_load(builder, shares := builder.partition(self._matrix.blocks))
-        return shares
+        self._count_load(builder, parts := builder.partition(self._matrix.blocks))
+        return parts
 
-    def _count_load(self, builder: ProgramBuilder, shares: list[Part]) -> None:
-        for worker, _, size in shares:
+    def _count_load(self, builder: ProgramBuilder, parts: list[Part]) -> None:
+        for worker, _, size in parts:
             builder.load[worker] += 2 * size * BLOCK_ROWS * self._matrix.columns
 
     def operands(self) -> dict[str, int]:
-        norm_weight, bias = (self.layout.offset(self.node.weights.get(role)) for role in ("norm", "bias"))
+        norm, bias = (self.layout.offset(self.node.weights.get(role)) for role in ("norm", "bias"))
         matrix, epilogue = self._matrix, self.node.epilogue
         return {
             "epilogue": epilogue,
             "weights": matrix.index,
             "columns": matrix.columns,
-            "norm_weight": norm_weight,
+            "norm_weight": norm,
             "bias": bias,
         }
 
@@ -122,12 +122,9 @@ class Gemv(Stage[Linear], plans=Linear):
             task.first, task.count, _GATED_BLOCK if epilogue is Epilogue.GATED else BLOCK_ROWS
         )
         if epilogue is Epilogue.EXPERT_GATED:
-            # Other routings move the bounds between the shares, and no proof relies on where those lie.
-            posted = effects.once(_slot_spans, self._experts, nominal_share(task, self._experts))
+            posted = effects.once(_slot_spans, self._experts, nominal_part(task, self._experts))
         elif epilogue is Epilogue.EXPERT_RESIDUAL:
-            awaited = effects.once(
-                _slot_spans, self._experts, range(self._experts.top_k * expert_blocks(self._experts))
-            )
+            awaited = self._all_slots(effects)
         posts = self._posts(placed, effects, posted)
         waits = effects.wait(task, self.node.inputs[0], effects.gemv_input, self._input_pitch, awaited)
         if (experts := effects.program.spec.experts) and experts.holders > 1:
@@ -135,11 +132,16 @@ class Gemv(Stage[Linear], plans=Linear):
             if not posted:
                 return [Action(placed, posts=posts)]
             if epilogue is Epilogue.EXPERT_GATED:
-                return [Action(placed, (waits[0]._replace(spans=(), borrowed=awaited),), posts)]
+                return [Action(placed, (waits[0]._replace(spans=(), optional=awaited),), posts)]
             if epilogue is Epilogue.EXPERT_RESIDUAL:
                 return [Action(placed, (waits[0]._replace(vanishes=True),), posts)]
         # With no blocks it still polls, and may reach no barrier.
         return [Action(placed, waits, posts, barrier=bool(posted))]
+
+    def _all_slots(self, effects: Effects) -> Spans:
+        return effects.once(
+            _slot_spans, self._experts, range(self._experts.top_k * expert_blocks(self._experts))
+        )
 
     def _posts(self, placed: Placed, effects: Effects, outputs: Spans) -> tuple[Access, ...]:
         task, name = placed.task, self.node.name
@@ -148,8 +150,12 @@ class Gemv(Stage[Linear], plans=Linear):
                 return effects.post(task, name, ACTIVATIONS, outputs) + self._gathered_posts(task, effects)
             case Epilogue.FLOAT32:
                 return effects.post(task, name, SUMS, outputs)
-            case Epilogue.GATED | Epilogue.EXPERT_GATED:
+            case Epilogue.GATED:
                 return effects.post(task, name, effects.gemv_input, outputs)
+            case Epilogue.EXPERT_GATED:
+                # Other routings move the bounds between the parts, and no proof relies on where those lie.
+                posts = effects.post(task, name, effects.gemv_input, outputs)
+                return tuple(post._replace(optional=self._all_slots(effects)) for post in posts)
             case Epilogue.START | Epilogue.RESIDUAL | Epilogue.EXPERT_RESIDUAL:
                 return residual_posts(placed, effects, outputs)
             case Epilogue.LOGITS:
@@ -164,12 +170,12 @@ class Gemv(Stage[Linear], plans=Linear):
         return effects.post(task, f"{self.node.name} gathered", HEADS, effects.always(start, count, 1))
 
 
-def _slot_spans(regimes: Regimes, experts: ExpertsSpec, blocks: range) -> Spans:
+def _slot_spans(cases: Cases, experts: ExpertsSpec, blocks: range) -> Spans:
     """Where these blocks of a row's selected experts have their activations."""
     each, pitch, spans = expert_blocks(experts), expert_pitch(experts), []
     for slot in range(blocks.start // each, (blocks.stop - 1) // each + 1):
         first, stop = max(blocks.start - slot * each, 0), min(blocks.stop - slot * each, each)
         spans.append(
-            Span(slot * pitch + first * _GATED_BLOCK, slot * pitch + stop * _GATED_BLOCK, regimes.always)
+            Span(slot * pitch + first * _GATED_BLOCK, slot * pitch + stop * _GATED_BLOCK, cases.always)
         )
     return tuple(spans)

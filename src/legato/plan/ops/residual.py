@@ -1,4 +1,4 @@
-"""The residual stream: how an op writes it, the all-reduce that follows with several ranks, and its start."""
+"""The residual: how an op writes it, the all-reduce that follows with several ranks, and its start."""
 
 from typing import Any
 
@@ -17,16 +17,16 @@ def write_residual(builder: ProgramBuilder, stage: Stage[Any], task: Task) -> No
     # Two mailboxes take turns, and a rank posts to one only after it has heard everyone in the other.
     node, turn = stage.node, builder.residual_writes % 2
     builder.residual_writes += 1
-    stream = builder.gemv_input(node.name, f"residual {turn}", padded(node.width))
+    residual = builder.gemv_input(node.name, f"residual {turn}", padded(node.width))
     if builder.ranks > 1:
-        terms, tag = builder.exchange(f"terms {turn}", 2 * stream.pitch), builder.next_tag(f"terms {turn}")
+        terms, tag = builder.exchange(f"terms {turn}", 2 * residual.pitch), builder.next_tag(f"terms {turn}")
         builder.assign(
-            task._replace(exchange=terms, target_tag=tag, pitch=stream.pitch), builder.residual_parts
+            task._replace(exchange=terms, target_tag=tag, pitch=residual.pitch), builder.residual_parts
         )
         task = builder.add(AllReduce(node, stage.layout, node.sum_label))._replace(
             source_tag=tag, exchange=terms
         )
-    builder.produce(stream, task, builder.residual_parts)
+    builder.produce(residual, task, builder.residual_parts)
 
 
 def residual_posts(placed: Placed, effects: Effects, rows: Spans) -> tuple[Access, ...]:

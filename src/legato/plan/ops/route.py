@@ -19,12 +19,12 @@ def expert_blocks(experts: ExpertsSpec) -> int:
     return 2 * padded(experts.width) // BLOCK_ROWS
 
 
-def sharing_workers(builder: ProgramBuilder, experts: ExpertsSpec) -> list[int]:
+def expert_workers(builder: ProgramBuilder, experts: ExpertsSpec) -> list[int]:
     """Each gets a block of the gates and ups whatever the routing, so none reads without being waited for."""
-    return [share.worker for share in builder.partition(experts.top_k * expert_blocks(experts))]
+    return [part.worker for part in builder.partition(experts.top_k * expert_blocks(experts))]
 
 
-def nominal_share(task: Task, experts: ExpertsSpec) -> range:
+def nominal_part(task: Task, experts: ExpertsSpec) -> range:
     """A turn's blocks of the gates and ups when all rows select alike, and the rank holds all those experts.
 
     Turns 0 to n - 1 divide any number of blocks without gap or overlap. None is empty if there are n
@@ -51,7 +51,7 @@ class Route(Stage[TopK], plans=TopK):
 
     def plan(self, builder: ProgramBuilder) -> None:
         workers = {
-            *sharing_workers(builder, self.node.op.experts),
+            *expert_workers(builder, self.node.op.experts),
             *(s.worker for s in builder.residual_parts),
         }
         builder.assign(builder.values[self.node.inputs[0]].read_by(builder.add(self)), turns(sorted(workers)))
@@ -110,9 +110,9 @@ def _check_routing(queue: list[Placed]) -> None:
                 latest = f"that of {route.name}" if route else "none in this step"
                 raise UnsafeProgramError(f"{placed} needs the routing of its layer, and has {latest}")
             has_turn = node.epilogue is Epilogue.EXPERT_GATED
-            if not (nominal_share(placed.task, experts) if has_turn else placed.task.count):
+            if not (nominal_part(placed.task, experts) if has_turn else placed.task.count):
                 # Harmless with several holders, but the proofs would miss its posts under other routings.
-                raise UnsafeProgramError(f"{placed} may get no block, even of all the chosen experts")
+                raise UnsafeProgramError(f"{placed} may get no block, even of all the top-k experts")
             unused = None
     if unused:
         raise UnsafeProgramError(f"no expert task follows {unused}, so its producer may miss that routing")

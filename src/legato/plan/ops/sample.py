@@ -19,8 +19,8 @@ def plan_listen(builder: ProgramBuilder, head: Stage[Any]) -> None:
     builder.assign(builder.add(Listen(head.node, head.layout, "LISTEN")), [Part(0, 0, 0)])
 
 
-def plan_sampling(builder: ProgramBuilder, head: Stage[Any], head_task: Task, shares: list[Part]) -> None:
-    builder.assign(head_task, shares)
+def plan_sampling(builder: ProgramBuilder, head: Stage[Any], head_task: Task, parts: list[Part]) -> None:
+    builder.assign(head_task, parts)
     # Rounds alternate between two sets. Everyone speaks in each, so nobody is more than one behind.
     workers = builder.machine.workers
     messages = builder.mail.place("messages", builder.width * 2 * workers * MESSAGE_WORDS).offset
@@ -29,7 +29,8 @@ def plan_sampling(builder: ProgramBuilder, head: Stage[Any], head_task: Task, sh
     task = task._replace(source=messages, target=messages, exchange=summaries)
     if builder.speculative:  # it makes the step's KV visible to a worker that has no HEAD to wait in
         task = task._replace(counter=head_task.counter, arrivals=head_task.arrivals)
-    everyone = {worker: Part(worker, 0, 0) for worker in range(workers)} | {own.worker: own for own in shares}
+    everyone = {worker: Part(worker, 0, 0) for worker in range(workers)}
+    everyone |= {part.worker: part for part in parts}
     builder.assign(task, [*everyone.values()])
 
 
@@ -60,15 +61,16 @@ class Sample(Stage[Any]):
         return self.layout.matrices[self.node.weights["matrix"].name].blocks
 
     def effects(self, placed: Placed, effects: Effects) -> list[Action]:
-        """The first round, which every row has. Later ones are like it, in a row's two sets by turns."""
+        """One round stands for all. They take a row's two sets by turns, so it has the words of both."""
         task, workers = placed.task, effects.program.machine.workers
         place = effects.place(task.target, 0, 2 * workers, MESSAGES)
-        post = Access("messages", place, effects.always(placed.worker, 1, 1))
-        vote = Action(placed, posts=(post,), barrier=True)
-        votes = effects.wait(task, "messages", MESSAGES, 2 * workers, effects.always(0, workers, 1))
+        own = effects.always(placed.worker, 1, 1) + effects.always(workers + placed.worker, 1, 1)
+        acquires = effects.program.speculative and not task.count  # as its HEAD would have
+        vote = Action(placed, posts=(Access("messages", place, own),), barrier=True, acquires=acquires)
+        votes = effects.wait(task, "messages", MESSAGES, 2 * workers, effects.always(0, 2 * workers, 1))
         if effects.program.ranks == 1:
             return [vote, Action(placed, votes, barrier=True)]
-        summary = effects.wait(task, "summaries", SUMMARIES, 2, effects.always(0, 1, 1))
+        summary = effects.wait(task, "summaries", SUMMARIES, 2, effects.always(0, 2, 1))
         spoken = summary if placed.worker == 0 else ()
         return [vote, Action(placed, votes, spoken, barrier=True), Action(placed, summary, barrier=True)]
 

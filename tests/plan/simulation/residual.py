@@ -1,4 +1,4 @@
-"""EMBED and the sums: how a rank's terms reach the residual stream."""
+"""EMBED and the sums: how a rank's terms reach the residual."""
 
 from plan.simulation.memory import cells
 
@@ -12,7 +12,7 @@ def terms(task, row, block):
 def contribute(me, task, row, block, y):
     if me.has_ranks:
         return me.post_to_every_rank(task, terms(task, row, block), me.tag(task.target_tag), y)
-    return me.add_to_stream(task, row, block, y, starts=task.epilogue == Epilogue.START)
+    return me.add_to_residual(task, row, block, y, starts=task.epilogue == Epilogue.START)
 
 
 def embed(me, task):
@@ -26,4 +26,6 @@ def sum_ranks(me, task):
     for row in me.own_rows:
         for block in range(task.first, task.first + task.count):
             heard = yield from me.hear_every_rank(terms(task, row, block), me.tag(task.source_tag))
-            yield from me.add_to_stream(task, row, block, hash(heard), starts=task.epilogue == Epilogue.START)
+            yield from me.add_to_residual(
+                task, row, block, hash(heard), starts=task.epilogue == Epilogue.START
+            )

@@ -1,19 +1,19 @@
-"""The projections, and the ROUTE that chooses the experts among them."""
+"""The GEMVs, and the ROUTE that selects their experts."""
 
 import random
 from collections import defaultdict
 
 from plan.simulation.faults import require
 from plan.simulation.memory import cells
+from plan.simulation.residual import contribute
 from plan.simulation.scene import ceil_to
-from plan.simulation.stream import contribute
 
 from legato.model.graph import Epilogue
 from legato.plan.abi import NONE
 
 
-def project(me, task):
-    blocks, tiles_each = me.scene.product(task, me.worker)
+def gemv(me, task):
+    blocks, tiles_each = me.scene.gemv_tiles(task, me.worker)
     if me.scene.splits_experts and not (blocks and tiles_each):
         for row in me.own_rows:
             for block in blocks:
@@ -41,8 +41,8 @@ def project(me, task):
 def read_input(me, task, row):
     scene, starts = me.scene, [row * task.columns]
     if task.epilogue == Epilogue.EXPERT_RESIDUAL:
-        slots = len(me.worker.choices[row]) if scene.splits_experts else scene.chosen
-        starts = [(row * scene.chosen + slot) * scene.expert_pitch for slot in range(slots)]
+        slots = len(me.worker.choices[row]) if scene.splits_experts else scene.top_k
+        starts = [(row * scene.top_k + slot) * scene.expert_pitch for slot in range(slots)]
     if not scene.wide or task.norm_weight != NONE:
         staged = len(starts) * ceil_to(task.columns, 1024) // 4
         require(staged <= scene.program.shared.staged_bytes, "no room to stage the input")
@@ -85,9 +85,9 @@ def route(me, task):
     for row in me.own_rows:
         scores = yield from me.mail.receive(cells(task.source, row * words, words), me.tag(task.source_tag))
         dice = random.Random(task.state + me.step if scene.alike else hash(scores))
-        chosen = sorted(dice.sample(range(experts.count), scene.chosen))
+        top_k = sorted(dice.sample(range(experts.count), scene.top_k))
         holder = me.rank.index if scene.splits_experts else 0
-        worker.choices[row] = [expert for expert in chosen if expert // experts.held == holder]
+        worker.choices[row] = [expert for expert in top_k if expert // experts.held == holder]
         if task.first == 0:
             me.rank.record(("route", me.step, task.state, row), hash(scores))
     if scene.wide:

@@ -1,0 +1,166 @@
+"""Holds a launch's footprint to the effects that its ops declare.
+
+The checker's proofs rest on those declarations. So they are true of the kernel only if it touches nothing
+else that SMs share, and makes every wait that they count on.
+
+A set of places in a buffer is an integer with a bit for each. In KV a place is one head's part of a page.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import product
+
+from legato.emulator.footprint import Footprint, Touch
+from legato.plan.abi import PAGE_POSITIONS, SPAN_POSITIONS
+from legato.plan.check.effects import COUNTED, Access, Action, Effects, Spans
+from legato.plan.check.table import decode_queues
+from legato.plan.program import Program
+
+_PLACE_BYTES = 2  # two SMs may write the two bf16 of one word
+_WORD_PLACES = 4 // _PLACE_BYTES
+_DECLARED = ("mail", "inbox", "kv")  # of any other buffer, no SM may touch what another writes
+
+_Places = dict[tuple[str, bool], int]  # by buffer, and by whether they are written
+
+
+class EffectsCheck:
+    def __init__(self, program: Program) -> None:
+        queues = decode_queues(program)
+        self._program, self._effects = program, Effects(program, queues)
+        self._tasks = [(placed, self._effects.of(placed)) for queue in queues for placed in queue]
+
+    def faults(self, footprint: Footprint) -> Iterator[str]:
+        """Reports, with markers that report.py spells out."""
+        if any(touch.buffer == "stalls" for touch in footprint.touches):
+            return  # after a wait has given up, tasks go on with stale words
+        by_step: dict[int, list[Touch]] = defaultdict(list)
+        private: dict[tuple[str, int], list[Touch]] = defaultdict(list)
+        for touch in footprint.touches:
+            if touch.buffer in _DECLARED:
+                by_step[touch.step].append(touch)
+            else:
+                private[touch.buffer, touch.owner].append(touch)
+        for step, touches in sorted(by_step.items()):
+            yield from self._faults_in_step(step, touches, footprint)
+        for touches in private.values():
+            yield from self._faults_of_sharing(touches, footprint)
+
+    def _faults_in_step(self, step: int, touches: list[Touch], footprint: Footprint) -> Iterator[str]:
+        declared = _Step(self._effects, footprint, step)
+        allowed = [declared.allowed(actions) for _, actions in self._tasks]
+        read: dict[tuple[int, int], dict[str, int]] = defaultdict(lambda: defaultdict(int))
+        for touch in touches:
+            places = _places(touch, footprint)
+            if extra := places & ~allowed[touch.record][touch.buffer, touch.writes]:
+                yield self._undeclared(touch, extra, footprint)
+            if not touch.writes:
+                read[touch.owner, touch.record][touch.buffer] |= places
+        if not any(touch.writes for touch in touches):
+            return  # the producer has run into a step that the consumers never start
+        for record, rank in product(range(len(self._tasks)), range(self._program.ranks)):
+            for value in declared.skipped(self._tasks[record][1], read[rank, record]):
+                yield f"missing wait: {self._name(record, rank, step)} skips some or all of {value}"
+
+    def _faults_of_sharing(self, touches: list[Touch], footprint: Footprint) -> Iterator[str]:
+        written: dict[int, int] = defaultdict(int)
+        for touch in touches:
+            if touch.writes:
+                written[touch.block] |= _places(touch, footprint)
+        for touch, (block, places) in product(touches, written.items()):
+            if block != touch.block and (both := places & _places(touch, footprint)):
+                sm = block % self._program.machine.workers
+                yield f"{self._undeclared(touch, both, footprint)}, which SM {sm} writes"
+
+    def _undeclared(self, touch: Touch, places: int, footprint: Footprint) -> str:
+        first = (places & -places).bit_length() - 1
+        offset = max(touch.start, first * _place_bytes(touch, footprint))
+        who = self._name(touch.record, touch.block // self._program.machine.workers, touch.step)
+        marker = f"<global {touch.buffer} {touch.owner} {offset} {footprint.sizes[touch.buffer]}>"
+        return f"undeclared access: {who} {'writes' if touch.writes else 'reads'} {marker}"
+
+    def _name(self, record: int, rank: int, step: int) -> str:
+        of_rank = f" of rank {rank}" * (self._program.ranks > 1)
+        return f"{self._tasks[record][0]}{of_rank} in step {step}"
+
+
+class _Step:
+    """Turns declared effects into places, for the rows of one step."""
+
+    def __init__(self, effects: Effects, footprint: Footprint, step: int) -> None:
+        self._program, self._footprint = effects.program, footprint
+        rows = footprint.rows(step)
+        self._rows = [(row, effects.cases.at(row.row, row.leaders, row.positions)) for row in rows]
+
+    def allowed(self, actions: list[Action]) -> _Places:
+        places: _Places = defaultdict(int)
+        for action in actions:
+            task = action.placed.task
+            for writes, accesses in (False, action.waits), (True, action.posts):
+                for access in accesses:
+                    places[_buffer(access), writes] |= self._mail(access)
+            if action.acquires or any(wait.place.encoding is COUNTED for wait in action.waits):
+                places["mail", False] |= _word(task.counter)
+            if any(post.place.encoding is COUNTED for post in action.posts):
+                places["mail", True] |= _word(task.signal)
+            places["kv", False] |= self._kv(task.state, action.kv.reads, newest=False)
+            places["kv", True] |= self._kv(task.state, action.kv.appends, newest=True)
+        return places
+
+    def skipped(self, actions: list[Action], read: dict[str, int]) -> Iterator[str]:
+        """What they surely wait for, and have not read. A post that is skipped shows as a deadlock."""
+        for action in actions:
+            counter = _word(action.placed.task.counter)
+            if action.acquires and not counter & read["mail"]:
+                yield "its counter"
+            for wait in action.waits:
+                if not wait.is_heard or not (due := self._mail(wait, surely=True)):
+                    continue
+                due = counter if wait.place.encoding is COUNTED else due
+                unread = due & ~read[_buffer(wait)]
+                # A round of messages takes one of two sets, and a step may have just one round.
+                if unread and (wait.place.encoding.tagged or unread == due):
+                    yield f"`{wait.value}`"
+
+    def _mail(self, access: Access, surely: bool = False) -> int:
+        """What it may touch, or else what it surely does."""
+        mailbox, _, pitch, encoding = access.place
+        size, places = encoding.element_bytes // _PLACE_BYTES, 0
+        for (row, cases), span in product(self._rows, access.spans + (() if surely else access.optional)):
+            if (span.cases & cases == cases and not row.is_draft) if surely else span.cases & cases:
+                places |= _run(size * (row.row * pitch + span.start), size * (span.stop - span.start))
+        # The runtime has already kept each sender to its own section.
+        senders = range(self._program.ranks if encoding.exchanged else 1)
+        return sum(places << _WORD_PLACES * (mailbox + each * self._program.inbox_words) for each in senders)
+
+    def _kv(self, state: int, spans: Spans, newest: bool) -> int:
+        places, heads = 0, self._footprint.kv_heads
+        for row, cases in self._rows if spans else ():
+            elements = {each for span in spans if span.cases & cases for each in range(span.start, span.stop)}
+            first = row.positions.start // PAGE_POSITIONS if newest else 0
+            for element, (index, page) in product(elements, enumerate(row.pages[first:], first)):
+                split, head = divmod(element, heads)
+                if index * PAGE_POSITIONS // SPAN_POSITIONS % self._program.splits == split:
+                    places |= 1 << (state * self._footprint.pool_pages + page) * heads + head
+        return places
+
+
+def _buffer(access: Access) -> str:
+    return "inbox" if access.place.encoding.exchanged else "mail"
+
+
+def _run(first: int, count: int) -> int:
+    return (1 << count) - 1 << first
+
+
+def _word(word: int) -> int:
+    """No place for NONE."""
+    return _run(word * _WORD_PLACES, _WORD_PLACES) if word >= 0 else 0
+
+
+def _place_bytes(touch: Touch, footprint: Footprint) -> int:
+    return footprint.kv_page_bytes if touch.buffer == "kv" else _PLACE_BYTES
+
+
+def _places(touch: Touch, footprint: Footprint) -> int:
+    size = _place_bytes(touch, footprint)
+    return _run(touch.start // size, (touch.stop - 1) // size - touch.start // size + 1)

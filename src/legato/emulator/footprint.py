@@ -1,0 +1,56 @@
+"""What the tasks of one launch read and wrote, and where its rows were."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from legato.plan.abi import PAGE_POSITIONS, Arguments
+
+
+class Touch(NamedTuple):
+    """A run of bytes that one task read or wrote in one step, by its consumer warps or by its copies."""
+
+    block: int  # of the launch, which has one rank's SMs after another's
+    step: int
+    record: int  # of the task table
+    buffer: str
+    owner: int  # the buffer's rank
+    writes: bool
+    start: int
+    stop: int
+
+
+class RowInStep(NamedTuple):
+    """What the arguments tell of a row. Only drafts leave a choice."""
+
+    row: int
+    leaders: range  # of its query tile
+    positions: range
+    pages: list[int]
+
+    @property
+    def is_draft(self) -> bool:
+        """If so, it may be idle."""
+        return self.row != self.leaders.start
+
+
+class Footprint:
+    def __init__(self, touches: Sequence[Touch], arguments: Arguments, buffers: Mapping[str, Tensor]) -> None:
+        """`arguments` and `buffers` are those of any rank."""
+        self.touches = touches
+        self.sizes = {name: buffer.nbytes for name, buffer in buffers.items()}
+        _, self.pool_pages, self.kv_heads, *_ = buffers["kv"].shape
+        self.kv_page_bytes = buffers["kv"][0, 0, 0].nbytes  # of one head
+        self._arguments, self._inputs = arguments, buffers["inputs"].tolist()
+
+    def rows(self, step: int) -> list[RowInStep]:
+        arguments, rows = self._arguments, []
+        for row, own in enumerate(arguments.rows[: arguments.row_count]):
+            draft = row % arguments.depth
+            # Each earlier step has added from one token to `depth` of them.
+            least, most = step + draft, min(step * arguments.depth + draft, arguments.steps - 1)
+            positions = range(own.position + least, own.position + most + 1)
+            pages = self._inputs[own.pages :][: (own.position + most) // PAGE_POSITIONS + 1]
+            rows.append(RowInStep(row, range(row - draft, row + 1), positions, pages))
+        return rows
