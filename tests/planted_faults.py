@@ -46,16 +46,16 @@ class Fault:
 FAULTS = {
     # Synchronisation
     "removed wait for a tile": Fault(
-        "runtime/consumer.cuh", "ptx::try_wait(shared.full[place.slot], place.lap_parity)", "true"),
+        "runtime/consumer.cuh", "ptx::try_wait(shared.full[place.index], place.parity)", "true"),
     "removed wait for an activation": Fault(
         "runtime/consumer.cuh", "ptx::ballot(any) == 0", "true"),
     "removed wait for the last step's KV": Fault(
         "runtime/producer.cuh", "ptx::load_acquire(shared.sealed_steps) >= step + SPECULATIVE", "true"),
     "removed wait for a free slot": Fault(
-        "runtime/producer.cuh", "ptx::try_wait(shared.empty[next.slot], next.lap_parity ^ 1)", "true"),
+        "runtime/producer.cuh", "ptx::try_wait(shared.empty[next.index], next.parity ^ 1)", "true"),
     "wrong mbarrier phase": Fault(
-        "runtime/shared.cuh", "lap_parity ^= 1;", "lap_parity = 1;"),
-    "missing barrier after a product": Fault(
+        "../common/ring.cuh", "parity ^= 1;", "parity = 1;"),
+    "missing barrier after a GEMV": Fault(
         "ops/gemv.cuh", "me.sync(); me.for_own_rows", "me.for_own_rows"),
     "slot released early": Fault(
         "runtime/consumer.cuh", "ptx::sync_warp(); if (lane == 0)", "if (lane == 0)"),
@@ -70,8 +70,8 @@ FAULTS = {
         "ops/attention/context.cuh", "first - task.window + 1", "first - task.window + 2", (1, "ATTEND"),
         caught_by="after prefill"),
     "wrong RoPE pair": Fault(
-        "ops/attention/heads.cuh", "float4 unturned = low;",
-        "float4 unturned = {low.y, low.x, low.w, low.z};", (0, "ATTEND")),
+        "ops/attention/heads.cuh", "float4 unrotated = low;",
+        "float4 unrotated = {low.y, low.x, low.w, low.z};", (0, "ATTEND")),
     "splits merged without their maxima": Fault(
         "ops/merge.cuh", "ptx::exp2(softmax.x - ordered_value(ptx::warp_max(ordered_bits(softmax.x))))",
         "weighs", (0, "MERGE"), caught_by="after prefill", position=256),
@@ -87,7 +87,7 @@ FAULTS = {
     # Experts
     "removed wait for the routing": Fault(
         "ops/route.cuh", "ptx::try_wait(me.shared.routed, me.routing_parity)", "true", model="experts"),
-    "an expert that is never chosen": Fault(
+    "an expert that is never routed to": Fault(
         "ops/route.cuh", "keys[i] = expert_at(i) < EXPERTS", "keys[i] = expert_at(i) < EXPERTS - 1",
         caught_by="routing", model="experts"),
     "expert weights renormalised": Fault(
@@ -112,20 +112,20 @@ FAULTS = {
         "ops/gemv.cuh", "post_zero_terms(me, task, row);", "", model="experts in 4 ranks",
         says=r"^deadlock.*\n.* of rank \d .*SUM_DOWN of layer 0.* terms 0 from rank 3 in the inbox"),
     "sum doubled on one rank": Fault(
-        "ops/all_reduce.cuh", "add_to_stream(me, task, row, output, y,",
+        "ops/all_reduce.cuh", "add_to_residual(me, task, row, output, y,",
         """y.x *= 1 + (me.args.rank == 1 && task.stage == 21);
-           add_to_stream(me, task, row, output, y,""",
+           add_to_residual(me, task, row, output, y,""",
         (1, "SUM_DOWN"), model="experts in 4 ranks"),
     # Sampling
     "noise that ignores the position": Fault(
-        "sampling/logits.cuh", "draw.seed, me.position(row)", "draw.seed, 0", caught_by="sampling"),
+        "sampling/logits.cuh", "sampling.seed, me.position(row)", "sampling.seed, 0", caught_by="sampling"),
     "wrong token fed back": Fault(
         "ops/sample.cuh", "int token = winner.token;", "int token = winner.token / 2;", caught_by="sampling"),
     "off-by-one top-k": Fault(
-        "sampling/filter.cuh", "top_k_floor(grid, draw.top_k,", "top_k_floor(grid, draw.top_k - 1,",
+        "sampling/filter.cuh", "top_k_floor(grid, sampling.top_k,", "top_k_floor(grid, sampling.top_k - 1,",
         caught_by="sampling"),
     "top-p of the wrong total": Fault(
-        "sampling/filter.cuh", "draw.top_p * float(heard.sum(3))", "draw.top_p * MASS_OF_TOP",
+        "sampling/filter.cuh", "sampling.top_p * float(heard.sum(3))", "sampling.top_p * MASS_OF_TOP",
         caught_by="sampling"),
 }
 # fmt: on

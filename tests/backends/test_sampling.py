@@ -65,7 +65,7 @@ def test_logits_must_be_finite_even_where_they_are_ruled_out(value):
         (1.0, {"top_k": 2, "stop_tokens": [1], "min_position": 99}, [3, 4]),  # filters see what is allowed
     ],
 )
-def test_draws_follow_the_filtered_softmax(temperature, filters, kept):
+def test_samples_follow_the_filtered_softmax(temperature, filters, kept):
     logits = torch.cat((SHARES.log(), torch.tensor([50.0])))
     samples = [
         sample_token(logits, SamplingMetadata(5, temperature, n // 40, **filters), n % 40)
@@ -150,19 +150,19 @@ def test_ruling_out_every_token_is_a_fault(allowed, temperature):
 def test_logprobs_ignore_adjustments_and_ties_go_to_the_lowest_id(asked, given, device):
     logits = random_logits(40).round()  # with ties, and zeros of both signs
     sampling = SamplingMetadata(30, 0.5, top_k=2, logit_bias={17: 99}, logprobs=asked)
-    picked = sample(logits.to(device), sequence_input(sampling), 0)
+    sampled = sample(logits.to(device), sequence_input(sampling), 0)
     values = logits[:30].tolist()
     log_total = math.log(sum(map(math.exp, values)))
     leaders = sorted(range(30), key=lambda token: -values[token])[:given]
-    assert picked[:2] == (17, pytest.approx(values[17] - log_total))
-    assert picked.top_logprobs == tuple((t, pytest.approx(values[t] - log_total, abs=1e-6)) for t in leaders)
+    assert sampled[:2] == (17, pytest.approx(values[17] - log_total))
+    assert sampled.top_logprobs == tuple((t, pytest.approx(values[t] - log_total, abs=1e-6)) for t in leaders)
 
 
 def test_named_tokens_get_their_logprobs():
-    picked = sample(
+    sampled = sample(
         SHARES.log(), sequence_input(SamplingMetadata(4, logprobs=0, logprob_token_ids=[3, 4, 0])), 0
     )
-    assert [(token, math.exp(logprob)) for token, logprob in picked.named] == [
+    assert [(token, math.exp(logprob)) for token, logprob in sampled.named] == [
         (3, pytest.approx(0.3 / 0.85)),
         (4, 0),
         (0, pytest.approx(0.05 / 0.85)),

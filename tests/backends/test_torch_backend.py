@@ -171,7 +171,7 @@ def test_logits_are_the_same_alone_and_in_any_slot(tiny_model, name, device):
     assert torch.equal(backend.batch_logits(rows[4::-1], inputs[4::-1]), alone[:5].flip(0))
 
 
-def test_each_member_has_its_own_draw_and_history(tiny_model):
+def test_each_sequence_has_its_own_sampling_and_history(tiny_model):
     backend = poisoned_backend(tiny_model("mistral"))
     samplings = [
         SamplingMetadata(640, frequency_penalty=-0.3, logprobs=2),
@@ -185,10 +185,10 @@ def test_each_member_has_its_own_draw_and_history(tiny_model):
     assert len(by_step) == 12
     for seq, samples in zip(seqs, zip(*by_step, strict=True), strict=True):
         history = list(seq.token_ids)
-        for position, picked in enumerate(samples, seq.row.position):
+        for position, sampled in enumerate(samples, seq.row.position):
             logits = backend.logits(Row(position, seq.row.pages), history[-1:])[0]
-            assert picked == sample(logits, replace(seq, token_ids=history), position)
-            history.append(picked.token)
+            assert sampled == sample(logits, replace(seq, token_ids=history), position)
+            history.append(sampled.token)
 
 
 def test_what_ends_a_batch(tiny_model):
@@ -205,15 +205,15 @@ def test_what_ends_a_batch(tiny_model):
     assert run(mask=lambda: torch.tensor([1 << 6], dtype=torch.int32)) == [[first._replace(token=6), first]]
     assert list(backend.decode_batch([plain], 5, should_stop=lambda: True)) == [[first]]
     assert list(backend.decode_batch([plain], 5, seconds=0)) == [[first]]
-    with pytest.raises(ValueError, match="1 to 16 members, not 17"):
+    with pytest.raises(ValueError, match="1 to 16 sequences, not 17"):
         next(backend.decode_batch([plain] * 17, 1))
 
 
 def test_a_pass_accepts_drafts_up_to_a_wrong_one_a_stop_token_or_the_last_token(tiny_model):
     backend = poisoned_backend(tiny_model("llama"))
     seq = SequenceInput(Row(0, [0]), [5], SamplingMetadata(1003, temperature=5, logprobs=1))
-    samples = [picked for (picked,) in backend.decode_batch([seq], 4)]
-    right = [picked.token for picked in samples[:3]]
+    samples = [sampled for (sampled,) in backend.decode_batch([seq], 4)]
+    right = [sampled.token for sampled in samples[:3]]
     stopping = replace(seq, row=Row(0, [1]), sampling=replace(seq.sampling, stop_tokens=right[1:2]))
     steps = []
     backend.executor.observer = lambda node, label, _: steps.append(label == "EMBED")
@@ -221,7 +221,7 @@ def test_a_pass_accepts_drafts_up_to_a_wrong_one_a_stop_token_or_the_last_token(
     assert sum(steps) == 2
     assert list(backend.speculate([seq, stopping], [right, right], 9)) == [[(samples, 3), (samples[:2], 3)]]
     assert list(backend.speculate([seq, stopping], [right, []], 2)) == [[(samples[:2], 1), (samples[:1], 0)]]
-    with pytest.raises(ValueError, match="2 members of 9 rows each do not fit 16"):
+    with pytest.raises(ValueError, match="2 sequences of 9 rows each do not fit 16"):
         next(backend.speculate([seq, stopping], Lookup(8, 1, 1), 9))
     with pytest.raises(ValueError, match="mask cannot speculate"):
         next(backend.speculate([replace(seq, mask=torch.zeros)], [right], 9))
@@ -255,11 +255,11 @@ def test_scored_prefill(tiny_model, name, device, monkeypatch):
         for dtype in (torch.float32, torch.bfloat16)
     )
     noise = (rounded - exact).abs().max()
-    assert [picked.token for picked in samples] == following
-    for picked, logprobs in zip(samples, exact, strict=True):
-        for token, logprob in [picked[:2], *picked.top_logprobs]:
+    assert [sampled.token for sampled in samples] == following
+    for sampled, logprobs in zip(samples, exact, strict=True):
+        for token, logprob in [sampled[:2], *sampled.top_logprobs]:
             assert abs(logprob - logprobs[token]) <= noise
-        assert (torch.tensor(picked.top_logprobs)[:, 1] - logprobs.topk(3).values).abs().max() <= noise
+        assert (torch.tensor(sampled.top_logprobs)[:, 1] - logprobs.topk(3).values).abs().max() <= noise
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -270,7 +270,9 @@ def test_logits_are_not_rounded_to_bf16(tiny_model, device):
     assert (logits != logits.bfloat16()).float().mean() > 0.9
     # bf16 logits would leave gaps of whole 1/1024ths between the likeliest.
     scored = backend.prefill_scored(START, tokens, tokens, 20, vocab)
-    gaps = torch.tensor([[logprob for _, logprob in picked.top_logprobs] for picked in scored]).diff() * 1024
+    gaps = (
+        torch.tensor([[logprob for _, logprob in sampled.top_logprobs] for sampled in scored]).diff() * 1024
+    )
     assert ((gaps - gaps.round()).abs() > 0.01).float().mean() > 0.9
 
 

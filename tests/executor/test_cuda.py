@@ -133,7 +133,7 @@ def test_the_kernel_routes_as_torch_does(tiny_model, runner, name):
 
 @runners(gpu_names=["qwen3-moe", "olmoe", "mixtral", "granite-moe"])
 @pytest.mark.parametrize("spread", [True, False], ids=["all experts", "the same experts"])
-def test_grouped_products_match_torch_and_ignore_other_tokens(tiny_model, runner, name, spread):
+def test_grouped_gemms_match_torch_and_ignore_other_tokens(tiny_model, runner, name, spread):
     rig, plain = rigs(tiny_model, name, runner, 300)
     experts, device, generator = rig.spec.experts, runner[1], torch.Generator().manual_seed(0)
     inputs = torch.randn(512, rig.weights.layout.matrices["layers.0.router"].columns, generator=generator)

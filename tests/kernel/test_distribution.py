@@ -1,4 +1,4 @@
-"""The kernel's draws follow the filtered distribution, which is found here by sorting, in float64."""
+"""The kernel's samples follow the filtered distribution, which is found here by sorting, in float64."""
 
 from dataclasses import replace
 
@@ -13,7 +13,7 @@ LAUNCHES_AND_STEPS = {"emulator": (1, 8), "cuda": (64, 64)}  # 128 and 65,536 dr
 SIGNIFICANCE = 1e-3
 FEWEST_EXPECTED = 8  # draws in a bin
 
-DRAWS = {
+SAMPLINGS = {
     "unfiltered": SamplingMetadata(VOCAB, 1.0),
     "top-p": SamplingMetadata(VOCAB, 0.7, top_p=0.8),
     "all-filters": SamplingMetadata(VOCAB, 1.0, min_p=0.02, top_k=20, top_p=0.9),
@@ -59,9 +59,9 @@ def p_value(counts, shares):
     return torch.special.gammaincc(torch.tensor((len(seen) - 1) / 2), statistic / 2)
 
 
-@pytest.mark.parametrize("name", DRAWS)
-def test_draws_follow_the_exact_distribution(backend, device, name):
-    sampling = DRAWS[name]
+@pytest.mark.parametrize("name", SAMPLINGS)
+def test_samples_follow_the_exact_distribution(backend, device, name):
+    sampling = SAMPLINGS[name]
     launches, steps = LAUNCHES_AND_STEPS[device]
     tokens = []
     for seeds in torch.arange(launches * MAX_ROWS).view(launches, -1).tolist():
@@ -69,7 +69,7 @@ def test_draws_follow_the_exact_distribution(backend, device, name):
             SequenceInput(Row(0, [page]), [0], replace(sampling, seed=seed))
             for page, seed in enumerate(seeds)
         ]
-        tokens += [picked.token for samples in backend.decode_batch(seqs, steps) for picked in samples]
+        tokens += [sampled.token for samples in backend.decode_batch(seqs, steps) for sampled in samples]
     assert len(tokens) == launches * steps * MAX_ROWS
     logits, ranking = backend.last_logits().cpu().sort(descending=True)
     counts = torch.bincount(torch.tensor(tokens), minlength=VOCAB)[ranking]

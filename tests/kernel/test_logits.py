@@ -68,7 +68,7 @@ def test_a_split_takes_a_second_span(load, tmp_path):
     assert_matches_transformers(backend, folder, start=backend.program.splits * SPAN_POSITIONS, steps=1)
 
 
-def test_the_largest_machine_gives_the_logits_and_picks_of_the_smallest(load_sampler, most_sms):
+def test_the_largest_machine_gives_the_logits_and_tokens_of_the_smallest(load_sampler, most_sms):
     results = []
     for sms in (1, most_sms):
         backend = load_sampler(num_sms=sms)

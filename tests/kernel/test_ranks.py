@@ -54,7 +54,7 @@ def test_every_schedule_gives_the_same_right_logits(ranks, tiny_model, name):
         assert torch.equal(ranks.logits(Row(0, PAGES), tokens), first)
 
 
-def test_the_ranks_draw_together_as_the_host_does(ranks):
+def test_the_ranks_sample_together_as_the_host_does(ranks):
     vocab, history = ranks.spec.vocab, some_tokens(ranks, 40)
     allowed = torch.full((-(-vocab // 32),), 0x11111111, dtype=torch.int32)
     seqs = [
@@ -66,11 +66,11 @@ def test_the_ranks_draw_together_as_the_host_does(ranks):
         ]
     ]
     for seq in seqs:
-        ((picked,),) = ranks.decode_batch([seq], 1)
+        ((sampled,),) = ranks.decode_batch([seq], 1)
         expected = sample(ranks.last_logits(), seq, 0)
-        assert picked.token == expected.token
-        assert picked.logprob == pytest.approx(expected.logprob, abs=1e-4)
-        assert [token for token, _ in picked.top_logprobs] == [token for token, _ in expected.top_logprobs]
+        assert sampled.token == expected.token
+        assert sampled.logprob == pytest.approx(expected.logprob, abs=1e-4)
+        assert [token for token, _ in sampled.top_logprobs] == [token for token, _ in expected.top_logprobs]
 
 
 def test_drafts_change_no_token(ranks):
@@ -78,10 +78,10 @@ def test_drafts_change_no_token(ranks):
         ranks.spec.vocab, 1.0, seed=3, logit_bias={5: 9, ranks.spec.vocab - 2: 9}, frequency_penalty=1
     )
     seq = SequenceInput(Row(0, PAGES), [5, 5, 5], sampling)
-    plain = [picked for (picked,) in ranks.decode_batch([seq], 5)]
-    runs = [run for (run,) in ranks.speculate([seq], Lookup(3, 1, 2), 5)]
-    assert [picked for run in runs for picked in run.samples] == plain
-    assert any(run.drafted for run in runs)
+    plain = [sampled for (sampled,) in ranks.decode_batch([seq], 5)]
+    outputs = [output for (output,) in ranks.speculate([seq], Lookup(3, 1, 2), 5)]
+    assert [sampled for output in outputs for sampled in output.samples] == plain
+    assert any(output.drafted for output in outputs)
 
 
 def test_all_leave_when_rank_0_is_asked_to(ranks, monkeypatch):

@@ -10,7 +10,7 @@ from legato.backends.protocol import Row
 
 
 def run_batch(backend, size):
-    """Each row's token, logits and [step, layer, chosen] routes, after one step."""
+    """Each row's token, logits and [step, layer, top_k] routes, after one step."""
     inputs = [[token] for token in some_tokens(backend, size)]
     logits = backend.batch_logits([Row(0, [page]) for page in range(size)], inputs)
     return zip(inputs, logits, backend.routes.cpu().long().unbind(2), strict=True)

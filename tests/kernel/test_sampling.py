@@ -1,4 +1,4 @@
-"""The kernel picks what backends/sampling/sampler.py picks from the same logits. The cases share batches."""
+"""The kernel samples as backends/sampling/sampler.py does from the same logits. The cases share batches."""
 
 import math
 from dataclasses import replace
@@ -68,11 +68,11 @@ CASES = {
         **HISTORY,
     ),
     "min-position": sequence_input(logit_bias={700: 40.0}, stop_tokens=[8, 700], min_position=STEPS - 1),
-    "no-ranks": sequence_input(3.0, logprobs=0),
+    "no-top-logprobs": sequence_input(3.0, logprobs=0),
     "one-rank": sequence_input(logprobs=1),
-    "twenty-ranks": sequence_input(3.0, top_k=30, logprobs=20),
-    "ranks-ignore-adjustments": sequence_input(logit_bias=FAVOURITES, frequency_penalty=4.0, logprobs=2),
-    "more-ranks-than-tokens": sequence_input(3.0, vocab_limit=3, logprobs=5),
+    "twenty-top-logprobs": sequence_input(3.0, top_k=30, logprobs=20),
+    "logprobs-ignore-adjustments": sequence_input(logit_bias=FAVOURITES, frequency_penalty=4.0, logprobs=2),
+    "more-logprobs-than-tokens": sequence_input(3.0, vocab_limit=3, logprobs=5),
     "named-tokens": sequence_input(3.0, VOCAB - 1, logprobs=1, logprob_token_ids=[*FAVOURITES, 3, 0]),
     "the-most-named-tokens": sequence_input(
         stop_tokens=[8], logprobs=20, logprob_token_ids=range(5, 2181, 17)
@@ -101,7 +101,7 @@ TIED = {
 
 
 def run(backend, cases, steps):
-    """By name, each case's picks in one launch, and those that torch makes from the kernel's logits."""
+    """By name, each case's samples in one launch, and those that torch makes from the kernel's logits."""
     seqs = [
         replace(case, row=Row(0, [page]), sampling=replace(case.sampling, seed=2**63 + page))
         for page, case in enumerate(cases.values())
@@ -119,7 +119,7 @@ def run(backend, cases, steps):
     return results
 
 
-def assert_same_picks(samples, expected):
+def assert_same_samples(samples, expected):
     assert [(p.token, p.fault) for p in samples] == [(p.token, p.fault) for p in expected]
     for ours, theirs in zip(samples, expected, strict=True):
         assert list(dict(ours.top_logprobs)) == list(dict(theirs.top_logprobs))
@@ -155,12 +155,12 @@ def tied(load_sampler):
 def test_in_a_batch(batch_of, name):
     samples, expected = batch_of(name)[name]
     assert len(samples) == STEPS
-    assert_same_picks(samples, expected)
+    assert_same_samples(samples, expected)
 
 
-@pytest.mark.parametrize("name", ["hot", "all-filters", "penalties-under-filters", "twenty-ranks"])
+@pytest.mark.parametrize("name", ["hot", "all-filters", "penalties-under-filters", "twenty-top-logprobs"])
 def test_alone(sampler, name):
-    assert_same_picks(*run(sampler, {name: CASES[name]}, 3)[name])
+    assert_same_samples(*run(sampler, {name: CASES[name]}, 3)[name])
 
 
 def test_a_stop_token_comes_at_min_position_and_no_sooner(batch_of):
@@ -172,17 +172,17 @@ def test_a_stop_token_comes_at_min_position_and_no_sooner(batch_of):
 def test_under_a_mask(masked, name):
     samples, expected = masked[name]
     assert len(samples) == 1
-    assert_same_picks(samples, expected)
+    assert_same_samples(samples, expected)
 
 
 def test_only_rows_with_nothing_allowed_have_a_fault(masked):
-    faults = {name: picked for name, ((picked,), _) in masked.items() if picked.fault}
+    faults = {name: sampled for name, ((sampled,), _) in masked.items() if sampled.fault}
     assert faults == dict.fromkeys(["empty", "only-a-stop-token-too-early"], none_allowed(0))
 
 
 @pytest.mark.parametrize("name", TIED)
 def test_among_tied_logits(tied, name):
-    assert_same_picks(*tied[name])
+    assert_same_samples(*tied[name])
 
 
 @pytest.mark.parametrize("name", ["top-k-of-1", "tiny-top-p"])
@@ -200,7 +200,7 @@ def test_one_rows_nan_ends_the_launch_and_harms_no_other(load_sampler):
     }
     results = run(load_sampler({"model.embed_tokens.weight": table}), cases, STEPS)
     for samples, expected in results.values():
-        assert_same_picks(samples, expected)
+        assert_same_samples(samples, expected)
     assert [samples[-1].fault for samples, _ in results.values()] == [None, not_finite(1).fault, None]
 
 
@@ -211,4 +211,4 @@ def test_one_nan_logit_is_a_fault_only_below_the_vocab_limit(load_sampler, vocab
     case = sequence_input(1.0, vocab_limit, top_p=0.5, logprobs=1)
     samples, expected = run(load_sampler({"lm_head.weight": head}), {"only": case}, 1)["only"]
     assert samples[0].fault == fault
-    assert_same_picks(samples, expected)
+    assert_same_samples(samples, expected)

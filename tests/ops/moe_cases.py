@@ -15,7 +15,7 @@ class Case:
     hidden: int = 64
     width: int = 32
     experts: int = 5
-    chosen: int = 2
+    top_k: int = 2
     routing: str = "even"
 
     def arguments(self, device):
@@ -26,7 +26,7 @@ class Case:
             torch.randn(self.experts, 2 * self.width, self.hidden, generator=generator) / self.hidden**0.5
         )
         down = torch.randn(self.experts, self.hidden, self.width, generator=generator) / self.width**0.5
-        draws, weights = torch.rand(2, self.tokens, self.chosen, generator=generator)
+        draws, weights = torch.rand(2, self.tokens, self.top_k, generator=generator)
         ids = {
             "even": draws * self.experts,
             "skewed": draws**6 * self.experts,
@@ -38,14 +38,14 @@ class Case:
 
 
 CASES = [
-    Case(1, hidden=8, width=8, experts=1, chosen=1),
-    Case(1, hidden=2048, width=96, experts=3, chosen=8),
+    Case(1, hidden=8, width=8, experts=1, top_k=1),
+    Case(1, hidden=2048, width=96, experts=3, top_k=8),
     Case(37, hidden=264, width=136),
-    Case(129, hidden=1064, width=72, experts=7, chosen=3, routing="skewed"),
+    Case(129, hidden=1064, width=72, experts=7, top_k=3, routing="skewed"),
     Case(50, hidden=96, width=1120, routing="some unnamed"),
     Case(9, routing="none named"),
-    Case(300, hidden=32, experts=512, chosen=32),
-    Case(600, hidden=288, width=160, experts=33, chosen=9, routing="skewed"),
+    Case(300, hidden=32, experts=512, top_k=32),
+    Case(600, hidden=288, width=160, experts=33, top_k=9, routing="skewed"),
     Case(1500, experts=40, routing="the last"),
 ]
 

@@ -14,7 +14,7 @@ VARIANTS += [replace(variant, **OTHER_SOFTMAX) for variant in VARIANTS]
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_it_compiles_without_a_spill_or_a_serialised_product(variant):
+def test_it_compiles_without_a_spill_or_a_serialised_wgmma(variant):
     cubin = variant.compile()
     assert (cubin.spill_bytes, cubin.stack_bytes) == (0, 0)
     assert not cubin.serialises_wgmma, cubin.log
@@ -26,7 +26,7 @@ def test_it_compiles_with_bounded_waits():
     assert replace(VARIANTS[0], bounded_waits=True).compile().image != VARIANTS[0].compile().image
 
 
-def test_a_serialised_product_would_be_noticed(tmp_path):
+def test_a_serialised_wgmma_would_be_noticed(tmp_path):
     consumer = shutil.copytree(PACKAGED_KERNELS, tmp_path / "kernels") / "attention/consumer.cuh"
     consumer.write_text(consumer.read_text().replace("collect<1>", "collect<2>"))
     assert replace(VARIANTS[0], folder=tmp_path / "kernels").compile().serialises_wgmma

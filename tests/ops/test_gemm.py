@@ -19,8 +19,8 @@ from legato.weights.codecs import BF16, CODECS
 BUILDS = [replace(variant, codec=form) for variant in VARIANTS for form in CODECS]
 
 
-@pytest.mark.parametrize("variant", BUILDS, ids=lambda v: f"{v.width}x{v.cluster}-{v.codec.name}")
-def test_it_compiles_without_a_spill_or_a_serialised_product(variant):
+@pytest.mark.parametrize("variant", BUILDS, ids=lambda v: f"{v.patch_rows}x{v.cluster}-{v.codec.name}")
+def test_it_compiles_without_a_spill_or_a_serialised_wgmma(variant):
     cubin = variant.compile()
     assert (cubin.spill_bytes, cubin.stack_bytes) == (0, 0)
     assert not cubin.serialises_wgmma, cubin.log
@@ -35,7 +35,7 @@ def test_a_row_major_matrix_is_viewed_as_its_tiles():
 
 def test_the_variant_suits_the_shape():
     assert best_variant(4096, 4096, None, sms=132) == Variant(256, cluster=2)
-    assert best_variant(128, 4096, None, sms=132).width == 64
+    assert best_variant(128, 4096, None, sms=132).patch_rows == 64
     assert best_variant(128, 4096, Activation.SILU, sms=132).can_gate
 
 

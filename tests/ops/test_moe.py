@@ -67,7 +67,7 @@ def test_every_type_and_stride_gives_the_same(device):
 
 
 @devices
-@pytest.mark.parametrize("case", [Case(0), Case(4, chosen=0)])
+@pytest.mark.parametrize("case", [Case(0), Case(4, top_k=0)])
 def test_no_choices_give_zeros(device, case):
     arguments = case.arguments(device)
     assert torch.equal(moe(*arguments), torch.zeros_like(arguments[0]))
@@ -75,7 +75,7 @@ def test_no_choices_give_zeros(device, case):
 
 @ON_GPU
 def test_a_token_has_the_same_bits_in_a_batch_of_any_size_and_beside_nans():
-    x, ids, weights, *matrices = Case(400, hidden=320, width=192, experts=1, chosen=1).arguments("cuda")
+    x, ids, weights, *matrices = Case(400, hidden=320, width=192, experts=1, top_k=1).arguments("cuda")
     whole = moe(x, ids, weights, *matrices)
     for count in range(1, 400, 7):
         assert torch.equal(moe(x[-count:], ids[-count:], weights[-count:], *matrices), whole[-count:])
@@ -86,7 +86,7 @@ def test_a_token_has_the_same_bits_in_a_batch_of_any_size_and_beside_nans():
 @ON_GPU
 @pytest.mark.parametrize("routing", ["even", "skewed", "the last"])
 def test_many_jobs_for_each_block_repeat_exactly_on_streams_that_compete(routing):
-    arguments = Case(7000, hidden=576, width=384, experts=24, chosen=8, routing=routing).arguments("cuda")
+    arguments = Case(7000, hidden=576, width=384, experts=24, top_k=8, routing=routing).arguments("cuda")
     outputs = moe(*arguments)
     assert_accurate(outputs, *arguments)
     torch.cuda.synchronize()
@@ -132,7 +132,7 @@ def test_torch_compile_with_cuda_graphs():
 
 @ON_GPU
 def test_tiles_are_accurate_and_lossless_ones_give_the_bits_of_bf16():
-    case = Case(500, hidden=1120, width=1056, experts=4, chosen=3, routing="skewed")
+    case = Case(500, hidden=1120, width=1056, experts=4, top_k=3, routing="skewed")
     *tokens, gate_up, down = case.arguments("cpu")
     tokens, matrices = [t.cuda() for t in tokens], [with_escapes(m).cuda() for m in (gate_up, down)]
     plain, lossless = (as_tiles(*matrices, format) for format in (BF16, LOSSLESS))
@@ -177,7 +177,7 @@ def test_the_fallback_takes_other_shapes_and_says_so_once(device, caplog):
         (Case(3), torch.Tensor.half, "not torch.float16"),
         (Case(3, width=12), torch.clone, "multiples of 8, not 64 and 12"),
         (Case(3, experts=513), torch.clone, "not 2 of 513"),
-        (Case(3, chosen=33), torch.clone, "not 33 of 5"),
+        (Case(3, top_k=33), torch.clone, "not 33 of 5"),
         (Case(3), lambda m: m.mT.contiguous().mT, "dense rows"),
     ],
 )
@@ -210,7 +210,7 @@ def test_there_is_no_silent_gradient():
     [
         (0, lambda x: x[None], r"x must be \[tokens, hidden\]"),
         (0, lambda x: x.double(), "x must be torch.bfloat16 or"),
-        (1, lambda ids: ids[1:], r"must both be \[3 tokens, chosen\]"),
+        (1, lambda ids: ids[1:], r"must both be \[3 tokens, top_k\]"),
         (1, lambda ids: ids.float(), "expert_ids must be torch.int32 or torch.int64"),
         (2, lambda weights: weights[:, :1], "expert_ids and expert_weights must both be"),
         (2, lambda weights: weights.half(), "expert_weights must be torch.float32 or torch.bfloat16"),

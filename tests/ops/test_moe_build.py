@@ -10,7 +10,7 @@ from legato.weights.codecs import CODECS
 @pytest.mark.parametrize(
     "tiles", [(), *map(beside_bf16, CODECS)], ids=lambda tiles: tiles[-1].name if tiles else "rows"
 )
-def test_it_compiles_without_a_spill_or_a_serialised_product(tiles):
+def test_it_compiles_without_a_spill_or_a_serialised_wgmma(tiles):
     cubin = Variant(tiles).compile()
     assert (cubin.spill_bytes, cubin.stack_bytes) == (0, 0)
     assert not cubin.serialises_wgmma, cubin.log

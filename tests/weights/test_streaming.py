@@ -28,7 +28,7 @@ ALLOWANCE_BYTES = 32 << 20
 @pytest.fixture(params=["fused", "block_sparse_moe: w1 w3 w2"])
 def folder(request, tmp_path):
     keys = open_checkpoint(write_config(CONFIG, tmp_path), "dummy").state_keys
-    state = {key: torch.ones(bundle.shape, dtype=torch.bfloat16) for key, bundle in keys.items()}
+    state = {key: torch.ones(fused.shape, dtype=torch.bfloat16) for key, fused in keys.items()}
     save_file(in_layout(state, request.param), tmp_path / "model.safetensors")
     del state
     yield tmp_path

@@ -25,7 +25,7 @@ def prefill_scored(
     row: Row,
     token_ids: Sequence[int],
     next_token_ids: Sequence[int],
-    top: int,
+    top_n: int,
     vocab_limit: int,
 ) -> list[SampledToken]:
     """See `Backend.prefill_scored`."""
@@ -38,7 +38,7 @@ def prefill_scored(
         ):
             following = next_token_ids[len(samples) : len(samples) + len(hidden)]
             logits = executor.logits(chunk, hidden)[:, :vocab_limit]
-            samples += score_tokens(logits, following, top, row.position + len(samples))
+            samples += score_tokens(logits, following, top_n, row.position + len(samples))
     return samples
 
 

@@ -23,13 +23,13 @@ class Row:
 
 @dataclass(frozen=True)
 class SamplingMetadata:
-    """How the decode loop picks tokens. The noise depends on the seed, position and token alone.
+    """How the decode loop samples tokens. The noise depends on the seed, position and token alone.
 
     In order: the mask and `min_position`, the bias, the penalties, the temperature, min-p, top-k, top-p.
     Among equal logits, the lowest id ranks first.
     """
 
-    vocab_limit: int  # ids from here on are never picked
+    vocab_limit: int  # ids from here on are never sampled
     temperature: float = 0.0  # 0 is greedy
     seed: int = 0  # 0 <= seed < 2**64
     stop_tokens: Sequence[int] = ()
@@ -41,7 +41,7 @@ class SamplingMetadata:
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     min_position: int = 0  # an input before it is never followed by a stop token
-    logprobs: int | None = None  # how many of the likeliest tokens to report; None reports nothing
+    logprobs: int | None = None  # how many top logprobs to report; None reports nothing
     logprob_token_ids: Sequence[int] = ()  # others to report with them
 
     @property
@@ -57,7 +57,7 @@ class SamplingMetadata:
 
 @dataclass(frozen=True)
 class SequenceInput:
-    """One sequence of a batch. No two members write to the same page."""
+    """One sequence of a batch. No two sequences write to the same page."""
 
     row: Row
     token_ids: Sequence[int]  # the last is the next input; only penalties and a Lookup read the others
@@ -73,8 +73,8 @@ class SampledToken(NamedTuple):
     token: int
     logprob: float | None = None
     top_logprobs: tuple[tuple[int, float], ...] = ()
-    fault: str | None = None  # why there is no token; the other members are unharmed
-    named: tuple[tuple[int, float], ...] = ()  # the draw's `logprob_token_ids`
+    fault: str | None = None  # why there is no token; the other sequences are unharmed
+    named: tuple[tuple[int, float], ...] = ()  # for its `logprob_token_ids`
 
 
 @dataclass(frozen=True)
@@ -86,17 +86,17 @@ class Lookup:
     drafts so far continue it, so a loop goes on looping.
     """
 
-    drafts: int  # for each member in each pass, if there is a match
+    drafts: int  # for each sequence in each pass, if there is a match
     shortest: int
     longest: int
 
 
-# A Lookup, or each member's drafts for a single pass.
+# A Lookup, or each sequence's drafts for a single pass.
 Drafting = Lookup | Sequence[Sequence[int]]
 
 
 class StepOutput(NamedTuple):
-    """What one pass gave one member."""
+    """What one pass gave one sequence."""
 
     samples: list[SampledToken]  # one more than the drafts that were accepted
     drafted: int
@@ -106,14 +106,14 @@ class Backend(Protocol):
     """Runs one call at a time: close a generator before the next call. Callers validate token ids.
 
     It keeps nothing about a sequence but its KV, so a generator may be closed at any point and its
-    members resumed from the last pick that was taken.
+    sequences resumed from the last token that was taken.
     """
 
     name: str
     device: torch.device
     group: Group  # of a split model, this is the backend of rank 0. Whoever is done with it closes the group.
     graph: Graph
-    max_rows: int  # the most members of a batch
+    max_rows: int  # the most sequences of a batch
 
     def prepare(self, rows: int, speculative: bool = False) -> None:
         """Do now whatever a batch of up to `rows` would otherwise do on first use."""
@@ -125,11 +125,11 @@ class Backend(Protocol):
         """Write the KV of `token_ids`, all at once."""
 
     def prefill_scored(
-        self, row: Row, token_ids: Sequence[int], next_token_ids: Sequence[int], ranks: int, vocab_limit: int
+        self, row: Row, token_ids: Sequence[int], next_token_ids: Sequence[int], top_n: int, vocab_limit: int
     ) -> list[SampledToken]:
-        """Prefill, and give for each input the logprob of its next token and the `ranks` likeliest.
+        """Prefill, and give for each input the logprob of its next token and the `top_n` highest.
 
-        A pick has a fault where the logits are not finite. An id from `vocab_limit` on has a logprob of -inf.
+        Logits that are not finite give a fault. An id from `vocab_limit` on has a logprob of -inf.
         """
 
     def decode_batch(
@@ -139,9 +139,9 @@ class Backend(Protocol):
         should_stop: Callable[[], bool] | None = None,
         seconds: float | None = None,
     ) -> Generator[list[SampledToken], None, None]:
-        """Yield each member's pick, for at least 1 and at most `steps` steps. Closing it stops the work.
+        """Yield each sequence's token, for 1 to `steps` steps. Closing it stops the work.
 
-        It ends after a step in which any member met a stop token or a fault; after one step if any has a
+        It ends after a step in which any sequence met a stop token or a fault; after one step if any has a
         mask; soon after `should_stop()` is true or `seconds` have passed; or at the backend's own limit.
         """
 
@@ -153,11 +153,11 @@ class Backend(Protocol):
         should_stop: Callable[[], bool] | None = None,
         seconds: float | None = None,
     ) -> Generator[list[StepOutput], None, None]:
-        """Like `decode_batch`, with the very same picks, but a pass also checks drafts of the next tokens.
+        """Like `decode_batch`, with the very same tokens, but a pass also checks drafts of the next tokens.
 
-        A draft is accepted if it and all before it are what was picked, and no stop token. Members take a
+        A draft is accepted if it and all before it are what was sampled, and no stop token. Sequences take a
         row each and as many more as the most drafts of any; all must fit `max_rows`. None may have a mask.
-        None gets more than `tokens` picks, for which drafts are cut short, and it ends once any has so many.
+        None gets more than `tokens`, for which drafts are cut short, and it ends once any has so many.
         """
 
     def batch_logits(self, rows: Sequence[Row], token_ids: Sequence[Sequence[int]]) -> Tensor:

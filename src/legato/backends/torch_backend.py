@@ -27,11 +27,11 @@ from legato.weights.plain import PlainWeights
 class TorchBackend(Backend):
     """A batch runs row by row, so a step of n rows takes n times as long as a step of one.
 
-    Torch's matrix products order their sums by shape, so sharing the pass over the weights would make a
+    Torch's GEMMs order their sums by shape, so sharing the pass over the weights would make a
     sequence's logits depend on its batch. For the same reason a draft takes a step of its own, unless one
-    before it was rejected: speculation gives the kernel's runs, in the time of plain decoding.
+    before it was rejected: speculation gives the kernel's outputs, in the time of plain decoding.
 
-    The ranks of a split model step together, and only rank 0 picks tokens.
+    The ranks of a split model step together, and only rank 0 samples.
     """
 
     name = "torch"
@@ -66,9 +66,9 @@ class TorchBackend(Backend):
 
     @mirrored
     def prefill_scored(
-        self, row: Row, token_ids: Sequence[int], next_token_ids: Sequence[int], ranks: int, vocab_limit: int
+        self, row: Row, token_ids: Sequence[int], next_token_ids: Sequence[int], top_n: int, vocab_limit: int
     ) -> list[SampledToken]:
-        return prefill_scored(self.executor, row, token_ids, next_token_ids, ranks, vocab_limit)
+        return prefill_scored(self.executor, row, token_ids, next_token_ids, top_n, vocab_limit)
 
     def decode_batch(
         self,
@@ -78,8 +78,8 @@ class TorchBackend(Backend):
         seconds: float | None = None,
     ) -> Generator[list[SampledToken], None, None]:
         steps = 1 if any(seq.mask for seq in seqs) else steps
-        for runs in self._passes(seqs, lambda index, history: (), steps, should_stop, seconds):
-            yield [run.samples[0] for run in runs]
+        for outputs in self._passes(seqs, lambda index, history: (), steps, should_stop, seconds):
+            yield [output.samples[0] for output in outputs]
 
     def speculate(
         self,
@@ -91,9 +91,9 @@ class TorchBackend(Backend):
     ) -> Generator[list[StepOutput], None, None]:
         depth = 1 + (drafting.drafts if isinstance(drafting, Lookup) else max(map(len, drafting)))
         if len(seqs) * depth > self.max_rows:
-            raise ValueError(f"{len(seqs)} members of {depth} rows each do not fit {self.max_rows} rows")
+            raise ValueError(f"{len(seqs)} sequences of {depth} rows each do not fit {self.max_rows} rows")
         if any(seq.mask for seq in seqs):
-            raise ValueError("a member with a mask cannot speculate")
+            raise ValueError("a sequence with a mask cannot speculate")
         if isinstance(drafting, Lookup):
             yield from self._passes(
                 seqs, lambda _, history: find_drafts(history, drafting), tokens, should_stop, seconds
@@ -124,33 +124,34 @@ class TorchBackend(Backend):
         self._place([seq.row for seq in seqs], tokens)
         histories = [list(seq.token_ids) for seq in seqs]
         while True:
-            runs, ended = [], False
+            outputs, ended = [], False
             for index, (seq, history) in enumerate(zip(seqs, histories, strict=True)):
                 left = tokens - (len(history) - len(seq.token_ids))
-                runs.append(run := self._run(seq, history, drafts_of(index, history)[: left - 1], index))
-                last = run.samples[-1]
+                output = self._pass(seq, history, drafts_of(index, history)[: left - 1], index)
+                outputs.append(output)
+                last = output.samples[-1]
                 ended |= (
-                    len(run.samples) == left or bool(last.fault) or last.token in seq.sampling.stop_tokens
+                    len(output.samples) == left or bool(last.fault) or last.token in seq.sampling.stop_tokens
                 )
-            yield runs
+            yield outputs
             if ended or time.perf_counter() >= deadline or (should_stop and should_stop()):
                 return
 
-    def _run(self, seq: SequenceInput, history: list[int], drafts: Sequence[int], row: int) -> StepOutput:
-        """Step for as long as the picks are the drafts, and add them to `history`."""
+    def _pass(self, seq: SequenceInput, history: list[int], drafts: Sequence[int], row: int) -> StepOutput:
+        """Step for as long as the tokens are the drafts, and add them to `history`."""
         samples = []
         for draft in (*drafts, None):
             position = seq.row.position + len(history) - len(seq.token_ids)
             logits = self._step(history[-1], position, row)
-            samples.append(picked := sample(logits, replace(seq, token_ids=history), position))
-            history.append(picked.token)
-            if picked.token != draft or picked.token in seq.sampling.stop_tokens:
+            samples.append(sampled := sample(logits, replace(seq, token_ids=history), position))
+            history.append(sampled.token)
+            if sampled.token != draft or sampled.token in seq.sampling.stop_tokens:
                 break
         return StepOutput(samples, len(drafts))
 
     def _place(self, rows: Sequence[Row], steps: int) -> None:
         if not 1 <= len(rows) <= self.max_rows:
-            raise ValueError(f"a batch has 1 to {self.max_rows} members, not {len(rows)}")
+            raise ValueError(f"a batch has 1 to {self.max_rows} sequences, not {len(rows)}")
         if max(row.position for row in rows) + steps > self.executor.max_positions:
             raise ValueError(
                 f"a row would pass the {self.executor.max_positions} positions of the RoPE table"

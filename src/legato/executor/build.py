@@ -8,7 +8,7 @@ from legato.executor.layer import Layer
 from legato.jit.build import Build, abi_constants
 from legato.model.graph import Graph
 from legato.model.spec import Activation
-from legato.ops.kv_cache import PIECE_ELEMENTS, SWIZZLE_PERIOD
+from legato.ops.kv_cache import SWIZZLE_PERIOD
 from legato.plan.layout import padded
 from legato.plan.ops import first_stages
 from legato.plan.stage import Constants
@@ -36,7 +36,6 @@ class PrefillBuild(Build):
             "PADDED_HIDDEN": padded(spec.hidden),
             "NORM_EPS": float(spec.norm_eps),
             "RESIDUAL_SCALE": float(spec.residual_scale),
-            "PIECE_ELEMENTS": PIECE_ELEMENTS,
             "SWIZZLE_PERIOD": SWIZZLE_PERIOD,
             **{name: value for name, value in vars(kernels).items() if name.isupper() and type(value) is int},
             **abi_constants("STRIP_POSITIONS", "PAGE_POSITIONS"),

@@ -23,7 +23,7 @@ from legato.weights.tiled import TiledWeights
 class CudaExecutor(Executor):
     """The kernels find a chunk's tokens, place and pages at fixed addresses, so short chunks are CUDA graphs.
 
-    It queues its work on torch's current stream, and does not wait for it. The residual stream is bf16.
+    It queues its work on torch's current stream, and does not wait for it. The residual is bf16.
     Torch keeps cuBLAS handles for each thread, so warm up on the thread that will prefill.
     """
 
@@ -104,13 +104,13 @@ class CudaExecutor(Executor):
     def _capture_stream(self) -> torch.cuda.Stream:
         return torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
 
-    def _start_stream(self, rows: Tensor) -> Tensor:
+    def _start_residual(self, rows: Tensor) -> Tensor:
         scale = self.graph.spec.embedding_scale
         return rows if scale == 1 else rows.mul_(scale)
 
-    def _add_and_norm(self, stream: Tensor, update: Tensor | None, weight: Tensor) -> Tensor:
-        outputs = torch.empty_like(stream)
-        self.launch("add_and_norm", len(stream), stream, update, weight, outputs)
+    def _add_and_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor) -> Tensor:
+        outputs = torch.empty_like(residual)
+        self.launch("add_and_norm", len(residual), residual, update, weight, outputs)
         return outputs
 
 

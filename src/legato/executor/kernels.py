@@ -2,7 +2,7 @@
 
 THREADS = 256
 UNPACK_FRAGMENTS = 4  # that one warp moves
-FEW_ROWS = 32  # the positions, and the row blocks, that a block of `project_few` takes
+FEW_ROWS = 32  # the positions, and the row blocks, that a block of `small_gemm` takes
 FEW_BLOCKS = 4
 TILE_ROWS = 128  # the queries that a block takes at a time
 

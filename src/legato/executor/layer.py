@@ -33,7 +33,7 @@ class Chunk:
 
 
 class Layer(Generic[Op, AnyExecutor]):
-    """One node's op and epilogue. The executor applies any norm before it, and any addition to the stream.
+    """One node's op and epilogue. The executor applies any norm before it, and any addition to the residual.
 
     With `runs=`, a subclass serves every node whose op has that type, under those `ops`.
     Activations are bf16 [tokens, padded width].

@@ -23,7 +23,7 @@ RouteObserver = Callable[[int, int, Tensor], None]
 
 
 class Executor:
-    """As in the decode kernel, the residual stream is float32 and what a node reads is bf16."""
+    """As in the decode kernel, the residual is float32 and what a node reads is bf16."""
 
     ops: ClassVar[Ops] = "torch"
     chunk_positions = 1024  # bounds the activations' memory
@@ -74,15 +74,18 @@ class Executor:
     def _inputs_of(self, last: int, chunk: Chunk) -> list[Any]:
         """Run the nodes before that one."""
         values: dict[str, Any] = {}
-        stream = update = normed = norm = None  # the addition of `update` waits for the next norm
+        residual = update = normed = norm = None  # the addition of `update` waits for the next norm
         for layer in self._layers:
             node = layer.node
             inputs = [values.pop(n) if self._last_readers[n] is node else values[n] for n in node.inputs]
             if "norm" in node.weights:
                 if norm is not node.weights["norm"]:
-                    assert stream is not None
+                    assert residual is not None
                     norm = node.weights["norm"]
-                    normed, update = self._add_and_norm(stream, update, self.weights.vector(norm.name)), None
+                    normed, update = (
+                        self._add_and_norm(residual, update, self.weights.vector(norm.name)),
+                        None,
+                    )
                 inputs[0] = normed
             if layer is self._layers[last]:
                 break
@@ -93,23 +96,23 @@ class Executor:
                         self.observer(node, label, output)
                     output, label = self.group.sum(output), node.sum_label
                 if node.epilogue is Epilogue.START:
-                    stream = output = self._start_stream(output)
+                    residual = output = self._start_residual(output)
                 else:
-                    update, output = output, self._peek(stream, output) if self.observer else None
+                    update, output = output, self._peek(residual, output) if self.observer else None
             if self.observer:
                 self.observer(node, label, output)
             values[node.name] = output
         return inputs
 
-    def _start_stream(self, rows: Tensor) -> Tensor:
+    def _start_residual(self, rows: Tensor) -> Tensor:
         return rows.float().mul_(self.graph.spec.embedding_scale)
 
-    def _peek(self, stream: Any, update: Tensor) -> Tensor:
-        return torch.add(stream, update, alpha=self.graph.spec.residual_scale).bfloat16()
+    def _peek(self, residual: Any, update: Tensor) -> Tensor:
+        return torch.add(residual, update, alpha=self.graph.spec.residual_scale).bfloat16()
 
-    def _add_and_norm(self, stream: Tensor, update: Tensor | None, weight: Tensor) -> Tensor:
-        """Add `update` to `stream` in place, and return the norm of the sum."""
+    def _add_and_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor) -> Tensor:
+        """Add `update` to `residual` in place, and return the norm of the sum."""
         spec = self.graph.spec
         if update is not None:
-            stream.add_(update, alpha=spec.residual_scale)
-        return rms_norm(stream.bfloat16(), weight, spec.hidden, spec.norm_eps)
+            residual.add_(update, alpha=spec.residual_scale)
+        return rms_norm(residual.bfloat16(), weight, spec.hidden, spec.norm_eps)

@@ -26,9 +26,9 @@ class Variant(Build):
     head_dim: int
     paged: bool
     consumers: int  # warpgroups
-    early_scores: int  # of a lane's 64, those that it weighs before waiting for the previous block's product
+    early_scores: int  # of a lane's 64, those that it weighs before waiting for the previous block's GEMM
     lazy_rescale: bool = True
-    polynomial_sixteenths: int = 0  # the share of the exponentials that avoids the special-function unit
+    polynomial_sixteenths: int = 0  # so many in 16 exponentials avoid the special-function unit
     bounded_waits: bool = False  # a stall ends the launch with an error, for work on the kernel
 
     @property

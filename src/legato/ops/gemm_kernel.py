@@ -72,7 +72,7 @@ def multiply(
         sm_count(device) // cluster * cluster,
         variant.threads,
         tensor_map(inputs, (PATCH_TOKENS, SLAB_COLUMNS)),
-        tensor_map(fragments, (variant.width // cluster // BLOCK_ROWS, *_BLOCK_STEP)),
+        tensor_map(fragments, (variant.patch_rows // cluster // BLOCK_ROWS, *_BLOCK_STEP)),
         tensor_map(outputs, (WARP_TOKENS, SLAB_COLUMNS)),
         _Problem(decoding, None if bias is None else bias.data_ptr(), rows, steps, runs, spans, band, gated),
     )

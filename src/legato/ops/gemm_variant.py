@@ -21,7 +21,7 @@ _BARRIER_BYTES = 128
 @dataclass(frozen=True)
 class Variant(Build):
     entry = "gemm/kernel.cu"
-    width: int  # the rows of the matrix that a block takes at a time
+    patch_rows: int  # of the matrix, that a block takes at a time
     cluster: int  # the blocks that share them
     codec: Codec = BF16  # of the tiles that it can decode meanwhile
     activation: Activation = Activation.SILU  # of its gated epilogue
@@ -35,7 +35,7 @@ class Variant(Build):
     @property
     def can_gate(self) -> bool:
         """Its activations must fill whole slabs."""
-        return self.width % (2 * SLAB_COLUMNS) == 0
+        return self.patch_rows % (2 * SLAB_COLUMNS) == 0
 
     @property
     def shared_bytes(self) -> int:
@@ -45,25 +45,25 @@ class Variant(Build):
         return -(-tokens // (self.cluster * PATCH_TOKENS))
 
     def spans(self, rows: int) -> int:
-        return -(-rows // self.width)
+        return -(-rows // self.patch_rows)
 
     def constants(self) -> Constants:
         return {
             "THREADS": self.threads,
             "PATCH_TOKENS": PATCH_TOKENS,
             "WARP_TOKENS": WARP_TOKENS,
-            "WIDTH": self.width,
+            "PATCH_ROWS": self.patch_rows,
             "CLUSTER": self.cluster,
             "CAN_GATE": self.can_gate,
             "ACTIVATION": self.activation,
-            "SLOTS": _RING_BYTES // ((PATCH_TOKENS + self.width) * 2 * SLAB_COLUMNS),
+            "SLOTS": _RING_BYTES // ((PATCH_TOKENS + self.patch_rows) * 2 * SLAB_COLUMNS),
             "OUTBOXES": _OUTBOXES,
             "SHARED_BYTES": self.shared_bytes,
             "BOUNDED_WAITS": self.bounded_waits,
         }
 
     def declarations(self) -> list[str]:
-        return [f"#define PATCH_WIDTH {self.width}"]  # an asm statement cannot follow a constant
+        return [f"#define WGMMA_N {self.patch_rows}"]  # an asm statement cannot follow a constant
 
     def held_codecs(self) -> tuple[Codec]:
         return (self.codec,)

@@ -23,8 +23,8 @@ _COUNTER_WORDS = 4 * 32 + MAX_EXPERTS  # of `Counters`, before those of the batc
 _LAG_WAVES = 3  # the jobs of gate and up that each block starts between a batch's own and its jobs of down
 
 
-class _Product(ctypes.Structure):
-    """`Product` in shared.cuh."""
+class _Gemm(ctypes.Structure):
+    """`Gemm` in shared.cuh."""
 
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("matrix", "sources", "results")),
@@ -37,10 +37,10 @@ class _Problem(ctypes.Structure):
     """`Problem` in shared.cuh."""
 
     _fields_ = (
-        ("products", _Product * 2),
+        ("gemms", _Gemm * 2),
         *((name, ctypes.c_void_p) for name in ("inputs", "expert_ids", "weights", "live_tokens")),
         *((name, ctypes.c_void_p) for name in ("outputs", "groups", "counters")),
-        *((name, ctypes.c_uint32) for name in ("tokens", "chosen", "experts", "slice_tokens", "lag")),
+        *((name, ctypes.c_uint32) for name in ("tokens", "top_k", "experts", "slice_tokens", "lag")),
         *((name, ctypes.c_uint32) for name in ("long_ids", "float_weights")),
     )
 
@@ -129,7 +129,7 @@ def _launch(
     inputs, expert_ids, weights = inputs.contiguous(), expert_ids.contiguous(), weights.contiguous()
     if inputs.data_ptr() % ALIGNMENT:
         inputs = inputs.clone()
-    (tokens, chosen), choices, experts = expert_ids.shape, expert_ids.numel(), down.experts
+    (tokens, top_k), choices, experts = expert_ids.shape, expert_ids.numel(), down.experts
     with torch.cuda.device(inputs.device):
         kernel = cached_kernel(variant, "moe", inputs.device)
         sms = kernel.sms
@@ -140,7 +140,7 @@ def _launch(
         groups = torch.empty(experts, choices, dtype=torch.int32, device=inputs.device)
         counters = groups.new_zeros(_COUNTER_WORDS + experts + choices // variant.batch_rows)
         problem = _Problem(
-            products=(_product(gate_up, sources, activations), _product(down, activations, terms)),
+            gemms=(_gemm(gate_up, sources, activations), _gemm(down, activations, terms)),
             inputs=inputs.data_ptr(),
             expert_ids=expert_ids.data_ptr(),
             weights=weights.data_ptr(),
@@ -149,9 +149,9 @@ def _launch(
             groups=groups.data_ptr(),
             counters=counters.data_ptr(),
             tokens=tokens,
-            chosen=chosen,
+            top_k=top_k,
             experts=experts,
-            slice_tokens=min(-(-tokens // sms), THREADS // chosen),
+            slice_tokens=min(-(-tokens // sms), THREADS // top_k),
             lag=RUN_BATCHES + _LAG_WAVES * sms // _spans(gate_up),  # less than a run could deadlock
             long_ids=expert_ids.dtype == torch.int64,
             float_weights=weights.dtype == torch.float32,
@@ -165,8 +165,8 @@ def _spans(matrices: _Matrices) -> int:
     return -(-matrices.rows // SPAN_ROWS)
 
 
-def _product(matrices: _Matrices, sources: Tensor, results: Tensor) -> _Product:
-    return _Product(
+def _gemm(matrices: _Matrices, sources: Tensor, results: Tensor) -> _Gemm:
+    return _Gemm(
         matrix=matrices.address,
         sources=sources.data_ptr(),
         results=results.data_ptr(),

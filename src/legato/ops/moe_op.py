@@ -16,7 +16,7 @@ from legato.plan.ops.route import MAX_EXPERTS, MAX_TOP_K
 def moe(x: Tensor, expert_ids: Tensor, expert_weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
     """A layer of SwiGLU experts: for each token, the weighted sum of the experts that it chose.
 
-    `x` is [tokens, hidden], and `expert_ids` and `expert_weights` are [tokens, chosen]. An id that names no
+    `x` is [tokens, hidden], and `expert_ids` and `expert_weights` are [tokens, top_k]. An id that names no
     expert, such as -1, adds nothing. The matrices are as transformers holds them: `gate_up` is
     [experts, 2 * width, hidden] with the gates first, and `down` is [experts, hidden, width].
 
@@ -26,7 +26,7 @@ def moe(x: Tensor, expert_ids: Tensor, expert_weights: Tensor, gate_up: Tensor, 
         raise InputError(f"x must be [tokens, hidden], not {list(x.shape)}")
     if expert_ids.dim() != 2 or expert_ids.shape[0] != x.shape[0] or expert_weights.shape != expert_ids.shape:
         raise InputError(
-            f"expert_ids and expert_weights must both be [{x.shape[0]} tokens, chosen], "
+            f"expert_ids and expert_weights must both be [{x.shape[0]} tokens, top_k], "
             f"not {list(expert_ids.shape)} and {list(expert_weights.shape)}"
         )
     if down.dim() != 3 or down.shape[1] != x.shape[1] or 0 in down.shape:
@@ -77,18 +77,18 @@ def _mix_in_torch(x: Tensor, expert_ids: Tensor, weights: Tensor, gate_up: Tenso
 
 
 def _refusal(expert_ids: Tensor, gate_up: Tensor, down: Tensor) -> str | None:
-    (experts, hidden, width), chosen = down.shape, expert_ids.shape[1]
+    (experts, hidden, width), top_k = down.shape, expert_ids.shape[1]
     if down.dtype != torch.bfloat16:
         return f"the kernel takes torch.bfloat16, not {down.dtype}"
     if hidden % PIECE_ELEMENTS or width % PIECE_ELEMENTS:
         return f"the kernel takes sizes that are multiples of {PIECE_ELEMENTS}, not {hidden} and {width}"
-    if experts > MAX_EXPERTS or chosen > MAX_TOP_K:
-        return f"the kernel takes up to {MAX_TOP_K} of {MAX_EXPERTS} experts, not {chosen} of {experts}"
+    if experts > MAX_EXPERTS or top_k > MAX_TOP_K:
+        return f"the kernel takes up to {MAX_TOP_K} of {MAX_EXPERTS} experts, not {top_k} of {experts}"
     if not (is_mappable(gate_up) and is_mappable(down)):
         return f"the kernel reads the matrices in place, from dense rows that are {ALIGNMENT}-byte aligned"
     most = min(MOST_CHOICES, MOST_VALUES // max(hidden, width))
     if expert_ids.numel() > most:
-        return f"the kernel takes at most {most // chosen:,} tokens of this shape"
+        return f"the kernel takes at most {most // top_k:,} tokens of this shape"
     return None
 
 

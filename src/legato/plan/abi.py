@@ -22,7 +22,7 @@ CODEC_BITS = 3
 GROUP_BLOCKS = 8  # row blocks that share each load of the input, and one barrier
 SUMS_PADDING = 8  # elements after each batch row's sums in shared memory, which keep rows in different banks
 
-# KV is stored in strips, dealt to warps. Spans of absolute positions are dealt to splits.
+# KV is stored in strips, which warps take in turn. Splits take spans of absolute positions in turn.
 HEAD_DIMS = (64, 128)
 STRIP_POSITIONS = 16
 PAGE_POSITIONS = 64
@@ -40,7 +40,7 @@ MESSAGE_WORDS = 8  # what one worker says about one row in one round of SAMPLE
 
 MAX_LOGPROBS = 20
 MAX_LOGPROB_TOKEN_IDS = 128
-# The sampled token's logprob, a token and its logprob for each rank, then those of the named tokens.
+# The sampled token's logprob, the top tokens, each with its logprob, then those of the named tokens.
 LOGPROB_WORDS = 1 + 2 * MAX_LOGPROBS + MAX_LOGPROB_TOKEN_IDS
 MASK_WORD_TOKENS = 16  # a word of a grammar mask has their bits above, and a 1 below once it is written
 
@@ -68,7 +68,7 @@ class Task(NamedTuple):
 
     kind: int  # what is computed: an index in `Program.ops`
     stage: int  # its place in the step: an index in `Program.stages`
-    first: int = 0  # these two are its share of the stage's items
+    first: int = 0  # these two are its part of the stage's items
     count: int = 0  # type: ignore[assignment]  # hides tuple.count
     epilogue: int = 0
     source: int = NONE  # the mailbox that it waits for
@@ -76,7 +76,7 @@ class Task(NamedTuple):
     target: int = NONE  # the mailbox that it writes a part of
     target_tag: int = 0
     weights: int = NONE  # the index of the matrix
-    columns: int = 0  # the matrix's padded width
+    columns: int = 0  # of the matrix, padded
     norm_weight: int = NONE  # in vector elements; ATTEND: the query's, then the key's
     bias: int = NONE
     partials: int = NONE  # where ATTEND writes in place of `target` when several splits are active
@@ -120,7 +120,7 @@ ROW_ARGUMENTS = (
     ("frequency_penalty", "float", ""),
     ("min_position", "int", "inputs before it are never followed by a stop token"),
     ("masked", "int", "whether this row's `masks` applies; the launch then has one step"),
-    ("logprobs", "int", "how many of the likeliest tokens to report; NONE reports nothing"),
+    ("logprobs", "int", "how many top logprobs to report; NONE reports nothing"),
     ("named_tokens", "int", "where the ids start in `inputs` whose logprobs are reported with those"),
     ("named_token_count", "int", ""),
 )
@@ -128,7 +128,7 @@ ROW_ARGUMENTS = (
 ARGUMENTS = (
     ("tasks", "const Task*", "every worker's queue, one after another"),
     ("queue_starts", "const int*", "worker w runs tasks[queue_starts[w]] up to tasks[queue_starts[w + 1]]"),
-    ("vectors", "const bf16*", "gains and biases"),
+    ("vectors", "const bf16*", "norm weights and biases"),
     ("rope", "const float*", "[table][position][cosine, sine][HEAD_DIM / 2]"),
     ("kv", "u8*", "[state][page][kv head][strip][key, value][position][HEAD_DIM], swizzled"),
     ("mail", "u32*", "the mailboxes and counters, zeroed before each launch"),
@@ -139,7 +139,7 @@ ARGUMENTS = (
     ("candidates", "u32*", "[row][padded token][scaled logit, score], as ordered bits; for filtered rows"),
     ("adjustments", "u32*", "[row][padded token][count and flags, bias as float32]"),
     ("added_text", "int*", "for a lookup: [worker][sequence][SPECULATED_TOKENS], a copy for each worker"),
-    ("routes", "int*", "null, or [step][layer][row][chosen]: the experts, in ascending order"),
+    ("routes", "int*", "null, or [step][layer][row][top_k]: the experts, in ascending order"),
     ("masks", "const u32*", "host memory: [row][mask word]"),
     ("tokens_out", "u32*", "host memory: [step][row]"),
     ("logprobs_out", "u32*", "host memory: [step][row][LOGPROB_WORDS]"),

@@ -66,7 +66,7 @@ class ProgramBuilder:
         self._stages: list[Stage[Any]] = []
         self._queues: list[list[Task]] = [[] for _ in range(machine.workers)]
         self._tags: Counter[str] = Counter()
-        # A worker keeps its rows of the residual stream in shared memory, so they never move. Any
+        # A worker keeps its rows of the residual in shared memory, so they never move. Any
         # workers that can be spared take none: attention goes to them, and OUT need not wait for those.
         blocks = padded(layout.graph.spec.hidden) // BLOCK_ROWS
         self.residual_parts = self.partition(blocks, among=-(-blocks // -(-blocks // machine.workers)))
@@ -78,7 +78,7 @@ class ProgramBuilder:
         return Task(kind, len(self._stages) - 1, **stage.operands())
 
     def partition(self, items: int, lightest_first: bool = False, among: int | None = None) -> list[Part]:
-        """Contiguous, nearly equal shares. The workers with the least to read take the remainder."""
+        """Contiguous, nearly equal parts. The workers with the least to read take the remainder."""
         workers = range(among or self.machine.workers)
         by_load = sorted(workers, key=self.load.__getitem__)
         base, remainder = divmod(items, len(workers))

@@ -12,13 +12,13 @@ def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 
 
-def padded(width: int) -> int:
+def padded(length: int) -> int:
     """The length of an activation in its mailbox: whole fragments, the tail being zeros."""
-    return round_up(width, FRAGMENT_COLUMNS)
+    return round_up(length, FRAGMENT_COLUMNS)
 
 
 def expert_pitch(experts: ExpertsSpec) -> int:
-    """The values from one chosen expert's activation to the next in their mailbox: whole tiles."""
+    """The values from one routed expert's activation to the next in their mailbox: whole tiles."""
     return round_up(experts.width, TILE_COLUMNS)
 
 
@@ -45,7 +45,7 @@ class Matrix:
 
 @dataclass(frozen=True)
 class Vector:
-    """Gains or biases, joined and padded like the rows of a Matrix."""
+    """Norm weights or biases, joined and padded like the rows of a Matrix."""
 
     parts: tuple[str, ...]
     interleaved: bool

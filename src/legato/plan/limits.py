@@ -22,10 +22,8 @@ def kernel_refusal(spec: ModelSpec) -> str | None:
 
 
 def widest(spec: ModelSpec, machine: Machine) -> int:
-    """The widest batch that fits shared memory. On very few SMs, the residual streams crowd out the ring."""
-    stages, residual_rows = (
-        first_stages(spec),
-        BLOCK_ROWS * -(-padded(spec.hidden) // BLOCK_ROWS // machine.workers),
-    )
+    """The widest batch that fits shared memory. On very few SMs, the rows' residuals crowd out the ring."""
+    stages = first_stages(spec)
+    residual_rows = BLOCK_ROWS * -(-padded(spec.hidden) // BLOCK_ROWS // machine.workers)
     budgets = {w: budget(stages, w, residual_rows, machine.shared_bytes, speculative=w > 1) for w in WIDTHS}
     return max((width for width, shared in budgets.items() if shared.slots >= MIN_SLOTS), default=0)

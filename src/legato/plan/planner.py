@@ -12,7 +12,7 @@ from legato.plan.program import Machine, Program
 from legato.plan.shared_memory import MIN_SLOTS, budget
 
 
-@lru_cache(maxsize=8)  # the check takes a second, and the oracle builds several variants of each program
+@lru_cache(maxsize=8)  # the check takes a second, and the oracle builds several builds of each program
 def plan(
     spec: ModelSpec,
     machine: Machine,

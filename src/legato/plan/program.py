@@ -44,9 +44,7 @@ class Program:
     exchanges: dict[str, Mailbox]  # in each sender's section of an inbox
     outputs: dict[str, Mailbox]  # where each node leaves its output, if in the mail
     splits: int  # the ways that attention divides the positions of one KV head
-    query_tile_rows: (
-        int  # the most consecutive rows of a sequence that it takes together, to read their KV once
-    )
+    query_tile_rows: int  # the most rows of a sequence that it takes together, to read their KV once
     tags_per_step: int
     shared: SharedMemory
     width: int  # the most rows that share a step
@@ -68,7 +66,7 @@ class Program:
     def row_stride(self) -> int:
         """Split s of row r is attended in slot (s + r * row_stride) % splits, which spreads short rows.
 
-        Rows that are attended as a bundle all take the slot of its first.
+        Rows that are attended as a query tile all take the slot of its first.
         """
         return max(1, self.splits // self.width)
 

@@ -19,7 +19,7 @@ _NO_ROUTING_BYTES = 40  # the same, for a table of routes that is never used
 @dataclass(frozen=True)
 class SharedMemory:
     slots: int
-    staged_bytes: int  # each warp's own, for its columns of an input or a gain
+    staged_bytes: int  # each warp's own, for its columns of an input or a norm weight
     residual_rows: int
     total_bytes: int
 

@@ -17,7 +17,7 @@ from legato.weights.update import UpdateSource
 class Weights:
     """Names and shapes are those of the WeightLayout: fused, and padded with zeros.
 
-    `vectors` holds every gain and bias: flat bf16, at the layout's offsets.
+    `vectors` holds every norm weight and bias: flat bf16, at the layout's offsets.
     """
 
     def __init__(self, checkpoint: Checkpoint, layout: WeightLayout, device: torch.device | str) -> None:

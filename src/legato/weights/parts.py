@@ -54,7 +54,7 @@ class PartWriter:
 
 
 def place_vectors(vectors: Tensor, layout: WeightLayout, shapes: Shapes) -> dict[str, Tensor]:
-    """The view of the flat `vectors` that each gain and bias fills."""
+    """The view of the flat `vectors` that each norm weight and bias fills."""
     places: dict[str, Tensor] = {}
     for vector in layout.vectors.values():
         lengths = [shapes[part][0] for part in vector.parts]

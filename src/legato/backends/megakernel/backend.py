@@ -50,7 +50,7 @@ class KernelBackend(Backend):
     """Owns the kernel's memory, launches it, and reads its tokens as they appear.
 
     For the oracle: `executable` made the last launch, and if `options.record_routes` is set, `routes` then
-    holds its experts as [step][layer][row][chosen], with -1 for dense layers. All that is one rank's.
+    holds its experts as [step][layer][row][top_k], with -1 for dense layers. All that is one rank's.
     """
 
     def __init__(
@@ -131,9 +131,9 @@ class KernelBackend(Backend):
 
     @mirrored
     def prefill_scored(
-        self, row: Row, token_ids: Sequence[int], next_token_ids: Sequence[int], ranks: int, vocab_limit: int
+        self, row: Row, token_ids: Sequence[int], next_token_ids: Sequence[int], top_n: int, vocab_limit: int
     ) -> list[SampledToken]:
-        return prefill_scored(self.executor, row, token_ids, next_token_ids, ranks, vocab_limit)
+        return prefill_scored(self.executor, row, token_ids, next_token_ids, top_n, vocab_limit)
 
     def decode_batch(
         self,
@@ -165,7 +165,7 @@ class KernelBackend(Backend):
         seconds: float | None = None,
     ) -> Generator[list[StepOutput], None, None]:
         if any(seq.mask for seq in seqs):
-            raise ValueError("a member with a mask cannot speculate")
+            raise ValueError("a sequence with a mask cannot speculate")
         lookup = drafting if isinstance(drafting, Lookup) else None
         drafts = [[abi.NONE] * drafting.drafts] * len(seqs) if isinstance(drafting, Lookup) else drafting
         depth = 1 + max(1, *map(len, drafts))
@@ -178,25 +178,25 @@ class KernelBackend(Backend):
         gained: list[list[int]] = [[] for _ in seqs]
         with self._launch(seqs, [inputs], tokens, seconds, lookup):
             for step in range(tokens if lookup else 1):
-                runs = self._await(self._rows.runs, step, should_stop)
-                if runs is None:
+                outputs = self._await(self._rows.outputs, step, should_stop)
+                if outputs is None:
                     return
-                for own, run in zip(gained, runs, strict=True):
-                    own += (sampled.token for sampled in run.samples if not sampled.fault)
-                last_picks = [run.samples[-1] for run in runs]
-                if not lookup or tokens in map(len, gained) or any(map(_ends, seqs, last_picks)):
+                for own, output in zip(gained, outputs, strict=True):
+                    own += (sampled.token for sampled in output.samples if not sampled.fault)
+                last_samples = [output.samples[-1] for output in outputs]
+                if not lookup or tokens in map(len, gained) or any(map(_ends, seqs, last_samples)):
                     break
-                yield runs
-        assert runs
-        yield [*map(self._confirm_fault, seqs, gained, runs)]
+                yield outputs
+        assert outputs
+        yield [*map(self._confirm_fault, seqs, gained, outputs)]
 
-    def _confirm_fault(self, seq: SequenceInput, gained: Sequence[int], run: StepOutput) -> StepOutput:
-        """A later draft's NaN spoils its whole bundle, so a plain step has the last word."""
-        if not (run.samples[-1].fault and run.drafted):
-            return run
+    def _confirm_fault(self, seq: SequenceInput, gained: Sequence[int], output: StepOutput) -> StepOutput:
+        """A later draft's NaN spoils its whole query tile, so a plain step has the last word."""
+        if not (output.samples[-1].fault and output.drafted):
+            return output
         row = Row(seq.row.position + len(gained), seq.row.pages)
         ((sampled,),) = self.decode_batch([replace(seq, row=row, token_ids=[*seq.token_ids, *gained])], 1)
-        return StepOutput([*run.samples[:-1], sampled], run.drafted)
+        return StepOutput([*output.samples[:-1], sampled], output.drafted)
 
     def batch_logits(self, rows: Sequence[Row], token_ids: Sequence[Sequence[int]]) -> Tensor:
         by_step = [*zip(*token_ids, strict=True)]
@@ -257,9 +257,9 @@ class KernelBackend(Backend):
         lookup: Lookup | None = None,
         keep_logits: bool = False,
     ) -> Iterator[None]:
-        """`forced` is [step][row]. With more rows than members, the others are for drafts."""
+        """`forced` is [step][row]. With more rows than sequences, the others are for drafts."""
         if not 1 <= (rows := len(forced[0])) <= self.max_rows:
-            kind = "rows" if rows > len(seqs) else "members"
+            kind = "rows" if rows > len(seqs) else "sequences"
             raise ValueError(f"a batch has 1 to {self.max_rows} {kind}, not {rows}")
         if max(seq.row.position for seq in seqs) + steps > self.executor.max_positions:
             raise ValueError(

@@ -116,10 +116,9 @@ class DecodeBuild(Build):
     def _tiles_in_flight(self) -> int:
         """The slots that are being filled at once. Short tiles get another, where hand-offs matter least."""
         program = self.program
-        streams = program.width == 1 and not program.spec.experts and not self._is_small
-        return min(
-            program.machine.tiles_in_flight + (streams and self._underfills_slots), program.shared.slots
-        )
+        is_bandwidth_bound = program.width == 1 and not program.spec.experts and not self._is_small
+        wanted = program.machine.tiles_in_flight + (is_bandwidth_bound and self._underfills_slots)
+        return min(wanted, program.shared.slots)
 
     @property
     def _underfills_slots(self) -> bool:

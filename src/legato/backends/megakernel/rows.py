@@ -1,4 +1,4 @@
-"""A batch's members as the kernel reads them, and its picks as the host reads them."""
+"""A batch's sequences as the kernel reads them, and its tokens as the host reads them."""
 
 import math
 from array import array
@@ -42,7 +42,7 @@ class KernelRows:
         self._masks = self.buffers["masks"].numpy().view(np.uint32)
         self._all_tokens: _Words = self.buffers["tokens_out"].numpy()
         self._all_logprobs: _Words = self.buffers["logprobs_out"].numpy()
-        self._members: Sequence[SequenceInput] = ()
+        self._seqs: Sequence[SequenceInput] = ()
 
     def load(
         self,
@@ -53,8 +53,8 @@ class KernelRows:
     ) -> None:
         """Get ready for a launch whose first steps take the `forced` tokens, given as [step][row]."""
         steps, depth = arguments.steps, arguments.depth
-        self._members, self._depth = seqs, depth
-        self._gained = [0] * len(seqs)  # the picks that `runs` has given each
+        self._seqs, self._depth = seqs, depth
+        self._gained = [0] * len(seqs)  # the tokens that `outputs` has given each
         if lookup:
             if lookup.drafts < 1 or not 1 <= lookup.shortest <= lookup.longest <= abi.MAX_LOOKUP:
                 raise ValueError(f"{lookup} must draft something, and seek from 1 to {abi.MAX_LOOKUP} tokens")
@@ -78,9 +78,9 @@ class KernelRows:
 
     def post_masks(self) -> None:
         """The running kernel waits for these, so each is posted even if making one raises."""
-        pending = [index for index, seq in enumerate(self._members) if seq.mask]
+        pending = [index for index, seq in enumerate(self._seqs) if seq.mask]
         try:
-            for index, seq in enumerate(self._members):
+            for index, seq in enumerate(self._seqs):
                 if seq.mask:
                     halves = seq.mask().numpy().view(np.uint16)[: self._masks.shape[1]]
                     words = np.ones(self._masks.shape[1], dtype=np.uint32)
@@ -92,40 +92,42 @@ class KernelRows:
                 self._masks[index] = 1
 
     def samples(self, step: int) -> list[SampledToken] | None:
-        """The step's picks, or None if they have not all arrived."""
+        """The step's tokens, or None if they have not all arrived."""
         tokens = self._tokens[step].tolist()
         if abi.TOKEN_PENDING in tokens:
             return None
         if not self._reporting and min(tokens) >= 0:
             return [*map(SampledToken, tokens)]
-        samples = [self._pick(step, row, token, step) for row, token in enumerate(tokens)]
+        samples = [self._sampled(step, row, token, step) for row, token in enumerate(tokens)]
         return _complete(samples)
 
-    def runs(self, step: int) -> list[StepOutput] | None:
+    def outputs(self, step: int) -> list[StepOutput] | None:
         """The same for a speculative launch, whose steps must be read in order, and once."""
         tokens = self._tokens[step].tolist()
         if abi.TOKEN_PENDING in tokens:
             return None
-        runs = []
+        outputs = []
         for first, gained in zip(range(0, len(tokens), self._depth), self._gained, strict=True):
             live = [token for token in tokens[first : first + self._depth] if token != abi.TOKEN_UNUSED]
             accepted = enumerate(token for token in live if token != abi.TOKEN_REJECTED)
-            samples = _complete([self._pick(step, first + i, token, gained + i) for i, token in accepted])
+            samples = _complete([self._sampled(step, first + i, token, gained + i) for i, token in accepted])
             if samples is None:
                 return None
-            runs.append(StepOutput(samples, len(live) - 1))
-        self._gained = [gained + len(run.samples) for gained, run in zip(self._gained, runs, strict=True)]
-        return runs
+            outputs.append(StepOutput(samples, len(live) - 1))
+        self._gained = [
+            gained + len(output.samples) for gained, output in zip(self._gained, outputs, strict=True)
+        ]
+        return outputs
 
-    def _pick(self, step: int, row: int, token: int, earlier_picks: int) -> SampledToken | None:
+    def _sampled(self, step: int, row: int, token: int, earlier: int) -> SampledToken | None:
         """None while its logprobs are on their way."""
-        seq = self._members[row // self._depth]
+        seq = self._seqs[row // self._depth]
         if token < 0:
             explain = not_finite if token == abi.TOKEN_NOT_FINITE else none_allowed
-            return explain(seq.row.position + earlier_picks)
+            return explain(seq.row.position + earlier)
         if seq.sampling.logprobs is None:
             return SampledToken(token)
-        named, ranked = seq.sampling.logprob_token_ids, 1 + 2 * _ranks(seq)
+        named, ranked = seq.sampling.logprob_token_ids, 1 + 2 * _top_n(seq)
         words = self._logprobs[step, row, : ranked + len(named)].copy()
         if (words == abi.TOKEN_PENDING).any():
             return None
@@ -168,7 +170,7 @@ class KernelRows:
             frequency_penalty=sampling.frequency_penalty,
             min_position=sampling.min_position,
             masked=seq.mask is not None,
-            logprobs=abi.NONE if sampling.logprobs is None else _ranks(seq),
+            logprobs=abi.NONE if sampling.logprobs is None else _top_n(seq),
             named_tokens=pages_at + page_count + len(sampling.stop_tokens),
             named_token_count=len(sampling.logprob_token_ids),
         )
@@ -197,5 +199,5 @@ def _complete(samples: list[SampledToken | None]) -> list[SampledToken] | None:
     return arrived if len(arrived) == len(samples) else None
 
 
-def _ranks(seq: SequenceInput) -> int:
+def _top_n(seq: SequenceInput) -> int:
     return min(seq.sampling.logprobs or 0, seq.sampling.vocab_limit, abi.MAX_LOGPROBS)

@@ -1,4 +1,4 @@
-"""Log-probabilities of the model's own logits: the twin of kernels/decode/logprobs.cuh."""
+"""Log-probabilities of the model's own logits: the twin of kernels/decode/sampling/logprobs.cuh."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ from legato.plan.abi import MAX_LOGPROBS
 
 
 def score_tokens(
-    logits: Tensor, tokens: Sequence[int], ranks: int, position: int, named: Sequence[int] = ()
+    logits: Tensor, tokens: Sequence[int], top_n: int, position: int, named: Sequence[int] = ()
 ) -> list[SampledToken]:
     """Each token's logprob under its row of float32 logits, which follow inputs at `position` and on.
 
@@ -20,7 +20,7 @@ def score_tokens(
     logprobs = logits.log_softmax(1)
     ids = torch.tensor([[token, *named] for token in tokens], device=logits.device)
     own = logprobs.gather(1, ids.clamp(max=vocab - 1)).masked_fill_(ids >= vocab, -torch.inf).tolist()
-    leaders = _leaders(logits, min(ranks, vocab, MAX_LOGPROBS))
+    leaders = _leaders(logits, min(top_n, vocab, MAX_LOGPROBS))
     leader_ids, leader_logprobs = leaders.tolist(), logprobs.gather(1, leaders).tolist()
     return [
         SampledToken(

@@ -1,4 +1,4 @@
-"""The sampling noise: the twin of kernels/decode/noise.cuh."""
+"""The sampling noise: the twin of kernels/decode/sampling/noise.cuh."""
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ _MIX_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
 
 
 def gumbel_noise(seed: int, position: int, tokens: Tensor) -> Tensor:
-    """float32 noise for each int64 token id: the largest score plus noise is a draw from the softmax."""
+    """float32 noise for each int64 token id: the largest score plus noise is a sample from the softmax."""
     key = _mix(torch.tensor(_signed(seed + _GOLDEN)))
     key = _mix(key + _signed((position + 1) * _GOLDEN))
     bits = _shift_right(_mix((tokens + 1) * _signed(_GOLDEN) + int(key)), 32)

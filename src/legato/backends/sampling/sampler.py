@@ -1,4 +1,4 @@
-"""Picks a token from logits: the twin of kernels/decode/{logits,filter}.cuh, in the same float32 steps."""
+"""The twin of kernels/decode/sampling/{logits,filter}.cuh: it samples by the same float32 steps."""
 
 import math
 
@@ -23,7 +23,7 @@ _MASK_WORD_BITS = 32
 
 
 def sample(logits: Tensor, seq: SequenceInput, position: int) -> SampledToken:
-    """Draw from float32 [vocab] logits. They follow the last of `seq.token_ids`, fed at `position`."""
+    """Sample from float32 [vocab] logits. They follow the last of `seq.token_ids`, fed at `position`."""
     sampling = seq.sampling
     logits = logits[: sampling.vocab_limit]
     if not all(map(math.isfinite, torch.stack(torch.aminmax(logits)).tolist())):
@@ -34,20 +34,19 @@ def sample(logits: Tensor, seq: SequenceInput, position: int) -> SampledToken:
         return none_allowed(position)
     inverse = 1 / sampling.temperature if sampling.temperature else math.inf
     if inverse * max(1.0, abs(float(top))) <= _FLOAT32_MAX:  # else greedy, or so cold that it would overflow
-        token = _filtered_draw(adjusted * inverse, sampling, position)
+        token = _filtered_sample(adjusted * inverse, sampling, position)
     if sampling.logprobs is None:
         return SampledToken(int(token))
-    return score_tokens(logits[None], [int(token)], sampling.logprobs, position, sampling.logprob_token_ids)[
-        0
-    ]
+    named = sampling.logprob_token_ids
+    return score_tokens(logits[None], [int(token)], sampling.logprobs, position, named)[0]
 
 
 def sample_token(logits: Tensor, sampling: SamplingMetadata, position: int) -> int:
     """The token that `sample` gives a sequence with no history and no mask. A fault is raised."""
-    picked = sample(logits, SequenceInput(Row(position, ()), (), sampling), position)
-    if picked.fault:
-        raise KernelError(picked.fault)
-    return picked.token
+    sampled = sample(logits, SequenceInput(Row(position, ()), (), sampling), position)
+    if sampled.fault:
+        raise KernelError(sampled.fault)
+    return sampled.token
 
 
 def adjust(logits: Tensor, seq: SequenceInput, position: int) -> Tensor:
@@ -82,8 +81,8 @@ def _allowed(words: Tensor, vocab: int) -> Tensor:
     return torch.cat((bits, bits.new_zeros(vocab - len(bits)))).bool()
 
 
-def _filtered_draw(keys: Tensor, sampling: SamplingMetadata, position: int) -> Tensor:
-    """A draw from the softmax of `keys`. Each filter sees what the one before left."""
+def _filtered_sample(keys: Tensor, sampling: SamplingMetadata, position: int) -> Tensor:
+    """A sample from the softmax of `keys`. Each filter sees what the one before left."""
     top = keys.max()
     floor = top + max(math.log(sampling.min_p) if sampling.min_p > 0 else -math.inf, -_OUT_OF_REACH)
     if 0 < sampling.top_k < len(keys):

@@ -1,4 +1,4 @@
-"""Routing, and matrix products in which each token has its own experts."""
+"""Routing, and GEMMs in which each token has its own experts."""
 
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -74,9 +74,8 @@ def expert_linear(inputs: Tensor, matrices: Tensor, experts: Tensor) -> Tensor:
     (tokens, top_k), (count, rows, _) = experts.shape, matrices.shape
     if tokens == 1:
         pairs = zip(experts[0].tolist(), inputs[0], strict=True)
-        return torch.stack([torch.mv(matrices[e], x) if e < count else x.new_zeros(rows) for e, x in pairs])[
-            None
-        ]
+        terms = [torch.mv(matrices[e], x) if e < count else x.new_zeros(rows) for e, x in pairs]
+        return torch.stack(terms)[None]
     order, bounds = group_by_expert(experts, count)
     grouped = _grouped_linear(inputs[order // top_k, order % top_k], matrices, bounds)
     outputs = torch.empty_like(grouped).index_copy_(0, order, grouped).view(tokens, top_k, rows)

@@ -1,4 +1,4 @@
-"""The embedding's lookup, and matrix products with their epilogues."""
+"""The embedding's lookup, and GEMMs with their epilogues."""
 
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 _Executor = TypeVar("_Executor", bound="Executor")
 
-FEW_POSITIONS = 2 * FEW_ROWS  # the most that `project_few` takes
+FEW_POSITIONS = 2 * FEW_ROWS  # the most that `small_gemm` takes
 
 
 class TorchEmbed(Layer[Embed, _Executor], runs=Embed):
@@ -46,10 +46,8 @@ class CudaEmbed(TorchEmbed["CudaExecutor"], runs=Embed, ops="cuda"):
     headers = ("prefill/unpack.cuh",)
 
     def _look_up(self, tokens: Tensor) -> Tensor:
-        name = self.node.weights["matrix"].name
-        rows = self.executor.weights.vectors.new_empty(
-            len(tokens), self.executor.weights.layout.matrices[name].columns
-        )
+        weights, name = self.executor.weights, self.node.weights["matrix"].name
+        rows = weights.vectors.new_empty(len(tokens), weights.layout.matrices[name].columns)
         _launch_unpacking(self.executor, "embed", name, tokens, len(tokens), rows)
         return rows
 
@@ -112,7 +110,7 @@ class TorchLinear(Layer[Linear, _Executor], runs=Linear):
 
 
 class CudaLinear(TorchLinear["CudaExecutor"], runs=Linear, ops="cuda"):
-    headers = ("prefill/gate.cuh", "prefill/project.cuh", "prefill/unpack.cuh")
+    headers = ("prefill/gate.cuh", "prefill/small_gemm.cuh", "prefill/unpack.cuh")
 
     def _matrix(self) -> Tensor:
         return self._unpack(range(self.shape.blocks))
@@ -128,11 +126,9 @@ class CudaLinear(TorchLinear["CudaExecutor"], runs=Linear, ops="cuda"):
             return self._gemm(inputs)
         outputs = inputs.new_empty(len(inputs), self.shape.rows)
         grid = len(inputs) // FEW_ROWS, -(-self.shape.blocks // FEW_BLOCKS), 1
-        tiles, sizes = (
-            _tiles(self.executor, self.name),
-            (self.shape.columns // FRAGMENT_COLUMNS, self.shape.blocks),
-        )
-        self.executor.launch("project_few", grid, *tiles, *sizes, inputs.contiguous(), self.bias, outputs)
+        tiles = _tiles(self.executor, self.name)
+        sizes = self.shape.columns // FRAGMENT_COLUMNS, self.shape.blocks
+        self.executor.launch("small_gemm", grid, *tiles, *sizes, inputs.contiguous(), self.bias, outputs)
         return outputs
 
     def _gate(self, inputs: Tensor) -> Tensor:
@@ -155,9 +151,8 @@ class CudaLinear(TorchLinear["CudaExecutor"], runs=Linear, ops="cuda"):
             )
         if following and weights.packed[following].codec is not BF16:
             meanwhile = Decoding(weights.packed[following], unpacker.ahead[following])
-        codec = (
-            weights.wanted[following or self.name] if unpacker.following else BF16
-        )  # the builds that warming up loads
+        # With nothing to decode, it still runs a build that warming up has loaded.
+        codec = weights.wanted[following or self.name] if unpacker.following else BF16
         return multiply(
             inputs, fragments, self.bias, self.node.op.activation, meanwhile=meanwhile, codec=codec
         )
@@ -167,10 +162,8 @@ class CudaLinear(TorchLinear["CudaExecutor"], runs=Linear, ops="cuda"):
 
     def _logits(self, inputs: Tensor) -> Tensor:
         """In slabs, since the head may be far larger than any other matrix. All codecs cut it alike."""
-        blocks, step = (
-            range(self.shape.blocks),
-            self.executor.unpacker.slab_elements // (BLOCK_ROWS * self.shape.columns),
-        )
+        blocks = range(self.shape.blocks)
+        step = self.executor.unpacker.slab_elements // (BLOCK_ROWS * self.shape.columns)
         slabs = (self._unpack(blocks[first : first + step]) for first in blocks[::step])
         return torch.cat([linear_in_float32(inputs, slab) for slab in slabs], dim=1)
 

@@ -1,23 +1,16 @@
-// A warpgroup takes 64 rows of each tile through both products and the softmax.
+// A warpgroup takes 64 rows of each tile through both GEMMs and the softmax.
 //
 // A step starts this block's scores and the previous block's values together, and runs the softmax while the
-// second product, and then the other warpgroups' products, keep the tensor cores busy. Steps run on from one tile
+// second GEMM, and then the other warpgroups' GEMMs, keep the tensor cores busy. Steps run on from one tile
 // into the next, so the tensor cores do not drain between tiles.
 #pragma once
 #include "attention/mask.cuh"
 
 constexpr int QUERY_STEPS = HEAD_DIM / ptx::WGMMA_DEPTH;
-constexpr int SLAB_STEPS = ptx::SLAB_COLUMNS / ptx::WGMMA_DEPTH;
 constexpr int VALUE_STEPS = BLOCK_KEYS / ptx::WGMMA_DEPTH;
 constexpr int HEAD_PIECES = HEAD_DIM * sizeof(bf16) / PIECE_BYTES;
 constexpr int SUMS = HEAD_DIM / 2;
 constexpr float LN_2 = 0.69314718056f;
-
-// Sixteen columns of scores or sums, as `wgmma` and `store_matrices` take them.
-DEVICE uint4 fragment(const float* at) {
-  return {ptx::pack_bf16(at[0], at[1]), ptx::pack_bf16(at[2], at[3]), ptx::pack_bf16(at[4], at[5]),
-          ptx::pack_bf16(at[6], at[7])};
-}
 
 // A 16-byte piece of a seat's rows.
 struct Spot {
@@ -87,7 +80,7 @@ struct Consumer {
 
   DEVICE void step_within_tile(bool has_sums) {
     Scores scores;
-    const Slot values = start_products(scores, has_sums);
+    const Slot values = start_wgmmas(scores, has_sums);
     hide_unseen(scores);
     const bool rescales = RESCALE_SLACK == 0 || ptx::any_lane(softmax.is_suspect(scores, problem.scale));
     float2 decays;
@@ -112,7 +105,7 @@ struct Consumer {
   // The values are the finished tile's last, and the scores the next tile's first.
   DEVICE void step_into_tile(Seat finished, bool has_sums) {
     Scores scores;
-    const Slot values = start_products(scores, has_sums);
+    const Slot values = start_wgmmas(scores, has_sums);
     const Softmax closed = softmax;
     if constexpr (EARLY_SCORES > 0) {
       open_softmax(scores);
@@ -132,28 +125,28 @@ struct Consumer {
 
   DEVICE bool take_tile() {
     seat = seats.take();
-    wait(shared().queries_full[seat.index], seat.lap);
+    wait(shared().queries_full[seat.index], seat.parity);
     const Tile& tile = shared().tiles[seat.index];
-    key = ptx::shuffle(tile.first_key, 0);  // tells the compiler that the lanes agree
-    stop_key = ptx::shuffle(tile.stop_key, 0);
-    first_clear = ptx::shuffle(tile.oldest + int(warp + 1) * WARP_ROWS - 1, 0);
-    last_clear = ptx::shuffle(min(tile.beyond + int(warp) * WARP_ROWS, tile.keys) - BLOCK_KEYS, 0);
+    key = uniform(tile.first_key);
+    stop_key = uniform(tile.stop_key);
+    first_clear = uniform(tile.oldest + int(warp + 1) * WARP_ROWS - 1);
+    last_clear = uniform(min(tile.beyond + int(warp) * WARP_ROWS, tile.keys) - BLOCK_KEYS);
     return key < stop_key;
   }
 
-  // Warpgroups start their products in turn, which keeps their softmaxes apart.
+  // Warpgroups start their GEMMs in turn, which keeps their softmaxes apart.
   DEVICE void await_turn() const { ptx::meet_at<2 * ptx::WARPGROUP_THREADS>(1 + warpgroup()); }
 
   DEVICE void pass_turn() const { ptx::pass_by<2 * ptx::WARPGROUP_THREADS>(1 + (warpgroup() + 1) % CONSUMERS); }
 
   DEVICE Slot await_slot() {
     const Slot slot = slots.take();
-    wait(shared().slot_full[slot.index], slot.lap);
+    wait(shared().slot_full[slot.index], slot.parity);
     return slot;
   }
 
   // Returns once the scores are there, with the slot of the values that are still being multiplied.
-  DEVICE Slot start_products(Scores& scores, bool has_sums) {
+  DEVICE Slot start_wgmmas(Scores& scores, bool has_sums) {
     const Slot keys = await_slot();
     await_turn();
     multiply_keys(scores, keys);
@@ -170,7 +163,7 @@ struct Consumer {
     ptx::wgmma_fence();
 #pragma unroll
     for (int step = 0; step < QUERY_STEPS; ++step) {
-      const u32 slab = step / SLAB_STEPS, within = step % SLAB_STEPS * ptx::WGMMA_DEPTH * sizeof(bf16);
+      const u32 slab = step / SLAB_WGMMAS, within = step % SLAB_WGMMAS * DEPTH_BYTES;
       ptx::wgmma(scores, rows + (slab * QUERY_SLAB_BYTES + within), keys + (slab * KEY_SLAB_BYTES + within), step > 0);
     }
     ptx::wgmma_commit();
@@ -182,12 +175,12 @@ struct Consumer {
     ptx::wgmma_fence();
 #pragma unroll
     for (int step = 0; step < VALUE_STEPS; ++step) {
-      ptx::wgmma<ptx::Major::WIDTH>(sums, weights[step], values + step * STEP_BYTES, has_sums || step > 0);
+      ptx::wgmma<ptx::Major::MN>(sums, weights[step], values + step * STEP_BYTES, has_sums || step > 0);
     }
     ptx::wgmma_commit();
   }
 
-  // Waits for a product, and frees the slot that it read.
+  // Waits for a GEMM, and frees the slot that it read.
   template <int PENDING, int COUNT>
   DEVICE void collect(float (&results)[COUNT], Slot slot) {
     ptx::wgmma_wait<PENDING>();
@@ -210,7 +203,7 @@ struct Consumer {
     ptx::pin(scores);
 #pragma unroll
     for (int step = 0; step < VALUE_STEPS; ++step) {
-      weights[step] = fragment(scores + 8 * step);
+      weights[step] = narrow(scores + 8 * step);
     }
     ptx::pin(weights);
   }
@@ -253,10 +246,10 @@ struct Consumer {
     const Spot by_matrix(finished, warp * WARP_ROWS + lane % WARP_ROWS, lane / WARP_ROWS);
 #pragma unroll
     for (int step = 0; step < QUERY_STEPS; ++step) {
-      ptx::store_matrices(ptx::shared_address(by_matrix.moved(0, 2 * step)), fragment(sums + 8 * step));
+      ptx::store_matrices(ptx::shared_address(by_matrix.moved(0, 2 * step)), narrow(sums + 8 * step));
     }
     ptx::sync_warp();
-    constexpr int ROWS_AT_ONCE = WARP_LANES / HEAD_PIECES;
+    constexpr int ROWS_AT_ONCE = LANES / HEAD_PIECES;
     const u32 row = warp * WARP_ROWS + lane / HEAD_PIECES, piece = lane % HEAD_PIECES;
     const Spot by_row(finished, row, piece);
     const u32 row_pieces = problem.heads * HEAD_PIECES;

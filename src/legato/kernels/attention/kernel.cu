@@ -28,7 +28,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void attention(const __grid_
                                                                    const __grid_constant__ ptx::TensorMap keys,
                                                                    const __grid_constant__ ptx::TensorMap values,
                                                                    const __grid_constant__ Problem problem) {
-  const u32 warp = ptx::shuffle(threadIdx.x / WARP_LANES, 0);
+  const u32 warp = uniform(threadIdx.x / LANES);
   if (warp == CONSUMER_WARPS && ptx::elect()) {
     ptx::prefetch(queries);
     ptx::prefetch(keys);

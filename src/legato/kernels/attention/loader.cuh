@@ -81,7 +81,7 @@ struct PagedBlock {
 // The next slot, once it is empty. The caller must fill it.
 DEVICE Slot reserve(Slot& slots) {
   const Slot slot = slots.take();
-  wait(shared().slot_empty[slot.index], slot.lap ^ 1);
+  wait(shared().slot_empty[slot.index], slot.parity ^ 1);
   ptx::arrive_expecting(shared().slot_full[slot.index], SLOT_BYTES);
   return slot;
 }
@@ -100,7 +100,7 @@ DEVICE void load_blocks(const Problem& problem, const ptx::TensorMap& keys, cons
   };
   for (Seat seats;;) {
     const Seat seat = seats.take();
-    wait(shared().tile_planned[seat.index], seat.lap);
+    wait(shared().tile_planned[seat.index], seat.parity);
     const Tile& tile = shared().tiles[seat.index];
     const int first_key = tile.first_key, stop_key = tile.stop_key;
     if (first_key == stop_key) {

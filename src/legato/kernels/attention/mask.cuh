@@ -2,10 +2,9 @@
 #pragma once
 #include "attention/shared.cuh"
 #include "attention/softmax.cuh"
+#include "common/arithmetic.cuh"
 
 constexpr int ROW_SCORES = SCORES / 2;
-
-DEVICE float minus_infinity() { return __uint_as_float(0xff800000u); }
 
 // The place among all of this lane's scores of a row's score `i`.
 DEVICE constexpr int index_of(int row, int i) { return i / 2 * 4 + row * 2 + i % 2; }
@@ -30,7 +29,7 @@ DEVICE void mask(Scores& scores, const Tile& tile, u32 warp, int key) {
 #pragma unroll
       for (int i = first; i < first + 32 && i < ROW_SCORES; ++i) {
         float& score = scores[index_of(row, i)];
-        score = seen & 1u << (i - first) ? score : minus_infinity();
+        score = seen & 1u << (i - first) ? score : negative_infinity();
       }
     }
   }

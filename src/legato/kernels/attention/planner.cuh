@@ -1,7 +1,6 @@
 // One thread claims the block's tiles, and fetches their queries.
 #pragma once
 #include "attention/shared.cuh"
-#include "ptx/copy.cuh"
 
 // The queries and keys of one sequence. Without pages all sequences are alike, so they count as one with more heads.
 struct Span {
@@ -51,19 +50,19 @@ struct Place {
 // that is short of heads leads, since only a full one has enough small tiles to level the end of the launch.
 DEVICE Place place_of(const Problem& problem, const Span& span, u32 claim) {
   const u32 tiles = span.tiles();
-  u32 width = min(max(u32(problem.section_keys) / max(span.keys, 1), 1) * problem.group, span.heads);
-  const u32 odd_heads = span.heads % width;
+  u32 section_heads = min(max(u32(problem.section_keys) / max(span.keys, 1), 1) * problem.group, span.heads);
+  const u32 odd_heads = span.heads % section_heads;
   u32 index = claim - span.first_claim, first_head = 0;
   if (index < odd_heads * tiles) {
-    width = odd_heads;
+    section_heads = odd_heads;
   } else {
     index -= odd_heads * tiles;
-    first_head = odd_heads + index / (width * tiles) * width;
-    index %= width * tiles;
+    first_head = odd_heads + index / (section_heads * tiles) * section_heads;
+    index %= section_heads * tiles;
   }
   // Padding costs least in the first tile, which sees fewest keys. The last takes what aligns the diagonal.
   const int trailing = min(int(tiles) * TILE_QUERIES - span.queries, -span.keys & (ptx::WGMMA_ROWS * 2 - 1));
-  return {first_head + index % width, span.queries + trailing - int(index / width + 1) * TILE_QUERIES};
+  return {first_head + index % section_heads, span.queries + trailing - int(index / section_heads + 1) * TILE_QUERIES};
 }
 
 DEVICE void describe(Tile& tile, const Problem& problem, const Span& span, int batch, u32 head, int first_query) {
@@ -94,7 +93,7 @@ DEVICE void plan_tiles(const Problem& problem, const ptx::TensorMap& queries) {
     const Seat seat = seats.take();
     Tile& tile = shared().tiles[seat.index];
     ptx::Mbarrier& full = shared().queries_full[seat.index];
-    wait(shared().seat_empty[seat.index], seat.lap ^ 1);
+    wait(shared().seat_empty[seat.index], seat.parity ^ 1);
     ptx::fence_shared_for_copies();  // outputs have passed through the seat
     if (!span.seek(problem, claim)) {
       tile.first_key = tile.stop_key = 0;

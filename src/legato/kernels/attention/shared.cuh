@@ -1,15 +1,9 @@
 // What the roles of a block share: the problem, the tiles of queries, and a ring of keys and values.
 #pragma once
-#include "generated.cuh"
-#include "ptx/roles.cuh"
-#include "ptx/tensor_copy.cuh"
-#include "ptx/wgmma.cuh"
+#include "common/pipeline.cuh"
 
-constexpr int WARP_LANES = 32;
 constexpr int WARP_ROWS = 16;
-constexpr int ROW_LANES = 4;  // that share a row of scores or sums
-constexpr int PIECE_BYTES = 16;
-constexpr int CONSUMER_WARPS = CONSUMERS * ptx::WARPGROUP_THREADS / WARP_LANES;
+constexpr int CONSUMER_WARPS = CONSUMERS * ptx::WARPGROUP_THREADS / LANES;
 
 constexpr int SLABS = HEAD_DIM / ptx::SLAB_COLUMNS;
 constexpr int QUERY_SLAB_BYTES = TILE_QUERIES * ptx::SLAB_ROW_BYTES;
@@ -46,24 +40,8 @@ struct Tile {
   long long output_row, lse_place;  // of row 0
 };
 
-// A place in a ring of COUNT buffers.
-template <int COUNT>
-struct Cursor {
-  u32 index = 0;
-  u32 lap = 0;  // its parity
-
-  DEVICE Cursor take() {
-    const Cursor taken = *this;
-    if (++index == COUNT) {
-      index = 0;
-      lap ^= 1;
-    }
-    return taken;
-  }
-};
-
-using Seat = Cursor<2>;  // of a tile: the next one's queries arrive while this one is at work
-using Slot = Cursor<SLOTS>;
+using Seat = RingCursor<2>;  // of a tile: the next one's queries arrive while this one is at work
+using Slot = RingCursor<SLOTS>;
 
 // The ring is filled in the order of use: K0, K1, V0, K2, V1, and on into the next tile without a break.
 struct Shared {
@@ -75,15 +53,8 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-DEVICE Shared& shared() {
-  extern __shared__ __align__(ptx::SLAB_ALIGNMENT) u8 slabs[];
-  return *reinterpret_cast<Shared*>(slabs);
-}
-
 DEVICE u32 address_of(Seat seat) { return ptx::shared_address(shared().queries) + seat.index * QUERY_BYTES; }
 
 DEVICE u32 address_of(Slot slot) { return ptx::shared_address(shared().ring) + slot.index * SLOT_BYTES; }
-
-DEVICE void wait(ptx::Mbarrier& barrier, u32 parity) { ptx::wait<BOUNDED_WAITS>(barrier, parity); }
 
 DEVICE int clamp(int value, int least, int most) { return min(max(value, least), most); }

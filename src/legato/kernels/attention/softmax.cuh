@@ -12,9 +12,9 @@ DEVICE constexpr int row_of(int index) { return index / 2 % 2; }
 
 struct Softmax {
   float offsets[2];  // in log2 units: at most RESCALE_SLACK below the row's maximum, and never above it
-  float totals[2];   // this lane's share
+  float totals[2];   // this lane's part
 
-  // In log2 units, over this lane's share of each row.
+  // In log2 units, over this lane's part of each row.
   DEVICE static float2 peaks(const Scores& scores, float scale) {
     float most[4] = {scores[0], scores[1], scores[2], scores[3]};
 #pragma unroll

@@ -1,7 +1,7 @@
 // The read ceiling: every byte once, and nothing else.
 #include "ptx/types.cuh"
 
-// This thread's share of `count` 16-byte vectors, folded into one word.
+// This thread's part of `count` 16-byte vectors, folded into one word.
 DEVICE u32 digest(const uint4* vectors, u64 count) {
   const u64 stride = u64(gridDim.x) * blockDim.x;
   u32 folded = 0;

@@ -1,6 +1,7 @@
-// outputs = inputs @ matrix.T + bias, or its SwiGLU, from bf16 fragments where they lie. One block stays on each SM.
+// outputs = inputs @ matrix.T + bias, or its gated activation, from bf16 fragments where they lie.
+// One block stays on each SM.
 #include "gemm/decoder.cuh"
-#include "gemm/results.cuh"
+#include "gemm/epilogue.cuh"
 
 DEVICE void make_patches(const Problem& problem, const ptx::TensorMap& outputs, u32 warp) {
   Cursor cursor;
@@ -23,7 +24,7 @@ DEVICE void make_patches(const Problem& problem, const ptx::TensorMap& outputs, 
 extern "C" __global__ __launch_bounds__(THREADS, 1) __cluster_dims__(CLUSTER, 1, 1) void gemm(
     const __grid_constant__ ptx::TensorMap inputs, const __grid_constant__ ptx::TensorMap weights,
     const __grid_constant__ ptx::TensorMap outputs, const __grid_constant__ Problem problem) {
-  const u32 warp = ptx::shuffle(threadIdx.x / WARP_LANES, 0);  // so that ptxas knows that the lanes agree
+  const u32 warp = uniform(threadIdx.x / LANES);
   if (warp == CONSUMER_WARPS && ptx::elect()) {
     ptx::prefetch(inputs);
     ptx::prefetch(weights);

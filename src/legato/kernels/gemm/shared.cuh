@@ -1,15 +1,11 @@
 // What the roles of a block share: the problem, the order of its patches, and a ring of operands.
 //
-// A patch is the PATCH_TOKENS x WIDTH sums that a block makes at a time. The inputs are wgmma's `a`, and WIDTH rows of
-// the matrix its `b`. The blocks of a cluster take the same rows for different tokens, and each loads a share for all.
+// A patch is the PATCH_TOKENS x PATCH_ROWS sums that a block makes at a time. The inputs are wgmma's `a`, and the
+// matrix's rows its `b`. A cluster's blocks take the same rows for different tokens, and each loads a part for all.
 #pragma once
-#include "generated.cuh"
+#include "common/pipeline.cuh"
 #include "ptx/cluster.cuh"
-#include "ptx/copy.cuh"
-#include "ptx/roles.cuh"
-#include "ptx/wgmma.cuh"
 
-constexpr int WARP_LANES = 32;
 constexpr int CONSUMER_WARPS = PATCH_TOKENS / WARP_TOKENS;
 constexpr int STEP_COLUMNS = ptx::SLAB_COLUMNS;  // a slot of the ring holds one step of the depth
 constexpr int STEP_FRAGMENTS = STEP_COLUMNS / FRAGMENT_COLUMNS;
@@ -27,15 +23,17 @@ struct Problem {
   const u32* bias;  // in pairs, or null
   u32 rows, steps;
   u32 runs;   // of a cluster's tokens
-  u32 spans;  // of WIDTH rows
+  u32 spans;  // of PATCH_ROWS rows
   u32 band;   // the runs that cross the matrix together, so that both operands stay in L2
   u32 gated;  // gates and ups alternate, and only activation(gate) * up is stored
 };
 
 struct Slot {
   u8 inputs[PATCH_TOKENS * ptx::SLAB_ROW_BYTES];
-  u8 weights[WIDTH / BLOCK_ROWS][STEP_FRAGMENTS][FRAGMENT_BYTES];
+  u8 weights[PATCH_ROWS / BLOCK_ROWS][STEP_FRAGMENTS][FRAGMENT_BYTES];
 };
+
+using Cursor = RingCursor<SLOTS>;
 
 struct Shared {
   Slot ring[SLOTS];
@@ -43,23 +41,6 @@ struct Shared {
   ptx::Mbarrier full[SLOTS], empty[SLOTS];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES && sizeof(Slot) % ptx::SLAB_ALIGNMENT == 0);
-
-DEVICE Shared& shared() {
-  extern __shared__ __align__(ptx::SLAB_ALIGNMENT) u8 slabs[];
-  return *reinterpret_cast<Shared*>(slabs);
-}
-
-// A role's place in the ring.
-struct Cursor {
-  u32 slot = 0, parity = 0;
-
-  DEVICE void advance() {
-    if (++slot == SLOTS) {
-      slot = 0;
-      parity ^= 1;
-    }
-  }
-};
 
 DEVICE u32 cluster_rank() { return blockIdx.x % CLUSTER; }
 
@@ -73,6 +54,6 @@ DEVICE void for_patches(const Problem& problem, Visit visit) {
     const u32 runs = min(problem.band, problem.runs - band * problem.band);
     const u32 run = band * problem.band + within % runs, span = within / runs;
     // Every other band goes backwards, and starts on the rows that the last left in L2.
-    visit((run * CLUSTER + cluster_rank()) * PATCH_TOKENS, (band % 2 ? problem.spans - 1 - span : span) * WIDTH);
+    visit((run * CLUSTER + cluster_rank()) * PATCH_TOKENS, (band % 2 ? problem.spans - 1 - span : span) * PATCH_ROWS);
   }
 }

@@ -5,23 +5,23 @@
 constexpr int COMBINED_SPANS = 4;  // of one token, that a warp takes at a time
 constexpr int COMBINED_SLOTS = 8;  // that it has in flight
 
-DEVICE void add_weighted(float (&sums)[PIECE_COLUMNS], Piece terms, float weight) {
+DEVICE void add_weighted(float (&sums)[PIECE_ELEMENTS], Piece terms, float weight) {
   const u32 pairs[] = {terms.x, terms.y, terms.z, terms.w};
 #pragma unroll
-  for (int i = 0; i < PIECE_COLUMNS; ++i) {
+  for (int i = 0; i < PIECE_ELEMENTS; ++i) {
     sums[i] = fmaf(i % 2 ? ptx::high_bf16(pairs[i / 2]) : ptx::low_bf16(pairs[i / 2]), weight, sums[i]);
   }
 }
 
 DEVICE void combine_spans(const Problem& problem, u32 token, bool is_live, u32 first_span) {
-  const Product& down = problem.products[DOWN];
-  const u32 first_choice = token * problem.chosen, own_choice = first_choice + min(lane(), problem.chosen - 1);
+  const Gemm& down = problem.gemms[DOWN];
+  const u32 first_choice = token * problem.top_k, own_choice = first_choice + min(lane(), problem.top_k - 1);
   const float own_weight = problem.weight_of(own_choice);
-  const bool has_term = problem.expert_of(own_choice) < problem.experts && lane() < problem.chosen && is_live;
+  const bool has_term = problem.expert_of(own_choice) < problem.experts && lane() < problem.top_k && is_live;
   const u32 slots = ptx::ballot(has_term);
-  float sums[COMBINED_SPANS][PIECE_COLUMNS] = {};
+  float sums[COMBINED_SPANS][PIECE_ELEMENTS] = {};
 #pragma unroll 1
-  for (u32 first_slot = 0; first_slot < problem.chosen; first_slot += COMBINED_SLOTS) {
+  for (u32 first_slot = 0; first_slot < problem.top_k; first_slot += COMBINED_SLOTS) {
     Piece terms[COMBINED_SLOTS][COMBINED_SPANS];
 #pragma unroll
     for (int slot = 0; slot < COMBINED_SLOTS; ++slot) {
@@ -41,7 +41,7 @@ DEVICE void combine_spans(const Problem& problem, u32 token, bool is_live, u32 f
       }
     }
   }
-  const u32 row_pieces = problem.products[GATE_UP].source_pieces;
+  const u32 row_pieces = problem.gemms[GATE_UP].source_pieces;
 #pragma unroll
   for (int span = 0; span < COMBINED_SPANS; ++span) {
     auto pair = [&](int index) { return ptx::pack_bf16(sums[span][index], sums[span][4 + index]); };
@@ -53,13 +53,13 @@ DEVICE void combine_spans(const Problem& problem, u32 token, bool is_live, u32 f
 
 // All consumers call this, once their block has no more jobs.
 DEVICE void combine(const Problem& problem, u32 warp) {
-  const u32 spans = problem.products[DOWN].spans, live = problem.live();
+  const u32 spans = problem.gemms[DOWN].spans, live = problem.live();
   if (warp == 0) {
     wait_for_count(&problem.counters->downs_done, shared().first_batch[problem.experts] * spans);
   }
-  ptx::sync_threads<CONSUMER_WARPS * WARP_LANES>();
-  const u32 shares = ceil_div(spans, COMBINED_SPANS);
-  for (u32 unit = warp * gridDim.x + blockIdx.x; unit < problem.tokens * shares; unit += CONSUMER_WARPS * gridDim.x) {
-    combine_spans(problem, unit / shares, unit / shares < live, unit % shares * COMBINED_SPANS);
+  ptx::sync_threads<CONSUMER_WARPS * LANES>();
+  const u32 parts = ceil_div(spans, COMBINED_SPANS);
+  for (u32 unit = warp * gridDim.x + blockIdx.x; unit < problem.tokens * parts; unit += CONSUMER_WARPS * gridDim.x) {
+    combine_spans(problem, unit / parts, unit / parts < live, unit % parts * COMBINED_SPANS);
   }
 }

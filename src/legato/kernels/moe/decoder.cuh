@@ -2,14 +2,13 @@
 #pragma once
 #include "moe/loader.cuh"
 
-constexpr int STEP_PRODUCTS = ptx::SLAB_COLUMNS / ptx::WGMMA_DEPTH;
 constexpr int TILE_STEPS = TILE_FRAGMENTS / STEP_FRAGMENTS;
 
 // For the 16 rows that a warp has of one wgmma. A step here counts from the start of the tiles.
 template <class Codec>
 struct Decoder {
   u32 blocks[2];
-  u32 steps_to_amend;  // searching the header at every step would hold up the products
+  u32 steps_to_amend;  // searching the header at every step would hold up the wgmmas
   Fetched<Codec, STEP_FRAGMENTS> fetched[2];
 
   DEVICE auto header(const Slot& slot, u32 step, int side) const {
@@ -36,7 +35,7 @@ struct Decoder {
     }
   }
 
-  DEVICE void decode(uint4 (&operands)[STEP_PRODUCTS], const Job& job, const Slot& slot, u32 step) const {
+  DEVICE void decode(uint4 (&operands)[SLAB_WGMMAS], const Job& job, const Slot& slot, u32 step) const {
     uint4 weights[2][STEP_FRAGMENTS];
 #pragma unroll
     for (int side = 0; side < 2; ++side) {

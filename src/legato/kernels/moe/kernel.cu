@@ -2,7 +2,7 @@
 #include "moe/combine.cuh"
 #include "moe/grouping.cuh"
 #include "moe/planner.cuh"
-#include "moe/results.cuh"
+#include "moe/epilogue.cuh"
 
 constexpr int PLANNER_WARP = CONSUMER_WARPS, ANNOUNCER_WARP = CONSUMER_WARPS + 1;
 constexpr int PRODUCER_REGISTERS = 56, CONSUMER_REGISTERS = 224;
@@ -32,11 +32,11 @@ DEVICE void run_jobs(const Problem& problem, u32 warp) {
     }
     const u32 rows = uniform(job.rows);
     Sums sums;
-    multiplier.run(sums, problem.products[stage], job, rows);
+    multiplier.run(sums, problem.gemms[stage], job, rows);
     if (stage == GATE_UP) {
-      store_activations(sums, problem.products[GATE_UP], job, rows, warp);
+      store_activations(sums, problem.gemms[GATE_UP], job, rows, warp);
     } else {
-      store_terms(sums, problem.products[DOWN], job, rows, warp);
+      store_terms(sums, problem.gemms[DOWN], job, rows, warp);
     }
     ptx::sync_warp();
     ptx::arrive_as_warp(shared().job_done[count % SEATS]);
@@ -45,7 +45,7 @@ DEVICE void run_jobs(const Problem& problem, u32 warp) {
 
 extern "C" __global__ __launch_bounds__(THREADS, 1) void moe(const __grid_constant__ Maps maps,
                                                              const __grid_constant__ Problem problem) {
-  const u32 warp = uniform(threadIdx.x / WARP_LANES);
+  const u32 warp = uniform(threadIdx.x / LANES);
   if (warp == PLANNER_WARP && ptx::elect()) {
     ptx::prefetch(maps.weights[GATE_UP]);
     set_up_barriers();

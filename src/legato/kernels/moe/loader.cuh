@@ -10,13 +10,13 @@ constexpr int STEP_FRAGMENTS = ptx::SLAB_COLUMNS / FRAGMENT_COLUMNS;
 template <class Codec>
 constexpr int CODE_BYTES = SPAN_BLOCKS * STEP_FRAGMENTS * Codec::FRAGMENT;
 
-DEVICE void load_weights(const Maps& maps, const Product& product, const Job& job, u32 step, u32 slot) {
+DEVICE void load_weights(const Maps& maps, const Gemm& gemm, const Job& job, u32 step, u32 slot) {
   ptx::Mbarrier& full = shared().slot_full[slot];
   const u32 to = ptx::shared_address(shared().ring[slot].weights);
   const u64 policy = job.only_batch ? ptx::evict_first_policy() : ptx::evict_normal_policy();
   const ptx::TensorMap& map = maps.weights[job.stage];
   if constexpr (TILED) {
-    with_codec(product.codec, [&]<class Codec>(Codec) {
+    with_codec(gemm.codec, [&]<class Codec>(Codec) {
       const u32 fragment = step * STEP_FRAGMENTS, block = job.span * SPAN_BLOCKS;
       const u32 tile = fragment / TILE_FRAGMENTS * bytes_of<Codec>(TILE_FRAGMENTS);
       const u32 codes = tile + Codec::HEADER + fragment % TILE_FRAGMENTS * Codec::FRAGMENT;
@@ -38,9 +38,9 @@ DEVICE void load_weights(const Maps& maps, const Product& product, const Job& jo
 
 // Each thread takes one piece of every eighth row. Rows past the batch keep old values, whose sums nobody reads.
 DEVICE void load_jobs(const Problem& problem, const Maps& maps, u32 thread) {
-  constexpr int PASS_ROWS = LOADER_THREADS / STEP_PIECES, PASSES = BATCH_ROWS / PASS_ROWS;
+  constexpr int PASS_ROWS = LOADER_THREADS / SLAB_PIECES, PASSES = BATCH_ROWS / PASS_ROWS;
   static_assert(PASS_ROWS == 8, "a thread's rows are swizzled alike");
-  const u32 own_row = thread / STEP_PIECES, own_piece = thread % STEP_PIECES;
+  const u32 own_row = thread / SLAB_PIECES, own_piece = thread % SLAB_PIECES;
   const u32 own_place = own_row * ptx::SLAB_ROW_BYTES + (own_piece ^ own_row) * sizeof(Piece);
   for (u32 count = 0, use = 0;; ++count) {
     wait(shared().job_planned, count);
@@ -49,25 +49,25 @@ DEVICE void load_jobs(const Problem& problem, const Maps& maps, u32 thread) {
       ptx::wait_for_pieces();
       return;
     }
-    const Product& product = problem.products[job.stage];
+    const Gemm& gemm = problem.gemms[job.stage];
     const int rows = job.rows - own_row;
-    const u32 steps = product.steps;
+    const u32 steps = gemm.steps;
     u32 sources[PASSES];
 #pragma unroll
     for (int pass = 0; pass < PASSES; ++pass) {
-      sources[pass] = job.sources[pass * PASS_ROWS + own_row] * product.source_pitch;
+      sources[pass] = job.sources[pass * PASS_ROWS + own_row] * gemm.source_pitch;
     }
     for (u32 step = 0; step < steps; ++step, ++use) {
-      const u32 slot = use % SLOTS, piece = step * STEP_PIECES + own_piece;
+      const u32 slot = use % SLOTS, piece = step * SLAB_PIECES + own_piece;
       wait(shared().slot_empty, use - SLOTS);
       if (thread == 0) {
-        load_weights(maps, product, job, step, slot);
+        load_weights(maps, gemm, job, step, slot);
         if (step + min(steps, SLOTS) == steps) {  // that leaves the planner just enough time
           ptx::arrive(shared().job_wanted);
         }
       }
-      const bool exists = piece < product.source_pieces;
-      const Piece* from = product.sources + (exists ? piece : 0);
+      const bool exists = piece < gemm.source_pieces;
+      const Piece* from = gemm.sources + (exists ? piece : 0);
       const u32 to = ptx::shared_address(shared().ring[slot].batch) + own_place;
 #pragma unroll
       for (int pass = 0; pass < PASSES; ++pass) {

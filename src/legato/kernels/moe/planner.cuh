@@ -14,7 +14,7 @@ struct Turn {
 
 DEVICE Turn turn_of(const Problem& problem, u32 claim) {
   const u32 batches = shared().first_batch[problem.experts];
-  const u32 gate_ups = problem.products[GATE_UP].spans, downs = problem.products[DOWN].spans;
+  const u32 gate_ups = problem.gemms[GATE_UP].spans, downs = problem.gemms[DOWN].spans;
   const u32 lag = min(problem.lag, batches);
   if (claim < lag * gate_ups) {
     return {GATE_UP, claim};
@@ -32,7 +32,7 @@ DEVICE Turn turn_of(const Problem& problem, u32 claim) {
 
 DEVICE u32 expert_of_batch(const Problem& problem, u32 batch) {
   u32 earlier = 0;
-  for (u32 expert = lane(); expert < problem.experts; expert += WARP_LANES) {
+  for (u32 expert = lane(); expert < problem.experts; expert += LANES) {
     earlier += shared().first_batch[expert + 1] <= batch;
   }
   return ptx::warp_add(earlier);
@@ -41,7 +41,7 @@ DEVICE u32 expert_of_batch(const Problem& problem, u32 batch) {
 // Fills in `job`, and waits until its inputs are ready. A run of an expert's batches takes each span together,
 // so that its weights cross from memory once.
 DEVICE void plan(const Problem& problem, Turn turn, Job& job) {
-  const u32 spans = problem.products[turn.stage].spans;
+  const u32 spans = problem.gemms[turn.stage].spans;
   const u32 expert = expert_of_batch(problem, turn.index / spans);
   const u32 first_batch = shared().first_batch[expert], batches = shared().first_batch[expert + 1] - first_batch;
   const u32 run_start = (turn.index / spans - first_batch) / RUN_BATCHES * RUN_BATCHES;
@@ -49,7 +49,7 @@ DEVICE void plan(const Problem& problem, Turn turn, Job& job) {
   const u32 place = turn.index - (first_batch + run_start) * spans;
   const u32 batch = run_start + place % run_length;
 
-  // The group's grains are shared out evenly.
+  // The group's grains are divided evenly.
   const u32 first_row = shared().first_row[expert], size = shared().first_row[expert + 1] - first_row;
   const u32 grains = ceil_div(size, BATCH_GRAIN), each = grains / batches, spare = grains % batches;
   const u32 start = (batch * each + min(batch, spare)) * BATCH_GRAIN;
@@ -59,23 +59,23 @@ DEVICE void plan(const Problem& problem, Turn turn, Job& job) {
   job.expert = expert;
   job.span = place / run_length;
   job.rows = rows;
-  job.matrix = problem.products[turn.stage].matrix;
+  job.matrix = problem.gemms[turn.stage].matrix;
   job.only_batch = batches == 1;
   job.done = turn.stage == GATE_UP ? gate_ups_done : &problem.counters->downs_done;
 
-  constexpr int LANE_ROWS = (BATCH_ROWS + WARP_LANES - 1) / WARP_LANES;
+  constexpr int LANE_ROWS = (BATCH_ROWS + LANES - 1) / LANES;
   u32 choices[LANE_ROWS];
 #pragma unroll
   for (int i = 0; i < LANE_ROWS; ++i) {
-    choices[i] = ptx::peek(problem.group(expert) + start + min(i * WARP_LANES + lane(), rows - 1));
+    choices[i] = ptx::peek(problem.group(expert) + start + min(i * LANES + lane(), rows - 1));
   }
   if (turn.stage == DOWN) {
-    wait_for_count(gate_ups_done, problem.products[GATE_UP].spans);
+    wait_for_count(gate_ups_done, problem.gemms[GATE_UP].spans);
   }
 #pragma unroll
   for (int i = 0; i < LANE_ROWS; ++i) {
-    if (const u32 row = i * WARP_LANES + lane(); row < BATCH_ROWS) {
-      job.sources[row] = turn.stage == GATE_UP ? choices[i] / problem.chosen : first_row + start + row;
+    if (const u32 row = i * LANES + lane(); row < BATCH_ROWS) {
+      job.sources[row] = turn.stage == GATE_UP ? choices[i] / problem.top_k : first_row + start + row;
       job.results[row] = turn.stage == GATE_UP ? first_row + start + row : choices[i];
     }
   }
@@ -84,7 +84,7 @@ DEVICE void plan(const Problem& problem, Turn turn, Job& job) {
 // One warp runs this. It claims a job only when the loaders ask, so that none waits behind a busy block.
 DEVICE void plan_jobs(const Problem& problem) {
   for (u32 count = 0;; ++count) {
-    ptx::wait<BOUNDED_WAITS>(shared().job_wanted, (count + 1) % 2);
+    wait(shared().job_wanted, (count + 1) % 2);
     const Turn turn = turn_of(problem, uniform(lane() == 0 ? atomicAdd(&problem.counters->jobs_claimed, 1) : 0));
     wait(shared().seat_empty, count - SEATS);
     Job& job = shared().jobs[count % SEATS];

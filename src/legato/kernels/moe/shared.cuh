@@ -1,31 +1,24 @@
 // What the roles of a block share: the problem, its groups, the jobs in hand, and a ring of operands.
 //
-// A choice is token * chosen + slot. An expert's choices are its group, which is cut into batches of at most
+// A choice is token * top_k + slot. An expert's choices are its group, which is cut into batches of at most
 // BATCH_ROWS. A job multiplies a span of an expert's matrix, SPAN_ROWS rows, by one batch. The weights are wgmma's
-// `a` and the batch its `b`, whose width can follow the batch's size. A choice's result is its term.
+// `a` and the batch its `b`, whose N can follow the batch's size. A choice's result is its term.
 #pragma once
-#include "generated.cuh"
-#include "ptx/copy.cuh"
+#include "common/pipeline.cuh"
 #include "ptx/gather.cuh"
 #include "ptx/memory.cuh"
-#include "ptx/roles.cuh"
 
-using Piece = uint4;
-
-constexpr int WARP_LANES = 32;
-constexpr int PIECE_COLUMNS = 8;
 constexpr int CONSUMER_WARPS = 8;
 constexpr int LOADER_THREADS = 64;
 constexpr int BATCH_GRAIN = 16;  // wgmma is built for each multiple
-constexpr int STEP_PIECES = ptx::SLAB_COLUMNS / PIECE_COLUMNS;  // a slot of the ring holds one step of the depth
-constexpr int SPAN_PIECES = SPAN_ROWS / PIECE_COLUMNS;
+constexpr int SPAN_PIECES = SPAN_ROWS / PIECE_ELEMENTS;
 constexpr int WEIGHT_BYTES = SPAN_ROWS * ptx::SLAB_ROW_BYTES;
 constexpr int SEATS = 2;  // the next job loads while this one is at work
 
 enum Stage : u32 { GATE_UP, DOWN, FINISHED };
 
 // These three are mirrored in ops/moe_kernel.py.
-struct Product {
+struct Gemm {
   const u8* matrix;
   Piece* sources;  // the inputs, or a reordered copy, or the activations
   Piece* results;
@@ -46,15 +39,15 @@ struct Counters {
 };
 
 struct Problem {
-  Product products[2];
+  Gemm gemms[2];
   const Piece* inputs;
   const void* expert_ids;
   const void* weights;
   const u32* live_tokens;  // later ones only pad, and get zeros; or null
   Piece* outputs;
-  u32* groups;  // [expert][tokens * chosen]
+  u32* groups;  // [expert][tokens * top_k]
   Counters* counters;
-  u32 tokens, chosen, experts;
+  u32 tokens, top_k, experts;
   u32 slice_tokens;
   u32 lag;  // the batches by which the jobs of down trail those of gate and up
   u32 long_ids, float_weights;
@@ -72,7 +65,7 @@ struct Problem {
                          : ptx::low_bf16(static_cast<const bf16*>(weights)[choice]);
   }
 
-  DEVICE u32* group(u32 expert) const { return groups + u64(expert) * (tokens * chosen); }
+  DEVICE u32* group(u32 expert) const { return groups + u64(expert) * (tokens * top_k); }
 };
 
 // Each of a stage's maps is [expert][gate or up][row][column], or for tiles [expert][1][row block][word].
@@ -91,6 +84,7 @@ struct Job {
   u32* done;
 };
 
+// One step of the depth.
 struct Slot {
   u8 weights[WEIGHT_BYTES];
   u8 batch[BATCH_ROWS * ptx::SLAB_ROW_BYTES];
@@ -106,22 +100,12 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES && sizeof(Slot) % ptx::SLAB_ALIGNMENT == 0);
 
-DEVICE Shared& shared() {
-  extern __shared__ __align__(ptx::SLAB_ALIGNMENT) u8 slabs[];
-  return *reinterpret_cast<Shared*>(slabs);
-}
-
-DEVICE u32 lane() { return threadIdx.x % WARP_LANES; }
-
 DEVICE u32 ceil_div(u32 count, u32 each) { return (count + each - 1) / each; }
-
-// Tells ptxas that all lanes hold the same value.
-DEVICE u32 uniform(u32 value) { return ptx::shuffle(value, 0); }
 
 // Until the `use`-th use of a ring of barriers has ended. A use before the first counts as ended.
 template <int COUNT>
 DEVICE void wait(ptx::Mbarrier (&ring)[COUNT], u32 use) {
-  ptx::wait<BOUNDED_WAITS>(ring[(use + COUNT) % COUNT], ((use + COUNT) / COUNT + 1) % 2);
+  wait(ring[(use + COUNT) % COUNT], ((use + COUNT) / COUNT + 1) % 2);
 }
 
 // Until other blocks have signalled `counter` so often.
@@ -152,7 +136,7 @@ DEVICE Piece transposed(Piece piece) {
 }
 
 // A consumer warp multiplies four of a span's blocks of 8 rows: two for each of its wgmmas. Row-major weights are
-// dealt as wgmma reads them. Tiles are dealt so that a warp's activations fill whole sectors.
+// partitioned as wgmma reads them, and tiles so that a warp's activations fill whole sectors.
 DEVICE u32 block_of(u32 warp, u32 index) {
   return TILED ? warp / 2 * 8 + 2 * index + warp % 2 : index / 2 * 16 + 2 * warp + index % 2;
 }

@@ -1,7 +1,7 @@
 // Attention for a short chunk with a long past, from the pages in place.
 //
-// So few queries would leave most SMs idle, so the pages are dealt to splits, which a second kernel
-// merges. A row is one query head of one token, and a KV head's rows share each read of its pages.
+// So few queries would leave most SMs idle, so the pages are partitioned into splits (split-K), which a second
+// kernel merges. A row is one query head of one token, and a KV head's rows share each read of its pages.
 #pragma once
 #include "prefill/kv.cuh"
 
@@ -23,8 +23,8 @@ struct Seen {
   DEVICE bool has(u32 position) const { return position - oldest <= newest - oldest; }
 };
 
-// A thread's share of a page, on its way to shared memory.
-struct PageShare {
+// A thread's part of a page, on its way to shared memory.
+struct PagePart {
   Piece pieces[PAGE_PIECES / THREADS];
 
   // Unwritten KV may hold NaN, which a weight of zero would not hide. So it becomes zero.
@@ -52,7 +52,7 @@ struct PanelSoftmax {
   Seen seen[2];
   uint4 queries[HEAD_PIECES / 2];
   float maximum[2] = {NO_SCORE_YET, NO_SCORE_YET};  // in log2 units
-  float total[2] = {};                              // this lane's share
+  float total[2] = {};                              // this lane's part
   float outputs[HEAD_PIECES][4] = {};
 
   DEVICE void load_queries(const Piece* upper_head, const Piece* lower_head) {
@@ -94,8 +94,7 @@ struct PanelSoftmax {
       score = seen[row].has(position) ? score * SCORE_SCALE : UNSEEN_SCORE;
       top = fmaxf(top, score);
     }
-    top = fmaxf(top, ptx::shuffle_xor(top, 1));
-    top = fmaxf(top, ptx::shuffle_xor(top, 2));
+    top = max_lanes<ROW_LANES>(top);
     const float decay = ptx::exp2(maximum[row] - top);
     maximum[row] = top;
     total[row] *= decay;
@@ -154,15 +153,15 @@ KERNEL void attend_pages(const Piece* __restrict__ qkv, const Piece* __restrict_
 
   const Seen seen{seen_by(first_row).oldest, seen_by(first_row + TILE_ROWS - 1).newest};
   const u32 last_page = seen.newest / PAGE_POSITIONS;
-  PageShare share;
+  PagePart part;
   auto fetch = [&](u32 index) {
     if (index <= last_page) {
-      share.load(pages + chunk->page_place(index, blockIdx.y), index * PAGE_POSITIONS, seen);
+      part.load(pages + chunk->page_place(index, blockIdx.y), index * PAGE_POSITIONS, seen);
     }
   };
   u32 index = seen.oldest / PAGE_POSITIONS + blockIdx.z;
   for (fetch(index); index <= last_page; index += gridDim.z) {
-    share.store(page);
+    part.store(page);
     ptx::sync_block();  // the whole page is there before any warp reads it
     fetch(index + gridDim.z);
     softmax.add_page(page, index * PAGE_POSITIONS);

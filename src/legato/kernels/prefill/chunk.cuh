@@ -1,6 +1,6 @@
 // Where a chunk lies in its sequence. Kernels read this from memory, so one CUDA graph serves every place.
 #pragma once
-#include "prefill/piece.cuh"
+#include "prefill/shared.cuh"
 
 constexpr int HEAD_PIECES = HEAD_DIM / PIECE_ELEMENTS;
 constexpr int STRIP_PIECES = 2 * STRIP_POSITIONS * HEAD_PIECES;

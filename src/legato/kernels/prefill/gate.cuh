@@ -1,7 +1,7 @@
 // activation(gate) * up, where gates and ups alternate.
 #pragma once
 #include "common/activation.cuh"
-#include "prefill/piece.cuh"
+#include "prefill/shared.cuh"
 
 // One thread for each of the `pieces` of the output.
 KERNEL void gate(const Piece* __restrict__ gate_up, Piece* __restrict__ outputs, u32 pieces) {

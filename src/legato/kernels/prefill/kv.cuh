@@ -2,7 +2,7 @@
 #pragma once
 #include "prefill/chunk.cuh"
 
-constexpr int HEAD_LANES = HEAD_PIECES / 2;  // a lane holds the two pieces that RoPE turns together
+constexpr int HEAD_LANES = HEAD_PIECES / 2;  // a lane holds the two pieces that RoPE rotates together
 constexpr int QKV_HEADS = HEADS + 2 * KV_HEADS;
 
 // `head` counts the key heads and then the value heads.
@@ -14,9 +14,9 @@ DEVICE u64 stored_place(const Chunk& chunk, u32 position, u32 head, u32 piece) {
 DEVICE void rotate(Floats& low, Floats& high, const Floats& cosines, const Floats& sines) {
 #pragma unroll
   for (int i = 0; i < PIECE_ELEMENTS; ++i) {
-    const float turned_low = low.at[i] * cosines.at[i] - high.at[i] * sines.at[i];
+    const float rotated_low = low.at[i] * cosines.at[i] - high.at[i] * sines.at[i];
     high.at[i] = high.at[i] * cosines.at[i] + low.at[i] * sines.at[i];
-    low.at[i] = turned_low;
+    low.at[i] = rotated_low;
   }
 }
 
@@ -63,8 +63,8 @@ KERNEL void rotate_and_store(Piece* __restrict__ qkv, const Piece* __restrict__ 
     Floats high = widen(head < QKV_HEADS ? pieces[high_piece] : Piece{});
     const float of_head = sum_over_lanes<HEAD_LANES>(sum_of_squares(low) + sum_of_squares(high)) / HEAD_DIM;
     const bool is_query = head < HEADS;
-    const bool turns = head < HEADS + KV_HEADS;
-    if (turns && norm_weights) {
+    const bool rotates = head < HEADS + KV_HEADS;
+    if (rotates && norm_weights) {
       const float mean_square = !QK_NORM_WHOLE ? of_head : is_query ? of_queries : of_keys;
       const Piece* norm_weight = norm_weights + (QK_NORM_WHOLE ? head : !is_query) * HEAD_PIECES;
       low = normed(low, mean_square, norm_weight[low_piece]);
@@ -74,10 +74,10 @@ KERNEL void rotate_and_store(Piece* __restrict__ qkv, const Piece* __restrict__ 
       clip(low);
       clip(high);
     }
-    if (turns) {
+    if (rotates) {
       rotate(low, high, cosines, sines);
     }
-    if (turns || (CLIP > 0 && head < QKV_HEADS)) {
+    if (rotates || (CLIP > 0 && head < QKV_HEADS)) {
       pieces[low_piece] = narrow(low);
       pieces[high_piece] = narrow(high);
     }

@@ -1,26 +1,26 @@
 // The residual add and the RMS norm that follows it.
 #pragma once
-#include "prefill/piece.cuh"
+#include "prefill/shared.cuh"
 
-constexpr int STREAM_PIECES = PADDED_HIDDEN / PIECE_ELEMENTS;
-constexpr int NORM_PASSES = (STREAM_PIECES + THREADS - 1) / THREADS;
+constexpr int RESIDUAL_PIECES = PADDED_HIDDEN / PIECE_ELEMENTS;
+constexpr int NORM_PASSES = (RESIDUAL_PIECES + THREADS - 1) / THREADS;
 
-// stream += RESIDUAL_SCALE * update, unless that is null; outputs = norm(stream). One block for each position.
-KERNEL void add_and_norm(Piece* __restrict__ stream, const Piece* __restrict__ update,
+// residual += RESIDUAL_SCALE * update, unless that is null; outputs = norm(residual). One block for each position.
+KERNEL void add_and_norm(Piece* __restrict__ residual, const Piece* __restrict__ update,
                          const Piece* __restrict__ norm_weight, Piece* __restrict__ outputs) {
-  const u32 row = blockIdx.x * STREAM_PIECES;
+  const u32 row = blockIdx.x * RESIDUAL_PIECES;
   Floats sums[NORM_PASSES] = {};
   float squares = 0;
 #pragma unroll
   for (int pass = 0; pass < NORM_PASSES; ++pass) {
     const u32 piece = pass * THREADS + threadIdx.x;
-    if (piece >= STREAM_PIECES) {
+    if (piece >= RESIDUAL_PIECES) {
       continue;
     }
-    sums[pass] = widen(stream[row + piece]);
+    sums[pass] = widen(residual[row + piece]);
     if (update) {
       add_scaled(sums[pass], widen(update[row + piece]), RESIDUAL_SCALE);
-      stream[row + piece] = narrow(sums[pass]);
+      residual[row + piece] = narrow(sums[pass]);
     }
     squares += sum_of_squares(sums[pass]);
   }
@@ -28,7 +28,7 @@ KERNEL void add_and_norm(Piece* __restrict__ stream, const Piece* __restrict__ u
 #pragma unroll
   for (int pass = 0; pass < NORM_PASSES; ++pass) {
     const u32 piece = pass * THREADS + threadIdx.x;
-    if (piece < STREAM_PIECES) {
+    if (piece < RESIDUAL_PIECES) {
       outputs[row + piece] = narrow(normed(sums[pass], mean_square, norm_weight[piece]));
     }
   }

@@ -1,7 +1,7 @@
-// Tiles become row-major bf16: a matrix for a product, or some rows of the embedding. A warp takes
+// Tiles become row-major bf16: a matrix for a GEMM, or some rows of the embedding. A warp takes
 // UNPACK_FRAGMENTS of one block of rows, which keeps enough bytes in flight.
 #pragma once
-#include "prefill/piece.cuh"
+#include "prefill/shared.cuh"
 #include "codecs/matrix.cuh"
 
 constexpr int FRAGMENT_ROW_PIECES = FRAGMENT_COLUMNS / PIECE_ELEMENTS;
@@ -9,13 +9,13 @@ constexpr int FRAGMENT_ROW_PIECES = FRAGMENT_COLUMNS / PIECE_ELEMENTS;
 // Calls place(item) for this warp's item, to get a block and where this lane's row of it goes, if anywhere.
 template <class Place>
 DEVICE void unpack_items(const u8* tiles, u32 codec, u32 fragments, u32 items, Place place) {
-  const u32 shares = (fragments + UNPACK_FRAGMENTS - 1) / UNPACK_FRAGMENTS;
+  const u32 parts = (fragments + UNPACK_FRAGMENTS - 1) / UNPACK_FRAGMENTS;
   const u32 job = blockIdx.x * WARPS + warp();
-  if (job >= items * shares) {
+  if (job >= items * parts) {
     return;
   }
-  const u32 first = job % shares * UNPACK_FRAGMENTS;
-  const auto [block, row] = place(job / shares);
+  const u32 first = job % parts * UNPACK_FRAGMENTS;
+  const auto [block, row] = place(job / parts);
   Piece weights[UNPACK_FRAGMENTS];
   read_weights(weights, tiles, codec, fragments, block, first, lane());
 #pragma unroll

@@ -1,4 +1,4 @@
-// What grouped products need beyond the other files here: gathers, cache hints, and more widths of wgmma.
+// What grouped GEMMs need beyond the other files here: gathers, cache hints, and more shapes of wgmma.
 #pragma once
 #include "ptx/tensor_copy.cuh"
 #include "ptx/wgmma.cuh"

@@ -1,7 +1,7 @@
-// Asynchronous products by a warpgroup: sums[64 x N] += a[64 x 16] * b[16 x N], in bf16 with float32 sums.
+// Asynchronous matrix multiplies by a warpgroup: sums[64 x N] += a[64 x 16] * b[16 x N], in bf16 with float32 sums.
 //
 // The order is `wgmma_fence`, any number of `wgmma`, `wgmma_commit`, `wgmma_wait`, and `pin` on the sums. All 128
-// threads make each call. If other code touches a product's registers before the wait, ptxas serialises them all.
+// threads make each call. If other code touches a wgmma's registers before the wait, ptxas serialises them all.
 #pragma once
 #include "ptx/types.cuh"
 
@@ -19,14 +19,14 @@ constexpr int SLAB_ALIGNMENT = 1024;
 
 // What a slab's row runs along.
 enum class Major {
-  DEPTH,  // a row for each row of `a` or column of `b`; the next product starts 32 bytes on
-  WIDTH,  // a row for each step of depth; the next product starts 16 rows on
+  K,   // a row for each row of `a` or column of `b`; the next wgmma starts 32 bytes on
+  MN,  // a row for each step of depth; the next wgmma starts 16 rows on
 };
 
 struct Operand {
   u32 low;  // of a matrix descriptor
 
-  // `address` is a `shared_address`. Only Major::WIDTH uses `slab_stride`, the bytes to the next 64 columns.
+  // `address` is a `shared_address`. Only Major::MN uses `slab_stride`, the bytes to the next 64 columns.
   DEVICE static Operand at(u32 address, u32 slab_stride = 16) { return {(address >> 4) + (slab_stride << 12)}; }
 
   DEVICE Operand operator+(u32 bytes) const { return {low + (bytes >> 4)}; }
@@ -39,7 +39,7 @@ struct Operand {
   }
 };
 
-// Orders this thread's earlier use of registers before the products that follow.
+// Orders this thread's earlier use of registers before the wgmmas that follow.
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -68,7 +68,7 @@ DEVICE void pin(uint4 (&fragments)[COUNT]) {
   }
 }
 
-// For sums that a product is about to overwrite. CUDA 12's ptxas serialises products whose sums have no value yet.
+// For sums that a wgmma is about to overwrite. CUDA 12's ptxas serialises wgmmas whose sums have no value yet.
 template <int COUNT>
 DEVICE void initialize(float (&sums)[COUNT]) {
 #if __CUDACC_VER_MAJOR__ < 13
@@ -103,15 +103,15 @@ DEVICE void initialize(float (&sums)[COUNT]) {
   "bf16.bf16 {%0" SUMS_##N(SUM_NAME) "}, " REST "; }"
 
 // Warp w has rows 16w to 16w + 15. Its `a`, if in registers, and each four of its sums (8 columns) are laid out
-// as for `mma` in warp.cuh. An `a` in shared memory is Major::DEPTH. Unless `add`, the old sums are ignored.
+// as for `mma` in warp.cuh. An `a` in shared memory is Major::K. Unless `add`, the old sums are ignored.
 #define DEFINE_WGMMA(N, ADD, B, TRANSPOSE, A0, A1, A2, A3)                                                     \
-  template <Major MAJOR = Major::DEPTH>                                                                        \
+  template <Major MAJOR = Major::K>                                                                        \
   DEVICE void wgmma(float (&sums)[N / 2], Operand a, Operand b, bool add) {                                    \
     asm volatile(WGMMA_TEXT(N, ADD, A0 ", " B ", add, 1, 1, 0, " TRANSPOSE)                                    \
                  : "+f"(sums[0]) SUMS_##N(SUM_OPERAND)                                                         \
                  : "r"(u32(add)), "l"(b.descriptor()), "n"(int(MAJOR)), "l"(a.descriptor()));                  \
   }                                                                                                            \
-  template <Major MAJOR = Major::DEPTH>                                                                        \
+  template <Major MAJOR = Major::K>                                                                        \
   DEVICE void wgmma(float (&sums)[N / 2], uint4 a, Operand b, bool add) {                                      \
     asm volatile(WGMMA_TEXT(N, ADD, "{" A0 ", " A1 ", " A2 ", " A3 "}, " B ", add, 1, 1, " TRANSPOSE)          \
                  : "+f"(sums[0]) SUMS_##N(SUM_OPERAND)                                                         \

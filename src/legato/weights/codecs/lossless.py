@@ -107,11 +107,11 @@ def encode(tiles: Tensor, extensions_at: int) -> Encoded:
 
     headers = bits.new_zeros(len(bits), HEADER_BYTES // 4, dtype=torch.int32)
     tile = escapes // bits[0].numel()
-    rank = torch.arange(len(tile), device=tile.device) - torch.searchsorted(tile, tile)
+    nth = torch.arange(len(tile), device=tile.device) - torch.searchsorted(tile, tile)
     words = bits.view(-1)[escapes].int() << 16 | (escapes % bits[0].numel()).int() << FLAG_BITS | ESCAPE_FLAG
-    headers[tile, _FIRST_ESCAPE + rank.clamp_max(_MAX_ESCAPES - 1)] = words
+    headers[tile, _FIRST_ESCAPE + nth.clamp_max(_MAX_ESCAPES - 1)] = words
 
-    crowded = tile[rank == _MAX_ESCAPES]
+    crowded = tile[nth == _MAX_ESCAPES]
     extensions = bits.new_zeros(0, EXTENSION_BYTES, dtype=torch.uint8)
     if len(crowded):
         powers[crowded] = 0
@@ -130,8 +130,8 @@ def decode(headers: Tensor, payloads: Tensor, matrix: Tensor) -> Tensor:
     scales = headers[:, :EXTENSION_WORD].contiguous().view(torch.int16)
     bits = _multiply(codes & _MAGNITUDE, (scales >> _MANTISSA_BITS) - _BIAS).bitwise_or_(codes & _SIGN)
 
-    tile, rank = headers[:, _FIRST_ESCAPE:].nonzero(as_tuple=True)
-    words = headers[tile, _FIRST_ESCAPE + rank]
+    tile, nth = headers[:, _FIRST_ESCAPE:].nonzero(as_tuple=True)
+    words = headers[tile, _FIRST_ESCAPE + nth]
     bits.flatten(1)[tile, (words & 0xFFFF) >> FLAG_BITS] = (words >> 16).short()
 
     (crowded,) = headers[:, EXTENSION_WORD].nonzero(as_tuple=True)

@@ -1,4 +1,4 @@
-// The all-reduce of a split model. Each rank makes a term of what a layer adds to the residual stream, and
+// The all-reduce of a split model. Each rank makes a term of what a layer adds to the residual, and
 // the same SM of every rank keeps the same rows of it. So an SM exchanges terms with its twins alone, and
 // all add them in the ranks' order, which gives every rank the same bits.
 #pragma once
@@ -11,7 +11,7 @@ DEVICE void post_terms(const Consumer& me, const Task& task, int row, u32 output
   post_to_every_rank(me.args, terms_offset(task, row, output), partial_words(y.x, y.y, me.tag(task.target_tag)));
 }
 
-// For a rank that holds neither the token's embedding nor any expert that was chosen. The whole warp calls it.
+// For a rank that holds neither the token's embedding nor any routed expert. The whole warp calls it.
 DEVICE void post_zero_terms(const Consumer& me, const Task& task, int row) {
 #pragma unroll 1
   for (int own = 2 * me.lane; own < task.count * BLOCK_ROWS; own += 2 * LANES) {
@@ -19,8 +19,8 @@ DEVICE void post_zero_terms(const Consumer& me, const Task& task, int row) {
   }
 }
 
-// Adds to `output` and the next of this SM's rows of the stream, and hands them on.
-DEVICE void add_to_stream(Consumer& me, const Task& task, int row, u32 output, float2 y, bool starts = false) {
+// Adds to `output` and the next of this SM's rows of the residual, and hands them on.
+DEVICE void add_to_residual(Consumer& me, const Task& task, int row, u32 output, float2 y, bool starts = false) {
   float2& residual = *reinterpret_cast<float2*>(me.shared.residual[row] + output - task.first * BLOCK_ROWS);
   if (!starts) {
     y = {fmaf(y.x, RESIDUAL_SCALE, residual.x), fmaf(y.y, RESIDUAL_SCALE, residual.y)};
@@ -45,7 +45,7 @@ DEVICE void all_reduce(Consumer& me, const Task& task) {
         y = {y.x + partials(words[rank]).x, y.y + partials(words[rank]).y};
       }
       if (present) {
-        add_to_stream(me, task, row, output, y, task.epilogue == Epilogue::START);
+        add_to_residual(me, task, row, output, y, task.epilogue == Epilogue::START);
       }
     }
   });

@@ -1,6 +1,6 @@
-// ATTEND: one KV head's queries against one split of the positions.
+// ATTEND: one KV head's queries against one split of the positions (split-K).
 //
-// A bundle's queries are the rows of the mma's A operand, so they share each read of K and V.
+// A query tile's queries are the rows of the mma's A operand, so they share each read of K and V.
 // Strip s of the sequence goes to warp s % CONSUMER_WARPS, which keeps a running softmax over its own.
 #pragma once
 #include "decode/ops/attention/copy.cuh"
@@ -19,13 +19,14 @@ DEVICE ulonglong2* partial_address(const Consumer& me, int mailbox, int row, int
 }
 
 // A warp puts one row's key and value in the cache. This step reads them from AttentionWork::heads.
-DEVICE void append(Consumer& me, u8* cached_strip, u32 position, int rank) {
+DEVICE void append(Consumer& me, u8* cached_strip, u32 position, int index) {
   if (me.lane < 2 * PIECES) {
     int is_value = me.lane / PIECES;
     int piece = me.lane % PIECES;
     int row = is_value * STRIP_POSITIONS + position % STRIP_POSITIONS;
     uint4* cached = reinterpret_cast<uint4*>(cached_strip + row * HEAD_BYTES) + (piece ^ swizzle(row));
-    ptx::write(cached, reinterpret_cast<const uint4*>(me.work<AttentionWork>().heads[NEW_KEYS + is_value * NEW_ROWS + rank])[piece]);
+    const bf16* staged = me.work<AttentionWork>().heads[NEW_KEYS + is_value * NEW_ROWS + index];
+    ptx::write(cached, reinterpret_cast<const uint4*>(staged)[piece]);
   }
 }
 
@@ -53,7 +54,7 @@ struct Octet {
   uint4 queries[PIECES / 4];
   Context context;                      // of this lane's query
   float maximum = negative_infinity();  // scores are in log2 units
-  float total = 0.0f;                   // this lane's share
+  float total = 0.0f;                   // this lane's part
 
   DEVICE void load(const Consumer& me, const Task& task, const QueryTile& query_tile, int first) {
     const uint4* query = reinterpret_cast<const uint4*>(me.work<AttentionWork>().heads[min(first + me.lane % 8, NEW_KEYS - 1)]);
@@ -64,18 +65,18 @@ struct Octet {
     context = query_tile.context(task, min((first + me.lane / 4) / QUERY_GROUP, query_tile.rows - 1));
   }
 
-  // Turns a strip's products into weights, and returns the decay of all earlier ones.
-  DEVICE float weigh(const Consumer& me, u32 start, const float (&products)[4], uint2& pairs) {
+  // Turns a strip's dot products into weights, and returns the decay of all earlier ones.
+  DEVICE float weigh(const Consumer& me, u32 start, const float (&dots)[4], uint2& pairs) {
     float score[4];
     float top = maximum;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       bool seen = context.holds(start + i / 2 * 8 + me.lane % 4 * 2 + i % 2);
-      score[i] = seen ? products[i] * SCORE_SCALE : negative_infinity();
+      score[i] = seen ? dots[i] * SCORE_SCALE : negative_infinity();
       top = fmaxf(top, score[i]);
     }
     top = max_lanes<4>(top);
-    // A strip that only other rows of the bundle see must change nothing.
+    // A strip that only other rows of the query tile see must change nothing.
     float base = SPECULATIVE && top == negative_infinity() ? 0.0f : top;
     float decay = ptx::exp2(maximum - base);
     maximum = top;
@@ -90,7 +91,7 @@ struct Octet {
   }
 };
 
-// The same for a whole bundle. Its first octet has the upper rows of the outputs, and any second the lower.
+// The same for a whole query tile. Its first octet has the upper rows of the outputs, and any second the lower.
 struct RunningSoftmax {
   Octet octets[QUERY_OCTETS];
   float outputs[PIECES][4] = {};
@@ -103,7 +104,7 @@ struct RunningSoftmax {
   }
 
   DEVICE void add_strip(const Consumer& me, const u8* strip, u32 start, Context context, u32 fresh) {
-    float even[2][4] = {};  // for each half of the strip, the products of the even pieces
+    float even[2][4] = {};  // for each half of the strip, the dot products of the even pieces
     float odd[2][4] = {};
     int piece = me.lane / 16 + me.lane / 8 % 2 * 2;
 #pragma unroll
@@ -124,12 +125,12 @@ struct RunningSoftmax {
     float decays[QUERY_OCTETS];
 #pragma unroll
     for (int o = 0; o < QUERY_OCTETS; ++o) {
-      float products[4];
+      float dots[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        products[i] = even[i / 2][2 * o + i % 2] + odd[i / 2][(QUERY_OCTETS == 1 ? 2 : 2 * o) + i % 2];
+        dots[i] = even[i / 2][2 * o + i % 2] + odd[i / 2][(QUERY_OCTETS == 1 ? 2 : 2 * o) + i % 2];
       }
-      decays[o] = octets[o].weigh(me, start, products, pairs[o]);
+      decays[o] = octets[o].weigh(me, start, dots, pairs[o]);
     }
     uint4 weights = {pairs[0].x, pairs[1].x, pairs[0].y, pairs[1].y};
     HeadRow value(me, strip, start, context, fresh, STRIP_POSITIONS + me.lane % 16);
@@ -146,8 +147,8 @@ struct RunningSoftmax {
     }
   }
 
-  // Puts the queries of the bundle's i-th row in shared memory.
-  DEVICE void share(Consumer& me, int i) const {
+  // Puts the queries of the query tile's i-th row in shared memory.
+  DEVICE void store(Consumer& me, int i) const {
 #pragma unroll
     for (int o = 0; o < QUERY_OCTETS; ++o) {
       float whole_total = sum_lanes<4>(octets[o].total);
@@ -183,11 +184,11 @@ DEVICE void post_attention(Consumer& me, const Task& task, int row, int kv_head,
 #pragma unroll
   for (int warp = 0; warp < CONSUMER_WARPS; ++warp) {
     float2 softmax = me.shared.softmax[warp][query];
-    float4 share = reinterpret_cast<const float4*>(me.work<AttentionWork>().outputs[warp][query])[dim / 4];
+    float4 part = reinterpret_cast<const float4*>(me.work<AttentionWork>().outputs[warp][query])[dim / 4];
     float weight = ptx::exp2(softmax.x - maximum);
     total = fmaf(weight, softmax.y, total);
-    y = {fmaf(weight, share.x, y.x), fmaf(weight, share.y, y.y),
-         fmaf(weight, share.z, y.z), fmaf(weight, share.w, y.w)};
+    y = {fmaf(weight, part.x, y.x), fmaf(weight, part.y, y.y),
+         fmaf(weight, part.z, y.z), fmaf(weight, part.w, y.w)};
   }
   int head = kv_head * QUERY_GROUP + query;
   if (!is_split) {
@@ -238,8 +239,8 @@ DEVICE void attend_unit(Consumer& me, const Task& task, const QueryTile& query_t
     if (SPECULATIVE && !own.is_active(split)) {
       continue;
     }
-    softmax.share(me, i);
-    // All warps' shares are written.
+    softmax.store(me, i);
+    // All warps' partial outputs are written.
     me.sync();
     post_attention(me, task, query_tile.row + i, kv_head, split, own.is_split());
     if (is_appending && appends == i) {
@@ -250,13 +251,13 @@ DEVICE void attend_unit(Consumer& me, const Task& task, const QueryTile& query_t
         append(me, cached_strip, appended, 0);
       }
     }
-    // The shares and the staged heads are read before anyone reuses their memory.
+    // The partial outputs and the staged heads are read before anyone reuses their memory.
     me.sync();
   }
 }
 
 DEVICE void attend(Consumer& me, const Task& task) {
-  // The last projection's sums have been read, and their memory is free.
+  // The last GEMV's sums have been read, and their memory is free.
   me.sync();
   auto query_tile_at = [&](int row) { return QueryTile(me.args, me.shared, me.step, row); };
 #pragma unroll 1

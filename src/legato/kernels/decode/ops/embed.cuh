@@ -1,11 +1,11 @@
-// EMBED: starts this worker's part of each residual stream from the token's row of the table.
+// EMBED: starts this worker's part of each row's residual from the token's row of the table.
 // With several ranks, the one that holds that row has the only term that is not zero.
 #pragma once
 #include "decode/ops/gemv/tiles.cuh"
 #include "decode/ops/all_reduce.cuh"
 
 // With four weights, from `output` on.
-DEVICE void start_stream(Consumer& me, const Task& task, int row, u32 output, uint2 weights) {
+DEVICE void start_residual(Consumer& me, const Task& task, int row, u32 output, uint2 weights) {
   float4 values = scaled(unpack_bf16(weights), EMBEDDING_SCALE);
   if constexpr (RANKS > 1) {
     post_terms(me, task, row, output, {values.x, values.y});
@@ -18,7 +18,7 @@ DEVICE void start_stream(Consumer& me, const Task& task, int row, u32 output, ui
 
 DEVICE void embed(Consumer& me, const Task& task) {
   constexpr int AT_ONCE = 4;  // fragments
-  constexpr int FRAGMENT_BLOCKS = FRAGMENT_COLUMNS / BLOCK_ROWS;  // a lane's 8 columns are one block of the stream
+  constexpr int FRAGMENT_BLOCKS = FRAGMENT_COLUMNS / BLOCK_ROWS;  // a lane's 8 columns are one block of the residual
   me.for_own_rows([&](int row) {
     u32 token = me.shared.rows[row].token - first_token(me.args);
     if (RANKS > 1 && token >= VOCAB_SHARD) {
@@ -35,8 +35,8 @@ DEVICE void embed(Consumer& me, const Task& task) {
       for (int i = 0; i < AT_ONCE; ++i) {
         int block = (first + i) * FRAGMENT_BLOCKS + me.lane % FRAGMENT_BLOCKS;
         if (me.lane / FRAGMENT_BLOCKS == token % BLOCK_ROWS && u32(block - task.first) < task.count) {
-          start_stream(me, task, row, block * BLOCK_ROWS, {weights[i].x, weights[i].y});
-          start_stream(me, task, row, block * BLOCK_ROWS + 4, {weights[i].z, weights[i].w});
+          start_residual(me, task, row, block * BLOCK_ROWS, {weights[i].x, weights[i].y});
+          start_residual(me, task, row, block * BLOCK_ROWS + 4, {weights[i].z, weights[i].w});
         }
       }
     }

@@ -14,22 +14,22 @@ DEVICE float2 add_warps(const Consumer& me, int row, bool normed) {
   float2 y = {};
 #pragma unroll
   for (int warp = 0; warp < CONSUMER_WARPS; ++warp) {
-    float2 share = reinterpret_cast<const float2*>(me.work<GemvWork>().sums[me.side][warp][row])[me.lane];
-    y = {y.x + share.x, y.y + share.y};
+    float2 partial = reinterpret_cast<const float2*>(me.work<GemvWork>().sums[me.side][warp][row])[me.lane];
+    y = {y.x + partial.x, y.y + partial.y};
   }
   if (!normed) {
     return y;
   }
-  const float4* shares = reinterpret_cast<const float4*>(me.work<GemvWork>().squares[me.side][row]);
-  float4 low = shares[0];
-  float4 high = shares[1];
+  const float4* partial_squares = reinterpret_cast<const float4*>(me.work<GemvWork>().squares[me.side][row]);
+  float4 low = partial_squares[0];
+  float4 high = partial_squares[1];
   float squares = ((low.x + low.y) + (low.z + low.w)) + ((high.x + high.y) + (high.z + high.w));
   float scale = ptx::rsqrt(fmaf(squares, 1.0f / HIDDEN, NORM_EPS));
   return {y.x * scale, y.y * scale};
 }
 
 // Every epilogue but that of the logits, for outputs `output` and `output + 1` of a batch row.
-DEVICE void finish_pair(Consumer& me, const Task& task, const Product& product, int row, u32 output, float2 y) {
+DEVICE void finish_pair(Consumer& me, const Task& task, const GemvTiles& tiles, int row, u32 output, float2 y) {
   auto store = [&] {
     me.send_tagged(task, row, output, y);
     if (RANKS > 1 && output < GATHERED_OUTPUTS) {
@@ -43,50 +43,50 @@ DEVICE void finish_pair(Consumer& me, const Task& task, const Product& product, 
   };
   auto gate_expert = [&] {
     const Routing& routing = me.shared.routing;
-    int slot = routing.slots[row][product.expert_of_block(output / BLOCK_ROWS)];
+    int slot = routing.slots[row][tiles.expert_of_block(output / BLOCK_ROWS)];
     if (slot != Routing::NOT_ROUTED) {
       me.send(task, row, slot * EXPERT_PITCH + output / 2 % EXPERT_WIDTH, gated(y.x, y.y) * routing.weights[row][slot]);
     }
   };
-  auto add_to_residual = [&] {
+  auto residual = [&] {
     if constexpr (RANKS > 1) {
       post_terms(me, task, row, output, y);
     } else {
-      add_to_stream(me, task, row, output, y);
+      add_to_residual(me, task, row, output, y);
     }
   };
   dispatch<GEMV_EPILOGUES & ~SET_OF<Epilogue::LOGITS>>(
       task.epilogue, on<Epilogue::STORE>(store), on<Epilogue::GATED>(gate), on<Epilogue::FLOAT32>(store_float32),
-      on<Epilogue::EXPERT_GATED>(gate_expert), on<Epilogue::RESIDUAL, Epilogue::EXPERT_RESIDUAL>(add_to_residual));
+      on<Epilogue::EXPERT_GATED>(gate_expert), on<Epilogue::RESIDUAL, Epilogue::EXPERT_RESIDUAL>(residual));
 }
 
 DEVICE void gemv(Consumer& me, const Task& task) {
-  Product product(task, me.shared.routing);
-  if (SPLITS_EXPERTS && product.is_empty()) {
+  GemvTiles tiles(task, me.shared.routing);
+  if (SPLITS_EXPERTS && tiles.is_empty()) {
     // Nobody would wait for this task, so it must not read its input.
-    if (product.joins_experts) {
+    if (tiles.joins_experts) {
       me.for_own_rows([&](int row) { post_zero_terms(me, task, row); });
     }
     return;
   }
-  Input input(me, task, product);
+  Input input(me, task, tiles);
   // The first tiles are decoded while the input is on its way.
   TilePair pair = {};
-  if (product.first < product.end) {
-    pair.take(me, product, product.first, 0);
+  if (tiles.first < tiles.end) {
+    pair.take(me, tiles, tiles.first, 0);
   }
   me.tracer.await_inputs();
-  input.await(me, task, product);
+  input.await(me, task, tiles);
 #pragma unroll 1
-  for (int group = product.first; group < product.end; group += GROUP_BLOCKS) {
-    int blocks = min(GROUP_BLOCKS, product.end - group);
+  for (int group = tiles.first; group < tiles.end; group += GROUP_BLOCKS) {
+    int blocks = min(GROUP_BLOCKS, tiles.end - group);
     int output = group * BLOCK_ROWS + 2 * me.lane;
     bool finishes = 2 * me.lane < blocks * BLOCK_ROWS;
     u32 bias = 0;
     if (HAS_BIASES && task.bias != NONE && finishes && me.warp < WIDTH) {
       bias = ptx::read(reinterpret_cast<const u32*>(me.args.vectors + task.bias + output));
     }
-    multiply(me, task, product, input, pair, group);
+    multiply(me, task, tiles, input, pair, group);
     // All sums of this side are written, and any other side has been added up.
     me.sync();
     me.for_own_rows([&](int row) {
@@ -95,12 +95,12 @@ DEVICE void gemv(Consumer& me, const Task& task) {
       if (task.epilogue == Epilogue::LOGITS) {
         offer_logits(me, row, first_token(me.args) + output, y, finishes);
       } else if (finishes) {
-        finish_pair(me, task, product, row, output, y);
+        finish_pair(me, task, tiles, row, output, y);
       }
     });
     if constexpr (SIDES == 2) {
       me.side ^= 1;
-    } else if (group + GROUP_BLOCKS < product.end) {
+    } else if (group + GROUP_BLOCKS < tiles.end) {
       // The sums have been added up. After the last group, the next task's first barrier says so.
       me.sync();
     }
@@ -111,7 +111,7 @@ struct Gemv : Op {
   DEVICE static void consume(Consumer& me, const Task& task) { gemv(me, task); }
 
   DEVICE static void produce(Producer& me, const Task& task, int) {
-    Product product(task, me.shared.routing);
-    with_codec(product.codec(), [&](auto codec) { copy_weights<decltype(codec)>(me, product); });
+    GemvTiles tiles(task, me.shared.routing);
+    with_codec(tiles.codec(), [&](auto codec) { copy_weights<decltype(codec)>(me, tiles); });
   }
 };

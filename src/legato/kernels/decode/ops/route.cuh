@@ -8,7 +8,7 @@ constexpr int LANE_PAIRS = (ROUTER_PAIRS + LANES - 1) / LANES;
 static_assert(TOP_K <= LANES);
 
 // Fills a row's slots and weights. The choice is of distinct experts even if the logits are NaN.
-DEVICE void choose_experts(Consumer& me, const Task& task, int row) {
+DEVICE void route_row(Consumer& me, const Task& task, int row) {
   Routing& routing = me.shared.routing;
   // Every lane has finished reading the last layer's slots.
   ptx::sync_warp();
@@ -30,7 +30,7 @@ DEVICE void choose_experts(Consumer& me, const Task& task, int row) {
     keys[i] = expert_at(i) < EXPERTS ? max(ordered_bits(logit_at(i)), 1u) : 0;
   }
 
-  // Lane r keeps the r-th best, and counts the chosen experts below it.
+  // Lane r keeps the r-th best, and counts the top-k experts below it.
   u32 own_expert = EXPERTS;
   u32 own_key = 0;
 #pragma unroll
@@ -43,19 +43,19 @@ DEVICE void choose_experts(Consumer& me, const Task& task, int row) {
       key = max(key, keys[i]);
     }
     u32 best = ptx::warp_max(key);
-    u32 chosen = ptx::warp_min(key == best ? expert : EXPERTS);
+    u32 selected = ptx::warp_min(key == best ? expert : EXPERTS);
 #pragma unroll
     for (int i = 0; i < 2 * LANE_PAIRS; ++i) {
-      keys[i] = expert_at(i) == chosen ? 0 : keys[i];
+      keys[i] = expert_at(i) == selected ? 0 : keys[i];
     }
-    own_expert = me.lane == round ? chosen : own_expert;
+    own_expert = me.lane == round ? selected : own_expert;
     own_key = me.lane == round ? best : own_key;
   }
   bool holds_choice = me.lane < TOP_K;
   u32 first_held = SPLITS_EXPERTS ? me.args.rank * HELD_EXPERTS : 0;
   u32 held_expert = own_expert - first_held;
   bool is_held = holds_choice && (!SPLITS_EXPERTS || held_expert < HELD_EXPERTS);
-  int place = 0;  // among all the chosen
+  int place = 0;  // among all the top k
 #pragma unroll
   for (int other = 0; other < TOP_K; ++other) {
     place += u32(ptx::shuffle(own_expert, other)) < own_expert;
@@ -99,19 +99,19 @@ DEVICE void choose_experts(Consumer& me, const Task& task, int row) {
   }
 }
 
-// Lists the experts that any row chose.
+// Lists the experts that any row is routed to.
 DEVICE void list_experts(Consumer& me) {
   Routing& routing = me.shared.routing;
   int used = 0;
 #pragma unroll
   for (int first = 0; first < Routing::PADDED_EXPERTS; first += LANES) {
-    bool chosen = false;
+    bool routed = false;
 #pragma unroll
     for (int row = 0; row < WIDTH; ++row) {
-      chosen |= me.is_live(row) && routing.slots[row][first + me.lane] != Routing::NOT_ROUTED;
+      routed |= me.is_live(row) && routing.slots[row][first + me.lane] != Routing::NOT_ROUTED;
     }
-    u32 lanes = ptx::ballot(chosen);
-    if (chosen) {
+    u32 lanes = ptx::ballot(routed);
+    if (routed) {
       routing.experts[used + __popc(lanes & low_bits(me.lane))] = first + me.lane;
     }
     used += __popc(lanes);
@@ -130,9 +130,9 @@ DEVICE void route(Consumer& me, const Task& task) {
     me.release(me.take_tile());
     me.sync();
   }
-  me.for_own_rows([&](int row) { choose_experts(me, task, row); });
+  me.for_own_rows([&](int row) { route_row(me, task, row); });
   if constexpr (WIDTH > 1) {
-    // Every row has chosen, and every warp is done with the last layer's list.
+    // Every row is routed, and every warp is done with the last layer's list.
     me.sync();
     if (me.warp == 0) {
       list_experts(me);
@@ -145,7 +145,7 @@ DEVICE void route(Consumer& me, const Task& task) {
 struct Route : Op {
   DEVICE static void consume(Consumer& me, const Task& task) { route(me, task); }
 
-  // The one point where the weight stream depends on an activation. The consumers cannot route again
+  // The one point where the copying of weights depends on an activation. The consumers cannot route again
   // before they have used tiles that follow this wait, so no phase is missed.
   DEVICE static void produce(Producer& me, const Task&, int) {
     if constexpr (SPLITS_EXPERTS) {

@@ -20,11 +20,11 @@ DEVICE void start_rows(Consumer& me) {
   }
 }
 
-DEVICE bool is_stop_token(const Consumer& me, const RowArguments& draw, int token) {
+DEVICE bool is_stop_token(const Consumer& me, const RowArguments& sampling, int token) {
   bool found = false;
 #pragma unroll 1
-  for (int i = me.lane; i < draw.stop_token_count; i += LANES) {
-    found |= ptx::read(me.args.inputs + draw.stop_tokens + i) == token;
+  for (int i = me.lane; i < sampling.stop_token_count; i += LANES) {
+    found |= ptx::read(me.args.inputs + sampling.stop_tokens + i) == token;
   }
   return found;
 }
@@ -42,10 +42,10 @@ DEVICE bool feed_back(Consumer& me, const Task& task, int row, int& token, int f
   return !forced && (fault || is_stop_token(me, args.rows[row], token));
 }
 
-// Picks a row's token, and tells the host or `accept`. Returns whether this lane sees a reason to leave.
+// Samples a row's token, and tells the host or `accept`. Returns whether this lane sees a reason to leave.
 DEVICE bool sample_row(Consumer& me, const Task& task, int row, bool gave_up) {
   const Arguments& args = me.args;
-  const RowArguments& draw = args.rows[row];
+  const RowArguments& sampling = args.rows[row];
   RowState& state = me.shared.rows[row];
   GridReduce grid{me, task, row, state.round};
   Message mine = Message::about(state.best, state.top_key, state.flags | (gave_up ? GAVE_UP : 0));
@@ -54,15 +54,15 @@ DEVICE bool sample_row(Consumer& me, const Task& task, int row, bool gave_up) {
   Candidate winner = votes.best();
   u32 flags = votes.any(3);
   int fault = flags & NOT_FINITE ? TOKEN_NOT_FINITE : winner.score == 0 ? TOKEN_NONE_ALLOWED : 0;
-  if (draw.filtered && !fault && !(flags & GAVE_UP)) {
+  if (sampling.filtered && !fault && !(flags & GAVE_UP)) {
     winner = filter(grid, votes, winner);
   }
   bool broken = flags & GAVE_UP || grid.broken();
-  int drawn = broken ? TOKEN_PENDING : fault ? fault : int(winner.token);
+  int sampled = broken ? TOKEN_PENDING : fault ? fault : int(winner.token);
   if constexpr (SPECULATIVE) {
-    bool ends = ptx::ballot(drawn < 0 || is_stop_token(me, draw, drawn));
+    bool ends = ptx::ballot(sampled < 0 || is_stop_token(me, sampling, sampled));
     if (me.lane == 0) {
-      me.shared.drafts.drawn[row] = drawn;
+      me.shared.drafts.sampled[row] = sampled;
       me.shared.drafts.ends[row] = ends;
     }
   }
@@ -70,9 +70,9 @@ DEVICE bool sample_row(Consumer& me, const Task& task, int row, bool gave_up) {
     return true;
   }
   if (!SPECULATIVE && worker() == 0 && me.lane == 0) {
-    ptx::post<ptx::Scope::SYSTEM>(args.tokens_out + me.step * row_count(args) + row, drawn);
+    ptx::post<ptx::Scope::SYSTEM>(args.tokens_out + me.step * row_count(args) + row, sampled);
   }
-  if (draw.logprobs != NONE && !fault) {
+  if (sampling.logprobs != NONE && !fault) {
     report_logprobs(grid, winner.token);
   }
 

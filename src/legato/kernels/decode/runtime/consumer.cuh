@@ -33,7 +33,7 @@ struct Consumer {
   }
 
   // The first row of its sequence.
-  DEVICE int leader(int row) const { return SPECULATIVE ? row - shared.drafts.ranks[row] : row; }
+  DEVICE int leader(int row) const { return SPECULATIVE ? row - shared.drafts.indices[row] : row; }
 
   // Warp w finishes batch rows w and w + CONSUMER_WARPS.
   template <class Visit>
@@ -144,7 +144,7 @@ struct Consumer {
     });
   }
 
-  // Hands values from `column` on to the next projection: as tagged words, or as bf16 under a counter.
+  // Hands values from `column` on to the next GEMV: as tagged words, or as bf16 under a counter.
   DEVICE void send(const Task& task, int row, int column, float value) const {
     if constexpr (WIDTH == 1) {
       ptx::post(mailbox<u32>(task.target + column), activation_word(value, tag(task.target_tag)));
@@ -192,17 +192,16 @@ struct Consumer {
 
   // The next tile of the ring, once it has landed. Every warp takes and releases every tile.
   DEVICE Tile take_tile() {
-    Cursor place = ring;
-    ring.advance();
+    Cursor place = ring.take();
     tracer.time_tile_wait([&] {
-      auto landed = [&] { return ptx::try_wait(shared.full[place.slot], place.lap_parity); };
+      auto landed = [&] { return ptx::try_wait(shared.full[place.index], place.parity); };
       // It usually has, and even to prepare for a wait costs a tenth of a tile's time.
       if (__builtin_expect(!landed(), false)) {
         watchdog.wait(landed);
       }
     });
     jitter.maybe_pause(args);
-    return {shared.ring[place.slot], &shared.empty[place.slot]};
+    return {shared.ring[place.index], &shared.empty[place.index]};
   }
 
   // `loaded` derives from every load of the tile whose result has not been used yet.

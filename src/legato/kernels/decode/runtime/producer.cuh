@@ -45,25 +45,25 @@ struct Producer {
   }
 
   DEVICE void wait_for_oldest() {
-    watchdog.wait([&] { return ptx::try_wait(shared.full[oldest.slot], oldest.lap_parity); });
+    watchdog.wait([&] { return ptx::try_wait(shared.full[oldest.index], oldest.parity); });
   }
 
   // Hand-offs queue behind copies, so few are in flight: TILES_IN_FLIGHT while the consumers keep up with
   // them, and only TILES_WHILE_HELD while the consumers are held up by a hand-off.
   DEVICE bool may_copy() {
-    return ptx::test_wait(shared.full[recent.slot], recent.lap_parity) |
-           ptx::test_wait(shared.empty[oldest.slot], oldest.lap_parity);
+    return ptx::test_wait(shared.full[recent.index], recent.parity) |
+           ptx::test_wait(shared.empty[oldest.index], oldest.parity);
   }
 
   // Whether the next slot may be filled. Each look at a barrier takes long, so these all go at once.
   DEVICE bool is_turn() {
-    return ptx::test_wait(shared.empty[next.slot], next.lap_parity ^ 1) &
-           ptx::test_wait(shared.full[oldest.slot], oldest.lap_parity) & may_copy();
+    return ptx::test_wait(shared.empty[next.index], next.parity ^ 1) &
+           ptx::test_wait(shared.full[oldest.index], oldest.parity) & may_copy();
   }
 
   DEVICE void wait_for_turn() {
     // Every warp has released the slot's last tile.
-    wait_for_consumers([&] { return ptx::try_wait(shared.empty[next.slot], next.lap_parity ^ 1); });
+    wait_for_consumers([&] { return ptx::try_wait(shared.empty[next.index], next.parity ^ 1); });
     wait_for_oldest();
     watchdog.wait([&] { return may_copy(); });
   }
@@ -79,13 +79,13 @@ struct Producer {
         return;
       }
     }
-    ptx::arrive_expecting(shared.full[next.slot], first.bytes + second.bytes);
+    ptx::arrive_expecting(shared.full[next.index], first.bytes + second.bytes);
     if (!(SPECULATIVE || SPLITS_EXPERTS) || first.bytes) {
-      ptx::bulk_copy(shared.ring[next.slot], first.source, first.bytes, shared.full[next.slot], policy);
+      ptx::bulk_copy(shared.ring[next.index], first.source, first.bytes, shared.full[next.index], policy);
     }
     if (second.bytes) {
-      u8* place = shared.ring[next.slot] + second.offset;
-      ptx::bulk_copy(place, second.source, second.bytes, shared.full[next.slot], policy);
+      u8* place = shared.ring[next.index] + second.offset;
+      ptx::bulk_copy(place, second.source, second.bytes, shared.full[next.index], policy);
     }
     next.advance();
     recent.advance();

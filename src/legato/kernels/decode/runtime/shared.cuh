@@ -1,9 +1,10 @@
 // A worker's shared memory. plan/shared_memory.py budgets it.
 #pragma once
+#include "common/lanes.cuh"
+#include "common/ring.cuh"
 #include "generated.cuh"
 #include "ptx/sync.cuh"
 
-constexpr int LANES = 32;
 constexpr int CONSUMERS = CONSUMER_WARPS * LANES;
 
 constexpr int NEW_ROWS = SPECULATIVE ? WIDTH : 1;  // the most that one sequence has in a step
@@ -29,7 +30,7 @@ struct RowState {
 struct Routing {
   static constexpr u8 NOT_ROUTED = 0xff;
   static constexpr int PADDED_EXPERTS = (HELD_EXPERTS + LANES - 1) / LANES * LANES;
-  int used;  // how many experts any row chose
+  int used;  // how many experts any row is routed to
   float weights[WIDTH][TOP_K];
   u16 experts[WIDTH * TOP_K];  // those, in ascending order
   u8 slots[WIDTH][PADDED_EXPERTS];
@@ -43,10 +44,10 @@ struct Drafts {
   u32 matches[SEQUENCES][CONSUMER_WARPS];
   int positions[NEW_ROWS];
   int sequences[NEW_ROWS];
-  int ranks[NEW_ROWS];        // among their sequence's rows
-  int query_tile_rows[NEW_ROWS];  // 0 unless the row leads a bundle
-  int drawn[NEW_ROWS];        // a token or a fault
-  int ends[NEW_ROWS];         // nothing can follow what was drawn
+  int indices[NEW_ROWS];          // among their sequence's rows
+  int query_tile_rows[NEW_ROWS];  // 0 unless the row leads a query tile
+  int sampled[NEW_ROWS];          // a token or a fault
+  int ends[NEW_ROWS];             // nothing can follow what was sampled
 };
 
 struct Shared {
@@ -72,15 +73,5 @@ static_assert(sizeof(Shared) <= SHARED_BYTES, "the planner's budget must cover S
 
 DEVICE int row_count(const Arguments& args) { return WIDTH == 1 ? 1 : args.row_count; }
 
-// A place in the ring. The producer and the consumers walk the same tiles in the same order.
-struct Cursor {
-  int slot = 0;
-  u32 lap_parity = 0;
-
-  DEVICE void advance() {
-    if (++slot == SLOTS) {
-      slot = 0;
-      lap_parity ^= 1;
-    }
-  }
-};
+// The producer and the consumers walk the same tiles in the same order.
+using Cursor = RingCursor<SLOTS, int>;

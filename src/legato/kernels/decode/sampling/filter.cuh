@@ -1,6 +1,6 @@
 // Min-p, top-k and top-p, in that order, without a sort.
 //
-// Each filter keeps the tokens whose standing reaches some floor, and the draw is the best score among
+// Each filter keeps the tokens whose standing reaches some floor, and the sample is the best score among
 // those. Min-p gives its floor at once, and top-k by a search. Top-p's is never found: the best
 // candidate is tested, and if too much mass lies above it, the best of those above it is next.
 #pragma once
@@ -75,15 +75,15 @@ DEVICE u64 top_k_floor(GridReduce& grid, u32 k, u64 low, u64 high) {
 
 // `votes` tell each speaker's best candidate and its highest key.
 DEVICE Candidate filter(GridReduce& grid, const Round& votes, Candidate winner) {
-  const RowArguments& draw = grid.me.args.rows[grid.row];
+  const RowArguments& sampling = grid.me.args.rows[grid.row];
   u32 top_key = votes.highest(2);
   float top = ordered_value(top_key);
-  u64 floor = lowest_standing(ordered_bits(top + fmaxf(draw.log_min_p, -OUT_OF_REACH)));
-  if (draw.top_k) {
-    floor = max(floor, lowest_standing(votes.reached_by(draw.top_k, 2)));
-    floor = top_k_floor(grid, draw.top_k, floor, standing({.key = top_key}));
+  u64 floor = lowest_standing(ordered_bits(top + fmaxf(sampling.log_min_p, -OUT_OF_REACH)));
+  if (sampling.top_k) {
+    floor = max(floor, lowest_standing(votes.reached_by(sampling.top_k, 2)));
+    floor = top_k_floor(grid, sampling.top_k, floor, standing({.key = top_key}));
   }
-  while ((standing(winner) < floor || draw.top_p < 1.0f) && !grid.broken()) {
+  while ((standing(winner) < floor || sampling.top_p < 1.0f) && !grid.broken()) {
     u64 above = max(floor, standing(winner) + 1);
     Candidate next;
     u64 mass_above = 0;
@@ -97,7 +97,7 @@ DEVICE Candidate filter(GridReduce& grid, const Round& votes, Candidate winner) 
     });
     Message mine = Message::about(best_of_warp(next), add_lanes(mass_above), add_lanes(mass_kept));
     Round heard = grid.exchange<Topic::TOTALS>(mine);
-    bool in_nucleus = float(heard.sum(2)) < draw.top_p * float(heard.sum(3));
+    bool in_nucleus = float(heard.sum(2)) < sampling.top_p * float(heard.sum(3));
     next = heard.best();
     if ((standing(winner) >= floor && in_nucleus) || next.score == 0) {
       break;

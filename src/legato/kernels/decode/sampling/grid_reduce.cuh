@@ -1,7 +1,7 @@
 // How the workers decide something about one row's vocabulary, of which each holds a part.
 //
 // In a round, every worker posts a message and reads everyone's. All then know the same, and take the
-// same next step. Messages hold integers, so no result depends on how the vocabulary was dealt.
+// same next step. Messages hold integers, so no result depends on how the vocabulary was partitioned.
 // With several ranks, a round has a second half, in which each rank speaks with one summary of its workers.
 #pragma once
 #include "decode/sampling/logits.cuh"
@@ -34,7 +34,7 @@ DEVICE u64 add_lanes(u64 value) {
   return (u64(ptx::warp_add(value >> HALF)) << HALF) + ptx::warp_add(value & low_bits(HALF));
 }
 
-// A probability relative to the likeliest token's, in fixed point. A vocabulary's worth fits a field.
+// A probability relative to the top token's, in fixed point. A vocabulary's worth fits a field.
 constexpr float MASS_OF_TOP = VOCAB < 1 << 18 ? 0x1p30f : 0x1p25f;
 
 DEVICE u32 mass_of(float logit, float top) { return __float2uint_rn(fast_exp(logit - top) * MASS_OF_TOP); }
@@ -139,7 +139,8 @@ struct GridReduce {
     ++round;
     Round heard = among_workers(mine);
     if constexpr (RANKS > 1) {
-      // A summary that lacks a worker must never count. Only a vote can say so; otherwise the ranks wait in vain.
+      // If a wait expired, this rank's summary lacks a worker and must not count. A vote has a flag to say so.
+      // Other topics have none, so the rank stays silent and the others' waits expire too.
       Message ours = heard.summary<TOPIC>();
       bool is_whole = !broken();
       ours.fields[3] |= TOPIC == Topic::VOTES && !is_whole ? GAVE_UP : 0;

@@ -1,4 +1,4 @@
-// The end of HEAD: logits are stored, adjusted, and scored for the draw. backends/sampling/sampler.py has its twin.
+// HEAD's epilogue: logits are stored, adjusted, and scored for sampling. backends/sampling/sampler.py has its twin.
 #pragma once
 #include "decode/runtime/consumer.cuh"
 #include "decode/sampling/noise.cuh"
@@ -45,16 +45,16 @@ DEVICE void count_occurrence(const Consumer& me, const Task& task, int row, int 
 }
 
 // The logit bias, then the penalties.
-DEVICE float adjusted(float logit, u32 history, u32 bias, const RowArguments& draw, int position) {
-  if (history & IS_STOP_TOKEN && position < draw.min_position) {
+DEVICE float adjusted(float logit, u32 history, u32 bias, const RowArguments& sampling, int position) {
+  if (history & IS_STOP_TOKEN && position < sampling.min_position) {
     return negative_infinity();
   }
   u32 count = history & (IS_STOP_TOKEN - 1);
   logit += __uint_as_float(bias);
   if (history & IN_PROMPT || count) {
-    logit *= logit > 0.0f ? draw.inverse_repetition_penalty : draw.repetition_penalty;
+    logit *= logit > 0.0f ? sampling.inverse_repetition_penalty : sampling.repetition_penalty;
   }
-  return logit - draw.frequency_penalty * count - (count ? draw.presence_penalty : 0.0f);
+  return logit - sampling.frequency_penalty * count - (count ? sampling.presence_penalty : 0.0f);
 }
 
 // Bits 0 and 1 allow `token` and the next. The host writes the mask while the layers run.
@@ -68,12 +68,12 @@ DEVICE u32 await_mask(Consumer& me, int row, int token, bool wanted) {
   return word >> (MASK_WORD_TOKENS + token % MASK_WORD_TOKENS);
 }
 
-// The whole warp calls this. Each `present` lane has the products of `token` and the next.
-DEVICE void offer_logits(Consumer& me, int row, int token, float2 products, bool present) {
-  const RowArguments& draw = me.args.rows[row];
-  u32 allowed = draw.masked ? await_mask(me, row, token, present) : ~0u;
+// The whole warp calls this. Each `present` lane has the sums for `token` and the next.
+DEVICE void offer_logits(Consumer& me, int row, int token, float2 sums, bool present) {
+  const RowArguments& sampling = me.args.rows[row];
+  u32 allowed = sampling.masked ? await_mask(me, row, token, present) : ~0u;
   uint4 adjustments = {};
-  if (draw.adjusted && present) {
+  if (sampling.adjusted && present) {
     adjustments = ptx::read_back(reinterpret_cast<const uint4*>(adjustments_of(me, row) + 2 * token));
     // For this row, the drafts up to its own are part of the reply.
 #pragma unroll 1
@@ -86,27 +86,27 @@ DEVICE void offer_logits(Consumer& me, int row, int token, float2 products, bool
   bool finite = true;
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    float logit = (i ? products.y : products.x) * LOGIT_SCALE;
+    float logit = (i ? sums.y : sums.x) * LOGIT_SCALE;
     if (present && token + i < VOCAB) {
       ptx::write(logits_of(me, row) + token + i, logit);
     }
-    bool known = present && token + i < draw.vocab_limit;
+    bool known = present && token + i < sampling.vocab_limit;
     finite &= !known || isfinite(logit);
-    if (draw.adjusted) {
+    if (sampling.adjusted) {
       u32 history = i ? adjustments.z : adjustments.x;
       u32 bias = i ? adjustments.w : adjustments.y;
-      logit = adjusted(logit, history, bias, draw, me.position(row));
+      logit = adjusted(logit, history, bias, sampling, me.position(row));
     }
     float score = logit;
-    if (draw.inverse_temperature != 0.0f) {
-      logit *= draw.inverse_temperature;
-      score = logit + gumbel(draw.seed, me.position(row), token + i);
+    if (sampling.inverse_temperature != 0.0f) {
+      logit *= sampling.inverse_temperature;
+      score = logit + gumbel(sampling.seed, me.position(row), token + i);
     }
     if (known && allowed >> i & 1 && logit > negative_infinity()) {
       pair[i] = {ordered_bits(score), u32(token + i), ordered_bits(logit)};
     }
   }
-  if (draw.filtered && present) {
+  if (sampling.filtered && present) {
     uint4 words = {pair[0].key, pair[0].score, pair[1].key, pair[1].score};
     ptx::write(reinterpret_cast<uint4*>(candidates_of(me, row) + 2 * token), words);
   }

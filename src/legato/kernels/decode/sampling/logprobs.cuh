@@ -1,4 +1,4 @@
-// The log-probabilities of the sampled token, the likeliest ones and any named ones, before any adjustment.
+// The log-probabilities of the sampled token, the top ones and any named ones, before any adjustment.
 #pragma once
 #include "decode/sampling/grid_reduce.cuh"
 
@@ -35,11 +35,11 @@ DEVICE u32 fetch_logits(GridReduce& grid, int token) {
   return bits;
 }
 
-// Round r finds the token of rank r. Round 1 also totals the mass, which needs the top of round 0.
+// Round r finds the r-th best token, from 0. Round 1 also totals the mass, which needs the top of round 0.
 DEVICE void report_logprobs(GridReduce& grid, u32 sampled) {
   Consumer& me = grid.me;
-  const RowArguments& draw = me.args.rows[grid.row];
-  int ranks = draw.logprobs;
+  const RowArguments& sampling = me.args.rows[grid.row];
+  int top_n = sampling.logprobs;
   u32* out = me.args.logprobs_out + (me.step * row_count(me.args) + grid.row) * LOGPROB_WORDS;
   auto tell = [&](int word, u32 value) {
     if (worker() == 0 && me.lane == 0) {
@@ -50,7 +50,7 @@ DEVICE void report_logprobs(GridReduce& grid, u32 sampled) {
   float top = 0.0f;
   float log_total = 0.0f;
 #pragma unroll 1
-  for (int rank = 0; rank <= max(ranks, 1) && !grid.broken(); ++rank) {
+  for (int nth = 0; nth <= max(top_n, 1) && !grid.broken(); ++nth) {
     Candidate next;
     u64 mass = 0;
     u32 sampled_bits = 0;
@@ -58,30 +58,30 @@ DEVICE void report_logprobs(GridReduce& grid, u32 sampled) {
       if (bits < previous.score || (bits == previous.score && token > previous.token)) {
         consider(next, {bits, token});
       }
-      mass += rank == 1 && bits ? mass_of(ordered_value(bits), top) : 0;
+      mass += nth == 1 && bits ? mass_of(ordered_value(bits), top) : 0;
       sampled_bits |= token == sampled ? bits : 0;
     });
     Message mine = Message::about(best_of_warp(next), add_lanes(mass), ptx::warp_or(sampled_bits));
     Round heard = grid.exchange<Topic::TOTALS>(mine);
-    if (rank == 1) {
+    if (nth == 1) {
       log_total = logf(float(heard.sum(2)) * (1.0f / MASS_OF_TOP));
       tell(0, __float_as_uint(ordered_value(heard.any(3)) - top - log_total));
     }
-    if (1 <= rank && rank <= ranks) {
-      tell(2 * rank - 1, previous.token);
-      tell(2 * rank, __float_as_uint(ordered_value(previous.score) - top - log_total));
+    if (1 <= nth && nth <= top_n) {
+      tell(2 * nth - 1, previous.token);
+      tell(2 * nth, __float_as_uint(ordered_value(previous.score) - top - log_total));
     }
     previous = heard.best();
-    top = rank == 0 ? ordered_value(previous.score) : top;
+    top = nth == 0 ? ordered_value(previous.score) : top;
   }
 #pragma unroll 1
-  for (int first = 0; first < draw.named_token_count && !grid.broken(); first += Message::FIELDS) {
+  for (int first = 0; first < sampling.named_token_count && !grid.broken(); first += Message::FIELDS) {
     int index = first + me.lane;
-    bool present = me.lane < Message::FIELDS && index < draw.named_token_count;
-    u32 bits = fetch_logits(grid, present ? ptx::read(me.args.inputs + draw.named_tokens + index) : NONE);
+    bool present = me.lane < Message::FIELDS && index < sampling.named_token_count;
+    u32 bits = fetch_logits(grid, present ? ptx::read(me.args.inputs + sampling.named_tokens + index) : NONE);
     float logprob = bits ? ordered_value(bits) - top - log_total : negative_infinity();
     if (worker() == 0 && present) {
-      ptx::post<ptx::Scope::SYSTEM>(out + 1 + 2 * ranks + index, __float_as_uint(logprob));
+      ptx::post<ptx::Scope::SYSTEM>(out + 1 + 2 * top_n + index, __float_as_uint(logprob));
     }
   }
 }

@@ -1,5 +1,5 @@
 // The n-gram search behind drafts. backends/sampling/lookup.py has its twin. Every worker searches the whole text for
-// itself, which is quicker than sharing out the search and then the answer.
+// itself, which is quicker than dividing the search and then sharing the answer.
 #pragma once
 #include "decode/runtime/consumer.cuh"
 

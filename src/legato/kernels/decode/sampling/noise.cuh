@@ -2,7 +2,7 @@
 #pragma once
 #include "ptx/types.cuh"
 
-// Number `index` of the stream that starts from `key`.
+// Number `index` of the sequence that starts from `key`.
 DEVICE u64 noise(u64 key, u64 index) {
   u64 z = key + (index + 1) * 0x9e3779b97f4a7c15ull;
   z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9ull;

@@ -1,8 +1,8 @@
-// Speculation's two ends of a step: dealing drafts to the rows, and accepting them.
+// Speculation's two ends of a step: assigning drafts to the rows, and accepting them.
 //
-// Each sequence has `depth` rows: its next input, then drafts of the tokens after it. Every row draws as if
+// Each sequence has `depth` rows: its next input, then drafts of the tokens after it. Every row samples as if
 // its input were right, with the noise that its position always has. So a draft is accepted if it is what
-// the row before it drew, and the tokens are those of plain decoding.
+// the row before it sampled, and the tokens are those of plain decoding.
 #pragma once
 #include "decode/sampling/logits.cuh"
 #include "decode/sampling/lookup.cuh"
@@ -13,7 +13,7 @@ DEVICE void start_drafts(Consumer& me) {
   Drafts& drafts = me.shared.drafts;
   if (threadIdx.x < me.args.row_count) {
     drafts.sequences[threadIdx.x] = threadIdx.x / me.args.depth;
-    drafts.ranks[threadIdx.x] = threadIdx.x % me.args.depth;
+    drafts.indices[threadIdx.x] = threadIdx.x % me.args.depth;
   }
   if (threadIdx.x < Drafts::SEQUENCES) {
     drafts.gained[threadIdx.x] = 0;
@@ -21,12 +21,12 @@ DEVICE void start_drafts(Consumer& me) {
 }
 
 // Warp 0 sets each row's input and place, from the warps' matches or from the host's drafts.
-DEVICE void deal_drafts(Consumer& me) {
+DEVICE void assign_drafts(Consumer& me) {
   const Arguments& args = me.args;
   Drafts& drafts = me.shared.drafts;
   int row = min(me.lane, args.row_count - 1);
   int sequence = drafts.sequences[row];
-  int rank = drafts.ranks[row];
+  int index = drafts.indices[row];
   int token = NONE;
   if (args.lookup_longest) {
     u32 match = 0;
@@ -35,22 +35,22 @@ DEVICE void deal_drafts(Consumer& me) {
       match = max(match, drafts.matches[sequence][warp]);
     }
     Text text(me, sequence);
-    token = rank == 0 ? text.at(text.length - 1) : match ? text.draft(match, rank - 1) : NONE;
+    token = index == 0 ? text.at(text.length - 1) : match ? text.draft(match, index - 1) : NONE;
   } else {
     token = ptx::read(args.inputs + row);
   }
-  int ahead = drafts.gained[sequence] + rank;
+  int ahead = drafts.gained[sequence] + index;
   u32 live = ptx::ballot(me.lane < args.row_count && token != NONE && ahead < args.steps);
   int position = args.rows[row].position + ahead;
 
-  // While SMs are idle, rows spread over them. With a longer past they are bundled, to read it less often.
-  int spans = (position - rank) / SPAN_POSITIONS + 1;
+  // While SMs are idle, rows spread over them. With a longer past they form query tiles, to read it less often.
+  int spans = (position - index) / SPAN_POSITIONS + 1;
   int most = min(QUERY_TILE_ROWS, (spans * WIDTH + SPLITS - 1) / SPLITS);
-  int rows_left = __popc(live >> row & low_bits(args.depth - rank));
+  int rows_left = __popc(live >> row & low_bits(args.depth - index));
   if (me.lane < args.row_count) {
     me.shared.rows[row].token = token;
     drafts.positions[row] = position;
-    drafts.query_tile_rows[row] = rank % most == 0 ? min(most, rows_left) : 0;
+    drafts.query_tile_rows[row] = index % most == 0 ? min(most, rows_left) : 0;
   }
   if (me.lane == 0) {
     drafts.live = live;
@@ -73,7 +73,7 @@ DEVICE void draft(Consumer& me, int step) {
   if (me.warp == 0) {
     // A producer with few tiles to copy may be a step behind, and still reading the last one's places.
     me.watchdog.wait([&] { return ptx::ballot(ptx::load_acquire(me.shared.produced_steps) < step) == 0; });
-    deal_drafts(me);
+    assign_drafts(me);
     // Lane 0 speaks for the warp. Its release also covers the last step's KV.
     ptx::sync_warp();
     if (me.lane == 0) {
@@ -91,29 +91,30 @@ DEVICE bool accept(Consumer& me, const Task& task) {
   Drafts& drafts = me.shared.drafts;
   int row = min(me.lane, args.row_count - 1);
   int sequence = drafts.sequences[row];
-  int rank = drafts.ranks[row];
+  int index = drafts.indices[row];
   bool live = me.live >> me.lane & 1;
-  bool follows = live && (rank == 0 || (!drafts.ends[row - 1] && drafts.drawn[row - 1] == me.shared.rows[row].token));
-  int count = min(__ffs(~ptx::ballot(follows) >> (row - rank)) - 1, args.depth);
-  bool accepted = live && rank < count;
-  int drawn = accepted ? drafts.drawn[row] : live ? TOKEN_REJECTED : TOKEN_UNUSED;
+  bool follows =
+      live && (index == 0 || (!drafts.ends[row - 1] && drafts.sampled[row - 1] == me.shared.rows[row].token));
+  int count = min(__ffs(~ptx::ballot(follows) >> (row - index)) - 1, args.depth);
+  bool accepted = live && index < count;
+  int sampled = accepted ? drafts.sampled[row] : live ? TOKEN_REJECTED : TOKEN_UNUSED;
   if (worker() == 0 && me.lane < args.row_count) {
-    ptx::post<ptx::Scope::SYSTEM>(args.tokens_out + me.step * args.row_count + row, drawn);
+    ptx::post<ptx::Scope::SYSTEM>(args.tokens_out + me.step * args.row_count + row, sampled);
   }
   int gained = drafts.gained[sequence] + count;
   if (ptx::ballot(accepted && (drafts.ends[row] || gained == args.steps)) || !args.lookup_longest) {
     return true;
   }
   if (accepted) {
-    ptx::write(Text(me, sequence).added + (gained - count + rank), drawn);
+    ptx::write(Text(me, sequence).added + (gained - count + index), sampled);
   }
   // Every lane has read the old count.
   ptx::sync_warp();
-  if (live && rank == 0) {
+  if (live && index == 0) {
     drafts.gained[sequence] = gained;
 #pragma unroll 1
     for (int i = 0; args.rows[row].adjusted && i < count; ++i) {
-      count_occurrence(me, task, row, drafts.drawn[row + i]);
+      count_occurrence(me, task, row, drafts.sampled[row + i]);
     }
   }
   return false;

@@ -1,9 +1,9 @@
-// The start of ATTEND: one KV head's queries, new keys and new values are normed, turned and staged.
+// The start of ATTEND: one KV head's queries, new keys and new values are normed, rotated and staged.
 #pragma once
 #include "decode/ops/attention/query_tile.cuh"
 #include "decode/runtime/consumer.cuh"
 
-// AttentionWork::heads has a bundle's queries, then the keys of its sequence's rows, then their values.
+// AttentionWork::heads has a query tile's queries, then the keys of its sequence's rows, then their values.
 constexpr int NEW_KEYS = QUERY_TILE_ROWS * QUERY_GROUP;
 constexpr int NEW_VALUES = NEW_KEYS + NEW_ROWS;
 constexpr int STAGED_HEADS = NEW_VALUES + NEW_ROWS;
@@ -11,14 +11,14 @@ constexpr int STAGED_HEADS = NEW_VALUES + NEW_ROWS;
 constexpr int PIECES = HEAD_DIM / 8;  // 16-byte pieces in a head
 constexpr int HEADS_AT_ONCE = CONSUMERS / PIECES;
 constexpr int THREAD_HEADS = (STAGED_HEADS + HEADS_AT_ONCE - 1) / HEADS_AT_ONCE;
-constexpr int QUERY_WIDTH = HEADS * HEAD_DIM;
-constexpr int KEY_WIDTH = KV_HEADS * HEAD_DIM;
-constexpr int QKV_WIDTH = QUERY_WIDTH + 2 * KEY_WIDTH;
+constexpr int QUERY_COLUMNS = HEADS * HEAD_DIM;
+constexpr int KEY_COLUMNS = KV_HEADS * HEAD_DIM;
+constexpr int QKV_COLUMNS = QUERY_COLUMNS + 2 * KEY_COLUMNS;
 
 constexpr int HEAD_PITCH = HEAD_DIM + HEAD_PADDING;
 
 struct AttentionWork {
-  alignas(16) float outputs[CONSUMER_WARPS][QUERY_GROUP][HEAD_PITCH];  // each warp's share, for one row
+  alignas(16) float outputs[CONSUMER_WARPS][QUERY_GROUP][HEAD_PITCH];  // each warp's part, for one row
   alignas(16) bf16 heads[STAGED_HEADS][HEAD_PITCH];                    // of one KV head
 };
 
@@ -26,26 +26,26 @@ struct AttentionWork {
 // Those of all ranks count. Replicating every KV head alike leaves the mean as it is.
 DEVICE float2 whole_mean_squares(Consumer& me, const Task& task, int row) {
   constexpr int AT_ONCE = 4;
-  constexpr u32 NORMED_WIDTH = QUERY_WIDTH + KEY_WIDTH;
+  constexpr u32 NORMED_COLUMNS = QUERY_COLUMNS + KEY_COLUMNS;
   auto address_of = [&](u32 column) {
     if constexpr (RANKS > 1) {
-      u32 offset = task.exchange + row * QKV_WIDTH + column % NORMED_WIDTH;
-      return InboxAddress<uint4>(me.args, column / NORMED_WIDTH, offset);
+      u32 offset = task.exchange + row * QKV_COLUMNS + column % NORMED_COLUMNS;
+      return InboxAddress<uint4>(me.args, column / NORMED_COLUMNS, offset);
     } else {
-      return me.mailbox<uint4>(task.source + row * QKV_WIDTH + column);
+      return me.mailbox<uint4>(task.source + row * QKV_COLUMNS + column);
     }
   };
   float2 squares = {};
 #pragma unroll 1
-  for (int start = 0; start < RANKS * NORMED_WIDTH; start += AT_ONCE * 4 * CONSUMERS) {
+  for (int start = 0; start < RANKS * NORMED_COLUMNS; start += AT_ONCE * 4 * CONSUMERS) {
     auto column_at = [&](int i) -> u32 { return start + 4 * (threadIdx.x + i * CONSUMERS); };
     uint4 words[AT_ONCE];
-    u32 wanted = low_bits((int(RANKS * NORMED_WIDTH - column_at(0)) + 4 * CONSUMERS - 1) / (4 * CONSUMERS));
+    u32 wanted = low_bits((int(RANKS * NORMED_COLUMNS - column_at(0)) + 4 * CONSUMERS - 1) / (4 * CONSUMERS));
     me.receive(words, wanted, me.tag(task.source_tag), [&](int i) { return address_of(column_at(i)); });
 #pragma unroll
     for (int i = 0; i < AT_ONCE; ++i) {
       float sum = add_squares(0.0f, activations(words[i]));
-      bool is_query = (RANKS > 1 ? column_at(i) % NORMED_WIDTH : column_at(i)) < QUERY_WIDTH;
+      bool is_query = (RANKS > 1 ? column_at(i) % NORMED_COLUMNS : column_at(i)) < QUERY_COLUMNS;
       squares = {squares.x + (is_query ? sum : 0.0f), squares.y + (is_query ? 0.0f : sum)};
     }
   }
@@ -53,14 +53,14 @@ DEVICE float2 whole_mean_squares(Consumer& me, const Task& task, int row) {
   if (me.lane == 0) {
     me.shared.qk_squares[me.warp] = squares;
   }
-  // Every warp's share is written.
+  // Every warp's partial sum is written.
   me.sync();
   squares = {};
 #pragma unroll
   for (int warp = 0; warp < CONSUMER_WARPS; ++warp) {
     squares = {squares.x + me.shared.qk_squares[warp].x, squares.y + me.shared.qk_squares[warp].y};
   }
-  return {squares.x * (1.0f / (RANKS * QUERY_WIDTH)), squares.y * (1.0f / (RANKS * KEY_WIDTH))};
+  return {squares.x * (1.0f / (RANKS * QUERY_COLUMNS)), squares.y * (1.0f / (RANKS * KEY_COLUMNS))};
 }
 
 DEVICE float4 normed_by(float4 v, float scale, uint2 weight_pairs) {
@@ -74,7 +74,7 @@ DEVICE float clipped(float x) { return x > CLIP ? CLIP : x < -CLIP ? -CLIP : x; 
 DEVICE float4 clipped(float4 v) { return {clipped(v.x), clipped(v.y), clipped(v.z), clipped(v.w)}; }
 
 // a * cosine + b * sine
-DEVICE float4 turned(float4 a, float4 b, float4 cosine, float4 sine) {
+DEVICE float4 rotated(float4 a, float4 b, float4 cosine, float4 sine) {
   return {fmaf(a.x, cosine.x, b.x * sine.x), fmaf(a.y, cosine.y, b.y * sine.y), fmaf(a.z, cosine.z, b.z * sine.z),
           fmaf(a.w, cosine.w, b.w * sine.w)};
 }
@@ -125,7 +125,7 @@ struct HeadPart {
   }
 
   DEVICE const uint4* source(const Consumer& me, const Task& task, int half) const {
-    return me.mailbox<uint4>(task.source + row * QKV_WIDTH + column + dim() + half * HALF);
+    return me.mailbox<uint4>(task.source + row * QKV_COLUMNS + column + dim() + half * HALF);
   }
 
   // The whole warp calls this. A query that is not wanted is staged as zeros.
@@ -143,9 +143,9 @@ struct HeadPart {
       high = clipped(high);
     }
     if (!is_value()) {
-      float4 unturned = low;
-      low = turned(unturned, scaled(high, -1.0f), cosine, sine);
-      high = turned(high, unturned, cosine, sine);
+      float4 unrotated = low;
+      low = rotated(unrotated, scaled(high, -1.0f), cosine, sine);
+      high = rotated(high, unrotated, cosine, sine);
     }
     if (wanted || is_query()) {
       *reinterpret_cast<uint2*>(me.work<AttentionWork>().heads[slot] + dim()) = pack_bf16(low);
@@ -154,7 +154,7 @@ struct HeadPart {
   }
 };
 
-// Fills AttentionWork::heads with the bundle's queries, and with the new keys and values that lie in the split.
+// Fills AttentionWork::heads with the query tile's queries, and with the new keys and values that lie in the split.
 DEVICE void stage_heads(Consumer& me, const Task& task, const QueryTile& query_tile, int kv_head, int split) {
   HeadPart parts[THREAD_HEADS];
   u32 wanted = 0;
@@ -171,7 +171,7 @@ DEVICE void stage_heads(Consumer& me, const Task& task, const QueryTile& query_t
       part.mean_square = part.row != row ? part.mean_square : part.is_query() ? whole.x : whole.y;
     }
     if constexpr (SPECULATIVE) {
-      // The warps' shares have been read before the next row's are written.
+      // The warps' partial sums have been read before the next row's are written.
       me.sync();
     }
   }

@@ -15,7 +15,7 @@ struct QueryTile {
     if constexpr (SPECULATIVE) {
       rows = shared.drafts.query_tile_rows[row];
       position = shared.drafts.positions[row];
-      fresh = position - shared.drafts.ranks[row];
+      fresh = position - shared.drafts.indices[row];
     } else {
       rows = 1;
       position = args.rows[row].position + step;
@@ -31,7 +31,7 @@ struct QueryTile {
   // What any of them sees.
   DEVICE Context context(const Task& task) const { return Context(task, position, position + rows - 1); }
 
-  // Whether `row` leads a bundle, and a unit has anything to do for it.
+  // Whether `row` leads a query tile, and a unit has anything to do for it.
   DEVICE bool needs(const Task& task, u32 unit) const {
     return rows > 0 && context(task).is_active(split_of(unit, row));
   }

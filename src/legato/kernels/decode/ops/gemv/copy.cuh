@@ -6,10 +6,10 @@
 template <class Codec>
 DEVICE void prefetch_while_ring_is_full(Producer& me, Lookahead& lookahead) {
   me.wait_for_consumers([&] {
-    if (me.stopped() || !lookahead.has_more() || ptx::test_wait(me.shared.empty[me.next.slot], me.next.lap_parity ^ 1)) {
+    if (me.stopped() || !lookahead.has_more() || ptx::test_wait(me.shared.empty[me.next.index], me.next.parity ^ 1)) {
       return true;
     }
-    if (ptx::test_wait(me.shared.full[me.recent.slot], me.recent.lap_parity)) {
+    if (ptx::test_wait(me.shared.full[me.recent.index], me.recent.parity)) {
       lookahead.prefetch_if_due<Codec>();
     }
     return false;
@@ -18,14 +18,14 @@ DEVICE void prefetch_while_ring_is_full(Producer& me, Lookahead& lookahead) {
 
 // In the order of the consumers: by group of row blocks, then by chunk of columns, then by block.
 template <class Codec>
-DEVICE void copy_weights(Producer& me, const Product& product) {
-  Lookahead lookahead{product};
+DEVICE void copy_weights(Producer& me, const GemvTiles& tiles) {
+  Lookahead lookahead{tiles};
 #pragma unroll 1
-  for (int group = product.first; group < product.end; group += GROUP_BLOCKS) {
-    int end = min(group + GROUP_BLOCKS, product.end);
+  for (int group = tiles.first; group < tiles.end; group += GROUP_BLOCKS) {
+    int end = min(group + GROUP_BLOCKS, tiles.end);
 #pragma unroll 1
-    for (int chunk = 0; chunk < product.chunks; ++chunk) {
-      u32 bytes = product.tile_bytes<Codec>(chunk);
+    for (int chunk = 0; chunk < tiles.chunks; ++chunk) {
+      u32 bytes = tiles.tile_bytes<Codec>(chunk);
 #pragma unroll 1
       for (int block = group; block < end; block += SLOT_TILES<Codec>) {
         // A batch's hand-offs outlast a ring of lossless tiles. With experts, no registers are left for this.
@@ -36,9 +36,9 @@ DEVICE void copy_weights(Producer& me, const Product& product) {
         }
         Copy second;
         if (SLOT_TILES<Codec> == 2 && block + 1 < end) {
-          second = {product.tile<Codec>(block + 1, chunk), bytes, SLOT_BYTES / 2};
+          second = {tiles.tile<Codec>(block + 1, chunk), bytes, SLOT_BYTES / 2};
         }
-        me.fill_slot({product.tile<Codec>(block, chunk), bytes}, second);
+        me.fill_slot({tiles.tile<Codec>(block, chunk), bytes}, second);
       }
     }
   }

@@ -1,13 +1,12 @@
-// A projection's input, as A operands. Of every chunk, warp w multiplies the w-th eighth, and gets
-// just that part. A norm's gain is applied here. Its other factor is the same for all columns, so it
-// waits until after the product, and only the squares are summed here: in one order at every width.
+// A GEMV's input, as A operands. Of every chunk, warp w multiplies the w-th eighth (split-K), and gets
+// just that part. A norm's weight is applied here. Its other factor is the same for all columns, so it
+// waits for the epilogue, and only the squares are summed here: in one order at every width.
 #pragma once
 #include "decode/runtime/consumer.cuh"
 #include "decode/ops/gemv/tiles.cuh"
 
 constexpr int WARP_COLUMNS = TILE_COLUMNS / CONSUMER_WARPS;
 constexpr int WARP_FRAGMENTS = WARP_COLUMNS / FRAGMENT_COLUMNS;
-constexpr int ROW_LANES = 4;  // the lanes that hold one row of an mma operand
 constexpr int PANEL_ROWS = LANES / ROW_LANES;
 constexpr int PANELS = (WIDTH + PANEL_ROWS - 1) / PANEL_ROWS;
 constexpr int HIDDEN_CHUNKS = (HIDDEN + TILE_COLUMNS - 1) / TILE_COLUMNS;
@@ -19,9 +18,9 @@ constexpr int GROUP_ROWS = GROUP_BLOCKS * BLOCK_ROWS;
 constexpr int SIDES = WIDTH == 1 ? 2 : 1;
 
 struct GemvWork {
-  alignas(16) u8 staged[CONSUMER_WARPS][STAGED_BYTES];  // each warp's columns of an input or a gain
+  alignas(16) u8 staged[CONSUMER_WARPS][STAGED_BYTES];  // each warp's columns of an input or a norm weight
 
-  // Each warp's share of a group of rows. With two sides, one is added up while the other is filled.
+  // Each warp's partial sums for a group of rows. With two sides, one is added up while the other is filled.
   alignas(16) float sums[SIDES][CONSUMER_WARPS][WIDTH][GROUP_ROWS + SUMS_PADDING];
   alignas(16) float squares[SIDES][WIDTH][CONSUMER_WARPS];
 };
@@ -40,23 +39,23 @@ struct TaggedInput {
   Operands operands = {};
   float squares = 0.0f;
 
-  DEVICE TaggedInput(Consumer& me, const Task& task, const Product& product) {
-    request(me, task, product, 0);
+  DEVICE TaggedInput(Consumer& me, const Task& task, const GemvTiles& tiles) {
+    request(me, task, tiles, 0);
     const uint2* norm_weight = reinterpret_cast<const uint2*>(me.args.vectors + task.norm_weight) + threadIdx.x;
 #pragma unroll
     for (int i = 0; i < HIDDEN_CHUNKS; ++i) {
-      bool normed = task.norm_weight != NONE && product.reaches(i, 4 * threadIdx.x);
+      bool normed = task.norm_weight != NONE && tiles.reaches(i, 4 * threadIdx.x);
       norm_weights[i] = normed ? ptx::read_once(norm_weight + i * CONSUMERS) : uint2{BF16_ONES, BF16_ONES};
     }
   }
 
-  DEVICE void await(Consumer& me, const Task& task, const Product& product) {
+  DEVICE void await(Consumer& me, const Task& task, const GemvTiles& tiles) {
     // Two lanes interleave their words, which puts them in the order of an operand.
     u32* staged = reinterpret_cast<u32*>(me.work<GemvWork>().staged[me.warp]) + me.lane / 2 * 4 + me.lane % 2;
-    if (product.chunks == HIDDEN_CHUNKS) {
+    if (tiles.chunks == HIDDEN_CHUNKS) {
       stage_normed(me, task, staged);
     } else {
-      stage_plain(me, task, product, staged);
+      stage_plain(me, task, tiles, staged);
     }
     // Lanes read one another's staged columns.
     ptx::sync_warp();
@@ -64,7 +63,7 @@ struct TaggedInput {
   }
 
   // Makes `operands` those of a chunk.
-  DEVICE void turn_to(Consumer& me, const Task&, const Product&, int, int chunk) {
+  DEVICE void advance_to(Consumer& me, const Task&, const GemvTiles&, int, int chunk) {
     const uint4* staged = reinterpret_cast<const uint4*>(me.work<GemvWork>().staged[me.warp]) + me.lane;
 #pragma unroll
     for (int i = 0; i < WARP_FRAGMENTS; ++i) {
@@ -74,7 +73,7 @@ struct TaggedInput {
     }
   }
 
-  DEVICE void share_squares(Consumer& me, const Task& task, const Product&, int) const {
+  DEVICE void store_squares(Consumer& me, const Task& task, const GemvTiles&, int) const {
     if (task.norm_weight != NONE) {
       float sum = sum_lanes<LANES>(squares);
       if (me.lane == 0) {
@@ -87,11 +86,11 @@ struct TaggedInput {
     return me.mailbox<uint4>(task.source) + threadIdx.x + chunk * CONSUMERS;
   }
 
-  DEVICE void request(Consumer& me, const Task& task, const Product& product, int first) {
+  DEVICE void request(Consumer& me, const Task& task, const GemvTiles& tiles, int first) {
     u32 present = 0;
 #pragma unroll
     for (int i = 0; i < AT_ONCE; ++i) {
-      present |= (first + i < product.chunks && product.reaches(first + i, 4 * threadIdx.x)) << i;
+      present |= (first + i < tiles.chunks && tiles.reaches(first + i, 4 * threadIdx.x)) << i;
     }
     me.request(words, present, me.tag(task.source_tag), [&](int i) { return source(me, task, first + i); });
   }
@@ -101,7 +100,7 @@ struct TaggedInput {
     staged[chunk * 2 * LANES + 2] = pairs.y;
   }
 
-  // For an input as long as the residual stream, which is the only kind that a norm applies to.
+  // For an input as long as the residual, which is the only kind that a norm applies to.
   DEVICE void stage_normed(Consumer& me, const Task& task, u32* staged) {
     me.complete<HIDDEN_CHUNKS>(words, me.tag(task.source_tag), [&](int i) { return source(me, task, i); });
 #pragma unroll
@@ -112,16 +111,16 @@ struct TaggedInput {
     }
   }
 
-  DEVICE void stage_plain(Consumer& me, const Task& task, const Product& product, u32* staged) {
+  DEVICE void stage_plain(Consumer& me, const Task& task, const GemvTiles& tiles, u32* staged) {
 #pragma unroll 1
-    for (int first = 0; first < product.chunks; first += AT_ONCE) {
+    for (int first = 0; first < tiles.chunks; first += AT_ONCE) {
       if (MAX_CHUNKS > AT_ONCE && first > 0) {
-        request(me, task, product, first);
+        request(me, task, tiles, first);
       }
       me.complete<AT_ONCE>(words, me.tag(task.source_tag), [&](int i) { return source(me, task, first + i); });
 #pragma unroll
       for (int i = 0; i < AT_ONCE; ++i) {
-        if (first + i < product.chunks) {
+        if (first + i < tiles.chunks) {
           put(staged, first + i, activation_pairs(words[i]));
         }
       }
@@ -137,62 +136,62 @@ struct CountedInput {
   Operands operands = {};
   float2 squares[PANELS][WARP_FRAGMENTS] = {};  // what lanes 8i + 2t and 8i + 2t + 1 would sum at width 1
 
-  DEVICE CountedInput(Consumer& me, const Task& task, const Product& product) {
+  DEVICE CountedInput(Consumer& me, const Task& task, const GemvTiles& tiles) {
     const uint2* norm_weight = reinterpret_cast<const uint2*>(me.args.vectors + task.norm_weight) + threadIdx.x;
 #pragma unroll
     for (int chunk = 0; chunk < HIDDEN_CHUNKS; ++chunk) {
-      bool present = task.norm_weight != NONE && product.reaches(chunk, 4 * threadIdx.x);
+      bool present = task.norm_weight != NONE && tiles.reaches(chunk, 4 * threadIdx.x);
       norm_weights[chunk] = present ? ptx::read_once(norm_weight + chunk * TILE_COLUMNS / 4) : uint2{};
     }
   }
 
-  DEVICE void await(Consumer& me, const Task& task, const Product& product) {
+  DEVICE void await(Consumer& me, const Task& task, const GemvTiles& tiles) {
     me.await_counter(task);
     me.tracer.got_inputs();
 #pragma unroll
     for (int chunk = 0; chunk < HIDDEN_CHUNKS; ++chunk) {
       reinterpret_cast<uint2*>(me.work<GemvWork>().staged[me.warp])[chunk * LANES + me.lane] = norm_weights[chunk];
     }
-    fetch(me, task, product, 0, fetched);
-    // Lanes read one another's staged gains.
+    fetch(me, task, tiles, 0, fetched);
+    // Lanes read one another's staged norm weights.
     ptx::sync_warp();
   }
 
-  DEVICE void turn_to(Consumer& me, const Task& task, const Product& product, int group, int chunk) {
-    if (group == product.first && task.norm_weight != NONE) {
+  DEVICE void advance_to(Consumer& me, const Task& task, const GemvTiles& tiles, int group, int chunk) {
+    if (group == tiles.first && task.norm_weight != NONE) {
       add_to(squares, fetched);
     }
     prepare(me, chunk, task.norm_weight != NONE);
-    bool wraps = chunk + 1 == product.chunks;
-    if (!wraps || (chunk > 0 && group + GROUP_BLOCKS < product.end)) {
-      fetch(me, task, product, wraps ? 0 : chunk + 1, fetched);
+    bool wraps = chunk + 1 == tiles.chunks;
+    if (!wraps || (chunk > 0 && group + GROUP_BLOCKS < tiles.end)) {
+      fetch(me, task, tiles, wraps ? 0 : chunk + 1, fetched);
     }
   }
 
-  DEVICE void share_squares(Consumer& me, const Task& task, const Product& product, int group) const {
-    if (group == product.first && task.norm_weight != NONE) {
-      share(me, squares);
+  DEVICE void store_squares(Consumer& me, const Task& task, const GemvTiles& tiles, int group) const {
+    if (group == tiles.first && task.norm_weight != NONE) {
+      store(me, squares);
     }
   }
 
-  DEVICE static void fetch(const Consumer& me, const Task& task, const Product& product, int chunk, Operands& x) {
+  DEVICE static void fetch(const Consumer& me, const Task& task, const GemvTiles& tiles, int chunk, Operands& x) {
     int column = me.warp * WARP_COLUMNS + me.lane % ROW_LANES * 8;
 #pragma unroll
     for (int panel = 0; panel < PANELS; ++panel) {
       int row = panel * PANEL_ROWS + me.lane / ROW_LANES;
       u32 offset = row * task.columns;
       bool live = me.is_live(row);
-      if (product.joins_experts && live) {
-        int slot = me.shared.routing.slots[row][product.expert_of_chunk(chunk)];
+      if (tiles.joins_experts && live) {
+        int slot = me.shared.routing.slots[row][tiles.expert_of_chunk(chunk)];
         offset = (row * TOP_K + slot) * EXPERT_PITCH;
         live = slot != Routing::NOT_ROUTED;
       }
-      const uint4* source = me.mailbox<uint4>(task.source + (offset + product.first_column(chunk) + column) / 2);
+      const uint4* source = me.mailbox<uint4>(task.source + (offset + tiles.first_column(chunk) + column) / 2);
 #pragma unroll
       for (int i = 0; i < WARP_FRAGMENTS; ++i) {
         // One test for all of a warp's fragments saves registers.
         int reach = WHOLE_EIGHTHS ? me.warp * WARP_COLUMNS : column + i * FRAGMENT_COLUMNS;
-        bool present = live && product.reaches(chunk, reach);
+        bool present = live && tiles.reaches(chunk, reach);
         if (present) {
           x[panel][i] = ptx::fetch(source + i * ROW_LANES);
         } else if (HAS_EXPERTS || !WHOLE_TILES) {  // otherwise only idle rows are absent, and they stay zero
@@ -213,7 +212,7 @@ struct CountedInput {
     }
   }
 
-  // Applies the gain, and puts the words in the order of an operand.
+  // Applies the norm weight, and puts the words in the order of an operand.
   DEVICE void prepare(const Consumer& me, int chunk, bool normed) {
     if (!normed) {
       arrange([](int, uint4 words) { return words; });
@@ -243,7 +242,7 @@ struct CountedInput {
   }
 
   // The same tree of additions as a butterfly over the 32 lanes of width 1.
-  DEVICE static void share(Consumer& me, const float2 (&squares)[PANELS][WARP_FRAGMENTS]) {
+  DEVICE static void store(Consumer& me, const float2 (&squares)[PANELS][WARP_FRAGMENTS]) {
 #pragma unroll
     for (int panel = 0; panel < PANELS; ++panel) {
       float sums[WARP_FRAGMENTS];

@@ -1,4 +1,4 @@
-// The heart of a projection: a warp's columns of the ring's tiles, times its columns of the input.
+// The main loop of a GEMV: a warp's columns of the ring's tiles, times its columns of the input.
 //
 // A tile's time is a chain of latencies, so those of two neighbouring blocks go together.
 #pragma once
@@ -22,26 +22,26 @@ struct TilePair {
   float2 scales[2];
 
   // Takes those of `block` and any next one from the ring, and gives their slots back.
-  DEVICE void take(Consumer& me, const Product& product, int block, int chunk) {
-    with_codec(product.codec(), [&](auto codec) {
+  DEVICE void take(Consumer& me, const GemvTiles& tiles, int block, int chunk) {
+    with_codec(tiles.codec(), [&](auto codec) {
       using Codec = decltype(codec);
-      bool has_next = block + 1 < product.end;
+      bool has_next = block + 1 < tiles.end;
       if constexpr (SHORT_OF_REGISTERS && Codec::HAS_ESCAPES) {
-        take<Codec, 1>(me, product, chunk);
+        take<Codec, 1>(me, tiles, chunk);
         if (has_next) {
-          take<Codec, 1, 1>(me, product, chunk);
+          take<Codec, 1, 1>(me, tiles, chunk);
         }
       } else if (has_next) {
-        take<Codec, 2>(me, product, chunk);
+        take<Codec, 2>(me, tiles, chunk);
       } else {
-        take<Codec, 1>(me, product, chunk);
+        take<Codec, 1>(me, tiles, chunk);
       }
     });
   }
 
   // Fills the pair from its place `AT` on.
   template <class Codec, int TILES, int AT = 0>
-  DEVICE void take(Consumer& me, const Product& product, int chunk) {
+  DEVICE void take(Consumer& me, const GemvTiles& tiles, int chunk) {
     typename Codec::Header headers[TILES];
     typename Codec::Codes codes[TILES][WARP_FRAGMENTS];
 #pragma unroll
@@ -51,7 +51,7 @@ struct TilePair {
       u32 loaded = 0;
 #pragma unroll
       for (int t = first; t < min(first + SLOT_TILES<Codec>, TILES); ++t) {
-        loaded ^= load<Codec>(me, product, chunk, slot.bytes + (t - first) * SLOT_BYTES / 2, headers[t], codes[t]);
+        loaded ^= load<Codec>(me, tiles, chunk, slot.bytes + (t - first) * SLOT_BYTES / 2, headers[t], codes[t]);
       }
       me.release(slot, loaded);
     }
@@ -64,26 +64,26 @@ struct TilePair {
       }
     }
     if constexpr (Codec::HAS_ESCAPES) {
-      amend<Codec, AT>(me, product, headers);
+      amend<Codec, AT>(me, tiles, headers);
     }
   }
 
   // Returns a word that derives from each load.
   template <class Codec>
-  DEVICE static u32 load(const Consumer& me, const Product& product, int chunk, const u8* tile,
+  DEVICE static u32 load(const Consumer& me, const GemvTiles& tiles, int chunk, const u8* tile,
                          typename Codec::Header& header, typename Codec::Codes (&codes)[WARP_FRAGMENTS]) {
     header = Codec::header(tile, me.warp * WARP_FRAGMENTS, me.lane);
     auto fragment_at = [&](int i) {
       // Past the end of a short tile, zeros meet its first fragments: cheaper than a branch.
       int own = me.warp * WARP_FRAGMENTS + (WHOLE_EIGHTHS ? 0 : i);
-      int fragment = (product.reaches(chunk, own * FRAGMENT_COLUMNS) ? own : 0) + (WHOLE_EIGHTHS ? i : 0);
+      int fragment = (tiles.reaches(chunk, own * FRAGMENT_COLUMNS) ? own : 0) + (WHOLE_EIGHTHS ? i : 0);
       return tile + Codec::HEADER + fragment * Codec::FRAGMENT;
     };
     return Codec::template load_four<Codec>(codes, header, fragment_at, me.lane);
   }
 
   template <class Codec, int AT, int TILES>
-  DEVICE void amend(const Consumer& me, const Product& product, const typename Codec::Header (&headers)[TILES]) {
+  DEVICE void amend(const Consumer& me, const GemvTiles& tiles, const typename Codec::Header (&headers)[TILES]) {
     int first = me.warp * WARP_FRAGMENTS;
     typename Codec::template Amendments<WARP_FRAGMENTS> amendments[TILES];
     u32 any = 0;
@@ -96,8 +96,8 @@ struct TilePair {
 #pragma unroll
       for (int t = 0; t < TILES; ++t) {
         // Once a wait has expired, a slot may hold anything, and a wild load would end the CUDA context.
-        amendments[t].limit(product.codec_bound());
-        amendments[t].apply(weights[AT + t], first, product.matrix, me.lane);
+        amendments[t].limit(tiles.codec_bound());
+        amendments[t].apply(weights[AT + t], first, tiles.matrix, me.lane);
       }
     }
   }
@@ -141,23 +141,23 @@ struct TilePair {
   }
 };
 
-// Leaves this warp's share of a group's products in shared memory. `pair` comes with the group's first
+// Leaves this warp's partial sums for a group in shared memory. `pair` comes with the group's first
 // tiles, and leaves with those of any next group.
-DEVICE void multiply(Consumer& me, const Task& task, const Product& product, Input& input, TilePair& pair, int group) {
-  int end = min(group + GROUP_BLOCKS, product.end);
+DEVICE void multiply(Consumer& me, const Task& task, const GemvTiles& tiles, Input& input, TilePair& pair, int group) {
+  int end = min(group + GROUP_BLOCKS, tiles.end);
 #pragma unroll 1
-  for (int chunk = 0; chunk < product.chunks; ++chunk) {
-    input.turn_to(me, task, product, group, chunk);
-    bool is_last = chunk + 1 == product.chunks;
+  for (int chunk = 0; chunk < tiles.chunks; ++chunk) {
+    input.advance_to(me, task, tiles, group, chunk);
+    bool is_last = chunk + 1 == tiles.chunks;
 #pragma unroll 1
     for (int block = group; block < end; block += 2) {
       pair.accumulate(me, input.operands, block - group, chunk == 0);
-      bool turns = block + 2 >= end;
-      int next = !turns ? block + 2 : is_last ? end : group;
-      if (next < product.end) {
-        pair.take(me, product, next, !turns ? chunk : is_last ? 0 : chunk + 1);
+      bool wraps = block + 2 >= end;
+      int next = !wraps ? block + 2 : is_last ? end : group;
+      if (next < tiles.end) {
+        pair.take(me, tiles, next, !wraps ? chunk : is_last ? 0 : chunk + 1);
       }
     }
   }
-  input.share_squares(me, task, product, group);
+  input.store_squares(me, task, tiles, group);
 }

@@ -1,7 +1,7 @@
-// The tiles of one projection task. The producer and the consumers both find them through here, so
+// The tiles of one GEMV task. The producer and the consumers both find them through here, so
 // they cannot disagree.
 //
-// To the rest of the kernel, the chosen experts are one matrix: their gate and up rows lie below one
+// To the rest of the kernel, the routed experts are one matrix: their gate and up rows lie below one
 // another, and their down columns beside one another. So DOWN's sum is also the combine.
 #pragma once
 #include "decode/runtime/shared.cuh"
@@ -20,7 +20,7 @@ DEVICE const u8* tiles_of(const Task& task) {
   return reinterpret_cast<const u8*>(u64(u32(task.tiles_high)) << 32 | u32(task.tiles_low));
 }
 
-struct Product {
+struct GemvTiles {
   const Routing& routing;
   const u8* const matrix;
   const u32 codec_word;
@@ -31,7 +31,7 @@ struct Product {
   int end;
   int chunks;
 
-  DEVICE Product(const Task& task, const Routing& routing)
+  DEVICE GemvTiles(const Task& task, const Routing& routing)
       : routing(routing),
         matrix(tiles_of(task)),
         codec_word(task.codec),
@@ -56,7 +56,7 @@ struct Product {
 
   DEVICE int used() const { return WIDTH == 1 && !SPLITS_EXPERTS ? TOP_K : routing.used; }
 
-  // Other ranks may hold most or all of the chosen experts.
+  // Other ranks may hold most or all of the routed experts.
   DEVICE bool is_empty() const { return first == end || chunks == 0; }
 
   DEVICE int expert_of_block(u32 block) const { return routing.experts[block / EXPERT_BLOCKS]; }

@@ -1,8 +1,8 @@
-// A matrix product for a few positions, straight from the tiles. Their time is that of reading the
+// A GEMM for a few positions, straight from the tiles. Their time is that of reading the
 // weights, which unpacking them first would triple.
 //
-// The grid is [FEW_ROWS positions][FEW_BLOCKS row blocks of the matrix], and the warps share out the
-// columns. As in the decode kernel, a lane's 8 adjacent columns stand in for the scattered ones of two mmas.
+// The grid is [FEW_ROWS positions][FEW_BLOCKS row blocks of the matrix], and the warps divide the
+// columns (split-K). As in the decode kernel, a lane's 8 adjacent columns stand in for the scattered ones of two mmas.
 #pragma once
 #include "prefill/unpack.cuh"
 
@@ -51,9 +51,9 @@ DEVICE void multiply_few(FewSums& sums, const Piece* inputs, const u8* tiles, u3
 }
 
 // outputs = inputs @ matrix.T + bias, where the matrix has `blocks` row blocks of `fragments` each.
-KERNEL void project_few(const u8* __restrict__ tiles, u32 codec_index, u32 fragments, u32 blocks,
+KERNEL void small_gemm(const u8* __restrict__ tiles, u32 codec_index, u32 fragments, u32 blocks,
                         const Piece* __restrict__ inputs, const Piece* __restrict__ bias, Piece* __restrict__ outputs) {
-  __shared__ Floats shares[WARPS][FEW_ROWS][FEW_BLOCKS + 1];  // the spare keeps rows in different banks
+  __shared__ Floats partials[WARPS][FEW_ROWS][FEW_BLOCKS + 1];  // the spare keeps rows in different banks
   const u32 first_row = blockIdx.x * FEW_ROWS;
   const u32 first_block = blockIdx.y * FEW_BLOCKS;
   const u32 octet_row = lane() / ROW_LANES;
@@ -69,12 +69,12 @@ KERNEL void project_few(const u8* __restrict__ tiles, u32 codec_index, u32 fragm
   for (int octet = 0; octet < FEW_OCTETS; ++octet) {
 #pragma unroll
     for (int block = 0; block < FEW_BLOCKS; ++block) {
-      float* pair = shares[warp()][8 * octet + octet_row][block].at + lane() % ROW_LANES * 2;
+      float* pair = partials[warp()][8 * octet + octet_row][block].at + lane() % ROW_LANES * 2;
       pair[0] = sums[octet / 2][block][octet % 2 * 2];
       pair[1] = sums[octet / 2][block][octet % 2 * 2 + 1];
     }
   }
-  ptx::sync_block();  // every warp's share is written before any is read
+  ptx::sync_block();  // every warp's partial sums are written before any is read
 
   const u32 row = threadIdx.x / FEW_BLOCKS;
   const u32 block = threadIdx.x % FEW_BLOCKS;
@@ -82,7 +82,7 @@ KERNEL void project_few(const u8* __restrict__ tiles, u32 codec_index, u32 fragm
     Floats total = bias ? widen(bias[first_block + block]) : Floats{};
 #pragma unroll
     for (int from = 0; from < WARPS; ++from) {
-      add_scaled(total, shares[from][row][block], 1.0f);
+      add_scaled(total, partials[from][row][block], 1.0f);
     }
     outputs[(first_row + row) * blocks + first_block + block] = narrow(total);
   }

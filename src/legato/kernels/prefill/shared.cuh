@@ -1,23 +1,15 @@
-// Prefill moves bf16 in pieces of 16 bytes, the most that a thread loads at once.
+// What prefill's small kernels share: the shape of a block, sums over it, and the norm.
 #pragma once
 #include "common/arithmetic.cuh"
+#include "common/lanes.cuh"
+#include "common/piece.cuh"
 #include "generated.cuh"
 #include "ptx/sync.cuh"
-#include "ptx/types.cuh"
-#include "ptx/warp.cuh"
 
 #define KERNEL extern "C" __global__ __launch_bounds__(THREADS)
 
-using Piece = uint4;
-
-constexpr int WARP_LANES = 32;
-constexpr int WARPS = THREADS / WARP_LANES;
+constexpr int WARPS = THREADS / LANES;
 constexpr int PANEL_ROWS = 16;  // of an mma's A operand and its sums
-constexpr int ROW_LANES = 4;    // that share one of those rows
-
-DEVICE u32 lane() { return threadIdx.x % WARP_LANES; }
-
-DEVICE u32 warp() { return threadIdx.x / WARP_LANES; }
 
 // A piece in float32.
 struct alignas(Piece) Floats {
@@ -31,11 +23,7 @@ DEVICE Floats widen(Piece piece) {
            low_bf16(piece.z), high_bf16(piece.z), low_bf16(piece.w), high_bf16(piece.w)}};
 }
 
-DEVICE Piece narrow(const Floats& values) {
-  const float* at = values.at;
-  return {ptx::pack_bf16(at[0], at[1]), ptx::pack_bf16(at[2], at[3]),
-          ptx::pack_bf16(at[4], at[5]), ptx::pack_bf16(at[6], at[7])};
-}
+DEVICE Piece narrow(const Floats& values) { return narrow(values.at); }
 
 DEVICE void add_scaled(Floats& sums, const Floats& values, float factor) {
 #pragma unroll
@@ -53,11 +41,12 @@ DEVICE float sum_of_squares(const Floats& values) {
   return sum;
 }
 
-// The sum over each aligned run of LANES lanes, in all of them. The whole warp must call it.
-template <int LANES>
+// The sum over each aligned run of COUNT lanes, in all of them. The whole warp must call it.
+// It adds in the opposite order to `sum_lanes`, so its bits differ.
+template <int COUNT>
 DEVICE float sum_over_lanes(float value) {
 #pragma unroll
-  for (int distance = LANES / 2; distance > 0; distance /= 2) {
+  for (int distance = COUNT / 2; distance > 0; distance /= 2) {
     value += ptx::shuffle_xor(value, distance);
   }
   return value;
@@ -65,7 +54,7 @@ DEVICE float sum_over_lanes(float value) {
 
 DEVICE float sum_over_block(float value) {
   __shared__ float warp_sums[WARPS];
-  value = sum_over_lanes<WARP_LANES>(value);
+  value = sum_over_lanes<LANES>(value);
   if (lane() == 0) {
     warp_sums[warp()] = value;
   }

@@ -1,8 +1,6 @@
-// A job's product. Each of the two consumer warpgroups has two wgmmas' worth of the span's rows.
+// The main loop of a job's GEMM. Each of the two consumer warpgroups has two wgmmas' worth of the span's rows.
 #pragma once
 #include "moe/decoder.cuh"
-
-constexpr int DEPTH_BYTES = ptx::WGMMA_DEPTH * sizeof(bf16);
 
 struct Sums {
   float halves[2][BATCH_ROWS / 2];
@@ -10,28 +8,28 @@ struct Sums {
   // Row lane / 4 of the warp's block `index`, times row 8 * octet + 2 * (lane % 4) + odd of the batch.
   DEVICE float at(int index, int octet, int odd) const { return halves[index / 2][4 * octet + 2 * (index % 2) + odd]; }
 
-  template <int WIDTH>
+  template <int N>
   DEVICE auto& first(int half) {
-    return reinterpret_cast<float(&)[WIDTH / 2]>(halves[half]);
+    return reinterpret_cast<float(&)[N / 2]>(halves[half]);
   }
 
-  template <int WIDTH>
+  template <int N>
   DEVICE void pin() {
-    ptx::pin(first<WIDTH>(0));
-    ptx::pin(first<WIDTH>(1));
+    ptx::pin(first<N>(0));
+    ptx::pin(first<N>(1));
   }
 };
 
-// Calls visit<WIDTH>() with the narrowest wgmma that holds `rows`.
+// Calls visit<N>() with the narrowest wgmma that holds `rows`.
 template <int LEAST = BATCH_GRAIN, int MOST = BATCH_ROWS, class Visit>
-DEVICE void with_width(u32 rows, Visit visit) {
+DEVICE void with_wgmma_n(u32 rows, Visit visit) {
   constexpr int MIDDLE = (LEAST + MOST) / 2 / BATCH_GRAIN * BATCH_GRAIN;
   if constexpr (LEAST == MOST) {
     visit.template operator()<LEAST>();
   } else if (rows <= MIDDLE) {
-    with_width<LEAST, MIDDLE>(rows, visit);
+    with_wgmma_n<LEAST, MIDDLE>(rows, visit);
   } else {
-    with_width<MIDDLE + BATCH_GRAIN, MOST>(rows, visit);
+    with_wgmma_n<MIDDLE + BATCH_GRAIN, MOST>(rows, visit);
   }
 }
 
@@ -40,13 +38,13 @@ struct Multiplier {
   const u32 warp;
   u32 use = 0;  // of the ring
 
-  DEVICE void run(Sums& sums, const Product& product, const Job& job, u32 rows) {
+  DEVICE void run(Sums& sums, const Gemm& gemm, const Job& job, u32 rows) {
     ptx::initialize(sums.halves[0]);
     ptx::initialize(sums.halves[1]);
     if constexpr (TILED) {
-      with_codec(product.codec, [&]<class Codec>(Codec) { multiply_tiles<Codec>(sums, product.steps, job, rows); });
+      with_codec(gemm.codec, [&]<class Codec>(Codec) { multiply_tiles<Codec>(sums, gemm.steps, job, rows); });
     } else {
-      with_width(rows, [&]<int WIDTH>() { multiply_rows<WIDTH>(sums, product.steps); });
+      with_wgmma_n(rows, [&]<int N>() { multiply_rows<N>(sums, gemm.steps); });
     }
   }
 
@@ -59,7 +57,7 @@ struct Multiplier {
   DEVICE void release_last_slot() const { ptx::arrive_as_warp(shared().slot_empty[(use - 1) % SLOTS]); }
 
   // The tensor cores read row-major weights from the ring themselves.
-  template <int WIDTH>
+  template <int N>
   DEVICE void multiply_rows(Sums& sums, u32 steps) {
 #pragma unroll 1
     for (u32 step = 0; step < steps; ++step, ++use) {
@@ -69,9 +67,9 @@ struct Multiplier {
       const auto batch = ptx::Operand::at(ptx::shared_address(slot.batch));
       ptx::wgmma_fence();
 #pragma unroll
-      for (int i = 0; i < 2 * STEP_PRODUCTS; ++i) {
+      for (int i = 0; i < 2 * SLAB_WGMMAS; ++i) {
         const int half = i % 2, depth = i / 2 * DEPTH_BYTES;
-        ptx::wgmma(sums.first<WIDTH>(half), weights + (half * WEIGHT_BYTES / 2 + depth), batch + depth, step || depth);
+        ptx::wgmma(sums.first<N>(half), weights + (half * WEIGHT_BYTES / 2 + depth), batch + depth, step || depth);
       }
       ptx::wgmma_commit();
       ptx::wgmma_wait<1>();
@@ -80,7 +78,7 @@ struct Multiplier {
       }
     }
     ptx::wgmma_wait<0>();
-    sums.pin<WIDTH>();
+    sums.pin<N>();
     release_last_slot();
   }
 
@@ -98,17 +96,17 @@ struct Multiplier {
       for (int step = 0; step < min(left, TILE_STEPS); ++step, has_begun = true) {
         const Slot& slot = next_slot();
         const auto batch = ptx::Operand::at(ptx::shared_address(slot.batch));
-        uint4 operands[2][STEP_PRODUCTS];
+        uint4 operands[2][SLAB_WGMMAS];
         decoders[0].fetch(slot, step);
         decoders[1].fetch(slot, step);
         decoders[0].decode(operands[0], job, slot, step);
         decoders[1].decode(operands[1], job, slot, step);
-        with_width(rows, [&]<int WIDTH>() {  // a loop for each width would take several times as long to compile
+        with_wgmma_n(rows, [&]<int N>() {  // a loop for each N would take several times as long to compile
           ptx::wgmma_fence();
 #pragma unroll
-          for (int i = 0; i < 2 * STEP_PRODUCTS; ++i) {
-            const int half = i / STEP_PRODUCTS, depth = i % STEP_PRODUCTS;
-            ptx::wgmma(sums.first<WIDTH>(half), operands[half][depth], batch + depth * DEPTH_BYTES, has_begun || depth);
+          for (int i = 0; i < 2 * SLAB_WGMMAS; ++i) {
+            const int half = i / SLAB_WGMMAS, depth = i % SLAB_WGMMAS;
+            ptx::wgmma(sums.first<N>(half), operands[half][depth], batch + depth * DEPTH_BYTES, has_begun || depth);
           }
           ptx::wgmma_commit();
         });

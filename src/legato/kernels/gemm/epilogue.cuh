@@ -1,15 +1,12 @@
-// Each warp sends its own results, 64 columns at a time, through slabs that the copy engine empties meanwhile.
+// The epilogue. Each warp sends its results, 64 columns at a time, through slabs that TMA empties meanwhile.
 #pragma once
 #include "common/activation.cuh"
-#include "gemm/product.cuh"
-
-constexpr int PIECE_BYTES = 16;
-constexpr int SLAB_PIECES = ptx::SLAB_ROW_BYTES / PIECE_BYTES;
+#include "gemm/mainloop.cuh"
 
 DEVICE void add_bias(Sums& sums, const Problem& problem, u32 row) {
   const u32 first_pair = row / 2 + ptx::fresh_lane() % 4;
 #pragma unroll
-  for (int block = 0; block < WIDTH / BLOCK_ROWS; ++block) {
+  for (int block = 0; block < PATCH_ROWS / BLOCK_ROWS; ++block) {
     const u32 pair = __ldg(problem.bias + min(first_pair + block * BLOCK_ROWS / 2, problem.rows / 2 - 1));
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -40,15 +37,13 @@ struct Sender {
   DEVICE void send_sums(const Sums& sums, u32 token, u32 row) {
     const u32 lane = ptx::fresh_lane();
 #pragma unroll
-    for (int first = 0; first < WIDTH; first += ptx::SLAB_COLUMNS) {
+    for (int first = 0; first < PATCH_ROWS; first += ptx::SLAB_COLUMNS) {
       send(token, row + first, [&](u8* slab) {
         const u32 own_row = ptx::shared_address(slab) + lane % WARP_TOKENS * ptx::SLAB_ROW_BYTES;
 #pragma unroll
         for (int piece = 0; piece < SLAB_PIECES; piece += 2) {
-          const float* own = sums + first / 2 + 4 * piece;
-          auto pair = [&](int index) { return ptx::pack_bf16(own[2 * index], own[2 * index + 1]); };
           const u32 place = (piece + lane / WARP_TOKENS) ^ lane % 8;
-          ptx::store_matrices(own_row + place * PIECE_BYTES, {pair(0), pair(1), pair(2), pair(3)});
+          ptx::store_matrices(own_row + place * PIECE_BYTES, narrow(sums + first / 2 + 4 * piece));
         }
       });
     }
@@ -58,7 +53,7 @@ struct Sender {
   DEVICE void send_activations(const Sums& sums, u32 token, u32 row) {
     const u32 lane = ptx::fresh_lane();
 #pragma unroll
-    for (int first = 0; first < WIDTH / 2; first += ptx::SLAB_COLUMNS) {
+    for (int first = 0; first < PATCH_ROWS / 2; first += ptx::SLAB_COLUMNS) {
       send(token, row / 2 + first, [&](u8* slab) {
         bf16* own_row = reinterpret_cast<bf16*>(slab) + lane / 4 * ptx::SLAB_COLUMNS + lane % 4;
 #pragma unroll

@@ -1,27 +1,27 @@
-// One thread fills the ring, and each consumer warpgroup multiplies 64 of a patch's tokens from it.
+// The main loop. One thread fills the ring, and each consumer warpgroup multiplies 64 of a patch's tokens from it.
 #pragma once
 #include "gemm/shared.cuh"
 
 // Four for each block of rows: two adjacent rows for token lane / 4 of the warp, then for the token 8 later.
-using Sums = float[WIDTH / 2];
+using Sums = float[PATCH_ROWS / 2];
 
 // `weights` is [row block][fragment][row][column]. What lies past either tensor arrives as zeros.
 DEVICE void load_patches(const Problem& problem, const ptx::TensorMap& inputs, const ptx::TensorMap& weights) {
-  const u32 own_share = cluster_rank() * (WIDTH / BLOCK_ROWS / CLUSTER);
+  const u32 own_part = cluster_rank() * (PATCH_ROWS / BLOCK_ROWS / CLUSTER);
   Cursor cursor;
   for_patches(problem, [&](u32 token, u32 row) {
-    const u32 block = row / BLOCK_ROWS + own_share;
+    const u32 block = row / BLOCK_ROWS + own_part;
 #pragma unroll 1
     for (u32 step = 0; step < problem.steps; ++step, cursor.advance()) {
-      Slot& slot = shared().ring[cursor.slot];
-      ptx::Mbarrier& full = shared().full[cursor.slot];
-      ptx::wait<BOUNDED_WAITS>(shared().empty[cursor.slot], cursor.parity ^ 1);
+      Slot& slot = shared().ring[cursor.index];
+      ptx::Mbarrier& full = shared().full[cursor.index];
+      wait(shared().empty[cursor.index], cursor.parity ^ 1);
       ptx::arrive_expecting(full, sizeof(Slot));
-      const u32 share = ptx::shared_address(slot.weights[own_share]);
+      const u32 part = ptx::shared_address(slot.weights[own_part]);
       if constexpr (CLUSTER > 1) {
-        ptx::tensor_multicast<CLUSTER>(share, weights, full, 0, 0, step * STEP_FRAGMENTS, block);
+        ptx::tensor_multicast<CLUSTER>(part, weights, full, 0, 0, step * STEP_FRAGMENTS, block);
       } else {
-        ptx::tensor_copy(share, weights, full, 0, 0, step * STEP_FRAGMENTS, block);
+        ptx::tensor_copy(part, weights, full, 0, 0, step * STEP_FRAGMENTS, block);
       }
       ptx::tensor_copy(ptx::shared_address(slot.inputs), inputs, full, step * STEP_COLUMNS, token);
     }
@@ -37,11 +37,11 @@ DEVICE void multiply_fragments(Sums& sums, ptx::Operand a, ptx::Operand b, bool 
   asm volatile(WGMMA_TEXT(N, ADD, A ", " B ", add, 1, 1, 0, 0")      \
                : "+f"(sums[0]) SUMS_##N(SUM_OPERAND)                 \
                : "r"(u32(add)), "l"(a.descriptor()), "l"(descriptor))
-#if PATCH_WIDTH == 256
+#if WGMMA_N == 256
   MULTIPLY(256, "%128", "%129", "%130");
-#elif PATCH_WIDTH == 192
+#elif WGMMA_N == 192
   MULTIPLY(192, "%96", "%97", "%98");
-#elif PATCH_WIDTH == 128
+#elif WGMMA_N == 128
   MULTIPLY(128, "%64", "%65", "%66");
 #else
   MULTIPLY(64, "%32", "%33", "%34");
@@ -58,19 +58,18 @@ DEVICE void release(u32 slot) {
 
 // Each sum takes the columns in order, whatever the patch's shape, so every variant gives the same bits.
 DEVICE void multiply_patch(Sums& sums, Cursor& cursor, u32 steps, u32 warp) {
-  constexpr int DEPTH_BYTES = ptx::WGMMA_DEPTH * sizeof(bf16);
   const u32 own_tokens = warp / 4 * ptx::WGMMA_ROWS * ptx::SLAB_ROW_BYTES;
   u32 last_slot = 0;
   ptx::initialize(sums);
 #pragma unroll 1
   for (u32 step = 0; step < steps; ++step, cursor.advance()) {
-    const Slot& slot = shared().ring[cursor.slot];
+    const Slot& slot = shared().ring[cursor.index];
     const auto inputs = ptx::Operand::at(ptx::shared_address(slot.inputs) + own_tokens);
     const auto weights = ptx::Operand::at(ptx::shared_address(slot.weights));
-    ptx::wait<BOUNDED_WAITS>(shared().full[cursor.slot], cursor.parity);
+    wait(shared().full[cursor.index], cursor.parity);
     ptx::wgmma_fence();
 #pragma unroll
-    for (int i = 0; i < STEP_COLUMNS / ptx::WGMMA_DEPTH; ++i) {
+    for (int i = 0; i < SLAB_WGMMAS; ++i) {
       const u32 half_fragment = i / 2 * FRAGMENT_BYTES + i % 2 * DEPTH_BYTES;
       multiply_fragments(sums, inputs + i * DEPTH_BYTES, weights + half_fragment, step || i);
     }
@@ -79,7 +78,7 @@ DEVICE void multiply_patch(Sums& sums, Cursor& cursor, u32 steps, u32 warp) {
     if (step) {
       release(last_slot);
     }
-    last_slot = cursor.slot;
+    last_slot = cursor.index;
   }
   ptx::wgmma_wait<0>();
   ptx::pin(sums);

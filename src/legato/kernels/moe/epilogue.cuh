@@ -1,7 +1,7 @@
-// A job's sums leave straight from the registers. A lane has single columns of its results, so lanes trade.
+// The epilogues. A job's sums leave straight from the registers. A lane has single columns, so lanes trade.
 #pragma once
 #include "common/activation.cuh"
-#include "moe/product.cuh"
+#include "moe/mainloop.cuh"
 
 // The low halves of both, and the high halves.
 DEVICE uint2 zipped(u32 first, u32 second) {
@@ -46,11 +46,11 @@ DEVICE void for_octets(u32 rows, Visit visit) {
   }
 }
 
-DEVICE void store_activations(const Sums& sums, const Product& product, const Job& job, u32 rows, u32 warp) {
+DEVICE void store_activations(const Sums& sums, const Gemm& gemm, const Job& job, u32 rows, u32 warp) {
   const u32 own_row = 2 * (lane() % 4) + lane() / 4 % 2, quarter = lane() / 8;
-  Piece* pieces = product.results + u64(job.results[own_row]) * product.result_pitch + job.span * SPAN_PIECES / 2;
+  Piece* pieces = gemm.results + u64(job.results[own_row]) * gemm.result_pitch + job.span * SPAN_PIECES / 2;
   uint2* own = reinterpret_cast<uint2*>(pieces + 2 * warp) + (TILED ? quarter : quarter % 2 * 2 + quarter / 2);
-  const u32 octet_pitch = 8 * 2 * product.result_pitch;
+  const u32 octet_pitch = 8 * 2 * gemm.result_pitch;
   for_octets(rows, [&](int octet) {
     const uint2 activations = TILED ? activate_tiles(sums, octet) : activate_rows(sums, octet);
     ptx::write_if(8 * octet + own_row < rows, own + u64(octet) * octet_pitch, activations);
@@ -58,9 +58,9 @@ DEVICE void store_activations(const Sums& sums, const Product& product, const Jo
 }
 
 // A span of terms is stored as [warp][row of a block][the warp's block], which `combine` puts right.
-DEVICE void store_terms(const Sums& sums, const Product& product, const Job& job, u32 rows, u32 warp) {
-  u8* own = reinterpret_cast<u8*>(product.results + job.span * SPAN_PIECES + 4 * warp) + lane() / 4 * sizeof(uint2);
-  const u32 row_bytes = product.result_pitch * sizeof(Piece), own_row = 2 * (lane() % 4);
+DEVICE void store_terms(const Sums& sums, const Gemm& gemm, const Job& job, u32 rows, u32 warp) {
+  u8* own = reinterpret_cast<u8*>(gemm.results + job.span * SPAN_PIECES + 4 * warp) + lane() / 4 * sizeof(uint2);
+  const u32 row_bytes = gemm.result_pitch * sizeof(Piece), own_row = 2 * (lane() % 4);
   auto choices_of = [&](int octet) {
     return reinterpret_cast<const uint2&>(job.results[8 * octet % BATCH_ROWS + own_row]);
   };
