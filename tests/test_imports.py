@@ -2,6 +2,7 @@
 
 import ast
 import os
+import re
 import subprocess
 import sys
 from importlib.util import resolve_name
@@ -13,20 +14,23 @@ import legato
 
 PACKAGE = Path(legato.__file__).parent
 
-# A part may import its own stage and earlier ones.
-STAGES = [
-    {"errors"},
-    {"checkpoint"},
-    {"plan"},
-    {"backends", "jit", "kernels", "ops", "weights"},
-    {"engine"},
-    {"__init__"},
-    {"server"},
-    {"bench", "oracle"},
-    {"cli"},
-    {"__main__"},
+# A part may import only those before it. docs/architecture.md lists them.
+ORDER = [
+    *("errors", "config", "model", "checkpoint", "plan", "weights", "kernels", "jit", "ops", "distributed"),
+    *(
+        "executor",
+        "emulator",
+        "backends",
+        "engine",
+        "__init__",
+        "server",
+        "bench",
+        "oracle",
+        "cli",
+        "__main__",
+    ),
 ]
-STAGE_OF = {part: index for index, stage in enumerate(STAGES) for part in stage}
+STAGE_OF = {part: index for index, part in enumerate(ORDER)}
 
 
 def imported_parts(file):
@@ -44,7 +48,14 @@ def imported_parts(file):
                 yield part if part in STAGE_OF else "__init__"
 
 
-def test_imports_point_left():
+def test_the_manual_lists_every_part_in_this_order():
+    manual = (Path(__file__).parents[1] / "docs" / "architecture.md").read_text()
+    listed = re.findall(r"^\| `(\w+)(?:/|\.py)` \|", manual, re.MULTILINE)
+    assert listed == [part for part in ORDER if not part.startswith("__")]
+    assert sorted(listed) == sorted(path.stem for path in PACKAGE.glob("[a-z]*") if path.name != "py.typed")
+
+
+def test_imports_point_one_way():
     backwards = [
         f"{file.relative_to(PACKAGE)} imports {part}"
         for file in PACKAGE.rglob("*.py")
