@@ -240,6 +240,14 @@ def test_the_model_sees_all_of_a_chat(tokenizer_with, template):
         assert messages == before
 
 
+@pytest.mark.parametrize("template", [*REAL, "mistral_v2"])
+def test_an_empty_reply_may_come_back_and_a_system_message_may_stand_alone(tokenizer_with, template):
+    tokenizer = tokenizer_with(template)
+    prompt, _ = encode(tokenizer, [say("user", "word1"), say("assistant", ""), say("user", "word2")])
+    assert re.findall(r"word\d", prompt) == ["word1", "word2"]
+    assert "word0" in encode(tokenizer, [say("system", "word0")])[0]
+
+
 def test_calls_and_results_stay_paired_where_a_turn_has_one_call(tokenizer_with):
     prompt, _ = encode(tokenizer_with("llama3_1"), AGENT)
     assert re.findall(r"word(\d)", prompt) == list("0123645")

@@ -310,3 +310,12 @@ def test_properties_are_gathered_through_references_and_unions():
     assert schema.required == {"a"}
     with pytest.raises(SchemaMissError, match="1 is not"):
         schema.properties()["a"].check(1)
+
+
+@pytest.mark.parametrize(("name", "time"), [("date", ""), ("date-time", "T00:00:00Z")])
+def test_a_date_must_be_a_day_of_the_calendar(name, time):
+    schema = Schema({"type": "string", "format": name})
+    schema.check(f"2024-02-29{time}")
+    for day in "2023-02-29", "0000-01-01":
+        with pytest.raises(SchemaMissError, match="format"):
+            schema.check(day + time)

@@ -46,8 +46,8 @@ class Puppet:
         if self.prefill_seconds:
             time.sleep(self.prefill_seconds)
 
-    def prefill_scored(self, row, token_ids, next_token_ids, ranks, vocab_limit):
-        return [_pick(token, ranks) for token in next_token_ids]
+    def prefill_scored(self, row, token_ids, next_token_ids, top, vocab_limit):
+        return [_sampled(token, top) for token in next_token_ids]
 
     def decode_batch(self, seqs, steps, should_stop=None, seconds=None):
         start = time.perf_counter()
@@ -61,7 +61,7 @@ class Puppet:
 
     def _next(self, seq, position):
         sampling = seq.sampling
-        return _pick(self._token(seq, position), sampling.logprobs, sampling.logprob_token_ids)
+        return _sampled(self._token(seq, position), sampling.logprobs, sampling.logprob_token_ids)
 
     def _token(self, seq, position):
         seed, script = seq.sampling.seed, self.script
@@ -82,10 +82,10 @@ def _allowed(mask):
     return (mask[:, None] >> torch.arange(32) & 1).flatten().nonzero().flatten().tolist()
 
 
-def _pick(token, ranks, named=()):
-    if ranks is None:
+def _sampled(token, top, named=()):
+    if top is None:
         return SampledToken(token)
-    top_logprobs = tuple((token + rank, -1.0 - rank) for rank in range(ranks))
+    top_logprobs = tuple((token + rank, -1.0 - rank) for rank in range(top))
     return SampledToken(token, -1.0, top_logprobs, named=tuple((each, -5.0) for each in named))
 
 

@@ -72,6 +72,12 @@ def test_a_server_with_a_key_answers_any_host_but_no_foreign_origin(start):
     assert status(client, Origin="https://other.example", **key) == 403
 
 
+def test_a_key_does_not_open_the_metrics_to_a_page_that_points_its_domain_here(start):
+    client, foreign = start(access=serve("--api-key", "a")[1]), {"Host": "other.example"}
+    tries = [foreign, foreign | {"Authorization": "Bearer a"}, {}]
+    assert [client.fetch("/metrics", None, headers).status for headers in tries] == [403, 200, 200]
+
+
 def test_beyond_loopback_any_host_is_answered_but_no_page_that_points_its_domain_here(start):
     client = start(access=Access().listening_on("0.0.0.0", loopback=False))
     assert status(client, Host="legato.internal") == 200

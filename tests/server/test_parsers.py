@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from server.parsing_rig import BEGUN, FORMATS, MAYBE, STRING, TOOLS, parse, tools_of
 
-from legato.engine.prompts.messages import ToolCall
+from legato.engine.prompts.messages import ToolCall, read_chat
 from legato.engine.thinking import Thinking
 from legato.server.parsing.cursor import MAX_LOOKAHEAD
 from legato.server.parsing.names import ToolCallParser
@@ -38,6 +38,7 @@ XML_F, XML_G = xml(p("count", 1)), xml(name="g")
     [
         ("hermes", f"Sure.\n<tool_call>\n{F}\n</tool_call>\n<tool_call>{G}</tool_call>\n", "Sure."),
         ("hermes", f"<tool_call>{F}</tool_call><tool_call>{G}", ""),
+        ("hermes", f"<tool_call>\n{F}\n{G}\n</tool_call>", ""),
         ("qwen3_xml", f"Sure.\n\n{XML_F}\n{XML_G}", "Sure."),
         ("qwen3_xml", f"Sure.\n<function=f>\n{p('count', 1)}</function>\n<function=g></function>", "Sure."),
         ("qwen3_xml", XML_F.removeprefix("<tool_call>") + XML_G, ""),
@@ -83,6 +84,12 @@ def test_a_format_reads_what_it_writes(name):
         ("llama3_json", '{"name": "f", "description": "It counts.", "parameters": {"type": "object"}}'),
         ("granite", '[{"name":"f","summary":"It counts."}]'),
         ("granite", "[1] Ada"),
+        ("llama3_json", '{"name":"f","id":7,"type":"fish"}'),
+        ("llama3_json", f"{F} is how you would call it."),
+        ("granite", f"[{F}], for example."),
+        ("hermes", '<tool_call>{"name":"f","arguments":{"a":"x"}}, "b":"y"}</tool_call>'),
+        ("hermes", '<tool_call>{"name":"f","arguments":{"a":"x"}, "b":"y"}</tool_call>'),
+        ("mistral", '[TOOL_CALLS]f[ARGS]{"a":"x"}, "b":"y"}'),
         ("mistral", '[TOOL_CALLS]f[ARGS]{"a": "[TOOL_CALLS]g[ARGS]{} cut sho'),
         ("mistral", "[TOOL_CALLS]unknown[ARGS]{} and [TOOL_CALLS] alone"),
         (None, f"<tool_call>{F}</tool_call>"),
@@ -132,6 +139,8 @@ def test_a_broken_call_does_not_swallow_the_next(name, broken):
             {"a": "x", "b": "y"},
         ),
         (xml("<parameter=a>\nx</parameter>\n  ", p("b", "y")), {"a": "x", "b": "y"}),
+        (xml("    <parameter=a>\nx\n    </parameter>\n"), {"a": "x"}),
+        (xml(p("a", "x\ny"), p("b", "z")).replace("\n", "\r\n"), {"a": "x\r\ny", "b": "z"}),
         (xml(p("a", "x\n<parameter=other>\ny")), {"a": "x\n<parameter=other>\ny"}),
         (xml(p("a", "x"), p("other", "y")), {"a": "x\n</parameter>\n<parameter=other>\ny"}),
         (
@@ -222,6 +231,13 @@ def either(*others):
         ),
         ({"type": "object"}, "{\n'k': [True, None,],\n}", {"k": [True, None]}),
         ({"type": "array"}, "[print(1)]", "[print(1)]"),
+        ({"type": "array"}, "('p', (1,))", ["p", [1]]),
+        ({"type": "object"}, "{'k': None, 1: 2}", {"k": None, "1": 2}),
+        ({"type": "boolean"}, "TRUE", True),
+        ({"type": "integer"}, "007", 7),
+        ({"type": "number"}, "-.5", -0.5),
+        (either({"type": "integer"}), "007", "007"),
+        (either({"type": "array"}), "(1)", "(1)"),
     ],
 )
 def test_xml_parameters_take_their_type_from_the_whole_schema(schema, text, value):
@@ -244,6 +260,8 @@ def test_xml_parameters_take_their_type_from_the_whole_schema(schema, text, valu
         "- ```\n  {}\n  ```",
         "```\n        ```\n+```\n{}\n```",
         "Write `{}` for that.",
+        "Here: ```xml\n{}\n```",
+        "Use `call {} now` here",
         "A lone ` and ```code``` open nothing.",
     ],
 )
@@ -303,6 +321,22 @@ def test_calls_may_end_thinking_that_never_closes(name, thinking, opening):
     calls = FORMATS[name].write(BOTH)
     thought = f"Perhaps {calls}.\nI will look."
     assert parse(f"{opening}{thought}\n{calls}\n", name, thinking) == Parsed(thought, "", BOTH)
+
+
+def test_a_call_stays_a_thought_if_the_reply_is_cut_off_there():
+    thought = f"Should I run\n{HERMES_G}"
+    parser = ReplyParser(BEGUN, FORMATS["hermes"], TOOLS)
+    assert parser.feed(thought, last=True, cut_off=True) == Parsed(thought, "", [])
+
+
+@pytest.mark.parametrize("name", TOOL_FORMATS)
+def test_any_call_that_is_made_is_shallow_enough_to_come_back(name):
+    for depth in MAX_DEPTH - 2, MAX_DEPTH - 1:
+        calls = [ToolCall("f", {"items": json.loads("[" * depth + "]" * depth)})]
+        made = parse(FORMATS[name].write(calls), name).calls
+        assert (made == calls) == (depth == MAX_DEPTH - 2)
+        for call in made:
+            read_chat([{"role": "assistant", "tool_calls": [{"function": call._asdict()}]}], None, None)
 
 
 def test_a_fence_in_the_thinking_ends_with_it():

@@ -15,6 +15,10 @@ TOOL = {"type": "function", "function": {"name": "f"}}
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
 HUGE_SCHEMA = {"schema": {"const": "a" * 2**20}}
 BOTTOMLESS_CALL = [{"role": "assistant", "tool_calls": [{"function": {"arguments": "[" * 100_000}}]}]
+LONG_INTEGERS = [10**4000] * 100
+SLOW_CALL = [
+    {"role": "assistant", "tool_calls": [{"name": "f", "arguments": json.dumps({"a": LONG_INTEGERS})}]}
+]
 
 
 def refusal(response):
@@ -31,6 +35,8 @@ def refusal(response):
         (CHAT, {"messages": IMAGE}, "image_url"),
         (CHAT, {"messages": [{"role": "narrator", "content": "a"}]}, "no narrators"),
         (CHAT, {"messages": BOTTOMLESS_CALL}, "arguments"),
+        (CHAT, {"messages": SLOW_CALL}, "too many integers"),
+        (CHAT, {"documents": LONG_INTEGERS}, "too many integers"),
         (CHAT, {"max_tokens": 1.5}, "max_tokens"),
         (CHAT, {"stop_token_ids": [5] * (limits.MAX_LISTED_TOKENS + 1)}, "stop_token_ids"),
         (CHAT, {"logit_bias": dict.fromkeys(range(limits.MAX_LISTED_TOKENS + 1), 1)}, "at most 1024"),

@@ -1,9 +1,14 @@
 """Measures the JSON that a client sends, a level at a time, so that no depth can exhaust the stack."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+from legato.errors import InputError
+
 _CONTAINERS = (dict, list, tuple)
+_MAX_SQUARED_BITS = (
+    2**34
+)  # as many as 80 integers of 4,300 digits have, which is the longest that Python reads
 
 
 def levels(*values: Any) -> Iterator[list[Any]]:
@@ -11,9 +16,19 @@ def levels(*values: Any) -> Iterator[list[Any]]:
     level = [value for value in values if isinstance(value, _CONTAINERS)]
     while level:
         yield level
-        children = (outer.values() if isinstance(outer, dict) else outer for outer in level)
-        level = [inner for each in children for inner in each if isinstance(inner, _CONTAINERS)]
+        level = [inner for outer in level for inner in _values(outer) if isinstance(inner, _CONTAINERS)]
 
 
 def depth_of(value: Any) -> int:
     return sum(1 for _ in levels(value))
+
+
+def check_integers(what: str, value: Any) -> None:
+    """Writing an integer holds the GIL, for a time that goes by the square of its length."""
+    values = (inner for level in levels(value) for outer in level for inner in _values(outer))
+    if sum(each.bit_length() ** 2 for each in values if isinstance(each, int)) > _MAX_SQUARED_BITS:
+        raise InputError(f"there are too many integers of hundreds of digits in {what}: send them as strings")
+
+
+def _values(container: Any) -> Iterable[Any]:
+    return container.values() if isinstance(container, dict) else container  # type: ignore[no-any-return]

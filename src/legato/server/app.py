@@ -1,6 +1,7 @@
 """The application: the routes of each dialect, and those of the server itself."""
 
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client.exposition import choose_encoder
@@ -66,6 +67,7 @@ class _HostAndOriginCheck:
     ) -> None:
         self._app = app
         self._access = access
+        self._keyless = replace(access, keys=())
         self._refuse = refuse
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -77,7 +79,9 @@ class _HostAndOriginCheck:
     def _refusal(self, scope: Scope) -> HttpError | None:
         headers, (local_address, _) = Headers(scope=scope), scope.get("server") or ("", None)
         host, origin = headers.get("host", ""), headers.get("origin")
-        if not self._access.answers_host(host, local_address):
+        # A key lets any host in only because a foreign page has none, and /metrics asks for none.
+        keyless = scope["path"] == "/metrics" and not self._access.caller(headers.get("authorization", ""))
+        if not (self._keyless if keyless else self._access).answers_host(host, local_address):
             return _forbidden("host", host)
         if origin is not None and not self._access.answers_origin(origin, host):
             return _forbidden("origin", origin)

@@ -26,6 +26,7 @@ class _Turn(NamedTuple):
 
 
 _SYSTEM, _USER, _ASSISTANT, _RESULT = map(_Turn, ROLES)
+_EMPTY_REPLY = _Turn("assistant", text=False)
 _CALL = _Turn("assistant", text=False, calls=1)
 
 _PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": []}
@@ -72,6 +73,9 @@ class ChatTemplate:
             messages = rewrites.quote_documents(messages, variables["documents"])
         for role in {message["role"] for message in messages}.difference(ROLES):
             self._check_role(role, bool(tools))
+        has_empty_reply = any(map(rewrites.is_empty_reply, messages))
+        if has_empty_reply and not self._shows(bool(tools), _USER, _EMPTY_REPLY, _USER):
+            messages = rewrites.without_empty_replies(messages)
         messages = self._fit_system(self._fit_calls(messages, bool(tools), write), bool(tools))
         return Chat(messages, tools, variables)
 
@@ -118,6 +122,8 @@ class ChatTemplate:
         late = any(message["role"] == "system" for message in messages[leading:])
         if late and not shows(*start, _USER, _ASSISTANT, _SYSTEM, _USER):
             messages = messages[:leading] + rewrites.system_as_user(messages[leading:])
+        if leading == len(messages) and not shows(_SYSTEM):
+            return rewrites.system_as_user(messages)
         # Some of Mistral's show the system message only if the user has the last word.
         call = _CALL if shows(_USER, _CALL) else _ASSISTANT
         end = {"assistant": [_ASSISTANT], "tool": [call, _RESULT]}.get(messages[-1]["role"], [])

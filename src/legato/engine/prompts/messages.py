@@ -5,7 +5,7 @@ import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from legato.engine.nesting import levels
+from legato.engine.nesting import check_integers, levels
 from legato.errors import InputError, checks
 
 Conversation = Sequence[Mapping[str, Any]]
@@ -98,9 +98,11 @@ def normalise(messages: object) -> list[Message]:
     _limit(marks, MAX_VALUES, "commas and opening brackets in the arguments of its calls")
     for function in unread:
         try:
-            function["arguments"] = json.loads(function["arguments"])
+            # A function of Python's lets other threads run between two integers.
+            function["arguments"] = json.loads(function["arguments"], parse_int=lambda digits: int(digits))
         except (ValueError, RecursionError):
             raise checks.must_be("a tool call's arguments", "valid JSON", function["arguments"]) from None
+    check_integers("the arguments of the calls", calls)
     for function in map(function_of, calls):
         if not isinstance(function.get("name"), str):
             raise checks.must_be("a tool call's name", "a string", function.get("name"))

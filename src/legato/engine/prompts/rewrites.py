@@ -48,6 +48,14 @@ def system_as_user(messages: list[Message]) -> list[Message]:
     return merge([each | {"role": "user"} if each["role"] == "system" else each for each in messages], "user")
 
 
+def without_empty_replies(messages: list[Message]) -> list[Message]:
+    return [each | {"content": " "} if is_empty_reply(each) else each for each in messages]
+
+
+def is_empty_reply(message: Message) -> bool:
+    return message["role"] == "assistant" and not (message["content"] or "tool_calls" in message)
+
+
 def with_short_ids(messages: list[Message]) -> list[Message]:
     """Each call and its result get an id of nine letters and digits. Without ids, they pair up in order."""
     rewritten = [dict(message) for message in messages]

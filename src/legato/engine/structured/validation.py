@@ -6,6 +6,7 @@ import re
 import sys
 import warnings
 from collections.abc import Hashable, Iterator
+from datetime import date
 from fractions import Fraction
 from types import SimpleNamespace
 from typing import Any
@@ -25,7 +26,7 @@ def find_miss(schema: dict[str, Any], text: str) -> str | None:
         value = json.loads(text)
     except ValueError as error:
         return f"is not JSON: {error}"
-    keywords = {"multipleOf": _multiple_of, "uniqueItems": _unique_items}
+    keywords = {"multipleOf": _multiple_of, "uniqueItems": _unique_items, "format": _format}
     validator = validators.extend(Draft202012Validator, keywords)(schema)  # type: ignore[no-untyped-call]
     try:
         miss = exceptions.best_match(validator.iter_errors(value))
@@ -66,6 +67,15 @@ def _unique_items(validator: Any, unique: bool, value: Any, schema: object) -> I
     """jsonschema compares each pair of objects."""
     if unique and isinstance(value, list) and len(set(map(_frozen, value))) < len(value):
         yield ValidationError(f"{value!r} has an item twice")
+
+
+def _format(validator: Any, name: str, value: Any, schema: object) -> Iterator[Exception]:
+    """The grammar holds a date's shape, but knows no leap years."""
+    if name in ("date", "date-time") and isinstance(value, str):
+        try:
+            date.fromisoformat(value[:10])
+        except ValueError:
+            yield ValidationError(f"{value!r} is not a day of the calendar")
 
 
 def _frozen(value: Any) -> Hashable:

@@ -32,7 +32,7 @@ class ReplyReader:
 
     def finish(self, end: FinishEvent) -> list[ChatEvent]:
         stopped = end.finish_reason == "stop"
-        events = self._events(self._parser.feed("", last=True))
+        events = self._events(self._parser.feed("", last=True, cut_off=not stopped))
         if self._form.forced and stopped:
             self._check_whole("".join(self._content))
         called = stopped and self._calls

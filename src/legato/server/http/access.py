@@ -31,6 +31,7 @@ class Access:
     keys: tuple[bytes, ...] = field(default=(), repr=False)  # as digests, which hide their lengths too
     origins: tuple[str, ...] = ()
     hosts: tuple[str, ...] = ()
+    own_name: str = "localhost"  # the host that it was told to listen on
 
     @classmethod
     def read(
@@ -45,9 +46,7 @@ class Access:
 
     def listening_on(self, host: str, loopback: bool) -> Self:
         """`host` is one of the server's names. Beyond loopback it has others, which it cannot know."""
-        if self.hosts or (loopback and not self.keys):
-            return replace(self, hosts=(*self.hosts, host.lower()))
-        return replace(self, hosts=("*",))
+        return replace(self, own_name=host.lower(), hosts=self.hosts or (() if loopback else ("*",)))
 
     def caller(self, authorization: str) -> str | None:
         """A name for the holder of this key, or None if it is wrong. All names are of one length."""
@@ -74,7 +73,7 @@ class Access:
         """Nobody can point an address or `localhost` elsewhere, and no browser leaves the header out."""
         if not (match := _HOST.fullmatch(host.lower())):
             return not host
-        names = ("localhost", "*.localhost", *(name for name in self.hosts if name != "*"))
+        names = ("localhost", "*.localhost", self.own_name, *(name for name in self.hosts if name != "*"))
         return bool(_address(match[1].strip("[]"))) or any(fnmatchcase(match[1], name) for name in names)
 
 

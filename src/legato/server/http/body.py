@@ -7,10 +7,17 @@ from typing import Any
 from pydantic_core import from_json
 from starlette.requests import ClientDisconnect, Request
 
-from legato.engine.nesting import depth_of
+from legato.engine.nesting import check_integers, depth_of
 from legato.server.http.budget import Claim
 from legato.server.http.errors import HttpError
-from legato.server.http.limits import MAX_BODY_BYTES, MAX_MARKS, MAX_NESTING, MIN_BODY_RATE, SEND_SECONDS
+from legato.server.http.limits import (
+    LARGE_BODY_BYTES,
+    MAX_BODY_BYTES,
+    MAX_MARKS,
+    MAX_NESTING,
+    MIN_BODY_RATE,
+    SEND_SECONDS,
+)
 
 Json = dict[str, Any]
 
@@ -47,6 +54,8 @@ def parse_object(body: bytes) -> Json:
         raise HttpError("the body must be a JSON object")
     if depth_of(value) > MAX_NESTING:
         raise HttpError(f"the body is nested more than {MAX_NESTING} deep")
+    if len(body) > LARGE_BODY_BYTES:  # a smaller one cannot hold too many
+        check_integers("the body", value)
     return value
 
 

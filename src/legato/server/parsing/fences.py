@@ -2,8 +2,9 @@
 
 import re
 
-# A fence may stand in a quote or a list.
-_FENCE = re.compile(r"^([ \t>*+\-\d.)]*+)(`{3,}+(?!.*`)|~{3,}+)(.*)", re.MULTILINE)
+# A fence may stand in a quote or a list, and models also open one at the end of a line of words.
+_WORDS = r"[^`\n]++(?=`{3,}+\w*+\r?$)"
+_FENCE = re.compile(rf"^([ \t>*+\-\d.)]*+)({_WORDS})?(`{{3,}}+(?!.*`)|~{{3,}}+)(.*)", re.MULTILINE)
 _BACKTICKS = re.compile("`+")
 
 
@@ -12,13 +13,13 @@ class Fences:
         self._fence: re.Match[str] | None = None
         self._line: list[str] = []
         self._searched = 0  # how many pieces of the line have been searched for spans
-        self._span = ""  # the backticks of the span that they leave open
+        self.span = ""  # the backticks of the span that they leave open
 
     def add(self, text: str) -> None:
         lines, newline, rest = text.rpartition("\n")
         if newline:
             self._read("".join(self._line) + lines)
-            self._line, self._searched, self._span = [], 0, ""
+            self._line, self._searched, self.span = [], 0, ""
         self._line.append(rest)
 
     def in_code(self) -> bool:
@@ -30,15 +31,15 @@ class Fences:
                 self._line, text = [], ""
         self._searched = len(self._line)
         for run in _BACKTICKS.findall(text):
-            self._span = "" if run == self._span else self._span or run
-        return bool(self._fence or (self._span and text.rstrip().endswith(self._span)))
+            self.span = "" if run == self.span else self.span or run
+        return bool(self._fence or (self.span and text.rstrip().endswith(self.span)))
 
     def _read(self, lines: str) -> None:
         for found in _FENCE.finditer(lines):
-            margin, run, rest = found.groups()
+            margin, words, run, rest = found.groups()
             if self._fence is None:
                 self._fence = found
-            elif run.startswith(self._fence[2]) and not rest.strip():
+            elif run.startswith(self._fence[3]) and not (words or rest.strip()):
                 quoted = margin.replace(" ", "").replace("\t", "") == ">" * self._fence[1].count(">")
                 if quoted and len(margin) < len(self._fence[1]) + 4:
                     self._fence = None

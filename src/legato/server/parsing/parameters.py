@@ -92,3 +92,6 @@ def _fits_node(value: Any, node: dict[str, Any], schema: Schema, checks: Iterato
         rest = "patternProperties" in node or node.get("additionalProperties", True)
         parts = ((item, node.get("properties", {}).get(name, rest)) for name, item in value.items())
     return all(_fits(item, schema.part(part), checks) for (item, part), _ in zip(parts, checks, strict=False))
+
+
+UNKNOWN_TOOL = Parameters(Schema(True))

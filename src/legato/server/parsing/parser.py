@@ -13,6 +13,7 @@ from legato.server.parsing.tool_formats import ToolFormat
 _BLANK_LINES = re.compile(r"\A\s*\n")
 _FIRST_KEY = re.compile(r'\{\s*"\w*\s*\Z')
 _OPENING_CHARACTERS = 128  # from an opener to the first key of its call
+_SPAN_CHARACTERS = 128  # from the end of a call to that of the inline code that shows it
 
 
 @dataclass(slots=True)
@@ -40,10 +41,11 @@ class ReplyParser:
         self._answer = _Answer(tool_format, tools, leading_only)
         self._thinking = self._read_thinking(thinking) if thinking else None  # until the answer starts
 
-    def feed(self, text: str, last: bool = False) -> Parsed:
-        """What `text` adds to the reply."""
+    def feed(self, text: str, last: bool = False, cut_off: bool = False) -> Parsed:
+        """What `text` adds to the reply. A reply is `cut_off` if the model has not chosen to end it."""
         answer, reasoning = self._answer, ""
         if self._thinking:
+            self._thought.cut_off = cut_off
             self._cursor.add(text, last)
             if next(self._thinking, "done"):
                 self._thinking, text = None, self._cursor.rest()
@@ -109,12 +111,22 @@ class _Section:
             calls = []
             _back_to_swallowed_opener(cursor, start, tool_format.openers)
         text = cursor.between(start, cursor.at)
-        if calls and all(call.name in self._tools for call in calls):
+        valid = calls and all(call.name in self._tools for call in calls)
+        if valid and not (yield from self._span_closes()):
             self._add_calls(calls, text)
             return True
         self._add_text(text)
         self._fences.add(text[:1] + text[len(text.rstrip()) :])  # a fence in its values opens nothing
         return False
+
+    def _span_closes(self) -> Reading[bool]:
+        """Whether inline code that began before a call ends soon after it. A lone backtick opens none."""
+        cursor, start, span = self._cursor, self._cursor.at, self._fences.span
+        if not span:
+            return False
+        found = yield from cursor.find((span, "\n"), limit=start + _SPAN_CHARACTERS)
+        cursor.back_to(start)
+        return found == span
 
     def _add_prose(self, text: str) -> None:
         self._fences.add(text)
@@ -139,8 +151,10 @@ class _Section:
 class _Thought(_Section):
     """A call is only thought about, unless the model forgets to close the block and ends with it."""
 
+    cut_off = False
+
     def finish(self, closed: bool) -> list[ToolCall]:
-        if closed or not self.calls:
+        if closed or self.cut_off or not self.calls:
             held = self._space("".join(self._held))
             self._ready.append(held.rstrip() if closed else held)
         return self.calls

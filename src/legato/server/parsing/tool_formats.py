@@ -5,13 +5,15 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from legato.engine.nesting import depth_of
 from legato.engine.prompts.messages import CallWriter, ToolCall, write_call_list
 from legato.server.parsing.cursor import Cursor, MalformedError, Reading
-from legato.server.parsing.parameters import Tools
-from legato.server.parsing.values import load_json, read_json
+from legato.server.parsing.parameters import UNKNOWN_TOOL, Tools
+from legato.server.parsing.values import MAX_DEPTH, load_json, read_json
 from legato.server.parsing.xml_calls import read_xml, write_xml
 
 _CALL_KEYS = {"name", "arguments", "parameters", "id", "type"}
+_BLANKS = re.compile(r"[ \t]*")
 _MISTRAL_NAME = re.compile(r"[^[{\n]*")
 
 
@@ -26,24 +28,43 @@ class ToolFormat:
     hint: str | None = None  # what a prompt that asks for this format holds, spaces aside
 
 
-def _read_object(cursor: Cursor) -> Reading[dict[str, object]]:
+def _read_object(cursor: Cursor, level: int = 0) -> Reading[dict[str, object]]:
     if not (yield from cursor.next_is("{")):
         raise MalformedError
-    return dict((yield from read_json(cursor)))
+    value, end = (yield from read_json(cursor, level)), cursor.at
+    if (yield from cursor.accept(",")) and (yield from cursor.next_is('"')):
+        raise MalformedError  # a brace came too early, and more keys follow
+    cursor.back_to(end)
+    return dict(value)
+
+
+def _expect_line_end(cursor: Cursor) -> Reading[None]:
+    """With no opener before them, calls that a sentence goes on from are only shown."""
+    start = cursor.at
+    yield from cursor.read_run(_BLANKS)
+    following = yield from cursor.peek()
+    cursor.back_to(start)
+    if following not in ("", "\r", "\n", "<"):  # the last begins a marker
+        raise MalformedError
 
 
 def _read_json_call(cursor: Cursor, tools: Tools, announced: bool) -> Reading[ToolCall]:
     """An answer in JSON may have a "name" too, so a call that no opener announced must be exact."""
     call = yield from _read_object(cursor)
     name, arguments = call.get("name"), call.get("arguments", call.get("parameters", {}))
-    if isinstance(arguments, str):
-        arguments = load_json(arguments)
+    if isinstance(arguments, str) and depth_of(arguments := load_json(arguments)) >= MAX_DEPTH:
+        raise MalformedError
     if not isinstance(name, str) or not isinstance(arguments, dict):
         raise MalformedError
-    has_arguments = "arguments" in call or "parameters" in call
-    if not (call.keys() <= _CALL_KEYS or (announced and has_arguments)):
-        raise MalformedError
-    if not (announced or has_arguments) and name in tools and tools[name].required:
+    parameters, others = tools.get(name, UNKNOWN_TOOL), call.keys() - _CALL_KEYS
+    if "arguments" in call or "parameters" in call:
+        # An argument that stands beside the others would be lost.
+        is_call = not (others & parameters.declared.keys() if announced else others)
+    elif announced:
+        is_call = not others
+    else:
+        is_call = call in ({"name": name}, {"name": name, "type": "function"}) and not parameters.required
+    if not is_call:
         raise MalformedError
     return ToolCall(name, arguments)
 
@@ -61,9 +82,11 @@ def _read_list(cursor: Cursor, tools: Tools, announced: bool = False) -> Reading
 def _read_hermes(cursor: Cursor, tools: Tools) -> Reading[list[ToolCall]]:
     """<tool_call>{"name": "f", "arguments": {...}}</tool_call>"""
     yield from cursor.expect("<tool_call>")
-    call = yield from _read_json_call(cursor, tools, announced=True)
+    calls = [(yield from _read_json_call(cursor, tools, announced=True))]
+    while (yield from cursor.next_is("{")):
+        calls.append((yield from _read_json_call(cursor, tools, announced=True)))
     yield from cursor.accept("</tool_call>")
-    return [call]
+    return calls
 
 
 def _read_llama3(cursor: Cursor, tools: Tools) -> Reading[list[ToolCall]]:
@@ -74,13 +97,18 @@ def _read_llama3(cursor: Cursor, tools: Tools) -> Reading[list[ToolCall]]:
         calls.append((yield from _read_json_call(cursor, tools, announced)))
         yield from cursor.accept(";")
         if not (yield from cursor.next_is("{")):
-            return calls
+            break
+    if not announced:
+        yield from _expect_line_end(cursor)
+    return calls
 
 
 def _read_granite(cursor: Cursor, tools: Tools) -> Reading[list[ToolCall]]:
     """It is told to write the special token, and 3.1 often spells the other opener or none."""
     announced = (yield from cursor.accept("<|tool_call|>")) or (yield from cursor.accept("<tool_call>"))
     calls = yield from _read_list(cursor, tools, announced)
+    if not announced:
+        yield from _expect_line_end(cursor)
     yield from cursor.accept("</tool_call>")
     return calls
 
@@ -96,7 +124,7 @@ def _read_mistral(cursor: Cursor, tools: Tools) -> Reading[list[ToolCall]]:
     if (yield from cursor.accept("[CALL_ID]")):
         yield from cursor.read_run(_MISTRAL_NAME)
     yield from cursor.accept("[ARGS]")
-    return [ToolCall(name.strip(), (yield from _read_object(cursor)))]
+    return [ToolCall(name.strip(), (yield from _read_object(cursor, level=1)))]
 
 
 def _json(value: object) -> str:

@@ -4,19 +4,24 @@ import json
 import re
 from typing import Any
 
+from legato.engine.prompts.messages import MAX_NESTING
 from legato.server.parsing.cursor import Cursor, MalformedError, Reading
 
-MAX_DEPTH = 128
+MAX_DEPTH = MAX_NESTING - 3  # of a call, which must fit the three levels of a message when it comes back
 
 _UNQUOTED = re.compile(r"[\w\s,:.+-]*")  # all that stands between strings and brackets
 _IN_STRING = re.compile(r'[^"\\]*')
 _IN_PYTHON_STRING = re.compile(r"""[^"'\\\n]*""")
 _PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
+_TUPLE_BRACKETS = {"(": "[", ")": "]"}
+_INTEGER_KEY = re.compile(r"(?<![\w.-])(-?\d++)\s*+:")
+_NUMBER = re.compile(r"([+-]?)(?=\.?\d)0*+(\d*+)(?:\.(\d*+))?")
 
 
-def read_json(cursor: Cursor, python: bool = False) -> Reading[Any]:
-    """An object or an array. It is read by its brackets, since its strings may hold any marker.
+def read_json(cursor: Cursor, level: int = 0, python: bool = False) -> Reading[Any]:
+    """An object or an array, at that `level` within a call.
 
+    It is read by its brackets, since its strings may hold any marker.
     It stops where the text cannot go on as JSON, so that a broken call does not swallow the next.
     """
     parts: list[str] = []
@@ -26,7 +31,8 @@ def read_json(cursor: Cursor, python: bool = False) -> Reading[Any]:
         if previous in "\"']}" and unquoted[:1] not in ",:":
             raise MalformedError
         previous, sign = unquoted[-1:] or previous, (yield from cursor.peek())
-        may_open = previous in "[{,:" and depth < MAX_DEPTH
+        sign = _TUPLE_BRACKETS.get(sign, sign) if python else sign
+        may_open = previous in "[{,:" and level + depth < MAX_DEPTH
         if not sign or sign not in "]}" + ("[{\"'" if python else '[{"') * may_open:
             raise MalformedError
         cursor.at += 1
@@ -49,15 +55,22 @@ def load_json(text: str) -> Any:
     return value
 
 
-def load_value(text: str) -> Any:
-    """JSON, or a constant as Jinja writes it."""
+def load_scalar(text: str, loosely: bool) -> Any:
+    """A scalar, as JSON or Jinja writes it; `loosely`, also the likes of TRUE, 007 and .5."""
+    if text.lstrip().startswith(("[", "{")):
+        raise MalformedError  # `read_json` has refused it
+    if loosely and (constant := text.strip().capitalize()) in _PYTHON_CONSTANTS:
+        text = constant
+    elif loosely and (number := _NUMBER.fullmatch(text.strip())):
+        sign, whole, fraction = number.groups()
+        text = f"{sign.strip('+')}{whole or 0}" + (f".{fraction}" if fraction else "")
     return load_json(_PYTHON_CONSTANTS.get(text.strip(), text))
 
 
 def _respell(unquoted: str) -> str:
     for constant, word in _PYTHON_CONSTANTS.items():
         unquoted = unquoted.replace(constant, word)
-    return unquoted
+    return _INTEGER_KEY.sub(r'"\1":', unquoted)
 
 
 def _read_string(cursor: Cursor, quote: str, python: bool) -> Reading[str]:

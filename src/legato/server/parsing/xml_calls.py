@@ -11,17 +11,15 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from legato.engine.prompts.messages import ToolCall
-from legato.engine.structured.schema import Schema
 from legato.server.parsing.cursor import Cursor, MalformedError, Reading
-from legato.server.parsing.parameters import Parameters, Tools
-from legato.server.parsing.values import load_value, read_json
+from legato.server.parsing.parameters import UNKNOWN_TOOL, Parameters, Tools
+from legato.server.parsing.values import load_scalar, read_json
 
 _CLOSER = "</parameter>"
 _TAGS = ("<function=", "</function>", "<parameter=", _CLOSER, "</tool_call>")
 _NAME = re.compile(r"[^<>\n]*")
 # As templates write it. A string that holds this cannot be told from two calls, so it settles the first.
 _BETWEEN_CALLS = "\n</parameter>\n</function>\n</tool_call>\n<tool_call>\n<function="
-_UNKNOWN = Parameters(Schema(True))
 
 
 class _End(NamedTuple):
@@ -51,8 +49,8 @@ def read_xml(cursor: Cursor, tools: Tools) -> Reading[list[ToolCall]]:
     yield from cursor.expect("<function=")
     name = yield from cursor.read_run(_NAME)
     yield from cursor.expect(">")
-    parameters = tools.get(name, _UNKNOWN)  # read to its end, so that no call in its values is made
-    arguments = (yield from read_json(cursor)) if (yield from cursor.next_is("{")) else {}
+    parameters = tools.get(name, UNKNOWN_TOOL)  # read to its end, so that no call in its values is made
+    arguments = (yield from read_json(cursor, level=1)) if (yield from cursor.next_is("{")) else {}
     while (yield from cursor.accept("<parameter=")):
         key = yield from cursor.read_run(_NAME)
         yield from cursor.expect(">")
@@ -66,20 +64,30 @@ def read_xml(cursor: Cursor, tools: Tools) -> Reading[list[ToolCall]]:
 
 def _read_value(cursor: Cursor, key: str, parameters: Parameters, used: Container[str]) -> Reading[Any]:
     start, parameter = cursor.at, parameters[key]
-    search = _EndSearch(cursor, parameters, used, inline=(yield from cursor.peek()) != "\n")
+    search = _EndSearch(cursor, parameters, used, inline=(yield from cursor.peek()) not in ("\r", "\n"))
     literal, literal_end = None, start
-    if parameter.types != {"string"} and (yield from cursor.next_is("[", "{")):
+    may_be_string = "string" in parameter.types
+    brackets = "[{" if may_be_string else "[{("  # a string's parentheses make no tuple
+    if parameter.types != {"string"} and (yield from cursor.next_is(*brackets)):
         with suppress(MalformedError):
-            literal, literal_end = (yield from read_json(cursor, python=True)), cursor.at
-    end = yield from search.run(may_hold_tags="string" in parameter.types)
+            literal, literal_end = (yield from read_json(cursor, level=2, python=True)), cursor.at
+    end = yield from search.run(may_hold_tags=may_be_string)
     cursor.back_to(end.tag)
-    text = cursor.between(start, end.value).removeprefix("\n").removesuffix("\n")
+    text = _without_layout(cursor.between(start, end.value))
     if literal is not None and not cursor.between(literal_end, end.value).strip():
         return parameter.choose(text, literal)
     try:
-        return parameter.choose(text, load_value(text))
+        return parameter.choose(text, load_scalar(text, loosely=not may_be_string))
     except MalformedError:
         return text
+
+
+def _without_layout(text: str) -> str:
+    """The line breaks that put a value's tags on lines of their own, and the closing tag's indent."""
+    line_break = "\r\n" if text.startswith("\r\n") else "\n"
+    text = text.removeprefix(line_break)
+    before, found, indent = text.rpartition(line_break)
+    return before if found and not indent.strip(" \t") else text
 
 
 class _EndSearch:
