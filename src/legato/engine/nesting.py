@@ -31,4 +31,4 @@ def check_integers(what: str, value: Any) -> None:
 
 
 def _values(container: Any) -> Iterable[Any]:
-    return container.values() if isinstance(container, dict) else container  # type: ignore[no-any-return]
+    return container.values() if isinstance(container, dict) else container

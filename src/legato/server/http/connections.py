@@ -9,7 +9,6 @@ from typing import Any
 
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from legato.server.dialects.openai.errors import error_body as _openai_body
 from legato.server.http.errors import ErrorBody, HttpError
 from legato.server.http.limits import MAX_CONNECTIONS, READ_SECONDS, SEND_SECONDS
 
@@ -18,7 +17,7 @@ _SPARE_DESCRIPTORS = 256  # for files, and for connections that are about to be 
 _FEW_BYTES, _MANY_BYTES = 4 * 2**10, 256 * 2**10
 
 
-def http_protocol(error_body: ErrorBody = _openai_body) -> Callable[..., asyncio.Protocol]:
+def http_protocol(error_body: ErrorBody) -> Callable[..., asyncio.Protocol]:
     """For uvicorn's `http`. It raises the process's limit on descriptors, as far as it may."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):

@@ -5,11 +5,10 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from legato.engine.nesting import depth_of
 from legato.engine.prompts.messages import CallWriter, ToolCall, write_call_list
 from legato.server.parsing.cursor import Cursor, MalformedError, Reading
 from legato.server.parsing.parameters import UNKNOWN_TOOL, Tools
-from legato.server.parsing.values import MAX_DEPTH, load_json, read_json
+from legato.server.parsing.values import load_nested, read_json
 from legato.server.parsing.xml_calls import read_xml, write_xml
 
 _CALL_KEYS = {"name", "arguments", "parameters", "id", "type"}
@@ -52,8 +51,8 @@ def _read_json_call(cursor: Cursor, tools: Tools, announced: bool) -> Reading[To
     """An answer in JSON may have a "name" too, so a call that no opener announced must be exact."""
     call = yield from _read_object(cursor)
     name, arguments = call.get("name"), call.get("arguments", call.get("parameters", {}))
-    if isinstance(arguments, str) and depth_of(arguments := load_json(arguments)) >= MAX_DEPTH:
-        raise MalformedError
+    if isinstance(arguments, str):
+        arguments = load_nested(arguments, level=1)
     if not isinstance(name, str) or not isinstance(arguments, dict):
         raise MalformedError
     parameters, others = tools.get(name, UNKNOWN_TOOL), call.keys() - _CALL_KEYS

@@ -4,6 +4,7 @@ import json
 import re
 from typing import Any
 
+from legato.engine.nesting import depth_of
 from legato.engine.prompts.messages import MAX_NESTING
 from legato.server.parsing.cursor import Cursor, MalformedError, Reading
 
@@ -21,8 +22,8 @@ _NUMBER = re.compile(r"([+-]?)(?=\.?\d)0*+(\d*+)(?:\.(\d*+))?")
 def read_json(cursor: Cursor, level: int = 0, python: bool = False) -> Reading[Any]:
     """An object or an array, at that `level` within a call.
 
-    It is read by its brackets, since its strings may hold any marker.
-    It stops where the text cannot go on as JSON, so that a broken call does not swallow the next.
+    It is read by its brackets, since its strings may hold any marker. It stops where the text cannot go on
+    as JSON, so that a broken call does not swallow the next.
     """
     parts: list[str] = []
     depth, previous = 0, "["
@@ -41,11 +42,11 @@ def read_json(cursor: Cursor, level: int = 0, python: bool = False) -> Reading[A
         parts += unquoted, (yield from _read_string(cursor, sign, python)) if sign in "\"'" else sign
         depth += (sign in "[{") - (sign in "]}")
         if depth <= 0:
-            return load_json("".join(parts))
+            return _load_json("".join(parts))
         previous = sign
 
 
-def load_json(text: str) -> Any:
+def _load_json(text: str) -> Any:
     """The value of `text`, if it can be written as JSON in UTF-8 again. Line breaks in strings are let by."""
     try:
         value = json.loads(text, strict=False)
@@ -55,16 +56,21 @@ def load_json(text: str) -> Any:
     return value
 
 
-def load_scalar(text: str, loosely: bool) -> Any:
-    """A scalar, as JSON or Jinja writes it; `loosely`, also the likes of TRUE, 007 and .5."""
-    if text.lstrip().startswith(("[", "{")):
-        raise MalformedError  # `read_json` has refused it
+def load_nested(text: str, level: int) -> Any:
+    """JSON that `read_json` has not seen, at that `level` within a call."""
+    if level + depth_of(value := _load_json(text)) > MAX_DEPTH:
+        raise MalformedError
+    return value
+
+
+def load_value(text: str, loosely: bool) -> Any:
+    """An XML parameter's JSON, or a constant as Jinja writes it. `loosely` adds TRUE, 007 and .5."""
     if loosely and (constant := text.strip().capitalize()) in _PYTHON_CONSTANTS:
         text = constant
     elif loosely and (number := _NUMBER.fullmatch(text.strip())):
         sign, whole, fraction = number.groups()
         text = f"{sign.strip('+')}{whole or 0}" + (f".{fraction}" if fraction else "")
-    return load_json(_PYTHON_CONSTANTS.get(text.strip(), text))
+    return load_nested(_PYTHON_CONSTANTS.get(text.strip(), text), level=2)
 
 
 def _respell(unquoted: str) -> str:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from legato.engine.prompts.messages import ToolCall
 from legato.server.parsing.cursor import Cursor, MalformedError, Reading
 from legato.server.parsing.parameters import UNKNOWN_TOOL, Parameters, Tools
-from legato.server.parsing.values import load_scalar, read_json
+from legato.server.parsing.values import load_value, read_json
 
 _CLOSER = "</parameter>"
 _TAGS = ("<function=", "</function>", "<parameter=", _CLOSER, "</tool_call>")
@@ -77,7 +77,7 @@ def _read_value(cursor: Cursor, key: str, parameters: Parameters, used: Containe
     if literal is not None and not cursor.between(literal_end, end.value).strip():
         return parameter.choose(text, literal)
     try:
-        return parameter.choose(text, load_scalar(text, loosely=not may_be_string))
+        return parameter.choose(text, load_value(text, loosely=not may_be_string))
     except MalformedError:
         return text
 
