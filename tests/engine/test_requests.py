@@ -164,6 +164,14 @@ def test_suppressed_tokens_are_never_sampled_and_some_not_first(tmp_path):
     assert [output.token_ids for output in llm.generate("Hello", params)[0].outputs] == [[72, 71, 71]] * 2
 
 
+def test_the_models_sequence_bias_adds_to_the_requests(tmp_path):
+    folder = write_model(tmp_path, generation={"sequence_bias": [[[72], 100.0]]})
+    llm = LLM(folder, device="cpu", load_format="dummy", max_model_len=64)
+    for bias, token in [(None, 72), ({72: -20, 73: 50}, 72), ({72: -80, 73: 50}, 73)]:
+        params = SamplingParams(max_tokens=2, logit_bias=bias)
+        assert llm.generate("Hello", params)[0].outputs[0].token_ids == [token] * 2
+
+
 def test_settings_that_are_not_applied_are_named_at_load(scripted, caplog):
     scripted(
         generation={

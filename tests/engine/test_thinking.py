@@ -109,7 +109,7 @@ def spell(llm, token_ids):
     return b"".join(llm._tokenizer.token_bytes(token, False) for token in token_ids).decode(errors="replace")
 
 
-@pytest.mark.parametrize("variables", [{"opens": True}, {"enable_thinking": True}], ids=["begun", "may open"])
+@pytest.mark.parametrize("variables", [{"opens": True}, {}], ids=["begun", "may open"])
 @pytest.mark.parametrize("gap", ["", "\n", "\n\n"])
 def test_a_reply_thinks_and_then_its_schema_holds(llm, variables, gap):
     text = f"<think>\nIs 1 < 2? {{no JSON</think>{gap}{ANSWER}"
@@ -140,10 +140,19 @@ def test_the_first_tokens_choose_between_the_block_and_an_answer_that_begins_ali
         assert (output.text, spelled) == ("<tool>", text + "</s>")
 
 
-@pytest.mark.parametrize("variables", [None, {"enable_thinking": False}])
-def test_a_schema_is_answered_at_once_unless_the_prompt_or_the_caller_asks_for_thinking(llm, variables):
-    output, spelled = chat(llm, "<think>\nHm", variables, structured_outputs=JSON)
+def test_a_schema_is_answered_at_once_if_the_prompt_has_closed_the_block(llm):
+    output, spelled = chat(llm, "<think>\nHm", {"enable_thinking": False}, structured_outputs=JSON)
     assert (json.loads(output.text), spelled) == ({"a": True}, output.text + "</s>")
+
+
+def test_a_stop_of_the_callers_own_that_cuts_the_answer_short_is_a_miss(llm):
+    text = f"<think>\nHm</think>{ANSWER}"
+    whole, _ = chat(llm, text, structured_outputs=JSON)
+    for stop in ({"stop": "true"}, {"stop": "</think>"}, {"stop_token_ids": whole.token_ids[-2:-1]}):
+        with pytest.raises(SchemaMissError):
+            chat(llm, text, structured_outputs=JSON, **stop)
+    output, _ = chat(llm, text, structured_outputs=JSON, max_tokens=len(whole.token_ids) - 2)
+    assert output.finish_reason == "length"
 
 
 def test_thinking_needs_no_mask_and_so_runs_in_one_launch(llm):
@@ -265,7 +274,7 @@ def test_a_model_of_random_weights_thinks_within_its_budget_and_then_fits_its_sc
     assert 0 < min(lengths) < max(lengths) == 6  # some tried to end first
 
 
-def test_a_finished_job_keeps_no_thread(tmp_path):
+def test_a_finished_request_keeps_no_thread(tmp_path):
     llm = load(tmp_path)
     before = set(threading.enumerate())
     run = Rig(llm._requests, decoder=lambda *_: Decoder(Writer(llm._backend._spelling)))

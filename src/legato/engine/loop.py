@@ -180,7 +180,7 @@ class EngineLoop:
             return
         capacity = config.max_num_seqs + config.max_waiting_seqs
         if count > capacity:
-            raise InputError(f"n is {count}, and the engine holds at most {capacity} sequences")
+            raise InputError(f"n is {count} in all, and the engine holds at most {capacity} sequences")
         if (held := self._submitted - self.scheduler.totals.retired) + count > capacity:
             raise QueueFullError(f"the queue is full: {held} sequences are running or waiting, of {capacity}")
 

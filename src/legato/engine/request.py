@@ -94,9 +94,7 @@ class RequestBuilder:
         text, token_ids = self._text().encode_chat(messages, tools, variables, self._max_model_len)
         request = self._build(text, token_ids, params)
         options = variables or {}
-        # A schema's max_tokens seldom has room for thinking, so there the caller must ask for it.
-        wanted = options.get("enable_thinking") or not request.grammar
-        may_open = wanted and CLOSER in str(self._text().inner.chat_template)
+        may_open = CLOSER in str(self._text().inner.chat_template)
         # Earlier messages may mention the block, so only the assistant's own turn counts.
         turn = text.rstrip()[-len(CLOSER) :]
         if options.get("continue_final_message") and messages[-1]["role"] == "assistant":
@@ -153,7 +151,9 @@ class RequestBuilder:
         stop_tokens = set(checks.token_ids("stop_token_ids", params.stop_token_ids or (), self._vocab))
         if params.structured_outputs or not params.ignore_eos:  # nothing can follow a grammar's end
             stop_tokens |= self._end_tokens
-        checks.token_ids("logit_bias", [*(params.logit_bias or ())], self._vocab)
+        own_bias = params.logit_bias or {}
+        checks.token_ids("logit_bias", [*own_bias], self._vocab)
+        model_bias = {token: bias + own_bias.get(token, 0) for token, bias in self._rules.bias.items()}
         named = checks.token_ids("logprob_token_ids", params.logprob_token_ids or (), self._vocab)
         return SamplingMetadata(
             vocab_limit=self._vocab_limit,
@@ -166,7 +166,7 @@ class RequestBuilder:
             repetition_penalty=params.repetition_penalty or 1.0,
             presence_penalty=params.presence_penalty,
             frequency_penalty=params.frequency_penalty,
-            logit_bias={**(params.logit_bias or {}), **dict.fromkeys(self._rules.suppressed, -math.inf)},
+            logit_bias={**own_bias, **model_bias, **dict.fromkeys(self._rules.suppressed, -math.inf)},
             min_position=prompt_length - 1 + params.min_tokens if params.min_tokens else 0,
             logprobs=0 if named else params.logprobs,
             logprob_token_ids=named,

@@ -124,7 +124,7 @@ class Sequence:
             self.finished = True
             acceptance = Acceptance(self._drafted, self._accepted)
             finish = FinishEvent(self.index, reply.finish_reason, reply.stop_reason, group.usage, acceptance)
-            answer = "".join(reply.answer) if sampled.token in request.end_tokens else None
+            answer = "".join(reply.answer) if reply.finish_reason == "stop" else None
             self._events.finish(group, [event, finish], answer)
             return
         self._events.add(group, event)

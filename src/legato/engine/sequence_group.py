@@ -66,7 +66,7 @@ class EventBuffer:
         self._events[group.callback].append((group.key, event))
 
     def finish(self, group: SequenceGroup, events: list[Event], answer: str | None) -> None:
-        """A sequence's last events. If the model itself ended it, `answer` must pass the grammar's check."""
+        """A sequence's last events. If it stopped, its `answer` must pass the grammar's check."""
         if group.request.grammar:
             self._unchecked.append((group, events, answer))
         else:
