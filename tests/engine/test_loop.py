@@ -26,7 +26,7 @@ def tokens(pieces):
 
 
 def assert_idle(llm, backend):
-    llm._engine.call(lambda: None).result()  # by now the thread has read all earlier mail
+    llm._engine.call(lambda: None).result()  # by now the thread has read all earlier work
     stats = llm.stats()
     assert (backend.busy, stats.waiting, stats.running, stats.kv_pages_used) == (False, 0, 0, 0)
 
@@ -125,7 +125,7 @@ def test_a_list_shows_progress_unless_told_not_to(scripted, capsys):
     assert own().__enter__().update.call_count == 4
 
 
-def test_an_idle_engine_sleeps_until_it_has_mail(scripted):
+def test_an_idle_engine_sleeps_until_it_has_work(scripted):
     llm, backend = scripted()
     llm.generate("Hello")
     assert_idle(llm, backend)

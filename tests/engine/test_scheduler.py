@@ -54,15 +54,15 @@ def test_a_stop_string_ends_the_launch_and_the_others_lose_no_token(rig):
     assert run.is_whole(other)
 
 
-def test_streams_move_between_the_chunks_of_a_long_prompt(rig):
+def test_decoding_goes_on_between_the_chunks_of_a_long_prompt(rig):
     run = rig()
-    streams = [run.add([token], 500) for token in range(5, 11)]
+    decoding = [run.add([token], 500) for token in range(5, 11)]
     run.step()
     long = run.add([9] * 700, 1)
     while not run.tokens(long):
-        before = [len(run.tokens(group)) for group in streams]
+        before = [len(run.tokens(group)) for group in decoding]
         run.step(hurry=False)
-        assert all(len(run.tokens(group)) > count for group, count in zip(streams, before, strict=True))
+        assert all(len(run.tokens(group)) > count for group, count in zip(decoding, before, strict=True))
     assert [len(tokens) for tokens in run.backend.prefills] == [128] * 5 + [59]
 
 
@@ -123,7 +123,7 @@ def test_choices_share_their_prompt_and_each_finishes_once(rig):
     assert run.events[group][-1].usage == (200, 0, 15)
 
 
-def test_when_pages_run_out_the_youngest_is_recomputed(rig):
+def test_when_pages_run_out_the_youngest_is_preempted(rig):
     run = rig(pages=4, enable_prefix_caching=False)
     old, young = run.add([5], 250), run.add([6], 250)
     run.finish()

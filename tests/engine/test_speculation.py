@@ -87,11 +87,11 @@ def recite(run, prompt, reply, **params):
 
 
 def passes(run):
-    return [runs for _, launch in run.backend.speculations for runs in launch]
+    return [outputs for _, launch in run.backend.speculations for outputs in launch]
 
 
 def plain_steps(run):
-    return run.scheduler.totals.generated_tokens - sum(len(runs[0].samples) for runs in passes(run))
+    return run.scheduler.totals.generated_tokens - sum(len(outputs[0].samples) for outputs in passes(run))
 
 
 def ending(run, group, choice):
@@ -180,7 +180,7 @@ def test_drafts_that_keep_failing_cost_under_three_percent(ngram, shape, lucky_s
     spent = plain_steps(run) * costs.step(1, 500) + len(run.backend.launches) * costs.launch()
     for lookup, launch in run.backend.speculations:
         spent += costs.launch(500) + sum(
-            costs.check(1, 500, lookup.drafts, runs[0].drafted) for runs in launch
+            costs.check(1, 500, lookup.drafts, outputs[0].drafted) for outputs in launch
         )
     assert spent < 1.03 * 900 * costs.step(1, 500)
 
@@ -292,7 +292,7 @@ def test_a_useless_draft_is_probed_ever_more_rarely_and_a_mended_one_is_taken_up
     assert any(run.of(group, FinishEvent)[0].acceptance.accepted > 200 for group in groups)
 
 
-@pytest.mark.parametrize("fault", [not_finite(3), KernelError("it stalled")], ids=["pick", "error"])
+@pytest.mark.parametrize("fault", [not_finite(3), KernelError("it stalled")], ids=["token", "error"])
 def test_a_fault_in_the_draft_only_costs_the_drafts(drafted, fault, caplog):
     run = drafted()
     run.draft.say(repeat(fault))

@@ -12,6 +12,7 @@ from typing import Any
 from legato.backends.protocol import SamplingMetadata
 from legato.checkpoint.checkpoint import Checkpoint
 from legato.engine.params import SamplingParams
+from legato.engine.prompts.reply_start import thinking_after
 from legato.engine.prompts.tokenizer import Tokenizer
 from legato.engine.structured.grammar import Grammar, GrammarCompiler
 from legato.engine.thinking import CLOSER, OPENER, Thinking
@@ -85,21 +86,24 @@ class RequestBuilder:
         request = dataclasses.replace(self._build(text, token_ids, params, score_only), cache_salt=salt or "")
         if request.params.thinking_token_budget is None:
             return request
-        turn = text or b"".join(map(request.token_bytes, request.prompt_token_ids)).decode(errors="replace")
-        return _with_thinking(request, turn, may_open=True)
+        text = text or b"".join(map(request.token_bytes, request.prompt_token_ids)).decode(errors="replace")
+        if text.rstrip().endswith(CLOSER):
+            return request
+        return dataclasses.replace(
+            request, thinking=_thinking(request, text.rfind(OPENER) > text.rfind(CLOSER))
+        )
 
     def from_chat(
         self, messages: Any, params: SamplingParams | None, tools: object, variables: Any
     ) -> Request:
-        text, token_ids = self._text().encode_chat(messages, tools, variables, self._max_model_len)
+        tokenizer = self._text()
+        text, token_ids = tokenizer.encode_chat(messages, tools, variables, self._max_model_len)
         request = self._build(text, token_ids, params)
-        options = variables or {}
-        may_open = CLOSER in str(self._text().inner.chat_template)
-        # Earlier messages may mention the block, so only the assistant's own turn counts.
-        turn = text.rstrip()[-len(CLOSER) :]
-        if options.get("continue_final_message") and messages[-1]["role"] == "assistant":
-            turn = str(messages[-1].get("content")) + turn
-        return _with_thinking(request, turn, may_open or request.params.thinking_token_budget is not None)
+        thinking = thinking_after(_thinking(request), tokenizer.inner, text, messages, variables or {})
+        may_open = CLOSER in str(tokenizer.inner.chat_template)
+        if thinking and (thinking.begun or may_open or thinking.budget is not None):
+            return dataclasses.replace(request, thinking=thinking)
+        return request
 
     def check_prompt(self, token_ids: object, reply_tokens: int) -> list[int]:
         """The ids as a list, if they are in the vocabulary and leave room for `reply_tokens`."""
@@ -184,10 +188,6 @@ class RequestBuilder:
         return self._grammars.compile(params.structured_outputs)
 
 
-def _with_thinking(request: Request, turn: str, may_open: bool) -> Request:
-    """`turn` is the end of the prompt. Under a grammar, the reply's text is the answer alone."""
-    begun = turn.rfind(OPENER) > turn.rfind(CLOSER)
-    if not begun and (not may_open or turn.rstrip().endswith(CLOSER)):
-        return request
-    thinking = Thinking(begun=begun, budget=request.params.thinking_token_budget, shown=not request.grammar)
-    return dataclasses.replace(request, thinking=thinking)
+def _thinking(request: Request, begun: bool = False) -> Thinking:
+    """Under a grammar, the reply's text is the answer alone."""
+    return Thinking(begun=begun, budget=request.params.thinking_token_budget, shown=not request.grammar)

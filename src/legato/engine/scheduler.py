@@ -203,8 +203,9 @@ class Scheduler:
     def _add_output(self, seq: Sequence, output: StepOutput) -> None:
         kept = seq.add_output(output)
         self.totals.generated_tokens += kept
-        self.totals.drafted_tokens += output.drafted
-        self.totals.accepted_tokens += min(kept, len(output.samples) - 1)
+        if output.drafted:
+            self.totals.drafted_tokens += output.drafted
+            self.totals.accepted_tokens += min(kept, len(output.samples) - 1)
 
     def _preempt_youngest(self) -> None:
         seq = self.running[-1]
