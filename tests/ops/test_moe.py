@@ -216,7 +216,7 @@ def test_there_is_no_silent_gradient():
         (2, lambda weights: weights.half(), "expert_weights must be torch.float32 or torch.bfloat16"),
         (3, lambda gate_up: gate_up[:, :32], r"which down makes \[5, 64, 64\]"),
         (3, lambda gate_up: gate_up.float(), "gate_up must be torch.bfloat16, not"),
-        (4, lambda down: down.mT, r"down must be \[experts, 64 hidden, width\]"),
+        (4, lambda down: down.mT, r"down must be \[experts, 64 hidden, intermediate\]"),
         (4, lambda down: down.to("meta"), "down is on meta"),
     ],
 )

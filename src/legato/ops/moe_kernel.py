@@ -17,7 +17,7 @@ from legato.plan.ops.route import MAX_EXPERTS
 from legato.weights.packed import Packed
 
 MOST_CHOICES = 1 << 22  # these two keep every index within 32 bits
-MOST_VALUES = 1 << 34  # the choices times the hidden size or the width
+MOST_VALUES = 1 << 34  # the choices times the hidden or the intermediate size
 
 _COUNTER_WORDS = 4 * 32 + MAX_EXPERTS  # of `Counters`, before those of the batches
 _LAG_WAVES = 3  # the jobs of gate and up that each block starts between a batch's own and its jobs of down

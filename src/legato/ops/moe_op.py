@@ -18,7 +18,7 @@ def moe(x: Tensor, expert_ids: Tensor, expert_weights: Tensor, gate_up: Tensor, 
 
     `x` is [tokens, hidden], and `expert_ids` and `expert_weights` are [tokens, top_k]. An id that names no
     expert, such as -1, adds nothing. The matrices are as transformers holds them: `gate_up` is
-    [experts, 2 * width, hidden] with the gates first, and `down` is [experts, hidden, width].
+    [experts, 2 * intermediate, hidden] with the gates first, and `down` is [experts, hidden, intermediate].
 
     Returns a tensor shaped as `x`.
     """
@@ -30,12 +30,12 @@ def moe(x: Tensor, expert_ids: Tensor, expert_weights: Tensor, gate_up: Tensor, 
             f"not {list(expert_ids.shape)} and {list(expert_weights.shape)}"
         )
     if down.dim() != 3 or down.shape[1] != x.shape[1] or 0 in down.shape:
-        raise InputError(f"down must be [experts, {x.shape[1]} hidden, width], not {list(down.shape)}")
-    experts, hidden, width = down.shape
-    if gate_up.shape != (experts, 2 * width, hidden):
+        raise InputError(f"down must be [experts, {x.shape[1]} hidden, intermediate], not {list(down.shape)}")
+    experts, hidden, intermediate = down.shape
+    if gate_up.shape != (experts, 2 * intermediate, hidden):
         raise InputError(
-            f"gate_up must be [experts, 2 * width, hidden], which down makes {[experts, 2 * width, hidden]}, "
-            f"not {list(gate_up.shape)}"
+            f"gate_up must be [experts, 2 * intermediate, hidden], "
+            f"which down makes {[experts, 2 * intermediate, hidden]}, not {list(gate_up.shape)}"
         )
     _require(x, "x", x, *DTYPES)
     _require(x, "expert_ids", expert_ids, torch.int32, torch.int64)
@@ -77,16 +77,16 @@ def _mix_in_torch(x: Tensor, expert_ids: Tensor, weights: Tensor, gate_up: Tenso
 
 
 def _refusal(expert_ids: Tensor, gate_up: Tensor, down: Tensor) -> str | None:
-    (experts, hidden, width), top_k = down.shape, expert_ids.shape[1]
+    (experts, hidden, intermediate), top_k = down.shape, expert_ids.shape[1]
     if down.dtype != torch.bfloat16:
         return f"the kernel takes torch.bfloat16, not {down.dtype}"
-    if hidden % PIECE_ELEMENTS or width % PIECE_ELEMENTS:
-        return f"the kernel takes sizes that are multiples of {PIECE_ELEMENTS}, not {hidden} and {width}"
+    if hidden % PIECE_ELEMENTS or intermediate % PIECE_ELEMENTS:
+        return f"the kernel's sizes are multiples of {PIECE_ELEMENTS}, not {hidden} and {intermediate}"
     if experts > MAX_EXPERTS or top_k > MAX_TOP_K:
         return f"the kernel takes up to {MAX_TOP_K} of {MAX_EXPERTS} experts, not {top_k} of {experts}"
     if not (is_mappable(gate_up) and is_mappable(down)):
         return f"the kernel reads the matrices in place, from dense rows that are {ALIGNMENT}-byte aligned"
-    most = min(MOST_CHOICES, MOST_VALUES // max(hidden, width))
+    most = min(MOST_CHOICES, MOST_VALUES // max(hidden, intermediate))
     if expert_ids.numel() > most:
         return f"the kernel takes at most {most // top_k:,} tokens of this shape"
     return None

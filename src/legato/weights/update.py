@@ -115,7 +115,7 @@ def _check_tensor(key: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
 
 
 def _check_overlap(views: list[tuple[str, Tensor]]) -> None:
-    """A dict filled through one buffer holds only the last values, and torch need not have seen the writes."""
+    """A dict filled through one buffer holds only the last values, and torch may not have seen the writes."""
     reaching: list[tuple[str, Tensor]] = []
     for key, tensor in sorted(views, key=lambda pair: pair[1].data_ptr()):
         reaching = [(k, t) for k, t in reaching if t.data_ptr() + _span_bytes(t) > tensor.data_ptr()]
