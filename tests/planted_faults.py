@@ -107,7 +107,7 @@ FAULTS = {
     "one rank's sums off by a thousandth": Fault(
         "ops/all_reduce.cuh", "float2 y = partials(words[0]);",
         "float2 y = partials(words[0]); y.x *= me.args.rank == 1 ? 1.001f : 1.0f;",
-        caught_by="ranks agree", model="dense in 2 ranks", says="stream of rank 1 differs"),
+        caught_by="ranks agree", model="dense in 2 ranks", says="residual of rank 1 differs"),
     "missing zero term": Fault(
         "ops/gemv.cuh", "post_zero_terms(me, task, row);", "", model="experts in 4 ranks",
         says=r"^deadlock.*\n.* of rank \d .*SUM_DOWN of layer 0.* terms 0 from rank 3 in the inbox"),

@@ -25,11 +25,11 @@ class Unbuilt(KernelBackend):
 def test_the_escape_rate_counts_a_tied_table_once_and_no_matrix_that_stayed_bf16(tmp_path):
     backend = Unbuilt(tmp_path, "llama", "lossless")
     packed, shapes = backend.weights.packed, backend.graph.shapes
-    wild = packed["layers.1.out"].read_bf16()
-    packed["layers.1.out"].write_lossless(wild * torch.logspace(-30, 0, 32, dtype=torch.bfloat16))
+    wild = backend.weights.matrix("layers.1.out") * torch.logspace(-30, 0, 32, dtype=torch.bfloat16).repeat(6)
+    backend.weights.update({"layers.1.out": wild})
 
     held = held_weights(backend, "lossless")
-    escapes = sum(own.escapes for own in packed.values())
+    escapes = sum(own.counts.get("escapes", 0) for own in packed.values())
     count = sum(math.prod(shape) for shape in shapes.values() if len(shape) == 2) - 192 * 192
     assert (held.bf16_matrices, held.extended_tiles) == (["layers.1.out"], 0)
     assert held.escape_rate == escapes / count > 0

@@ -34,7 +34,7 @@ class BackendUnderTest:
     ) -> None:
         self.spec = spec = checkpoint.spec
         self.graph = checkpoint.graph
-        self.options = replace(options, record_routes=True)
+        self.options = replace(options, record_routes=True, check_effects=True)
         self.token_ids = token_ids
         self._pool = list(range(pages_for(len(token_ids)) + MAX_ROWS * _BRANCH_PAGES))
         self._random = random.Random(0)
