@@ -130,7 +130,7 @@ class Node(Generic[Op]):
 @dataclass(frozen=True, eq=False)
 class Graph:
     spec: ModelSpec
-    nodes: Mapping[str, Node[Any]]  # in the order that they run
+    nodes: dict[str, Node[Any]]  # in the order that they run
 
     @property
     def head(self) -> Node[Linear]:
