@@ -17,7 +17,7 @@ from pydantic import BaseModel, Field
 from toy_text import EOS, write_model
 from transformers import AutoTokenizer
 
-from legato import InputError, SchemaMissError, StructuredOutputsParams
+from legato import InputError, SamplingParams, SchemaMissError, StructuredOutputsParams
 from legato.engine.prompts.tokenizer import Tokenizer
 from legato.engine.structured.grammar import GrammarCompiler
 from legato.engine.structured.schema import Schema
@@ -319,3 +319,11 @@ def test_a_date_must_be_a_day_of_the_calendar(name, time):
     for day in "2023-02-29", "0000-01-01":
         with pytest.raises(SchemaMissError, match="format"):
             schema.check(day + time)
+
+
+def test_any_object_that_a_stop_string_cuts_short_is_a_miss(scripted):
+    llm, backend = scripted()
+    backend.next_token = lambda history: llm.get_tokenizer().convert_tokens_to_ids("{")
+    params = SamplingParams(stop="{", structured_outputs=StructuredOutputsParams(json_object=True))
+    with pytest.raises(SchemaMissError, match="not JSON"):
+        llm.generate("a", params)

@@ -90,3 +90,10 @@ def test_where_the_prompt_has_closed_the_block_the_schema_holds_at_once(start):
         assert rendered(client, messages=HELLO, **off).prompt.endswith("</think>\n\n")
         reply = ask(client, '<think>{"level": 752}', response_format=answer_in(LEVEL), **off)
         assert reply == ("", '{"level": 2}', [])
+
+
+def test_a_stop_string_that_cuts_an_answer_short_is_a_schema_miss(thinker):
+    thinker.puppet.say(thinking(thinker, '{"level": 2}'))
+    for stop in "level", "</think>":
+        reply = thinker.post(CHAT, 422, messages=HELLO, response_format=answer_in(LEVEL), stop=stop)
+        assert reply["error"]["code"] == "schema_miss"

@@ -76,10 +76,10 @@ class GrammarCompiler:
             raise InputError("structured output needs a model with an end token")
         if not find_spec("llguidance"):
             raise InputError("structured output needs the package llguidance: pip install it")
-        schema = None if form.json is None else Schema(form.json)
-        source = form.grammar
+        schema, source = None, form.grammar
         if source is None:
-            source = f"start: {(schema or Schema({'type': 'object'})).lark()}"
+            schema = Schema({"type": "object"} if form.json_object else form.json)
+            source = f"start: {schema.lark()}"
         return Grammar(compile_safely(source, *self._vocabularies), self._vocab, schema)
 
     @cached_property
