@@ -32,7 +32,10 @@ def _private_cache(tmp_path_factory):
     """Keep compiled kernels out of the user's own cache, unless LEGATO_CACHE_DIR asks for one."""
     with pytest.MonkeyPatch.context() as patch:
         if not os.environ.get("LEGATO_CACHE_DIR"):
-            patch.setenv("LEGATO_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+            # The workers of one run share it, or each would compile the same builds.
+            own = tmp_path_factory.getbasetemp()
+            run = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+            patch.setenv("LEGATO_CACHE_DIR", str(run / "cache"))
         yield
 
 
