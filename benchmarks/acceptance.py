@@ -158,7 +158,7 @@ def by_the_policy(
         backend.text, draft_backend.text = each.prompt + each.reply, each.prompt + (each.guesses or [])
         sampling = SamplingMetadata(target.spec.vocab)
         request = Request(None, each.prompt, len(each.reply), SamplingParams(), sampling, None, None)
-        scheduler.add([SequenceGroup(request, callback=lambda letters: None)])
+        scheduler.add([SequenceGroup(request, callback=lambda events: None)])
         while scheduler.busy:
             scheduler.step(lambda: False)
     return backend.work, draft_backend.work

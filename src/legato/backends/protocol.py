@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -19,6 +19,10 @@ class Row:
 
     position: int  # of the next input token; the KV of all earlier positions is written
     pages: Sequence[int]  # they cover every position that the call may write
+
+    def after(self, tokens: int) -> Self:
+        """The same sequence, so much further on."""
+        return replace(self, position=self.position + tokens)
 
 
 @dataclass(frozen=True)
@@ -169,7 +173,7 @@ class Backend(Protocol):
         """Feed `token` to one row and yield `steps` tokens, or end after a stop token."""
         token_ids = [token]
         while (done := len(token_ids) - 1) < steps:
-            seq = SequenceInput(Row(row.position + done, row.pages), token_ids[:], sampling)
+            seq = SequenceInput(row.after(done), token_ids[:], sampling)
             with closing(self.decode_batch([seq], steps - done)) as samples:
                 for (sampled,) in samples:
                     if sampled.fault:

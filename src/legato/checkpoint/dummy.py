@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from legato.checkpoint.slicing import keep_rows, slice_shapes
-from legato.errors import CheckpointError
 from legato.model.build import build_graph
 from legato.model.graph import Epilogue, Node, Parameter
 from legato.model.spec import ModelSpec
@@ -56,7 +55,7 @@ class DummyWeights:
                 # The input's embedding is still in the residual. With norm weights of one sign, a tied head
                 # would find it there and only repeat the input.
                 rows[::2].neg_()
-            if rows.ndim == 2:
+            if role == "matrix":
                 rows.view(-1)[seed % _TINY_STRIDE :: _TINY_STRIDE].mul_(_TINY_FACTOR)
             yield rows.bfloat16()
 
@@ -72,8 +71,6 @@ class DummyWeights:
             scale *= _RESIDUAL_STD * _BRANCH_SUM_STD / math.sqrt(len(spec.layers)) / spec.residual_scale
         if role == "bias":
             return 0.0, scale * _BIAS_FRACTION
-        if role.endswith("norm"):
-            return scale, scale * _NORM_SPREAD
         if role == "matrix":
             return 0.0, scale / math.sqrt(part.shape[-1])
-        raise CheckpointError(f"there are no dummy values for {part.name}, a weight of the role {role!r}")
+        return scale, scale * _NORM_SPREAD  # a norm's weight, or an op's own tensor

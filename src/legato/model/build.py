@@ -57,6 +57,8 @@ class _Builder:
         self.layer, self.prefix, self.module = len(spec.layers), "", "model."
         head = table if spec.tied_head else _whole(Parameter("head", shape, HEAD_KEY, Sharding.ROWS))
         self.linear("head", self.residual, head, Epilogue.LOGITS, norm=self.norm("final_norm", "norm"))
+        if not any(node.state for node in self.nodes.values()):
+            raise CheckpointError("a model needs at least one layer with attention")
         return Graph(spec, self.nodes)
 
     def add_block(self, index: int, block: BlockSpec) -> None:
@@ -193,6 +195,10 @@ class _Builder:
         state: KvState | None = None,
         **weights: Weight,
     ) -> str:
+        if "norm" in weights and inputs[0] != self.residual:
+            raise CheckpointError(
+                f"{self.prefix}{name} norms {inputs[0]}, but a node can norm only the residual"
+            )
         node = Node(self.prefix + name, self.layer, op, inputs, outputs, epilogue, weights, state, hooks)
         if node.writes_residual:
             node = replace(node, outputs=((self.spec.hidden, Sharding.REPLICATED),))

@@ -1,4 +1,4 @@
-"""What a graph is made of. A node is an optional RMS norm, then an op, then an epilogue."""
+"""What a graph is made of. A node is an optional RMS norm of the residual, then an op, then an epilogue."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

@@ -10,7 +10,6 @@ from legato.backends.megakernel.backend import KernelBackend
 from legato.backends.protocol import (
     Drafting,
     Lookup,
-    Row,
     SampledToken,
     SamplingMetadata,
     SequenceInput,
@@ -192,7 +191,7 @@ def _expected(drafts: list[int], ahead: list[SampledToken]) -> StepOutput:
 
 
 def _advanced(seq: SequenceInput, output: StepOutput) -> SequenceInput:
-    row = Row(seq.row.position + len(output.samples), seq.row.pages)
+    row = seq.row.after(len(output.samples))
     return replace(seq, row=row, token_ids=[*seq.token_ids, *_tokens(output.samples)])
 
 

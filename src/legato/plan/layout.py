@@ -1,9 +1,10 @@
 """Where each tensor lies once it is fused, padded and packed. It depends on the model alone."""
 
+import math
 from dataclasses import dataclass
-from typing import Any, assert_never
+from typing import assert_never
 
-from legato.model.graph import Epilogue, Graph, Node, Weight
+from legato.model.graph import Epilogue, Graph, Weight
 from legato.model.spec import ExpertsSpec
 from legato.plan.abi import BLOCK_ROWS, FRAGMENT_COLUMNS, NONE, TILE_COLUMNS
 
@@ -45,7 +46,7 @@ class Matrix:
 
 @dataclass(frozen=True)
 class Vector:
-    """Norm weights or biases, joined and padded like the rows of a Matrix."""
+    """Any other tensors, flat in bf16. Biases are joined and padded like the rows of their Matrix."""
 
     parts: tuple[str, ...]
     interleaved: bool
@@ -62,9 +63,9 @@ class WeightLayout:
         self.vectors: dict[str, Vector] = {}
         self.vector_elements = 0
         for node in graph.nodes.values():
-            for weight in node.weights.values():
+            for role, weight in node.weights.items():
                 if weight.name not in self.matrices and weight.name not in self.vectors:
-                    self._place(weight, node)
+                    self._place(weight, role, node.epilogue)
 
     @property
     def nbytes(self) -> int:
@@ -74,19 +75,19 @@ class WeightLayout:
     def offset(self, vector: Weight | None) -> int:
         return self.vectors[vector.name].offset if vector else NONE
 
-    def _place(self, weight: Weight, node: Node[Any]) -> None:
-        names, (_, *columns) = tuple(part.name for part in weight.parts), weight.parts[0].shape
-        rows = sum(part.shape[0] for part in weight.parts[: len(names) // weight.experts])
-        if weight is node.weights.get("norm"):
-            rows = padded(rows)
-        elif columns or weight is node.weights.get("bias"):
-            rows = _padded_rows(rows, node.epilogue)
-        if columns:
-            sizes = rows, padded(*columns), len(self.matrices), weight.experts
-            self.matrices[weight.name] = Matrix(names, weight.interleaved, *sizes)
-        else:
-            self.vectors[weight.name] = Vector(names, weight.interleaved, rows, self.vector_elements)
-            self.vector_elements += padded(rows)
+    def _place(self, weight: Weight, role: str, epilogue: Epilogue) -> None:
+        names = tuple(part.name for part in weight.parts)
+        if role == "matrix":
+            rows = sum(part.shape[0] for part in weight.parts[: len(names) // weight.experts])
+            sizes = _padded_rows(rows, epilogue), padded(weight.parts[0].shape[1]), len(self.matrices)
+            self.matrices[weight.name] = Matrix(names, weight.interleaved, *sizes, weight.experts)
+            return
+        length = sum(math.prod(part.shape) for part in weight.parts)
+        length = (
+            _padded_rows(length, epilogue) if role == "bias" else padded(length) if role == "norm" else length
+        )
+        self.vectors[weight.name] = Vector(names, weight.interleaved, length, self.vector_elements)
+        self.vector_elements += padded(length)
 
 
 def _padded_rows(rows: int, epilogue: Epilogue) -> int:

@@ -30,7 +30,6 @@ class Stage(Generic[Op]):
     item = "block"
     may_idle: ClassVar[bool] = False  # at short contexts, some of its tasks have nothing to do
     polls_64_bit_words: ClassVar[bool] = False
-    writes_state: ClassVar[bool] = False  # that of its node, which later steps read
 
     def __init_subclass__(cls, plans: type | None = None) -> None:
         super().__init_subclass__()

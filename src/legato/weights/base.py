@@ -59,7 +59,7 @@ class Weights:
     def _write(self, source: Source, names: Collection[str], advance: Callable[[int], None]) -> None:
         for name, place in self._vector_places.items():
             if name in names:
-                place.copy_(torch.cat(list(source.slices(name, self._device))))
+                place.copy_(torch.cat(list(source.slices(name, self._device))).flatten())
         for name, matrix in self.layout.matrices.items():
             if parts := [part for part in matrix.parts if part in names]:
                 self._write_matrix(name, matrix, parts, source)

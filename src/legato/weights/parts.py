@@ -1,5 +1,6 @@
 """Puts a checkpoint's tensors in their places within the fused matrices and vectors."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Protocol
 
@@ -54,10 +55,10 @@ class PartWriter:
 
 
 def place_vectors(vectors: Tensor, layout: WeightLayout, shapes: Shapes) -> dict[str, Tensor]:
-    """The view of the flat `vectors` that each norm weight and bias fills."""
+    """The view of the flat `vectors` that each of their parts fills."""
     places: dict[str, Tensor] = {}
     for vector in layout.vectors.values():
-        lengths = [shapes[part][0] for part in vector.parts]
+        lengths = [math.prod(shapes[part]) for part in vector.parts]
         used = vectors.narrow(0, vector.offset, sum(lengths))
         views = used.view(-1, len(lengths)).unbind(1) if vector.interleaved else torch.split(used, lengths)
         places |= zip(vector.parts, views, strict=True)

@@ -194,7 +194,7 @@ class KernelBackend(Backend):
         """A later draft's NaN spoils its whole query tile, so a plain step has the last word."""
         if not (output.samples[-1].fault and output.drafted):
             return output
-        row = Row(seq.row.position + len(gained), seq.row.pages)
+        row = seq.row.after(len(gained))
         ((sampled,),) = self.decode_batch([replace(seq, row=row, token_ids=[*seq.token_ids, *gained])], 1)
         return StepOutput([*output.samples[:-1], sampled], output.drafted)
 
@@ -203,10 +203,7 @@ class KernelBackend(Backend):
         logits = self._last_logits.new_empty(len(by_step), len(rows), self.spec.vocab)
         for done in range(0, len(by_step), self._launch_steps):
             forced = by_step[done : done + self._launch_steps]
-            seqs = [
-                SequenceInput(Row(row.position + done, row.pages), (), SamplingMetadata(self.spec.vocab))
-                for row in rows
-            ]
+            seqs = [SequenceInput(row.after(done), (), SamplingMetadata(self.spec.vocab)) for row in rows]
             with self._launch(seqs, forced, len(forced), keep_logits=True):
                 if self._await(self._rows.samples, len(forced) - 1) is None:
                     raise KernelError("the kernel ended before it had run all its steps")

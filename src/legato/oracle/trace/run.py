@@ -40,5 +40,5 @@ def trace_model(model: str, position: int, *, batch: int = 1, **options: Any) ->
                 raise InputError(f"batch is {batch}, and shared memory holds {most} on so few SMs")
             for seed, row in enumerate(rows):
                 if prompt := random.Random(seed).choices(range(spec.vocab), k=row.position):
-                    backend.prefill(Row(0, row.pages), prompt)
+                    backend.prefill(row.after(-row.position), prompt)
             return record(backend, rows, steps=steps, model=name)
