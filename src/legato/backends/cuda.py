@@ -41,7 +41,7 @@ class CudaBackend(KernelBackend):
             raise DeviceError(f"num_sms is {options.num_sms}, but this GPU has {sms} SMs{each}")
         return Machine(sms if options.num_sms is None else options.num_sms)
 
-    def _launcher(self, build: DecodeBuild) -> Launcher:
+    def _launcher(self, build: DecodeBuild, options: KernelOptions) -> Launcher:
         return _CudaLauncher(build, self.device)
 
 

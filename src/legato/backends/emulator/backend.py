@@ -47,13 +47,7 @@ class EmulatorBackend(KernelBackend):
             raise InputError(f"the emulator has 1 to {most} SMs{each}, not {sms}")
         return Machine(sms)
 
-    def _launcher(self, build: DecodeBuild) -> Launcher:
-        return EmulatorLauncher(build.program, build, self._run_watchdog)
-
-    def _compiled(
-        self, options: KernelOptions, width: int, speculative: bool
-    ) -> tuple[DecodeBuild, Launcher]:
-        build, launcher = super()._compiled(options, width, speculative)
-        assert isinstance(launcher, EmulatorLauncher)
+    def _launcher(self, build: DecodeBuild, options: KernelOptions) -> Launcher:
+        launcher = EmulatorLauncher(build.program, build, self._run_watchdog)
         launcher.check_effects = options.check_effects
-        return build, launcher
+        return launcher

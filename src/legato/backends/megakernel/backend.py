@@ -88,7 +88,7 @@ class KernelBackend(Backend):
     def _machine(self, options: KernelOptions) -> Machine:
         raise NotImplementedError
 
-    def _launcher(self, build: DecodeBuild) -> Launcher:
+    def _launcher(self, build: DecodeBuild, options: KernelOptions) -> Launcher:
         raise NotImplementedError
 
     @mirrored
@@ -229,7 +229,7 @@ class KernelBackend(Backend):
             program = plan(self.spec, machine, options.keep_activations, width, speculative)
             switches = options.trace, options.jitter, group.in_one_launch
             build = DecodeBuild(program, self._codecs, *switches, folder=options.kernels)
-            compiled = build, self._launcher(build)
+            compiled = build, self._launcher(build, options)
         if group.in_one_launch:
             compiled = group.collect(compiled)[0]
         assert compiled
