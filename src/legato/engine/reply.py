@@ -23,8 +23,9 @@ class Reply:
         before = b"".join(map(request.token_bytes, request.prompt_token_ids[-_MAX_UNFINISHED_BYTES:]))
         self._answer = Text(stops, before)
         self.block = Block(thinking, request.grammar is not None) if thinking else None
-        # A stop string that holds the closer can be meant for nothing but the end of the thinking.
-        self._thought = Text(stop for stop in stops if thinking and thinking.closer in stop)
+        if thinking:
+            # A stop string that holds the closer can be meant for nothing but the end of the thinking.
+            self._thought = Text(stop for stop in stops if thinking.closer in stop)
 
     @property
     def thinking(self) -> bool:

@@ -83,7 +83,9 @@ class RequestBuilder:
         salt = prompt.get("cache_salt") if isinstance(prompt, Mapping) else None
         if not isinstance(salt, str | None):
             raise checks.must_be("cache_salt", "a string", salt)
-        request = dataclasses.replace(self._build(text, token_ids, params, score_only), cache_salt=salt or "")
+        request = self._build(text, token_ids, params, score_only)
+        if salt:
+            request = dataclasses.replace(request, cache_salt=salt)
         if request.params.thinking_token_budget is None:
             return request
         text = text or b"".join(map(request.token_bytes, request.prompt_token_ids)).decode(errors="replace")
