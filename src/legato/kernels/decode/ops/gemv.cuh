@@ -32,7 +32,7 @@ DEVICE float2 add_warps(const Consumer& me, int row, bool normed) {
 DEVICE void finish_pair(Consumer& me, const Task& task, const GemvTiles& tiles, int row, u32 output, float2 y) {
   auto store = [&] {
     me.send_tagged(task, row, output, y);
-    if (RANKS > 1 && output < GATHERED_OUTPUTS) {
+    if (RANKS > 1 && GATHERED_OUTPUTS > 0 && int(output) < GATHERED_OUTPUTS) {
       post_to_every_rank(me.args, task.exchange + row * task.pitch + output, activation_words(y, me.tag(task.target_tag)));
     }
   };
