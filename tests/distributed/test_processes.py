@@ -242,7 +242,8 @@ def test_an_idle_server_exits_when_its_follower_is_killed(dense, tmp_path):
     options = "--device", "cpu", "--tensor-parallel-size", "2", "--max-num-seqs", "1"
     with serve_in_process(dense, *options, log=tmp_path / "log") as client:
         assert client.post(COMPLETIONS, prompt="a", max_tokens=1)["usage"]["completion_tokens"] == 1
-        (follower,) = psutil.Process(client.process.pid).children()
+        children = psutil.Process(client.process.pid).children()  # a schema's sandbox is one too
+        (follower,) = (child for child in children if "legato.backends.follower" in child.cmdline())
         follower.kill()
         assert client.process.wait(PATIENCE) == 1
     log = (tmp_path / "log").read_text()

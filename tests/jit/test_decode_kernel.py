@@ -1,5 +1,6 @@
 """The real decode kernel, compiled as an H100 would get it."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -17,13 +18,27 @@ from legato.weights.codecs.lossless import LOSSLESS
 SHAPES = Path(__file__).parents[2] / "benchmarks" / "shapes"
 # Each build costs seconds. Any build has the code for bf16 too, so a shape's widths share out the formats.
 FORMATS = {1: LOSSLESS, 8: FP8_BLOCKS, 16: LOSSLESS}
-ALIKE = ("Llama-3.1-70B", "Mistral-7B-v0.3", "Qwen3-0.6B")  # what they need, other builds have
+# What these need, other builds have. `make nvrtc` compiles them too.
+ALIKE = (
+    "Llama-3.1-8B",
+    "Llama-3.1-70B",
+    "Mistral-7B-v0.3",
+    "Mixtral-8x7B",
+    "Qwen3-0.6B",
+    "Qwen3-8B",
+    "SmolLM2-135M",
+)
+ALL = "LEGATO_TEST_NVRTC" in os.environ
 BUILDS = [
-    (folder.name, 1, FORMATS[1], False) for folder in sorted(SHAPES.iterdir()) if folder.name not in ALIKE
+    (folder.name, 1, FORMATS[1], False)
+    for folder in sorted(SHAPES.iterdir())
+    if ALL or folder.name not in ALIKE
 ]
 BUILDS += [("Llama-3.2-1B", 1, BF16, False), ("Mixtral-8x7B", 1, FP8_ROWS, False)]
 BUILDS += [("Llama-3.2-1B", 8, BF16, False), ("Llama-3.2-1B", 16, FP8_ROWS, False)]
-BUILDS += [(name, w, FORMATS[w], True) for name in ("Qwen3-8B", "Qwen3-30B-A3B") for w in (8, 16)]
+BUILDS += [(name, w, FORMATS[w], True) for name in ("Qwen3-8B", "Qwen3-30B-A3B") for w in (8, 16)][
+    0 if ALL else 1 :
+]
 
 
 @pytest.mark.parametrize(("shape", "width", "form", "speculative"), BUILDS)
@@ -33,9 +48,15 @@ def test_it_compiles_without_a_spill_or_a_stack_frame(shape, width, form, specul
     assert_compiles_cleanly(DecodeBuild(program, beside_bf16(form)))
 
 
-@pytest.mark.parametrize(("width", "speculative"), [(1, False), (16, True)])
+RANKS = [
+    (*split, *build)
+    for split in [("Llama-3.1-70B", False), ("Mixtral-8x7B", False), ("Mixtral-8x7B", True)]
+    for build in [(16, True), (1, False)]
+]
+
+
 @pytest.mark.parametrize(
-    ("shape", "by_experts"), [("Llama-3.1-70B", False), ("Mixtral-8x7B", False), ("Mixtral-8x7B", True)]
+    ("shape", "by_experts", "width", "speculative"), RANKS if ALL else RANKS[::3] + RANKS[4:5]
 )
 def test_a_rank_of_eight_does_too(shape, by_experts, width, speculative):
     spec = open_checkpoint(SHAPES / shape, "dummy").shard_spec(Split(8, by_experts))

@@ -122,7 +122,7 @@ def test_every_trained_weight_round_trips(request, model):
     in_bf16 = [name for name, own in weights.packed.items() if own.codec is BF16]
     assert in_bf16 == {"smollm2": [], "granite": ["layers.0.expert_down"]}[model]
     lossless_weights = sum(own.matrix.elements for own in weights.packed.values() if own.codec is LOSSLESS)
-    rate = sum(own.counts["escapes"] for own in weights.packed.values()) / lossless_weights
+    rate = sum(own.counts.get("escapes", 0) for own in weights.packed.values()) / lossless_weights
     print(f"{model}: {rate:.3e} escapes a weight, {weights.nbytes / layout.nbytes:.4f} of the bytes")
     assert 0.8e-4 < rate < 1.1e-4
     assert weights.nbytes < 0.78 * layout.nbytes
