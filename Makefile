@@ -2,6 +2,8 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= What does legato mean in music? Answer in a few sentences.
 JOBS ?= 2
+# Slow variants of tests that others cover, left out to keep CI under 25 minutes. `make test DESELECTED=` runs them too.
+DESELECTED ?= @tests/deselected.txt
 
 VENV := .venv
 BIN := $(VENV)/bin
@@ -30,7 +32,7 @@ run: $(VENV)/.runs
 test: lint pytest
 
 pytest: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(JOBS) --dist loadfile $(PYTEST_ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(JOBS) --dist loadfile $(DESELECTED) $(PYTEST_ARGS)
 
 lint: install
 	$(BIN)/ruff check
