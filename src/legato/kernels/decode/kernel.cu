@@ -2,9 +2,9 @@
 // eight consumer warps compute, and one thread of a third warpgroup streams weights and KV to them.
 #include "generated/ops.cuh"
 
-// Each of the three warpgroups starts with 168 a thread.
-constexpr int CONSUMER_REGISTERS = 232;
-constexpr int PRODUCER_REGISTERS = 40;
+// Each of the three warpgroups starts with 168 a thread. The consumers of the most demanding build would spill with 232.
+constexpr int CONSUMER_REGISTERS = SPLITS_EXPERTS && SPECULATIVE && WIDTH > 8 ? 240 : 232;
+constexpr int PRODUCER_REGISTERS = 3 * 168 - 2 * CONSUMER_REGISTERS;
 
 // A thread's own copy of a task.
 struct WholeRecord {
