@@ -20,7 +20,7 @@ class _Problem(ctypes.Structure):
     """`Problem` in shared.cuh."""
 
     _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("matrix", "bias", "floats")),
+        *((name, ctypes.c_void_p) for name in ("matrix", "bias", "outputs")),
         *(
             (name, ctypes.c_uint32)
             for name in ("tokens", "rows", "steps", "runs", "spans", "band", "epilogue", "block_bytes")
@@ -68,7 +68,7 @@ def multiply(
     problem = _Problem(
         matrix=words.data_ptr(),
         bias=None if bias is None else bias.data_ptr(),
-        floats=outputs.data_ptr(),
+        outputs=outputs.data_ptr(),
         tokens=tokens,
         rows=matrix.rows,
         steps=2 * -(-matrix.columns // (2 * variant.step_slabs * SLAB_COLUMNS)),

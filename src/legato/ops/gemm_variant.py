@@ -27,6 +27,7 @@ class Variant(Build):
     consumers: int  # warpgroups
     patch_tokens: int
     step_slabs: int = 1  # of 64 columns. With few tokens, longer steps spread the cost of each.
+    warp_blocks: int = 2  # of 8 rows. With 1 the patch is thin, and twice as many warps share the widening.
     codec: Codec = BF16
     activation: Activation = Activation.SILU  # of its gated epilogue
     bounded_waits: bool = False  # a stall ends the launch with an error, for work on the kernel
@@ -37,7 +38,7 @@ class Variant(Build):
 
     @property
     def patch_rows(self) -> int:
-        return self.consumers * WARPGROUP_ROWS
+        return self.consumers * WARPGROUP_ROWS * self.warp_blocks // 2
 
     @property
     def step_bytes(self) -> int:
@@ -58,9 +59,8 @@ class Variant(Build):
             return super().on(architecture)
         consumers, tokens = min(self.consumers, 2), min(self.patch_tokens, 128)
         steps = self.step_slabs if consumers == 1 and tokens == 32 else 1
-        return replace(
-            self, consumers=consumers, patch_tokens=tokens, step_slabs=steps, architecture=architecture
-        )
+        shape = {"consumers": consumers, "patch_tokens": tokens, "step_slabs": steps, "warp_blocks": 2}
+        return replace(self, **shape, architecture=architecture)
 
     def runs(self, tokens: int) -> int:
         return -(-tokens // self.patch_tokens)
@@ -77,6 +77,7 @@ class Variant(Build):
             "CONSUMERS": self.consumers,
             "PATCH_TOKENS": self.patch_tokens,
             "STEP_SLABS": self.step_slabs,
+            "WARP_BLOCKS": self.warp_blocks,
             "OUTBOX_TOKENS": self.outbox_tokens,
             "SLOTS": (self.shared_bytes - _SLOT_ALIGNMENT - outboxes) // slot,
             "ACTIVATION": self.activation,
@@ -93,6 +94,8 @@ class Variant(Build):
 
 # The relative time of a block's slab, as measured with every SM at work.
 _SLAB_COSTS = {
+    Variant(1, 32, 2, warp_blocks=1): 16,
+    Variant(1, 64, 2, warp_blocks=1): 17,
     Variant(1, 32, 2): 20,
     Variant(1, 64, 2): 22,
     Variant(1, 128): 26,

@@ -28,11 +28,12 @@ struct CodecDefaults {
 
   static constexpr bool HAS_ESCAPES = false;  // or it has `Amendments`, as in lossless.cuh
 
-  struct PairAmendments {
+  template <int BLOCKS>
+  struct StepAmendments {
     DEVICE void begin(const u8* headers, int lane) {}
 
     template <int N>
-    DEVICE void apply(uint4 (&weights)[2][N], int first, const u8* headers, const u8* matrix, int lane) {}
+    DEVICE void apply(uint4 (&weights)[BLOCKS][N], int first, const u8* headers, const u8* matrix, int lane) {}
   };
 
   // A codec may leave a factor out of the widened weights. It is for the lane's pair of an mma's sums, or

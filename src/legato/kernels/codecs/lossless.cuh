@@ -109,22 +109,23 @@ struct LosslessCodec : CodecDefaults {
     }
   };
 
-  // The same for `pairs` of two blocks, whose headers are adjacent. It takes a tile's escapes from left to right, so
-  // that fragments with none cost one comparison.
-  struct PairAmendments {
+  // The same for `pairs` of one block or two, whose headers are adjacent. It takes a tile's escapes from left to
+  // right, so that fragments with none cost one comparison.
+  template <int BLOCKS>
+  struct StepAmendments {
     static constexpr u32 NONE_LEFT = 1u << 31;
     u32 own, next;  // the index in the tile, the block, and the weight
     u32 due;        // `next`, or 0 throughout an extended tile
 
     DEVICE void begin(const u8* headers, int lane) {
-      const u32 word = element<u32>(headers, lane), place = lane % (HEADER / 4);
+      const u32 word = BLOCKS == 2 || lane < HEADER / 4 ? element<u32>(headers, lane) : 0, place = lane % (HEADER / 4);
       own = place > EXTENSION_WORD && word ? u32(bf16(word)) >> FLAG_BITS << 18 | lane / 16 << 16 | word >> 16 : NONE_LEFT;
       next = ptx::warp_min(own);
       due = ptx::warp_min(place == EXTENSION_WORD && word ? 0 : own);
     }
 
     template <int N>
-    DEVICE void apply(uint4 (&weights)[2][N], int first, const u8* headers, const u8* matrix, int lane) {
+    DEVICE void apply(uint4 (&weights)[BLOCKS][N], int first, const u8* headers, const u8* matrix, int lane) {
       const u32 stop = u32(first + N) * FRAGMENT_WEIGHTS << 18;
       if (__builtin_expect(due >= stop, true)) {
         return;
@@ -137,7 +138,7 @@ struct LosslessCodec : CodecDefaults {
         next = ptx::warp_min(own > next ? own : NONE_LEFT);
         auto word = [&](u32 i) { return column / 8 == i ? weight : 0; };
 #pragma unroll
-        for (int i = 0; i < 2 * N; ++i) {
+        for (int i = 0; i < BLOCKS * N; ++i) {
           set_bits(weights[i / N][i % N], {word(0), word(1), word(2), word(3)}, target == i ? ~0u : 0);
         }
       }
@@ -146,7 +147,7 @@ struct LosslessCodec : CodecDefaults {
         return;
       }
 #pragma unroll
-      for (int i = 0; i < 2 * N; ++i) {
+      for (int i = 0; i < BLOCKS * N; ++i) {
         if (const u32 word = element<u32>(headers + i / N * HEADER, EXTENSION_WORD)) {
           const u8* extension = matrix + u64(word >> FLAG_BITS) * HEADER_BYTES + (first + i % N) * FRAGMENT_WEIGHTS / 2;
           const uint4 row = element<uint4>(extension, lane / 4);

@@ -4,7 +4,7 @@
 #include "common/transpose.cuh"
 #include "gemm/mainloop.cuh"
 
-constexpr int WARP_ROWS = 2 * BLOCK_ROWS;
+constexpr int WARP_ROWS = WARP_BLOCKS * BLOCK_ROWS;
 
 // Of the matrix, for the first two of each four sums.
 DEVICE u32 upper_row(u32 patch_row, u32 warp) { return patch_row + warp * WARP_ROWS + ptx::fresh_lane() / ROW_LANES; }
@@ -43,16 +43,32 @@ DEVICE void add_bias(Sums& sums, const Problem& problem, u32 row) {
   }
 }
 
-// Eight lanes fill a sector, so these need no outbox.
-DEVICE void store_floats(const Sums& sums, const Problem& problem, u32 token, u32 row) {
+// With no outbox: for floats, of which eight lanes fill a sector, and for thin patches, which have few outputs.
+// Each output is finish(sum), and stands for SHRINK rows.
+template <class Output, int SHRINK = 1, class Finish>
+DEVICE void store_directly(const Sums& sums, const Problem& problem, u32 token, u32 row, Finish finish) {
   token += ptx::fresh_lane() % ROW_LANES * 2;
-  float* own = problem.floats + u64(token) * problem.rows + row;
+  const u32 pitch = problem.rows / SHRINK;
+  Output* own = static_cast<Output*>(problem.outputs) + u64(token) * pitch + row / SHRINK;
 #pragma unroll
   for (int i = 0; i < PATCH_TOKENS / 2; ++i) {
     const u32 later = i / 4 * 8 + i % 2, lower = i / 2 % 2 * BLOCK_ROWS;
-    if (token + later < problem.tokens && row + lower < problem.rows) {
-      own[u64(later) * problem.rows + lower] = sums[i];
+    if (lower < WARP_ROWS) {
+      const Output output = finish(sums[i]);
+      if (token + later < problem.tokens && row + lower < problem.rows && row % SHRINK == 0) {
+        own[u64(later) * pitch + lower / SHRINK] = output;
+      }
     }
+  }
+}
+
+DEVICE void store_thin(const Sums& sums, const Problem& problem, u32 token, u32 row) {
+  auto round = [](float value) { return bf16(ptx::pack_bf16(value, 0.0f)); };
+  if (problem.epilogue == Epilogue::GATED) {
+    auto activate = [&](float gate) { return round(gated(gate, ptx::shuffle_xor(gate, ROW_LANES))); };
+    store_directly<bf16, 2>(sums, problem, token, row, activate);
+  } else {
+    store_directly<bf16>(sums, problem, token, row, round);
   }
 }
 

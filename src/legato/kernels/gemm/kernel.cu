@@ -24,10 +24,12 @@ DEVICE void make_patches(const Problem& problem, const ptx::TensorMap& outputs, 
     if (problem.bias) {
       add_bias(sums, problem, upper_row(row, warp));
     }
-    if (problem.epilogue == Epilogue::GATED) {
+    if (WARP_BLOCKS == 1 && problem.epilogue != Epilogue::FLOAT32) {
+      store_thin(sums, problem, token, upper_row(row, warp));
+    } else if (WARP_BLOCKS == 2 && problem.epilogue == Epilogue::GATED) {
       sender.send_activations(sums, token, row);
-    } else if (problem.epilogue == Epilogue::FLOAT32) {
-      store_floats(sums, problem, token, upper_row(row, warp));
+    } else if (WARP_BLOCKS == 1 || problem.epilogue == Epilogue::FLOAT32) {
+      store_directly<float>(sums, problem, token, upper_row(row, warp), [](float sum) { return sum; });
     } else {
       sender.send_sums(sums, token, row);
     }

@@ -1,4 +1,4 @@
-// The main loop. Each consumer warpgroup multiplies 64 of a patch's rows, and widens their next step meanwhile.
+// The main loop. Each consumer warpgroup multiplies its part of a patch's rows, and widens their next step meanwhile.
 #pragma once
 #include "gemm/shared.cuh"
 
@@ -6,17 +6,17 @@
 using Sums = float[PATCH_TOKENS / 2];
 using Operands = uint4[2 * STEP_FRAGMENTS];
 
-// Turns a warp's two blocks of a slot into wgmma's `a`. Every codec gives its weights in bf16, but for any row factor.
+// Turns a warp's blocks of a slot into wgmma's `a`. Every codec gives its weights in bf16, but for any row factor.
 struct Decoder {
   const u8* const matrix;
   const u32 first_block;
-  Codec::PairAmendments amendments;
+  Codec::StepAmendments<WARP_BLOCKS> amendments;
 
   // `first` is the step's first fragment in its tile.
   DEVICE void decode(Operands& operands, const Slot& slot, u32 first) {
-    uint4 weights[2][STEP_FRAGMENTS];
+    uint4 weights[WARP_BLOCKS][STEP_FRAGMENTS];
 #pragma unroll
-    for (int side = 0; side < 2; ++side) {
+    for (int side = 0; side < WARP_BLOCKS; ++side) {
       const auto common = Codec::header(slot.header(first_block + side), first, lane());
 #pragma unroll
       for (int i = 0; i < STEP_FRAGMENTS; ++i) {
@@ -27,7 +27,7 @@ struct Decoder {
     amendments.apply(weights, first, slot.header(first_block), matrix, lane());
 #pragma unroll
     for (int i = 0; i < STEP_FRAGMENTS; ++i) {
-      const uint4 upper = weights[0][i], lower = weights[1][i];
+      const uint4 upper = weights[0][i], lower = WARP_BLOCKS == 2 ? weights[WARP_BLOCKS - 1][i] : uint4{};
       operands[2 * i] = {upper.x, lower.x, upper.y, lower.y};
       operands[2 * i + 1] = {upper.z, lower.z, upper.w, lower.w};
     }
@@ -37,7 +37,7 @@ struct Decoder {
 
 // Each sum takes the columns in order, whatever the patch's shape, so every variant gives the same bits.
 DEVICE void multiply_patch(Sums& sums, Cursor& cursor, const Problem& problem, u32 warp) {
-  Decoder decoder{problem.matrix, 2 * warp};
+  Decoder decoder{problem.matrix, WARP_BLOCKS * warp};
   Operands operands[2];  // wgmmas read one set while the other is filled
   u32 last_slot = 0;
   ptx::initialize(sums);
@@ -49,7 +49,7 @@ DEVICE void multiply_patch(Sums& sums, Cursor& cursor, const Problem& problem, u
       const u32 first = (pair + odd) * STEP_FRAGMENTS % TILE_FRAGMENTS;
       wait(shared().full[cursor.index], cursor.parity);
       if (!odd && first == 0) {
-        decoder.amendments.begin(slot.header(2 * warp), lane());
+        decoder.amendments.begin(slot.header(WARP_BLOCKS * warp), lane());
       }
       decoder.decode(operands[odd], slot, first);
       const auto inputs = ptx::Operand::at(ptx::shared_address(slot.inputs));

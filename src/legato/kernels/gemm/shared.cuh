@@ -9,8 +9,8 @@
 using Codec = CODECS;  // a build has one
 
 constexpr int CONSUMER_WARPS = CONSUMERS * ptx::WARPGROUP_THREADS / LANES;
-constexpr int PATCH_ROWS = CONSUMERS * ptx::WGMMA_ROWS;
-constexpr int PATCH_BLOCKS = PATCH_ROWS / BLOCK_ROWS;
+constexpr int PATCH_BLOCKS = CONSUMER_WARPS * WARP_BLOCKS;  // with one to a warp, the other half of `a` is zero
+constexpr int PATCH_ROWS = PATCH_BLOCKS * BLOCK_ROWS;
 constexpr int SLAB_FRAGMENTS = ptx::SLAB_COLUMNS / FRAGMENT_COLUMNS;
 constexpr int STEP_FRAGMENTS = STEP_SLABS * SLAB_FRAGMENTS;  // a slot of the ring holds one step of the depth
 
@@ -20,7 +20,7 @@ static_assert(PART_FRAGMENTS % STEP_FRAGMENTS == 0, "a step needs one part of a 
 struct Problem {
   const u8* matrix;
   const bf16* bias;  // or null
-  float* floats;     // the outputs, of Epilogue::FLOAT32
+  void* outputs;
   u32 tokens, rows;
   u32 steps;  // of the depth, rounded up to an even number
   u32 runs;   // of PATCH_TOKENS tokens
