@@ -137,11 +137,20 @@ struct Gemv : Op {
   DEVICE static void consume(Consumer& me, const Task& task) { gemv(me, task); }
 
   DEVICE static void produce(Producer& me, const Task& task, int) {
-    if (HAS_SHARED_EXPERT && SET_OF<Epilogue::EXPERT_GATED, Epilogue::EXPERT_RESIDUAL> & u32(task.epilogue)) {
-      // ROUTE has left its wait to here, so that the shared expert's tiles are copied meanwhile.
-      me.wait_for_consumers([&] { return ptx::try_wait(me.shared.routed, me.routing_parity ^ 1); });
+    // The one point where the copying of weights depends on an activation. Memory is idle meanwhile, so it comes as late
+    // as it can. The consumers cannot route again before they have used tiles that follow it, so no phase is missed.
+    auto await_routing = [&] {
+      if (HAS_EXPERTS && SET_OF<Epilogue::EXPERT_GATED, Epilogue::EXPERT_RESIDUAL> & u32(task.epilogue)) {
+        me.wait_for_consumers([&] { return ptx::try_wait(me.shared.routed, me.routing_parity ^ 1); });
+      }
+    };
+    if constexpr (!ALWAYS_USES_TOP_K) {
+      await_routing();
     }
     GemvTiles tiles(task, me.shared.routing);
+    if constexpr (ALWAYS_USES_TOP_K) {
+      await_routing();
+    }
     with_codec(tiles.codec(), [&](auto codec) { copy_weights<decltype(codec)>(me, tiles); });
   }
 };

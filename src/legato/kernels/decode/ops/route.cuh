@@ -164,15 +164,11 @@ DEVICE void route(Consumer& me, const Task& task) {
 struct Route : Op {
   DEVICE static void consume(Consumer& me, const Task& task) { route(me, task); }
 
-  // The one point where the copying of weights depends on an activation. The consumers cannot route again
-  // before they have used tiles that follow this wait, so no phase is missed.
+  // The experts' GEMVs wait for the phase that begins here.
   DEVICE static void produce(Producer& me, const Task&, int) {
     if constexpr (SPLITS_EXPERTS) {
       // The last routing may have given this worker no tile, so an empty one says that it is done with.
       me.fill_slot({});
-    }
-    if constexpr (!HAS_SHARED_EXPERT) {  // otherwise the routed experts' GEMVs wait
-      me.wait_for_consumers([&] { return ptx::try_wait(me.shared.routed, me.routing_parity); });
     }
     me.routing_parity ^= 1;
   }

@@ -11,6 +11,8 @@ constexpr int EXPERT_BLOCKS = 2 * EXPERT_WIDTH / BLOCK_ROWS;                    
 constexpr int EXPERT_CHUNKS = (EXPERT_WIDTH + TILE_COLUMNS - 1) / TILE_COLUMNS;  // of one expert's down
 constexpr int EXPERT_PITCH = EXPERT_CHUNKS * TILE_COLUMNS;                       // from slot to slot of the mailbox
 
+constexpr bool ALWAYS_USES_TOP_K = WIDTH == 1 && !SPLITS_EXPERTS;  // or the routing says how many experts are used
+
 // Narrow tiles of neighbouring blocks share a slot of the ring, and so its barriers: as many as have the codes of one in bf16.
 template <class Codec>
 constexpr int SLOT_TILES = FRAGMENT_WEIGHTS * sizeof(bf16) / Codec::FRAGMENT;
@@ -53,7 +55,7 @@ struct GemvTiles {
 
   DEVICE u32 codec_bound() const { return codec_word >> CODEC_BITS; }
 
-  DEVICE int used() const { return WIDTH == 1 && !SPLITS_EXPERTS ? TOP_K : routing.used; }
+  DEVICE int used() const { return ALWAYS_USES_TOP_K ? TOP_K : routing.used; }
 
   // Other ranks may hold most or all of the routed experts.
   DEVICE bool is_empty() const { return first == end || chunks == 0; }
