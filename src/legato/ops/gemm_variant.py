@@ -59,8 +59,8 @@ class Variant(Build):
             return super().on(architecture)
         consumers, tokens = min(self.consumers, 2), min(self.patch_tokens, 128)
         steps = self.step_slabs if consumers == 1 and tokens == 32 else 1
-        shape = {"consumers": consumers, "patch_tokens": tokens, "step_slabs": steps, "warp_blocks": 2}
-        return replace(self, **shape, architecture=architecture)
+        shaped = replace(self, consumers=consumers, patch_tokens=tokens, step_slabs=steps, warp_blocks=2)
+        return replace(shaped, architecture=architecture)
 
     def runs(self, tokens: int) -> int:
         return -(-tokens // self.patch_tokens)
