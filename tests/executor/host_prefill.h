@@ -133,6 +133,7 @@ inline float exp2(float x) { return std::exp2(x); }
 inline float reciprocal(float x) { return 1 / x; }
 inline float rsqrt(float x) { return 1 / std::sqrt(x); }
 inline void admit_next_kernel() {}
+inline void await_previous_kernel() {}
 inline void sync_block() { host::pause(host::Stop::WITH_BLOCK); }
 inline float shuffle_xor(float value, int mask) { return host::exchange(value)[threadIdx.x % host::LANES ^ mask]; }
 

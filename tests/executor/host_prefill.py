@@ -91,7 +91,7 @@ class HostKernel:
     def __init__(self, library, name):
         self.library, self.name = library, name
 
-    def launch(self, grid, threads, *arguments):
+    def launch(self, grid, threads, *arguments, early):
         assert threads == THREADS
         assert all(value.is_contiguous() for value in arguments if torch.is_tensor(value))
         values = [

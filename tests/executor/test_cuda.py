@@ -114,11 +114,28 @@ def test_the_newer_blocks_give_the_same_residuals_as_torch(tiny_model, runner, n
         assert_same_kv(rig.executor.prefill(segments).float(), expected)
 
 
-@runners("qwen3.5-moe")
-def test_a_graphs_first_use_advances_a_recurrent_state_once(tiny_model, runner, name):
-    rig, _ = rigs(tiny_model, name, runner, 68)
+def graphed_rig(tiny_model, name, runner, positions):
+    rig = Rig(open_checkpoint(tiny_model(name)), positions, *runner)
     if runner != GPU:
         rig.executor._is_graphed, rig.executor._capture = True, lambda work: SimpleNamespace(replay=work)
+    return rig
+
+
+@runners("llama", "gemma4", gpu_names=("llama", "gemma4", "gemma4-moe", "gpt-oss"))
+def test_a_long_chunk_finishes_only_its_last_rows_and_they_keep_their_bits(tiny_model, runner, name):
+    rig = graphed_rig(tiny_model, name, runner, 256)
+    parts = [
+        Segment(Row(0, rig.pages[own : own + pages]), rig.tokens[own : own + count], outputs)
+        for own, pages, count, outputs in ((0, 1, 40, 1), (1, 1, 60, 0), (2, 2, 99, 1))
+    ]
+    last = rig.executor.prefill(parts)
+    every = rig.executor.prefill([part._replace(outputs=len(part.token_ids)) for part in parts])
+    assert torch.equal(last, every[[39, 198]])
+
+
+@runners("qwen3.5-moe")
+def test_a_graphs_first_use_advances_a_recurrent_state_once(tiny_model, runner, name):
+    rig = graphed_rig(tiny_model, name, runner, 68)
     row = Row(0, rig.pages)
     rig.executor.prefill([Segment(row, rig.tokens[:64])])
     rest = rig.executor.prefill([Segment(row.after(64), rig.tokens[64:], outputs=4)])

@@ -11,7 +11,7 @@ from torch import Tensor
 from legato.distributed.group import Group
 from legato.executor.build import PrefillBuild
 from legato.executor.chunk import Chunk, Segment
-from legato.executor.kernels import LENGTHS, THREADS
+from legato.executor.kernels import LENGTHS, MAX_SEGMENTS, THREADS
 from legato.executor.kv_cache import KvCache
 from legato.executor.staging import Staging
 from legato.executor.torch import Executor
@@ -24,6 +24,7 @@ from legato.weights.tiled import TiledWeights
 
 # Of the chunks that long prompts are cut into. Nothing is sampled from those, so they get shorter graphs too.
 _CUT_LENGTHS = range(1024, LENGTHS[-1] + 1, 512)
+_NARROWED_FROM = 4 * MAX_SEGMENTS  # tokens. With fewer, reading the weights takes as long either way.
 
 
 class CudaExecutor(Executor):
@@ -54,7 +55,8 @@ class CudaExecutor(Executor):
         )
         self.has_splits = False  # in the staged chunk
         self._graphs: dict[tuple[int, bool, bool], torch.cuda.CUDAGraph] = {}
-        self._final_residuals = weights.vectors.new_empty(LENGTHS[-1], padded(self.graph.spec.hidden))
+        most_rows = LENGTHS[-1] if self._context else _NARROWED_FROM
+        self._final_residuals = weights.vectors.new_empty(most_rows, padded(self.graph.spec.hidden))
 
     def launch(
         self,
@@ -63,20 +65,25 @@ class CudaExecutor(Executor):
         *arguments: Tensor | int | None,
         shape: int = 0,
         eps: float | None = None,
+        early: bool = False,
     ) -> None:
         """One of the kernels in kernels/prefill. Those of attention are built for each `shape` of heads.
 
-        They and the norm are built for a draft's `eps` too.
+        They and the norm are built for a draft's `eps` too. An `early` one must await the kernel before it.
         """
         values = (c_uint32(value) if isinstance(value, int) else value for value in arguments)
-        self._kernels[shape, self._own_eps(eps)](name).launch(grid, THREADS, *values)
+        self._kernels[shape, self._own_eps(eps)](name).launch(grid, THREADS, *values, early=early)
 
     def prefill(self, segments: Sequence[Segment]) -> Tensor:
         chunk = self.stage(segments)
         if not (rows := chunk.output_rows):
             self.write_state(chunk)
             return self.weights.vectors.new_empty(0, padded(self.graph.spec.hidden))
-        residuals = self.residuals(chunk)
+        if self._narrows(chunk) and all(segment.outputs <= 1 for segment in segments):
+            rows = [index for index, segment in enumerate(segments) if segment.outputs]
+            residuals = self._replay(chunk)
+        else:
+            residuals = self.residuals(chunk)
         if rows[-1] - rows[0] == len(rows) - 1:
             return residuals[rows[0] : rows[-1] + 1].clone()
         return residuals.index_select(0, torch.tensor(rows).to(self.device, non_blocking=True))
@@ -93,7 +100,7 @@ class CudaExecutor(Executor):
         if self._is_graphed and (length, splits, True) not in self._graphs:
             # Kernels load on first use, which a capture forbids. Real tokens would advance their state twice.
             padding = self._write((), length, ())
-            super().residuals(padding)
+            self._walk(padding, whole=True)
             self._graph(padding, whole=True)
         return self._write(segments, length, partials)
 
@@ -103,21 +110,24 @@ class CudaExecutor(Executor):
 
     def write_state(self, chunk: Chunk) -> None:
         if self._is_graphed:
-            self._graph(chunk, whole=len(chunk.tokens) not in _CUT_LENGTHS).replay()
+            self._replay(chunk, whole=len(chunk.tokens) not in _CUT_LENGTHS)
         else:
             super().write_state(chunk)
 
     def residuals(self, chunk: Chunk) -> Tensor:
         """They last until the next chunk."""
-        if not self._is_graphed:
-            return super().residuals(chunk)
-        self._graph(chunk, whole=True).replay()
-        return self._final_residuals[: len(chunk.tokens)]
+        if self._is_graphed and not self._narrows(chunk):
+            return self._replay(chunk)
+        return super().residuals(chunk)
 
     @property
     def _is_graphed(self) -> bool:
         """Launching a chunk's kernels can outlast running them, but a graph holds no collective."""
         return not self.route_observer and self.group.size == 1
+
+    def _narrows(self, chunk: Chunk) -> bool:
+        """Whether its graph gives only each segment's last residual, which saves most of a layer."""
+        return self._is_graphed and len(chunk.tokens) >= _NARROWED_FROM and not self._context
 
     @torch.no_grad()
     def warm_up(self) -> None:
@@ -127,7 +137,7 @@ class CudaExecutor(Executor):
             if length <= longest:
                 for splits in {False, self.splitter.capacity > 0}:
                     chunk = self._stage((), length, (), splits)
-                    self.residuals(chunk)
+                    (self._replay if self._narrows(chunk) else self.residuals)(chunk)
                     if length in _CUT_LENGTHS:
                         self.write_state(chunk)
 
@@ -141,6 +151,10 @@ class CudaExecutor(Executor):
         build.on(architecture_of(self.device)).compile()  # now, and not in a request
         return cache(partial(Kernel, build, device=self.device))
 
+    def _replay(self, chunk: Chunk, whole: bool = True) -> Tensor:
+        self._graph(chunk, whole).replay()
+        return self._final_residuals[: len(chunk.tokens)]
+
     def _graph(self, chunk: Chunk, whole: bool) -> torch.cuda.CUDAGraph:
         """Unless `whole`, it ends with the last node that has state."""
         if (shape := (len(chunk.tokens), self.has_splits, whole)) not in self._graphs:
@@ -148,10 +162,13 @@ class CudaExecutor(Executor):
         return self._graphs[shape]
 
     def _walk(self, chunk: Chunk, whole: bool) -> None:
-        if whole:
-            self._final_residuals[: len(chunk.tokens)] = super().residuals(chunk)
-        else:
+        if not whole:
             super().write_state(chunk)
+        elif self._narrows(chunk):
+            rows = self._staging.last_rows(len(chunk.tokens))
+            self._final_residuals[:MAX_SEGMENTS] = self.residuals_of(chunk, rows)
+        else:
+            self._final_residuals[: len(chunk.tokens)] = super().residuals(chunk)
 
     def _capture(self, work: Callable[[], None]) -> torch.cuda.CUDAGraph:
         graph, pool = torch.cuda.CUDAGraph(), next((other.pool() for other in self._graphs.values()), None)
@@ -175,7 +192,7 @@ class CudaExecutor(Executor):
     ) -> Tensor:
         """The kernel is built for the model's own `scale`: a draft's context adds nothing to its stream."""
         outputs = torch.empty_like(residual)
-        self.launch("add_and_norm", len(residual), residual, update, weight, outputs, eps=eps)
+        self.launch("add_and_norm", len(residual), residual, update, weight, outputs, eps=eps, early=True)
         return outputs
 
 

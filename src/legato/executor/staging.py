@@ -67,6 +67,12 @@ class Staging:
     def next_tokens(self, length: int) -> Tensor | None:
         return self._buffer[self._start - 2 * length :][:length] if self._lists > 1 else None
 
+    def last_rows(self, length: int) -> Tensor:
+        """Of each segment, worked out on the device. The last is repeated, up to `MAX_SEGMENTS`."""
+        records = self.words[_HEADER_WORDS:][: MAX_SEGMENTS * SEGMENT_WORDS].view(MAX_SEGMENTS, SEGMENT_WORDS)
+        own = torch.arange(MAX_SEGMENTS, device=records.device).minimum(self.words[1] - 1)
+        return (records[:, 0] + records[:, 1] - 1)[own].clamp(0, length - 1)  # a chunk may be all padding
+
     def _send(self, words: list[int], length: int) -> Tensor:
         size = 1 << len(words).bit_length()  # so that few views serve all chunks
         if (length, size) not in self._views:

@@ -41,6 +41,17 @@ class Walk:
     norm: Weight | None = None
     normed: Tensor | None = None  # by that weight
 
+    def only(self, rows: Tensor) -> "Walk":
+        """With just those rows of each activation."""
+
+        def take(value: Tensor | None) -> Tensor | None:
+            return None if value is None else value.index_select(0, rows)
+
+        values = {name: take(value) for name, value in self.values.items()}
+        walk = Walk(values, self.scale, take(self.update))
+        walk.residual = self.residual.index_select(0, rows)
+        return walk
+
 
 class Executor:
     """As in the decode kernel, the residual is float32 and what a node reads is bf16."""
@@ -71,6 +82,7 @@ class Executor:
         kept = (name for name in self.graph.nodes if reads_next and name in self._tapped)
         self.taps = {name: weights.vectors.new_zeros(shape) for name in kept}
         self._last_with_state = max(index for index, node in enumerate(nodes) if node.writes_state)
+        self._last_mixer = max(index for index, node in enumerate(nodes) if node.state is not None)
 
     def prefill(self, segments: Sequence[Segment]) -> Tensor:
         """Write the state of up to `chunk_positions` tokens. Gives the final residuals of their `outputs`."""
@@ -130,6 +142,12 @@ class Executor:
             kept[: len(residuals)] = walk.values[name]
         self._write_context(chunk, walk)
         return residuals
+
+    def residuals_of(self, chunk: Chunk, rows: Tensor) -> Tensor:
+        """Those of some rows: the others stop after the last mixer. It writes no draft's context."""
+        self._run(self._layers[: self._last_mixer + 1], chunk, walk := Walk())
+        self._run(self._layers[self._last_mixer + 1 : -1], Chunk(rows), walk := walk.only(rows))
+        return self._peek(walk)
 
     def logits(self, residuals: Tensor) -> Tensor:
         """float32 [rows, vocab], from any final residuals."""

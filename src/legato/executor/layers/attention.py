@@ -157,7 +157,7 @@ class CudaAttention(TorchAttention["CudaExecutor"], runs=AttentionSpec, ops="cud
             self.kv_scales,
         )
         eps = executor.graph.spec_of(self.node).norm_eps
-        executor.launch("rotate_and_store", len(qkv), *arguments, shape=self._shape, eps=eps)
+        executor.launch("rotate_and_store", len(qkv), *arguments, shape=self._shape, eps=eps, early=True)
 
     def _attend(self, chunk: Chunk, qkv: Tensor) -> Tensor:
         spec, executor = self.spec, self.executor

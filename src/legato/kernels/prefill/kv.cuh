@@ -3,6 +3,7 @@
 #include "common/activation.cuh"
 #include "prefill/chunk.cuh"
 #include "prefill/shared.cuh"
+#include "ptx/overlap.cuh"
 
 constexpr int HEAD_LANES = HEAD_PIECES / 2;  // a lane holds the two pieces that RoPE rotates together
 constexpr int TURNING_PIECES = ROPE_PAIRS / PIECE_ELEMENTS;
@@ -61,10 +62,11 @@ DEVICE void scale(Floats& values, float factor) {
 // Applies QK norm, the clip and RoPE to a row's heads. Queries stay in place, and keys and values go to `pages`. A
 // layer without a norm, RoPE or KV of its own passes null. One block for each row. Padding is left alone.
 // With FP8 KV it applies the `scales` too, and the queries become f16.
-KERNEL void rotate_and_store(Piece* __restrict__ qkv, u32 row_pieces, const Piece* __restrict__ norm_weights,
+KERNEL void rotate_and_store(Piece* qkv, u32 row_pieces, const Piece* __restrict__ norm_weights,
                              const Floats* __restrict__ rope, const Chunk* __restrict__ chunk,
                              Piece* __restrict__ pages, u32 window, const KvScales* __restrict__ scales) {
   if (blockIdx.x >= chunk->count) {
+    ptx::await_previous_kernel();  // or this kernel could end before that one, which the next relies on
     return;
   }
   qkv += blockIdx.x * row_pieces;
@@ -78,6 +80,7 @@ KERNEL void rotate_and_store(Piece* __restrict__ qkv, u32 row_pieces, const Piec
   const bool turns = int(pair) < TURNING_PIECES && (!SKIPS_ROPE || rope);
   const Floats cosines = turns ? rope[position * 2 * TURNING_PIECES + pair] : Floats{};
   const Floats sines = turns ? rope[position * 2 * TURNING_PIECES + TURNING_PIECES + pair] : Floats{};
+  ptx::await_previous_kernel();
   const float of_queries = QK_NORM_WHOLE ? mean_square_of_heads(qkv, HEADS) : 0;
   const float of_keys = QK_NORM_WHOLE ? mean_square_of_heads(qkv + HEADS * HEAD_PIECES, KV_HEADS) : 0;
   const u32 heads = HEADS + (SHARES_KV && !pages ? 0 : 2 * KV_HEADS);

@@ -6,32 +6,37 @@
 constexpr int RESIDUAL_PIECES = PADDED_HIDDEN / PIECE_ELEMENTS;
 constexpr int NORM_PASSES = (RESIDUAL_PIECES + THREADS - 1) / THREADS;
 
-// residual += RESIDUAL_SCALE * update, unless that is null; outputs = norm(residual). One block for each position.
-KERNEL void add_and_norm(Piece* __restrict__ residual, const Piece* __restrict__ update,
-                         const Piece* __restrict__ norm_weight, Piece* __restrict__ outputs) {
-  ptx::admit_next_kernel();
-  const u32 row = blockIdx.x * RESIDUAL_PIECES;
-  Floats sums[NORM_PASSES] = {};
-  float squares = 0;
+template <class Visit>
+DEVICE void for_own_pieces(Visit visit) {
 #pragma unroll
   for (int pass = 0; pass < NORM_PASSES; ++pass) {
-    const u32 piece = pass * THREADS + threadIdx.x;
-    if (piece >= RESIDUAL_PIECES) {
-      continue;
+    if (const u32 piece = pass * THREADS + threadIdx.x; piece < RESIDUAL_PIECES) {
+      visit(pass, piece);
     }
-    sums[pass] = widen(residual[row + piece]);
+  }
+}
+
+// residual += RESIDUAL_SCALE * update, unless that is null; outputs = norm(residual). One block for each position.
+KERNEL void add_and_norm(Piece* residual, const Piece* update, const Piece* __restrict__ norm_weight, Piece* outputs) {
+  ptx::admit_next_kernel();
+  const u32 row = blockIdx.x * RESIDUAL_PIECES;
+  Piece weights[NORM_PASSES], residuals[NORM_PASSES], updates[NORM_PASSES];
+  for_own_pieces([&](int pass, u32 piece) { weights[pass] = norm_weight[piece]; });
+  ptx::await_previous_kernel();
+  for_own_pieces([&](int pass, u32 piece) {
+    residuals[pass] = residual[row + piece];
+    updates[pass] = update ? update[row + piece] : Piece{};
+  });
+  Floats sums[NORM_PASSES] = {};
+  float squares = 0;
+  for_own_pieces([&](int pass, u32 piece) {
+    sums[pass] = widen(residuals[pass]);
     if (update) {
-      add_scaled(sums[pass], widen(update[row + piece]), RESIDUAL_SCALE);
+      add_scaled(sums[pass], widen(updates[pass]), RESIDUAL_SCALE);
       residual[row + piece] = narrow(sums[pass]);
     }
     squares += sum_of_squares(sums[pass]);
-  }
+  });
   const float mean_square = sum_over_block(squares) / HIDDEN;  // the padding is zero
-#pragma unroll
-  for (int pass = 0; pass < NORM_PASSES; ++pass) {
-    const u32 piece = pass * THREADS + threadIdx.x;
-    if (piece < RESIDUAL_PIECES) {
-      outputs[row + piece] = narrow(normed(sums[pass], mean_square, norm_weight[piece]));
-    }
-  }
+  for_own_pieces([&](int pass, u32 piece) { outputs[row + piece] = narrow(normed(sums[pass], mean_square, weights[pass])); });
 }

@@ -8,7 +8,7 @@ namespace ptx {
 // It may start once every block of this kernel has called this, or has ended.
 DEVICE void admit_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
 
-// Until that has ended, and all that it wrote can be read.
+// Until that has ended, and all that it wrote can be read. Not through a __restrict__ pointer, whose loads may pass this.
 DEVICE void await_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 #else
 // Here no launch is early.
