@@ -3,6 +3,7 @@
 import json
 import threading
 import time
+from dataclasses import replace
 
 import torch
 from tiny_models import TINY, write_config
@@ -87,7 +88,9 @@ class ScriptedBackend(Backend):
         self.launches = []  # the members, steps and seconds of each
         self.speculations = []  # the drafting of each such launch, and the runs of each of its passes
         self.prepared, self.prepared_to_speculate = 0, False
+        self.followed = []  # how many inputs each launch awaited that was queued behind a prefill
         self._slots = {}
+        self._unasked = None  # the samples of a queued prefill
 
     def say(self, script):
         """Answer with these tokens, whatever the prompt. A Pick is given as it is, an exception is raised,
@@ -108,17 +111,31 @@ class ScriptedBackend(Backend):
 
     def prefill_batch(self, inputs, should_stop=None):
         assert not self.busy
+        assert not self._unasked
         self._pass_gate()
         self.passes.append([len(each.token_ids) for each in inputs])
         return [self._prefill(*each) for each in inputs]
 
+    def queue_prefill(self, inputs):
+        queued = super().queue_prefill(inputs)
+        self._unasked = queued.samples()
+
+        def samples():
+            assert self._unasked is not None
+            self._unasked = None
+            return queued.samples()
+
+        return queued._replace(samples=samples, can_be_followed=True)
+
     def replay(self, row, token_ids, next_token=0):
+        assert not self._unasked
         self.replays.append(list(token_ids))
         self._write(row, token_ids)
 
     def decode_batch(self, seqs, steps, should_stop=None, seconds=None):
         assert not self.busy
         assert 1 <= len(seqs) <= self.max_rows
+        seqs = self._follow_prefill(seqs)
         self.launches.append((seqs, steps, seconds))
         histories = self._begin(seqs, steps)
         inputs = [seq.token_ids[-1] for seq in seqs]
@@ -140,7 +157,7 @@ class ScriptedBackend(Backend):
 
     def speculate(self, seqs, drafting, tokens, should_stop=None, seconds=None):
         assert not self.busy
-        trained = isinstance(drafting, Trained)
+        seqs, trained = self._follow_prefill(seqs), isinstance(drafting, Trained)
         looks_up = trained or isinstance(drafting, Lookup)
         assert len(seqs) * (1 + (drafting.drafts if looks_up else max(map(len, drafting)))) <= self.max_rows
         self.speculations.append((drafting, passes := []))
@@ -192,6 +209,21 @@ class ScriptedBackend(Backend):
         return PrefillOutput(
             sample and self._step(sample, self.text_before(sample.row), token_ids[-1]), scores
         )
+
+    def _follow_prefill(self, seqs):
+        """With their awaited tokens."""
+        samples = self._unasked
+        awaited = [seq.awaited for seq in seqs if seq.awaited]
+        self.followed += [len(awaited)] * (samples is not None)
+        if awaited:
+            awaited[0].collect()
+        assert not self._unasked
+
+        def known(seq):
+            token = max(0, samples[seq.awaited.sample].token)
+            return replace(seq, token_ids=[*seq.token_ids[:-1], token], awaited=None)
+
+        return [known(seq) if seq.awaited else seq for seq in seqs]
 
     def _write(self, row, token_ids):
         for position, token in enumerate(token_ids, row.position):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from engine.rig import BUDGET, CONTEXT, Rig
 from speculating import costs_of
-from toy_text import ScriptedBackend
+from toy_text import ScriptedBackend, scripted_reply
 
 from legato import DeviceError, ErrorEvent, FinishEvent, InputError, PromptEvent, SamplingParams
 from legato.engine.sequence import Sequence
@@ -20,6 +20,40 @@ from legato.engine.spec_decode.length_policy import DraftLengthPolicy
 def rig(scripted):
     requests = scripted(max_model_len=4 * CONTEXT)[0]._requests
     return lambda **options: Rig(requests, **options)
+
+
+def test_a_launch_is_queued_behind_the_last_pass_of_a_turn(rig):
+    run = rig()
+    groups = [run.add([5] * 9, 30), run.add([6] * 9, 30)]
+    run.step()
+    groups.append(run.add([7] * 200, 5))  # two chunks, since others decode
+    run.finish()
+    assert run.backend.followed == [2, 0, 1]
+    assert all(map(run.is_whole, groups))
+
+
+@pytest.mark.parametrize(
+    "params", [{"max_tokens": 1}, {"max_tokens": 9, "bad_words": ["Hello world the"]}], ids=["done", "masked"]
+)
+def test_no_launch_follows_a_first_token_on_which_it_depends(rig, params):
+    run = rig()
+    groups = [run.add([5] * 9, 9), run.add([6] * 9, **params)]
+    run.finish()
+    assert run.backend.followed == []
+    assert all(map(run.is_whole, groups))
+
+
+def test_a_first_token_that_ends_its_reply_is_reported_at_once_and_stops_the_launch(rig):
+    run, heard = rig(), []
+    stop = scripted_reply([6] * 9, 1)
+    other, ended = run.add([5] * 9, 9), run.add([6] * 9, 9, stop_token_ids=stop)
+    usual = run.backend.next_token
+    run.backend.next_token = lambda history: heard.append(len(run.of(ended, FinishEvent))) or usual(history)
+    run.step(hurry=False)
+    assert (run.backend.followed, heard) == ([2], [0, 0, 1, 1])
+    assert (run.tokens(ended), len(run.tokens(other)), len(run.scheduler.running)) == (stop, 2, 1)
+    run.finish()
+    assert run.is_whole(other)
 
 
 def finishing_order(run, groups):

@@ -5,6 +5,7 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
+import pytest
 import torch
 from kernel.rig import POOL_PAGES
 from reference import assert_within_tolerance
@@ -12,11 +13,16 @@ from reference import assert_within_tolerance
 from legato.backends.choice import BackendChoice
 from legato.backends.kernel_options import KernelOptions
 from legato.backends.loader import open_backend
-from legato.backends.protocol import PrefillInput, Row, SamplingMetadata, SequenceInput
+from legato.backends.protocol import Awaited, Lookup, PrefillInput, Row, SamplingMetadata, SequenceInput
 from legato.backends.sampling.sampler import sample
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.model.spec import Split
 from legato.ops.kv_cache import page_slots
+
+
+@pytest.fixture(scope="module")
+def sampler_vocab(small_vocab):
+    return small_vocab
 
 
 def ending(row, token_ids, sampling):
@@ -37,6 +43,39 @@ def test_each_prompt_is_sampled_from_its_own_logits_alike_in_any_batch(load, tin
         assert together[index].sampled.token == sample(backend.last_logits(), seq, index).token
         expected = backend.executor.logits(backend._residuals.repeat(2, 1))[0]
         assert (backend.last_logits() - expected).norm() < 0.01 * expected.norm()
+
+
+@pytest.mark.parametrize("lookup", [None, Lookup(1, 1, 1)], ids=["plain", "drafts"])
+def test_a_launch_queued_behind_the_head_has_the_bits_of_one_made_after_it(sampler, lookup):
+    vocab = sampler.spec.vocab
+    # The bias makes replies repeat, so that the penalty and the lookup depend on the first token.
+    fond = SamplingMetadata(vocab, logit_bias={7: 90, 8: 60}, logprobs=2, processed_logprobs=True)
+    inputs = [
+        ending(Row(0, [0]), [7, 7, 3], replace(fond, frequency_penalty=1)),
+        ending(Row(0, [1]), [5], SamplingMetadata(vocab, logit_bias=dict.fromkeys(range(vocab), -torch.inf))),
+        ending(Row(0, [2]), [6, 2], SamplingMetadata(vocab, 1.5, seed=1, logprobs=1)),
+    ]
+    neighbour = SequenceInput(Row(0, [3]), [9], SamplingMetadata(vocab, logprobs=1))
+
+    def passes(tokens, awaited):
+        seqs = [
+            replace(seq, row=seq.row.after(1), token_ids=[*seq.token_ids, tokens[at]], awaited=awaited(at))
+            for at in (2, 0, 1)
+            if (seq := inputs[at].sample)
+        ]
+        seqs.insert(1, neighbour)
+        return [*(sampler.speculate(seqs, lookup, 2) if lookup else sampler.decode_batch(seqs, 2))]
+
+    first = [output.sampled for output in sampler.prefill_batch(inputs)]
+    assert (first[0].token, first[1].ruled_out) == (7, True)
+    expected = passes([max(0, sampled.token) for sampled in first], lambda _: None)
+    assert not lookup or expected[0][2].drafted
+
+    queued, collected = sampler.queue_prefill(inputs), []
+    assert queued.can_be_followed
+    assert passes([4] * 3, lambda at: Awaited(at, lambda: collected.append(queued.samples()))) == expected
+    assert collected == [first]
+    assert not any(seq.awaited for seq in sampler._rows._seqs)
 
 
 def test_ranks_sample_it_together_under_a_mask(device, tiny_model):

@@ -64,15 +64,25 @@ class _CudaLauncher:
         self._kernel = Kernel(build, "decode", device)
         self._workers = build.program.machine.workers
         self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        self._device = self._stream.device_index
+        self._event = torch.cuda.Event()  # type: ignore[no-untyped-call]
 
     def start(self, ranks: Sequence[RankLaunch]) -> None:
         launch = abi.launch_parameter([rank.arguments for rank in ranks])
-        self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
-        with torch.cuda.stream(self._stream):
-            self._kernel.launch(len(ranks) * self._workers, abi.THREADS, launch, cooperative=True)
+        self._order(torch.cuda.current_stream(self._device), self._stream)
+        blocks = len(ranks) * self._workers
+        self._kernel.launch(blocks, abi.THREADS, launch, cooperative=True, stream=self._stream)
+
+    def precede(self) -> None:
+        self._order(self._stream, torch.cuda.current_stream(self._device))
 
     def done(self) -> bool:
         return self._stream.query()
 
     def wait(self) -> None:
         self._stream.synchronize()
+
+    def _order(self, first: torch.cuda.Stream, then: torch.cuda.Stream) -> None:
+        """A wait is for what the event holds as it is queued, so one event serves them all."""
+        self._event.record(first)
+        self._event.wait(then)

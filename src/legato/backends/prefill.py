@@ -40,17 +40,14 @@ class ExecutorBackend(Backend):
         # A GPU has its work queued long before it is done, and ranks must stay in step.
         if should_stop and self.device.type == "cpu" and self.group.size == 1:
             self.executor.should_stop = should_stop
-        segments = [Segment(i.row, i.token_ids, int(i.sample is not None), i.next_token) for i in inputs]
         try:
-            scores = self._prefill(segments, [each.scoring for each in inputs])
+            scores = self._queue_chunks(inputs)
         except Interrupted:
             return []
         finally:
             self.executor.should_stop = None
         seqs = [each.sample for each in inputs if each.sample]
-        if not seqs:
-            self.executor.wait()
-        sampled = self._sample_residuals(seqs) if seqs else []
+        sampled = self._sample_residuals(seqs) if seqs else self._await_chunks()
         if self._taps:
             self._rewrite_context(seqs, sampled)
         samples = iter(sampled)
@@ -62,6 +59,16 @@ class ExecutorBackend(Backend):
 
     def relink(self) -> None:
         self.executor.forget_addresses()
+
+    def _queue_chunks(self, inputs: Sequence[PrefillInput]) -> list[list[SampledToken]]:
+        """Gives each input's scores."""
+        segments = [Segment(i.row, i.token_ids, int(i.sample is not None), i.next_token) for i in inputs]
+        return self._prefill(segments, [each.scoring for each in inputs])
+
+    def _await_chunks(self) -> list[SampledToken]:
+        """Of a prefill that has nothing to sample."""
+        self.executor.wait()
+        return []
 
     def _sample_residuals(self, seqs: Sequence[SequenceInput]) -> list[SampledToken]:
         """Each one's next token, from its row of `_residuals`."""

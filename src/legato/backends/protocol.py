@@ -50,6 +50,13 @@ class SamplingMetadata:
         return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
 
 
+class Awaited(NamedTuple):
+    """A launch's first input that a `QueuedPrefill` has yet to sample. It stays on the device."""
+
+    sample: int  # its index among those of the prefill
+    collect: Callable[[], None]  # asks for the samples. The launch calls it, before it gives any token.
+
+
 @dataclass(frozen=True)
 class SequenceInput:
     """One sequence of a batch. No two sequences write to the same page."""
@@ -63,6 +70,7 @@ class SequenceInput:
     mask: Callable[[Sequence[int]], Tensor] | None = None
     # Up to so many tokens that the mask all but forces after the given ones. A Lookup drafts them.
     fast_forward: Callable[[Sequence[int], int], Sequence[int]] | None = None
+    awaited: Awaited | None = None  # the last of `token_ids` then only holds its place, and there is no mask
 
     def after(self, tokens: Sequence[int]) -> Self:
         """The same sequence, for a plain step after those."""
@@ -111,6 +119,18 @@ class SampledToken(NamedTuple):
 class PrefillOutput(NamedTuple):
     sampled: SampledToken | None
     scores: list[SampledToken]
+
+
+class QueuedPrefill(NamedTuple):
+    """A prefill that may still be running. Ask for its `samples` once, and before the backend's next call.
+
+    If it `can_be_followed`, that call may instead be a launch that has any of them as `Awaited` inputs, or
+    any launch if there are none. It is then prepared while prefill runs, and the device never waits for it.
+    """
+
+    scores: list[list[SampledToken]]  # for each input
+    samples: Callable[[], list[SampledToken]]  # for those that asked for one; it waits for the work
+    can_be_followed: bool = False
 
 
 @dataclass(frozen=True)
@@ -197,6 +217,12 @@ class Backend(Protocol):
         A position gets the same bits in any call. It returns once the work is done, or all but done. Where
         that takes long it may give up if `should_stop()`: it then returns nothing, and the state is spoiled.
         """
+
+    def queue_prefill(self, inputs: Sequence[PrefillInput]) -> QueuedPrefill:
+        """The same, but it may return as soon as the device has been given the work."""
+        outputs = self.prefill_batch(inputs)
+        samples = [output.sampled for output in outputs if output.sampled]
+        return QueuedPrefill([output.scores for output in outputs], lambda: samples)
 
     def replay(self, row: Row, token_ids: Sequence[int], next_token: int = 0) -> None:
         """Write the state of `token_ids` with the bits that decoding them gives, which are not prefill's."""

@@ -107,6 +107,10 @@ class EmulatorLauncher:
         self._report = ""
         self._run = _Run(self._library, launch, ranks)
 
+    def precede(self) -> None:
+        while not self.done():
+            pass
+
     def done(self) -> bool:
         if self._run and (report := self._run.advance()) is not None:
             if self.check_effects and not report:
@@ -116,8 +120,7 @@ class EmulatorLauncher:
         return self._run is None
 
     def wait(self) -> None:
-        while not self.done():
-            pass
+        self.precede()
         report, self._report = self._report, ""
         if report:
             raise KernelError(explain(report, self._program, self._path))

@@ -5,7 +5,15 @@ from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from contextlib import closing
 from typing import NamedTuple
 
-from legato.backends.protocol import Backend, PrefillInput, Row, SamplingMetadata, SequenceInput, StepOutput
+from legato.backends.protocol import (
+    Awaited,
+    Backend,
+    PrefillInput,
+    Row,
+    SamplingMetadata,
+    SequenceInput,
+    StepOutput,
+)
 from legato.engine.cache.manager import Allocation
 from legato.engine.sequence import Sequence
 
@@ -25,6 +33,8 @@ class Limits(NamedTuple):
 
 class Decoder:
     """A token a pass. Those in `spec_decode` give the very same tokens in fewer passes."""
+
+    can_follow_prefill = True  # it need not know a batch's last tokens in order to launch it
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
@@ -103,6 +113,23 @@ def trial_start(backend: Backend, scratch: Allocation, may_pause: bool) -> None:
     backend.prefill_batch([PrefillInput(scratch.row(0), [0], sample)])
     if may_pause:
         backend.replay(scratch.row(1), [0])
+
+
+def trial_follow(backend: Backend, scratch: Allocation) -> None:
+    """Queue a launch behind a prefill, if the backend can, in room for `TRIAL_POSITIONS`."""
+    sampling = SamplingMetadata(vocab_limit=1, presence_penalty=1)  # a penalty takes torch kernels of its own
+    first = SequenceInput(scratch.row(0), [0], sampling)
+    queued = backend.queue_prefill([PrefillInput(first.row, [0], first)])
+
+    def collect() -> None:
+        queued.samples()
+
+    if queued.can_be_followed:
+        second = SequenceInput(scratch.row(1), [0, 0], sampling, awaited=Awaited(0, collect))
+        with closing(backend.decode_batch([second], 1)) as steps:
+            next(steps)
+    else:
+        collect()
 
 
 def trial_run(backend: Backend, scratch: Allocation) -> None:

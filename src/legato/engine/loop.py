@@ -14,7 +14,7 @@ import torch
 
 from legato.backends.updates import update_every_rank
 from legato.checkpoint.values import some
-from legato.engine.decoder import TRIAL_POSITIONS, trial_run, trial_start
+from legato.engine.decoder import TRIAL_POSITIONS, trial_follow, trial_run, trial_start
 from legato.engine.events import Stats
 from legato.engine.memory import explain_out_of_memory
 from legato.engine.scheduler import Scheduler
@@ -167,6 +167,8 @@ class EngineLoop:
             trial_run(scheduler.backend, scratch)
         with scheduler.borrow(TRIAL_POSITIONS) as scratch:
             trial_start(scheduler.backend, scratch, may_pause=scheduler.config.max_num_seqs > 1)
+        with scheduler.borrow(TRIAL_POSITIONS) as scratch:
+            trial_follow(scheduler.backend, scratch)
 
     def prefill_replies(self) -> None:
         """On the engine's thread, with no request unfinished. It yields to anything in the inbox."""

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import count, islice
 from operator import attrgetter
 
-from legato.backends.protocol import PrefillOutput, StepOutput
+from legato.backends.protocol import Awaited, QueuedPrefill, SampledToken, StepOutput
 from legato.config import EngineConfig
 from legato.engine.cache.manager import Allocation, CacheManager
 from legato.engine.decoder import Decoder, Limits
@@ -64,6 +64,8 @@ class Scheduler:
         self.running: list[Sequence] = []
         self.replies = ReplyPrefill(cache, budget)
         self._decoding: deque[Sequence] = deque()  # in the order of their turns
+        # Within a step: a prefill that may still be running, and the sequences that await its samples.
+        self._queued: tuple[QueuedPrefill, list[Sequence]] | None = None
         self._budget = budget
         self._policy = PrefillPolicy(budget)
         self._arrivals = count()
@@ -80,17 +82,12 @@ class Scheduler:
 
     def step(self, interrupted: Callable[[], bool]) -> None:
         """Some prefill, then at least a token for all who decode. It hurries once `interrupted()`."""
-        self._prefill_some(interrupted)
-        self._replay_some()
-        batches = -(-len(self._decoding) // self.backend.max_rows)
-        steps, seconds = _LAUNCH_STEPS, self.config.max_launch_seconds or self.backend.max_launch_seconds
-        if batches > 1:
-            steps, seconds = _ROTATION_STEPS, min(seconds or _ROTATION_SECONDS, _ROTATION_SECONDS)
-        if len(self.running) > len(self._decoding):
-            steps = _STEPS_BETWEEN_CHUNKS
-        self.events.flush()
-        for _ in range(batches):
-            self._decode_next_batch(steps, seconds, interrupted)
+        try:
+            self._prefill_some(interrupted)
+            self._replay_some()
+            self._decode_some(interrupted)
+        finally:
+            self._finish_prefill()
 
     def sweep(self) -> None:
         """Drop every sequence that has finished, failed or been cancelled."""
@@ -147,8 +144,9 @@ class Scheduler:
                 return
             work -= math.ceil(self._policy.work(counts))
             self._prefill(counts)
-            self.events.flush()
-            time.sleep(0)  # lets readers take their first tokens now, and not once the next launch is made
+            if self._launch_can_follow(counts, work):
+                return
+            self._finish_prefill()
 
     def _admit(self) -> list[Sequence]:
         """Start all for whom there is room, and return those in prefill."""
@@ -193,31 +191,67 @@ class Scheduler:
         return True
 
     def _prefill(self, counts: Pass) -> None:
+        """Queue a pass, and while it runs do all that does not depend on its tokens."""
+        inputs = [seq.to_prefill(count) for seq, count in counts.items()]
         try:
             with explain_out_of_memory("running the model"):
-                outputs = self.backend.prefill_batch([seq.to_prefill(n) for seq, n in counts.items()])
+                queued = self.backend.queue_prefill(inputs)
         except DeviceError as error:  # a prompt too large for the memory that is left harms nobody else
             if len(counts) == 1:
                 self.fail(counts, error)
+                self.events.flush()
                 return
             for seq in counts:
                 seq.prefills_alone = True
                 self._requeue(seq)
             return
-        for (seq, tokens), output in zip(counts.items(), outputs, strict=True):
-            self._add_prefilled(seq, tokens, output)
+        sampled = [seq for seq, each in zip(counts, inputs, strict=True) if each.sample]
+        self._queued = queued, sampled
+        for index, seq in enumerate(sampled):
+            seq.await_token(Awaited(index, self._deliver_first_tokens))
+        for (seq, tokens), scores in zip(counts.items(), queued.scores, strict=True):
+            self._add_prefilled(seq, tokens, scores)
         self._decode_if_ready(counts)
-        self._sweep_running()
 
-    def _add_prefilled(self, seq: Sequence, tokens: int, output: PrefillOutput) -> None:
+    def _add_prefilled(self, seq: Sequence, tokens: int, scores: list[SampledToken]) -> None:
         if seq.scoring:
-            seq.add_scores(output.scores)
+            seq.add_scores(scores)
         seq.computed += tokens
         self.cache.commit(seq.allocation, seq.token_ids, seq.computed)
         if seq.active and not seq.prefill_left:
             seq.end_prefill()
-        if output.sampled:
-            self._add_output(seq, StepOutput([output.sampled], 0))
+
+    def _launch_can_follow(self, counts: Pass, work: float) -> bool:
+        """Whether decoding comes next in this turn, and can be queued behind the pass that is running."""
+        if not (self._queued and self._queued[0].can_be_followed and self.decoder.can_follow_prefill):
+            return False
+        can_start = self.waiting and len(self.running) < self.config.max_num_seqs
+        if work > 0 and (can_start or any(seq.prefill_left for seq in self.running)):
+            return False
+        if any(seq.replay_left > 0 and not seq.prefill_left for seq in self.running):
+            return False
+        return all(seq.prefill_left or seq.can_follow_prefill for seq in counts)
+
+    def _finish_prefill(self) -> None:
+        """Unless a launch has taken its tokens."""
+        if self._queued:
+            self._add_first_tokens()
+            self._sweep_running()
+            self.events.flush()
+            time.sleep(0)  # lets readers take their first tokens now, and not once the next launch is made
+
+    def _deliver_first_tokens(self) -> None:
+        """From within the launch that follows them, which still uses the pages of any that they end."""
+        self._add_first_tokens()
+        self.events.flush()
+
+    def _add_first_tokens(self) -> None:
+        assert self._queued
+        (queued, seqs), self._queued = self._queued, None
+        for seq in seqs:
+            seq.stop_awaiting()
+        for seq, sampled in zip(seqs, queued.samples(), strict=True):
+            self._add_output(seq, StepOutput([sampled], 0))
             # Its constraint has refused the token. Decoding that position would overwrite what prefill wrote.
             if seq.active and seq.computed == len(seq.token_ids):
                 self._requeue(seq)
@@ -243,6 +277,17 @@ class Scheduler:
             reversed([seq for seq in seqs if not (seq.prefill_left or seq.replay_left)])
         )
 
+    def _decode_some(self, interrupted: Callable[[], bool]) -> None:
+        batches = -(-len(self._decoding) // self.backend.max_rows)
+        steps, seconds = _LAUNCH_STEPS, self.config.max_launch_seconds or self.backend.max_launch_seconds
+        if batches > 1:
+            steps, seconds = _ROTATION_STEPS, min(seconds or _ROTATION_SECONDS, _ROTATION_SECONDS)
+        if len(self.running) > len(self._decoding):
+            steps = _STEPS_BETWEEN_CHUNKS
+        self.events.flush()
+        for _ in range(batches):
+            self._decode_next_batch(steps, seconds, interrupted)
+
     def _decode_next_batch(self, steps: int, seconds: float | None, interrupted: Callable[[], bool]) -> None:
         """Launch those whose turn it is, for as many of `steps` as they need and the cache has room for."""
         while batch := list(islice(self._decoding, self.backend.max_rows)):
@@ -251,21 +296,25 @@ class Scheduler:
                 self._decoding.rotate(-len(batch))
                 self._decode(batch, reserved, seconds, interrupted)
                 return
-            self._preempt_last()
+            if self._queued:  # its tokens may end some, and none can be paused while it awaits one
+                self._finish_prefill()
+            else:
+                self._preempt_last()
 
     def _decode(
         self, batch: list[Sequence], steps: int, seconds: float | None, interrupted: Callable[[], bool]
     ) -> None:
-        accepting = len(batch)
+        accepting, newcomers = len(batch), [seq for seq in batch if seq.awaited]
 
         def should_stop() -> bool:
-            return accepting < len(batch) or interrupted()
+            return accepting < len(batch) or not all(seq.accepting for seq in newcomers) or interrupted()
 
         with closing(self.decoder.launch(batch, Limits(steps, should_stop, seconds))) as passes:
             for outputs in passes:
                 for seq, output in zip(batch, outputs, strict=True):
                     if seq.accepting:
                         self._add_output(seq, output)
+                newcomers.clear()
                 if not (accepting := sum(seq.accepting for seq in batch)):
                     break  # the last events wait below, so whoever reads them finds the backend free
                 self.events.flush()

@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 
 from legato.backends.protocol import (
+    Awaited,
     PrefillInput,
     SampledToken,
     SamplingMetadata,
@@ -37,6 +38,7 @@ class Sequence:
         self.prefills_alone = False  # a pass that it shared has run out of memory
         self.finished = False
         self.scoring = index == 0 and group.request.params.prompt_logprobs is not None
+        self.awaited: Awaited | None = None  # prefill is sampling the last of `token_ids`
         self._events = events
         self._compared = arrival, 0  # a sequence's arrival, and so many leading tokens that it has too
         self._has_masks = False  # in the running launch
@@ -61,6 +63,11 @@ class Sequence:
     @property
     def prefill_left(self) -> int:
         return max(0, self.prefill_length - self.computed)
+
+    @property
+    def can_follow_prefill(self) -> bool:
+        """Whether it can be launched before its awaited token is known, on which a constraint depends."""
+        return self.active and self.tokens_left > 0 and not self.constraint
 
     @property
     def replay_left(self) -> int:
@@ -110,15 +117,26 @@ class Sequence:
         if self.constraint and self.constraint.may_drop_tokens:
             row = replace(row, anchor=row.position)
         if whole_text or sampling.penalized:
-            own = SequenceInput(row, self.token_ids[:], sampling, len(self.request.prompt_token_ids))
+            token_ids, prompt_length = self.token_ids[:], len(self.request.prompt_token_ids)
         else:
-            own = SequenceInput(row, self.token_ids[-1:], sampling)
+            token_ids, prompt_length = self.token_ids[-1:], 1
+        own = SequenceInput(row, token_ids, sampling, prompt_length, awaited=self.awaited)
         if not (constraint := self.constraint) or not constraint.masked:
             return own
         self._has_masks, start = True, self.generated
         return replace(
             own, mask=partial(constraint.mask, start), fast_forward=partial(constraint.fast_forward, start)
         )
+
+    def await_token(self, awaited: Awaited) -> None:
+        """Until `stop_awaiting`, it is scheduled as if it had the token that prefill is sampling."""
+        self.awaited = awaited
+        self.token_ids.append(0)
+        _ = self._reply  # made now, so that the token need not wait for it
+
+    def stop_awaiting(self) -> None:
+        self.awaited = None
+        self.token_ids.pop()
 
     def add_output(self, output: StepOutput) -> int:
         """Report what a pass sampled, up to the end of the reply. Returns how many tokens were kept."""

@@ -38,8 +38,9 @@ class Kernel:
         *args: Argument,
         cooperative: bool = False,
         early: bool = False,
+        stream: torch.cuda.Stream | None = None,
     ) -> None:
-        """Queue it on the current stream. A tensor passes its address, and None a null pointer.
+        """Queue it on that stream, or the current one. A tensor passes its address, and None a null pointer.
 
         A cooperative launch guarantees that all blocks run at once, so they may wait for one another. An
         early one may start before the kernel ahead of it has ended: see kernels/ptx/overlap.cuh.
@@ -47,9 +48,9 @@ class Kernel:
         blocks = (grid, 1, 1) if isinstance(grid, int) else (*grid, 1, 1)[:3]
         values = [_as_value(arg) for arg in args]  # alive until the driver has copied them
         addresses = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-        stream = torch.cuda.current_stream(self._device).cuda_stream
+        handle = (stream or torch.cuda.current_stream(self._device)).cuda_stream
         early = early and self._overlaps
-        config = _launch_config(blocks, threads, self.shared_bytes, stream, cooperative, early)
+        config = _launch_config(blocks, threads, self.shared_bytes, handle, cooperative, early)
         with entered(self._device):
             if cooperative:
                 self._require_resident(math.prod(blocks), threads)

@@ -1,7 +1,8 @@
 """Each call of the backend protocol as launches of the decode kernel."""
 
 from collections.abc import Callable, Generator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -12,6 +13,8 @@ from legato.backends.megakernel.rows import KernelRows
 from legato.backends.protocol import (
     Drafting,
     Lookup,
+    PrefillInput,
+    QueuedPrefill,
     Row,
     SampledToken,
     SamplingMetadata,
@@ -28,13 +31,29 @@ from legato.plan.drafts import draft_passes
 class KernelBackend(KernelHost):
     """Decodes and checks drafts in the kernel, and reads the tokens as they appear."""
 
+    def queue_prefill(self, inputs: Sequence[PrefillInput]) -> QueuedPrefill:
+        seqs = [each.sample for each in inputs if each.sample]
+        # More must then be done once the tokens are known: by other ranks, for a draft, or by the head.
+        if self.group.size > 1 or (seqs and self.executor.taps) or len(seqs) > self.max_rows:
+            return super().queue_prefill(inputs)
+        scores = self._queue_chunks(inputs)
+        return QueuedPrefill(scores, self._queue_head(seqs) if seqs else self._await_chunks, True)
+
     def _sample_residuals(self, seqs: Sequence[SequenceInput]) -> list[SampledToken]:
-        """The first launch is queued while prefill still runs."""
         samples: list[SampledToken] = []
-        while left := seqs[len(samples) :]:
-            batch = left[: self._load_head(len(samples))]
-            with self._launch(batch, [range(len(batch))], 1, head=True):
-                samples += self._await(self._rows.samples, 0) or ()
+        while len(samples) < len(seqs):
+            samples += self._queue_head(seqs, len(samples))()
+        return samples
+
+    def _queue_head(self, seqs: Sequence[SequenceInput], first: int = 0) -> Callable[[], list[SampledToken]]:
+        """Behind prefill, for as many from the `first` on as it takes. The result waits for their tokens."""
+        batch, launch = seqs[first : first + self._load_head(first)], ExitStack()
+        launch.enter_context(self._launch(batch, [range(len(batch))], 1, head=True))
+
+        def samples() -> list[SampledToken]:
+            with launch:
+                return self._await(self._head_rows.samples, 0, head=True) or []
+
         return samples
 
     def replay(self, row: Row, token_ids: Sequence[int], next_token: int = 0) -> None:
@@ -156,6 +175,9 @@ class KernelBackend(KernelHost):
         """A later draft's NaN spoils its whole query tile, so a plain step has the last word."""
         if not (output.samples[-1].fault and output.drafted):
             return output
+        if seq.awaited and (first := self._head_rows.samples(0)):
+            token_ids = [*seq.token_ids[:-1], max(0, first[seq.awaited.sample].token)]
+            seq = replace(seq, token_ids=token_ids, awaited=None)
         ((sampled,),) = self.decode_batch([seq.after(gained)], 1)
         return StepOutput([*output.samples[:-1], sampled], output.drafted)
 

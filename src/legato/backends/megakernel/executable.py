@@ -36,6 +36,9 @@ class Launcher(Protocol):
     def start(self, ranks: Sequence[RankLaunch]) -> None:
         """Launch after all torch work queued so far."""
 
+    def precede(self) -> None:
+        """Have all later torch work run after the launch, which the host need not wait for."""
+
     def done(self) -> bool: ...
 
     def wait(self) -> None: ...

@@ -80,6 +80,7 @@ class KernelHost(ExecutorBackend):
         self._rope, ropes = joined_tables(graph.ropes, max_positions, device)
         self.executor = executor(self.weights, self.kv, ropes, self.group)
         self._rows = KernelRows(spec, self.program.max_steps, device)
+        self._head_rows = KernelRows(spec, 1, device, self._rows)  # both launches can be queued at once
         self._last_logits = torch.empty(abi.MAX_ROWS, spec.vocab_shard, dtype=torch.float32, device=device)
         self._kept_logits: Tensor | None = None
         self._draft = spec.draft and DraftBuffers(spec.draft, device)
@@ -182,8 +183,7 @@ class KernelHost(ExecutorBackend):
         return Executable(*self._compiled(self.spec, options, width, speculative), self.weights, self.group)
 
     def _executable_for(self, rows: int, speculative: bool) -> Executable:
-        kind = next(width for width in abi.WIDTHS if width >= rows), speculative
-        if kind not in self._executables:
+        if (kind := _kind(rows, speculative)) not in self._executables:
             self._executables[kind] = self._new_executable(self.options, *kind)
         return self._executables[kind]
 
@@ -219,14 +219,24 @@ class KernelHost(ExecutorBackend):
             masks.post(0, [()] * len(seqs))
         if self.group.size > 1:
             seqs = [_portable(seq, lookup) for seq in seqs]
+        awaited = next((seq.awaited for seq in seqs if seq.awaited), None)
+        if awaited and (self._head_rows.samples(0) or _kind(rows, rows > len(seqs)) not in self._executables):
+            awaited.collect()  # first tokens wait for no launch, and least of all for a compile
+            awaited = None
         try:
             self._start(seqs, masked, forced, steps, seconds, lookup, keep_logits, head, passes)
+            if awaited:
+                awaited.collect()
             yield masks
         finally:
-            self._stop[0] = 1
+            if not head:  # it has just one step, and the flag is also that of any launch behind it
+                self._stop[0] = 1
             if masks:
                 masks.abandon()
-            self.executable.launcher.wait()
+            self._launched(head).launcher.wait()
+
+    def _launched(self, head: bool) -> Executable:
+        return self._head if head and self._head else self.executable
 
     @mirrored
     def _share_masks(self) -> Tensor:
@@ -270,9 +280,14 @@ class KernelHost(ExecutorBackend):
             patience=math.ceil(_ticks(self.options.deadline_seconds)),
             mask_patience=math.floor(_ticks(min(_MASK_SECONDS, _MASK_SHARE * self.options.deadline_seconds))),
         )
-        self._rows.load(seqs, forced, lookup, masked, arguments)
+        own_rows = self._head_rows if head else self._rows
+        if follows := any(seq.awaited for seq in seqs):
+            self._launched(head=True).launcher.precede()  # it reads the adjustments, and writes the tokens
+        own_rows.load(seqs, forced, lookup, masked, arguments)
+        if follows:
+            own_rows.take_awaited(self._head_rows, arguments)
         buffers = {
-            **self._rows.buffers,
+            **own_rows.buffers,
             "vectors": (self._head_weights if head else self.weights).vectors,
             "rope": self._rope,
             "kv": self.kv.data,
@@ -294,34 +309,44 @@ class KernelHost(ExecutorBackend):
             executable.launcher.wait()
 
     def _await(
-        self, read: Callable[[int], _Result | None], step: int, should_stop: Callable[[], bool] | None = None
+        self,
+        read: Callable[[int], _Result | None],
+        step: int,
+        should_stop: Callable[[], bool] | None = None,
+        head: bool = False,
     ) -> _Result | None:
         """None if the kernel left in good order before this step."""
+        launcher = self._launched(head).launcher
         while True:
             if should_stop and should_stop():
                 self._stop[0] = 1
-            if (result := read(step)) or self.executable.launcher.done():
+            if (result := read(step)) or launcher.done():
                 break
             time.sleep(0)  # lets other threads have the interpreter
         if result is None:
-            self.executable.launcher.wait()
+            launcher.wait()
             result = read(step)
         self.group.check()  # a kernel that has lost a rank goes on without its terms
-        if result is None and (stall := self._stall()):
+        if result is None and (stall := self._stall(head)):
             raise KernelError(stall)
         if result is None and step == 0:
             raise KernelError("the kernel ended without a token")
         return result
 
     @mirrored
-    def _stall(self) -> str | None:
+    def _stall(self, head: bool) -> str | None:
         """Names the earliest task that gave up, if any did: the later ones only waited for it."""
-        stalls = [stall for own in self.group.collect(self.executable.stalls(), list[Stall]) for stall in own]
-        if not stalls:
+        by_rank = self.group.collect(self._launched(head).stalls(), list[Stall])
+        if not (stalls := [stall for own in by_rank for stall in own]):
             return None
         step, _, rank, worker, task = min(stalls)
         place = f"SM {worker}" + f" of rank {rank}" * (self.group.size > 1)
         return f"the kernel stalled in step {step}: {task} on {place} gave up waiting"
+
+
+def _kind(rows: int, speculative: bool) -> tuple[int, bool]:
+    """Of the executable for so many rows."""
+    return next(width for width in abi.WIDTHS if width >= rows), speculative
 
 
 def _portable(seq: SequenceInput, lookup: Lookup | None) -> SequenceInput:

@@ -3,6 +3,7 @@
 import math
 from array import array
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -23,19 +24,26 @@ class KernelRows:
 
     LOGPROB_STEPS = abi.SPECULATED_TOKENS  # the longest launch that reports logprobs
 
-    def __init__(self, spec: ModelSpec, max_steps: int, device: torch.device) -> None:
+    def __init__(
+        self, spec: ModelSpec, max_steps: int, device: torch.device, other: "KernelRows | None" = None
+    ) -> None:
+        """It shares the memory on the device of any `other`."""
         self._vocab = spec.vocab
         self._device = device
         self.padded_vocab = tokens = round_up(spec.split.ranks * spec.vocab_shard, abi.BLOCK_ROWS)
         vocabularies = 1 + bool(spec.draft and (spec.draft.tokens or spec.draft.model.vocab != spec.vocab))
-        self.buffers = {
-            "candidates": torch.empty(
-                vocabularies * abi.MAX_ROWS, tokens, 2, dtype=torch.int32, device=device
-            ),
-            "adjustments": torch.empty(abi.MAX_ROWS, tokens, 2, dtype=torch.int32, device=device),
+        tables = {"candidates": vocabularies * abi.MAX_ROWS, "adjustments": abi.MAX_ROWS}
+        self.buffers: dict[str, Tensor] = {
+            name: other.buffers[name]
+            if other
+            else torch.empty(rows, tokens, 2, dtype=torch.int32, device=device)
+            for name, rows in tables.items()
+        }
+        logprob_steps = min(max_steps, self.LOGPROB_STEPS)
+        self.buffers |= {
             "drafts_out": host_words(device, abi.MAX_ROWS * abi.MASKED_STEPS),
             "tokens_out": host_words(device, abi.MAX_ROWS * max_steps),
-            "logprobs_out": host_words(device, abi.MAX_ROWS * self.LOGPROB_STEPS * abi.LOGPROB_WORDS),
+            "logprobs_out": host_words(device, abi.MAX_ROWS * logprob_steps * abi.LOGPROB_WORDS),
         }
         self._all_drafts: _Words = self.buffers["drafts_out"].numpy()
         self._all_tokens: _Words = self.buffers["tokens_out"].numpy()
@@ -66,10 +74,7 @@ class KernelRows:
                 own.text, own.text_length = len(inputs), len(seq.token_ids)
                 inputs += array("i", seq.token_ids)
             arguments.rows[index * depth : (index + 1) * depth] = [own] * depth
-        words = torch.frombuffer(inputs, dtype=torch.int32)
-        if self._device.type == "cuda":  # or the copy might wait for a prefill that is still running
-            words = words.pin_memory()
-        self.buffers["inputs"] = words.to(self._device, non_blocking=True, copy=True)
+        self.buffers["inputs"] = self._upload(torch.frombuffer(inputs, dtype=torch.int32))
         self._tokens = self._all_tokens[: steps * arguments.row_count].reshape(steps, -1)
         self._tokens.fill(abi.TOKEN_PENDING)
         if depth > 1 and any(masked):
@@ -82,6 +87,25 @@ class KernelRows:
             words_out = self._all_logprobs[: self._tokens.size * abi.LOGPROB_WORDS]
             self._logprobs = words_out.reshape(steps, arguments.row_count, -1)
             self._logprobs.fill(abi.TOKEN_PENDING)  # as a float, a NaN that the kernel never makes
+
+    def take_awaited(self, head: "KernelRows", arguments: abi.Arguments) -> None:
+        """After `load`, put the head's tokens in the places of the awaited ones. The host reads none."""
+        awaited = {
+            index * self._depth: seq.awaited.sample for index, seq in enumerate(self._seqs) if seq.awaited
+        }
+        # They outlast the launch, and through `collect` would keep the whole engine alive in a cycle.
+        self._seqs = [replace(seq, awaited=None) if seq.awaited else seq for seq in self._seqs]
+        places = [*awaited.items()]
+        if arguments.lookup_longest:
+            places += [(arguments.rows[r].text + arguments.rows[r].text_length - 1, s) for r, s in places]
+        targets, sources = self._upload(torch.tensor([*zip(*places, strict=True)]))
+        tokens = head.buffers["tokens_out"].to(self._device, non_blocking=True, copy=True)
+        tokens.clamp_(min=0)  # a fault has ended its sequence, so any token will do
+        self.buffers["inputs"].index_copy_(0, targets, tokens.index_select(0, sources))
+        for row, sample in awaited.items():
+            if self._seqs[row // self._depth].sampling.penalized:
+                token = tokens[sample : sample + 1]
+                self.buffers["adjustments"][row, :, 0].index_add_(0, token, torch.ones_like(token))
 
     def drafts(self, step: int) -> list[int] | None:
         """The inputs of a speculative step's masked rows, or None if they have not all arrived."""
@@ -184,7 +208,7 @@ class KernelRows:
         """Only the tokens that have any cross to the device."""
         sampling = seq.sampling
         history = np.array(seq.token_ids if sampling.penalized else (), dtype=np.int64)
-        prompt, reply = history[: seq.prompt_length], history[seq.prompt_length :]
+        prompt, reply = history[: seq.prompt_length], history[seq.prompt_length : -1 if seq.awaited else None]
         stops, biased = (
             np.fromiter(ids, dtype=np.int64) for ids in (sampling.stop_tokens, sampling.logit_bias)
         )
@@ -195,8 +219,13 @@ class KernelRows:
         words[np.searchsorted(tokens, prompt), 0] |= abi.IN_PROMPT
         words[np.searchsorted(tokens, stops), 0] |= abi.IS_STOP_TOKEN
         words.view(np.float32)[np.searchsorted(tokens, biased), 1] = [*sampling.logit_bias.values()]
-        places, values = (torch.from_numpy(a).to(self._device, non_blocking=True) for a in (tokens, words))
+        places, values = (self._upload(torch.from_numpy(each)) for each in (tokens, words))
         table.zero_().index_copy_(0, places, values)
+
+    def _upload(self, words: Tensor) -> Tensor:
+        if self._device.type == "cuda":  # or the copy might wait for a prefill that is still running
+            words = words.pin_memory()
+        return words.to(self._device, non_blocking=True, copy=True)
 
 
 def _complete(samples: list[SampledToken | None]) -> list[SampledToken] | None:

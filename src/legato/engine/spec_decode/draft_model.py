@@ -22,6 +22,8 @@ _STEPS_BETWEEN_CHUNKS = 2  # of the draft model's prefill
 class DraftModelDecoder(Decoder):
     """A pass is a launch of the draft model, and then one of the target."""
 
+    can_follow_prefill = False
+
     def __init__(
         self,
         backend: Backend,
