@@ -5,7 +5,8 @@ from dataclasses import replace
 from mixed_layers import ATTENTION, EXPERTS, MLP, rope, spec_of
 from recurrent_models import DELTA
 
-from legato.model.draft_spec import BlockDraftSpec, Eagle3Spec, MtpSpec
+from legato.model.draft_spec import AssistantSpec, BlockDraftSpec, DFlash2Spec, Eagle3Spec, MtpSpec
+from legato.model.graph import RowConv
 from legato.model.spec import Activation
 
 GATED = replace(ATTENTION, heads=2, kv_heads=1, qk_norm=True, gated=True)
@@ -31,6 +32,26 @@ def with_block(target=TARGET, drafts=7, layers=(BLOCK_LAYER,) * 2, **options):
     return replace(target, draft=BlockDraftSpec(model, (1, 3), drafts, mask_token=130, **options))
 
 
+def with_dflash2(target=TARGET, conv=(3, 8), **options):
+    """Its window is of a block that sees ahead."""
+    layers = (replace(OWN, causal=False, window=20), MLP), BLOCK_LAYER
+    block = with_block(replace(target, logit_scale=0.5), drafts=3, layers=layers).draft
+    options = {"conv": RowConv(*conv), "selector_rank": 24, "top_k": 100} | options
+    return replace(target, draft=DFlash2Spec(**vars(block), **options))
+
+
+def with_assistant(fp8_kv=False, clusters=12):
+    """Like Gemma 4, with a window in one layer of two. The draft has a width and heads of its own."""
+    full = replace(ATTENTION, qk_norm=True, value_norm=True)
+    mixers = replace(full, window=20, rope=rope(30)), full
+    switches = {"branch_norms": True, "layer_scalars": True, "vocab": 132}
+    target = replace(spec_of(*((mixer, MLP) for mixer in mixers)), **switches)
+    layers = tuple((replace(own, heads=2, kv_source=i, ahead=True), MLP) for i, own in enumerate(mixers))
+    model, tokens = replace(target, hidden=40, layers=layers), tuple(5 * i % 132 for i in range(132))
+    draft = AssistantSpec(model, (2,), 3, None, clusters, 10, tokens)
+    return replace(target, embedding_scale=3.0, fp8_kv=fp8_kv, draft=draft)
+
+
 _SHARED = replace(EXPERTS, shared=MLP, shared_gate=True)
 _HYBRID = replace(spec_of((DELTA, _SHARED), (GATED, _SHARED)), norm_offset=1.0)
 _SLIDING = replace(OWN, window=20, qkv_bias=True), MLP
@@ -40,7 +61,6 @@ _SWITCHES = {"embedding_scale": 3.0, "residual_scale": 0.5, "logit_scale": 0.7, 
 _UNLIKE = replace(spec_of((ATTENTION, _GELU), (_GELU,), (_GELU,)), branch_norms=True, **_SWITCHES)
 _OWN_DRAFT = with_block(replace(TARGET, norm_eps=0.01, logit_cap=9.0)).draft
 
-# Between them, the first three have every op and every way through a round.
 DRAFTED = {
     "mtp-experts": with_mtp(_HYBRID, _HYBRID.layers[1]),
     "eagle3-normed": with_eagle3(norm_before_residual=True, norm_output=True, tap_norms=True),
@@ -48,5 +68,7 @@ DRAFTED = {
     "mtp-dense": with_mtp(replace(TARGET, fp8_kv=True), (replace(GATED, head_dim=256), MLP)),
     "eagle3-plain": with_eagle3(own_embedding=True),
     "dflash": replace(_UNLIKE, draft=_OWN_DRAFT),
+    "dflash2": with_dflash2(),
+    "assistant": with_assistant(fp8_kv=True),
 }
 WIDE_BLOCK = with_block(drafts=15, layers=((replace(BLOCK_LAYER[0], heads=4, kv_heads=1), MLP),))

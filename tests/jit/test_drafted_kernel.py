@@ -9,7 +9,9 @@ from packing import beside_bf16
 
 from legato.backends.megakernel.build import DecodeBuild, fitted
 from legato.checkpoint.checkpoint import open_checkpoint
-from legato.model.draft_spec import BlockDraftSpec, Eagle3Spec
+from legato.model.draft_spec import AssistantSpec, BlockDraftSpec, DFlash2Spec, Eagle3Spec
+from legato.model.graph import RowConv
+from legato.model.spec import MlpSpec
 from legato.plan.planner import plan
 from legato.plan.program import Machine
 from legato.weights.codecs import build_codecs
@@ -36,7 +38,27 @@ def eagle3(target):
     )
 
 
+def dflash2(target):
+    own = block(open_checkpoint(SHAPES / "Qwen3-8B", "dummy").spec, 7).draft
+    (attention, _), mlp = own.model.layers[0], target.layers[0][1]
+    model = replace(target, layers=((replace(attention, window=2048), mlp),) * 5, tied_head=True)
+    options = vars(own) | {"model": model, "conv": RowConv(2, 16), "selector_rank": 256, "top_k": 16}
+    return replace(target, draft=DFlash2Spec(**options))
+
+
+def assistant(target, hidden, heads, clusters):
+    mixers = [(index, layer[0]) for index, layer in enumerate(target.layers) if layer[0].kv_source is None]
+    last = {own.window: replace(own, heads=heads, kv_source=index, ahead=True) for index, own in mixers}
+    (sliding, full), mlp = last.values(), MlpSpec(8 * hidden, activation=target.layers[0][1].activation)
+    layers = tuple((mixer, mlp) for mixer in (sliding, sliding, sliding, full))
+    model = replace(target, hidden=hidden, layers=layers, tied_head=False, logit_cap=None)
+    return replace(target, draft=AssistantSpec(model, (len(target.layers),), 3, None, clusters, 32))
+
+
 DRAFTS = {
+    "dflash2": dflash2,
+    "small assistant": lambda target: assistant(target, 256, 4, 2048),
+    "large assistant": lambda target: assistant(target, 1024, 32, 0),
     "mtp": mtp,
     "dflash": lambda target: block(target, 15),
     "dspark": lambda target: block(target, 7, from_anchor=True, markov_rank=256),
@@ -45,6 +67,9 @@ DRAFTS = {
 BUILDS = [
     *((shape, "mtp", width) for shape in ("Qwen3.6-27B", "Qwen3.6-35B-A3B") for width in (1, 8, 16)),
     *(("Qwen3-8B", kind, width) for kind in ("dflash", "dspark", "eagle3") for width in (8, 16)),
+    *(("Qwen3.6-27B", "dflash2", width) for width in (8, 16)),
+    *(("gemma-4-E4B", "small assistant", width) for width in (1, 8, 16)),
+    *(("gemma-4-31B", "large assistant", width) for width in (8, 16)),
 ]
 
 

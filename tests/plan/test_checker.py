@@ -60,14 +60,16 @@ def test_llama_8b_takes_under_a_hundred_calls_a_task_in_the_widest_build():
 @settings(max_examples=15)
 @given(
     st.lists(
-        st.builds(Splitting, st.integers(0, 1500), st.integers(1, 4), st.sampled_from([64, 128, 256])),
+        st.builds(
+            Splitting, st.integers(0, 1500), st.integers(1, 4), st.sampled_from([64, 128, 256]), st.booleans()
+        ),
         min_size=1,
         max_size=3,
     )
 )
 def test_the_cases_are_exactly_those_that_positions_reach(splittings):
-    def at_work(position, window, splits, span):
-        oldest = max(0, position - window + 1) if window else 0
+    def at_work(position, lag, window, splits, span, lags):
+        oldest = max(0, position - lag * lags - window + 1) if window else 0
         spans = range(oldest // span, position // span + 1)
         return frozenset(each % splits for each in spans[-splits:]), spans[-1] % splits
 
@@ -76,8 +78,8 @@ def test_the_cases_are_exactly_those_that_positions_reach(splittings):
         assert guards.merged >> case & 1 == (len(active) > 1)
         return active, [each >> case & 1 for each in guards.holds_newest].index(1)
 
-    cases = Cases(splittings)
-    reached = {tuple(at_work(position, *each) for each in splittings) for position in range(10_000)}
+    cases, places = Cases(splittings, width=3), ((at, lag) for at in range(10_000) for lag in range(3))
+    reached = {tuple(at_work(*place, *each) for each in splittings) for place in places}
     assert reached == {
         tuple(claimed(case, cases.guards[each]) for each in splittings)
         for case in range(len(cases.positions))

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import pytest
-from draft_models import BLOCK_LAYER, DRAFTED, OWN, TARGET, with_block
+from draft_models import BLOCK_LAYER, DRAFTED, OWN, TARGET, with_assistant, with_block, with_dflash2
 from mixed_layers import EXPERTS, MLP
 from plan.mutations import Mutant
 from plan.refusals import assert_refused
@@ -45,10 +45,14 @@ def with_draft_model(**changes):
     [
         (with_block(drafts=16), "from 1 to 15 drafts in a pass, not 16"),
         (with_block(replace(TARGET, hidden=72)), "a multiple of 32 wide, not 72"),
-        (with_block(layers=((replace(OWN, causal=False, window=9), MLP),)), "only in plain attention"),
+        (with_block(layers=((replace(OWN, causal=False, sinks=True), MLP),)), "only in plain attention"),
+        (with_block(layers=((replace(OWN, causal=False, window=7), MLP),)), "whole block, not one of 7"),
+        (with_dflash2(conv=(2, 3)), "in groups of an even size"),
+        (with_dflash2(conv=(3, 32)), "a multiple of 8 factors, not 18"),
+        (with_assistant(clusters=4096), "up to 2048 clusters, not 4096"),
         (with_block(layers=((BLOCK_LAYER[0], EXPERTS),)), "experts only for a target that has them"),
         (with_draft_model(norm_offset=1.0), "norm_offset in a draft: 0.0, not 1.0"),
-        (with_draft_model(branch_norms=True), "no draft with norms after its branches"),
+        (with_draft_model(branch_norms=True), "after its branches only for a target that has them"),
     ],
 )
 def test_a_draft_that_the_kernel_cannot_run_is_refused_with_the_reason(spec, reason):

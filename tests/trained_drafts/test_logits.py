@@ -17,6 +17,7 @@ RECORDED = [
     *("speculators-dflash", "speculators-dspark", "speculators-eagle3", "speculators-eagle3-norms"),
     *("dflash2", "speculators-dflash2", "assistant"),
 ]
+SHORTLISTED = ["dflash2-best", "assistant-best"]
 
 
 def as_deepspec(config, state, target):
@@ -56,6 +57,18 @@ def opened(folder, name):
     return with_trained_draft(model, locate(str(folder / "draft"))), logits
 
 
+def with_a_moved_tap(checkpoint):
+    first, *others = (draft := checkpoint.spec.draft).taps
+    return replace(checkpoint, spec=replace(checkpoint.spec, draft=replace(draft, taps=(first - 1, *others))))
+
+
+def assert_same_candidates(backend, wanted):
+    """Of the first draft. The recording has NaN for the other tokens."""
+    found, kept = draft_logits(backend, all_right=False)[0], ~wanted[0].isnan()
+    assert torch.equal(found > -1e20, kept)
+    assert (found - wanted[0])[kept].norm() < TOLERANCE * wanted[0, kept].norm()
+
+
 def errors(checkpoint, wanted):
     backend = TorchBackend(checkpoint, "cpu", 2, 128)
     return (draft_logits(backend) - wanted).norm(dim=1) / wanted.norm(dim=1)
@@ -65,17 +78,13 @@ def errors(checkpoint, wanted):
 def test_logits_are_the_makers_and_a_moved_tap_shows(tmp_path, name):
     checkpoint, wanted = opened(tmp_path, name)
     assert errors(checkpoint, wanted).max() < TOLERANCE
-    first, *others = (draft := checkpoint.spec.draft).taps
-    moved = replace(checkpoint.spec, draft=replace(draft, taps=(first - 1, *others)))
-    assert errors(replace(checkpoint, spec=moved), wanted).max() > 2 * TOLERANCE
+    assert errors(with_a_moved_tap(checkpoint), wanted).max() > 2 * TOLERANCE
 
 
-@pytest.mark.parametrize("name", ["dflash2-best", "assistant-best"])
+@pytest.mark.parametrize("name", SHORTLISTED)
 def test_only_the_makers_candidates_may_be_drafted(tmp_path, name):
-    checkpoint, (wanted, *_) = opened(tmp_path, name)
-    found, kept = draft_logits(TorchBackend(checkpoint, "cpu", 2, 128), all_right=False)[0], ~wanted.isnan()
-    assert torch.equal(found > -1e20, kept)
-    assert (found - wanted)[kept].norm() < TOLERANCE * wanted[kept].norm()
+    checkpoint, wanted = opened(tmp_path, name)
+    assert_same_candidates(TorchBackend(checkpoint, "cpu", 2, 128), wanted)
 
 
 def test_copies_of_the_targets_tables_are_not_held_and_others_are(tmp_path):

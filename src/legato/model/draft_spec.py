@@ -41,6 +41,11 @@ class BlockDraftSpec(DraftSpec):
     markov_rank: int = 0  # left to right, a row's logits gain markov_w2 @ markov_w1[the token before]
     own_embedding: bool = False
 
+    @property
+    def has_markov_head(self) -> bool:
+        """Whether a short pass for each draft adds a term that follows the token before."""
+        return self.markov_rank > 0
+
 
 @dataclass(frozen=True, kw_only=True)
 class DFlash2Spec(BlockDraftSpec):
@@ -53,6 +58,10 @@ class DFlash2Spec(BlockDraftSpec):
     conv: RowConv
     selector_rank: int
     top_k: int
+
+    @property
+    def has_markov_head(self) -> bool:
+        return True
 
 
 @dataclass(frozen=True)

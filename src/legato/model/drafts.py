@@ -15,8 +15,8 @@ from legato.model.graph import (
     Nodes,
     Parameter,
     Restart,
-    RowProduct,
     Sharding,
+    Shortlist,
     StoreKv,
     Weight,
     whole,
@@ -84,9 +84,9 @@ class _Draft:
         own = self.draft.own_embedding
         return self.matrix("embed_tokens", (self.vocab, self.hidden)) if own else self.table
 
-    def embed(self, table: Weight, scale: float = 1.0) -> str:
+    def embed(self, table: Weight, *factors: str, scale: float = 1.0, row: int = 0) -> str:
         outputs = ((table.parts[0].shape[1], Sharding.REPLICATED),)
-        return self.builder.add("embed", Embed(scale), (), outputs, matrix=table)
+        return self.builder.add("embed", Embed(scale, row), factors, outputs, matrix=table)
 
     def join(self, *parts: _Part, name: str = "join") -> str:
         roles = tuple(tuple(f"norm_{i}_{j}" for j in range(len(norms))) for i, (_, norms) in enumerate(parts))
@@ -236,9 +236,8 @@ class _DFlash2(_Block):
         self.head()
         for row in range(draft.drafts):
             self.begin()
-            before = self.embed(self.matrix("candidate_selector.predecessor_codebook", (self.vocab, rank)))
-            op, outputs = RowProduct(row + (not draft.from_anchor)), ((rank, Sharding.REPLICATED),)
-            pair = builder.add("pair", op, (before, rows), outputs)
+            before = self.matrix("candidate_selector.predecessor_codebook", (self.vocab, rank))
+            pair = self.embed(before, rows, row=row + (not draft.from_anchor))
             after = self.matrix("candidate_selector.successor_codebook", (self.vocab, rank))
             builder.linear("selector", (pair,), after, Epilogue.LOGITS)
 
@@ -275,14 +274,16 @@ class _Assistant(_Draft):
     def passes(self) -> None:
         builder, draft = self.builder, self.draft
         hidden: _Part = self.taps[0], (self.target_head["norm"],)
-        for _ in range(draft.drafts):
+        for index in range(draft.drafts):
             self.begin()
-            pair = self.join((self.embed(self.table, self.embedding_scale), ()), hidden)
+            token = self.embed(self.table, scale=self.embedding_scale)
+            if index:
+                hidden = self.project("post_projection", self.hidden, self.norm("norm")), ()
+            pair = self.join((token, ()), hidden)
             matrix = self.matrix("pre_projection", (draft.model.hidden, 2 * self.hidden))
             builder.linear("pre_projection", (pair,), matrix, Epilogue.START)
             add_layers(builder)
-            norm = self.norm("norm")
-            hidden = self.project("post_projection", self.hidden, norm), ()
             if draft.clusters:
-                self.project("masked_embedding.centroids", draft.clusters, norm)
+                logits = self.project("masked_embedding.centroids", draft.clusters, self.norm("norm"))
+                builder.add("shortlist", Shortlist(draft.top_clusters), (logits,))
             self.head()

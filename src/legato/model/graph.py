@@ -69,6 +69,7 @@ class Embed:
     """The op that looks up each token's row of the matrix."""
 
     scale: float = 1.0  # of rows that it stores; those that start the stream have the model's
+    row: int = 0  # with an input, which is a draft's block: that row of it multiplies what is looked up
 
 
 @dataclass(frozen=True)
@@ -135,10 +136,10 @@ class RowConv:
 
 
 @dataclass(frozen=True)
-class RowProduct:
-    """The op that multiplies its first input by one row of its second."""
+class Shortlist:
+    """The op that finds the clusters with the highest logits. The head after it drafts only their tokens."""
 
-    row: int
+    top: int
 
 
 @dataclass(frozen=True)
@@ -195,7 +196,7 @@ class Node(Generic[Op]):
     weights: Mapping[str, Weight] = field(default_factory=dict)  # norm, matrix, bias, and any of the op's own
     state: State | None = None
     hooks: tuple[Hook, ...] = ()  # side by side, they give the output
-    kept: bool = False  # what it would add to the residual goes to a `BranchNorm` instead
+    kept: bool = False  # what it would add to the residual goes to a `BranchNorm` or a `RowConv` instead
     section: int | None = None  # of a draft's node: 0 is the context, and the passes count from 1
 
     @property
@@ -274,9 +275,9 @@ class Graph:
 
     @cached_property
     def kept_branches(self) -> int:
-        """The most that wait at one time: for their norm, or as a shared expert for the routed ones."""
-        has_shared = any(node.op.experts.shared for node in self.all_of(TopK))
-        return max((len(node.inputs) for node in self.of(BranchNorm)), default=int(has_shared))
+        """The most that wait at one time: for a norm or a convolution, or as a shared expert does."""
+        one_waits = self.all_of(RowConv) or any(node.op.experts.shared for node in self.all_of(TopK))
+        return max((len(node.inputs) for node in self.of(BranchNorm)), default=int(bool(one_waits)))
 
     @cached_property
     def weights(self) -> dict[str, Weight]:

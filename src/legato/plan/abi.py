@@ -88,7 +88,7 @@ class Task(NamedTuple):
     norm_weight: int = NONE  # in vector elements; ATTEND: the query's, then the key's
     bias: int = NONE  # ATTEND: the sinks
     partials: int = NONE  # where ATTEND writes in place of `target` when several splits are active
-    window: int = 0  # 0: the whole past; NONE: also the later rows of a draft's block
+    window: int = 0  # 0: the whole past. Its complement (~) if the later rows of a draft's block are seen too
     state: int = (
         0  # ATTEND: its first block of `kv`; ROUTE: its part of `routes`; JOIN: a column; SAMPLE: a pass
     )
@@ -203,6 +203,7 @@ ARGUMENTS = (
 DRAFT_ARGUMENTS = (
     ("queue_ends", "const int*", "SPECULATIVE only: where each queue ends, after `draft_passes` passes"),
     ("draft_tokens", "const int*", "null, or the model's id of each of the draft's tokens"),
+    ("draft_clusters", "const int*", "null, or the cluster of each token"),
     ("draft_logits", "float*", "[step * draft_logits_stride + the row that it is for * DRAFT_VOCAB + token]"),
     ("draft_logits_stride", "int", "0 keeps only the last step"),
     ("draft_passes", "int", "those of the draft that follow each step but the last"),

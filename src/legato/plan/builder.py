@@ -69,10 +69,18 @@ class ProgramBuilder:
         self._stages: list[Stage[Any]] = []
         self._queues: list[list[Task]] = [[] for _ in range(machine.workers)]
         self._tags: Counter[str] = Counter()
-        # A worker keeps its rows of the residual in shared memory, so they never move. Any
-        # workers that can be spared take none: attention goes to them, and OUT need not wait for those.
-        blocks = padded(layout.graph.spec.hidden) // BLOCK_ROWS
-        self.residual_parts = self.partition(blocks, among=-(-blocks // -(-blocks // machine.workers)))
+        self._stream_parts: dict[int, list[Part]] = {}
+        self.residual_parts = self.stream_parts(layout.graph.spec.hidden)
+
+    def stream_parts(self, hidden: int) -> list[Part]:
+        """A worker keeps its rows of a stream so wide in shared memory, so they never move.
+
+        Any workers that can be spared take none: attention goes to them, and OUT need not wait for those.
+        """
+        if (blocks := padded(hidden) // BLOCK_ROWS) not in self._stream_parts:
+            among = -(-blocks // -(-blocks // self.machine.workers))
+            self._stream_parts[blocks] = self.partition(blocks, among=among)
+        return self._stream_parts[blocks]
 
     def add(self, stage: Stage[Any]) -> Task:
         """The next stage of the step. It gives what all its tasks have in common."""

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from legato.model.graph import Graph, Node, StoreKv
+from legato.model.graph import Graph, KvState, Node, StoreKv
 from legato.model.spec import AttentionSpec, RopeSpec
 from legato.plan.abi import MAX_SLICE_DIM, MAX_SPLITS, SPAN_POSITIONS
 
@@ -36,6 +36,7 @@ class HeadShape(NamedTuple):
     skips_rope: bool = False  # some node of this shape has no RoPE
     shares_kv: bool = False  # some node of this shape reads another's KV
     fp8_kv: bool = False
+    ahead: bool = False  # it has only queries, and all its KV is cached: its own position's too
 
     @property
     def group(self) -> int:
@@ -53,7 +54,7 @@ class HeadShape(NamedTuple):
 
     def query_tile_rows(self, most: int) -> int:
         """The rows of a sequence whose queries fit one mma."""
-        return max(1, min(most, MMA_ROWS // self.group))
+        return 1 if self.ahead else max(1, min(most, MMA_ROWS // self.group))
 
     def constants(self) -> dict[str, bool | int | float]:
         return {name.upper(): value for name, value in self._asdict().items()} | {"QUERY_GROUP": self.group}
@@ -75,10 +76,12 @@ def shapes_by_node(graph: Graph) -> dict[str, HeadShape]:
     # A node with no RoPE uses the code of those that have it.
     own = {node: _shape(node.op, ropes.get(node.op.head_dim, node.op.rope)) for node in nodes}
     skipping = {shape for node, shape in own.items() if not node.op.rope.pairs}
-    sharing = {shape for node, shape in own.items() if node.op.kv_source is not None}
+    sharing = {shape for node, shape in own.items() if node.op.kv_source is not None and not shape.ahead}
     return {
         node.name: shape._replace(
-            skips_rope=shape in skipping, shares_kv=shape in sharing, fp8_kv=graph.spec_of(node).fp8_kv
+            skips_rope=shape in skipping,
+            shares_kv=shape in sharing,
+            fp8_kv=isinstance(node.state, KvState) and node.state.fp8,
         )
         for node, shape in own.items()
     }
@@ -108,4 +111,5 @@ def _shape(op: AttentionSpec, usual_rope: RopeSpec) -> HeadShape:
         query_scaling_period=scaling.period if scaling else 0,
         rope_distance=len(rope.inv_freq),
         rope_pairs=rope.pairs,
+        ahead=op.ahead,
     )

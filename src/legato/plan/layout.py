@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import assert_never
 
-from legato.model.graph import Epilogue, Graph, Weight
+from legato.model.graph import Epilogue, Graph, Linear, Weight
 from legato.model.spec import ExpertsSpec
 from legato.plan.abi import BLOCK_ROWS, FRAGMENT_COLUMNS, NONE, TILE_COLUMNS
 
@@ -68,7 +68,8 @@ class WeightLayout:
         for node in graph.all_nodes.values():
             for role, weight in node.weights.items():
                 if weight.name not in self.matrices and weight.name not in self.vectors:
-                    self._place(weight, role, node.epilogue)
+                    starts = node.epilogue is Epilogue.START and isinstance(node.op, Linear)
+                    self._place(weight, role, Epilogue.RESIDUAL if starts else node.epilogue)  # as many rows
 
     @property
     def nbytes(self) -> int:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from legato.plan.abi import CONSUMER_WARPS, SLOT_BYTES, TILE_COLUMNS
+from legato.plan.drafts import shortlist_bytes
 from legato.plan.head_shapes import head_shapes
 from legato.plan.layout import round_up
 from legato.plan.stage import Stage
@@ -48,6 +49,7 @@ def fixed_bytes(
     routing = max(stage.row_bytes() for stage in stages) or _NO_ROUTING_BYTES
     graph = stages[0].layout.graph
     drafts = _DRAFT_STATE_BYTES + 4 * len(head_shapes(graph)) + _PROPOSAL_BYTES * bool(graph.passes)
+    drafts += shortlist_bytes(graph.spec.draft)
     streams = 4 * (1 + graph.kept_branches) * residual_rows
     per_row = streams + routing + _ROW_STATE_BYTES + speculative * drafts
     work = work_bytes(stages, width, staged_bytes, speculative)

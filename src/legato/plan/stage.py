@@ -77,6 +77,11 @@ class Stage(Generic[Op]):
         raise NotImplementedError
 
     @property
+    def keeps_rows(self) -> bool:
+        """Whether a task's blocks are those of the stream in its worker's shared memory."""
+        return self.node.is_branch
+
+    @property
     def may_go_unawaited(self) -> bool:
         """Whether nobody may wait for it, so that its first input needs a mailbox that is never reused."""
         return False

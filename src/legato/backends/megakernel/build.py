@@ -91,7 +91,7 @@ class DecodeBuild(Build):
             "LOGIT_CAP": float(spec.logit_cap or 0),
             "KEPT_BRANCHES": program.graph.kept_branches,
             "BRANCH_NORMS": bool(program.graph.of(BranchNorm)),
-            "LAYER_SCALARS": spec.layer_scalars,
+            "LAYER_SCALARS": any("scalar" in stage.node.weights for stage in program.stages),
             "LAYERS": len(spec.layers),
             "HAS_EXPERTS": spec.experts is not None,
             "WIDTH": program.width,

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from legato.backends.protocol import Trained
+from legato.model.draft_spec import AssistantSpec
 from legato.model.spec import DraftSpec
 from legato.plan import abi
 
@@ -20,7 +21,12 @@ class DraftBuffers:
     def __init__(self, draft: DraftSpec, device: torch.device) -> None:
         self._logits = torch.zeros(abi.MAX_ROWS, draft.model.vocab, dtype=torch.float32, device=device)
         self._kept_logits: Tensor | None = None  # [step][row][token]
-        self._tokens = torch.tensor(draft.tokens, dtype=torch.int32, device=device) if draft.tokens else None
+        self._tables: dict[str, Tensor] = {}
+        if draft.tokens:
+            self._tables["draft_tokens"] = torch.tensor(draft.tokens, dtype=torch.int32, device=device)
+        if isinstance(draft, AssistantSpec) and draft.clusters:
+            places = torch.tensor(draft.cluster_tokens, device=device).argsort()
+            self._tables["draft_clusters"] = (places // (len(places) // draft.clusters)).int()
 
     def load(self, arguments: abi.Arguments) -> dict[str, Tensor]:
         """A launch's buffers."""
@@ -28,7 +34,7 @@ class DraftBuffers:
         if self._kept_logits is not None:
             buffers["draft_logits"] = self._kept_logits
             arguments.draft_logits_stride = self._kept_logits.stride(0)
-        return buffers if self._tokens is None else buffers | {"draft_tokens": self._tokens}
+        return buffers | self._tables
 
     @contextmanager
     def observed(self, trained: Trained | None, rows: int, steps: int) -> Iterator[list[Round]]:

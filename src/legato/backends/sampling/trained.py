@@ -48,9 +48,8 @@ class TrainedDrafts:
             row = seq.row.after(-1 if isinstance(spec, AssistantSpec) else index - 1)
             logits = self._executor.draft_pass(index, Segment(row, tokens[-1:]), walk)[0]
             if isinstance(spec, AssistantSpec) and self._clusters is not None:
-                *_, centroids, _ = self._executor.graph.passes[index]
-                best = walk.values[centroids][0, : spec.clusters].topk(spec.top_clusters).indices
-                logits = _only(logits, self._clusters[best].flatten())
+                *_, shortlist, _ = self._executor.graph.passes[index]
+                logits = _only(logits, self._clusters[walk.values[shortlist][0]].flatten())
             yield logits
 
     def _block(self, seq: SequenceInput, walk: Walk, count: int, tokens: Sequence[int]) -> Iterator[Tensor]:
@@ -60,7 +59,7 @@ class TrainedDrafts:
         for index, logits in enumerate(draft_pass(0, block, walk)[-count:]):
             if isinstance(spec, DFlash2Spec):
                 logits = _only(logits, logits.topk(spec.top_k).indices)
-            if len(self._executor.graph.passes) > 1:  # a term that follows the token before
+            if spec.has_markov_head:
                 logits = logits + draft_pass(1 + index, Segment(seq.row, tokens[-1:]), walk)[0]
             yield logits
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from legato.executor.layer import Chunk, Layer
-from legato.model.graph import Join, Restart, RowConv, RowProduct, StoreKv
+from legato.model.graph import Join, Restart, RowConv, Shortlist, StoreKv
 from legato.plan.layout import padded
 
 if TYPE_CHECKING:
@@ -46,10 +46,11 @@ class TorchRowConv(Layer[RowConv, "Executor"], runs=RowConv):
         return F.pad((factors * earlier).sum(1), (0, padded(hidden) - hidden)).bfloat16()
 
 
-class TorchRowProduct(Layer[RowProduct, "Executor"], runs=RowProduct):
+class TorchShortlist(Layer[Shortlist, "Executor"], runs=Shortlist):
     def __call__(self, chunk: Chunk, *inputs: Any) -> Tensor:
-        width = self.node.width
-        return F.pad(inputs[0][:, :width] * inputs[1][self.node.op.row, :width], (0, padded(width) - width))
+        """Each row's clusters. Ties go to the lowest."""
+        logits: Tensor = inputs[0][:, : self.executor.graph.all_nodes[self.node.inputs[0]].width]
+        return logits.argsort(dim=1, descending=True, stable=True)[:, : self.node.op.top]
 
 
 class TorchStoreKv(Layer[StoreKv, "Executor"], runs=StoreKv):

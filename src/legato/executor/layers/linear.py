@@ -33,6 +33,8 @@ class TorchEmbed(Layer[Embed, _Executor], runs=Embed):
         group, shard = self.executor.group, self.executor.graph.spec.vocab_shard
         if group.size == 1:
             rows, scale = self._look_up(chunk.tokens), self.node.op.scale
+            for block in inputs:
+                rows = rows * F.pad(block[self.node.op.row], (0, rows.shape[1] - block.shape[1]))
             return rows if scale == 1 else rows * scale
         own = chunk.tokens - group.rank * shard
         held = own.clamp(0, shard - 1)

@@ -8,6 +8,7 @@ of cases is an integer with a bit for each, so that one pass proves something of
 import math
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import product
 from typing import NamedTuple, Self
 
 from legato.plan.head_shapes import HeadShape, row_stride
@@ -26,13 +27,15 @@ class Splitting(NamedTuple):
     window: int
     splits: int
     span: int
+    lags: bool = False  # the position is that of a draft's block's end, and the window that of an earlier row
 
     @classmethod
     def of(cls, heads: HeadShape, window: int) -> Self:
-        return cls(window, heads.splits, heads.span)
+        """`window` is a task's."""
+        return cls(max(window, ~window), heads.splits, heads.span, ~window > 0)
 
-    def at(self, position: int) -> _Context:
-        oldest = max(0, position - self.window + 1) if self.window else 0
+    def at(self, position: int, lag: int = 0) -> _Context:
+        oldest = max(0, position - lag * self.lags - self.window + 1) if self.window else 0
         newest_span = position // self.span
         return _Context(newest_span % self.splits, min(self.splits, newest_span - oldest // self.span + 1))
 
@@ -48,18 +51,19 @@ class Guards(NamedTuple):
 class Cases:
     def __init__(self, splittings: Iterable[Splitting], width: int = 1, query_tile_rows: int = 1) -> None:
         self._splittings = splittings = sorted(set(splittings))
+        self._lags = range(width if any(each.lags for each in splittings) else 1)
         # Once the longest window is full and every split has started, the contexts go round in a circle.
         horizon = splittings[-1].window + 2 * math.lcm(*(each.splits * each.span for each in splittings))
         # A context changes only where its newest or its oldest position enters a span.
         changes = {
             position
-            for window, _, span in splittings
-            for start in (0, max(0, window - 1))
-            for position in range(start, horizon, span)
+            for (window, _, span, _), lag in product(splittings, self._lags)
+            for start in (0, max(0, window - 1 + lag))
+            for position in range(start, horizon + lag, span)
         }
         first_positions: dict[tuple[_Context, ...], int] = {}
-        for position in sorted(changes):
-            first_positions.setdefault(self._contexts(position), position)
+        for position, lag in product(sorted(changes), self._lags):
+            first_positions.setdefault(self._contexts(position, lag), position)
         self.positions = list(first_positions.values())  # the first of each class
         self._classes = {contexts: index for index, contexts in enumerate(first_positions)}
         # Each row, with each row that may lead its query tile.
@@ -79,7 +83,7 @@ class Cases:
 
     def at(self, row: int, leaders: range, positions: Iterable[int]) -> int:
         """The cases in which the row is at one of `positions`, in the query tile of one of `leaders`."""
-        classes = {self._classes[self._contexts(position)] for position in positions}
+        classes = {self._classes[self._contexts(*place)] for place in product(positions, self._lags)}
         return sum(
             1 << seat * len(self.positions) + index
             for seat, (own, leader) in enumerate(self._seats)
@@ -106,15 +110,15 @@ class Cases:
         query_tile = f" of row {leader}'s query tile" if leader != row else ""
         return f"in row {row}{query_tile} at position {self.positions[index]}"
 
-    def _contexts(self, position: int) -> tuple[_Context, ...]:
-        return tuple(splitting.at(position) for splitting in self._splittings)
+    def _contexts(self, position: int, lag: int) -> tuple[_Context, ...]:
+        return tuple(splitting.at(position, lag) for splitting in self._splittings)
 
     def _guards(self, splitting: Splitting) -> Guards:
         splits = splitting.splits
         merged, active, holds_newest = 0, [0] * splits, [0] * splits
         every_seat = self.always // self.of_row(0)  # the first bit of each
-        for index, position in enumerate(self.positions):
-            context, case = splitting.at(position), every_seat << index
+        for contexts, index in self._classes.items():
+            context, case = contexts[self._splittings.index(splitting)], every_seat << index
             merged |= case if context.active > 1 else 0
             holds_newest[context.newest] |= case
             for back in range(context.active):

@@ -103,7 +103,7 @@ class Effects:
     """Asks each task's op for its actions, and lends it the means to write them."""
 
     def __init__(self, program: Program, queues: list[list[Placed]]) -> None:
-        kinds = {(placed.task.shape, max(placed.task.window, 0)) for queue in queues for placed in queue}
+        kinds = {(placed.task.shape, placed.task.window) for queue in queues for placed in queue}
         splittings = (Splitting.of(program.head_shapes[shape], window) for shape, window in kinds)
         cases = Cases(splittings, program.width, program.query_tile_rows)
         self.program, self.cases = program, cases

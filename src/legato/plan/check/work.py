@@ -66,20 +66,21 @@ def _check_parts(name: str, items: int, item: str, tasks: list[Placed]) -> None:
 def _check_residual_rows(queues: list[list[Placed]]) -> None:
     """A worker's shared memory holds one run of the residual's rows, and no other worker sees it.
 
-    Each stage covers all rows, so a worker that makes terms also has their sum.
+    Each stage covers all rows, so a worker that makes terms also has their sum. A draft's stream of another
+    width starts anew in each pass, and so may lie otherwise.
     """
-    by_worker: dict[int, Placed] = {}
-    by_rows: dict[tuple[int, int], Placed] = {}
+    by_worker: dict[tuple[int, int], Placed] = {}
+    by_rows: dict[tuple[int, int, int], Placed] = {}
     for queue in queues:
         for placed in queue:
-            task = placed.task
-            if not placed.stage.node.is_branch or not task.count:
+            if not placed.stage.keeps_rows or not (task := placed.task).count:
                 continue
-            neighbour = by_worker.setdefault(placed.worker, placed)
+            width = placed.stage.node.width
+            neighbour = by_worker.setdefault((width, placed.worker), placed)
             if (neighbour.task.first, neighbour.task.count) != (task.first, task.count):
                 raise UnsafeProgramError(
                     f"{neighbour} and {placed} keep different residual rows in one place"
                 )
-            owner = by_rows.setdefault((task.first, task.count), placed)
+            owner = by_rows.setdefault((width, task.first, task.count), placed)
             if owner.worker != placed.worker:
                 raise UnsafeProgramError(f"{placed} needs the residual rows that {owner} keeps")

@@ -67,7 +67,9 @@ class _Attention(Stage[AttentionSpec]):
 
     @cached_property
     def _window(self) -> int:
-        return min(self.node.op.window or 0, self.layout.graph.spec.max_positions)
+        """As a task has it."""
+        window = min(self.node.op.window or 0, self.layout.graph.spec.max_positions)
+        return window if self.node.op.causal else ~window
 
     @cached_property
     def _heads(self) -> HeadShape:
@@ -80,8 +82,7 @@ class _Attention(Stage[AttentionSpec]):
         return _Shape(self._heads, splitting, self.node.op.whole_normed_width, ranks > 1)
 
     def operands(self) -> dict[str, int]:
-        window = self._window if self.node.op.causal else NONE
-        return {"window": window, "shape": head_shapes(self.layout.graph).index(self._heads)}
+        return {"window": self._window, "shape": head_shapes(self.layout.graph).index(self._heads)}
 
 
 class Attend(_Attention, plans=AttentionSpec):
@@ -102,9 +103,14 @@ class Attend(_Attention, plans=AttentionSpec):
         return sum(self.node.op.projected.values())
 
     @property
+    def _borrows(self) -> bool:
+        """Whether its newest keys and values are another layer's, of the same pass."""
+        return not (self.node.writes_state or self.node.op.ahead)
+
+    @property
     def reads_late(self) -> Collection[str]:
         """This step's keys and values are not in the cache yet, so it makes them again as their owner did."""
-        return () if self.node.writes_state else self._owner.inputs
+        return self._owner.inputs if self._borrows else ()
 
     def plan(self, builder: ProgramBuilder) -> None:
         op, name, qkv = self.node.op, self.node.name, builder.values[self.node.inputs[0]]
@@ -152,7 +158,7 @@ class Attend(_Attention, plans=AttentionSpec):
         node, graph = self.node, self.layout.graph
         assert isinstance(node.state, KvState)
         earlier_ropes = graph.ropes[: graph.ropes.index(node.op.rope)]
-        owners_norm = None if node.writes_state else self._owner.weights.get("qk_norm")
+        owners_norm = self._owner.weights.get("qk_norm") if self._borrows else None
         return super().operands() | {
             "norm_weight": self.layout.offset(node.weights.get("qk_norm")),
             "other_norm_weight": self.layout.offset(owners_norm),
@@ -177,9 +183,11 @@ class Attend(_Attention, plans=AttentionSpec):
             return "the kernel norms all heads together only for plain queries, keys and values of up to 128"
         if op.value_norm and (op.qk_norm_whole or not op.qk_norm):
             return "the kernel norms values only where it norms each query and key"
-        if not op.causal and (op.window or op.gated or op.sinks or op.whole_normed_width):
-            return "the kernel lets a draft's rows see later ones only in plain attention with no window"
-        if not self.node.writes_state and not _makes_the_same_kv(self.node, self._owner, self.layout.graph):
+        if (op.ahead or not op.causal) and (op.gated or op.sinks or op.whole_normed_width):
+            return "the kernel lets a draft see later rows, or the model's KV, only in plain attention"
+        if (draft := self.layout.graph.spec.draft) and not op.causal and 0 < ~self._window <= draft.drafts:
+            return f"the kernel needs a window that holds a draft's whole block, not one of {op.window}"
+        if self._borrows and not _makes_the_same_kv(self.node, self._owner, self.layout.graph):
             return "the kernel shares KV only between layers with the same heads, norms, window and RoPE"
         return None
 
@@ -210,6 +218,9 @@ class Attend(_Attention, plans=AttentionSpec):
             return [Action(placed, waits, posts, kv=kv._replace(appends=()))]
         if self.node.writes_state:
             return [Action(placed, self._waits(task, effects), posts, kv=kv)]
+        if self.node.op.ahead:
+            waits = effects.wait(task, self.node.inputs[0], ACTIVATIONS, self._pitch, spans.queries)
+            return [Action(placed, waits, posts, kv=kv._replace(appends=()))]
         return [Action(placed, self._borrowing_waits(task, effects), posts, kv=kv._replace(appends=()))]
 
     def _waits(self, task: Task, effects: Effects) -> tuple[Access, ...]:

@@ -2,7 +2,7 @@
 
 from typing import Any, assert_never
 
-from legato.model.graph import Epilogue, LayerInputs, Linear, Node
+from legato.model.graph import Embed, Epilogue, Join, LayerInputs, Linear, Node
 from legato.model.spec import ExpertsSpec
 from legato.plan.abi import BLOCK_ROWS, CONSUMER_WARPS, GROUP_BLOCKS, SUMS_PADDING, Task
 from legato.plan.builder import Part, ProgramBuilder, turns
@@ -39,6 +39,12 @@ class Gemv(Stage[Linear], plans=Linear):
         return self._matrix.columns
 
     @property
+    def _is_counted(self) -> bool:
+        """Whether what it stores goes under a counter, for one of the draft's ops that take no tags."""
+        reader = self.layout.graph.readers.get(self.node.name)
+        return reader is not None and isinstance(reader.op, Join | Embed)
+
+    @property
     def _tail_place(self) -> tuple[Node[Any], int]:
         """The node whose output it ends, and where in that it starts."""
         whole = self.layout.graph.readers[self.node.name]
@@ -55,6 +61,9 @@ class Gemv(Stage[Linear], plans=Linear):
                 value = builder.tagged(whole.name, whole.label.lower(), start + self._matrix.rows)
                 builder.produce(value._replace(mailbox=value.mailbox + start), task, self._partition(builder))
                 builder.values[whole.name] = value
+            case Epilogue.STORE if self._is_counted:
+                value = builder.counted(name, role, self._matrix.rows)
+                builder.produce(value, task, self._partition(builder))
             case Epilogue.STORE:
                 value = builder.values.get(name) or builder.tagged(name, role, self._matrix.rows)
                 if self.node.op.gathered:
@@ -77,7 +86,7 @@ class Gemv(Stage[Linear], plans=Linear):
                 value = builder.gemv_input(name, role, self._experts.top_k * expert_pitch(self._experts))
                 builder.produce(value, task, turns(expert_workers(builder, self._experts)))
             case Epilogue.START | Epilogue.RESIDUAL | Epilogue.EXPERT_RESIDUAL:
-                self._count_load(builder, builder.residual_parts)
+                self._count_load(builder, builder.stream_parts(self.node.width))
                 write_residual(builder, self, task)
             case Epilogue.LOGITS:
                 blocks = self._matrix.blocks  # a draft's head has the model's parts, if it has its tokens
@@ -186,6 +195,8 @@ class Gemv(Stage[Linear], plans=Linear):
                 return effects.post(
                     task._replace(target=task.target - start), whole.name, ACTIVATIONS, outputs
                 )
+            case Epilogue.STORE if self._is_counted:
+                return effects.post(task, name, effects.gemv_input, outputs)
             case Epilogue.STORE:
                 return effects.post(task, name, ACTIVATIONS, outputs) + self._gathered_posts(task, effects)
             case Epilogue.FLOAT32:

@@ -1,15 +1,16 @@
 """The residual: how an op writes it, the all-reduce that follows with several ranks, and its start."""
 
+from collections.abc import Collection
 from typing import Any
 
 from legato.model import graph
 from legato.plan.abi import BLOCK_ROWS, Task
 from legato.plan.builder import ProgramBuilder
-from legato.plan.check.effects import ACTIVATIONS, TERMS, Access, Action, Effects, Spans
+from legato.plan.check.effects import ACTIVATIONS, COUNTED, TERMS, Access, Action, Effects, Spans
 from legato.plan.check.table import Placed
-from legato.plan.layout import padded
+from legato.plan.layout import padded, round_up
 from legato.plan.program import Program
-from legato.plan.stage import Stage
+from legato.plan.stage import Constants, Stage
 
 
 def residual_blocks(node: graph.Node[Any]) -> int:
@@ -28,11 +29,12 @@ def write_residual(builder: ProgramBuilder, stage: Stage[Any], task: Task) -> No
     """With several ranks, `task` posts its terms to them all, and an all-reduce on the same SM adds them.
 
     Of a kept branch only the squares leave the worker. Of a shared expert nothing does: the routed experts
-    add it to their own terms.
+    add it to their own terms. Nor does anything of a branch that is to be convolved.
     """
     node, pitch, role = stage.node, padded(stage.node.width), stage.label.lower()
-    if node.name not in stage.layout.graph.readers:
-        builder.assign(task, builder.residual_parts)
+    parts = builder.stream_parts(node.width)
+    if _stays(stage):
+        builder.assign(task, parts)
         return
     if node.kept:
         value = builder.tagged(f"{node.name} squares", f"{role} squares", residual_blocks(node))
@@ -43,16 +45,21 @@ def write_residual(builder: ProgramBuilder, stage: Stage[Any], task: Task) -> No
         value = builder.gemv_input(node.name, f"residual {role}", pitch)
     if builder.ranks > 1 and node.is_summed:
         terms, tag = builder.exchange(f"terms {role}", 2 * pitch), builder.next_tag(f"terms {role}")
-        builder.assign(task._replace(exchange=terms, target_tag=tag, pitch=pitch), builder.residual_parts)
+        builder.assign(task._replace(exchange=terms, target_tag=tag, pitch=pitch), parts)
         task = builder.add(AllReduce(node, stage.layout, node.sum_label))._replace(
             source_tag=tag, exchange=terms
         )
-    builder.produce(value, task, builder.residual_parts)
+    builder.produce(value, task, parts)
+
+
+def _stays(stage: Stage[Any]) -> bool:
+    reader = stage.layout.graph.readers.get(stage.node.name)
+    return reader is None or (stage.node.kept and isinstance(reader.op, graph.RowConv))
 
 
 def residual_posts(placed: Placed, effects: Effects, rows: Spans) -> tuple[Access, ...]:
     node = placed.stage.node
-    if node.name not in effects.program.graph.readers:
+    if _stays(placed.stage):
         return ()
     if effects.program.ranks > 1 and node.is_summed:
         return effects.post(placed.task, f"{node.name} terms", TERMS, rows)
@@ -85,22 +92,42 @@ class AllReduce(Stage[Any]):
 
 
 class Embed(Stage[graph.Embed], plans=graph.Embed):
-    """A draft's may only send the rows, and leave the stream alone."""
+    """A draft's may only send the rows, and leave the stream alone. Any input multiplies them."""
+
+    @property
+    def reads_late(self) -> Collection[str]:
+        return self.node.inputs
+
+    @property
+    def _input_pitch(self) -> int:
+        widths = (self.layout.graph.all_nodes[name].width for name in self.node.inputs)
+        return round_up(sum(widths), BLOCK_ROWS)
 
     def plan(self, builder: ProgramBuilder) -> None:
         if self.node.is_branch:
             write_residual(builder, self, builder.add(self))
         else:
             value = builder.gemv_input(self.node.name, "embed", padded(self.node.width))
-            builder.produce(value, builder.add(self), builder.partition(residual_blocks(self.node)))
+            task = builder.add(self)
+            for name in self.node.inputs:
+                task = builder.values[name].read_by(task)
+            builder.produce(value, task, builder.partition(residual_blocks(self.node)))
 
     def operands(self) -> dict[str, int]:
         table = self.layout.matrices[self.node.weights["matrix"].name]
-        return {"epilogue": self.node.epilogue, "weights": table.index, "columns": table.columns}
+        operands = {"epilogue": self.node.epilogue, "weights": table.index, "columns": table.columns}
+        return operands | {"state": self._input_pitch}
+
+    def constants(self) -> Constants:
+        return {} if self.node.is_branch else {"STORED_EMBEDDING_SCALE": float(self.node.op.scale)}
 
     def items(self, program: Program) -> int:
         return residual_blocks(self.node)
 
     def effects(self, placed: Placed, effects: Effects) -> list[Action]:
-        rows = effects.always(placed.task.first, placed.task.count, BLOCK_ROWS)
-        return [Action(placed, posts=residual_posts(placed, effects, rows))]
+        task, pitch = placed.task, self._input_pitch
+        posts = residual_posts(placed, effects, effects.always(task.first, task.count, BLOCK_ROWS))
+        if not pitch:
+            return [Action(placed, posts=posts)]
+        waits = effects.wait(task, self.node.inputs[0], COUNTED, pitch, effects.always(0, pitch, 1))
+        return [Action(placed, waits, posts, barrier=True)]

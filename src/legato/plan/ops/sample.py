@@ -1,5 +1,6 @@
 """The end of a step: one worker listens to the host, and all agree on each row's token."""
 
+from dataclasses import replace
 from typing import Any
 
 from legato.model.graph import Epilogue
@@ -7,7 +8,7 @@ from legato.plan.abi import MESSAGE_WORDS, Task
 from legato.plan.builder import Part, ProgramBuilder
 from legato.plan.check.effects import MESSAGES, SUMMARIES, Access, Action, Effects
 from legato.plan.check.table import Placed, UnsafeProgramError
-from legato.plan.ops.sections import by_section, end_pass
+from legato.plan.ops.sections import by_section, end_context, end_pass
 from legato.plan.program import Program
 from legato.plan.stage import Stage
 
@@ -35,6 +36,8 @@ def plan_sampling(builder: ProgramBuilder, head: Stage[Any], head_task: Task, pa
     builder.assign(task, [*everyone.values()])
     if head.node.section:
         end_pass(builder, head)
+    elif head.layout.graph.passes and not head.layout.graph.context:  # an empty section must end too
+        end_context(builder, Stage(replace(head.node, section=0), head.layout))
 
 
 class Listen(Stage[Any]):

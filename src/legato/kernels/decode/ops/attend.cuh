@@ -129,7 +129,7 @@ DEVICE void attend_unit(Consumer& me, const Task& task, const QueryTile<H>& quer
   // Every warp reads every staged query.
   me.sync();
   me.tracer.got_inputs();
-  bool is_appending = appends < query_tile.rows && is_in_split<H>(appended, split) && !H::borrows_kv(task) && !sees_ahead(task);
+  bool is_appending = appends < query_tile.rows && is_in_split<H>(appended, split) && !H::borrows_kv(task) && !sees_ahead(task) && !H::AHEAD;
   if (SPECULATIVE && is_appending) {
     // No copy of this step reads that far, so it need not wait for them.
     append<H>(me, cached_strip, appended, appended - query_tile.fresh);

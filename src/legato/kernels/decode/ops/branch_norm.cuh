@@ -3,14 +3,14 @@
 #pragma once
 #include "decode/ops/residual.cuh"
 
-constexpr int SQUARE_QUADS = RESIDUAL_BLOCKS / 4;
-constexpr int LANE_QUADS = (SQUARE_QUADS + LANES - 1) / LANES;
+constexpr int LANE_QUADS = (RESIDUAL_BLOCKS / 4 + LANES - 1) / LANES;
 
 // One over the RMS of a row's branch. The whole warp calls this.
-DEVICE float branch_scale(Consumer& me, int mailbox, int tag, int row) {
+DEVICE float branch_scale(Consumer& me, const Task& task, int mailbox, int tag, int row) {
+  const int quads = stream_blocks(task) / 4;
   uint4 words[LANE_QUADS];
-  const uint4* source = me.mailbox<uint4>(mailbox) + row * SQUARE_QUADS + me.lane;
-  u32 wanted = low_bits((SQUARE_QUADS - me.lane + LANES - 1) / LANES);
+  const uint4* source = me.mailbox<uint4>(mailbox) + row * quads + me.lane;
+  u32 wanted = low_bits((quads - me.lane + LANES - 1) / LANES);
   me.receive(words, wanted, me.tag(tag), [&](int i) { return source + i * LANES; });
   float squares = 0.0f;
 #pragma unroll
@@ -18,7 +18,7 @@ DEVICE float branch_scale(Consumer& me, int mailbox, int tag, int row) {
     float4 blocks = activations(words[i]);
     squares += (blocks.x + blocks.y) + (blocks.z + blocks.w);
   }
-  return ptx::rsqrt(fmaf(sum_lanes<LANES>(squares), 1.0f / HIDDEN, NORM_EPS));
+  return ptx::rsqrt(fmaf(sum_lanes<LANES>(squares), inverse_hidden(task), norm_eps(task)));
 }
 
 // What a lane needs of the weights for one pair of outputs.
@@ -37,10 +37,6 @@ struct BranchWeights {
   }
 };
 
-DEVICE float2 normed_pair(float2 y, float scale, u32 weights) {
-  return {y.x * scale * (ptx::low_bf16(weights) + NORM_OFFSET), y.y * scale * (ptx::high_bf16(weights) + NORM_OFFSET)};
-}
-
 DEVICE void branch_norm(Consumer& me, const Task& task) {
   me.for_own_rows([&](int row) {
     // These loads are in flight during the wait.
@@ -49,8 +45,8 @@ DEVICE void branch_norm(Consumer& me, const Task& task) {
     u32 scalar = scales_stream ? ptx::read(reinterpret_cast<const u32*>(me.args.vectors + task.bias)) : 0;
 
     bool has_two = KEPT_BRANCHES > 1 && task.other_source != NONE;
-    float scale = branch_scale(me, task.source, task.source_tag, row);
-    float other_scale = has_two ? branch_scale(me, task.other_source, task.other_tag, row) : 0.0f;
+    float scale = branch_scale(me, task, task.source, task.source_tag, row);
+    float other_scale = has_two ? branch_scale(me, task, task.other_source, task.other_tag, row) : 0.0f;
     me.tracer.got_inputs();
 #pragma unroll 1
     for (int first = 0; first < task.count * BLOCK_ROWS; first += 2 * LANES) {
@@ -67,7 +63,8 @@ DEVICE void branch_norm(Consumer& me, const Task& task) {
       } else if (present) {
         float2& residual = own_pair(me, task, row, output);
         float factor = scales_stream ? ptx::low_bf16(scalar) : 1.0f;
-        y = {fmaf(y.x, RESIDUAL_SCALE, residual.x) * factor, fmaf(y.y, RESIDUAL_SCALE, residual.y) * factor};
+        float share = own_switch(task, RESIDUAL_SCALE, DRAFT_RESIDUAL_SCALE);
+        y = {fmaf(y.x, share, residual.x) * factor, fmaf(y.y, share, residual.y) * factor};
         residual = y;
         me.send(task, row, output, y);
       }

@@ -8,7 +8,7 @@
 DEVICE void start_residual(Consumer& me, const Task& task, int row, u32 output, uint2 weights) {
   float4 values = scaled(unpack_bf16(weights), own_switch(task, EMBEDDING_SCALE, DRAFT_EMBEDDING_SCALE));
   if (HAS_DRAFT && task.epilogue == Epilogue::STORE) {
-    me.send(task, row, output, unpack_bf16(weights));
+    me.send(task, row, output, scaled(unpack_bf16(weights), STORED_EMBEDDING_SCALE));
   } else if constexpr (RANKS > 1) {
     post_terms(me, task, row, output, {values.x, values.y});
     post_terms(me, task, row, output + 2, {values.z, values.w});
@@ -18,9 +18,21 @@ DEVICE void start_residual(Consumer& me, const Task& task, int row, u32 output, 
   }
 }
 
+DEVICE bool has_factors(const Task& task) { return RUNS_DRAFT && DRAFT_TOP_K && task.source != NONE; }
+
+// A block of weights times the same of the task's input, whose rows are `state` long.
+DEVICE uint4 times_factors(const Consumer& me, const Task& task, int row, int output, uint4 weights) {
+  uint4 by = output < task.state ? ptx::fetch(me.mailbox<uint4>(task.source + (row * task.state + output) / 2)) : uint4{};
+  return {ptx::multiply_bf16(weights.x, by.x), ptx::multiply_bf16(weights.y, by.y), ptx::multiply_bf16(weights.z, by.z),
+          ptx::multiply_bf16(weights.w, by.w)};
+}
+
 DEVICE void embed(Consumer& me, const Task& task) {
   constexpr int AT_ONCE = 4;  // fragments
   constexpr int FRAGMENT_BLOCKS = FRAGMENT_COLUMNS / BLOCK_ROWS;  // a lane's 8 columns are one block of the residual
+  if (has_factors(task)) {
+    me.await_counter(task);
+  }
   me.for_own_rows([&](int row) {
     u32 token = me.shared.rows[row].token - first_token(me.args);
     if (RANKS > 1 && token >= VOCAB_SHARD) {
@@ -37,6 +49,9 @@ DEVICE void embed(Consumer& me, const Task& task) {
       for (int i = 0; i < AT_ONCE; ++i) {
         int block = (first + i) * FRAGMENT_BLOCKS + me.lane % FRAGMENT_BLOCKS;
         if (me.lane / FRAGMENT_BLOCKS == token % BLOCK_ROWS && u32(block - task.first) < task.count) {
+          if (has_factors(task)) {
+            weights[i] = times_factors(me, task, row, block * BLOCK_ROWS, weights[i]);
+          }
           start_residual(me, task, row, block * BLOCK_ROWS, {weights[i].x, weights[i].y});
           start_residual(me, task, row, block * BLOCK_ROWS + 4, {weights[i].z, weights[i].w});
         }

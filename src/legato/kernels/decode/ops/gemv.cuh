@@ -11,7 +11,7 @@
 static_assert(GROUP_ROWS <= 2 * LANES, "a lane finishes one pair of outputs");
 
 // This lane's pair of outputs, added over the warps in their order, and normed.
-DEVICE float2 add_warps(const Consumer& me, int row, bool normed, float eps) {
+DEVICE float2 add_warps(const Consumer& me, int row, bool normed, float inverse_columns, float eps) {
   float2 y = {};
 #pragma unroll
   for (int warp = 0; warp < CONSUMER_WARPS; ++warp) {
@@ -25,17 +25,20 @@ DEVICE float2 add_warps(const Consumer& me, int row, bool normed, float eps) {
   float4 low = partial_squares[0];
   float4 high = partial_squares[1];
   float squares = ((low.x + low.y) + (low.z + low.w)) + ((high.x + high.y) + (high.z + high.w));
-  float scale = ptx::rsqrt(fmaf(squares, 1.0f / HIDDEN, eps));
+  float scale = ptx::rsqrt(fmaf(squares, inverse_columns, eps));
   return {y.x * scale, y.y * scale};
 }
 
 // Where norms follow the branches, these keep their results. With several ranks the all-reduce does.
-// A draft has no such norms.
+// A draft need not have its target's.
 constexpr u32 KEPT_EPILOGUES = BRANCH_NORMS && RANKS == 1 ? SET_OF<Epilogue::RESIDUAL, Epilogue::EXPERT_RESIDUAL> : 0;
 
 // Every epilogue but those and that of the logits, for outputs `output` and `output + 1` of a batch row.
 DEVICE void finish_pair(Consumer& me, const Task& task, const GemvTiles& tiles, int row, u32 output, float2 y) {
   auto store = [&] {
+    if (RUNS_DRAFT && (DRAFT_TOP_K || DRAFTS_IN_PLACE) && task.signal != NONE) {
+      return me.send(task, row, output, y);
+    }
     me.send_tagged(task, row, output, y);
     if (RANKS > 1 && GATHERED_OUTPUTS > 0 && int(output) < GATHERED_OUTPUTS) {
       post_to_every_rank(me.args, task.exchange + row * task.pitch + output, activation_words(y, me.tag(task.target_tag)));
@@ -58,7 +61,9 @@ DEVICE void finish_pair(Consumer& me, const Task& task, const GemvTiles& tiles, 
     }
   };
   auto residual = [&] {
-    if (JOINS_SHARED_EXPERT && task.state) {
+    if (RUNS_DRAFT && DRAFT_CONVOLVES && is_of_draft(task)) {
+      own_pair(me, task, row, output, task.state) = y;
+    } else if (JOINS_SHARED_EXPERT && task.state) {
       keep_shared_expert(me, task, row, output, y);
     } else if constexpr (RANKS > 1) {
       post_terms(me, task, row, output, with_shared_expert(me, task, row, output, y));
@@ -111,14 +116,14 @@ DEVICE void gemv(Consumer& me, const Task& task) {
       if constexpr (WIDTH > 1) {
         operands.request(me, task, row, output, finishes);
       }
-      float2 y = finishes ? add_warps(me, row, task.norm_weight != NONE, norm_eps(task)) : float2{};
+      float2 y = finishes ? add_warps(me, row, task.norm_weight != NONE, inverse_hidden(task), norm_eps(task)) : float2{};
       y = operands.apply(me, task, row, output, {y.x + ptx::low_bf16(bias), y.y + ptx::high_bf16(bias)});
       if (ROUTER_SCALE != 1.0f && task.epilogue == Epilogue::FLOAT32) {
         y = {y.x * ROUTER_SCALE, y.y * ROUTER_SCALE};
       }
       if (task.epilogue == Epilogue::LOGITS) {
         offer_logits(me, row, first_token(me.args) + output, y, finishes);
-      } else if (KEPT_EPILOGUES & u32(task.epilogue) && !is_of_draft(task)) {
+      } else if (KEPT_EPILOGUES & u32(task.epilogue) && (DRAFT_BRANCH_NORMS || !is_of_draft(task))) {
         keep_branch(me, task, row, output, y, finishes);
       } else if (finishes) {
         finish_pair(me, task, tiles, row, output, y);

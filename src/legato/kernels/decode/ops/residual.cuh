@@ -2,11 +2,22 @@
 #pragma once
 #include "decode/runtime/op.cuh"
 
-constexpr int RESIDUAL_BLOCKS = (HIDDEN + FRAGMENT_COLUMNS - 1) / FRAGMENT_COLUMNS * FRAGMENT_COLUMNS / BLOCK_ROWS;
+template <int COLUMNS>
+constexpr int BLOCKS_OF = (COLUMNS + FRAGMENT_COLUMNS - 1) / FRAGMENT_COLUMNS * FRAGMENT_COLUMNS / BLOCK_ROWS;
+constexpr int RESIDUAL_BLOCKS = BLOCKS_OF<HIDDEN>;
+
+// A draft's stream may be narrower.
+DEVICE int stream_blocks(const Task& task) {
+  return DRAFT_HIDDEN != HIDDEN && is_of_draft(task) ? BLOCKS_OF<DRAFT_HIDDEN> : RESIDUAL_BLOCKS;
+}
 
 // `output` and the next, of the stream for `which` 0, or else of that kept branch.
 DEVICE float2& own_pair(const Consumer& me, const Task& task, int row, u32 output, int which = 0) {
   return *reinterpret_cast<float2*>(me.shared.residual[which * WIDTH + row] + output - task.first * BLOCK_ROWS);
+}
+
+DEVICE float2 normed_pair(float2 y, float scale, u32 weights) {
+  return {y.x * scale * (ptx::low_bf16(weights) + NORM_OFFSET), y.y * scale * (ptx::high_bf16(weights) + NORM_OFFSET)};
 }
 
 // Adds to them, and hands them on.
@@ -41,7 +52,7 @@ DEVICE float2 with_shared_expert(const Consumer& me, const Task& task, int row, 
 DEVICE void keep_branch(Consumer& me, const Task& task, int row, u32 output, float2 y, bool present) {
   float squares = sum_lanes<BLOCK_ROWS / 2>(fmaf(y.x, y.x, y.y * y.y));
   if (present && output % BLOCK_ROWS == 0) {
-    u32* word = me.mailbox<u32>(task.target + row * RESIDUAL_BLOCKS + output / BLOCK_ROWS);
+    u32* word = me.mailbox<u32>(task.target + row * stream_blocks(task) + output / BLOCK_ROWS);
     ptx::post(word, activation_word(squares, me.tag(task.target_tag)));
   }
   if (present) {

@@ -70,6 +70,12 @@ DEVICE bool sample_row(Consumer& me, const Task& task, int row, bool gave_up) {
   if (sampling.filtered && !fault && !(flags & GAVE_UP) && !awaits_markov_head(me)) {
     winner = filter(grid, votes, winner, floor);
   }
+  if (finds_top_k(me) && !fault && !(flags & GAVE_UP)) {
+    floor = top_k_floor(grid, votes, DRAFT_TOP_K);
+    if (me.lane == 0) {
+      me.shared.proposals.floors[row] = floor;
+    }
+  }
   bool broken = flags & GAVE_UP || grid.broken();
   int sampled = broken ? TOKEN_PENDING : fault ? fault : int(winner.token);
   if (drafts) {

@@ -10,6 +10,9 @@ DEVICE float own_switch(const Task& task, float models, float drafts) { return d
 
 DEVICE float norm_eps(const Task& task) { return own_switch(task, NORM_EPS, DRAFT_NORM_EPS); }
 
+// The mean of a row's squares is their sum times this.
+DEVICE float inverse_hidden(const Task& task) { return own_switch(task, 1.0f / HIDDEN, 1.0f / DRAFT_HIDDEN); }
+
 // Adds two values over all consumers, in one order. No warp may still be reading the last call's partial sums.
 DEVICE float2 sum_consumers(Consumer& me, float2 values) {
   values = {sum_lanes<LANES>(values.x), sum_lanes<LANES>(values.y)};

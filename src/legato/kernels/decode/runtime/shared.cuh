@@ -63,11 +63,14 @@ struct Drafts {
 // What passes between the sections of a step with a trained draft.
 struct Proposals {
   static constexpr int ROWS = RUNS_DRAFT ? WIDTH : 1;
+  static constexpr int CLUSTER_WORDS = DRAFT_CLUSTERS && RUNS_DRAFT ? (DRAFT_CLUSTERS + CLUSTER_RUN - 1) / CLUSTER_RUN * 4 : 1;
   int pass;             // the draft's that is running, or 0
   u32 leaves;           // the launch ends with this section, or with the context
   int last_rows[ROWS];  // each sequence's last that was accepted
   int tokens[ROWS];     // the inputs of the model's next pass
   int block_ends[ROWS];  // the last position of each row's block
+  u64 floors[DRAFT_TOP_K ? ROWS : 1];  // the lowest standing of a token that each row may draft
+  u32 clusters[DRAFT_CLUSTERS ? ROWS : 1][CLUSTER_WORDS];  // a bit for each whose tokens it may
 };
 
 struct Shared {

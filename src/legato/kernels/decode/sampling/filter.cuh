@@ -9,12 +9,6 @@
 // The noise spans less than this, so a token further below the top never wins and has no mass.
 constexpr float OUT_OF_REACH = 27.0f;
 
-// A token's standing is its key, and below that a number that puts the lowest id first among equal keys.
-constexpr int ID_BITS = 22;
-static_assert(VOCAB <= 1 << ID_BITS);
-
-DEVICE u64 standing(Candidate candidate) { return u64(candidate.key) << ID_BITS | (~candidate.token & low_bits(ID_BITS)); }
-
 DEVICE u64 lowest_standing(u32 key) { return u64(key) << ID_BITS; }
 
 DEVICE u32 key_of(u64 standing) { return standing >> ID_BITS; }
@@ -71,6 +65,13 @@ DEVICE u64 top_k_floor(GridReduce& grid, u32 k, u64 low, u64 high) {
     }
   }
   return low;
+}
+
+// The floor of a draft's k highest logits.
+DEVICE u64 top_k_floor(GridReduce& grid, const Round& votes, u32 k) {
+  u32 top_key = votes.highest(2);
+  u32 lowest_key = max(ordered_bits(ordered_value(top_key) - OUT_OF_REACH), votes.reached_by(k, 2));
+  return top_k_floor(grid, k, lowest_standing(lowest_key), standing({.key = top_key}));
 }
 
 // `votes` tell each speaker's best candidate and its highest key. Sets the `floor` of all but top-p.

@@ -24,6 +24,12 @@ DEVICE Candidate best_of_warp(Candidate mine) {
   return {score, token, ptx::warp_max(mine.score == score && mine.token == token ? mine.key : 0)};
 }
 
+// A token's standing is its key, and below that a number that puts the lowest id first among equal keys.
+constexpr int ID_BITS = 22;
+static_assert(VOCAB <= 1 << ID_BITS);
+
+DEVICE u64 standing(Candidate candidate) { return u64(candidate.key) << ID_BITS | (~candidate.token & low_bits(ID_BITS)); }
+
 // To be indexed by the tokens of this rank.
 DEVICE float* logits_of(const Consumer& me, int row) {
   return me.args.logits + u64(me.step) * me.args.logits_stride + row * VOCAB_SHARD - first_token(me.args);
@@ -95,8 +101,15 @@ DEVICE uint4 read_adjustments(const Consumer& me, int row, int token) {
 
 // Stores one of a draft's logits, and returns it. A Markov head's is added to the block's.
 DEVICE float store_draft_logit(const Consumer& me, int row, int token, float logit) {
+  constexpr float NEVER = -1e30f;  // a fault would follow from an infinity
   float* place = draft_logits_of(me, row) + token;
-  logit += HAS_MARKOV_HEAD && !awaits_markov_head(me) ? ptx::read_back(place) : 0.0f;
+  if (is_markov_head(me)) {
+    float blocks = ptx::read_back(place);
+    bool is_out = DRAFT_TOP_K && standing({.token = u32(token), .key = ordered_bits(blocks)}) < me.shared.proposals.floors[row];
+    logit = is_out ? NEVER : logit + blocks;
+  } else if (DRAFT_CLUSTERS && !is_in_best_clusters(me, row, token)) {
+    logit = NEVER;
+  }
   ptx::write(place, logit);
   return logit;
 }
@@ -105,16 +118,17 @@ DEVICE float store_draft_logit(const Consumer& me, int row, int token, float log
 DEVICE void offer_logits(Consumer& me, int row, int token, float2 sums, bool present) {
   const RowArguments& sampling = me.args.rows[row];
   const bool drafts = draft_pass(me);
+  const bool is_raw = awaits_markov_head(me);
   uint4 adjustments = {};
-  if (sampling.adjusted && present) {
+  if (sampling.adjusted && present && !is_raw) {
     adjustments = read_adjustments(me, row, token);
   }
   Candidate pair[2];
   bool finite = true;
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    float logit = (i ? sums.y : sums.x) * (drafts ? DRAFT_LOGIT_SCALE : LOGIT_SCALE);
-    if (drafts && DRAFT_LOGIT_CAP > 0.0f) {
+    float logit = (i ? sums.y : sums.x) * (!drafts ? LOGIT_SCALE : is_markov_head(me) ? 1.0f : DRAFT_LOGIT_SCALE);
+    if (drafts && DRAFT_LOGIT_CAP > 0.0f && !is_markov_head(me)) {
       logit = capped(logit, DRAFT_LOGIT_CAP);
     } else if (!drafts && LOGIT_CAP > 0.0f) {
       logit = capped(logit, LOGIT_CAP);
@@ -129,13 +143,13 @@ DEVICE void offer_logits(Consumer& me, int row, int token, float2 sums, bool pre
     }
     bool known = present && id < sampling.vocab_limit;
     finite &= !known || isfinite(logit);
-    if (sampling.adjusted) {
+    if (sampling.adjusted && !is_raw) {
       u32 history = i ? adjustments.z : adjustments.x;
       u32 bias = i ? adjustments.w : adjustments.y;
       logit = adjusted(logit, history, bias, sampling, sampling_position(me, row));
     }
     float score = logit;
-    if (sampling.inverse_temperature != 0.0f) {
+    if (sampling.inverse_temperature != 0.0f && !is_raw) {
       logit *= sampling.inverse_temperature;
       score = logit + gumbel(sampling.seed, sampling_position(me, row), id);
     }
@@ -143,7 +157,7 @@ DEVICE void offer_logits(Consumer& me, int row, int token, float2 sums, bool pre
       pair[i] = {ordered_bits(score), u32(token + i), ordered_bits(logit)};
     }
   }
-  if ((sampling.filtered || sampling.masked) && present) {
+  if ((sampling.filtered || sampling.masked || finds_top_k(me)) && present) {
     uint4 words = {pair[0].key, pair[0].score, pair[1].key, pair[1].score};
     ptx::write(reinterpret_cast<uint4*>(candidates_of(me, row) + 2 * token), words);
   }

@@ -3,6 +3,7 @@
 //
 // A chain takes one pass for each draft, in the last row that was accepted: its taps are there. A block takes
 // one pass of all the sequence's rows, and with a Markov head then a short one for each draft, in that draft's row.
+// A chain that DRAFTS_IN_PLACE writes no KV, and stays at the position of its first pass.
 #pragma once
 #include "decode/runtime/consumer.cuh"
 
@@ -31,11 +32,23 @@ DEVICE int guessed_row(const Consumer& me, int row) {
 // That of the input after which the model would sample what this row does.
 DEVICE int sampling_position(const Consumer& me, int row) {
   constexpr int LAG = !DRAFTS_IN_BLOCKS ? 1 : DRAFTS_FROM_ANCHOR ? 0 : -1;
-  return me.position(row) + (draft_pass(me) ? LAG : 0);
+  return me.position(row) + (DRAFTS_IN_PLACE ? draft_pass(me) : draft_pass(me) ? LAG : 0);
 }
 
 // A block's logits then wait for the Markov head, and nothing is sampled from them yet.
 DEVICE bool awaits_markov_head(const Consumer& me) { return HAS_MARKOV_HEAD && draft_pass(me) == 1; }
+
+// This pass's logits are terms to add to the block's.
+DEVICE bool is_markov_head(const Consumer& me) { return HAS_MARKOV_HEAD && draft_pass(me) > 1; }
+
+// The block's logits are then only ranked, to find each row's DRAFT_TOP_K.
+DEVICE bool finds_top_k(const Consumer& me) { return DRAFT_TOP_K && awaits_markov_head(me); }
+
+// Whether SHORTLIST has kept the token's cluster.
+DEVICE bool is_in_best_clusters(const Consumer& me, int row, int token) {
+  u32 cluster = ptx::read(me.args.draft_clusters + token);
+  return me.shared.proposals.clusters[row][cluster / CLUSTER_RUN * 4 + cluster % 4] >> cluster / 4 % LANES & 1;
+}
 
 // One lane of each worker, with the row's winner. Whatever a fault has made of that, a draft is some token.
 DEVICE void propose(const Consumer& me, int row, u32 winner) {
@@ -62,7 +75,8 @@ DEVICE PassRow row_of_pass(const Consumer& me, int row, int pass) {
   int anchor = me.args.rows[row].position + me.shared.drafts.gained[sequence];
   int room = me.args.steps - me.shared.drafts.gained[sequence];
   if constexpr (!DRAFTS_IN_BLOCKS) {
-    return {row == proposals.last_rows[sequence], proposals.tokens[first + pass - 1], anchor + min(pass - 2, room - 1)};
+    int ahead = DRAFTS_IN_PLACE ? -1 : min(pass - 2, room - 1);
+    return {row == proposals.last_rows[sequence], proposals.tokens[first + pass - 1], anchor + ahead};
   }
   int index = row - first;
   if (pass > 1) {

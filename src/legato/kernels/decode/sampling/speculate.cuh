@@ -18,6 +18,9 @@ DEVICE void start_drafts(Consumer& me) {
     if constexpr (RUNS_DRAFT) {
       // A block that is cut short proposes nothing for its last rows, and other passes have no block.
       me.shared.proposals.tokens[threadIdx.x] = me.shared.proposals.block_ends[threadIdx.x] = 0;
+      if constexpr (DRAFT_TOP_K > 0) {
+        me.shared.proposals.floors[threadIdx.x] = 0;
+      }
     }
   }
   if (threadIdx.x < Drafts::SEQUENCES) {

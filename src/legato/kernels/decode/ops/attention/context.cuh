@@ -5,9 +5,11 @@
 #include "ptx/memory.cuh"
 
 // Whether the task's rows are a draft's block, and each sees all the others.
-DEVICE bool sees_ahead(const Task& task) { return RUNS_DRAFT && DRAFTS_IN_BLOCKS && task.window == NONE; }
+DEVICE bool sees_ahead(const Task& task) { return RUNS_DRAFT && DRAFTS_IN_BLOCKS && task.window < 0; }
 
-DEVICE bool has_window(const Task& task) { return task.window && !sees_ahead(task); }
+DEVICE int window_of(const Task& task) { return sees_ahead(task) ? ~task.window : task.window; }
+
+DEVICE bool has_window(const Task& task) { return window_of(task); }
 
 // The positions that the queries from `first` to `last` see. Span s of them belongs to split s % SPLITS.
 template <class H>
@@ -18,7 +20,7 @@ struct Context {
   Context() = default;
 
   DEVICE Context(const Task& task, int first, int last)
-      : oldest(has_window(task) ? max(0, first - task.window + 1) : 0), newest(last) {}
+      : oldest(has_window(task) ? max(0, first - window_of(task) + 1) : 0), newest(last) {}
 
   DEVICE bool holds(u32 position) const { return position >= oldest && position <= newest; }
 

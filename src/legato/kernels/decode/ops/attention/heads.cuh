@@ -99,7 +99,7 @@ struct HeadPart {
     int head = is_query() ? (kv_head * H::QUERY_GROUP + slot % H::QUERY_GROUP) * (1 + H::GATED)
                           : H::HEADS * (1 + H::GATED) + (is_value() && !H::KEYS_AS_VALUES) * H::KV_HEADS + kv_head;
     column = head * H::HEAD_DIM;
-    wanted = slot < Work::GATES && (is_query() || is_in_split<H>(position, split));
+    wanted = slot < Work::STAGED && (is_query() || is_in_split<H>(position, split));
     if constexpr (SPECULATIVE) {
       wanted &= index < rows && (!is_query() || query_tile.context_at(task, position).is_active(split));
     }
@@ -107,7 +107,7 @@ struct HeadPart {
 
   // These loads overlap the wait for the head itself.
   DEVICE void prefetch(const Consumer& me, const Task& task, const QueryTile<H>& query_tile) {
-    u32 position = query_tile.position_of(row);
+    u32 position = query_tile.position_of(row) + H::AHEAD;
     u64 table = ROPE_TABLES == 1 ? 0 : u64(task.rope) * me.args.rope_positions;
 #pragma unroll
     for (int quad = 0; quad < QUADS; ++quad) {
@@ -234,7 +234,7 @@ DEVICE void stage_round(Consumer& me, const Task& task, const QueryTile<H>& quer
       }
     }
   }
-  if (me.warp * LANES >= (AttentionWork<H>::GATES - first) * Part::HEAD_LANES) {
+  if (me.warp * LANES >= (AttentionWork<H>::STAGED - first) * Part::HEAD_LANES) {
     return;
   }
 #pragma unroll
@@ -268,7 +268,7 @@ DEVICE void stage_round(Consumer& me, const Task& task, const QueryTile<H>& quer
 // Fills AttentionWork::heads with the query tile's queries, and with the new keys and values that lie in the split.
 template <class H>
 DEVICE void stage_heads(Consumer& me, const Task& task, const QueryTile<H>& query_tile, KvScales scales, int kv_head, int split) {
-  constexpr int STAGED = AttentionWork<H>::GATES;
+  constexpr int STAGED = AttentionWork<H>::STAGED;
   constexpr int AT_ONCE = CONSUMERS / HeadPart<H>::HEAD_LANES;
   constexpr int ALL_PARTS = (STAGED + AT_ONCE - 1) / AT_ONCE;
   constexpr int MOST_PARTS = 4 / HeadPart<H>::QUADS;  // that fit a thread's registers

@@ -16,7 +16,7 @@ struct QueryTile {
     if constexpr (SPECULATIVE) {
       rows = shared.drafts.query_tile_rows[H::INDEX][row];
       position = shared.drafts.positions[row];
-      fresh = position - shared.drafts.indices[row];
+      fresh = position - shared.drafts.indices[row] + H::AHEAD;
       block_end = RUNS_DRAFT && DRAFTS_IN_BLOCKS ? shared.proposals.block_ends[row] : 0;
     } else {
       rows = 1;

@@ -46,12 +46,16 @@ struct Heads : Shape {
 
   // Where a row's queries start in the mail.
   DEVICE static int queries_at(const Task& task, int row) {
-    return task.source + row * (borrows_kv(task) ? QUERY_COLUMNS : QKV_COLUMNS);
+    return task.source + row * (Shape::AHEAD || borrows_kv(task) ? QUERY_COLUMNS : QKV_COLUMNS);
   }
 };
 
-// Calls visit(Heads<Shape>{}) for the task's shape.
+// Calls visit(Heads<Shape>{}) for the task's shape. Only a draft's passes have those that are AHEAD.
 template <class Visit>
 DEVICE void with_heads(const Task& task, Visit visit) {
-  visit_type<HEAD_SHAPES>(task.shape, [&](auto shape) { visit(Heads<decltype(shape)>{}); });
+  visit_type<HEAD_SHAPES>(task.shape, [&](auto shape) {
+    if constexpr (RUNS_DRAFT || !decltype(shape)::AHEAD) {
+      visit(Heads<decltype(shape)>{});
+    }
+  });
 }

@@ -31,7 +31,7 @@ struct HeadRow {
       row = position % STRIP_POSITIONS;
     }
     bool cached = position >= strip.context.oldest && position < strip.fresh;
-    bool is_new = position - strip.fresh <= strip.context.newest - strip.fresh;
+    bool is_new = !H::AHEAD && position - strip.fresh <= strip.context.newest - strip.fresh;
     const bf16* staged = me.work<Work>().heads[is_new ? (is_value ? Work::VALUES : Work::KEYS) + position - strip.fresh : 0];
     const u8* in_ring = (is_value ? strip.values : strip.keys) + row * H::HEAD_BYTES;
     pieces = cached ? reinterpret_cast<const uint4*>(in_ring) : reinterpret_cast<const uint4*>(staged);

@@ -9,6 +9,7 @@ struct AttentionWork {
   static constexpr int KEYS = H::QUERIES;
   static constexpr int VALUES = KEYS + NEW_ROWS;
   static constexpr int GATES = VALUES + NEW_ROWS;
+  static constexpr int STAGED = H::AHEAD ? KEYS : GATES;  // before the strips are read
 
   union {
     // Each warp's part, for the queries that are being joined.
