@@ -7,6 +7,7 @@ scheduler then replays it, with the model priced as `--shape`. No figure depends
 import argparse
 import json
 import tomllib
+from array import array
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
@@ -166,7 +167,8 @@ def by_the_policy(
     for each in transcripts:
         backend.text, draft_backend.text = each.prompt + each.reply, each.prompt + (each.guesses or [])
         sampling = SamplingMetadata(target.spec.vocab)
-        request = Request(None, each.prompt, len(each.reply), SamplingParams(), sampling, None, None)
+        prompt = array("I", each.prompt)
+        request = Request(None, prompt, len(each.reply), SamplingParams(), sampling, None, None)
         scheduler.add([SequenceGroup(request, callback=lambda events: None)])
         while scheduler.busy:
             scheduler.step(lambda: False)

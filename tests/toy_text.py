@@ -163,7 +163,7 @@ class ScriptedBackend(Backend):
         self.speculations.append((drafting, passes := []))
         pairs = zip(self._begin(seqs, tokens), seqs, strict=True)
         texts = [[*history, seq.token_ids[-1]] for history, seq in pairs]
-        assert not looks_up or texts == [seq.token_ids for seq in seqs]
+        assert not looks_up or texts == [[*seq.token_ids] for seq in seqs]
         sources = [LookupDrafts(seq, drafting.lookup if trained else drafting) for seq in seqs if looks_up]
         self.busy = True
         try:

@@ -2,6 +2,7 @@
 
 import random
 import time
+from array import array
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -153,7 +154,7 @@ class FirstTokenCases:
         """How long the engine takes to answer while it prefills a reply, for which random tokens stand in."""
         engine, text, waits = self._llm._engine, prefix + self._fresh(self._sizes.added), []
         replies = engine.scheduler.replies
-        engine.call(partial(replies.add, text, len(prefix), "")).result()
+        engine.call(partial(replies.add, array("I", text), len(prefix), "")).result()
         for _ in range(_YIELDS):
             time.sleep(IDLE_SECONDS + self._random.uniform(0.002, 0.012))
             if replies.pending:

@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+from array import array
 from collections.abc import Callable
 from functools import cache
 from itertools import chain, repeat
@@ -72,7 +73,7 @@ def _to_plain(value: object) -> object:
             data = flat.view(torch.uint8).numpy().data
             pieces = [data[start : start + _PIECE_BYTES] for start in range(0, len(data), _PIECE_BYTES)]
             return str(value.dtype), [*value.shape], pieces
-        case range():
+        case range() | array():
             return [*value]
         case Path() | torch.device():
             return str(value)

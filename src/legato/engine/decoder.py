@@ -1,5 +1,6 @@
 """Turns a batch of sequences into a launch of the backend."""
 
+from array import array
 from collections.abc import Callable, Generator
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from contextlib import closing
@@ -55,7 +56,7 @@ class Decoder:
             return self._launch(batch, limits)
         return self._launch_constrained(batch, limits)
 
-    def prefill_drafter(self, allocation: Allocation, token_ids: list[int], work: float) -> bool:
+    def prefill_drafter(self, allocation: Allocation, token_ids: "array[int]", work: float) -> bool:
         """Have any draft model read more of a text that the model has. False if there was no more to read."""
         return False
 

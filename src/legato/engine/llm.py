@@ -113,7 +113,7 @@ class LLM(BaseLLM):
 
     def logits(self, token_ids: Sequence[int]) -> torch.Tensor:
         """The logits after each of `token_ids`, through the decode path: float32 [len, vocab] on the CPU."""
-        (ids, _), abandoned = self._requests.check_prompt(token_ids, reply_tokens=0), threading.Event()
+        ids, abandoned = self._requests.check_prompt(token_ids, reply_tokens=0).tolist(), threading.Event()
         try:
             parts = self._engine.call(
                 partial(_teacher_force, self._engine.scheduler, ids, abandoned)
@@ -206,6 +206,7 @@ class LLM(BaseLLM):
         ):
             for index, event in events:
                 result = results[index]
+                result.prompt_token_ids = requests[index].prompt_token_ids  # made now, while the device works
                 if isinstance(event, TokenEvent):
                     _extend(result.outputs[event.choice], event)
                 elif isinstance(event, FinishEvent):
@@ -258,7 +259,7 @@ def _prioritized(requests: list[Request], priority: Any) -> list[Request]:
 
 def _blank_result(request: Request, request_id: str) -> RequestOutput:
     outputs = [CompletionOutput(index, "", [], None, None) for index in range(request.params.n)]
-    return RequestOutput(request.prompt, request.prompt_token_ids, outputs, request_id=request_id)
+    return RequestOutput(request.prompt, [], outputs, request_id=request_id)
 
 
 def _extend(output: CompletionOutput, event: TokenEvent) -> None:

@@ -19,7 +19,7 @@ class Reply:
         self._request = request
         self._length = 0
         stops, thinking = request.params.stop or (), request.thinking
-        before = b"".join(map(request.token_bytes, request.prompt_token_ids[-_MAX_UNFINISHED_BYTES:]))
+        before = b"".join(map(request.token_bytes, request.packed_prompt[-_MAX_UNFINISHED_BYTES:]))
         self._answer = Text(stops, b"" if request.grammar else before)  # a grammar starts a new character
         self.block = Block(thinking, request.grammar is not None) if thinking else None
         if thinking:

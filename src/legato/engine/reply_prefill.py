@@ -1,5 +1,6 @@
 """An idle engine prefills the replies that have ended, so that a chat's next turn finds them cached."""
 
+from array import array
 from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
@@ -14,7 +15,7 @@ _MOST_REPLIES = 256  # an engine that is never idle forgets the oldest
 
 
 class _Text(NamedTuple):
-    token_ids: list[int]  # of the prompt and the reply, in whole pages
+    token_ids: "array[int]"  # of the prompt and the reply, in whole pages
     salt: str
     prompt_length: int
 
@@ -27,7 +28,7 @@ class ReplyPrefill:
         self._cache = cache
         self._budget = budget
 
-    def add(self, token_ids: list[int], prompt_length: int, salt: str) -> None:
+    def add(self, token_ids: "array[int]", prompt_length: int, salt: str) -> None:
         if (length := len(token_ids) // PAGE_POSITIONS * PAGE_POSITIONS) > prompt_length:
             self.pending.append(_Text(token_ids[:length], salt, prompt_length))
 
@@ -48,7 +49,11 @@ class ReplyPrefill:
             self.pending.popleft()
 
     def _prefill(
-        self, decoder: Decoder, allocation: Allocation, token_ids: list[int], interrupted: Callable[[], bool]
+        self,
+        decoder: Decoder,
+        allocation: Allocation,
+        token_ids: "array[int]",
+        interrupted: Callable[[], bool],
     ) -> bool:
         """False if it was interrupted. The pages that it has finished stay cached."""
         start, budget = allocation.cached_tokens, self._budget

@@ -39,7 +39,7 @@ class Request:
     prompt: (
         str | None
     )  # None if it was given as token ids; a text that was truncated is None too, but not a chat
-    prompt_token_ids: list[int]
+    packed_prompt: "array[int]"  # its token ids. Copying a long list would delay the first token.
     max_tokens: int  # 0 if the prompt is only scored
     params: SamplingParams  # a copy, with the model's defaults filled in
     sampling: SamplingMetadata  # of the first choice
@@ -55,9 +55,12 @@ class Request:
     priority: int = 0  # the lowest is started first and preempted last
 
     @cached_property
-    def packed_prompt(self) -> "array[int]":
-        """As the prefix cache reads it fastest."""
-        return array("I", self.prompt_token_ids)
+    def prompt_token_ids(self) -> list[int]:
+        return self.packed_prompt.tolist()
+
+    @property
+    def prompt_length(self) -> int:
+        return len(self.packed_prompt)
 
     @cached_property
     def token_text(self) -> Callable[[int], str] | None:
@@ -139,7 +142,7 @@ class RequestBuilder:
             request = dataclasses.replace(request, cache_salt=salt)
         if request.params.thinking_token_budget is None:
             return request
-        text = text or b"".join(map(request.token_bytes, request.prompt_token_ids)).decode(errors="replace")
+        text = text or b"".join(map(request.token_bytes, request.packed_prompt)).decode(errors="replace")
         if text.rstrip().endswith(CLOSER):
             return request
         return dataclasses.replace(
@@ -170,12 +173,12 @@ class RequestBuilder:
             request,
             thinking=thinking,
             markers=frozenset(thinking.markers if thinking else ()),
-            generation_prompt_start=tokenizer.generation_prompt_start(request.prompt_token_ids, variables),
+            generation_prompt_start=tokenizer.generation_prompt_start(token_ids, variables),
         )
 
-    def check_prompt(self, token_ids: object, reply_tokens: int) -> tuple[list[int], "array[int]"]:
-        """The ids as a list and as an array, if all are in the vocabulary and `reply_tokens` fit too."""
-        ids, packed = checks.packed_token_ids("the prompt", token_ids, self._vocab)
+    def check_prompt(self, token_ids: object, reply_tokens: int) -> "array[int]":
+        """The ids, if all are in the vocabulary and `reply_tokens` fit too."""
+        ids = checks.packed_token_ids("the prompt", token_ids, self._vocab)
         if not ids:
             raise InputError("the prompt is empty")
         room = self._max_model_len - len(ids)
@@ -184,7 +187,7 @@ class RequestBuilder:
             if room > 0:
                 sizes += f", so max_tokens can be at most {room:,}, not {reply_tokens:,}"
             raise TooLongError(f"{sizes}, which leaves no room for a reply" if room == 0 else sizes)
-        return ids, packed
+        return ids
 
     def _text(self) -> Tokenizer:
         if self._tokenizer is None:
@@ -194,7 +197,7 @@ class RequestBuilder:
     def _build(
         self, text: str | None, token_ids: object, params: SamplingParams, score_only: bool = False
     ) -> Request:
-        ids, packed = self.check_prompt(token_ids, 0 if score_only else params.max_tokens or 1)
+        ids = self.check_prompt(token_ids, 0 if score_only else params.max_tokens or 1)
         max_tokens = 0 if score_only else params.max_tokens or self._max_model_len - len(ids)
         max_tokens = min(max_tokens, self._most_tokens)
         if params.min_tokens > max_tokens > 0:
@@ -212,11 +215,9 @@ class RequestBuilder:
         longer = Words(word for word in words if len(word) > 1)
         bad_words = BadWords(ids, self._rules.suppressed_first, longer, self._bad_words) or None
         grammar = self._grammar(params)
-        request = Request(
+        return Request(
             text, ids, max_tokens, params, sampling, grammar, self._tokenizer, self._end_tokens, bad_words
         )
-        vars(request)["packed_prompt"] = packed  # which the check has made already
-        return request
 
     def _with_defaults(self, params: object) -> SamplingParams:
         """A copy, checked anew, since the caller may have changed a field after making it."""

@@ -1,5 +1,6 @@
 """One choice of one request, as the scheduler runs it."""
 
+from array import array
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -34,7 +35,7 @@ class Sequence:
         self.order = group.request.priority, arrival  # the least goes first, and is preempted last
         self.computed = 0  # the leading tokens whose state is in the cache
         # Prefill computes so many, and the decode path the rest, however often the sequence is preempted.
-        self.prefill_length = len(group.request.prompt_token_ids)
+        self.prefill_length = group.request.prompt_length
         self.prefills_alone = False  # a pass that it shared has run out of memory
         self.finished = False
         self.scoring = index == 0 and group.request.params.prompt_logprobs is not None
@@ -47,9 +48,9 @@ class Sequence:
         self._prompt_logprobs: list[PackedLogprobs] = []
 
     @cached_property
-    def token_ids(self) -> list[int]:
+    def token_ids(self) -> "array[int]":
         """The prompt and the reply so far. The last is the next input of decode."""
-        return list(self.request.prompt_token_ids)
+        return self.request.packed_prompt[:]
 
     @property
     def active(self) -> bool:
@@ -81,7 +82,7 @@ class Sequence:
 
     @property
     def generated(self) -> int:
-        return len(self.token_ids) - len(self.request.prompt_token_ids)
+        return len(self.token_ids) - self.request.prompt_length
 
     @property
     def tokens_left(self) -> int:
@@ -117,7 +118,7 @@ class Sequence:
         if self.constraint and self.constraint.may_drop_tokens:
             row = replace(row, anchor=row.position)
         if whole_text or sampling.penalized:
-            token_ids, prompt_length = self.token_ids[:], len(self.request.prompt_token_ids)
+            token_ids, prompt_length = self.token_ids[:], self.request.prompt_length
         else:
             token_ids, prompt_length = self.token_ids[-1:], 1
         own = SequenceInput(row, token_ids, sampling, prompt_length, awaited=self.awaited)

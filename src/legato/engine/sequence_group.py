@@ -28,7 +28,7 @@ class SequenceGroup:
 
     @property
     def usage(self) -> Usage:
-        return Usage(len(self.request.prompt_token_ids), self.cached_tokens or 0, self.completion_tokens)
+        return Usage(self.request.prompt_length, self.cached_tokens or 0, self.completion_tokens)
 
     @cached_property
     def validator(self) -> ThreadPoolExecutor:

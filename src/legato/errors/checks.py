@@ -80,19 +80,18 @@ def token_ids(name: str, values: object, vocab: int) -> list[int]:
     return ids
 
 
-def packed_token_ids(name: str, values: object, vocab: int) -> tuple[list[int], "array[int]"]:
-    """As a list and as an array. A long list of plain ids takes a fraction of the time of `token_ids`."""
+def packed_token_ids(name: str, values: object, vocab: int) -> "array[int]":
+    """A long list is read just once, in a fraction of the time of `token_ids`."""
     if type(values) is list and len(values) >= _LONG_LIST and type(values[0]) is int:
         import numpy as np  # here, so that --help need not wait for it
 
         with suppress(TypeError, OverflowError):
-            (packed := array("I")).fromlist(ids := values[:])
+            (packed := array("I")).fromlist(values)
             words = np.frombuffer(packed, np.uintc)
-            small = (ids[index] for index in (words < 2).nonzero()[0].tolist())
-            if packed[words.argmax()] < vocab and type(sum(ids)) is int and bool not in map(type, small):
-                return ids, packed
-    ids = token_ids(name, values, vocab)
-    return ids, array("I", ids)
+            may_be_bools = (values[index] for index in (words < 2).nonzero()[0].tolist())
+            if packed[words.argmax()] < vocab and all(type(value) is int for value in may_be_bools):
+                return packed
+    return array("I", token_ids(name, values, vocab))
 
 
 def _is_finite(value: float | Real) -> bool:

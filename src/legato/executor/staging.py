@@ -1,6 +1,7 @@
 """Brings a chunk's tokens and segments to fixed addresses on the device, in one copy."""
 
 import struct
+from array import array
 from collections.abc import Sequence
 
 import torch
@@ -14,6 +15,7 @@ from legato.plan.abi import NONE, PAGE_POSITIONS
 
 _HEADER_WORDS = 2
 SEGMENT_WORDS = 9
+_WORD_BYTES = 4
 
 
 class Staging:
@@ -31,7 +33,7 @@ class Staging:
         self._buffer = torch.zeros(self._start + words, dtype=torch.int32, device=device)
         self.words = self._buffer[self._start :]
         self._source = host_words(device, len(self._buffer))
-        self._source_words = self._source.numpy().data
+        self._source_bytes = self._source.numpy().data.cast("B")
         self._views: dict[tuple[int, int], tuple[Tensor, Tensor, Tensor]] = {}
         self._copied = torch.cuda.Event() if device.type == "cuda" else None  # type: ignore[no-untyped-call]
 
@@ -39,7 +41,7 @@ class Staging:
         """Gives the tokens, padded to `length`. It waits only for the last chunk's copy."""
         if len(segments) > MAX_SEGMENTS:
             raise ValueError(f"a chunk has at most {MAX_SEGMENTS} segments, not {len(segments)}")
-        tokens: list[int] = []
+        tokens = array("I")
         records: list[int] = []
         tables: list[int] = []
         first_table = _HEADER_WORDS + len(segments) * SEGMENT_WORDS
@@ -47,7 +49,7 @@ class Staging:
         for segment, place in zip(segments, partials, strict=True):
             count, table = len(segment.token_ids), first_table + len(tables)
             records.extend((len(tokens), count, segment.start, table, place))
-            tokens.extend(segment.token_ids)
+            tokens += array("I", segment.token_ids)
             tables.extend(covering_pages(segment.row.pages, segment.stop))
             ends, snapshots = _page_ends(segment), dict(segment.row.snapshots)
             records.extend((segment.row.slot, first_page, first_table + len(tables) if snapshots else 0))
@@ -58,11 +60,11 @@ class Staging:
             records.append(table if window_pages is None else first_table + len(tables))
             if window_pages is not None:
                 tables.extend(covering_pages(window_pages, segment.stop))
-        padding = [0] * (length - len(tokens))
-        words = [*tokens, *padding, len(tokens), len(segments), *records, *tables]
+        padding, rest = bytes(_WORD_BYTES * (length - len(tokens))), (*records, *tables)
+        parts = [tokens.tobytes(), padding, struct.pack(f"2I{len(rest)}i", len(tokens), len(segments), *rest)]
         if self._lists > 1:
-            words[:0] = [*(token for segment in segments for token in segment.next_token_ids), *padding]
-        return self._send(words, length)
+            parts[:0] = *(array("I", segment.next_token_ids).tobytes() for segment in segments), padding
+        return self._send(b"".join(parts), length)
 
     def next_tokens(self, length: int) -> Tensor | None:
         return self._buffer[self._start - 2 * length :][:length] if self._lists > 1 else None
@@ -73,8 +75,8 @@ class Staging:
         own = torch.arange(MAX_SEGMENTS, device=records.device).minimum(self.words[1] - 1)
         return (records[:, 0] + records[:, 1] - 1)[own].clamp(0, length - 1)  # a chunk may be all padding
 
-    def _send(self, words: list[int], length: int) -> Tensor:
-        size = 1 << len(words).bit_length()  # so that few views serve all chunks
+    def _send(self, data: bytes, length: int) -> Tensor:
+        size = 1 << (len(data) // _WORD_BYTES).bit_length()  # so that few views serve all chunks
         if (length, size) not in self._views:
             target = self._buffer[self._start - self._lists * length :][:size]
             tokens = self._buffer[self._start - length : self._start]
@@ -82,7 +84,7 @@ class Staging:
         source, target, tokens = self._views[length, size]
         if self._copied:
             self._copied.synchronize()
-        struct.pack_into(f"{len(words)}i", self._source_words, 0, *words)
+        self._source_bytes[: len(data)] = data
         target.copy_(source, non_blocking=True)
         if self._copied:
             self._copied.record(torch.cuda.current_stream(target.device))

@@ -72,7 +72,7 @@ class KernelRows:
             own.masked = masked[index]
             if lookup:
                 own.text, own.text_length = len(inputs), len(seq.token_ids)
-                inputs += array("i", seq.token_ids)
+                inputs.frombytes(array("I", seq.token_ids).tobytes())  # the engine's are packed so
             arguments.rows[index * depth : (index + 1) * depth] = [own] * depth
         self.buffers["inputs"] = self._upload(torch.frombuffer(inputs, dtype=torch.int32))
         self._tokens = self._all_tokens[: steps * arguments.row_count].reshape(steps, -1)

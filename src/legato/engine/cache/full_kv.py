@@ -54,7 +54,7 @@ class FullKvPool(StatePool[PageTable]):
             self.draft_filled[page] = 0
             table.ids.append(page)
 
-    def cache(self, table: PageTable, token_ids: list[int]) -> None:
+    def cache(self, table: PageTable, token_ids: Sequence[int]) -> None:
         while self._caching and table.cached < table.computed // PAGE_POSITIONS:
             table.prefix = self.pages.insert(table.ids[table.cached], table.prefix, token_ids, table.cached)
             table.cached += 1

@@ -115,7 +115,7 @@ class CacheManager:
                 pool.reserve(table, tokens)
         return tokens
 
-    def commit(self, allocation: Allocation, token_ids: list[int], computed: int) -> None:
+    def commit(self, allocation: Allocation, token_ids: Sequence[int], computed: int) -> None:
         """After a chunk of prefill: the state of the first `computed` tokens is final, and may be cached."""
         for pool, table in allocation.tables.items():
             table.computed = computed

@@ -55,15 +55,13 @@ class PagePool:
         self.size = size
         self.references = [0] * size
         self._free = list(reversed(range(size)))  # a stack, so that a CPU touches as few pages as it can
-        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        # Least recently used first. It may list held pages too: taking a long prefix out would delay it.
+        self._idle: OrderedDict[int, None] = OrderedDict()
+        self.available = size  # the pages that are free or idle
         self._cache: dict[bytes, CachedPage] = {}
         self._keys: dict[int, bytes] = {}
         self._prefixes = (number.to_bytes(8) for number in itertools.count())
         self._last_found = _Found()
-
-    @property
-    def available(self) -> int:
-        return len(self._free) + len(self._idle)
 
     def has_room(self, tables: Iterable[Table], tokens: int) -> bool:
         """For so many more tokens in each."""
@@ -75,26 +73,30 @@ class PagePool:
         if self._free:
             page = self._free.pop()
         else:
-            page, _ = self._idle.popitem(last=False)
+            while self.references[page := self._idle.popitem(last=False)[0]]:
+                pass
             del self._cache[self._keys.pop(page)]
             if page in self._last_found.pages:
                 self._last_found = _Found()
         self.references[page] = 1
+        self.available -= 1
         return page
 
     def hold(self, page: int) -> None:
         self.hold_all([page])
 
     def hold_all(self, pages: Iterable[int]) -> None:
-        references, wake = self.references, self._idle.pop
+        references, woken = self.references, 0
         for page in pages:
+            woken += not references[page]
             references[page] += 1
-            wake(page, None)
+        self.available -= woken
 
     def release(self, page: int, evict_first: bool = False) -> None:
         self.references[page] -= 1
         if self.references[page]:
             return
+        self.available += 1
         if page in self._keys:
             self._idle[page] = None
             self._idle.move_to_end(page, last=not evict_first)
@@ -128,7 +130,7 @@ class PagePool:
             yield hit
             prefix = hit.prefix
 
-    def insert(self, page: int, prefix: bytes, token_ids: list[int], index: int) -> bytes:
+    def insert(self, page: int, prefix: bytes, token_ids: Sequence[int], index: int) -> bytes:
         """Cache a text's page number `index`, unless an equal one is cached. Returns the prefix after it."""
         return self.keep(page, prefix + _packed(token_ids, index, index + 1)).prefix
 
@@ -143,7 +145,7 @@ class PagePool:
         return hit.page if (hit := self._cache.get(key)) else None
 
     def reset_prefix_cache(self) -> None:
-        self._free += self._idle
+        self._free += (page for page in self._idle if not self.references[page])
         self._idle.clear()
         self._cache.clear()
         self._keys.clear()

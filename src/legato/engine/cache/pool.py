@@ -52,7 +52,7 @@ class StatePool(ABC, Generic[T]):
         """Make room for so many after those computed."""
 
     @abstractmethod
-    def cache(self, table: T, token_ids: list[int]) -> None:
+    def cache(self, table: T, token_ids: Sequence[int]) -> None:
         """Prefill has computed all of `table.computed`: keep what later requests can reuse.
 
         It is never called after decoding, whose state has other bits.

@@ -76,7 +76,7 @@ class RecurrentPool(StatePool[SlotTable]):
             if table.computed < position <= table.computed + tokens and self.slots.available:
                 table.pending.insert(0, (position, self.slots.allocate()))
 
-    def cache(self, table: SlotTable, token_ids: list[int]) -> None:
+    def cache(self, table: SlotTable, token_ids: Sequence[int]) -> None:
         """The full pool has just cached the same tokens."""
         if not table.pending:
             return

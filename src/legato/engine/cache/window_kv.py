@@ -91,7 +91,7 @@ class WindowKvPool(StatePool[WindowTable]):
             table.ids.append(self.pages.allocate())
             self._in_snapshots.discard(table.ids[-1])
 
-    def cache(self, table: WindowTable, token_ids: list[int]) -> None:
+    def cache(self, table: WindowTable, token_ids: Sequence[int]) -> None:
         """The full pool has just cached the same pages, unless caching is off."""
         whole = table.computed // PAGE_POSITIONS
         hits = self._full.look_up(table.prefix, token_ids, table.cached)

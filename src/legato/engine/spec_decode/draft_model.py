@@ -1,6 +1,7 @@
 """Speculation on the drafts of a second, smaller model."""
 
 import logging
+from array import array
 from collections.abc import Callable
 from contextlib import closing
 
@@ -66,7 +67,7 @@ class DraftModelDecoder(Decoder):
             return self._plain(batch, limits, policy.cooldown)
         return self._check(batch, drafts, stop_timer)
 
-    def prefill_drafter(self, allocation: Allocation, token_ids: list[int], work: float) -> bool:
+    def prefill_drafter(self, allocation: Allocation, token_ids: "array[int]", work: float) -> bool:
         text = Prefilled(allocation, token_ids, len(token_ids))
         if text.computed >= self._drafter.max_positions or self._policy.cooldown:
             return False

@@ -1,5 +1,6 @@
 """A draft model's guesses, and the upkeep of its state."""
 
+from array import array
 from contextlib import closing
 from dataclasses import replace
 from typing import NamedTuple
@@ -17,7 +18,7 @@ class Prefilled(NamedTuple):
     """A text in the cache that is no running sequence."""
 
     allocation: Allocation
-    token_ids: list[int]
+    token_ids: "array[int]"
     computed: int
 
 
@@ -54,7 +55,7 @@ class Drafter:
         if pool := self._recurrent:
             row = replace(row, snapshots=pool.draft_snapshots(seq.allocation.tables[pool], start, end))
         self._reach(row.slot, 0)  # a failure may leave its layers at different positions
-        self.backend.prefill(row, self._readable(seq.token_ids[start:end]))
+        self.backend.prefill(row, self._readable(seq.token_ids[start:end].tolist()))
         self.commit(seq, start, end)
         for position, slot in row.snapshots:
             self._reach(slot, position)

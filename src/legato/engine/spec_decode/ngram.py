@@ -85,7 +85,7 @@ class NgramDecoder(Decoder):
             replay = self._replays[seq] = _Replay(Matcher(token_ids[:-_FIRST_REPLAY], self._lookup))
         matcher, constraint = replay.matcher, seq.constraint
         for token in token_ids[matcher.length :]:
-            index = matcher.length - len(seq.request.prompt_token_ids)
+            index = matcher.length - seq.request.prompt_length
             right = token == matcher.guess or (constraint and constraint.was_fast_forwarded(index))
             replay.streak = replay.streak + 1 if right else 0
             matcher.append(token)

@@ -49,7 +49,7 @@ class Generation:
         except Exception:
             self._stop()
             raise
-        record.prompt_tokens = sum(len(request.prompt_token_ids) for request in requests)
+        record.prompt_tokens = sum(request.prompt_length for request in requests)
         self._readers += (asyncio.create_task(self._read(*pair)) for pair in enumerate(self._streams))
 
     async def batches(self) -> AsyncIterator[Batch]:

@@ -22,7 +22,7 @@ class MessagesTranslation(ItemTranslation):
         model = service.model_name(body.model)
         super().__init__(body, service.prepare_chat(body.chat_request()))
         self.ignored = body.ignored()
-        self._room = service.llm.max_model_len - len(self.requests[0].prompt_token_ids)
+        self._room = service.llm.max_model_len - self.requests[0].prompt_length
         self._content: list[Json] = []
         self._delta_start = b""  # empty for a block whose text is not shown
         self._broken_call = False
@@ -109,7 +109,7 @@ class MessagesTranslation(ItemTranslation):
     def _usage(self, cached: int, generated: int) -> Json:
         """Unlike OpenAI's, these input tokens leave the cached ones out."""
         return {
-            "input_tokens": len(self.requests[0].prompt_token_ids) - cached,
+            "input_tokens": self.requests[0].prompt_length - cached,
             "cache_read_input_tokens": cached,
             "cache_creation_input_tokens": 0,
             "output_tokens": generated,

@@ -56,7 +56,7 @@ class CompletionTranslation(OpenAiTranslation):
 
     def _first_part(self, request: Request, text: str, offsets: list[int]) -> Json:
         """What a choice says about its prompt before any logprob is known. The first token has none."""
-        body, token_ids = self._body, request.prompt_token_ids
+        body, token_ids = self._body, request.packed_prompt
         part: Json = {"text": text} if body.echo else {}
         if body.echo and body.logprobs is not None:
             first = completion_logprobs(token_ids[0], None, None, self._names)

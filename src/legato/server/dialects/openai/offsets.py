@@ -22,7 +22,7 @@ def echo(request: Request, with_offsets: bool) -> tuple[str, list[int]]:
             reached = max(reached, end)
         return text, offsets
     detokenizer = _Detokenizer(request, skip_special=text is not None)
-    starts, pieces = zip(*map(detokenizer.add, request.prompt_token_ids), strict=True)
+    starts, pieces = zip(*map(detokenizer.add, request.packed_prompt), strict=True)
     return "".join(pieces), list(starts)
 
 
@@ -31,7 +31,7 @@ class ReplyOffsets:
 
     def __init__(self, request: Request, start: int) -> None:
         self._text = _Detokenizer(request, request.params.skip_special_tokens)
-        for token in request.prompt_token_ids[-3:]:  # which may end in the middle of a character
+        for token in request.packed_prompt[-3:]:  # which may end in the middle of a character
             self._text.add(token)
         self._text.length = start
         self._returned = start

@@ -67,7 +67,7 @@ class OpenAiTranslation(ABC):
         self._joined: defaultdict[int, list[Json]] = defaultdict(list)  # in a whole reply, by choice
         self._loose: defaultdict[int, list[Json]] = defaultdict(list)  # the parts after those
         self._openings: defaultdict[int, list[Json]] = defaultdict(list)  # what is said of each prompt
-        self._prompt_tokens = sum(len(request.prompt_token_ids) for request in requests)
+        self._prompt_tokens = sum(request.prompt_length for request in requests)
         self._cached_tokens = [0] * len(requests)
         self._completion_tokens = 0
         self._drafted = self._accepted = 0  # by the choices that have finished
@@ -190,7 +190,7 @@ def listed_of_prompt(request: Request, body: GenerationBody, echo: bool = False)
     """The tokens and logprobs of a prompt that the reply lists."""
     if not (echo or body.return_token_ids or body.prompt_logprobs is not None):
         return 0
-    return len(request.prompt_token_ids) * (1 + (request.params.prompt_logprobs or 0))
+    return request.prompt_length * (1 + (request.params.prompt_logprobs or 0))
 
 
 def _check_size(requests: Sequence[Request], prompt_entries: int, once: int) -> None:
