@@ -22,7 +22,7 @@ NVRTC_TESTS ?= tests/jit/test_toolchain.py tests/jit/test_decode_kernel.py tests
 	tests/ops/test_moe_build.py tests/ops/test_gemm.py tests/executor/test_cuda.py tests/jit/test_four_bit_builds.py \
 	-k 'test_toolchain or test_decode_kernel or compile'
 
-.PHONY: run test pytest lint format install nvrtc matrix
+.PHONY: run test test-gpu pytest lint format install nvrtc matrix
 
 # The prompt travels in the environment, so that quotes in it need no escaping.
 run: export PROMPT := $(PROMPT)
@@ -33,6 +33,12 @@ test: lint pytest
 
 pytest: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(JOBS) --dist loadfile $(DESELECTED) $(PYTEST_ARGS)
+
+# More workers than cores, as some wait for the card.
+test-gpu: JOBS = 20
+test-gpu: install
+	OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=1 \
+		$(BIN)/pytest -m gpu --numprocesses $(JOBS) --dist loadgroup $(PYTEST_ARGS)
 
 lint: install
 	$(BIN)/ruff check

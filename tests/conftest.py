@@ -8,6 +8,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+pytest_plugins = ["gpu_suite"]
+
 # The same examples on every run, and no deadline for a busy machine to miss.
 settings.register_profile("legato", derandomize=True, deadline=None)
 settings.load_profile("legato")
@@ -15,16 +17,6 @@ settings.load_profile("legato")
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection would walk all of torch and transformers
-
-
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not _has_hopper():
-        pytest.skip("needs a Hopper GPU")
-
-
-@cache
-def _has_hopper():
-    return torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 
 
 @pytest.fixture(scope="session", autouse=True)

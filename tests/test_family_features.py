@@ -32,6 +32,8 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 KERNELS = ["emulator", pytest.param("cuda", marks=pytest.mark.gpu)]
 FEW_TOKENS = {7: 100, 8: 98, 9: 96}  # so that a random model repeats itself, and drafts are often right
 
+pytestmark = pytest.mark.apart("name")
+
 
 def prompt(length, seed=0):
     return {"prompt_token_ids": random.Random(seed).choices(range(4, 250), k=length)}
@@ -153,6 +155,16 @@ def test_the_emulated_kernel_matches_transformers_and_keeps_to_its_effects(tiny_
     assert_within_tolerance(logits, tiny_model(name), tokens, routes=routes)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["gemma3", "ministral3", "phi3", "smollm3"])
+def test_the_other_families_match_transformers_on_a_gpu(tiny_model, family):
+    tokens, folder = prompt(100)["prompt_token_ids"], tiny_model(family)
+    choice = BackendChoice("cuda", "cuda:0", "under test")
+    backend = open_backend(choice, open_checkpoint(folder), 2, 128, KernelOptions())
+    backend.prefill(Row(0, [1, 0]), tokens[:76])
+    assert_within_tolerance(backend.logits(Row(76, [1, 0]), tokens[76:]), folder, tokens, 76)
+
+
 @pytest.mark.parametrize(
     ("family", "quantization", "ranks", "by_experts"),
     [
@@ -166,7 +178,10 @@ def test_the_emulated_kernel_matches_transformers_and_keeps_to_its_effects(tiny_
     ],
 )
 @pytest.mark.parametrize("kernel", KERNELS)
-def test_verify_passes_on_the_kernel(tiny_model, kernel, family, quantization, ranks, by_experts):
+@pytest.mark.gpu_sample(
+    ("family", "ranks"), [("qwen3.5-moe", 2), ("gemma4", 2), ("gemma4-moe", 2), ("gpt-oss", 4)]
+)
+def test_verify_passes_on_the_kernel(tiny_model, one_width, kernel, family, quantization, ranks, by_experts):
     """It has batches, repeats, drafts and the checker, and on the emulator races and the declared effects."""
     options = {
         "quantization": quantization,
@@ -179,7 +194,7 @@ def test_verify_passes_on_the_kernel(tiny_model, kernel, family, quantization, r
 
 
 @pytest.mark.parametrize("kernel", ["cpu", *KERNELS])
-def test_verify_passes_on_an_fp8_release_of_qwen(tmp_path, kernel):
+def test_verify_passes_on_an_fp8_release_of_qwen(tmp_path, one_width, kernel):
     """Its DeltaNet gates stay in bf16, so they are a matrix of their own."""
     kept = [f"model.language_model.layers.{i}.linear_attn.in_proj_{gate}" for i in (0, 2) for gate in "ab"]
     declared = {"quant_method": "fp8", "weight_block_size": [128, 128], "modules_to_not_convert": kept}
@@ -191,6 +206,7 @@ def test_verify_passes_on_an_fp8_release_of_qwen(tmp_path, kernel):
     assert verify(tmp_path, device="cuda:0" if kernel == "cuda" else kernel, **options).failures == {}
 
 
+@pytest.mark.gpu_sample("name", ["qwen3.5-moe", "gemma4-moe"])
 def test_a_trace_has_every_op(tiny_model, name, device):
     graph = open_checkpoint(tiny_model(name)).graph
     trace = trace_model(str(tiny_model(name)), 3, device=device)

@@ -26,6 +26,8 @@ from legato.oracle.verify import verify
 FP8 = {"kv_cache_dtype": "fp8"}
 RANDOM_SCALES = FP8 | {"load_format": "dummy"}
 
+pytestmark = [pytest.mark.apart("name"), pytest.mark.gpu_sample("name", ["qwen3.5-moe", "gemma4"])]
+
 
 @pytest.fixture(scope="module")
 def load(tiny_model, name, device):  # noqa: F811
@@ -105,7 +107,8 @@ def test_a_fault_planted_in_the_kernel_is_caught(tmp_path, fault):
     [("qwen3", "lossless", 2), ("qwen3.5-moe", "fp8", 1), ("gemma4", "none", 1), ("gpt-oss", "mxfp4", 1)],
 )
 @pytest.mark.parametrize("kernel", features.KERNELS)
-def test_verify_passes_on_the_kernel(tmp_path, kernel, family, quantization, ranks):
+@pytest.mark.gpu_sample("family", ["qwen3", "gpt-oss"])
+def test_verify_passes_on_the_kernel(tmp_path, one_width, kernel, family, quantization, ranks):
     options = {"quantization": quantization, "tensor_parallel_size": ranks, **RANDOM_SCALES}
     brief = {"steps": 2, "positions": [80], "num_sms": 2} if kernel == "emulator" else {}
     folder = write_config((TINY | NEWER)[family], tmp_path)

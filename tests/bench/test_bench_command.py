@@ -326,11 +326,15 @@ def test_the_chart_has_a_bar_for_each_format_against_the_bf16_ceiling(gpu_report
 
 @pytest.mark.gpu
 @pytest.mark.slow
-def test_a_gpu_reports_every_figure(bench):
-    peers = "--compare", "graph", "--compare", "transformers"
-    formats = "--quantization", "lossless", "--quantization", "none"
-    result = bench("--device", "cuda", *peers, *formats, "--batch", "8", "--serving", "all", "--json")
-    assert result.exception is None
+def test_a_gpu_reports_every_figure(tmp_path):
+    """With so many layers and tokens, streams overlap even on a busy host."""
+    folder = write_config(TINY["llama3"] | {"num_hidden_layers": 24}, tmp_path)
+    options = (
+        "--device cuda --load-format dummy --compare graph --compare transformers --batch 8 --serving all"
+    )
+    options += " --quantization lossless --quantization none --new-tokens 128 --repeats 1 --json"
+    result = CliRunner().invoke(app, ["bench", str(folder), *options.split()])
+    assert result.exception is None, result.stderr
     report = json.loads(result.stdout)
     (decode,) = report["decode"]
     assert set(decode["per_token"]) == {"legato", "http", "transformers", "graph"}

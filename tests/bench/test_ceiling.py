@@ -35,7 +35,8 @@ def test_the_read_shrinks_to_fit_but_never_towards_the_cache():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("free", [10**10, 2 * 10**9])
-def test_the_ceiling_is_near_the_cards_bandwidth(free, monkeypatch):
+def test_the_ceiling_is_near_the_cards_bandwidth(free, monkeypatch, alone):
+    alone()
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free, free))
     rate = 3e9 / ceiling_seconds(torch.device("cuda", 0), weight_bytes=2 * 10**9, kv_bytes=10**9)
     kilohertz, bits = (device_attribute(0, name) for name in ("MEMORY_CLOCK_RATE", "GLOBAL_MEMORY_BUS_WIDTH"))

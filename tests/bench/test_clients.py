@@ -22,8 +22,14 @@ from legato.cli.main import app
 CHART = str(Path(__file__).parents[2] / "benchmarks" / "chart.py")
 
 
-def bench(folder, options, model="llama"):
-    arguments = ["bench", str(write_config(TINY[model], folder)), "--load-format", "dummy", *options.split()]
+def bench(folder, options, model="llama", **config):
+    arguments = [
+        "bench",
+        str(write_config(TINY[model] | config, folder)),
+        "--load-format",
+        "dummy",
+        *options.split(),
+    ]
     return CliRunner().invoke(app, arguments)
 
 
@@ -102,7 +108,8 @@ def test_a_bad_option_is_explained(tmp_path, model, options, message):
 
 @pytest.mark.gpu
 def test_a_gpu_has_both_bounds(tmp_path):
-    result = bench(tmp_path, "--quantization none --clients 2 --compare cublas --new-tokens 1000 --json")
+    options = "--quantization none --clients 2 --compare cublas --new-tokens 1000 --repeats 1 --json"
+    result = bench(tmp_path, options, num_hidden_layers=32)  # so that the two overlap even on a busy host
     assert result.exit_code == 0, result.output
     found = json.loads(result.stdout)
     assert min(found["batches"][0]["cublas"]["median"], found["batches"][0]["ceiling_seconds"]) > 0

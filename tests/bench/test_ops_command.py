@@ -41,7 +41,8 @@ def test_the_tables_turn_seconds_into_rates_and_ratios(capsys):
 
 @pytest.mark.gpu
 @pytest.mark.slow
-def test_every_case_is_timed():
+def test_every_case_is_timed(room):
+    room(8 * 10**9)
     result = CliRunner().invoke(app, ["bench", "--ops", "--repeats", "1", "--json"])
     report = json.loads(result.stdout)
     tables = [report[name] for name in ("attention", "attention_backward", "moe")]

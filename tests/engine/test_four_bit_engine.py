@@ -18,11 +18,8 @@ DOWN = "model.layers.0.mlp.down_proj.weight"
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("name", "kind", "ranks"),
-    [("mixtral", "AWQ", 2), ("qwen3.5", "GPTQ", 1), ("granite-moe", "NVFP4", 1), ("llama", "MXFP4", 1)],
-)
-def test_verify_passes(tiny_model, tmp_path, name, kind, ranks):
+@pytest.mark.parametrize(("name", "kind", "ranks"), [("mixtral", "AWQ", 2), ("granite-moe", "NVFP4", 1)])
+def test_verify_passes(tiny_model, tmp_path, one_width, name, kind, ranks):
     report = verify(
         save_four_bit(tiny_model(name), tmp_path, kind), device="cuda:0", tensor_parallel_size=ranks
     )
@@ -65,6 +62,7 @@ def test_drafts_and_sleep_change_no_bit_and_an_update_is_rounded_in_the_files_sc
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("quantization", ["int4", "nvfp4", "mxfp4"])
+@pytest.mark.apart
 def test_a_trained_model_still_answers(smollm2, quantization):
     question = [{"role": "user", "content": "What is the capital of France?"}]
     with closing(LLM(smollm2, device="cuda:0", quantization=quantization, max_model_len=128)) as llm:

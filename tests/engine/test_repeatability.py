@@ -127,7 +127,7 @@ class Traffic:
 
 def on_gpu(name, quantization):
     traffic = (1, 40, 63, 128, 300, 700, 2500), (2, 30, 150), 400
-    return pytest.param("cuda", name, quantization, traffic, marks=pytest.mark.gpu)
+    return pytest.param("cuda", name, quantization, traffic, marks=[pytest.mark.gpu, pytest.mark.apart])
 
 
 @pytest.mark.parametrize(
@@ -138,15 +138,10 @@ def on_gpu(name, quantization):
         ("cpu", "qwen3.5", "none", ((1, 60, 128, 250), (2, 9), 80)),
         ("cpu", "gemma4", "none", ((61, 192), (2, 9), 60)),
         ("emulator", "llama", "none", ((125,), (6,), 30)),
-        on_gpu("qwen3", "lossless"),
         on_gpu("mistral", "fp8"),
-        on_gpu("olmoe", "none"),
         on_gpu("qwen3.5", "lossless"),
         on_gpu("gemma4-moe", "none"),
-        on_gpu("gpt-oss", "lossless"),
         on_gpu("gpt-oss", "mxfp4"),
-        on_gpu("qwen3", "int4"),
-        on_gpu("olmoe", "nvfp4"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

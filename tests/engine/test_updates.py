@@ -30,7 +30,7 @@ def assert_serves_nothing(llm):
         pytest.param("emulator", "fp8", 2, marks=pytest.mark.slow),
         *(
             pytest.param("cuda", each, 1, marks=pytest.mark.gpu)
-            for each in ("none", "lossless", "fp8", "nvfp4")
+            for each in ("none", "lossless", "fp8", "int4")
         ),
     ],
 )

@@ -60,8 +60,9 @@ def test_freeing_pages_changes_no_bit(tmp_path, monkeypatch, device, tokens, dra
 
 @pytest.mark.gpu
 @pytest.mark.slow
-def test_a_context_of_131072_runs_in_the_memory_that_its_bytes_predict(tmp_path):
+def test_a_context_of_131072_runs_in_the_memory_that_its_bytes_predict(tmp_path, room):
     """A fifth of gemma-4-26B-A4B's layers, with few experts."""
+    room(4 * 10**9)
     config = json.loads((SHAPES / "gemma-4-26B-A4B/config.json").read_text())
     text = config["text_config"]
     text |= {"num_hidden_layers": 6, "layer_types": text["layer_types"][:6], "num_experts": 8}

@@ -19,7 +19,7 @@ from legato.executor.build import PrefillBuild
 from legato.executor.chunk import Segment
 from legato.executor.cuda import CudaExecutor
 from legato.executor.layers.experts import Routing, route
-from legato.plan.layout import Matrix
+from legato.plan.layout import Matrix, WeightLayout
 from legato.weights.codecs.fp8 import FP8_BLOCKS, FP8_ROWS
 from legato.weights.codecs.lossless import LOSSLESS
 
@@ -249,9 +249,10 @@ def test_a_run_repeats_exactly_on_any_stream(tiny_model):
 @pytest.mark.parametrize(
     ("shape", "positions"), [("Llama-3.1-8B", 131_072), ("Qwen3-30B-A3B", 131_072), ("Mixtral-8x7B", 32_768)]
 )
-def test_the_longest_prompt_needs_under_2_gb(tmp_path, shape, positions):
+def test_the_longest_prompt_needs_under_2_gb(tmp_path, room, shape, positions):
     config = json.loads((SHAPES / shape / "config.json").read_text())
     checkpoint = open_checkpoint(write_config(config | {"num_hidden_layers": 3}, tmp_path), "dummy")
+    room(WeightLayout(checkpoint.graph).nbytes + 2 * 10**9)
     torch.cuda.empty_cache()
     others = torch.cuda.memory_reserved()
     rig = Rig(checkpoint, positions, *GPU)

@@ -1,14 +1,10 @@
-"""GPU time is dear, so these tests are made to share one card: `pytest tests/gpu -n 8`."""
+"""Models of real shapes on the GPU, which first wait for their memory."""
 
-import fcntl
-import gc
+import json
 import time
-from contextlib import ExitStack, contextmanager, suppress
-from itertools import cycle
 from pathlib import Path
 
 import pytest
-import torch
 from tiny_models import TINY, write_config
 
 from legato.backends.choice import choose_backend
@@ -25,46 +21,6 @@ from legato.plan.layout import WeightLayout
 
 SHAPES = Path(__file__).parents[2] / "benchmarks" / "shapes"
 
-# Tests with real shapes share out this much. The rest of 80 GB holds every process's context and tiny model.
-SHARES, SHARE_BYTES = 17, 4 * 10**9
-
-
-@pytest.fixture(scope="session")
-def reserved(tmp_path_factory):
-    """`with reserved(nbytes)` waits until the other workers leave room for that much, and for workspace."""
-    folder = tmp_path_factory.getbasetemp().parent  # the same for all workers
-
-    def take_shares(count, files):
-        free = [files.enter_context((folder / f"gpu-share-{index}").open("w")) for index in range(SHARES)]
-        held = set()
-        for share in cycle(free):
-            with suppress(BlockingIOError):
-                fcntl.flock(share, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                held.add(share)
-            if len(held) == count:
-                return
-            time.sleep(0.005)
-
-    @contextmanager
-    def reserve(nbytes):
-        with ExitStack() as files:
-            # One worker collects at a time, so two never wait with half of what each needs.
-            with (folder / "gpu-turn").open("w") as turn:
-                fcntl.flock(turn, fcntl.LOCK_EX)
-                take_shares(min(SHARES, 1 + -(-nbytes // SHARE_BYTES)), files)
-            yield
-            gc.collect()
-            torch.cuda.empty_cache()
-
-    return reserve
-
-
-@pytest.fixture
-def room(reserved):
-    """`room(nbytes)` reserves that much until the test ends."""
-    with ExitStack() as stack:
-        yield lambda nbytes: stack.enter_context(reserved(nbytes))
-
 
 @pytest.fixture
 def locate(request, tiny_model, tmp_path, room):
@@ -75,9 +31,13 @@ def locate(request, tiny_model, tmp_path, room):
             return tiny_model(name, routing), "auto"
         if name == "llama-long":
             return write_config(TINY["llama"] | {"max_position_embeddings": 40_000}, tmp_path), "dummy"
-        place = (
-            (request.getfixturevalue("smollm2"), "auto") if name == "trained" else (SHAPES / name, "dummy")
-        )
+        if name == "Qwen3-30B-A3B":  # whole, it would leave the other workers no memory
+            config = json.loads((SHAPES / name / "config.json").read_text()) | {"num_hidden_layers": 12}
+            place = write_config(config, tmp_path), "dummy"
+        elif name == "trained":
+            place = request.getfixturevalue("smollm2"), "auto"
+        else:
+            place = SHAPES / name, "dummy"
         room(WeightLayout(open_checkpoint(*place).graph).nbytes)
         return place
 

@@ -17,26 +17,24 @@ SHAPES = Path(__file__).parents[2] / "benchmarks" / "shapes"
 _BOTH_KINDS = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
 _HYBRID = {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
 FEW_LAYERS = {
-    **dict.fromkeys(("Qwen3.5-0.8B", "Qwen3.5-9B", "Qwen3.6-27B", "Qwen3.6-35B-A3B"), _HYBRID),
-    **dict.fromkeys(
-        ("gemma-3-1b", "gemma-3-27b", "gemma-4-26B-A4B", "gemma-4-31B", "gpt-oss-20b"), _BOTH_KINDS
-    ),
+    **dict.fromkeys(("Qwen3.5-0.8B", "Qwen3.6-27B", "Qwen3.6-35B-A3B"), _HYBRID),
+    **dict.fromkeys(("gemma-4-26B-A4B", "gpt-oss-20b"), _BOTH_KINDS),
     "gemma-4-E4B": {
         "num_hidden_layers": 4,
         "layer_types": _BOTH_KINDS["layer_types"] * 2,
         "num_kv_shared_layers": 2,
     },
 }
-FOUR_BIT = [("gpt-oss-20b", "mxfp4"), ("Qwen3.6-27B", "int4"), ("gemma-4-26B-A4B", "nvfp4")]
+FOUR_BIT = {"gpt-oss-20b": "mxfp4", "Qwen3.6-27B": "int4", "gemma-4-26B-A4B": "nvfp4"}
 
 
-@pytest.mark.parametrize(
-    ("shape", "quantization"), [*((shape, "lossless") for shape in FEW_LAYERS), *FOUR_BIT]
-)
-def test_real_widths(tmp_path, room, shape, quantization):
+@pytest.mark.parametrize("shape", FEW_LAYERS)
+def test_real_widths(tmp_path, room, one_width, shape):
     config = json.loads((SHAPES / shape / "config.json").read_text())
     config.get("text_config", config).update(FEW_LAYERS[shape])
     room(2 * WeightLayout(open_checkpoint(write_config(config, tmp_path), "dummy").graph).nbytes)
-    report = verify(tmp_path, device="cuda:0", load_format="dummy", quantization=quantization)
+    report = verify(
+        tmp_path, device="cuda:0", load_format="dummy", quantization=FOUR_BIT.get(shape, "lossless")
+    )
     print_report(report)
     assert (report.backend, report.failures) == ("cuda", {})

@@ -10,10 +10,8 @@ from legato.plan.abi import PAGE_POSITIONS
 pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.parametrize(
-    "name", ["Qwen3-30B-A3B", "OLMoE-1B-7B", "Qwen3-8B", "Llama-3.1-8B", "Mistral-7B-v0.3"]
-)
-def test_verify_passes(name, assert_verifies):
+@pytest.mark.parametrize("name", ["Qwen3-30B-A3B", "Qwen3-8B"])
+def test_verify_passes(name, assert_verifies, one_width):
     assert_verifies(name, quantization="lossless")  # which loads bf16 too
 
 

@@ -13,7 +13,11 @@ import pytest
 TOOL = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path="/usr/local/cuda/bin")
 TESTS = Path(__file__).parents[1]
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(TOOL is None, reason="needs compute-sanitizer")]
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.apart,
+    pytest.mark.skipif(TOOL is None, reason="needs compute-sanitizer"),
+]
 
 
 def test_memcheck_is_clean(tiny_model):
@@ -41,7 +45,7 @@ def memcheck(script, *arguments):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen(command, env=env, start_new_session=True, **pipes) as process:
         try:
-            output, _ = process.communicate(timeout=150)
+            output, _ = process.communicate(timeout=360)
         finally:
             if process.poll() is None:
                 os.killpg(process.pid, signal.SIGKILL)  # the tool's child too

@@ -74,7 +74,8 @@ def test_two_processes_compute_what_two_ranks_in_one_launch_do(tiny_model):
     assert (apart.group.failure, follower.poll()) == (None, 0)
 
 
-def test_verify_reaches_kernels_in_other_processes(tiny_model):
+@pytest.mark.apart
+def test_verify_reaches_kernels_in_other_processes(tiny_model, one_width):
     report = verify(
         tiny_model("olmoe"),
         device="cuda:0,cuda:0",

@@ -30,10 +30,10 @@ for _ in range(20_000):
 """
 
 
-@pytest.fixture(scope="module")
-def backend(reserved):
-    with reserved(3 * 10**9):
-        yield CudaBackend(open_checkpoint(SHAPE, "dummy"), torch.device("cuda", 0), len(PAGES), STEPS)
+@pytest.fixture
+def backend(room):
+    room(3 * 10**9)
+    return CudaBackend(open_checkpoint(SHAPE, "dummy"), torch.device("cuda", 0), len(PAGES), STEPS)
 
 
 def _launch(backend, **limits):

@@ -32,7 +32,8 @@ def losses(folder, implementation, device, steps, length):
 
 @pytest.mark.gpu
 @pytest.mark.slow
-def test_smollm2_learns_as_it_does_with_sdpa(smollm2, caplog):
+def test_smollm2_learns_as_it_does_with_sdpa(smollm2, caplog, room):
+    room(4 * 10**9)
     ours, theirs = (losses(smollm2, name, "cuda", steps=20, length=400) for name in ("legato", "sdpa"))
     print(ours, theirs)
     assert not [record for record in caplog.records if record.name == "legato"], "it fell back"

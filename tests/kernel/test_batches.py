@@ -42,6 +42,7 @@ def sequences(load, tiny_model):
 
 
 @pytest.mark.parametrize(("name", "size"), [(name, n) for name, sizes in BATCH_SIZES.items() for n in sizes])
+@pytest.mark.apart("name")
 def test_neighbours_and_slots_change_no_bit(sequences, name, size):
     batch = sequences(name)
     order = random.Random(size).sample(range(size), size)

@@ -19,6 +19,7 @@ from legato.weights.codecs import BF16
 ON_EMULATOR = {"lossless": ("qwen3-wide", "granite-moe"), "fp8": ("granite-moe",)}
 ESCAPING = r"^(?!.*experts)|experts\.[1-3]\.(gate|down)"
 BATCHED = {("qwen3-wide", "lossless"): (3,), ("granite-moe", "fp8"): (9,)}
+ON_GPU = [*BATCHED, ("granite-moe", "lossless"), ("llama3", "lossless"), ("llama-biases", "fp8")]
 
 
 @pytest.fixture(params=[(name, form) for name in TINY for form in ("lossless", "fp8")], ids="-".join)
@@ -41,6 +42,8 @@ def logits_of(backend, rows=1):
     return backend.batch_logits([Row(40 - page, [page]) for page in range(rows)], [tokens[:3]] * rows)
 
 
+@pytest.mark.gpu_sample("case", ON_GPU)
+@pytest.mark.apart
 def test_the_logits_are_bitwise_those_of_bf16(open_kernel, tiny_model, case):
     name, quantization, batches = case
     original = open_checkpoint(tiny_model(name))

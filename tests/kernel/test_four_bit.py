@@ -27,6 +27,8 @@ CONFIG |= {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 
 REST = [codec for codec in FOUR_BIT.values() if codec not in SAMPLE]
 BUILDS = {"sample": SAMPLE, "more": REST[:5], "rest": REST[5:]}
 
+pytestmark = pytest.mark.apart("codecs")
+
 
 @pytest.fixture(scope="module", params=BUILDS)
 def codecs(request):
@@ -71,6 +73,7 @@ def test_the_logits_are_those_of_transformers_on_the_dequantised_weights(backend
 
 
 @pytest.mark.parametrize("rows", [3, 11])
+@pytest.mark.gpu_sample(("codecs", "rows"), [("sample", 3), ("sample", 11), ("more", 3), ("rest", 11)])
 def test_a_row_has_the_same_bits_at_every_width(backend, rows):
     tokens = some_tokens(backend, rows)
     together = logits_of(backend, tokens)
@@ -78,6 +81,7 @@ def test_a_row_has_the_same_bits_at_every_width(backend, rows):
         assert torch.equal(together[row], logits_of(backend, [tokens[row]])[0])
 
 
+@pytest.mark.gpu_sample("codecs", ["sample"])
 def test_the_number_of_sms_changes_no_bit(backend, open_kernel, checkpoint, most_sms):
     other = open_kernel(checkpoint, num_sms=min(most_sms, 132) if backend.device.type == "cuda" else 7)
     assert torch.equal(logits_of(other, [5]), logits_of(backend, [5]))

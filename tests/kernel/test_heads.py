@@ -2,6 +2,7 @@
 
 import random
 from functools import cache
+from itertools import product
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ PAGES = random.Random(0).sample(range(POOL_PAGES), POOL_PAGES)
 # The first rows cross into a new span of a wide head. The past needs query tiles, and over 16 splits.
 LONG, SHORT = 1150, 2
 
-pytestmark = pytest.mark.parametrize("name", MODELS)
+pytestmark = [pytest.mark.parametrize("name", MODELS), pytest.mark.apart("name")]
 
 
 @pytest.fixture(scope="module")
@@ -56,6 +57,10 @@ def test_the_kernel_matches_the_torch_backend(prefilled, name, position):
 
 
 @pytest.mark.parametrize(("position", "rows"), [(SHORT, 3), (LONG, 4), (LONG, 16)])
+@pytest.mark.gpu_sample(
+    ("name", "rows"),
+    [*product(["shared", "fp8 gated"], [3, 4]), *product(["large groups", "sinks", "fp8 shared"], [16])],
+)
 def test_drafts_have_the_logits_and_leave_the_kv_of_plain_steps(prefilled, name, position, rows):
     backend, _ = prefilled(name)
     row, inputs, expected = decoded(prefilled(name), position, rows)
@@ -71,6 +76,9 @@ def test_drafts_have_the_logits_and_leave_the_kv_of_plain_steps(prefilled, name,
 
 
 @pytest.mark.parametrize("neighbours", [1, 9])
+@pytest.mark.gpu_sample(
+    ("name", "neighbours"), [("gated", 1), ("fp8 narrow", 1), ("shared", 9), ("fp8 large groups", 9)]
+)
 def test_neighbours_change_no_bit(prefilled, name, neighbours):
     backend, _ = prefilled(name)
     row, inputs, expected = decoded(prefilled(name), LONG, 2)

@@ -39,6 +39,7 @@ def test_decode_alone(load, tiny_model, name):
 
 
 @pytest.mark.parametrize("name", TINY)
+@pytest.mark.apart
 def test_decode_into_a_second_split_is_right_and_alike_on_another_schedule(load, tiny_model, name):
     # Prefill records no routes to force, so these routers choose by a clear margin.
     folder = tiny_model(name, "same") if name in EXPERT else tiny_model(name)

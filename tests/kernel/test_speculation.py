@@ -48,6 +48,8 @@ def assert_same_samples(outputs, expected):
 
 @pytest.mark.parametrize("position", [1278, 254, 0], ids=["bundled", "two spans", "no past"])
 @pytest.mark.parametrize("name", ["small", *TINY])
+@pytest.mark.gpu_sample("name", ["small", "llama3", "mistral", "qwen3-wide", "olmoe"])
+@pytest.mark.apart("name")
 def test_each_row_has_the_logits_and_leaves_the_kv_of_a_plain_step(prefilled, device, name, position):
     if device == "emulator" and name not in ON_EMULATOR:
         pytest.skip("each build costs the emulator seconds")

@@ -25,6 +25,12 @@ HOT = SamplingMetadata(VOCAB, temperature=8.0, seed=3)
 
 EVERY_KIND = pytest.mark.parametrize("name", DRAFTED)
 
+# The other two reach a GPU in test_kernel_logits.py.
+pytestmark = [
+    pytest.mark.apart("name"),
+    pytest.mark.gpu_sample("name", ["mtp-dense", "eagle3-normed", "dspark", "dflash"]),
+]
+
 
 @pytest.fixture(scope="module")
 def backends(open_kernel, dummy, device):
@@ -126,6 +132,7 @@ def test_plain_steps_rounds_and_a_replay_write_the_same_context(backends, name):
 
 
 @EVERY_KIND
+@pytest.mark.gpu_sample("name", ["mtp-dense", "dflash"])
 def test_a_plain_batch_writes_that_context_too(backends, name):
     backend, _ = backends(name)
     assert len([*backend.decode_batch([prompted(backend, SHORT, HOT)], 3)]) == 3

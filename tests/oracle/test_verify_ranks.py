@@ -99,7 +99,7 @@ def test_precompiling_uses_the_header_that_the_ranks_will_need(in_one_launch, ti
     monkeypatch.setattr(DecodeBuild, "compile", DecodeBuild.header)
     program = plan(open_checkpoint(tiny_model("mistral")).shard_spec(Split(2)), Machine(2))
     loaded = DecodeBuild(program, in_one_launch=in_one_launch)
-    _, delayed, _ = precompile.start_compiling(loaded, [program], ())
+    _, delayed, _ = precompile.start_compiling(loaded, [program], (), ())
     assert delayed.result() == DecodeBuild(program, jitter=True, in_one_launch=in_one_launch).header()
 
 

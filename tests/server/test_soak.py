@@ -181,6 +181,8 @@ def test_soak_on_the_cpu(model):
 
 
 @pytest.mark.gpu
-def test_soak_on_the_gpu():
+def test_soak_on_the_gpu(alone, monkeypatch):
+    rounds = run._Soak._run_rounds  # they count the whole card's memory
+    monkeypatch.setattr(run._Soak, "_run_rounds", lambda *arguments: alone() or rounds(*arguments))
     result = soak(LLAMA_1B, "--device cuda --scenario small-cache --tokens 80000 --sample 20")
     assert result.exit_code == 0, result.output

@@ -1,3 +1,4 @@
+from functools import partial
 from itertools import pairwise
 
 import pytest
@@ -143,7 +144,10 @@ def test_the_emulator_claims_no_speed(kernel_trace):
 
 
 @pytest.mark.gpu
-def test_a_traced_step_lasts_as_long_as_a_token_and_costs_under_3_percent(tmp_path):
-    trace = trace_model(str(write_config(BILLION, tmp_path)), 128, device="cuda", load_format="dummy")
+def test_a_traced_step_lasts_as_long_as_a_token_and_costs_under_3_percent(tmp_path, alone):
+    run = partial(trace_model, str(write_config(BILLION, tmp_path)), 128, device="cuda", load_format="dummy")
+    run()
+    alone()
+    trace = run()
     assert trace.duration == pytest.approx(trace.per_token.traced, rel=0.05)
     assert trace.per_token.traced < 1.03 * trace.per_token.untraced

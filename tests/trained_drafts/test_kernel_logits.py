@@ -13,6 +13,8 @@ DEVICES = [("emulator", "cpu"), pytest.param("cuda", "cuda:0", marks=pytest.mark
 
 @pytest.mark.parametrize("name", [name for name in RECORDED if not name.endswith(("dflash2", "assistant"))])
 @pytest.mark.parametrize(("kind", "device"), DEVICES)
+@pytest.mark.gpu_sample("name", ["mtp-experts", "dflash-sliding", "speculators-eagle3"])
+@pytest.mark.apart
 def test_logits_are_the_makers(tmp_path, kind, device, name):
     checkpoint, wanted = opened(tmp_path, name)
     options = KernelOptions(num_sms=2 if kind == "emulator" else None)

@@ -135,7 +135,9 @@ class Checks:
         builds = [(1, False), *product(widths[1:], (False, True))]
         programs = [plan_unchecked(spec, self._machine, False, *build) for build in builds]
         if isinstance(backend := self._tested.backend, CudaBackend):
-            self._builds = start_compiling(backend.build, programs, self._coverage.speculations)
+            self._builds = start_compiling(
+                backend.build, programs, self._coverage.batch_sizes, self._coverage.speculations
+            )
         proofs = list(map(check, programs))
         tasks, waits = sum(proof.tasks for proof in proofs), sum(proof.waits for proof in proofs)
         detail = f"{tasks:,} tasks and {waits:,} waits are safe, at widths {', '.join(map(str, widths))}"

@@ -16,14 +16,17 @@ from legato.weights.codecs.lossless import LOSSLESS
 
 
 def start_compiling(
-    loaded: DecodeBuild, programs: Sequence[Program], speculations: Sequence[Drafts]
+    loaded: DecodeBuild, programs: Sequence[Program], batches: Sequence[int], speculations: Sequence[Drafts]
 ) -> list[Future[Cubin]]:
     """`programs` go from narrow to wide. A compile that fails here fails again, aloud, in its check."""
-    wanted = [(each, jitter) for each in programs if not each.speculative for jitter in (False, True)]
-    for shape in speculations:
-        fitting = [each for each in programs if each.speculative and each.width >= shape.rows]
-        wanted += [(each, shape.delayed) for each in fitting[:1]]
-    builds = [replace(loaded, program=program, jitter=jitter) for program, jitter in wanted]
+    uses = [(rows, False, jitter) for rows in (1, *batches) for jitter in (False, True)]
+    uses += [(shape.rows, True, shape.delayed) for shape in speculations]
+    wanted = {}
+    for rows, speculative, jitter in uses:
+        fitting = (each for each in programs if each.speculative == speculative and each.width >= rows)
+        if program := next(fitting, None):
+            wanted[program.width, speculative, jitter] = replace(loaded, program=program, jitter=jitter)
+    builds = [*wanted.values()]
     spec, machine = head_spec(loaded.program.spec), loaded.program.machine
     builds.append(replace(loaded, program=plan_unchecked(spec, machine, width=widest(spec, machine))))
     if LOSSLESS in loaded.codecs:
