@@ -346,6 +346,30 @@ def test_a_call_that_was_cut_off_may_come_back(tokenizer_with):
     )
 
 
+@pytest.mark.parametrize("template", ["gptoss", "gemma4_v10", "qwen3_coder", "qwen3"])
+def test_the_model_sees_all_that_shapes_an_argument(tokenizer_with, template):
+    tokenizer, text = tokenizer_with(template), {"type": "string"}
+    nested = {"type": "object", "properties": {"wanted": text, "w" * 50: text}}
+    for parameters in (
+        {"properties": {"x": {"$ref": "#/$defs/X"}}, "$defs": {"X": nested}},
+        {"properties": {"x": {"anyOf": [nested, {"type": "null"}], "default": None}}},
+        {"properties": {"x": {"type": "array", "items": nested}}},
+        {"properties": {"x": {"type": "object", "properties": {"y": {"const": "wanted"}}}}},
+        {"properties": {"x": {"enum": [1, "wanted"]}}},
+        {"oneOf": [nested]},
+    ):
+        function = {"name": "f", "description": "d", "parameters": {"type": "object", **parameters}}
+        prompt, _ = encode(tokenizer, [say("user", "Hi")], [{"type": "function", "function": function}])
+        assert "wanted" in prompt
+        assert template != "qwen3" or "JSON Schema" not in prompt
+
+
+def test_a_result_finds_its_call_by_an_id_that_could_begin_a_token(tokenizer_with):
+    calling = say("assistant", "", tool_calls=[call("a", id="turn-1")])
+    chat = [say("user", NEW_TURN), calling, say("tool", "Rain", tool_call_id="turn-1")]
+    assert "response:f{" in encode(tokenizer_with("gemma4_v10"), chat, [tool()])[0]
+
+
 def test_tools_go_where_the_template_takes_them(tokenizer_with):
     messages, functions = [say("user", "Hi")], [tool()["function"]]
     assert (

@@ -2,7 +2,7 @@
 
 import reprlib
 from collections.abc import Callable, Mapping
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from transformers import PreTrainedTokenizerBase
 from legato.engine.prompts import rewrites
 from legato.engine.prompts.conventions import HARMONY, HARMONY_EFFORTS, thinking_of
 from legato.engine.prompts.messages import ROLES, CallWriter, Chat, Message, write_call_list
+from legato.engine.prompts.tool_schemas import hidden_keywords, with_schemas_quoted
 from legato.errors import CheckpointError, InputError
 
 _GRANITE_OPENER = "<|tool_call|>"
@@ -57,6 +58,7 @@ class ChatTemplate:
         self._thinking = thinking_of(self._probed)
         self._shows = lru_cache(256)(self._probe)
         self._prompt = lru_cache(64)(self._probe_prompt)
+        self._hidden_keywords = cache(partial(hidden_keywords, self._prompt_with_tool))
 
     def render(self, chat: Chat) -> str:
         if not self._inner.chat_template:
@@ -95,6 +97,8 @@ class ChatTemplate:
 
     def _fit_tools(self, chat: Chat, write: CallWriter) -> Chat:
         if self._shows(True, _USER, also="probe_f"):
+            if hidden := self._hidden_keywords():
+                chat = chat._replace(tools=[with_schemas_quoted(tool, hidden) for tool in chat.tools])
             takes_any = self._prompt(_with_bare_tool)
             return chat if takes_any else chat._replace(tools=rewrites.with_plain_tools(chat.tools))
         for place in rewrites.tools_as_variable, rewrites.tools_in_system:
@@ -204,6 +208,9 @@ class ChatTemplate:
         """That of a question with a tool, once it is rewritten."""
         chat = rewrite(Chat(_example((_USER,))[0], [_TOOL], variables))
         return try_render(self._inner, chat.messages, {"tools": chat.tools or None, **chat.variables})
+
+    def _prompt_with_tool(self, tool: dict[str, Any]) -> str:
+        return try_render(self._inner, _example((_USER,))[0], {"tools": [tool]})
 
 
 def _without_tools(chat: Chat) -> Chat:

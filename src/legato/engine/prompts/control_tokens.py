@@ -15,7 +15,7 @@ import tokenizers
 from tokenizers import AddedToken, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerBase
 
-from legato.engine.prompts.messages import Chat
+from legato.engine.prompts.messages import Chat, Message
 from legato.errors import InputError
 
 # No filter of a template changes digits. With its one 9, the mark cannot overlap itself.
@@ -48,10 +48,7 @@ class ControlTokens:
         self._first_words = {word[1] for text in texts if (word := _FIRST_WORD.match(text))} - _KEYS
 
     def mark(self, chat: Chat) -> Chat:
-        messages = [
-            each if each["role"] in _TRUSTED_ROLES else self._mark(each) | {"role": each["role"]}
-            for each in chat.messages
-        ]
+        messages = list(map(self._mark_message, chat.messages))
         variables = {name: self._mark_variable(name, value) for name, value in chat.variables.items()}
         return chat._replace(messages=messages, tools=self._mark(chat.tools), variables=variables)
 
@@ -68,6 +65,17 @@ class ControlTokens:
         twin, own_ids = self._twin
         (encoding,) = twin.encode_batch_fast([marked], add_special_tokens=False)
         return [own_ids.get(token, token) for token in encoding.ids]
+
+    def _mark_message(self, message: Message) -> Message:
+        if message["role"] not in _TRUSTED_ROLES:
+            return dict(self._mark(message), role=message["role"])
+        if "tool_calls" not in message:
+            return message
+        # A template may look a result's call up by its id, so the two must stay alike.
+        calls = (
+            call | {"id": self._mark(call["id"])} if "id" in call else call for call in message["tool_calls"]
+        )
+        return message | {"tool_calls": list(calls)}
 
     def _mark_variable(self, name: str, value: object) -> object:
         if not isinstance(value, str):
