@@ -85,6 +85,20 @@ def test_harmony_keeps_a_schema_under_whatever_header_the_model_wants(family):
 
 
 @only_harmony
+@pytest.mark.parametrize("start", ["", "<|start|>assistant"])
+def test_harmony_makes_a_call_whose_message_before_was_never_ended(family, start):
+    call, made, tools = (
+        start + written("openai", ("f", {"level": 1})),
+        [("f", {"level": 1})],
+        [tool("f", LEVEL)],
+    )
+    assert ask(family, f"{HARMONY.opener}Hm.{call}", tools=tools) == ("Hm.", "", made)
+    assert ask(family, family.answering(f"So.{call}"), tools=tools) == ("Hm.", "So.", made)
+    for shown in f"```\n{call}\n```", "A <|channel|> or <|start|> opens a header.":
+        assert ask(family, family.answering(shown), tools=tools) == ("Hm.", shown, [])
+
+
+@only_harmony
 def test_harmony_takes_an_effort_and_a_budget(family):
     assert "Reasoning: high" in rendered(family, messages=HELLO, **ON).prompt
     script = family.answering("Yes.").replace("Hm.", "1234567890")

@@ -14,6 +14,7 @@ from legato.server.parsing.parts import Calls
 from legato.server.parsing.values import JsonReader, dump
 
 ENDS = ("<|end|>", "<|call|>", "<|return|>")
+OPENERS = ("<|start|>", "<|channel|>")  # of a header, before which a model may forget to end its message
 NEXT = "<|end|><|start|>assistant"
 
 _MESSAGE = "<|message|>"
@@ -30,7 +31,7 @@ class Header(NamedTuple):
 def read_header(cursor: Cursor) -> Reading[Header]:
     """Where there is none, the cursor stays and the text is the answer."""
     start = cursor.at
-    if (yield from cursor.next_is("<|start|>", "<|channel|>", "to=", _MESSAGE)):
+    if (yield from cursor.next_is(*OPENERS, "to=", _MESSAGE)):
         found = yield from cursor.find((_MESSAGE, *ENDS), limit=start + _HEADER_CHARACTERS)
         if found == _MESSAGE or cursor.truncated:
             text = cursor.between(start, cursor.at)
@@ -43,7 +44,10 @@ def read_header(cursor: Cursor) -> Reading[Header]:
 
 def read_harmony(cursor: Cursor, calls: Calls) -> Reading[None]:
     """A message for a tool. The model sends some on the channel of its thinking."""
+    start = cursor.at
     if not (recipient := (yield from read_header(cursor)).recipient):
+        cursor.back_to(start)
+        yield from cursor.accept(*OPENERS)  # the rest is searched anew
         raise MalformedError
     name = recipient if recipient in calls.tools else recipient.removesuffix(" json")
     calls.name(name if name in calls.tools else recipient.split()[0])

@@ -6,9 +6,8 @@ from functools import partial
 
 from legato.engine.prompts.conventions import HARMONY
 from legato.engine.prompts.messages import CallWriter, write_call_list
-from legato.server.parsing import gemma_calls
+from legato.server.parsing import gemma_calls, harmony
 from legato.server.parsing.cursor import Cursor, Reading
-from legato.server.parsing.harmony import read_harmony, write_harmony
 from legato.server.parsing.json_calls import read_hermes, read_list, read_llama3, read_mistral
 from legato.server.parsing.parts import Calls
 from legato.server.parsing.python_calls import FENCE, read_python, write_python
@@ -48,7 +47,9 @@ _MISTRAL = ToolFormat(
     ("[TOOL_CALLS]",),
     markers=("[CALL_ID]", "[ARGS]"),
 )
-HARMONY_CALLS = ToolFormat("openai", read_harmony, write_harmony, markers=HARMONY.markers)
+HARMONY_CALLS = ToolFormat(
+    "openai", harmony.read_harmony, harmony.write_harmony, harmony.OPENERS, markers=HARMONY.markers
+)
 _FORMATS = (
     ToolFormat(
         "hermes",
