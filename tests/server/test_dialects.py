@@ -57,6 +57,20 @@ def test_a_priority_and_a_salt_reach_the_engine(qwen, path):
     assert (request.priority, request.cache_salt) == (-1, "a")
 
 
+@each_dialect
+def test_reasoning_may_be_left_out_in_each(qwen, path):
+    qwen.puppet.say("<think>\nHm.\n</think>\n\nYes.")
+    assert reply_of(path, qwen.post(path, **body_for(path, include_reasoning=False))) == ("", "Yes.", [])
+
+
+@pytest.mark.parametrize(("path", "own"), [(RESPONSES, "text.format"), (MESSAGES, "output_config.format")])
+def test_a_field_of_chat_completions_is_refused_with_the_dialects_own(qwen, path, own):
+    body = body_for(path, max_tokens=1, n=1, response_format={"type": "text"})
+    qwen.post(path, **body)
+    for field, named in ({"response_format": {"type": "json_object"}}, own), ({"n": 2}, "n is not"):
+        assert named in qwen.post(path, 400, **body | field)["error"]["message"]
+
+
 def test_each_counts_the_tokens_that_it_would_be_prompted_with_even_beyond_the_context(qwen):
     prompt = prompt_of(qwen, CHAT, tools=True, result="Rain").prompt_token_ids
     for counter, path in zip(COUNTERS, [MESSAGES, RESPONSES, CHAT], strict=True):

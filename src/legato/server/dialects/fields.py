@@ -35,6 +35,17 @@ NO_PARAMETERS = {"type": "object", "additionalProperties": False}
 
 # Fields that would change the reply, each with the values that ask for nothing.
 Unsupported = dict[str, tuple[object, ...]]
+# Those of chat completions, which a program that has moved to another dialect may still send.
+CHAT_ONLY: Unsupported = {
+    "chat_template": (),
+    "logprob_token_ids": ([],),
+    "max_completion_tokens": (),
+    "n": (1,),
+    "prompt_logprobs": (),
+    "reasoning_effort": (),
+    "response_format": ({"type": "text"},),
+    "return_token_ids": (False,),
+}
 
 
 def is_plain(data: Json, *own: str) -> bool:
@@ -47,13 +58,15 @@ class Fields(BaseModel):
 
     model_config = ConfigDict(strict=True, frozen=True)  # frozen defaults are not copied for each request
     unsupported: ClassVar[Unsupported] = {}
+    instead: ClassVar[dict[str, str]] = {}  # for some of those, the field that does their job here
 
     @classmethod
     def parse(cls, data: Json, within: str = "") -> Self:
         """`within` is the path to `data`, with a dot at its end, if that is not the whole body."""
         for name, harmless in cls.unsupported.items():
             if name in data and data[name] not in (None, *harmless):
-                raise UnsupportedError(within + name, f"{within}{name} is not supported")
+                way_out = f": this API has {cls.instead[name]} for that" if name in cls.instead else ""
+                raise UnsupportedError(within + name, f"{within}{name} is not supported{way_out}")
         try:
             return cls.model_validate(data)
         except ValidationError as errors:

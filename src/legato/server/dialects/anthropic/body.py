@@ -8,7 +8,7 @@ from legato.engine.prompts.messages import MAX_TOOLS
 from legato.server.chat.request import ChatRequest, Tool, ToolChoice
 from legato.server.dialects.anthropic.history import read_history
 from legato.server.dialects.encoding import one_line
-from legato.server.dialects.fields import FAIL_FAST, Body, Effort, Fields, StopStrings, Unsupported
+from legato.server.dialects.fields import CHAT_ONLY, FAIL_FAST, Body, Effort, Fields, StopStrings, Unsupported
 from legato.server.dialects.hosted import hosted_kind, hosted_required, unknown_tool
 from legato.server.errors import FieldError
 from legato.server.http.body import Json
@@ -53,7 +53,18 @@ class _OutputConfig(Fields):
 
 
 class MessagesBody(Body):
-    unsupported: ClassVar[Unsupported] = Body.unsupported | {"container": ()}
+    unsupported: ClassVar[Unsupported] = {
+        **Body.unsupported,
+        **CHAT_ONLY,
+        "container": (),
+        "parallel_tool_calls": (True,),
+    }
+    instead: ClassVar[dict[str, str]] = {
+        "max_completion_tokens": "max_tokens",
+        "parallel_tool_calls": "tool_choice.disable_parallel_tool_use",
+        "reasoning_effort": "output_config.effort",
+        "response_format": "output_config.format",
+    }
 
     messages: list[Any] = Field(min_length=1)
     system: Any = None
@@ -62,6 +73,7 @@ class MessagesBody(Body):
     tools: Annotated[list[dict[str, Any]], FAIL_FAST] = Field(default=[], max_length=MAX_TOOLS)
     tool_choice: _ToolChoice = _ToolChoice(type="auto")
     thinking: _Thinking = _Thinking(type="disabled")
+    include_reasoning: bool = True
     output_config: _OutputConfig = _OutputConfig()
     output_format: _Format | None = None  # the beta's place for it
     chat_template_kwargs: dict[str, Any] = Field(default={})
@@ -97,6 +109,7 @@ class MessagesBody(Body):
             ),
             thinking=self.thinking.type != "disabled",
             reasoning_effort=self.output_config.effort,
+            include_reasoning=self.include_reasoning,
             cut_max_tokens=True,
             chat_template_kwargs=options | self.chat_template_kwargs,
         )

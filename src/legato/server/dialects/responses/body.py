@@ -6,7 +6,7 @@ from pydantic import Field, field_validator
 
 from legato.engine.prompts.messages import MAX_TURNS
 from legato.server.chat.request import ChatRequest
-from legato.server.dialects.fields import Body, Effort, Fields, LogprobCount, Unsupported
+from legato.server.dialects.fields import CHAT_ONLY, Body, Effort, Fields, LogprobCount, Unsupported
 from legato.server.dialects.responses.history import read_history
 from legato.server.dialects.responses.tools import ToolList, Toolset
 from legato.server.errors import FieldError
@@ -35,11 +35,20 @@ class _Reasoning(Fields):
 
 
 class ResponsesBody(Body):
-    unsupported: ClassVar[Unsupported] = Body.unsupported | {
+    unsupported: ClassVar[Unsupported] = {
+        **Body.unsupported,
+        **CHAT_ONLY,
         "background": (False,),
         "conversation": (),
+        "max_tokens": (),
         "moderation": (),
         "prompt": (),
+    }
+    instead: ClassVar[dict[str, str]] = {
+        "max_completion_tokens": "max_output_tokens",
+        "max_tokens": "max_output_tokens",
+        "reasoning_effort": "reasoning.effort",
+        "response_format": "text.format",
     }
 
     input: list[Any] = Field(default=[], max_length=_MAX_ITEMS)
@@ -51,6 +60,7 @@ class ResponsesBody(Body):
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     reasoning: _Reasoning = _Reasoning()
+    include_reasoning: bool = True
     text: _Text = _Text()
     include: list[Any] = Field(default=[])
     top_logprobs: LogprobCount = 0
@@ -81,6 +91,7 @@ class ResponsesBody(Body):
                 logprobs=self.top_logprobs if with_logprobs else None,
             ),
             reasoning_effort=self.reasoning.effort,
+            include_reasoning=self.include_reasoning,
             cut_max_tokens=True,
             chat_template_kwargs=self.chat_template_kwargs,
         )
