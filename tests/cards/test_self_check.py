@@ -31,7 +31,7 @@ def test_wrong_logits_fail_it(monkeypatch, factor):
 
 
 def test_a_planted_fault_refuses_the_kernel(tmp_path):
-    fault = Fault("runtime/producer.cuh", "ptx::copy_piece(to + at, copy.source + $at$)", "(at ^ 16)")
+    fault = Fault("runtime/producer.cuh", "copy.source + $first$ + at)", "(first ^ 16)")
     refusal = check("emulator", "rtx3090", str(tmp_path), plant(fault, tmp_path))
     assert "FAILED THEIR SELF-CHECK on rtx3090: their logits differ" in refusal
 

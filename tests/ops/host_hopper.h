@@ -351,24 +351,15 @@ inline void copy_piece_if(bool wanted, u32 to, const uint4* pieces, u32 index, u
   }
 }
 
-inline void copy_piece(void* to, const void* from, u32 bytes) {
-  uint4 piece = {};
-  check_bulk(to, from, sizeof(piece));
-  std::memcpy(&piece, from, bytes);
-  copy_piece_if(true, shared_address(to), &piece, 0, sizeof(piece));
+inline void copy_piece_or_zeros(bool exists, u32 to, const void* from) {
+  check_bulk(dynamic_memory + to, from, sizeof(uint4));
+  copy_piece_if(true, to, static_cast<const uint4*>(from), 0, exists * sizeof(uint4));
 }
 
 inline void wait_for_pieces() {
   for (auto [place, piece] : std::exchange(host::fibers[host::current].copies, {})) {
     *place = piece;
   }
-}
-
-inline void hold_for_pieces(Mbarrier&) { wait_for_pieces(); }
-
-inline u32 transpose_matrix(u32 pair) {
-  const u32 lane = fresh_lane(), *rows = host::exchange(pair) + lane % 4 * 8 + lane / 8, shift = lane / 4 % 2 * 16;
-  return u16(rows[0] >> shift) | rows[4] >> shift << 16;
 }
 
 #if CAPABILITY >= 90

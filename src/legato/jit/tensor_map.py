@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import math
 import struct
 
 import torch
@@ -42,7 +41,7 @@ def tensor_map(tensor: Tensor, box: tuple[int, ...], swizzle: bool = True) -> Te
     """
     layout = tensor.dtype, tensor.shape, tensor.stride()
     if not architecture_of(tensor.device).has_tma:
-        return _describe(tensor.data_ptr(), *layout, box, swizzle)
+        return _describe(tensor.data_ptr(), *layout)
     return _encode(tensor.get_device(), tensor.data_ptr(), *layout, box, swizzle)
 
 
@@ -70,24 +69,16 @@ def _require_mappable(
 
 @functools.lru_cache(maxsize=_REMEMBERED)
 def _describe(
-    address: int,
-    dtype: torch.dtype,
-    shape: tuple[int, ...],
-    strides: tuple[int, ...],
-    box: tuple[int, ...],
-    swizzle: bool,
+    address: int, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]
 ) -> TensorMap:
-    """The `TensorMap` of kernels/portable/tensor_copy.cuh."""
+    """The `TensorMap` of kernels/portable/tensor_copy.cuh. There the kernel names the box."""
     _require_mappable(address, dtype, shape, strides)
+    if (row_bytes := shape[-1] * dtype.itemsize) % ALIGNMENT:
+        raise InputError(f"this card copies rows in pieces of {ALIGNMENT} bytes, and these have {row_bytes}")
     missing = [1] * (4 - len(shape))
-    sizes, sides = ([each[-1] * dtype.itemsize, *reversed(each[:-1]), *missing] for each in (shape, box))
-    pieces, rest = divmod(sides[0], ALIGNMENT)
-    assert (rest, sides.pop()) == (0, 1)
     steps = [*reversed(_byte_strides(dtype, shape, strides)), *missing]
-    swizzled_bits = (sides[0] - ALIGNMENT) * swizzle
-    row_lanes_log2 = math.gcd(pieces, 32).bit_length() - 1
-    fields = address, *steps, *sizes, *sides, dtype.itemsize, swizzled_bits, row_lanes_log2
-    return TensorMap.from_buffer_copy(struct.pack("Q3q10I56x", *fields))
+    sizes = [row_bytes, *reversed(shape[:-1]), *missing]
+    return TensorMap.from_buffer_copy(struct.pack("Q3q5I76x", address, *steps, *sizes, dtype.itemsize))
 
 
 @functools.lru_cache(maxsize=_REMEMBERED)

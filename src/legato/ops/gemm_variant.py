@@ -54,12 +54,16 @@ class Variant(Build):
         return self.architecture.shared_bytes
 
     def on(self, architecture: Architecture) -> Self:
-        """Without wgmma, a warp also holds the other operand, and a step is short enough for 99 KB."""
+        """Without wgmma, a warp also holds the other operand, and a step is short enough for 99 KB.
+
+        Each warp loads all of that operand, so in the largest patch it has two panels of rows to use it on.
+        """
         if architecture.has_wgmma:
             return super().on(architecture)
-        consumers, tokens = min(self.consumers, 2), min(self.patch_tokens, 128)
+        blocks, tokens = (4, 96) if self.patch_tokens > 128 else (max(self.warp_blocks, 2), self.patch_tokens)
+        consumers = min(self.consumers, 2)
         steps = self.step_slabs if consumers == 1 and tokens == 32 else 1
-        shaped = replace(self, consumers=consumers, patch_tokens=tokens, step_slabs=steps, warp_blocks=2)
+        shaped = replace(self, consumers=consumers, patch_tokens=tokens, step_slabs=steps, warp_blocks=blocks)
         return replace(shaped, architecture=architecture)
 
     def runs(self, tokens: int) -> int:
@@ -71,7 +75,7 @@ class Variant(Build):
     def constants(self) -> Constants:
         weights = self.patch_rows // BLOCK_ROWS * (self.step_bytes + self.codec.step_header_bytes)
         slot = round_up(self.step_slabs * self.patch_tokens * _SLAB_ROW_BYTES + weights, _SLOT_ALIGNMENT)
-        outboxes = 2 * self.consumers * self.outbox_tokens * _SLAB_ROW_BYTES
+        outboxes = 2 * self.consumers * self.outbox_tokens * _SLAB_ROW_BYTES * self.architecture.has_wgmma
         return {
             "THREADS": self.threads,
             "CONSUMERS": self.consumers,
@@ -126,8 +130,8 @@ def best_variant(
 
     def cost(variant: Variant) -> float:
         waves = -(-variant.runs(tokens) * variant.spans(rows) // sms)
-        if not architecture.has_wgmma:  # an estimate: so many mmas, and a fixed cost for each step
-            return waves * (variant.consumers * variant.patch_tokens + 64)
+        if not architecture.has_wgmma:  # an estimate: a step's loads from shared memory, and a fixed cost
+            return waves * (variant.consumers * (variant.patch_tokens + 16 * variant.warp_blocks) + 64)
         return (
             waves * _SLAB_COSTS[variant.on(HOPPER)] * (_RAGGED_COST if tokens % variant.patch_tokens else 1)
         )

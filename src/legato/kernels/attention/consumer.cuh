@@ -127,6 +127,9 @@ struct Consumer {
   DEVICE bool take_tile() {
     seat = seats.take();
     wait(shared().queries_full[seat.index], seat.parity);
+    if constexpr (!HAS_TMA) {  // pieces that land say nothing of the planner's stores
+      wait(shared().tile_planned[seat.index], seat.parity);
+    }
     const Tile& tile = shared().tiles[seat.index];
     key = uniform(tile.first_key);
     stop_key = uniform(tile.stop_key);

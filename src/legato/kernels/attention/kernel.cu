@@ -11,14 +11,14 @@ DEVICE void set_up_shared() {
     ptx::init(shared().tile_wanted, 1);
     for (int seat = 0; seat < 2; ++seat) {
       ptx::init(shared().tile_planned[seat], 1);
-      ptx::init(shared().queries_full[seat], 1);
+      ptx::init(shared().queries_full[seat], COPIER_THREADS);
       ptx::init(shared().seat_empty[seat], CONSUMER_WARPS);
     }
     for (int slot = 0; slot < SLOTS; ++slot) {
-      ptx::init(shared().slot_full[slot], FP8_KV ? WIDENERS : 1);
+      ptx::init(shared().slot_full[slot], FP8_KV ? WIDENERS : COPIER_THREADS);
       ptx::init(shared().slot_empty[slot], CONSUMER_WARPS);
       if constexpr (FP8_KV) {
-        ptx::init(shared().slot_landed[slot], 1);
+        ptx::init(shared().slot_landed[slot], COPIER_THREADS);
       }
     }
     ptx::fence_barrier_init();

@@ -6,6 +6,8 @@ DEVICE ptx::Mbarrier& landing_of(Slot slot) { return (FP8_KV ? shared().slot_lan
 
 // A block of keys and its values, in tensors of [batch][key][kv head][HEAD_DIM].
 struct PlainBlock {
+  using Box = ptx::SlabBox<1, BLOCK_KEYS>;
+
   int key, kv_head, batch;
 
   DEVICE static PlainBlock at(const Problem&, const Tile& tile, int key) {
@@ -15,8 +17,8 @@ struct PlainBlock {
   DEVICE void copy_keys(Slot to, const ptx::TensorMap& keys) const {
 #pragma unroll
     for (int slab = 0; slab < SLABS; ++slab) {
-      ptx::tensor_copy(address_of(to) + slab * KEY_SLAB_BYTES, keys, shared().slot_full[to.index],
-                       slab * ptx::SLAB_COLUMNS, kv_head, key, batch);
+      ptx::tensor_copy<Box>(address_of(to) + slab * KEY_SLAB_BYTES, keys, shared().slot_full[to.index],
+                            slab * ptx::SLAB_COLUMNS, kv_head, key, batch);
     }
     end_copies(landing_of(to));
   }
@@ -53,7 +55,7 @@ struct PagedBlock {
   DEVICE void copy_keys(Slot to, const ptx::TensorMap& strips) const {
 #pragma unroll
     for (int i = 0; i < PAGES; ++i) {
-      copy_rows(to, i * PAGE_POSITIONS, strips, 0, first_strips[i]);
+      copy_strips<PAGE_STRIPS>(to, i * PAGE_POSITIONS, strips, 0, first_strips[i]);
     }
     end_copies(landing_of(to));
   }
@@ -64,7 +66,7 @@ struct PagedBlock {
 #pragma unroll
     for (int i = 0; i < PAGES; ++i) {
       if ((i + 1) * PAGE_POSITIONS <= written) {
-        copy_rows(to, i * PAGE_POSITIONS, strips, STRIP_POSITIONS, first_strips[i]);
+        copy_strips<PAGE_STRIPS>(to, i * PAGE_POSITIONS, strips, STRIP_POSITIONS, first_strips[i]);
         continue;
       }
 #pragma unroll 1
@@ -72,18 +74,20 @@ struct PagedBlock {
         const int row = i * PAGE_POSITIONS + strip * STRIP_POSITIONS;
         const int missing = clamp(row + STRIP_POSITIONS - written, 0, STRIP_POSITIONS);
         const int first_value = (2 * u32(first_strips[i] + strip) + 1) * STRIP_POSITIONS;
-        copy_rows(to, row, windows, missing, first_value - missing);
+        copy_strips<1>(to, row, windows, missing, first_value - missing);
       }
     }
     end_copies(landing_of(to));
   }
 
-  DEVICE static void copy_rows(Slot to, int row, const ptx::TensorMap& map, int y, int z) {
+  template <int STRIPS>
+  DEVICE static void copy_strips(Slot to, int row, const ptx::TensorMap& map, int y, int z) {
+    using Box = ptx::Box<FP8_KV ? PANEL_COLUMNS : ptx::SLAB_ROW_BYTES, STRIP_POSITIONS, STRIPS>;
 #pragma unroll
     for (int slab = 0; slab < SLABS; slab += FP8_KV ? PANEL_SLABS : 1) {
       const u32 place = FP8_KV ? address_of(to) + place_of_codes(row, slab)
                                : address_of(to) + slab * KEY_SLAB_BYTES + row * ptx::SLAB_ROW_BYTES;
-      ptx::tensor_copy(place, map, landing_of(to), slab * ptx::SLAB_COLUMNS, y, z);
+      ptx::tensor_copy<Box>(place, map, landing_of(to), slab * ptx::SLAB_COLUMNS, y, z);
     }
   }
 };

@@ -5,6 +5,8 @@
 
 constexpr int UNBOUNDED = 1 << 29;  // a side with no window: MOST_POSITIONS in ops/attention_kernel.py
 
+using QueryBox = ptx::SlabBox<TILE_HEADS, TILE_TOKENS>;
+
 DEVICE int split_of(u32 key) { return key / (CHUNKED ? SPLIT_KEYS : 1); }
 
 DEVICE int key_start(const Problem& problem, int sequence) {
@@ -143,8 +145,8 @@ DEVICE void plan_tiles(const Problem& problem, const ptx::TensorMap& queries) {
       if (is_lead()) {
         tile.first_key = tile.stop_key = 0;
         ptx::arrive(shared().tile_planned[seat.index]);
-        ptx::arrive(full);
       }
+      ptx::arrive(full);
       break;
     }
     u32 index = claim - span.first_claim;
@@ -165,8 +167,8 @@ DEVICE void plan_tiles(const Problem& problem, const ptx::TensorMap& queries) {
     begin_copies(full, TILE_TOKENS * TILE_HEADS * HEAD_DIM * sizeof(bf16));
 #pragma unroll
     for (int slab = 0; slab < SLABS; ++slab) {
-      ptx::tensor_copy(address_of(seat) + slab * QUERY_SLAB_BYTES, queries, full, slab * ptx::SLAB_COLUMNS,
-                       head * TILE_HEADS, span.first_query + place.first_query, batch);
+      ptx::tensor_copy<QueryBox>(address_of(seat) + slab * QUERY_SLAB_BYTES, queries, full, slab * ptx::SLAB_COLUMNS,
+                                 head * TILE_HEADS, span.first_query + place.first_query, batch);
     }
     end_copies(full);
     wait(shared().tile_wanted, seat.index);

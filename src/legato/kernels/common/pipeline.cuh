@@ -48,7 +48,8 @@ DEVICE int from_lead(int value) { return HAS_TMA ? value : uniform(value); }
 
 DEVICE void arrive_as_copier(ptx::Mbarrier& barrier) { HAS_TMA ? ptx::arrive(barrier) : ptx::arrive_as_warp(barrier); }
 
-// These two are one arrival, which counts once the bytes that are copied between them have landed.
+// These two are an arrival by each of the copier's threads, which counts once the bytes that are copied between them have
+// landed. Without a copy engine it releases no stores: before Hopper that takes a fence, which may wait for the pieces.
 DEVICE void begin_copies(ptx::Mbarrier& barrier, u32 bytes) {
   if constexpr (HAS_TMA) {
     ptx::arrive_expecting(barrier, bytes);
@@ -57,8 +58,7 @@ DEVICE void begin_copies(ptx::Mbarrier& barrier, u32 bytes) {
 
 DEVICE void end_copies(ptx::Mbarrier& barrier) {
   if constexpr (!HAS_TMA) {
-    ptx::hold_for_pieces(barrier);
-    ptx::arrive_as_warp(barrier);
+    ptx::arrive_after_pieces(barrier);
   }
 }
 

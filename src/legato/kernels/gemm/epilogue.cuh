@@ -4,10 +4,10 @@
 #include "common/transpose.cuh"
 #include "gemm/mainloop.cuh"
 
-constexpr int WARP_ROWS = WARP_BLOCKS * BLOCK_ROWS;
+constexpr int PANEL_ROWS = PANEL_BLOCKS * BLOCK_ROWS;
 
 // Of the matrix, for the first two of each four sums.
-DEVICE u32 upper_row(u32 patch_row, u32 warp) { return patch_row + warp * WARP_ROWS + ptx::fresh_lane() / ROW_LANES; }
+DEVICE u32 upper_row(u32 patch_row, u32 panel) { return patch_row + panel * PANEL_ROWS + ptx::fresh_lane() / ROW_LANES; }
 
 // Those of `row` and of the row 8 later. Rows past the matrix take the last block's.
 DEVICE float2 row_factors(const Problem& problem, u32 row) {
@@ -43,7 +43,8 @@ DEVICE void add_bias(Sums& sums, const Problem& problem, u32 row) {
   }
 }
 
-// With no outbox: for floats, of which eight lanes fill a sector, and for thin patches, which have few outputs.
+// With no outbox: for floats, of which eight lanes fill a sector, for thin patches, which have few outputs, and for cards
+// without wgmma, whose ring needs the room.
 // Each output is finish(sum), and stands for SHRINK rows.
 template <class Output, int SHRINK = 1, class Finish>
 DEVICE void store_directly(const Sums& sums, const Problem& problem, u32 token, u32 row, Finish finish) {
@@ -53,7 +54,7 @@ DEVICE void store_directly(const Sums& sums, const Problem& problem, u32 token, 
 #pragma unroll
   for (int i = 0; i < PATCH_TOKENS / 2; ++i) {
     const u32 later = i / 4 * 8 + i % 2, lower = i / 2 % 2 * BLOCK_ROWS;
-    if (lower < WARP_ROWS) {
+    if (lower < PANEL_ROWS) {
       const Output output = finish(sums[i]);
       if (token + later < problem.tokens && row + lower < problem.rows && row % SHRINK == 0) {
         own[u64(later) * pitch + lower / SHRINK] = output;
@@ -62,7 +63,7 @@ DEVICE void store_directly(const Sums& sums, const Problem& problem, u32 token, 
   }
 }
 
-DEVICE void store_thin(const Sums& sums, const Problem& problem, u32 token, u32 row) {
+DEVICE void store_rounded(const Sums& sums, const Problem& problem, u32 token, u32 row) {
   auto round = [](float value) { return bf16(ptx::pack_bf16(value, 0.0f)); };
   if (problem.epilogue == Epilogue::GATED) {
     auto activate = [&](float gate) { return round(gated(gate, ptx::shuffle_xor(gate, ROW_LANES))); };
@@ -72,6 +73,11 @@ DEVICE void store_thin(const Sums& sums, const Problem& problem, u32 token, u32 
   }
 }
 
+DEVICE void store_floats(const Sums& sums, const Problem& problem, u32 token, u32 row) {
+  store_directly<float>(sums, problem, token, row, [](float sum) { return sum; });
+}
+
+#if HAS_WGMMA
 // The warp's 8 activations for 8 tokens, laid out as the upper half of an mma's sums. Gates and ups alternate.
 DEVICE u32 activate_octet(const float* sums, u32 lane) {
   auto activation = [&](int odd) {
@@ -83,10 +89,24 @@ DEVICE u32 activate_octet(const float* sums, u32 lane) {
   return ptx::shuffle(ptx::pack_bf16(activation(0), activation(1)), holder * ROW_LANES + lane % ROW_LANES);
 }
 
-struct Sender {
+struct Writer {
   const ptx::TensorMap& outputs;
   const u32 warp;
   u32 sent = 0;
+
+  DEVICE void write(const Sums& sums, const Problem& problem, u32 token, u32 row, u32 panel) {
+    if (WARP_BLOCKS == 1 && problem.epilogue != Epilogue::FLOAT32) {
+      store_rounded(sums, problem, token, upper_row(row, panel));
+    } else if (WARP_BLOCKS == 2 && problem.epilogue == Epilogue::GATED) {
+      send_activations(sums, token, row);
+    } else if (WARP_BLOCKS == 1 || problem.epilogue == Epilogue::FLOAT32) {
+      store_floats(sums, problem, token, upper_row(row, panel));
+    } else {
+      send_sums(sums, token, row);
+    }
+  }
+
+  DEVICE void finish() const { ptx::wait_for_stores<0>(); }
 
   // Calls fill(outbox) in the whole warpgroup, and stores that at this corner of the outputs.
   template <class Fill>
@@ -131,3 +151,18 @@ struct Sender {
     }
   }
 };
+#else
+struct Writer {
+  DEVICE Writer(const ptx::TensorMap&, u32) {}
+
+  DEVICE void write(const Sums& sums, const Problem& problem, u32 token, u32 row, u32 panel) const {
+    if (problem.epilogue == Epilogue::FLOAT32) {
+      store_floats(sums, problem, token, upper_row(row, panel));
+    } else {
+      store_rounded(sums, problem, token, upper_row(row, panel));
+    }
+  }
+
+  DEVICE void finish() const {}
+};
+#endif

@@ -9,32 +9,30 @@ constexpr int CONSUMER_REGISTERS = CONSUMERS == 2 ? 232 : 160;
 
 DEVICE void make_patches(const Problem& problem, const ptx::TensorMap& outputs, u32 warp) {
   Cursor cursor;
-  Sender sender{outputs, warp};
+  Writer writer{outputs, warp};
   for_patches(problem, [&](u32 token, u32 row) {
-    Sums sums;
-    float2 factors;
+    Sums sums[WARP_PANELS];
+    float2 factors[WARP_PANELS];
     if constexpr (Codec::HAS_ROW_FACTOR) {
-      factors = row_factors(problem, upper_row(row, warp));
-      clear(sums);
+#pragma unroll
+      for (int i = 0; i < WARP_PANELS; ++i) {
+        factors[i] = row_factors(problem, upper_row(row, warp * WARP_PANELS + i));
+        clear(sums[i]);
+      }
     }
     multiply_patch(sums, cursor, problem, warp);
-    if constexpr (Codec::HAS_ROW_FACTOR) {
-      scale_rows(sums, factors);
-    }
-    if (problem.bias) {
-      add_bias(sums, problem, upper_row(row, warp));
-    }
-    if (WARP_BLOCKS == 1 && problem.epilogue != Epilogue::FLOAT32) {
-      store_thin(sums, problem, token, upper_row(row, warp));
-    } else if (WARP_BLOCKS == 2 && problem.epilogue == Epilogue::GATED) {
-      sender.send_activations(sums, token, row);
-    } else if (WARP_BLOCKS == 1 || problem.epilogue == Epilogue::FLOAT32) {
-      store_directly<float>(sums, problem, token, upper_row(row, warp), [](float sum) { return sum; });
-    } else {
-      sender.send_sums(sums, token, row);
+#pragma unroll
+    for (int i = 0; i < WARP_PANELS; ++i) {
+      if constexpr (Codec::HAS_ROW_FACTOR) {
+        scale_rows(sums[i], factors[i]);
+      }
+      if (problem.bias) {
+        add_bias(sums[i], problem, upper_row(row, warp * WARP_PANELS + i));
+      }
+      writer.write(sums[i], problem, token, row, warp * WARP_PANELS + i);
     }
   });
-  ptx::wait_for_stores<0>();
+  writer.finish();
 }
 
 extern "C" __global__ __launch_bounds__(THREADS, 1) void gemm(
@@ -46,7 +44,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void gemm(
     ptx::prefetch(maps.inputs);
     ptx::prefetch(maps.outputs);
     for (int slot = 0; slot < SLOTS; ++slot) {
-      ptx::init(shared().full[slot], 2);
+      ptx::init(shared().full[slot], 2 * COPIER_THREADS);
       ptx::init(shared().empty[slot], CONSUMER_WARPS);
     }
     ptx::fence_barrier_init();

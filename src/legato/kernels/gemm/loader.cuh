@@ -24,10 +24,12 @@ DEVICE void load_weights(const Problem& problem, const Maps& maps) {
   fill_slots(problem, sizeof(Slot::weights), [&](const Slot& slot, ptx::Mbarrier& full, u32, u32 row, u32 fragment) {
     const u32 tile = fragment / TILE_FRAGMENTS * bytes_of<Codec>(TILE_FRAGMENTS);
     const u32 codes = tile + Codec::HEADER + fragment % TILE_FRAGMENTS * Codec::FRAGMENT;
-    ptx::tensor_copy_hinted(ptx::shared_address(slot.weights), maps.codes, full, codes / 8, row / BLOCK_ROWS, policy);
+    ptx::tensor_copy_hinted<ptx::Box<STEP_FRAGMENTS * Codec::FRAGMENT, PATCH_BLOCKS>>(
+        ptx::shared_address(slot.weights), maps.codes, full, codes / 8, row / BLOCK_ROWS, policy);
     if constexpr (Codec::HEADER > 0) {
       const u32 header = tile + step_header_at<Codec>(fragment);
-      ptx::tensor_copy(ptx::shared_address(slot.header(0)), maps.headers, full, header / 8, row / BLOCK_ROWS);
+      ptx::tensor_copy<ptx::Box<STEP_HEADER<Codec>, PATCH_BLOCKS>>(
+          ptx::shared_address(slot.header(0)), maps.headers, full, header / 8, row / BLOCK_ROWS);
     }
   });
 }
@@ -38,7 +40,7 @@ DEVICE void load_inputs(const Problem& problem, const Maps& maps) {
 #pragma unroll
     for (int slab = 0; slab < STEP_SLABS; ++slab) {
       const u32 column = fragment * FRAGMENT_COLUMNS + slab * ptx::SLAB_COLUMNS;
-      ptx::tensor_copy(ptx::shared_address(slot.inputs[slab]), maps.inputs, full, column, token);
+      ptx::tensor_copy<ptx::SlabBox<PATCH_TOKENS>>(ptx::shared_address(slot.inputs[slab]), maps.inputs, full, column, token);
     }
   });
 }

@@ -9,7 +9,9 @@
 using Codec = CODECS;  // a build has one
 
 constexpr int CONSUMER_WARPS = CONSUMERS * ptx::WARPGROUP_THREADS / LANES;
-constexpr int PATCH_BLOCKS = CONSUMER_WARPS * WARP_BLOCKS;  // with one to a warp, the other half of `a` is zero
+constexpr int PATCH_BLOCKS = CONSUMER_WARPS * WARP_BLOCKS;
+constexpr int PANEL_BLOCKS = WARP_BLOCKS > 1 ? 2 : 1;  // a warp's part of one `a`. With one, the other half is zero
+constexpr int WARP_PANELS = WARP_BLOCKS / PANEL_BLOCKS;
 constexpr int PATCH_ROWS = PATCH_BLOCKS * BLOCK_ROWS;
 constexpr int SLAB_FRAGMENTS = ptx::SLAB_COLUMNS / FRAGMENT_COLUMNS;
 constexpr int STEP_FRAGMENTS = STEP_SLABS * SLAB_FRAGMENTS;  // a slot of the ring holds one step of the depth
@@ -51,7 +53,9 @@ using Cursor = RingCursor<SLOTS>;
 
 struct Shared {
   Slot ring[SLOTS];
+#if HAS_WGMMA
   u8 outboxes[CONSUMERS][2][OUTBOX_TOKENS * ptx::SLAB_ROW_BYTES];
+#endif
   ptx::Mbarrier full[SLOTS], empty[SLOTS];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);

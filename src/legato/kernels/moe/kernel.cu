@@ -15,7 +15,7 @@ DEVICE void set_up_barriers() {
     ptx::init(shared().seat_empty[seat], 1);
   }
   for (int slot = 0; slot < SLOTS; ++slot) {
-    ptx::init(shared().slot_full[slot], 1 + LOADER_THREADS);
+    ptx::init(shared().slot_full[slot], COPIER_THREADS + LOADER_THREADS);
     ptx::init(shared().slot_empty[slot], CONSUMER_WARPS);
   }
   ptx::fence_barrier_init();

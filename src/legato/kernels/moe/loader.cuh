@@ -21,10 +21,12 @@ DEVICE void load_weights(const Maps& maps, const Gemm& gemm, const Job& job, u32
       const u32 tile = fragment / TILE_FRAGMENTS * bytes_of<Codec>(TILE_FRAGMENTS);
       const u32 codes = tile + Codec::HEADER + fragment % TILE_FRAGMENTS * Codec::FRAGMENT;
       begin_copies(full, CODE_BYTES<Codec> + SPAN_BLOCKS * STEP_HEADER<Codec>);
-      ptx::tensor_copy(to, map, full, codes / 4, block, 0, job.expert, policy);
+      using Codes = ptx::Box<STEP_FRAGMENTS * Codec::FRAGMENT, SPAN_BLOCKS>;
+      ptx::tensor_copy<Codes>(to, map, full, codes / 4, block, 0, job.expert, policy);
       if constexpr (Codec::HEADER > 0) {
         const u32 header = tile + step_header_at<Codec>(fragment);
-        ptx::tensor_copy(to + CODE_BYTES<Codec>, maps.extras[job.stage], full, header / 4, block, 0, job.expert);
+        using Headers = ptx::Box<STEP_HEADER<Codec>, SPAN_BLOCKS>;
+        ptx::tensor_copy<Headers>(to + CODE_BYTES<Codec>, maps.extras[job.stage], full, header / 4, block, 0, job.expert);
       }
     });
   } else {
@@ -33,7 +35,12 @@ DEVICE void load_weights(const Maps& maps, const Gemm& gemm, const Job& job, u32
       ptx::prefetch(maps.extras[job.stage], step * ptx::SLAB_COLUMNS, row, 0, job.expert);  // memory likes longer runs
     }
     begin_copies(full, WEIGHT_BYTES);
-    ptx::tensor_copy(to, map, full, step * ptx::SLAB_COLUMNS, row, 0, job.expert, policy);
+    const u32 column = step * ptx::SLAB_COLUMNS;
+    if (HAS_TMA || job.stage == DOWN) {  // the copy engine finds the box in the map
+      ptx::tensor_copy<ptx::SlabBox<SPAN_ROWS>>(to, map, full, column, row, 0, job.expert, policy);
+    } else {
+      ptx::tensor_copy<ptx::SlabBox<SPAN_ROWS / 2, 2>>(to, map, full, column, row, 0, job.expert, policy);
+    }
   }
   end_copies(full);
 }

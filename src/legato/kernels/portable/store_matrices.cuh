@@ -14,9 +14,5 @@ DEVICE void store_matrices(u32 row, uint4 m) {
   }
 }
 
-DEVICE void store_matrices_transposed(u32 row, uint4 m) {
-  store_matrices(row, {transpose_matrix(m.x), transpose_matrix(m.y), transpose_matrix(m.z), transpose_matrix(m.w)});
-}
-
 }  // namespace ptx
 #endif

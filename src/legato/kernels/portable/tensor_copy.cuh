@@ -1,80 +1,88 @@
 // ptx/tensor_copy.cuh for cards without a copy engine. A whole warp makes each call, and moves the box in pieces.
+//
+// So every caller also names its map's box, as a type. A warp that read the box from the map would spend twenty
+// instructions on each piece, and hold up the tensor cores.
 #pragma once
+#include "common/lanes.cuh"
 #include "common/piece.cuh"
 #include "generated/architecture.cuh"
 #include "ptx/roles.cuh"
 #include "ptx/tensor_copy.cuh"
+#include "ptx/wgmma.cuh"
 
-#if !HAS_TMA
 namespace ptx {
 
-// `_describe` in jit/tensor_map.py writes it. Dimensions go innermost first, and that one is counted in bytes.
-struct alignas(64) TensorMap {
-  u8* address;
-  long long strides[3];  // of all but the innermost
-  u32 sizes[4];
-  u32 box[3];  // its fourth side is 1
-  u32 element_bytes;
-  u32 swizzled_bits;   // of a shared address: those that the three bits from 128 on flip
-  u32 row_lanes_log2;  // of the lanes that lie side by side
+// Its sides go innermost first, and the fourth is 1.
+template <u32 BYTES, u32 SECOND, u32 THIRD = 1, bool SWIZZLED = false>
+struct Box {
+  static constexpr u32 ROW_BYTES = BYTES, LAYER_ROWS = SECOND, ROWS = SECOND * THIRD;
+  static constexpr u32 SWIZZLED_BITS = SWIZZLED ? BYTES - PIECE_BYTES : 0;  // the three bits from 128 on flip these
+};
 
-  // Calls visit(its place in shared memory, that in the tensor, its bytes inside that) for this lane's pieces of a box.
-  template <class Visit>
-  DEVICE void for_pieces(u32 shared, int x, int y, int z, int w, Visit visit) const {
-    struct Axis {
-      int first;
-      u32 count, size;
-      long long stride;
-    };
-    // The lanes share out the rows, which are the first dimension that has several.
-    const Axis second = {y, box[1], sizes[1], strides[0]}, third = {z, box[2], sizes[2], strides[1]};
-    const Axis rows = box[1] > 1 ? second : third, layers = box[1] > 1 ? third : second;
-    const u32 lane = fresh_lane(), own_row = lane >> row_lanes_log2, turn_rows = 32 >> row_lanes_log2;
-    const u32 turn_bytes = PIECE_BYTES << row_lanes_log2, left = x * element_bytes;
-    u8* const corner = address + w * strides[2] + (rows.first + int(own_row)) * rows.stride + left;
-#pragma unroll 1
-    for (u32 layer = 0; layer < layers.count; ++layer) {
-      const bool exists = layers.first + layer < layers.size && u32(w) < sizes[3];
-#pragma unroll 1
-      for (u32 column = lane * PIECE_BYTES & (turn_bytes - 1); column < box[0]; column += turn_bytes) {
-        const u32 bytes = exists ? min(max(int(sizes[0] - left - column), 0), PIECE_BYTES) : 0;
-        u8* place = corner + (layers.first + int(layer)) * layers.stride + column;
-        u32 own = shared + (layer * rows.count + own_row) * box[0] + column;
-#pragma unroll 4
-        for (u32 row = own_row; row < rows.count; row += turn_rows) {
-          visit(shared_pointer(own ^ (own >> 3 & swizzled_bits)), place, rows.first + row < rows.size ? bytes : 0);
-          place += turn_rows * rows.stride;
-          own += turn_rows * box[0];
-        }
-      }
-    }
-  }
+template <u32 SECOND, u32 THIRD = 1>
+using SlabBox = Box<SLAB_ROW_BYTES, SECOND, THIRD, true>;
+
+#if HAS_TMA
+template <class Box, class... Place>
+DEVICE void tensor_copy(u32 to, const TensorMap& map, Mbarrier& barrier, Place... place) {
+  tensor_copy(to, map, barrier, place...);
+}
+
+template <class Box>
+DEVICE void tensor_copy_hinted(u32 to, const TensorMap& map, Mbarrier& barrier, int x, int y, u64 policy) {
+  tensor_copy_hinted(to, map, barrier, x, y, policy);
+}
+#else
+// `_describe` in jit/tensor_map.py writes it. Dimensions go innermost first, and that one is whole pieces.
+struct alignas(64) TensorMap {
+  const u8* address;
+  long long strides[3];  // of all but the innermost
+  u32 sizes[4];          // the innermost in bytes
+  u32 element_bytes;
+  u32 unused[19];
 };
 static_assert(sizeof(TensorMap) == 128);
 
-// `end_copies` in common/pipeline.cuh ties the pieces to the barrier. They take no hint for the cache.
+// `end_copies` in common/pipeline.cuh ties the pieces to the barrier. They take no hint for the cache, with which
+// some releases of ptxas make an illegal instruction.
+template <class Box>
 DEVICE void tensor_copy(u32 to, const TensorMap& map, Mbarrier&, int x, int y, int z = 0, int w = 0, u64 policy = 0) {
-  map.for_pieces(to, x, y, z, w, [](u8* own, const u8* place, u32 bytes) { copy_piece(own, place, bytes); });
+  constexpr u32 ROW_PIECES = Box::ROW_BYTES / PIECE_BYTES, POWER_OF_TWO = ROW_PIECES & -ROW_PIECES;
+  constexpr u32 ABREAST = POWER_OF_TWO < LANES ? POWER_OF_TWO : LANES;  // lanes that share a row
+  constexpr u32 TURN_ROWS = LANES / ABREAST;
+  constexpr bool IS_REGULAR = Box::LAYER_ROWS % TURN_ROWS == 0 || TURN_ROWS % Box::LAYER_ROWS == 0;
+  const u32 lane = fresh_lane(), own_row = lane / ABREAST, own_column = lane % ABREAST * PIECE_BYTES;
+  const u32 own = to + own_row * Box::ROW_BYTES + own_column, left = x * map.element_bytes + own_column;
+  auto place_of = [&](int row, int layer) { return row * map.strides[0] + layer * map.strides[1]; };
+  if constexpr (IS_REGULAR) {  // every turn then moves all lanes alike, by a step that is known here
+    y += own_row % Box::LAYER_ROWS;
+    z += own_row / Box::LAYER_ROWS;
+  }
+  const u8* const corner = map.address + w * map.strides[2] + place_of(y, z) + left;
+#pragma unroll
+  for (u32 turn = 0; turn < Box::ROWS; turn += TURN_ROWS) {
+    if (turn + TURN_ROWS > Box::ROWS && turn + own_row >= Box::ROWS) {
+      break;
+    }
+    const u32 moved = IS_REGULAR ? turn : turn + own_row, row = moved % Box::LAYER_ROWS, layer = moved / Box::LAYER_ROWS;
+    const bool exists = (y + row < map.sizes[1]) & (z + layer < map.sizes[2]) & (u32(w) < map.sizes[3]);
+#pragma unroll
+    for (u32 column = 0; column < Box::ROW_BYTES; column += ABREAST * PIECE_BYTES) {
+      const u32 offset = turn * Box::ROW_BYTES + column, unswizzled = own + offset % SLAB_ALIGNMENT;
+      const u32 swizzled = (unswizzled ^ (unswizzled >> 3 & Box::SWIZZLED_BITS)) + (offset - offset % SLAB_ALIGNMENT);
+      copy_piece_or_zeros(exists & (left + column < map.sizes[0]), swizzled, corner + place_of(row, layer) + column);
+    }
+  }
 }
 
+template <class Box>
 DEVICE void tensor_copy_hinted(u32 to, const TensorMap& map, Mbarrier& barrier, int x, int y, u64 policy) {
-  tensor_copy(to, map, barrier, x, y);
+  tensor_copy<Box>(to, map, barrier, x, y);
 }
-
-// The tensor's rows are whole pieces.
-DEVICE void tensor_store(const TensorMap& map, u32 from, int x, int y) {
-  map.for_pieces(from, x, y, 0, 0, [](const u8* own, u8* place, u32 bytes) {
-    write_if(bytes, reinterpret_cast<Piece*>(place), *reinterpret_cast<const Piece*>(own));
-  });
-}
-
-// A store has read its box when it returns.
-template <int PENDING>
-DEVICE void wait_for_stores() {}
 
 DEVICE void prefetch(const TensorMap&, int x = 0, int y = 0, int z = 0, int w = 0) {}
 
 DEVICE void fence_barrier_init() {}
+#endif
 
 }  // namespace ptx
-#endif

@@ -6,9 +6,14 @@
 #include "ptx/warp.cuh"
 #include "ptx/wgmma.cuh"
 
-#if !HAS_WGMMA
 namespace ptx {
 
+#if HAS_WGMMA
+template <int COUNT, class A>
+DEVICE void wgmmas(float (&sums)[1][COUNT], A a, Operand b, bool add) {
+  wgmma(sums[0], a(0), b, add);
+}
+#else
 struct Operand {
   u32 slab;  // a `shared_address`
   u32 slab_stride;
@@ -51,18 +56,22 @@ DEVICE uint4 load_columns(Operand b, int column) {
   }
 }
 
-template <Major MAJOR = Major::K, Type TYPE = Type::BF16, int COUNT>
-DEVICE void wgmma(float (&sums)[COUNT], uint4 a, Operand b, bool add) {
+// sums[i] += a(i) * b, for which `b` is loaded once. With a single panel, those loads take longer than the mmas.
+template <Major MAJOR = Major::K, Type TYPE = Type::BF16, int PANELS, int COUNT, class A>
+DEVICE void wgmmas(float (&sums)[PANELS][COUNT], A a, Operand b, bool add) {
   static_assert(COUNT % 8 == 0, "columns are loaded 16 at a time");
   if (!add) {
 #pragma unroll
-    for (float& sum : sums) {
-      sum = 0;
+    for (int i = 0; i < PANELS * COUNT; ++i) {
+      sums[i / COUNT][i % COUNT] = 0;
     }
   }
   auto multiply = [&](int first, u32 b0, u32 b1) {
-    auto& own = reinterpret_cast<float(&)[4]>(sums[first]);
-    TYPE == Type::F16 ? mma_f16(own, a, b0, b1) : mma(own, a, b0, b1);
+#pragma unroll
+    for (int panel = 0; panel < PANELS; ++panel) {
+      auto& own = reinterpret_cast<float(&)[4]>(sums[panel][first]);
+      TYPE == Type::F16 ? mma_f16(own, a(panel), b0, b1) : mma(own, a(panel), b0, b1);
+    }
   };
 #pragma unroll
   for (int first = 0; first < COUNT; first += 8) {
@@ -73,10 +82,15 @@ DEVICE void wgmma(float (&sums)[COUNT], uint4 a, Operand b, bool add) {
 }
 
 template <Major MAJOR = Major::K, Type TYPE = Type::BF16, int COUNT>
+DEVICE void wgmma(float (&sums)[COUNT], uint4 a, Operand b, bool add) {
+  wgmmas<MAJOR, TYPE>(reinterpret_cast<float(&)[1][COUNT]>(sums), [&](int) { return a; }, b, add);
+}
+
+template <Major MAJOR = Major::K, Type TYPE = Type::BF16, int COUNT>
 DEVICE void wgmma(float (&sums)[COUNT], Operand a, Operand b, bool add) {
   const u32 row = threadIdx.x % WARPGROUP_THREADS / 32 * 16 + threadIdx.x % 16;
   wgmma<MAJOR, TYPE>(sums, load_matrices(a.piece(row, threadIdx.x / 16 % 2)), b, add);
 }
+#endif
 
 }  // namespace ptx
-#endif

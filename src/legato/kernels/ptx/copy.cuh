@@ -32,20 +32,24 @@ DEVICE void bulk_prefetch(const void* from, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
-// Past L1. Only the first `bytes` are read, and the rest are zeros. Both addresses are multiples of 16.
-DEVICE void copy_piece(void* to, const void* from, u32 bytes = 16) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(bytes)
-               : "memory");
+// Past L1. Both addresses are multiples of 16.
+DEVICE void copy_piece(void* to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
+}
+
+// The same to a `shared_address`. A piece that does not exist is not read.
+DEVICE void copy_piece_or_zeros(bool exists, u32 to, const void* from) {
+  asm volatile(
+      "{ .reg .pred ignored;\n"
+      "  setp.eq.u32 ignored, %0, 0;\n"
+      "  cp.async.cg.shared.global [%1], [%2], 16, ignored; }"
+      ::"r"(u32(exists)), "r"(to), "l"(from)
+      : "memory");
 }
 
 // One of the barrier's arrivals, made once the pieces that this thread has started have landed.
 DEVICE void arrive_after_pieces(Mbarrier& barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(&barrier)) : "memory");
-}
-
-// Keeps the barrier's phase open until then, and is none of its arrivals. So one of those must still be to come.
-DEVICE void hold_for_pieces(Mbarrier& barrier) {
-  asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(shared_address(&barrier)) : "memory");
 }
 
 DEVICE void wait_for_pieces() { asm volatile("cp.async.wait_all;" ::: "memory"); }

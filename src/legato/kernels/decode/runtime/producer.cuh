@@ -124,9 +124,16 @@ struct Producer {
     if constexpr (HAS_TMA) {
       ptx::bulk_copy(to, copy.source, copy.bytes, shared.full[next.index], policy);
     } else {
+      // A turn of the loop waits until its copies have read their addresses, so several share that wait.
+      constexpr u32 PITCH = PRODUCERS * PIECE_BYTES, TURN_BYTES = 4 * PITCH;
 #pragma unroll 1
-      for (u32 at = thread() * PIECE_BYTES; at < copy.bytes; at += PRODUCERS * PIECE_BYTES) {
-        ptx::copy_piece(to + at, copy.source + at);
+      for (u32 first = thread() * PIECE_BYTES; first < copy.bytes; first += TURN_BYTES) {
+#pragma unroll
+        for (u32 at = 0; at < TURN_BYTES; at += PITCH) {
+          if (first + at < copy.bytes) {
+            ptx::copy_piece(to + first + at, copy.source + first + at);
+          }
+        }
       }
     }
   }
