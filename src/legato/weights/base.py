@@ -72,7 +72,7 @@ class Weights:
         for name, place in self._vector_places:
             if name in names:
                 place.copy_(torch.cat(list(source.slices(name, self._device))).flatten())
-        for name, matrix in self.layout.matrices.items():
+        for name, matrix in sorted(self.layout.matrices.items(), key=lambda each: is_in_a_layer(each[0])):
             if parts := [part for part in matrix.parts if part in names]:
                 self._write_matrix(name, matrix, parts, source)
                 advance(self._bf16_bytes(parts))
@@ -85,6 +85,11 @@ class Weights:
 
     def _bf16_bytes(self, names: Collection[str]) -> int:
         return sum(2 * math.prod(self._shapes[name]) for name in names)
+
+
+def is_in_a_layer(matrix: str) -> bool:
+    """The others, such as the head, are far larger, so they are loaded while there is room."""
+    return matrix.startswith("layers.")
 
 
 def _progress_bar(quiet: bool) -> Progress:

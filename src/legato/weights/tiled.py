@@ -1,14 +1,14 @@
 """Weights packed as the decode kernel streams them."""
 
 import logging
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from legato.checkpoint.checkpoint import Checkpoint
 from legato.plan.layout import Matrix, WeightLayout
-from legato.weights.base import Weights
+from legato.weights.base import Weights, is_in_a_layer
 from legato.weights.codecs import build_codecs, wanted_codecs
 from legato.weights.packed import Packed, block_view
 from legato.weights.parts import PartWriter, Source
@@ -23,11 +23,9 @@ class TiledWeights(Weights):
         super().__init__(checkpoint, layout, device)
         self.codecs = build_codecs(checkpoint)
         self.wanted = wanted_codecs(checkpoint, layout)
-        # All at once: made among the temporaries, they would fragment the allocator's memory.
-        self.packed = {
-            name: Packed(m, self.wanted[name], self._device) for name, m in layout.matrices.items()
-        }
+        self.packed: dict[str, Packed] = {}
         self._load()
+        self.packed = {name: self.packed[name] for name in layout.matrices}
         wide = (matrix for name, matrix in layout.matrices.items() if self.wanted[name].bits > 8)
         if parts := [m.parts[0] for m in wide if not checkpoint.schemes.keys().isdisjoint(m.parts)]:
             _log.warning(
@@ -47,7 +45,16 @@ class TiledWeights(Weights):
         if plain := sum(packed.codec is not self.wanted[name] for name, packed in self.packed.items()):
             _log.warning(f"{plain} of {len(self.packed)} matrices pack badly, and stay in bf16")
 
+    def _allocate(self, names: Iterable[str]) -> None:
+        """Made among the temporaries, they would fragment the allocator's memory."""
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()
+        for name in names:
+            self.packed[name] = Packed(self.layout.matrices[name], self.wanted[name], self._device)
+
     def _write_matrix(self, name: str, matrix: Matrix, parts: Sequence[str], source: Source) -> None:
+        if name not in self.packed:
+            self._allocate(filter(is_in_a_layer, self.layout.matrices) if is_in_a_layer(name) else [name])
         packed, codec = self.packed[name], self.wanted[name]
         planes = packed.read(keep=len(parts) < len(matrix.parts))
         for part in parts:
