@@ -1,6 +1,7 @@
 """The self-check, with the emulator as a card that copies in pieces."""
 
 import pytest
+import torch
 from planted_faults import Fault, plant
 
 from legato.backends import trial
@@ -28,6 +29,20 @@ def test_wrong_logits_fail_it(monkeypatch, factor):
 
     monkeypatch.setattr(trial, "_logits", logits)
     assert "differ from torch's" in trial.find_fault("emulator")
+
+
+def test_a_fault_on_the_gpu_fails_it_but_a_lack_of_memory_does_not(monkeypatch):
+    def verdict(error):
+        def logits(choice, checkpoint, kernels):
+            if choice.name != "torch":
+                raise torch.AcceleratorError(f"CUDA error: {error}\nCompile with `TORCH_USE_CUDA_DSA`")
+
+        monkeypatch.setattr(trial, "_logits", logits)
+        return trial.find_fault("emulator")
+
+    assert verdict("misaligned address") == "CUDA error: misaligned address"
+    with pytest.raises(torch.AcceleratorError):
+        verdict("out of memory")
 
 
 def test_a_planted_fault_refuses_the_kernel(tmp_path):

@@ -4,10 +4,12 @@ jit/self_check.py runs it, as `python -m legato.backends.trial DEVICE [KERNELS]`
 """
 
 import json
+import re
 import sys
 import tempfile
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from legato.backends.choice import BackendChoice
@@ -16,7 +18,7 @@ from legato.backends.loader import open_rank
 from legato.backends.protocol import Row
 from legato.checkpoint.checkpoint import Checkpoint, open_checkpoint
 from legato.distributed.group import Group
-from legato.errors import KernelError
+from legato.errors import DeviceError, KernelError
 from legato.jit.self_check import VERDICT
 
 # A dense layer and one of experts. Every token takes every expert, so that no near-tie can flip a route.
@@ -54,6 +56,10 @@ def find_fault(device: str, kernels: Path | None = None) -> str | None:
         found = _logits(choice, checkpoint, kernels)
     except KernelError as error:
         return str(error)
+    except (DeviceError, torch.AcceleratorError) as error:  # a kernel has faulted, or cannot be launched
+        if re.search("out.of.memory", str(error), re.IGNORECASE):
+            raise
+        return str(error).partition("\n")[0]
     worst = float(((found - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
     if worst <= _TOLERANCE:  # which a NaN is not
         return None
