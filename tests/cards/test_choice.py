@@ -10,8 +10,10 @@ from legato.checkpoint.checkpoint import open_checkpoint
 from legato.distributed.messages import decode, encode
 from legato.jit.probe import GpuReport
 from legato.plan.cards import CARDS, HOPPER
+from legato.plan.layout import WeightLayout
 from legato.plan.planner import plan
 from legato.plan.program import Machine
+from legato.weights.tiled import TiledWeights
 
 H100 = GpuReport("H100", (9, 0), 132)
 
@@ -68,8 +70,7 @@ def test_the_checker_proves_a_program_for_each_card(card):
             "99 KB of shared memory, and there an activation",
         ),
         ("a100", {"intermediate_size": 30_720}, "nvfp4", None),
-        ("a100", {"head_dim": 512}, None, "163 KB of shared memory, and prefill needs 212 KB for heads"),
-        ("b200", {"head_dim": 512}, None, None),
+        ("rtx4090", {"head_dim": 512}, None, None),
     ],
 )
 def test_a_shape_that_shared_memory_cannot_hold_falls_back(tmp_path, name, changes, quantization, reason):
@@ -77,3 +78,17 @@ def test_a_shape_that_shared_memory_cannot_hold_falls_back(tmp_path, name, chang
     choice = BackendChoice("cuda", "cuda:0", "", card=CARDS[name]).for_model(checkpoint, quantization)
     assert choice.name == ("torch" if reason else "cuda")
     assert (reason or "") in choice.reason
+
+
+def test_the_largest_matrices_load_while_there_is_room(tmp_path, monkeypatch):
+    config = TINY["llama"] | {"num_hidden_layers": 4, "tie_word_embeddings": False, "vocab_size": 3000}
+    checkpoint = open_checkpoint(write_config(config, tmp_path), "dummy").with_quantization("lossless")
+    write, peaks = TiledWeights._write_matrix, []
+
+    def measured(weights, name, matrix, *rest):
+        write(weights, name, matrix, *rest)
+        peaks.append(weights.nbytes + 2 * matrix.elements)
+
+    monkeypatch.setattr(TiledWeights, "_write_matrix", measured)
+    weights = TiledWeights(checkpoint, layout := WeightLayout(checkpoint.graph), "cpu")
+    assert max(peaks) - weights.nbytes == 2 * layout.matrices["layers.0.gate_up"].elements

@@ -53,6 +53,7 @@ KERNELS = {
     "decode-batch": decode("Qwen3-8B", LOSSLESS, 16),
     "decode-experts": decode("Qwen3-30B-A3B", INT4),
     "decode-recurrent": decode("Qwen3.6-27B", INT4),
+    "decode-wide-heads": decode("gemma-4-E4B", LOSSLESS),
     "prefill": lambda card: PrefillBuild(model("Qwen3.5-0.8B", True).graph).on(card.architecture),
     "gemm-few": fixed(gemm_variant.VARIANTS[0]),
     "gemm": fixed(replace(gemm_variant.VARIANTS[-1], codec=LOSSLESS)),
@@ -60,14 +61,13 @@ KERNELS = {
     "attention-64": fixed(chunk_build(64, 8, 4, False)),
     "attention-128": fixed(chunk_build(128, 8, 4, False)),
     "attention-256-fp8": fixed(chunk_build(256, 8, 4, True)),
+    "attention-512": fixed(chunk_build(512, 2, 8, False)),
     "attention-op": fixed(attention_variant.best_variant(128, paged=False)),
     "experts": fixed(moe_variant.Variant((BF16, LOSSLESS))),
     "experts-op": fixed(moe_variant.Variant()),
 }
 ONE_OF_EACH = {card.architecture: name for name, card in reversed(CARDS.items())}.values()
 ALL = [(card, kernel) for card in ONE_OF_EACH for kernel in KERNELS]
-KERNELS["attention-512"] = fixed(chunk_build(512, 2, 8, False))
-ALL += [("h100", "attention-512"), ("b200", "attention-512")]  # the others lack the shared memory
 SAMPLE = [("a100", "gemm-few"), ("rtx5090", "gemm-few")]
 
 

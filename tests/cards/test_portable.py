@@ -31,12 +31,13 @@ def _as_rtx3090(monkeypatch):
 
 
 def test_the_gemm():
-    for case in GemmCase(130, 144, 160, bias=True), GemmCase(9, 144, 96, activation=Activation.SILU):
+    for case in GemmCase(130, 272, 160, bias=True), GemmCase(9, 144, 96, activation=Activation.SILU):
         test_gemm.check_variants(case, VARIANTS[-1:], "cpu")
 
 
-def test_attention_has_the_same_right_bits_in_any_chunk(monkeypatch):
-    shape = test_attention_chunk.Shape(128, 2, window=1.2)
+@pytest.mark.parametrize(("head_dim", "group"), [(128, 3), (512, 2)])
+def test_attention_has_the_same_right_bits_in_any_chunk(monkeypatch, head_dim, group):
+    shape = test_attention_chunk.Shape(head_dim, group, window=1.2)
     test_attention_chunk.test_a_position_has_the_same_right_bits_in_any_chunk(shape, "cpu", monkeypatch)
 
 

@@ -8,7 +8,7 @@ import torch
 
 from legato.errors import CheckpointError, DeviceError, InputError
 from legato.jit.probe import probe_gpu
-from legato.model.spec import AttentionSpec, Split
+from legato.model.spec import Split
 from legato.plan.cards import HOPPER, Card, named_card
 from legato.plan.limits import kernel_refusal
 from legato.plan.program import Machine
@@ -75,14 +75,9 @@ class BackendChoice:
         if not self.card or (size := self.card.architecture.shared_bytes) >= HOPPER.shared_bytes:
             return None
         from legato.backends.megakernel.build import fitted
-        from legato.ops.attention_wide import WIDE_HEAD_DIM, WIDE_SHARED_BYTES
         from legato.weights.codecs import build_codecs
 
         own, where = held.of_rank(self.split, 0), f"{self.card.name} has {size // 1024} KB of shared memory"
-        if size < WIDE_SHARED_BYTES and any(
-            n.op.head_dim == WIDE_HEAD_DIM for n in own.graph.of(AttentionSpec)
-        ):
-            return f"{where}, and prefill needs {WIDE_SHARED_BYTES // 1024} KB for heads of {WIDE_HEAD_DIM}"
         machine = Machine.of(self.card.architecture, max(1, self.card.sms // self.ranks_on_device))
         refusal = kernel_refusal(own.spec, fitted(machine, build_codecs(own)))
         return refusal and f"{where}, and there {refusal}"

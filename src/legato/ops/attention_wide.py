@@ -2,14 +2,23 @@
 
 import ctypes
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import NamedTuple
 
 from legato.jit.build import Build, abi_constants
 from legato.ops.kv_cache import SWIZZLE_PERIOD
 from legato.plan.stage import Constants
 
 WIDE_HEAD_DIM = 512
-WIDE_SHARED_BYTES = 212 * 1024
+
+
+class _Shape(NamedTuple):
+    shared_bytes: int
+    threads: int
+    step_strips: int
+    held_operands: int  # of the queries, in registers, for which a short step leaves room
+
+
+_SHAPES = _Shape(212 * 1024, 256, 2, 0), _Shape(140 * 1024, 256, 1, 0), _Shape(98 * 1024, 128, 1, 2)
 
 
 class WideProblem(ctypes.Structure):
@@ -28,16 +37,27 @@ class WideProblem(ctypes.Structure):
 @dataclass(frozen=True)
 class WideBuild(Build):
     entry = "prefill/wide_attention.cu"
-    threads: ClassVar[int] = 256
-    tile_queries: ClassVar[int] = 64
     kv_heads: int
     tile_heads: int  # a KV head's query heads
     split_keys: int
     fp8_kv: bool = False
 
     @property
+    def _shape(self) -> _Shape:
+        return next(shape for shape in _SHAPES if shape.shared_bytes <= self.architecture.shared_bytes)
+
+    @property
     def shared_bytes(self) -> int:
-        return WIDE_SHARED_BYTES
+        return self._shape.shared_bytes
+
+    @property
+    def threads(self) -> int:
+        return self._shape.threads
+
+    @property
+    def tile_queries(self) -> int:
+        """Two warps share 16."""
+        return self.threads // 4
 
     def constants(self) -> Constants:
         return {
@@ -47,6 +67,8 @@ class WideBuild(Build):
             "QUERY_GROUP": self.tile_heads,
             "THREADS": self.threads,
             "TILE_ROWS": self.tile_queries,
+            "STEP_STRIPS": self._shape.step_strips,
+            "HELD_OPERANDS": self._shape.held_operands,
             "SPLIT_KEYS": self.split_keys,
             "SHARED_BYTES": self.shared_bytes,
             "SWIZZLE_PERIOD": SWIZZLE_PERIOD,

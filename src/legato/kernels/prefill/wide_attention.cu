@@ -13,13 +13,13 @@ constexpr int WARPS = THREADS / LANES;
 constexpr int PANEL_ROWS = 16;
 constexpr int HEADS = KV_HEADS * QUERY_GROUP;
 constexpr int SLICE_PIECES = HEAD_PIECES / 2;
-constexpr int STEP_STRIPS = 2;
 constexpr int STEP_POSITIONS = STEP_STRIPS * STRIP_POSITIONS;
 constexpr int STEP_OCTETS = STEP_POSITIONS / 8;
 constexpr int SPLIT_STEPS = SPLIT_KEYS / STEP_POSITIONS;
 constexpr int STEP_PIECES = STEP_STRIPS * STRIP_PIECES;
 constexpr int PACKING = Kv::PACKING;
 constexpr int QUERY_OPERANDS = SLICE_PIECES / 2;  // of mmas, that a warp's queries make
+constexpr int STORED_OPERANDS = QUERY_OPERANDS - HELD_OPERANDS;
 
 constexpr float NO_SCORE_YET = -1e30f;  // finite, so that a row that has seen nothing makes no NaN
 constexpr float UNSEEN_SCORE = -2e30f;  // it has no weight even then
@@ -27,8 +27,8 @@ constexpr float UNSEEN_SCORE = -2e30f;  // it has no weight even then
 struct WideShared {
   Piece steps[2][STEP_PIECES];  // as they lie in a page
   float4 scores[WARPS][STEP_OCTETS][LANES];
-  uint4 queries[QUERY_OPERANDS][THREADS];  // each thread's own, for which its registers have no room
-  Weighed folded[2][THREADS];              // of the splits that the block has finished
+  uint4 queries[STORED_OPERANDS][THREADS];  // each thread's own, for which its registers have no room
+  Weighed folded[2][THREADS];               // of the splits that the block has finished
 };
 
 static_assert(TILE_ROWS == WARPS / 2 * PANEL_ROWS && sizeof(WideShared) <= SHARED_BYTES);
@@ -79,6 +79,7 @@ struct PanelSoftmax {
   float maximum[2];  // in log2 units
   float total[2];    // this lane's part
   float outputs[SLICE_PIECES][4];
+  uint4 held[HELD_OPERANDS ? HELD_OPERANDS : 1];  // the last of the queries
 
   DEVICE void start_split() {
     maximum[0] = maximum[1] = NO_SCORE_YET;
@@ -96,12 +97,16 @@ struct PanelSoftmax {
 
   DEVICE static u32 first_pair() { return lane() % ROW_LANES * PACKING; }
 
-  DEVICE static void load_queries(WideShared& shared, const Piece* upper_head, const Piece* lower_head) {
+  DEVICE uint4& query(WideShared& shared, int operand) {
+    return operand < STORED_OPERANDS ? shared.queries[operand][threadIdx.x] : held[operand - STORED_OPERANDS];
+  }
+
+  DEVICE void load_queries(WideShared& shared, const Piece* upper_head, const Piece* lower_head) {
     const u32* upper = reinterpret_cast<const u32*>(upper_head + first_piece()) + first_pair();
     const u32* lower = reinterpret_cast<const u32*>(lower_head + first_piece()) + first_pair();
 #pragma unroll
     for (int i = 0; i < QUERY_OPERANDS; ++i) {
-      shared.queries[i][threadIdx.x] = {upper[8 * i], lower[8 * i], upper[8 * i + LATER_PAIR], lower[8 * i + LATER_PAIR]};
+      query(shared, i) = {upper[8 * i], lower[8 * i], upper[8 * i + LATER_PAIR], lower[8 * i + LATER_PAIR]};
     }
   }
 
@@ -127,11 +132,11 @@ struct PanelSoftmax {
     add_values(scores, step + first_piece() / PACKING);
   }
 
-  DEVICE static void multiply_keys(const WideShared& shared, Scores& scores, const Piece* slice) {
+  DEVICE void multiply_keys(WideShared& shared, Scores& scores, const Piece* slice) {
     uint4 loaded[STEP_OCTETS];
 #pragma unroll
     for (int i = 0; i < SLICE_PIECES / 4; ++i) {
-      const uint4 early = shared.queries[2 * i][threadIdx.x], late = shared.queries[2 * i + 1][threadIdx.x];
+      const uint4 early = query(shared, 2 * i), late = query(shared, 2 * i + 1);
 #pragma unroll
       for (int octet = 0; octet < STEP_OCTETS; ++octet) {
         if (const int load = i / PACKING; i % PACKING == 0) {
