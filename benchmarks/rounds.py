@@ -75,10 +75,18 @@ def first_token(llm: LLM, prompt: list[int]) -> float:
 
 
 @cache
-def measure(model: str, quantization: str | None, device: str, draft: str = "", drafts: int = 0) -> Times:
+def measure(
+    model: str,
+    quantization: str | None,
+    device: str,
+    draft: str = "",
+    drafts: int = 0,
+    held: str | None = None,
+) -> Times:
+    """`held` is the draft's quantization."""
     progress(f"Timing {model} with {draft or 'no draft'}")
     source = {"method": "mtp"} if draft == "mtp" else {"model": HERE / "draft_shapes" / draft}
-    config = source | {"num_speculative_tokens": drafts, "quantization": quantization}
+    config = source | {"num_speculative_tokens": drafts, "quantization": held}
     llm = LLM(
         HERE / "shapes" / model,
         device=device,
@@ -97,10 +105,10 @@ def measure(model: str, quantization: str | None, device: str, draft: str = "", 
         llm.close()
 
 
-def rows(case: Case, device: str) -> list[tuple[str, float, float]]:
+def rows(case: Case, device: str, held: str | None) -> list[tuple[str, float, float]]:
     """What was timed, its target, and its figure."""
     gc.collect()  # the last model's memory
-    own = measure(case.model, case.quantization, device, case.draft, case.drafts)
+    own = measure(case.model, case.quantization, device, case.draft, case.drafts, held or case.quantization)
     gc.collect()
     plain = measure(case.model, case.quantization, device)
     unit = plain.step if case.unit == "steps" else 1e-6
@@ -119,11 +127,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--case", action="append", choices=CASES, help="only this one; may repeat")
     parser.add_argument("--device", default="cuda")
+    parser.add_argument("--draft-quantization", help="in place of the default, such as none or fp8")
     options, refused = parser.parse_args(), []
     print("| Case | With the draft loaded | Target | Measured | Met |\n|---|---|--:|--:|---|")
     for name in options.case or CASES:
         try:
-            for what, target, figure in rows(CASES[name], options.device):
+            for what, target, figure in rows(CASES[name], options.device, options.draft_quantization):
                 met = "yes" if figure <= target else "no"
                 print(f"| {name} | {what} | {target:,} | {figure:,.3f} | {met} |", flush=True)
         except LegatoError as error:

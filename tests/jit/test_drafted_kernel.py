@@ -9,6 +9,9 @@ from packing import beside_bf16
 
 from legato.backends.megakernel.build import DecodeBuild, fitted
 from legato.checkpoint.checkpoint import open_checkpoint
+from legato.checkpoint.draft_weights import DraftWeights
+from legato.checkpoint.dummy import DummyWeights
+from legato.checkpoint.quantized import AT_LOAD
 from legato.model.draft_spec import AssistantSpec, BlockDraftSpec, DFlash2Spec, Eagle3Spec
 from legato.model.graph import RowConv
 from legato.model.spec import MlpSpec
@@ -22,9 +25,10 @@ def mtp(target):
     return with_mtp(target, target.layers[-1])
 
 
-def block(target, drafts, **options):
-    attention, mlp = target.layers[0]
-    model = replace(target, layers=((replace(attention, causal=False), mlp),) * 5, tied_head=True)
+def block(target, drafts, window=None, **options):
+    attention = open_checkpoint(SHAPES / "Qwen3-8B", "dummy").spec.layers[0][0]
+    layer = replace(attention, causal=False, window=window), target.layers[0][1]
+    model = replace(target, layers=(layer,) * 5, tied_head=True)
     return replace(
         target, draft=BlockDraftSpec(model, (2, 10, 18, 26, 34), drafts, mask_token=151669, **options)
     )
@@ -39,11 +43,8 @@ def eagle3(target):
 
 
 def dflash2(target):
-    own = block(open_checkpoint(SHAPES / "Qwen3-8B", "dummy").spec, 7).draft
-    (attention, _), mlp = own.model.layers[0], target.layers[0][1]
-    model = replace(target, layers=((replace(attention, window=2048), mlp),) * 5, tied_head=True)
-    options = vars(own) | {"model": model, "conv": RowConv(2, 16), "selector_rank": 256, "top_k": 16}
-    return replace(target, draft=DFlash2Spec(**options))
+    own = vars(block(target, 7, window=2048).draft)
+    return replace(target, draft=DFlash2Spec(**own, conv=RowConv(2, 16), selector_rank=256, top_k=16))
 
 
 def assistant(target, hidden, heads, clusters):
@@ -80,8 +81,20 @@ def test_it_is_proved_and_compiles_without_a_spill(shape, kind, width):
     assert_compiles_cleanly(DecodeBuild(program, beside_bf16(LOSSLESS)))
 
 
-def test_dspark_does_too_beside_four_bit_weights():
-    target = open_checkpoint(SHAPES / "Qwen3-8B", "dummy").with_quantization("int4")
-    codecs = build_codecs(target)
-    program = plan(DRAFTS["dspark"](target.spec), fitted(Machine(132), codecs), width=8, speculative=True)
+@pytest.mark.parametrize(
+    ("shape", "kind", "width", "held", "own"),
+    [
+        *(("Qwen3-8B", "dspark", 8, "int4", own) for own in ("int4", "fp8")),
+        ("Qwen3-8B", "dflash", 16, "int4", "fp8"),
+        *(("Qwen3-8B", "dspark", width, "lossless", "fp8") for width in (1, 8, 16)),
+        ("Qwen3.6-27B", "dflash2", 8, "lossless", "fp8"),
+        ("Qwen3.6-27B", "dflash", 16, "lossless", "fp8"),
+    ],
+)
+def test_a_narrowed_draft_does_too(shape, kind, width, held, own):
+    target = open_checkpoint(SHAPES / shape, "dummy").with_quantization(held)
+    spec = DRAFTS[kind](target.spec)
+    both = target.with_draft(DraftWeights(spec, DummyWeights(spec)))
+    codecs = build_codecs(both := both.with_draft_in(AT_LOAD[own]))
+    program = plan(both.spec, fitted(Machine(132), codecs), width=width, speculative=width > 1)
     assert_compiles_cleanly(DecodeBuild(program, codecs))

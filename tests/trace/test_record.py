@@ -126,6 +126,23 @@ def test_a_round_is_the_drafts_passes_then_the_models_and_then_the_context(devic
     assert "the round of 2 drafts" in summary(trace)
 
 
+@pytest.mark.parametrize(
+    ("name", "labels"),
+    [
+        ("dflash2", {"DRAFT_MLP_BEFORE": 2, "DRAFT_MIXER_AFTER": 2, "DRAFT_HEAD": 1, "DRAFT_SELECTOR": 3}),
+        ("assistant-best", {"DRAFT_POST_PROJECTION": 2, "DRAFT_SHORTLIST": 3, "CONTEXT_ARRIVE": 1}),
+    ],
+)
+def test_a_round_has_the_ops_of_its_kind_of_draft(tmp_path, name, labels):
+    _, target, draft = recording(name)
+    folder, own = (write_config(each["config"], tmp_path / str(id(each))) for each in (target, draft))
+    options = {"device": "emulator", "load_format": "dummy", "quantization": "none", "num_sms": 3}
+    trace = trace_model(str(folder), 70, speculative_config={"model": own}, **options)
+    stages = [stage.label for stage in trace.stages]
+    assert {label: stages.count(label) for label in labels} == labels
+    assert trace.op_bytes["DRAFT_HEAD"] > 0
+
+
 def test_a_trace_has_every_ranks_sums_and_bytes(tmp_path):
     config = MODELS["experts in 4 ranks"]
     folder, split = write_config(config, tmp_path), SPLITS["experts in 4 ranks"]

@@ -2,17 +2,21 @@
 
 import pytest
 import torch
-from speculating import priced_as_real
+from speculating import SHAPES, priced_as_real
 from tiny_models import write_config
 from toy_text import write_model
-from trained_drafts.recordings import PROMPT, recording, tensors, write
+from trained_drafts.recordings import PROMPT, recording, tensor, tensors, write
 
 from legato import LLM, CheckpointError, InputError, SamplingParams, StructuredOutputsParams
 from legato.backends.choice import BackendChoice
 from legato.backends.sampling.trained import TrainedDrafts
 from legato.checkpoint.checkpoint import open_checkpoint
+from legato.checkpoint.four_bit import INT4
 from legato.checkpoint.fp8 import Scaling, quantize
+from legato.config import ModelConfig
 from legato.engine.spec_decode import loading
+from legato.engine.spec_decode.config import SpeculativeConfig
+from legato.model.drafts import HEAD_COPY
 
 FIXED = {"adaptive": False}
 MTP = {"method": "mtp"}
@@ -80,7 +84,7 @@ def test_replies_and_logprobs_are_those_of_plain_decoding(files, name, options, 
     assert any(name.startswith("draft.") for name in llm._checkpoint.schemes) == ("quantization" in own)
 
 
-@pytest.mark.parametrize("name", ["mtp", "speculators-dspark"])
+@pytest.mark.parametrize("name", ["mtp", "speculators-dspark", "dflash2", "assistant"])
 def test_the_drafts_context_outlasts_a_prefix_hit_a_pause_and_sleep(files, logits, name):
     folder, config = files(name)
     llm, runs = LLM(folder, speculative_config=config | FIXED, **OPTIONS), []
@@ -136,6 +140,16 @@ def test_the_engine_drafts_in_the_kernel_by_its_policy_and_through_a_pause(files
     assert (result.outputs[0].acceptance.accepted > 0, llm.stats().preemptions_total) == (True, 1)
 
 
+@pytest.mark.slow
+def test_the_kernel_drafts_in_fp8_for_a_four_bit_model_with_fp8_kv(files):
+    folder, config = files("speculators-dspark")
+    options = OPTIONS | {"device": "emulator", "quantization": "int4", "kv_cache_dtype": "fp8"}
+    llm = LLM(folder, speculative_config=config | FIXED | {"quantization": "fp8"}, **options)
+    assert HEAD_COPY in llm._checkpoint.schemes
+    assert (result := reply(llm)) == reply(LLM(folder, **options))
+    assert result.outputs[0].acceptance.accepted > 0
+
+
 def test_a_schema_gives_the_same_reply_and_its_forced_text_is_drafted(tmp_path):
     folder, draft = write_model(tmp_path / "model"), recording("dflash").draft["config"]
     sizes = {"hidden_size": 192, "vocab_size": 1003, "num_target_layers": 2, "target_layer_ids": [-1, 0]}
@@ -164,6 +178,50 @@ def test_an_update_reaches_mtp_and_no_other_draft(files, logits):
     folder, config = files("dflash")
     with pytest.raises(InputError, match=r"no weight named 'draft\.fc\.weight'"):
         LLM(folder, speculative_config=config, **OPTIONS).update_weights({"draft.fc.weight": torch.ones(1)})
+
+
+def test_a_quantised_draft_has_a_copy_of_a_wider_head_that_follows_updates(files, logits):
+    folder, config = files("mtp")
+    exact, narrow, shared = (
+        LLM(folder, speculative_config=config | FIXED | {"quantization": own}, quantization=models, **OPTIONS)
+        for models, own in [(None, None), (None, "fp8"), ("fp8", "fp8")]
+    )
+    assert [HEAD_COPY in llm._checkpoint.schemes for llm in (exact, narrow, shared)] == [False, True, False]
+
+    def first_logits(llm):
+        logits.clear()
+        return reply(llm), logits[0]
+
+    for _ in range(2):
+        (wanted_reply, wanted), (found_reply, found) = first_logits(exact), first_logits(narrow)
+        assert found_reply == wanted_reply
+        assert 0 < (found - wanted).norm() < 0.1 * wanted.norm()
+        head = next(reversed(exact._checkpoint.graph.head.weights["matrix"].parts))
+        for llm in exact, narrow:
+            llm.update_weights({head.key: tensor("another head", head.shape)})
+
+
+@pytest.mark.parametrize(
+    ("shape", "held", "draft", "own", "formats"),
+    [
+        ("Qwen3-8B", "lossless", "Qwen3-8B-DSpark", None, {Scaling.ROWS}),
+        ("Qwen3-8B", "int4", "Qwen3-8B-DFlash", None, {Scaling.ROWS}),
+        ("Qwen3-8B", "int4", "Qwen3-8B-DFlash", "int4", {INT4}),
+        ("Qwen3-8B", "lossless", "Qwen3-8B-DSpark", "none", set()),
+        ("Qwen3-8B", "none", "Qwen3-8B-DSpark", None, set()),
+        ("Qwen3-8B", "lossless", "Qwen3-8B-EAGLE3", None, set()),
+    ],
+)
+def test_on_a_gpu_a_block_draft_is_narrowed_by_default(shape, held, draft, own, formats):
+    target = open_checkpoint(SHAPES / shape, "dummy").with_quantization(held)
+    config = SpeculativeConfig(None, SHAPES.with_name("draft_shapes") / draft, own)
+    both, _ = loading.open_drafts(
+        config, ModelConfig(shape), BackendChoice("cuda", "cuda:0", ""), target, None
+    )
+    assert {scheme for name, scheme in both.schemes.items() if name.startswith("draft.")} == formats
+    assert (HEAD_COPY in both.schemes) == (Scaling.ROWS in formats)
+    assert {name: both.schemes.get(name) for name in target.schemes} == target.schemes
+    assert "head" not in both.schemes
 
 
 def test_mtp_may_be_quantised_and_nested_and_have_its_experts_apart(files):

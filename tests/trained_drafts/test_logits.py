@@ -32,6 +32,14 @@ def as_deepspec(config, state, target):
     return config["transformer_layer_config"] | own, state | copies
 
 
+def as_deepspec_eagle3(config, state, target):
+    """Its ids count as its DSpark's do. The recording's other switches stay."""
+    taps = [layer - 1 for layer in config["eagle_aux_hidden_state_layer_ids"]]
+    own = {key: config[key] for key in ("draft_vocab_size", "norm_before_residual", "norm_output", "fc_norm")}
+    own |= {"architectures": ["Qwen3Eagle3Model"], "target_layer_ids": taps, "num_target_layers": 7}
+    return config["transformer_layer_config"] | own, state
+
+
 def as_specforge(config, state, target):
     """It names no taps, so the defaults apply."""
     own = {"architectures": ["LlamaForCausalLMEagle3"], "draft_vocab_size": OWN_VOCAB}
@@ -41,6 +49,7 @@ def as_specforge(config, state, target):
 
 RESPELLED = {
     "deepspec": ("speculators-dspark", as_deepspec),
+    "deepspec-eagle3": ("speculators-eagle3-norms", as_deepspec_eagle3),
     "specforge": ("speculators-eagle3", as_specforge),
 }
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -139,6 +139,13 @@ class Checkpoint:
     def with_draft(self, draft: DraftWeights) -> "Checkpoint":
         """A view whose graph has a trained draft too. Choose the quantization first."""
         return replace(self, spec=draft.spec, _draft=draft)
+
+    def with_draft_in(self, scheme: Scheme) -> "Checkpoint":
+        """A view whose trained draft is quantised at load. Four bits spare its head, as they do a model's."""
+        assert self._draft
+        shares = isinstance(scheme, FourBit) or self.graph.head_name in self.schemes
+        slices = None if shares else partial(self._exact_slices, self.graph.head_name)
+        return self.with_draft(self._draft.with_scheme(scheme, slices))
 
     def with_bf16_kv(self) -> "Checkpoint":
         options = replace(self.options, fp8_kv=False)

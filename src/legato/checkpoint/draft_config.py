@@ -34,6 +34,7 @@ _METHODS = {
     "eagle3": "eagle3",
     "LlamaForCausalLMEagle3": "eagle3",
     "Eagle3LlamaForCausalLM": "eagle3",
+    "Qwen3Eagle3Model": "eagle3",
 }
 _DRAFT_MARKS = ("eagle", "dflash", "dspark", "medusa", "speculator", "draftmodel", "assistant")
 # What a draft's layers read of their config. The rest was often copied from a target, and means nothing.
@@ -230,12 +231,13 @@ def _assistant(own: Settings, target: ModelSpec) -> AssistantSpec:
 
 def _eagle3(own: Settings, target: ModelSpec) -> Eagle3Spec:
     layers = len(target.layers)
+    key = "target_layer_ids" if "Qwen3Eagle3Model" in _names(own) else "eagle_aux_hidden_state_layer_ids"
     model = replace(_own_model(own, target, qk_norm=own.get("model_type") == "qwen3"), tied_head=False)
     if len(model.layers) != 1:
         raise CheckpointError(f"an EAGLE-3 draft may have one layer, and this has {len(model.layers)}")
     return Eagle3Spec(
         replace(model, embedding_scale=1.0),
-        _taps(own, "eagle_aux_hidden_state_layer_ids", layers, [2, layers // 2, layers - 3]),
+        _taps(own, key, layers, [2, layers // 2, layers - 3]),
         CHAIN_DRAFTS,
         norm_before_residual=bool(own.get("norm_before_residual")),
         norm_output=bool(own.get("norm_output")),

@@ -15,7 +15,6 @@ from legato.checkpoint.dummy import DummyWeights
 from legato.checkpoint.families import FAMILIES
 from legato.checkpoint.kv_scales import without_kv_declaration
 from legato.checkpoint.overrides import overridden
-from legato.checkpoint.quantized import AT_LOAD
 from legato.checkpoint.source import CONFIG, Source
 from legato.checkpoint.stored import StoredWeights
 from legato.checkpoint.tensor_files import DTYPES, LONGS, WORDS, Entry, read_entries
@@ -56,7 +55,7 @@ def has_mtp(target: Checkpoint) -> bool:
     return bool(getattr(target.config, "mtp_num_hidden_layers", 0) if target.dummy else _mtp_entries(target))
 
 
-def with_mtp(target: Checkpoint, drafts: int | None = None, quantization: str | None = None) -> Checkpoint:
+def with_mtp(target: Checkpoint, drafts: int | None = None) -> Checkpoint:
     """With the draft that its own files hold. With dummy weights, its config need not declare one."""
     if target.config.model_type not in _MTP_FAMILIES:
         title = FAMILIES[target.config.model_type].title
@@ -74,12 +73,10 @@ def with_mtp(target: Checkpoint, drafts: int | None = None, quantization: str | 
         settings = overridden(settings, target.options.hf_overrides)
         declared = declared_quantization(without_kv_declaration(settings))
     draft = _limited(target.name, describe_mtp(target.spec), drafts)
-    return _attached(target, draft, target.source, entries, declared, quantization)
+    return _attached(target, draft, target.source, entries, declared)
 
 
-def with_trained_draft(
-    target: Checkpoint, source: Source, drafts: int | None = None, quantization: str | None = None
-) -> Checkpoint:
+def with_trained_draft(target: Checkpoint, source: Source, drafts: int | None = None) -> Checkpoint:
     """`drafts` is the most in a round. Its config is checked before any tensor is fetched."""
     with reading(source, CONFIG) as settings:
         draft, declared = describe_draft(settings, target.spec), declared_quantization(settings)
@@ -97,7 +94,7 @@ def with_trained_draft(
     elif entries is not None:
         draft = _sharing_tables(draft, entries, target)
     source.keep_for_offline(complete=not target.dummy)
-    return _attached(target, draft, source, entries, declared, quantization)
+    return _attached(target, draft, source, entries, declared)
 
 
 def _limited(name: str, draft: DraftSpec, drafts: int | None) -> DraftSpec:
@@ -112,7 +109,6 @@ def _attached(
     source: Source,
     entries: dict[str, Entry] | None,
     declared: Declared | None,
-    quantization: str | None,
 ) -> Checkpoint:
     spec = replace(target.spec, draft=draft)
     if entries is None:
@@ -122,7 +118,7 @@ def _attached(
         layouts = FAMILIES[target.config.model_type].expert_layouts
         stored = StoredWeights(source, spec, layouts, declared, {prefix + k: e for k, e in entries.items()})
         weights = DraftWeights(spec, stored, stored.quantized)
-    return target.with_draft(weights.with_scheme(AT_LOAD[quantization]) if quantization else weights)
+    return target.with_draft(weights)
 
 
 def _mtp_entries(target: Checkpoint) -> dict[str, Entry]:
@@ -166,7 +162,7 @@ def _integers(name: str, key: str, entry: Entry | None, count: int) -> list[int]
 
 def _sharing_tables(draft: DraftSpec, entries: dict[str, Entry], target: Checkpoint) -> DraftSpec:
     """Many drafts store copies of the target's embedding and head. `entries` loses those."""
-    tables = {_EMBEDDING: "embedding", _HEAD: "embedding" if target.spec.tied_head else "head"}
+    tables = {_EMBEDDING: "embedding", _HEAD: target.graph.head_name}
     for key, own in tables.items():
         if key in entries and (isinstance(draft, MtpSpec) or _is_copy(entries[key], target, own)):
             del entries[key]

@@ -1,6 +1,6 @@
 """A trained draft's tensors, which may lie in files of its own or among its target's."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -12,8 +12,11 @@ from legato.checkpoint.quantized import QuantizedWeights, Scheme, chosen_at_load
 from legato.checkpoint.stored import StoredWeights
 from legato.model.build import build_graph
 from legato.model.draft_spec import MtpSpec
+from legato.model.drafts import HEAD_COPY
 from legato.model.graph import DRAFT_PREFIX
 from legato.model.spec import ModelSpec
+
+HeadSlices = Callable[[torch.device, range | None], Iterator[Tensor]]  # None is all the rows
 
 
 @dataclass(frozen=True)
@@ -24,14 +27,19 @@ class DraftWeights:
     stored: StoredWeights | DummyWeights
     quantized: QuantizedWeights | None = None  # in place of those of `stored`
 
-    def with_scheme(self, scheme: Scheme) -> Self:
-        chosen = chosen_at_load(self.spec, scheme)
-        schemes = {name: own for name, own in chosen.items() if name.startswith(DRAFT_PREFIX)}
+    def with_scheme(self, scheme: Scheme, head: HeadSlices | None) -> Self:
+        """Given the target's `head`, a draft that shares that gets a copy in the scheme too."""
+        spec = self.spec
+        if head and spec.draft and spec.draft.model.tied_head:
+            spec = replace(spec, draft=replace(spec.draft, copies_head=True))
+        names = (name for name in chosen_at_load(spec, scheme) if name.startswith(DRAFT_PREFIX))
 
         def read(name: str, device: torch.device, rows: range | None) -> Iterator[Tensor]:
-            return (run.bfloat16() for run in self.slices(name, device, rows))
+            runs = head(device, rows) if head and name == HEAD_COPY else self.slices(name, device, rows)
+            return (run.bfloat16() for run in runs)
 
-        return replace(self, quantized=quantizing(read, schemes).over(self.quantized))
+        own = quantizing(read, dict.fromkeys(names, scheme))
+        return replace(self, spec=spec, quantized=own.over(self.quantized))
 
     def slices(self, name: str, device: torch.device, rows: range | None) -> Iterator[Tensor]:
         if self.quantized and name in self.quantized.schemes:

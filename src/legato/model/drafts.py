@@ -23,6 +23,8 @@ from legato.model.graph import (
 )
 from legato.model.spec import AttentionSpec, DraftSpec, MlpSpec
 
+HEAD_COPY = DRAFT_PREFIX + "head_copy"  # the parameter of a draft that `copies_head`; no file has it
+
 _Part = tuple[str, tuple[Weight, ...]]  # a value, and the norms that it passes in turn
 
 
@@ -140,11 +142,11 @@ class _Draft:
     def head(self) -> tuple[str, Weight]:
         """Ends a pass. Gives its stream, and the final norm."""
         builder, model, norm = self.builder, self.draft.model, self.norm("norm")
-        head = (
-            self.target_head["matrix"]
-            if model.tied_head
-            else self.matrix("lm_head", (model.vocab, model.hidden))
-        )
+        shape, head = (model.vocab, model.hidden), self.target_head["matrix"]
+        if not model.tied_head:
+            head = self.matrix("lm_head", shape)
+        elif self.draft.copies_head:
+            head = whole(Parameter(HEAD_COPY, shape, HEAD_COPY))
         builder.linear("head", (builder.residual,), head, Epilogue.LOGITS, norm=norm)
         return builder.residual, norm
 

@@ -265,6 +265,11 @@ class Graph:
     def head(self) -> Node[Linear]:
         return next(reversed(self.nodes.values()))
 
+    @property
+    def head_name(self) -> str:
+        """Of its matrix, which may be the embedding."""
+        return self.head.weights["matrix"].name
+
     def of(self, op: type[Op]) -> list[Node[Op]]:
         return [node for node in self.nodes.values() if isinstance(node.op, op)]
 

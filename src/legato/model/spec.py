@@ -242,6 +242,7 @@ class DraftSpec:
     drafts: int  # the most in a round
     # With a vocabulary of its own: the target's id of each of its tokens, in ascending order.
     tokens: tuple[int, ...] | None = field(default=None, repr=False, hash=False)
+    copies_head: bool = field(default=False, kw_only=True)  # a tied head is then a narrower copy
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from legato.checkpoint.quantized import Quantized, quantizing
 from legato.checkpoint.slicing import sliced
 from legato.errors import InputError
 from legato.model.build import EMBEDDING_KEY, HEAD_KEY
+from legato.model.drafts import HEAD_COPY
 
 NamedTensors = Iterable[tuple[str, Tensor]] | Mapping[str, Tensor]
 
@@ -29,6 +30,8 @@ class UpdateSource:
     """
 
     def __init__(self, values: Mapping[str, Tensor], checkpoint: Checkpoint) -> None:
+        if HEAD_COPY in checkpoint.graph.parameters and (head := checkpoint.graph.head_name) in values:
+            values = {**values, HEAD_COPY: values[head]}
         self._values, self._shard = values, checkpoint.shard
         self.names = {*values}
         if self._shard:

@@ -27,6 +27,8 @@ from legato.engine.spec_decode.ngram import NgramDecoder
 from legato.engine.spec_decode.stopwatch import stopwatch_for
 from legato.engine.spec_decode.trained import TrainedDecoder
 from legato.errors import CheckpointError, InputError, checks
+from legato.model.draft_spec import BlockDraftSpec
+from legato.model.graph import DRAFT_PREFIX
 
 ON_BY_DEFAULT = False
 
@@ -74,12 +76,23 @@ def _with_trained(
     if choice.split.ranks > 1:
         raise InputError("a trained draft needs the model on one GPU: use n-grams with tensor_parallel_size")
     if config.quantization is not None:
-        checks.one_of("a trained draft's quantization", config.quantization, AT_LOAD)
-    options = config.drafts, config.quantization
-    both = with_trained_draft(target, source, *options) if source else with_mtp(target, *options)
+        checks.one_of("a trained draft's quantization", config.quantization, ("none", *AT_LOAD))
+    both = with_trained_draft(target, source, config.drafts) if source else with_mtp(target, config.drafts)
+    if scheme := AT_LOAD.get(config.quantization or _default_quantization(choice, both)):
+        both = both.with_draft_in(scheme)
     if refusal := choice.refusal(both):
         raise CheckpointError(f"{source.name if source else 'MTP'} cannot draft on the {choice}: {refusal}")
     return both
+
+
+def _default_quantization(choice: BackendChoice, both: Checkpoint) -> str:
+    """A block draft's layers and head are a fifth of a dense model's round, so they are worth narrowing.
+
+    Beside experts they count for little, and so do a small model's, whose weights stay in bf16.
+    """
+    is_stored_so = any(name.startswith(DRAFT_PREFIX) for name in both.schemes)
+    pays = choice.name == "cuda" and isinstance(both.spec.draft, BlockDraftSpec) and not both.spec.experts
+    return "fp8" if pays and both.quantization != "none" and not is_stored_so else "none"
 
 
 def _open_draft_model(
