@@ -105,6 +105,22 @@ def test_only_training_works_out_the_log_sum_exp(monkeypatch):
     assert wanted == [False, True, False]
 
 
+def test_a_forward_mode_derivative_is_refused_and_not_taken_for_zero():
+    q, k, v = PLAIN.inputs(64, "cpu")
+    with pytest.raises(InputError, match="no forward-mode derivative"):
+        torch.func.jvp(lambda v: attention(q, k, v), (v,), (v,))
+
+
+def test_vmap_hides_the_need_of_a_gradient_and_still_gives_it():
+    case = Training(9, 12, True)
+    tensors = case.tensors(64, "cpu")
+
+    def mapped(q, k, v):
+        return [*torch.vmap(functools.partial(attention, causal=True))(q[None], k[None], v[None])]
+
+    assert all(map(torch.equal, gradients(mapped, *tensors), gradients(case.attend, *tensors)))
+
+
 @devices
 def test_a_loss_on_the_log_sum_exp_alone(device):
     leaves, (_, lse_grads) = PLAIN.tensors(64, device)

@@ -29,7 +29,7 @@ def _attention(
     wants_lse: bool,
     deterministic: bool,
 ) -> tuple[Tensor, Tensor]:
-    """Packed sequences are a batch of one, and the sinks are float32. A gradient needs `wants_lse`."""
+    """Packed sequences are a batch of one, and the sinks are float32."""
     attend = attention_kernel.attend_plain if _on_kernel(q, k) else attention_torch.attend_plain
     lse, packing = _new_lse(q, wants_lse), _packing(query_starts, key_starts)
     return attend(q, k, v, scale, Window(left, right), lse if wants_lse else None, sinks, packing), lse
@@ -59,8 +59,8 @@ def _attention_backward(
     deterministic: bool,
 ) -> list[Tensor]:
     """The gradients of `q`, `k` and `v`, and of the sinks if there are any."""
-    if lse.numel() * q.shape[-1] != q.numel():
-        raise InputError("the gradient of torch.ops.legato.attention needs wants_lse")
+    if lse.numel() * q.shape[-1] != q.numel():  # under vmap or an export, the forward pass saw no need of it
+        _, lse = _attention(q, k, v, sinks, query_starts, key_starts, scale, left, right, True, deterministic)
     packing = _packing(query_starts, key_starts)
     attended = Attended(q, k, v, sinks, packing, scale, Window(left, right), outputs, lse)
     if not _on_kernel(q, k) or not runs_kernel("attention's gradient", q.device, _gradient_refusal(q.device)):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 import legato.ops.attention_library  # noqa: F401 (it registers the torch ops)
 from legato.errors import InputError
-from legato.ops.fallback import DTYPES
+from legato.ops.fallback import DTYPES, refuse_tangents
 from legato.ops.kv_cache import require_pages
 
 
@@ -56,6 +56,7 @@ def attention(
         _require_sinks(q, sinks)
         sinks = sinks.float()
     scale, (left, right) = _scale(softmax_scale, q), _window(window_size, causal)
+    refuse_tangents("attention", q, k, v, sinks)
     trains = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, v, sinks))
     outputs, lse = torch.ops.legato.attention(
         q, k, v, sinks, cu_seqlens_q, cu_seqlens_k, scale, left, right, return_lse or trains, deterministic
@@ -93,6 +94,7 @@ def paged_attention(
     _require_integers(q, "cu_seqlens_q", cu_seqlens_q, (sequences + 1,))
     _require_integers(q, "seqlens_k", seqlens_k, (sequences,))
     scale, (left, right) = _scale(softmax_scale, q), _window(window_size, causal)
+    refuse_tangents("paged_attention", q, kv_pages)
     pages = kv_pages, page_table, cu_seqlens_q, seqlens_k
     outputs, lse = torch.ops.legato.paged_attention(q, *pages, scale, left, right, return_lse)
     return (outputs, lse) if return_lse else outputs

@@ -4,6 +4,8 @@ import functools
 import logging
 
 import torch
+from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from legato.errors import InputError
 from legato.jit.probe import probe_gpu
@@ -27,6 +29,12 @@ def refuse_capture(op: str, device: torch.device) -> None:
         raise InputError(
             f"a CUDA graph cannot capture the fallback of legato.ops.{op}, which waits for the GPU"
         )
+
+
+def refuse_tangents(op: str, *inputs: Tensor | None) -> None:
+    """Torch would silently take a custom op's forward-mode derivative to be zero."""
+    if any(x is not None and unpack_dual(x).tangent is not None for x in inputs):
+        raise InputError(f"legato.ops.{op} has no forward-mode derivative, such as torch.func.jvp takes")
 
 
 def without_autocast(device: torch.device) -> torch.autocast:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from legato.errors import InputError
 from legato.jit.tensor_map import ALIGNMENT, is_mappable
-from legato.ops.fallback import DTYPES, refuse_capture, runs_kernel, without_autocast
+from legato.ops.fallback import DTYPES, refuse_capture, refuse_tangents, runs_kernel, without_autocast
 from legato.ops.kv_cache import PIECE_ELEMENTS
 from legato.ops.moe_kernel import MOST_CHOICES, MOST_VALUES, mix_rows
 from legato.ops.moe_variant import Variant
@@ -42,6 +42,7 @@ def moe(x: Tensor, expert_ids: Tensor, expert_weights: Tensor, gate_up: Tensor, 
     _require(x, "expert_weights", expert_weights, torch.float32, x.dtype)
     _require(x, "gate_up", gate_up, x.dtype)
     _require(x, "down", down, x.dtype)
+    refuse_tangents("moe", x, expert_weights, gate_up, down)
     outputs: Tensor = torch.ops.legato.moe(x, expert_ids, expert_weights, gate_up, down)
     return outputs
 
