@@ -14,8 +14,7 @@ from legato.backends.protocol import (
 )
 from legato.backends.sampling.logprobs import score_tokens
 from legato.backends.sampling.noise import gumbel_noise
-from legato.backends.sampling.sampler import adjust, sample, sample_token
-from legato.errors import KernelError
+from legato.backends.sampling.sampler import adjust, sample
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 SHARES = torch.tensor([0.05, 0.4, 0.1, 0.3, 0.15])
@@ -29,6 +28,12 @@ def sequence_input(sampling, prompt=(), reply=(), allowed=None):
             words[token // 32] |= 1 << token % 32
         mask = {(): torch.from_numpy(words.view(np.int32))}.get
     return SequenceInput(Row(0, ()), [*prompt, *reply], sampling, len(prompt), mask)
+
+
+def sample_token(logits, sampling, position):
+    sampled = sample(logits, sequence_input(sampling), position)
+    assert not sampled.fault
+    return sampled.token
 
 
 def random_logits(vocab, seed=0, device="cpu"):
@@ -46,8 +51,6 @@ def test_greedy_takes_the_lowest_best_id_below_the_limit(temperature, device):
 def test_logits_must_be_finite_even_where_they_are_ruled_out(value):
     logits = torch.tensor([1.0, value, 0.0])
     assert sample(logits, sequence_input(SamplingMetadata(3), allowed=[0]), 3) == not_finite(3)
-    with pytest.raises(KernelError, match="position 3 are not finite"):
-        sample_token(logits, SamplingMetadata(3), 3)
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from backends.test_sampling import sample_token
 from executor.prefill_rig import recorded_routes
 from reference import assert_within_tolerance, reference_logits, reference_router_logits
 from tiny_models import EXPERT, TINY, save_model
@@ -18,7 +19,7 @@ from legato.backends.protocol import (
     StepOutput,
     none_allowed,
 )
-from legato.backends.sampling.sampler import sample, sample_token
+from legato.backends.sampling.sampler import sample
 from legato.backends.torch_backend import TorchBackend
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.errors import KernelError

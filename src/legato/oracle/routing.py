@@ -31,9 +31,10 @@ def routers(module: nn.Module) -> dict[int, nn.Module]:
     }
 
 
-def _index_of(layer: Any) -> int:
-    mixer = layer.self_attn if hasattr(layer, "self_attn") else layer.linear_attn
-    return int(mixer.layer_idx)
+def _index_of(layer: nn.Module) -> int:
+    """Its mixer knows it, for the cache."""
+    indices = (getattr(part, "layer_idx", None) for part in layer.modules())
+    return next(int(index) for index in indices if index is not None)
 
 
 @contextmanager

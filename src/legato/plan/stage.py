@@ -43,9 +43,7 @@ class Stage(Generic[Op]):
 
     @staticmethod
     def first_of(node: Node[Any], layout: WeightLayout) -> "Stage[Any]":
-        if type(node.op) not in _FIRST_STAGES:
-            raise KernelError(f"the planner has no op for {node.name}, a {type(node.op).__name__}")
-        return _FIRST_STAGES[type(node.op)](node, layout)
+        return _FIRST_STAGES.get(type(node.op), _Missing)(node, layout)
 
     def __str__(self) -> str:
         if (section := self.node.section) is None:
@@ -122,6 +120,16 @@ class Stage(Generic[Op]):
     @classmethod
     def check(cls, program: "Program", queues: "list[list[Placed]]") -> None:
         """Raise UnsafeProgramError unless the op's own rules hold."""
+
+
+class _Missing(Stage[Any]):
+    """Of an op that only the torch backend has."""
+
+    def refusal(self) -> str:
+        return f"the kernel has no op for {self.node.name}, a {type(self.node.op).__name__}"
+
+    def plan(self, builder: "ProgramBuilder") -> None:
+        raise KernelError(self.refusal())
 
 
 def refusal(stages: Iterable[Stage[Any]]) -> str | None:

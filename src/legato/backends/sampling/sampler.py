@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from legato.backends.protocol import (
-    Row,
     SampledToken,
     SamplingMetadata,
     SequenceInput,
@@ -16,7 +15,6 @@ from legato.backends.protocol import (
 from legato.backends.sampling.logprobs import score_tokens
 from legato.backends.sampling.masks import WORD_BITS
 from legato.backends.sampling.noise import gumbel_noise
-from legato.errors import KernelError
 
 _FLOAT32_MAX = torch.finfo(torch.float32).max
 _OUT_OF_REACH = 27.0  # the noise spans less, so a token further below the top never wins and has no mass
@@ -48,14 +46,6 @@ def sample(logits: Tensor, seq: SequenceInput, position: int) -> SampledToken:
     return score_tokens(
         logits[None], [int(token)], sampling.logprobs, position, sampling.logprob_token_ids, kept
     )[0]
-
-
-def sample_token(logits: Tensor, sampling: SamplingMetadata, position: int) -> int:
-    """The token that `sample` gives a sequence with no history and no mask. A fault is raised."""
-    sampled = sample(logits, SequenceInput(Row(position, ()), (), sampling), position)
-    if sampled.fault:
-        raise KernelError(sampled.fault)
-    return sampled.token
 
 
 def adjust(logits: Tensor, seq: SequenceInput, position: int) -> Tensor:

@@ -45,6 +45,7 @@ struct Int4Codec : FourBitDefaults {
       const uint2 words = element<uint2>(row, 0);
       return {words.x, words.y, 0, 0};
     } else {
+      static_assert(ROW_BYTES == 4 || ROW_BYTES == 2);
       return {ROW_BYTES == 4 ? element<u32>(row, 0) : element<u16>(row, 0), 0, 0, 0};
     }
   }

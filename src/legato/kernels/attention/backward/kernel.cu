@@ -37,6 +37,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void attention_backward(cons
     } else if constexpr (PASS == Pass::KEYS) {
       KeysPass(problem, warp).run();
     } else {
+      static_assert(PASS == Pass::ALL || PASS == Pass::KEYS || PASS == Pass::QUERIES);
       QueriesPass(problem, warp).run();
     }
   } else {

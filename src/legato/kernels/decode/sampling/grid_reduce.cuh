@@ -96,6 +96,7 @@ struct Round {
     } else if constexpr (TOPIC == Topic::TOTALS) {
       return Message::about(best(), sum(2), sum(3));
     } else {
+      static_assert(TOPIC == Topic::COUNTS);
       return {{sum(0), sum(1), sum(2), sum(3)}};
     }
   }
