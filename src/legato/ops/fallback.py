@@ -33,7 +33,8 @@ def refuse_capture(op: str, device: torch.device) -> None:
 
 def refuse_tangents(op: str, *inputs: Tensor | None) -> None:
     """Torch would silently take a custom op's forward-mode derivative to be zero."""
-    if any(x is not None and unpack_dual(x).tangent is not None for x in inputs):
+    duals = (unpack_dual(x) for x in inputs if x is not None)  # type: ignore[no-untyped-call]
+    if any(dual.tangent is not None for dual in duals):
         raise InputError(f"legato.ops.{op} has no forward-mode derivative, such as torch.func.jvp takes")
 
 
