@@ -2,7 +2,7 @@
 
 import math
 from array import array
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +10,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from legato.backends.protocol import Lookup, SampledToken, SequenceInput, StepOutput, none_allowed, not_finite
+from legato.backends.protocol import (
+    Lookup,
+    SampledToken,
+    SamplingMetadata,
+    SequenceInput,
+    StepOutput,
+    none_allowed,
+    not_finite,
+)
 from legato.distributed.group import host_words
 from legato.model.spec import ModelSpec
 from legato.plan import abi
@@ -49,6 +57,8 @@ class KernelRows:
         self._all_tokens: _Words = self.buffers["tokens_out"].numpy()
         self._all_logprobs: _Words = self.buffers["logprobs_out"].numpy()
         self._seqs: Sequence[SequenceInput] = ()
+        # What the last launch's rows say of their sampling, by its id. `_seqs` keeps those ids in use.
+        self._samplings: dict[int, abi.RowArguments] = {}
 
     def load(
         self,
@@ -60,20 +70,33 @@ class KernelRows:
     ) -> None:
         """Get ready for a launch whose first steps take the `forced` tokens, given as [step][row]."""
         steps, depth = arguments.steps, arguments.depth
+        self._samplings = {
+            id(seq.sampling): self._samplings.get(id(seq.sampling)) or self._describe(seq.sampling)
+            for seq in seqs
+        }
         self._seqs, self._depth = seqs, depth
         self._gained = [0] * len(seqs)  # the tokens that `outputs` has given each
         if lookup:
             if lookup.drafts < 1 or not 1 <= lookup.shortest <= lookup.longest <= abi.MAX_LOOKUP:
                 raise ValueError(f"{lookup} must draft something, and seek from 1 to {abi.MAX_LOOKUP} tokens")
             arguments.lookup_shortest, arguments.lookup_longest = lookup.shortest, lookup.longest
-        inputs = array("i", [token for tokens in forced for token in tokens])
-        for index, seq in enumerate(seqs):
-            own = self._describe(index * depth, seq, steps, inputs)
-            own.masked = masked[index]
+        # Unsigned, which packs several times as fast. Only a forced token can be NONE.
+        inputs = array("I", array("i", [token for tokens in forced for token in tokens]).tobytes())
+        rows, adjusted = arguments.rows, {}
+        for first, seq, has_mask in zip(range(0, len(seqs) * depth, depth), seqs, masked, strict=True):
+            rows[first] = self._samplings[id(seq.sampling)]
+            own = rows[first]
+            own.masked = has_mask
+            _place(own, seq, steps, inputs)
+            if own.adjusted or seq.sampling.min_position > seq.row.position:
+                own.adjusted, adjusted[first] = True, seq
             if lookup:
                 own.text, own.text_length = len(inputs), len(seq.token_ids)
-                inputs.frombytes(array("I", seq.token_ids).tobytes())  # the engine's are packed so
-            arguments.rows[index * depth : (index + 1) * depth] = [own] * depth
+                inputs += array("I", seq.token_ids)
+            for later in range(first + 1, first + depth):
+                rows[later] = own
+        if adjusted:
+            self._write_adjustments(adjusted)
         self.buffers["inputs"] = self._upload(torch.frombuffer(inputs, dtype=torch.int32))
         self._tokens = self._all_tokens[: steps * arguments.row_count].reshape(steps, -1)
         self._tokens.fill(abi.TOKEN_PENDING)
@@ -102,10 +125,13 @@ class KernelRows:
         tokens = head.buffers["tokens_out"].to(self._device, non_blocking=True, copy=True)
         tokens.clamp_(min=0)  # a fault has ended its sequence, so any token will do
         self.buffers["inputs"].index_copy_(0, targets, tokens.index_select(0, sources))
-        for row, sample in awaited.items():
-            if self._seqs[row // self._depth].sampling.penalized:
-                token = tokens[sample : sample + 1]
-                self.buffers["adjustments"][row, :, 0].index_add_(0, token, torch.ones_like(token))
+        if counted := [
+            pair for pair in awaited.items() if self._seqs[pair[0] // self._depth].sampling.penalized
+        ]:
+            rows, sources = self._upload(torch.tensor([*zip(*counted, strict=True)]))
+            own = tokens.index_select(0, sources)
+            counts = self.buffers["adjustments"].view(-1, 2)[:, 0]
+            counts.index_add_(0, own.add(rows, alpha=self.padded_vocab), torch.ones_like(own))
 
     def drafts(self, step: int) -> list[int] | None:
         """The inputs of a speculative step's masked rows, or None if they have not all arrived."""
@@ -148,7 +174,7 @@ class KernelRows:
             return explain(seq.row.position + earlier)
         if seq.sampling.logprobs is None:
             return SampledToken(token)
-        named, tops_end = seq.sampling.logprob_token_ids, 1 + _top_n(seq)
+        named, tops_end = seq.sampling.logprob_token_ids, 1 + _top_n(seq.sampling)
         words = self._logprobs[step, row, : 2 * (tops_end + len(named))].copy()
         if (words == abi.TOKEN_PENDING).any():
             return None
@@ -162,29 +188,13 @@ class KernelRows:
             ranks=(integers[0], *integers[tops_end:]),
         )
 
-    def _describe(self, index: int, seq: SequenceInput, steps: int, inputs: "array[int]") -> abi.RowArguments:
-        row, sampling = seq.row, seq.sampling
-        page_count = -(-(row.position + steps) // abi.PAGE_POSITIONS)
-        if min(len(row.pages), len(row.pages_of(windowed=True))) < page_count:
-            raise ValueError(f"position {row.position + steps - 1} lies beyond the row's pages")
+    def _describe(self, sampling: SamplingMetadata) -> abi.RowArguments:
+        """All that is the same in each launch of a sequence."""
         if len(sampling.logprob_token_ids) > abi.MAX_LOGPROB_TOKEN_IDS:
             raise ValueError(f"a row reports at most {abi.MAX_LOGPROB_TOKEN_IDS} named tokens")
-        pages_at = len(inputs)
-        inputs.extend([*row.pages[:page_count], *sampling.stop_tokens, *sampling.logprob_token_ids])
-        window_pages_at = pages_at if row.window_pages is None else len(inputs)
-        inputs.extend((row.window_pages or ())[:page_count])
-        adjusted = sampling.penalized or bool(sampling.logit_bias) or sampling.min_position > row.position
-        if adjusted:
-            self._write_adjustments(self.buffers["adjustments"][index], seq)
         processed = sampling.processed_logprobs and sampling.logprobs is not None
         return abi.RowArguments(
             seed=sampling.seed,
-            position=row.position,
-            pages=pages_at,
-            window_pages=window_pages_at,
-            slot=row.slot,
-            anchor=abi.NONE if row.anchor is None else row.anchor,
-            stop_tokens=pages_at + page_count,
             stop_token_count=len(sampling.stop_tokens),
             vocab_limit=min(sampling.vocab_limit, self._vocab),
             inverse_temperature=1 / sampling.temperature if sampling.temperature else 0.0,
@@ -192,35 +202,43 @@ class KernelRows:
             top_k=sampling.top_k if sampling.filtered and 0 < sampling.top_k < sampling.vocab_limit else 0,
             top_p=sampling.top_p if sampling.filtered else 1.0,
             log_min_p=math.log(sampling.min_p) if sampling.filtered and sampling.min_p > 0 else -math.inf,
-            adjusted=adjusted,
+            adjusted=sampling.penalized or bool(sampling.logit_bias),
             repetition_penalty=sampling.repetition_penalty,
             inverse_repetition_penalty=1 / sampling.repetition_penalty,
             presence_penalty=sampling.presence_penalty,
             frequency_penalty=sampling.frequency_penalty,
             min_position=sampling.min_position,
-            logprobs=abi.NONE if sampling.logprobs is None else _top_n(seq),
+            logprobs=abi.NONE if sampling.logprobs is None else _top_n(sampling),
             processed_logprobs=processed,
-            named_tokens=pages_at + page_count + len(sampling.stop_tokens),
             named_token_count=len(sampling.logprob_token_ids),
         )
 
-    def _write_adjustments(self, table: Tensor, seq: SequenceInput) -> None:
-        """Only the tokens that have any cross to the device."""
+    def _write_adjustments(self, seqs: Mapping[int, SequenceInput]) -> None:
+        """By their rows. The device counts the tokens, in the same few ops for any number of sequences."""
+        kinds = [*zip(*map(self._adjusted_tokens, seqs.values()), strict=True)]
+        in_prompts, in_replies, stops, biased = (sum(map(len, kind)) for kind in kinds)
+        runs = [array("I", tokens) for kind in kinds for tokens in kind]
+        starts = np.repeat([row * self.padded_vocab for row in seqs] * len(kinds), [*map(len, runs)])
+        places = 2 * (starts + np.frombuffer(b"".join(runs), np.int32))
+        places[len(places) - biased :] += 1
+        biases = array("f", [bias for seq in seqs.values() for bias in seq.sampling.logit_bias.values()])
+        added = np.repeat([1, abi.IS_STOP_TOKEN], [in_replies, stops]), np.frombuffer(biases, np.int32)
+        words = self._upload(torch.from_numpy(np.concatenate([places, *added], dtype=np.int32)))
+        self.buffers["adjustments"][min(seqs) : max(seqs) + 1].zero_()
+        table = self.buffers["adjustments"].view(-1).index_fill_(0, words[:in_prompts].long(), abi.IN_PROMPT)
+        table.index_add_(0, words[in_prompts : len(places)], words[len(places) :])
+
+    def _adjusted_tokens(self, seq: SequenceInput) -> tuple[Collection[int], ...]:
+        """Those of its prompt, those of its reply, its stop tokens, and those with a bias."""
         sampling = seq.sampling
-        history = np.array(seq.token_ids if sampling.penalized else (), dtype=np.int64)
+        history = seq.token_ids if sampling.penalized else ()
         prompt, reply = history[: seq.prompt_length], history[seq.prompt_length : -1 if seq.awaited else None]
-        stops, biased = (
-            np.fromiter(ids, dtype=np.int64) for ids in (sampling.stop_tokens, sampling.logit_bias)
+        return (
+            prompt,
+            reply,
+            {token for token in sampling.stop_tokens if token < self._vocab},
+            sampling.logit_bias,
         )
-        stops = stops[stops < self._vocab]
-        tokens = np.unique(np.concatenate([history, stops, biased]))
-        words = np.zeros((len(tokens), 2), dtype=np.int32)
-        words[:, 0] = np.bincount(np.searchsorted(tokens, reply), minlength=len(tokens))
-        words[np.searchsorted(tokens, prompt), 0] |= abi.IN_PROMPT
-        words[np.searchsorted(tokens, stops), 0] |= abi.IS_STOP_TOKEN
-        words.view(np.float32)[np.searchsorted(tokens, biased), 1] = [*sampling.logit_bias.values()]
-        places, values = (self._upload(torch.from_numpy(each)) for each in (tokens, words))
-        table.zero_().index_copy_(0, places, values)
 
     def _upload(self, words: Tensor) -> Tensor:
         if self._device.type == "cuda":  # or the copy might wait for a prefill that is still running
@@ -228,10 +246,29 @@ class KernelRows:
         return words.to(self._device, non_blocking=True, copy=True)
 
 
+def _place(own: abi.RowArguments, seq: SequenceInput, steps: int, inputs: "array[int]") -> None:
+    """Say where the sequence stands, and add its lists to `inputs`."""
+    row, sampling = seq.row, seq.sampling
+    page_count = -(-(row.position + steps) // abi.PAGE_POSITIONS)
+    if len(row.pages) < page_count or len(row.pages_of(windowed=True)) < page_count:
+        raise ValueError(f"position {row.position + steps - 1} lies beyond the row's pages")
+    own.position, own.slot, own.anchor = (
+        row.position,
+        row.slot,
+        abi.NONE if row.anchor is None else row.anchor,
+    )
+    own.pages = own.window_pages = start = len(inputs)
+    own.stop_tokens, own.named_tokens = start + page_count, start + page_count + len(sampling.stop_tokens)
+    inputs.fromlist([*row.pages[:page_count], *sampling.stop_tokens, *sampling.logprob_token_ids])
+    if row.window_pages is not None:
+        own.window_pages = len(inputs)
+        inputs.fromlist([*row.window_pages[:page_count]])
+
+
 def _complete(samples: list[SampledToken | None]) -> list[SampledToken] | None:
     arrived = [sampled for sampled in samples if sampled]
     return arrived if len(arrived) == len(samples) else None
 
 
-def _top_n(seq: SequenceInput) -> int:
-    return min(seq.sampling.logprobs or 0, seq.sampling.vocab_limit, abi.MAX_LOGPROBS)
+def _top_n(sampling: SamplingMetadata) -> int:
+    return min(sampling.logprobs or 0, sampling.vocab_limit, abi.MAX_LOGPROBS)
