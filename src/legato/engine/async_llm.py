@@ -3,7 +3,7 @@
 import asyncio
 import weakref
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
@@ -25,19 +25,30 @@ class _EventQueue:
         self.events: deque[Event] = deque()
         self.changed = asyncio.Event()
         self.choices_left = choices
+        self.listener: Callable[[list[Event]], None] | None = None  # takes them, in place of a reader
 
     def put(self, event: Event) -> None:
         if not self.choices_left:
             return
         self.events.append(event)
-        self.changed.set()
         if isinstance(event, FinishEvent):
             self.choices_left -= 1
         elif isinstance(event, ErrorEvent):
             self.choices_left = 0
 
+    def announce(self) -> None:
+        if not self.listener:
+            self.changed.set()
+        elif self.events:
+            self.listener(self.take())
+
+    def take(self) -> list[Event]:
+        events = [*self.events]
+        self.events.clear()
+        return events
+
     def shut(self) -> None:
-        self.choices_left = 0
+        self.choices_left, self.listener = 0, None
         self.events.clear()
         self.changed.set()
 
@@ -56,6 +67,8 @@ class _LoopCallback:
 def _deliver(events: list[KeyedEvent]) -> None:
     for queue, event in events:
         queue.put(event)
+    for queue, _ in events:
+        queue.announce()
 
 
 class EventStream:
@@ -85,9 +98,11 @@ class EventStream:
     def take(self) -> list[Event]:
         """The events that have already arrived, without waiting: to send several in one write."""
         self._llm._engine.check_process()
-        events = list(self._queue.events)
-        self._queue.events.clear()
-        return events
+        return self._queue.take()
+
+    def _listen(self, listener: Callable[[list[Event]], None]) -> None:
+        """In place of `async for`, which wakes a task for each token. The listener must not raise."""
+        self._queue.listener = listener
 
     def close(self) -> None:
         """Idempotent, and never blocks. `with stream:` calls it."""

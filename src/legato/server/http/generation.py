@@ -5,6 +5,7 @@ import pickle
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Iterator, Sequence
+from functools import partial
 
 from legato.engine.async_llm import AsyncLLM, EventStream
 from legato.engine.events import ErrorEvent, Event, FinishEvent, PromptEvent, TokenEvent
@@ -41,22 +42,26 @@ class Generation:
         self._next: Batch = []
         # Pickled, since the garbage collector would pause the loop to walk as many objects.
         self._backlog: deque[bytes] = deque()
-        self._changed = asyncio.Event()
+        # With their prompt and their arrival, if so many came at once that they take several slices of time.
+        self._unread: deque[tuple[int, float, list[Event]]] = deque()
+        self._latest: dict[tuple[int, int], float] = {}  # when each prompt and choice had its newest token
+        self._loop = asyncio.get_running_loop()
+        self._woken = self._loop.create_future()  # an asyncio.Event would cost each token twice as much
         self._streams: list[EventStream] = []
-        self._readers: list[asyncio.Task[None]] = []
         try:
             self._streams.extend(map(llm.submit, requests))
         except Exception:
             self._stop()
             raise
         record.prompt_tokens = sum(request.prompt_length for request in requests)
-        self._readers += (asyncio.create_task(self._read(*pair)) for pair in enumerate(self._streams))
+        for prompt, stream in enumerate(self._streams):
+            stream._listen(partial(self._receive, prompt))
 
     async def batches(self) -> AsyncIterator[Batch]:
         """Whatever has piled up, each time. The engine's error is raised after the events before it."""
         while True:
-            await self._changed.wait()
-            self._changed.clear()
+            await self._woken
+            self._woken = self._loop.create_future()
             while self._next:
                 batch, self._next = self._next, self._from_backlog()
                 yield batch
@@ -77,27 +82,39 @@ class Generation:
     def _stop(self) -> None:
         for stream in self._streams:
             stream.close()
-        for reader in self._readers:
-            reader.cancel()
+        self._unread.clear()
 
-    async def _read(self, prompt: int, stream: EventStream) -> None:
-        latest: dict[int, float] = {}  # when each choice's newest token came
-        async for first in stream:
-            now = resumed = time.perf_counter()
-            for events in self._cut([first, *stream.take()]):
-                batch: Batch = []
-                for event in events:
-                    if isinstance(event, ErrorEvent):
-                        self._error = event.error
-                        self._stop()
-                    else:
-                        self._count(prompt, event, now, latest)
-                        batch.append((prompt, event))
+    def _receive(self, prompt: int, events: list[Event]) -> None:
+        now, is_reading = time.perf_counter(), bool(self._unread)
+        for piece in self._cut(events):
+            self._unread.append((prompt, now, piece))
+        if not is_reading:
+            self._read()
+
+    def _read(self) -> None:
+        """For a slice of time. The rest waits for the next turn of the loop."""
+        deadline = time.perf_counter() + _SLICE_SECONDS
+        try:
+            while self._unread:
+                self._add(*self._unread.popleft())
+                if self._unread and time.perf_counter() > deadline:
+                    self._loop.call_soon(self._read)
+                    break
+        except Exception as error:  # the engine's, or one that must not reach the events of other requests
+            self._error = error
+            self._stop()
+        if not self._woken.done():
+            self._woken.set_result(None)
+
+    def _add(self, prompt: int, arrival: float, events: list[Event]) -> None:
+        batch: Batch = []
+        for event in events:
+            if isinstance(event, ErrorEvent):
                 self._keep(batch)
-                self._changed.set()
-                if time.perf_counter() - resumed > _SLICE_SECONDS:
-                    await asyncio.sleep(0)
-                    resumed = time.perf_counter()
+                raise event.error
+            self._count(prompt, event, arrival)
+            batch.append((prompt, event))
+        self._keep(batch)
 
     def _cut(self, events: list[Event]) -> Iterator[list[Event]]:
         size = self._batch_size
@@ -124,14 +141,15 @@ class Generation:
                 break
         return batch
 
-    def _count(self, prompt: int, event: Event, now: float, latest: dict[int, float]) -> None:
+    def _count(self, prompt: int, event: Event, now: float) -> None:
         record = self._record
         if isinstance(event, TokenEvent):
-            histogram = self._metrics.inter_token if event.choice in latest else self._metrics.first_token
-            histogram.observe(now - latest.get(event.choice, record.arrival))
+            latest = self._latest.get(choice := (prompt, event.choice))
+            histogram = self._metrics.first_token if latest is None else self._metrics.inter_token
+            histogram.observe(now - (latest or record.arrival))
             record.first_token = record.first_token or now
             record.generated_tokens += 1
-            latest[event.choice] = now
+            self._latest[choice] = now
         elif isinstance(event, FinishEvent):
             self._unfinished -= 1
             self._metrics.end_to_end.observe(now - record.arrival)

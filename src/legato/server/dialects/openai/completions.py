@@ -102,4 +102,6 @@ def _prompts(body: CompletionBody) -> list[Prompt]:
 def _prompt(prompt: Any) -> Prompt:
     if isinstance(prompt, str):
         return prompt
-    return {"prompt_token_ids": list(map(whole_number, prompt)) if isinstance(prompt, list) else prompt}
+    if isinstance(prompt, list) and float in map(type, prompt):
+        prompt = list(map(whole_number, prompt))
+    return {"prompt_token_ids": prompt}
