@@ -64,6 +64,18 @@ def test_strict_and_forced_calls_keep_their_schema(family):
     assert ask(family, family.answering("No 752."), **strict) == (family.reasoning, "No 752.", [])
 
 
+@pytest.mark.parametrize("_family", ["gemma4_v10"], indirect=True)
+def test_gemma_writes_a_unions_tag_and_a_constant_that_holds_its_quote(family):
+    pets = [{"type": "object", "properties": {"kind": {"const": kind}}} for kind in ("cat", "dog")]
+    for schema, script, value in (
+        ({"oneOf": pets}, '{}kind:<|"|>dog<|"|>}', {"kind": "dog"}),
+        ({"const": '<|"|>'}, r'"<|\"|>"', '<|"|>'),
+    ):
+        tools = [tool("f", taking(x=schema), strict=True)]
+        _, _, calls = ask(family, f"<|tool_call>call:f{{x:{script}}}<tool_call|>", tools=tools)
+        assert calls == [("f", {"x": value})]
+
+
 def test_a_schema_and_stop_strings_apply_to_the_answer(family):
     for tools in [], [tool("f", LEVEL)]:
         body = {"response_format": answer_in(LEVEL), "tools": tools, **ON}

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections.abc import Iterable
 from decimal import Decimal
 from itertools import groupby
 from typing import Any
@@ -10,6 +11,8 @@ from typing import Any
 from legato.engine.structured.branches import Brancher
 from legato.engine.structured.patterns import for_grammar
 from legato.engine.structured.reader import Definitions, Node, map_parts, references, walk, with_definitions
+
+Tags = dict[int, list[str]]  # by the id() of the schema that declares them
 
 MAX_OPTIONAL_RUN = 400  # llguidance's time for a mask is quadratic in the properties that may come next
 
@@ -41,34 +44,34 @@ _FORMATS = {f"uuid{version}": _UUID % version for version in range(1, 9)}  # pyd
 
 
 def to_lark(root: Node, definitions: Definitions, brancher: Brancher) -> str:
-    rewriter = _Rewriter(brancher)
     parts = list(walk(root, definitions))
-    for part in parts:
-        rewriter.find_tags(part.get("oneOf", ()))
+    rewriter = _Rewriter(brancher, find_tags(parts, brancher))
     for reference in references(parts):
         rewriter.definitions[reference] = rewriter.rewrite(definitions[reference])
     schema = with_definitions(rewriter.rewrite(root), rewriter.definitions)
     return f"%json {json.dumps(schema | {'x-guidance': _OPTIONS}, separators=(',', ':'))}"
 
 
-class _Rewriter:
-    def __init__(self, brancher: Brancher) -> None:
-        self.definitions: Definitions = {}
-        self._brancher = brancher
-        self._tags: dict[int, list[str]] = {}  # by the id() of the schema that declares them
-        self._names_left = _MAX_LISTED_NAMES
-
-    def find_tags(self, options: list[Node]) -> None:
-        """A union's tag must be written even if it has a default: without it, several options would match."""
-        branches = [branch for option in options for branch in self._brancher.branches(option)]
+def find_tags(nodes: Iterable[dict[str, Any]], brancher: Brancher) -> Tags:
+    """A union's tag must be written even if it has a default: without it, several options would match."""
+    tags: Tags = {}
+    for node in nodes:
+        branches = [branch for option in node.get("oneOf", ()) for branch in brancher.branches(option)]
         parts = [part for branch in branches for part in branch if "properties" in part]
         for part in parts if len(parts) > 1 else ():
-            if id(part) in self._tags:
+            if id(part) in tags:
                 continue
             shared = [name for name in part["properties"] if name in parts[part is parts[0]]["properties"]]
-            self._tags[id(part)] = [
-                name for name in shared if self._brancher.literals(part["properties"][name])
-            ]
+            tags[id(part)] = [name for name in shared if brancher.literals(part["properties"][name])]
+    return tags
+
+
+class _Rewriter:
+    def __init__(self, brancher: Brancher, tags: Tags) -> None:
+        self.definitions: Definitions = {}
+        self._brancher = brancher
+        self._tags = tags
+        self._names_left = _MAX_LISTED_NAMES
 
     def rewrite(self, node: Node) -> Node:
         if isinstance(node, bool):

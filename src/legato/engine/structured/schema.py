@@ -8,8 +8,8 @@ from typing import Any, Self
 from legato.engine.nesting import check_numbers, depth_of, loads
 from legato.engine.structured import sandbox
 from legato.engine.structured.branches import Branch, Brancher, types_of
-from legato.engine.structured.lowering import to_lark
-from legato.engine.structured.reader import Node, SchemaReader, limit, with_definitions
+from legato.engine.structured.lowering import Tags, find_tags, to_lark
+from legato.engine.structured.reader import Node, SchemaReader, limit, walk, with_definitions
 from legato.engine.structured.validation import find_miss
 from legato.errors import InputError, SchemaMissError
 
@@ -61,6 +61,10 @@ class Schema:
         In them, `type` is always a list.
         """
         return self._brancher.branches(self._node)
+
+    def tags(self) -> Tags:
+        """The properties that tell the options of its unions apart, at any depth."""
+        return find_tags(walk(self._node, self._definitions), self._brancher)
 
     def types(self) -> frozenset[str]:
         """The JSON types that the whole schema allows. "number" stands for "integer" too."""

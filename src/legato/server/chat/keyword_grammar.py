@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from legato.engine.structured.branches import Branch, constants_of, types_of
+from legato.engine.structured.lowering import Tags
 from legato.engine.structured.schema import Schema
 from legato.server.chat.lark import Rules, literal
 from legato.server.chat.spelled_schema import NeedsJsonError, plain_object, string_terminal
@@ -43,7 +44,7 @@ def python_arguments(rules: Rules, schema: Schema) -> str:
 def gemma_arguments(rules: Rules, schema: Schema) -> str:
     """All that follows `call:NAME`."""
     as_json = schema.lark()
-    return _GemmaValues(rules).value(schema, depth=0) or as_json
+    return _GemmaValues(rules, schema.tags()).value(schema, depth=0) or as_json
 
 
 def _in_order(rules: Rules, items: Iterable[tuple[str, bool]], comma: str, end: str) -> str:
@@ -69,8 +70,8 @@ def _python_value(rules: Rules, schema: Schema) -> str:
 
 
 class _GemmaValues:
-    def __init__(self, rules: Rules) -> None:
-        self._rules = rules
+    def __init__(self, rules: Rules, tags: Tags) -> None:
+        self._rules, self._tags = rules, tags
         self._known: dict[tuple[int, ...], tuple[Branch, str]] = {}  # holding a node keeps its id its own
 
     def value(self, schema: Schema, depth: int) -> str:
@@ -88,6 +89,7 @@ class _GemmaValues:
         own: list[Any] = [
             {word: each for word, each in node.items() if word not in _COMBINERS} for node in nodes
         ]
+        own += ({"required": tags} for node in nodes if (tags := self._tags.get(id(node))))
         types, options = types_of(nodes), []
         spellings = {"string": self._string, "array": self._array, "object": self._object}
         for kind in sorted(types & spellings.keys()) if depth < _MAX_DEPTH else ():

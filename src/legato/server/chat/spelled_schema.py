@@ -49,7 +49,10 @@ def string_terminal(branch: Branch, closer: str) -> str:
         if _HELD_FORMAT.match(node.get("format", "")):
             raise NeedsJsonError
         if values := constants_of(node):
-            listed.append(f"({' | '.join(literal(value) for value in values if isinstance(value, str))})")
+            texts = [value for value in values if isinstance(value, str)]
+            if any(closer in text for text in texts):
+                raise NeedsJsonError
+            listed.append(f"({' | '.join(map(literal, texts))})")
         least, most = node.get("minLength", 0), node.get("maxLength", _ENDLESS)
         if least or most < _ENDLESS:
             rules.append(f"/(?s:.{{{least},{most if most < _ENDLESS else ''}}})/")
