@@ -116,7 +116,7 @@ def compile_one(
     from legato.backends.megakernel.head import head_spec
     from legato.checkpoint.checkpoint import OpenOptions, open_checkpoint
     from legato.executor.build import PrefillBuild
-    from legato.plan.abi import MAX_ROWS
+    from legato.plan.abi import NARROW_ROWS
     from legato.plan.planner import plan_unchecked
     from legato.plan.program import Machine
     from legato.weights.codecs import build_codecs
@@ -129,7 +129,7 @@ def compile_one(
     else:  # the command checks the program before it runs
         spec = checkpoint.spec if width else head_spec(checkpoint.spec)
         machine = fitted(Machine(sms), codecs)
-        program = plan_unchecked(spec, machine, width=width or MAX_ROWS, speculative=speculative)
+        program = plan_unchecked(spec, machine, width=width or NARROW_ROWS, speculative=speculative)
         DecodeBuild(program, codecs).compile()
 
 

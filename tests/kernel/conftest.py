@@ -15,7 +15,6 @@ from legato.backends.megakernel.build import DecodeBuild
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.executor.build import PrefillBuild
 from legato.model.build import build_graph
-from legato.plan.abi import WIDTHS
 from legato.plan.planner import plan_unchecked
 from legato.plan.program import Machine
 from legato.weights.update import checked_update
@@ -100,7 +99,7 @@ def compile_on_every_core(dummy):
     builds = [
         *(build(name) for name in specs),
         *(build(name, sms) for name, sms in OTHER_SMS.items()),
-        *(build(name, width=width) for name in [*BATCH_SIZES, "sampler"] for width in WIDTHS),
+        *(build(name, width=width) for name in [*BATCH_SIZES, "sampler"] for width in (1, 8, 16)),
         *(build("sampler", **variant) for variant in VARIANTS),
         build("olmoe", OTHER_SMS["olmoe"], width=8),
         *(PrefillBuild(build_graph(spec)) for spec in specs.values()),

@@ -7,7 +7,7 @@ import torch
 from kernel.rig import SAMPLER, VOCAB
 
 from legato.backends.protocol import Row, SamplingMetadata, SequenceInput
-from legato.plan.abi import MAX_ROWS
+from legato.plan.abi import NARROW_ROWS
 
 LAUNCHES_AND_STEPS = {"emulator": (1, 8), "cuda": (64, 64)}  # 128 and 65,536 draws
 SIGNIFICANCE = 1e-3
@@ -64,13 +64,13 @@ def test_samples_follow_the_exact_distribution(backend, device, name):
     sampling = SAMPLINGS[name]
     launches, steps = LAUNCHES_AND_STEPS[device]
     tokens = []
-    for seeds in torch.arange(launches * MAX_ROWS).view(launches, -1).tolist():
+    for seeds in torch.arange(launches * NARROW_ROWS).view(launches, -1).tolist():
         seqs = [
             SequenceInput(Row(0, [page]), [0], replace(sampling, seed=seed))
             for page, seed in enumerate(seeds)
         ]
         tokens += [sampled.token for samples in backend.decode_batch(seqs, steps) for sampled in samples]
-    assert len(tokens) == launches * steps * MAX_ROWS
+    assert len(tokens) == launches * steps * NARROW_ROWS
     logits, ranking = backend.last_logits().cpu().sort(descending=True)
     counts = torch.bincount(torch.tensor(tokens), minlength=VOCAB)[ranking]
     exact = probabilities(logits, sampling)

@@ -32,7 +32,7 @@ def ending(row, token_ids, sampling):
 
 def test_each_prompt_is_sampled_from_its_own_logits_alike_in_any_batch(load, tiny_model):
     backend, rng = load(tiny_model("granite-moe")), random.Random(0)
-    vocab, count = backend.spec.vocab, backend.max_rows + 2
+    vocab, count = backend.spec.vocab, backend._head_width + 2
     assert count <= POOL_PAGES
     hot = partial(SamplingMetadata, vocab, 1.5, logprobs=2, repetition_penalty=0.5, top_p=0.9)
     inputs = [ending(Row(0, [at]), rng.choices(range(vocab), k=1 + at), hot(seed=at)) for at in range(count)]

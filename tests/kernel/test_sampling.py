@@ -11,7 +11,7 @@ from kernel.rig import SAMPLER, VOCAB
 
 from legato.backends.protocol import Row, SamplingMetadata, SequenceInput, none_allowed, not_finite
 from legato.backends.sampling.sampler import sample
-from legato.plan.abi import MAX_ROWS
+from legato.plan.abi import NARROW_ROWS
 
 STEPS = 5
 FAVOURITES = {3: 40.0, 700: 39.0, 1500: 38.0, VOCAB - 1: 37.0}  # no two on one SM
@@ -147,9 +147,9 @@ def assert_same_samples(samples, expected):
 def batch_of(sampler):
     @cache
     def run_from(first):
-        return run(sampler, dict(islice(CASES.items(), first, first + MAX_ROWS)), STEPS)
+        return run(sampler, dict(islice(CASES.items(), first, first + NARROW_ROWS)), STEPS)
 
-    return lambda name: run_from(list(CASES).index(name) // MAX_ROWS * MAX_ROWS)
+    return lambda name: run_from(list(CASES).index(name) // NARROW_ROWS * NARROW_ROWS)
 
 
 @pytest.fixture(scope="module")

@@ -12,7 +12,7 @@ from legato.plan.limits import kernel_refusal, widest
 from legato.plan.planner import plan_unchecked
 from legato.plan.program import Machine
 
-BUILDS = [*((width, False) for width in WIDTHS), (WIDTHS[-1], True)]  # a width, and whether it speculates
+BUILDS = [(1, False), (8, False), (16, False), (16, True)]  # a width, and whether it speculates
 WHOLE = Split()
 
 

@@ -202,7 +202,7 @@ def test_a_wrong_field_is_named(mutant, op, fields, message):
     [
         ({"tags_per_step": 2}, r"uses tag 3, and a step has 1 to 2"),
         ({"tags_per_step": MAX_TAG + 1}, "a step has from 1 to 65535 tags"),
-        ({"width": 4}, r"width is one of \(1, 8, 16\), not 4"),
+        ({"width": 4}, r"width is one of \(1, 8, 16.*\), not 4"),
         ({"machine": Machine(40, tiles_in_flight=0)}, "no tile may be in flight"),
         ({"machine": Machine(40, slot_bytes=16_384)}, "a slot of 16384 bytes cannot hold every op's tiles"),
         ({"machine": Machine(40, slot_bytes=17_424)}, "a slot of 17424 bytes cannot hold .* aligned"),

@@ -64,7 +64,8 @@ def test_only_batches_have_counters_and_a_worker_signals_each_once(program):
     signals = [Counter(task.signal for task in queue if task.signal != NONE) for queue in program.queues]
     awaited = {task.counter: task.arrivals for queue in program.queues for task in queue if task.arrivals}
     assert sum(signals, Counter()) == awaited
-    assert len(awaited) == (4 * len(program.spec.layers) + 1 if program.width > 1 else 0)
+    norms = sum("norm" in node.weights for node in program.graph.nodes.values()) * (program.width > 16)
+    assert len(awaited) == (4 * len(program.spec.layers) + 1 + norms if program.width > 1 else 0)
     assert all(count == 1 for own in signals for count in own.values())
 
 
@@ -75,6 +76,7 @@ def test_the_order_of_sums_depends_on_neither_workers_nor_width(program):
 
     def sums(program):
         tasks = (task for queue in labelled_queues(program) for task in queue if task.op != "SAMPLE")
+        tasks = (task for task in tasks if not task.op.endswith("_NORM"))
         return program.head_shapes, {(task.op, task.layer, task.columns, task.window) for task in tasks}
 
     assert sums(program) == sums(plan_unchecked(program.spec, Machine(1)))
@@ -142,7 +144,7 @@ def test_an_impossible_machine_is_refused():
         plan(shape(), Machine(4, shared_bytes=30_000))
 
 
-@pytest.mark.parametrize(("workers", "expected"), [(1, 8), (2, 16)])
+@pytest.mark.parametrize(("workers", "expected"), [(1, 8), (2, 16), (8, 16), (16, 64)])
 def test_the_widest_batch_is_the_widest_that_can_be_planned(workers, expected):
     spec, machine = shape(hidden=4096), Machine(workers)
     assert widest(spec, machine) == expected

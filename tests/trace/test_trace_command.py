@@ -47,7 +47,7 @@ def test_the_earliest_position_needs_no_prompt(on_cpu):
     [
         ("--position", 0, "position must be"),
         ("--position", 4096, "last is 4,095"),
-        ("--batch", 17, "batch must be"),
+        ("--batch", 65, "batch must be"),
         ("--spec-method", "ngram", "no round to trace"),
         ("--num-sms", 0, "num_sms"),
         ("--quantization", "int3", "'int3'"),

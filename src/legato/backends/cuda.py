@@ -1,6 +1,7 @@
 """The decode kernel on a GPU."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import torch
@@ -56,19 +57,25 @@ class CudaBackend(KernelBackend):
     def _launcher(self, build: DecodeBuild, options: KernelOptions) -> Launcher:
         return _CudaLauncher(build, self.device)
 
+    def _precompile(self, builds: Iterable[DecodeBuild]) -> None:
+        """A compile that fails here fails again, aloud, when its launcher is made."""
+        with ThreadPoolExecutor(thread_name_prefix="legato-compile") as pool:
+            for build in builds:
+                pool.submit(build.compile)
+
 
 class _CudaLauncher:
     """Launches on a stream of its own, so that other work in the process need not wait for the kernel."""
 
     def __init__(self, build: DecodeBuild, device: torch.device) -> None:
         self._kernel = Kernel(build, "decode", device)
-        self._workers = build.program.machine.workers
+        self._workers, self._width = build.program.machine.workers, build.program.width
         self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
         self._device = self._stream.device_index
         self._event = torch.cuda.Event()  # type: ignore[no-untyped-call]
 
     def start(self, ranks: Sequence[RankLaunch]) -> None:
-        launch = abi.launch_parameter([rank.arguments for rank in ranks])
+        launch = abi.launch_parameter([rank.arguments for rank in ranks], self._width)
         self._order(torch.cuda.current_stream(self._device), self._stream)
         blocks = len(ranks) * self._workers
         self._kernel.launch(blocks, abi.THREADS, launch, cooperative=True, stream=self._stream)

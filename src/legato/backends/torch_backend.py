@@ -28,7 +28,7 @@ from legato.executor.pools import PoolSizes
 from legato.executor.rope import rope_table
 from legato.executor.torch import Executor, Walk
 from legato.ops.kv_cache import covering_pages
-from legato.plan.abi import MAX_ROWS
+from legato.plan.abi import MAX_DEPTH
 from legato.plan.layout import WeightLayout
 from legato.weights.plain import PlainWeights
 
@@ -47,7 +47,7 @@ class TorchBackend(ExecutorBackend):
     """
 
     name = "torch"
-    max_rows = MAX_ROWS
+    max_rows = MAX_DEPTH  # it computes them one by one, so more would only delay each token
     _walk: Walk | None = None  # of the last step, if a trained draft goes on from it
 
     def __init__(

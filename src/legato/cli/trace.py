@@ -23,7 +23,7 @@ def trace(
         ),
     ] = None,
     position: Annotated[int, Option(help="The tokens that come before the traced step.")] = 128,
-    batch: Annotated[int, Option(metavar="N", help="The sequences that share the step, up to 16.")] = 1,
+    batch: Annotated[int, Option(metavar="N", help="The sequences that share the step, up to 64.")] = 1,
     **settings: Any,
 ) -> None:
     """Show where the time of one decode step goes, or of one round of a trained draft.

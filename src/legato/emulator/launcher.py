@@ -105,7 +105,7 @@ class EmulatorLauncher:
             records_touches=self.check_effects,
         )
         self._report = ""
-        self._run = _Run(self._library, launch, ranks)
+        self._run = _Run(self._library, launch, ranks, self._program.width)
 
     def precede(self) -> None:
         while not self.done():
@@ -129,10 +129,13 @@ class EmulatorLauncher:
 class _Run:
     """One machine in the runtime, and everything that it points to."""
 
-    def __init__(self, library: ctypes.CDLL, launch: _Launch, ranks: Sequence[RankLaunch]) -> None:
+    def __init__(
+        self, library: ctypes.CDLL, launch: _Launch, ranks: Sequence[RankLaunch], width: int
+    ) -> None:
         self._library = library
         self._buffers = [(dict(buffers), _separate(buffers)) for _, buffers in ranks]
-        self._arguments = abi.launch_parameter([arguments for arguments, _ in ranks])
+        self._given = abi.Arguments.from_buffer_copy(ranks[0][0])
+        self._arguments = abi.launch_parameter([arguments for arguments, _ in ranks], width)
         launch.arguments = ctypes.addressof(self._arguments)
         table = []
         for rank, (buffers, stand_ins) in enumerate(self._buffers):
@@ -168,7 +171,7 @@ class _Run:
         for t in raw:
             name, owner = buffers[t.buffer].name.decode(), buffers[t.buffer].rank
             touches.append(Touch(t.block, t.step, t.record, name, owner, t.writes, t.start, t.stop))
-        return Footprint(touches, self._arguments[0], self._buffers[0][0])
+        return Footprint(touches, self._given, self._buffers[0][0])
 
 
 def _separate(buffers: Mapping[str, Tensor]) -> dict[str, Tensor]:

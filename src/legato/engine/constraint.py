@@ -18,7 +18,7 @@ from legato.engine.request import Request
 from legato.engine.structured.cursor import Cursor, few_tokens, forced_token
 from legato.engine.thinking import BREAK, Block, Phase
 from legato.errors import InputError
-from legato.plan.abi import MAX_ROWS
+from legato.plan.abi import MAX_DEPTH
 
 _LETTER_OF_BYTE = bytes_to_unicode()  # type: ignore[no-untyped-call]
 _BEFORE_GRAMMAR = (Phase.THINKING, Phase.CLOSED)
@@ -49,7 +49,7 @@ class Constraint:
         self._refused = False
         self._masks: dict[tuple[int, ...], _Mask] = {}  # by the tokens between the reply and them
         self._forced_among: dict[tuple[int, ...], int | None] = {}
-        self._latest: deque[_Mask | None] = deque(maxlen=2 * MAX_ROWS)  # those of the reply's last tokens
+        self._latest: deque[_Mask | None] = deque(maxlen=2 * MAX_DEPTH)  # those of the reply's last tokens
         self._seconds_left = _SPARE_SECONDS
         self._pending: Future[_Mask] | None = None
 

@@ -30,8 +30,9 @@ class Batches:
         self._tokens = [chance.choices(vocab, k=self._steps) for _ in self._positions]
 
     def check(self, size: int) -> Outcome:
-        if size > (most := self._tested.backend.max_rows):
-            return Outcome(Status.NOT_APPLICABLE, f"shared memory holds {most} rows on so few SMs")
+        backend = self._tested.backend
+        if isinstance(backend, KernelBackend) and (reason := backend.rows_refusal(size)):
+            return Outcome(Status.NOT_APPLICABLE, reason)
         passed = Outcome(Status.PASSED, "each row has the bits and the token that it has alone")
         return self.wrong_bits(size, None, "in the batch") or self._wrong_sample(size) or passed
 

@@ -35,7 +35,7 @@ from legato.oracle.sampling_check import check_sampling
 from legato.oracle.speculation_check import check_speculation
 from legato.oracle.tolerance import Comparison, describe_errors, differing_bits, first_true
 from legato.oracle.under_test import BackendUnderTest
-from legato.plan.abi import WIDTHS
+from legato.plan.abi import NARROW_ROWS, WIDTHS
 from legato.plan.check.checker import check
 from legato.plan.limits import kernel_refusal
 from legato.plan.planner import plan_unchecked
@@ -131,7 +131,8 @@ class Checks:
         spec = self._tested.backend.graph.spec
         if refusal := kernel_refusal(spec):
             return Outcome(Status.NOT_APPLICABLE, refusal)
-        widths = [width for width in WIDTHS if width <= self._tested.backend.max_rows]
+        most = min(self._tested.backend.max_rows, max(NARROW_ROWS, *self._coverage.batch_sizes))
+        widths = [width for width in WIDTHS if width <= most]
         builds = [(1, False), *product(widths[1:], (False, True))]
         programs = [plan_unchecked(spec, self._machine, False, *build) for build in builds]
         if isinstance(backend := self._tested.backend, CudaBackend):

@@ -10,7 +10,7 @@ from legato.backends.kernel_options import KernelOptions
 from legato.errors import InputError, checks
 from legato.model.build import build_graph
 from legato.model.spec import ModelSpec
-from legato.plan.abi import MAX_ROWS, PAGE_POSITIONS, SPAN_POSITIONS, STRIP_POSITIONS
+from legato.plan.abi import MAX_ROWS, NARROW_ROWS, PAGE_POSITIONS, SPAN_POSITIONS, STRIP_POSITIONS
 from legato.plan.layout import WeightLayout
 
 _LONGEST_DEFAULT_WINDOW = 4096
@@ -41,7 +41,7 @@ class _Effort:
     steps_after_prefill: int
     sampled_steps: int
     repeats: int
-    batch_sizes: tuple[int, ...] = (3, 9)  # one for each wider build, neither of them full
+    batch_sizes: tuple[int, ...] = (3, 9)  # one for each narrow build of several rows, neither of them full
     batch_steps: int = 2
     speculations: tuple[Drafts, ...] = (Drafts(2, 3),)
 
@@ -52,7 +52,7 @@ _EFFORTS = {
         steps_after_prefill=24,
         sampled_steps=8,
         repeats=3,
-        batch_sizes=(3, 8, 9, 16),
+        batch_sizes=(3, 8, 9, 16, *(size for size in (17, 64) if size <= MAX_ROWS)),
         batch_steps=6,
         speculations=(Drafts(1, 7), Drafts(3, 4, delayed=True)),
     ),
@@ -83,12 +83,16 @@ class Coverage:
 
     @property
     def batch_positions(self) -> list[int]:
-        """Where each row of the largest batch starts: some at the edges, and the others anywhere."""
+        """Where each row of the largest batch starts: some at the edges, and the others anywhere.
+
+        Later rows repeat those places, since each costs a saved recurrent state.
+        """
         last = self.length - self.batch_steps
         edges = [last, 0, SPAN_POSITIONS - 1, PAGE_POSITIONS - 1, STRIP_POSITIONS - 1]
         edges += [run[len(run) // 2] - 1 for run in self.after_prefill]
-        anywhere = random.Random(0).choices(range(last + 1), k=MAX_ROWS)
-        return [*dict.fromkeys(min(edge, last) for edge in edges), *anywhere][: max(self.batch_sizes)]
+        anywhere = random.Random(0).choices(range(last + 1), k=NARROW_ROWS)
+        places = [*dict.fromkeys(min(edge, last) for edge in edges), *anywhere][:NARROW_ROWS]
+        return [places[row % NARROW_ROWS] for row in range(max(self.batch_sizes))]
 
     def speculation_positions(self, shape: Drafts) -> list[int]:
         """Where each sequence starts, so that the drafts of its first pass lie across an edge."""

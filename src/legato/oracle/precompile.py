@@ -8,7 +8,7 @@ from legato.backends.megakernel.build import DecodeBuild
 from legato.backends.megakernel.head import head_spec
 from legato.jit.compiler import Cubin
 from legato.oracle.coverage import Drafts
-from legato.plan.limits import widest
+from legato.plan.limits import head_width
 from legato.plan.planner import plan_unchecked
 from legato.plan.program import Program
 from legato.weights.codecs import BF16
@@ -28,7 +28,7 @@ def start_compiling(
             wanted[program.width, speculative, jitter] = replace(loaded, program=program, jitter=jitter)
     builds = [*wanted.values()]
     spec, machine = head_spec(loaded.program.spec), loaded.program.machine
-    builds.append(replace(loaded, program=plan_unchecked(spec, machine, width=widest(spec, machine))))
+    builds.append(replace(loaded, program=plan_unchecked(spec, machine, width=head_width(spec, machine))))
     if LOSSLESS in loaded.codecs:
         builds.append(replace(builds[0], codecs=(BF16,)))
     pool = ThreadPoolExecutor(len(builds))

@@ -24,10 +24,10 @@ from legato.oracle.hooks import Activations
 from legato.oracle.reference_kv import KvCodes, kept_positions
 from legato.oracle.routing_check import Routes
 from legato.oracle.shards import join_shards
-from legato.plan.abi import MAX_ROWS, PAGE_POSITIONS
+from legato.plan.abi import MAX_ROWS, NARROW_ROWS, PAGE_POSITIONS
 
 _BRANCH_PAGES = 2  # a branch may run across the end of one
-_SAVED_SLOTS = MAX_ROWS + 1  # after those of the rows
+_SAVED_SLOTS = NARROW_ROWS + 1  # after those of the rows
 
 
 class BackendUnderTest:

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 from legato.model.spec import MAX_RANKS
@@ -21,6 +22,9 @@ HEADER_BYTES = 64
 SLOT_BYTES = 2 * (HEADER_BYTES + BLOCK_ROWS * TILE_COLUMNS)
 CODEC_BITS = 3
 GROUP_BLOCKS = 8  # row blocks that share each load of the input, and one barrier
+# The same in a wide build. It is even. Each takes 16 registers and 2 KB of sums for every 8 rows.
+WIDE_GROUP_BLOCKS = 6
+NORM_TAIL = 64  # elements after each row that NORM sends, which begin with its squares
 SUMS_PADDING = 8  # elements after each batch row's sums in shared memory, which keep rows in different banks
 
 # KV is stored in strips, which warps take in turn. Splits take spans of absolute positions in turn.
@@ -31,8 +35,10 @@ PAGE_POSITIONS = 64
 SPAN_POSITIONS = 256  # up to heads of MAX_SLICE_DIM
 MAX_SPLITS = 32  # the merge gives each split a lane
 
-WIDTHS = (1, 8, 16)  # the compiled batch widths
+WIDTHS = (1, 8, 16, 64)  # the compiled batch widths
 MAX_ROWS = WIDTHS[-1]
+NARROW_ROWS = 16  # a build of more is wide: its time follows the rows that are live
+MAX_DEPTH = 16  # the most rows of a pass that one sequence has: its input and its drafts
 
 SPECULATED_TOKENS = 256  # the most that a speculative launch gives a sequence
 MAX_LOOKUP = 127  # the longest match that a lookup seeks
@@ -50,7 +56,7 @@ LOGPROB_WORDS = 2 * (1 + MAX_LOGPROBS + MAX_LOGPROB_TOKEN_IDS)
 MASK_TAG_SHIFT = 22
 MASK_WORD_TOKENS = 16
 MASKED_STEPS = 256  # the longest launch with a mask
-FAST_FORWARD_WORDS = 128 * MAX_ROWS  # they come first in a row: copies, which workers take in turn
+FAST_FORWARD_WORDS = 128 * MAX_DEPTH  # they come first in a row: copies, which workers take in turn
 
 # The first word of a token's adjustment counts how often it was generated, below these flags.
 IN_PROMPT = 1 << 30
@@ -65,6 +71,14 @@ TOKEN_NOT_FINITE = -2
 TOKEN_NONE_ALLOWED = -3
 TOKEN_REJECTED = -4  # the row's input was a wrong draft, or followed one
 TOKEN_UNUSED = -5  # the row had no draft
+
+
+def is_wide(width: int) -> bool:
+    return width > NARROW_ROWS
+
+
+def group_blocks(width: int) -> int:
+    return WIDE_GROUP_BLOCKS if is_wide(width) else GROUP_BLOCKS
 
 
 class Task(NamedTuple):
@@ -220,20 +234,36 @@ class RowArguments(ctypes.Structure):
     _fields_ = _c_fields(ROW_ARGUMENTS)
 
 
+def _argument_fields(rows: int) -> tuple[tuple[str, Any], ...]:
+    return (
+        *_c_fields(ARGUMENTS),
+        ("rows", RowArguments * rows),
+        ("outboxes", ctypes.c_void_p * MAX_RANKS),
+        *_c_fields(DRAFT_ARGUMENTS),
+    )
+
+
 class Arguments(ctypes.Structure):
     """One rank's. The kernel's one parameter holds those of each rank in the launch.
 
     `outboxes` has the address of this rank's section in each rank's inbox, its own included.
     """
 
-    _fields_ = (
-        *_c_fields(ARGUMENTS),
-        ("rows", RowArguments * MAX_ROWS),
-        ("outboxes", ctypes.c_void_p * MAX_RANKS),
-        *_c_fields(DRAFT_ARGUMENTS),
-    )
+    _fields_ = _argument_fields(MAX_ROWS)
 
 
-def launch_parameter(ranks: Sequence[Arguments]) -> "ctypes.Array[Arguments]":
-    """A copy of them, as the kernel's `Launch`."""
-    return (Arguments * len(ranks))(*ranks)
+def argument_rows(width: int) -> int:
+    """Those that a build's own `Arguments` have room for. Every launch pays for their bytes."""
+    return max(width, NARROW_ROWS)
+
+
+@cache
+def build_arguments(width: int) -> type[ctypes.Structure]:
+    return type("Arguments", (ctypes.Structure,), {"_fields_": _argument_fields(argument_rows(width))})
+
+
+def launch_parameter(ranks: Sequence[Arguments], width: int) -> "ctypes.Array[ctypes.Structure]":
+    """A copy of them, as the `Launch` of a build of that width."""
+    rows_end = Arguments.rows.offset + argument_rows(width) * ctypes.sizeof(RowArguments)
+    parts = (own[:rows_end] + own[Arguments.outboxes.offset :] for own in map(bytes, ranks))
+    return (build_arguments(width) * len(ranks)).from_buffer_copy(b"".join(parts))

@@ -2,7 +2,7 @@
 
 from legato.model.draft_spec import AssistantSpec, BlockDraftSpec, DFlash2Spec, Eagle3Spec, MtpSpec
 from legato.model.spec import Activation, DraftSpec, ModelSpec
-from legato.plan.abi import FRAGMENT_COLUMNS, MAX_ROWS
+from legato.plan.abi import FRAGMENT_COLUMNS, MAX_DEPTH
 from legato.plan.layout import round_up
 from legato.plan.stage import Constants
 
@@ -17,8 +17,8 @@ def draft_refusal(spec: ModelSpec) -> str | None:
         return None
     if type(draft) not in _KINDS:
         return f"the kernel runs no draft of type {type(draft).__name__}"
-    if not 1 <= draft.drafts < MAX_ROWS:
-        return f"the kernel checks from 1 to {MAX_ROWS - 1} drafts in a pass, not {draft.drafts}"
+    if not 1 <= draft.drafts < MAX_DEPTH:
+        return f"the kernel checks from 1 to {MAX_DEPTH - 1} drafts in a pass, not {draft.drafts}"
     if spec.hidden % FRAGMENT_COLUMNS:
         return f"the kernel's drafts are a multiple of {FRAGMENT_COLUMNS} wide, not {spec.hidden}"
     if draft.model.hidden > spec.hidden:

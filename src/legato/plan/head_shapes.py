@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from legato.model.graph import Graph, KvState, Node, StoreKv
 from legato.model.spec import AttentionSpec, RopeSpec
-from legato.plan.abi import MAX_SLICE_DIM, MAX_SPLITS, SPAN_POSITIONS
+from legato.plan.abi import MAX_SLICE_DIM, MAX_SPLITS, SPAN_POSITIONS, is_wide
 
 MMA_ROWS = 16
 _UNITS = 128  # not the worker count, which must never change the order of a sum
@@ -61,11 +61,16 @@ class HeadShape(NamedTuple):
 
 
 def row_stride(splits: int, width: int) -> int:
-    """Split s of row r is attended in slot (s + r * row_stride) % splits, which spreads short rows.
-
-    Rows that are attended as a query tile all take the slot of its first.
-    """
     return max(1, splits // width)
+
+
+def row_shift(row: int, splits: int, width: int) -> int:
+    """Split s of a row is attended in slot (s + row_shift) % splits, which spreads short rows.
+
+    Rows that are attended as a query tile all take the slot of its first. A wide build starts each lap of
+    the slots one later, or those first rows would all fall in the same few.
+    """
+    return row * row_stride(splits, width) + is_wide(width) * (row // splits)
 
 
 @lru_cache(maxsize=16)

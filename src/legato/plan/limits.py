@@ -1,7 +1,9 @@
 """The models and batches that the kernel cannot run. The torch backend has none of these limits."""
 
+import ctypes
+
 from legato.model.spec import ModelSpec
-from legato.plan.abi import BLOCK_ROWS, WIDTHS
+from legato.plan.abi import BLOCK_ROWS, NARROW_ROWS, WIDTHS, build_arguments, is_wide
 from legato.plan.drafts import draft_refusal
 from legato.plan.layout import padded
 from legato.plan.ops import first_stages
@@ -9,6 +11,7 @@ from legato.plan.program import Machine
 from legato.plan.shared_memory import MIN_SLOTS, budget, staged_columns
 from legato.plan.stage import refusal
 
+_MAX_PARAMETER_BYTES = 32_764  # of a kernel, since CUDA 12.1
 _ONE_SM = Machine(1)  # of Hopper. What fits there fits on any number.
 
 
@@ -27,14 +30,26 @@ def kernel_refusal(spec: ModelSpec, machine: Machine = _ONE_SM) -> str | None:
     return None
 
 
-def widest(spec: ModelSpec, machine: Machine) -> int:
-    """The widest batch that fits shared memory. On very few SMs, the rows' residuals crowd out the ring."""
-    stages = first_stages(spec)
-    residual_rows = _residual_rows(spec, machine)
-    budgets = {
-        w: budget(stages, w, residual_rows, machine.shared_bytes, w > 1, machine.slot_bytes) for w in WIDTHS
-    }
-    return max((width for width, shared in budgets.items() if shared.slots >= MIN_SLOTS), default=0)
+def width_refusal(spec: ModelSpec, machine: Machine, width: int, launch_ranks: int = 1) -> str | None:
+    """Why no pass has so many rows, with or without drafts. `launch_ranks` share one launch."""
+    if is_wide(width) and not machine.architecture.has_tma:
+        return f"{width} rows need more registers than a thread has before Hopper"
+    if launch_ranks * ctypes.sizeof(build_arguments(width)) > _MAX_PARAMETER_BYTES:
+        return f"the arguments of {width} rows for {launch_ranks} ranks on one GPU do not fit a launch"
+    rows, available = _residual_rows(spec, machine), machine.shared_bytes
+    if budget(first_stages(spec), width, rows, available, width > 1, machine.slot_bytes).slots < MIN_SLOTS:
+        return f"{width} rows on {machine.workers} SMs leave no room for weights in their shared memory"
+    return None
+
+
+def widest(spec: ModelSpec, machine: Machine, launch_ranks: int = 1) -> int:
+    """The most rows of a pass, or 0. Further sequences take turns."""
+    return max((each for each in WIDTHS if not width_refusal(spec, machine, each, launch_ranks)), default=0)
+
+
+def head_width(spec: ModelSpec, machine: Machine) -> int:
+    """That of the build for first tokens. Few prompts end together, so it is never wide."""
+    return min(widest(spec, machine), NARROW_ROWS)
 
 
 def _residual_rows(spec: ModelSpec, machine: Machine) -> int:

@@ -10,10 +10,10 @@ from typing import Literal, NamedTuple
 
 from legato.model.graph import Graph, RecurrentState
 from legato.model.spec import DeltaNetSpec
-from legato.plan.abi import BLOCK_ROWS, MAX_ROWS, NONE
+from legato.plan.abi import BLOCK_ROWS, MAX_DEPTH, NONE
 from legato.plan.layout import round_up
 
-LOG_POSITIONS = MAX_ROWS  # a pass may give all its rows to one sequence
+LOG_POSITIONS = MAX_DEPTH  # a pass logs all of a sequence's rows
 
 _ALIGNMENT = 128
 _ELEMENT_BYTES = {"float32": 4, "int32": 4, "bfloat16": 2}

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from legato.plan.abi import CONSUMER_WARPS, SLOT_BYTES, TILE_COLUMNS
+from legato.plan.abi import CONSUMER_WARPS, SLOT_BYTES, TILE_COLUMNS, is_wide
 from legato.plan.drafts import shortlist_bytes
 from legato.plan.head_shapes import head_shapes
 from legato.plan.layout import round_up
@@ -52,6 +52,8 @@ def fixed_bytes(
     drafts += shortlist_bytes(graph.spec.draft)
     streams = 4 * (1 + graph.kept_branches) * residual_rows
     per_row = streams + routing + _ROW_STATE_BYTES + speculative * drafts
+    if is_wide(width):  # a position, and a bit for each expert, of which `routing` has a byte
+        per_row += 4 + -(-routing // 8)
     work = work_bytes(stages, width, staged_bytes, speculative)
     return round_up(work + width * per_row + _SMALL_FIELDS_BYTES, 128)
 

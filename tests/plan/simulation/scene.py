@@ -29,6 +29,9 @@ class Scene:
         words = 2 * self.mixer.head_dim + 4
         return cells(mailbox, ((row * self.mixer.heads + head) * self.splits + split) * words, words)
 
+    def shift(self, row):
+        return row * self.row_stride + (row // self.splits if self.program.width > 16 else 0)
+
     def oldest(self, task, seat):
         return max(0, seat.position - task.window + 1) if task.window else 0
 
@@ -51,7 +54,7 @@ class Scene:
         for unit in range(task.first, task.first + task.count):
             slot, kv_head = divmod(unit, self.mixer.kv_heads)
             for query_tile, splits in at_work.items():
-                if (split := (slot - query_tile.start * self.row_stride) % self.splits) in splits:
+                if (split := (slot - self.shift(query_tile.start)) % self.splits) in splits:
                     yield query_tile, split, kv_head
 
     def gemv_tiles(self, task, worker):

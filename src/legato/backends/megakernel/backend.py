@@ -34,7 +34,7 @@ class KernelBackend(KernelHost):
     def queue_prefill(self, inputs: Sequence[PrefillInput]) -> QueuedPrefill:
         seqs = [each.sample for each in inputs if each.sample]
         # More must then be done once the tokens are known: by other ranks, for a draft, or by the head.
-        if self.group.size > 1 or (seqs and self.executor.taps) or len(seqs) > self.max_rows:
+        if self.group.size > 1 or (seqs and self.executor.taps) or len(seqs) > self._head_width:
             return super().queue_prefill(inputs)
         scores = self._queue_chunks(inputs)
         return QueuedPrefill(scores, self._queue_head(seqs) if seqs else self._await_chunks, True)
@@ -58,7 +58,7 @@ class KernelBackend(KernelHost):
 
     def replay(self, row: Row, token_ids: Sequence[int], next_token: int = 0) -> None:
         """A pass that checks drafts writes the state of them all, as plain steps would."""
-        if (depth := self.max_rows) == 1:
+        if (depth := min(self.max_rows, abi.MAX_DEPTH)) == 1:
             self.logits(row, token_ids)
             return
         for done in range(0, len(token_ids), depth):

@@ -95,15 +95,16 @@ class DecodeBuild(Build):
             "LAYERS": len(spec.layers),
             "HAS_EXPERTS": spec.experts is not None,
             "WIDTH": program.width,
+            "IS_WIDE": abi.is_wide(program.width),
+            "GROUP_BLOCKS": abi.group_blocks(program.width),
+            "ARGUMENT_ROWS": abi.argument_rows(program.width),
             "SPECULATIVE": program.speculative,
             "WORKERS": program.machine.workers,
             "TAGS_PER_STEP": program.tags_per_step,
             "SLOTS": shared.slots,
             "SLOT_PITCH": program.machine.slot_bytes,
             "TILES_IN_FLIGHT": self._tiles_in_flight,
-            "TILES_WHILE_HELD": min(
-                1 if self._is_small else 2 + self._underfills_slots, self._tiles_in_flight
-            ),
+            "TILES_WHILE_HELD": self._tiles_while_held,
             "STAGED_BYTES": shared.staged_bytes,
             "WORK_BYTES": work_bytes(program.stages, program.width, shared.staged_bytes, program.speculative),
             "RESIDUAL_ROWS": shared.residual_rows,
@@ -130,12 +131,12 @@ class DecodeBuild(Build):
             "};",
             "struct Arguments {",
             *(f"  {kind} {name};" for name, kind, _ in abi.ARGUMENTS),
-            "  RowArguments rows[MAX_ROWS];",
+            "  RowArguments rows[ARGUMENT_ROWS];",
             "  u32* outboxes[MAX_RANKS];",
             *(f"  {kind} {name};" for name, kind, _ in abi.DRAFT_ARGUMENTS),
             "};",
             "struct Launch { Arguments ranks[LAUNCH_RANKS]; };",
-            f"static_assert(sizeof(Arguments) == {ctypes.sizeof(abi.Arguments)});",
+            f"static_assert(sizeof(Arguments) == {ctypes.sizeof(abi.build_arguments(self.program.width))});",
         ]
 
     def _head_shapes(self) -> list[str]:
@@ -159,8 +160,16 @@ class DecodeBuild(Build):
         """The slots that are being filled at once. Short tiles get another, where hand-offs matter least."""
         program = self.program
         is_bandwidth_bound = program.width == 1 and not program.spec.experts and not self._is_small
+        is_bandwidth_bound |= abi.is_wide(program.width)
         wanted = program.machine.tiles_in_flight + (is_bandwidth_bound and self._underfills_slots)
         return min(wanted, program.shared.slots)
+
+    @property
+    def _tiles_while_held(self) -> int:
+        """A wide build takes its tiles in bursts, so a pause between them is no sign of a hand-off."""
+        if abi.is_wide(self.program.width):
+            return self._tiles_in_flight
+        return min(1 if self._is_small else 2 + self._underfills_slots, self._tiles_in_flight)
 
     @property
     def _underfills_slots(self) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from legato.model.build import build_graph
 from legato.model.spec import ModelSpec
-from legato.plan.abi import BLOCK_ROWS, MAX_ROWS
+from legato.plan.abi import BLOCK_ROWS, NARROW_ROWS
 from legato.plan.layout import WeightLayout
 from legato.weights.codecs import BF16
 from legato.weights.packed import Packed, block_view
@@ -31,7 +31,9 @@ class HeadWeights:
         self._weights, self._head = weights, graph.head.weights["matrix"].name
         final_norm = weights.layout.offset(graph.head.weights["norm"])
         self.vectors = weights.vectors[final_norm:][: layout.vector_elements]  # it is that program's only one
-        self._table = Packed(replace(layout.matrices["embedding"], rows=MAX_ROWS), BF16, self.vectors.device)
+        self._table = Packed(
+            replace(layout.matrices["embedding"], rows=NARROW_ROWS), BF16, self.vectors.device
+        )
         self._blocks = block_view(self._table.read()[0], self._table.matrix)[0].unbind()
 
     @property
@@ -39,6 +41,6 @@ class HeadWeights:
         return {"embedding": self._table, "head": self._weights.packed[self._head]}
 
     def load(self, residuals: Tensor) -> None:
-        """Up to `MAX_ROWS` of them."""
+        """Up to `NARROW_ROWS` of them."""
         for block, rows in zip(self._blocks, torch.split(residuals, BLOCK_ROWS), strict=False):
             block[: len(rows)].copy_(rows.view(len(rows), *block.shape[1:]))

@@ -1,8 +1,9 @@
 """The decode kernel's memory, its builds and their launches, alike for a GPU and for the emulator."""
 
+import logging
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import TypeVar
@@ -32,7 +33,7 @@ from legato.executor.torch import Executor
 from legato.model.spec import ModelSpec
 from legato.plan import abi
 from legato.plan.layout import WeightLayout
-from legato.plan.limits import kernel_refusal, widest
+from legato.plan.limits import head_width, kernel_refusal, widest, width_refusal
 from legato.plan.planner import plan
 from legato.plan.program import Machine
 from legato.weights.codec import Codec
@@ -44,6 +45,8 @@ _CYCLES_PER_SECOND = 1.8e9  # near enough for a deadline
 _MASK_SECONDS, _MASK_SHARE = 0.25, 0.25
 
 _Result = TypeVar("_Result")
+
+_log = logging.getLogger("legato")
 
 
 class KernelHost(ExecutorBackend):
@@ -75,6 +78,14 @@ class KernelHost(ExecutorBackend):
         self._head_weights = HeadWeights(self.weights)
         self._linked = self._places()
         self._configure(options)
+        if (
+            (reason := self.rows_refusal(self.max_rows + 1))
+            and self.max_rows < abi.MAX_ROWS
+            and not self.group.rank
+        ):
+            _log.warning(
+                f"a pass takes up to {self.max_rows} rows, and further sequences take turns: {reason}"
+            )
         self.kv = KvCache(graph, pool_pages, device)
         self.routes: Tensor | None = None
         self._rope, ropes = joined_tables(graph.ropes, max_positions, device)
@@ -95,6 +106,19 @@ class KernelHost(ExecutorBackend):
     def _launcher(self, build: DecodeBuild, options: KernelOptions) -> Launcher:
         raise NotImplementedError
 
+    def _precompile(self, builds: Iterable[DecodeBuild]) -> None:
+        """Fill the cache with them all at once, if that is quicker than one by one."""
+
+    def rows_refusal(self, rows: int) -> str | None:
+        """Why no pass has so many rows."""
+        if rows > abi.MAX_ROWS:
+            return f"no build takes more than {abi.MAX_ROWS} rows"
+        return width_refusal(self.spec, self.program.machine, _kind(rows, False)[0], self._launch_ranks)
+
+    @property
+    def _launch_ranks(self) -> int:
+        return self.group.size if self.group.in_one_launch else 1
+
     @mirrored
     def configure(self, options: KernelOptions) -> None:
         """Plan and compile anew, keeping the weights and the KV."""
@@ -105,16 +129,23 @@ class KernelHost(ExecutorBackend):
         self._executables = {(1, False): self.executable}
         self._head: Executable | None = None
         self.build, self.program, self.options = self.executable.build, self.executable.program, options
-        self.max_rows = widest(self.spec, self.program.machine)
+        self.max_rows = widest(self.spec, self.program.machine, self._launch_ranks)
+        self._head_width = head_width(head_spec(self.spec), self.program.machine)
         self._launch_steps = min(options.max_launch_steps or abi.MAX_TAG, self.program.max_steps)
         self._launches = 0
 
     @mirrored
     def prepare(self, rows: int, speculative: bool = False) -> None:
-        for count in range(1, min(rows, self.max_rows) + 1):
-            self._executable_for(count, speculative=False)
-        for count in range(2, self.max_rows + 1) if speculative else ():
-            self._executable_for(count, speculative=True)
+        kinds = {_kind(count, False) for count in range(1, min(rows, self.max_rows) + 1)}
+        if speculative:
+            kinds |= {_kind(count, True) for count in range(2, min(rows * abi.MAX_DEPTH, self.max_rows) + 1)}
+        missing = sorted(kinds - self._executables.keys(), reverse=True)  # the slowest to compile first
+        if self.group.rank == 0 or not self.group.in_one_launch:
+            self._precompile(
+                self._build(self.spec, self.program.machine, self.options, *kind) for kind in missing
+            )
+        for kind in missing:
+            self._executable_for(*kind)
         self.executor.warm_up()
 
     @mirrored
@@ -149,7 +180,7 @@ class KernelHost(ExecutorBackend):
         """Give the head the residuals from that one on, and return how many it takes."""
         if self._head is None:
             spec, options = head_spec(self.spec), replace(self.options, trace=False, keep_activations=False)
-            compiled = self._compiled(spec, options, widest(spec, self.program.machine))
+            compiled = self._compiled(spec, options, self._head_width)
             self._head = Executable(*compiled, self._head_weights, self.group)
         self._head_weights.load(self._residuals[first : first + self._head.program.width])
         return self._head.program.width
@@ -170,14 +201,19 @@ class KernelHost(ExecutorBackend):
     ) -> tuple[DecodeBuild, Launcher]:
         group, machine, compiled = self.group, fitted(self._machine(options), self._codecs), None
         if group.rank == 0 or not group.in_one_launch:
-            program = plan(spec, machine, options.keep_activations, width, speculative)
-            switches = options.trace, options.jitter, group.in_one_launch
-            build = DecodeBuild(program, self._codecs, *switches, folder=options.kernels)
+            build = self._build(spec, machine, options, width, speculative)
             compiled = build, self._launcher(build, options)
         if group.in_one_launch:
             compiled = group.collect(compiled)[0]
         assert compiled
         return compiled
+
+    def _build(
+        self, spec: ModelSpec, machine: Machine, options: KernelOptions, width: int, speculative: bool
+    ) -> DecodeBuild:
+        program = plan(spec, machine, options.keep_activations, width, speculative)
+        switches = options.trace, options.jitter, self.group.in_one_launch
+        return DecodeBuild(program, self._codecs, *switches, folder=options.kernels)
 
     def _new_executable(self, options: KernelOptions, width: int, speculative: bool) -> Executable:
         return Executable(*self._compiled(self.spec, options, width, speculative), self.weights, self.group)
@@ -207,6 +243,8 @@ class KernelHost(ExecutorBackend):
         if not 1 <= (rows := len(forced[0])) <= self.max_rows and not head:
             kind = "rows" if rows > len(seqs) else "sequences"
             raise ValueError(f"a batch has 1 to {self.max_rows} {kind}, not {rows}")
+        if (depth := rows // len(seqs)) > abi.MAX_DEPTH:
+            raise ValueError(f"a sequence has up to {abi.MAX_DEPTH} rows of a pass, not {depth}")
         if max(seq.row.position for seq in seqs) + steps > self.executor.max_positions:
             raise ValueError(
                 f"a row would pass the {self.executor.max_positions} positions of the RoPE table"
@@ -215,7 +253,7 @@ class KernelHost(ExecutorBackend):
         masked, masks = [seq.mask is not None for seq in seqs], None
         if any(masked):
             words = self._share_masks() if self._masks is None else self._masks
-            masks = MaskWriter(words, seqs, rows // len(seqs), lookup)
+            masks = MaskWriter(words, seqs, depth, lookup)
             masks.post(0, [()] * len(seqs))
         if self.group.size > 1:
             seqs = [_portable(seq, lookup) for seq in seqs]

@@ -86,6 +86,6 @@ def _write(row: NDArray[np.uint32], mask: Tensor, tag: np.uint32) -> None:
 
 def _write_fast_forward(row: NDArray[np.uint32], tokens: Sequence[int], tag: np.uint32) -> None:
     """Workers have copies of their own, so that their reads of host memory need not take turns."""
-    copies = row[: abi.FAST_FORWARD_WORDS].reshape(-1, abi.MAX_ROWS)
+    copies = row[: abi.FAST_FORWARD_WORDS].reshape(-1, abi.MAX_DEPTH)
     words = [(token + 1) % (1 << abi.MASK_TAG_SHIFT) | int(tag) for token in tokens]
-    copies[:] = words + [tag] * (abi.MAX_ROWS - len(words)) if words else tag
+    copies[:] = words + [tag] * (abi.MAX_DEPTH - len(words)) if words else tag

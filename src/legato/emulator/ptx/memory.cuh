@@ -82,11 +82,14 @@ DEVICE void publish(T* address, T value) {
   emu::check_no_poison_among_bf16(address, sizeof(T));
 }
 
+DEVICE void publish(float* address, float value) { write(address, value); }
+
 void signal(u32* counter);
 u32 count(const u32* counter);
 
-DEVICE uint4 fetch(const uint4* address) {
-  uint4 words = *address;
+template <class T>
+DEVICE T fetch(const T* address) {
+  T words = *address;
   emu::check_published(address, sizeof words);
   return words;
 }

@@ -48,4 +48,6 @@ DEVICE uint4 load_matrices_transposed(const void* row, int line = __builtin_LINE
   return {m[0], m[1], m[2], m[3]};
 }
 
+DEVICE u32 moved(u32 word) { return word; }
+
 }  // namespace ptx

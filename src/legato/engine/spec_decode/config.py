@@ -9,9 +9,9 @@ from legato.backends.protocol import Lookup
 from legato.config import check_quantization
 from legato.errors import InputError, checks
 from legato.model.spec import ModelSpec
-from legato.plan.abi import MAX_ROWS
+from legato.plan.abi import MAX_DEPTH
 
-MAX_DRAFTS = MAX_ROWS - 1
+MAX_DRAFTS = MAX_DEPTH - 1
 MAX_NGRAM = 16
 
 # By whether the model has experts. If it has, every draft reads more of them, so drafts are fewer and surer.

@@ -21,10 +21,12 @@ from legato.model.cost import (
     weights_read,
 )
 from legato.model.graph import Nodes, TopK
-from legato.plan.abi import WIDTHS
+from legato.plan.abi import BLOCK_ROWS, WIDE_GROUP_BLOCKS, WIDTHS, is_wide
 
 READ_BYTES_A_MICROSECOND = 3.15e6
 LAYER_MICROSECONDS = {1: 2.5, 8: 8.5, 16: 12.0}  # beyond its reads, by the width of the build
+WIDE_LAYER_MICROSECONDS = 24.0  # an estimate, which no card has timed
+L2_BYTES_A_MICROSECOND = 6.6e6  # a wide build reads each row's input again for each group of outputs
 SPECULATIVE_LAYER_MICROSECONDS = 0.5  # what a speculative build adds to a plain one as wide
 ROUTED_LAYER_MICROSECONDS = 7.0  # what a layer adds by waiting for its router
 DRAFT_KV_SHARE = 0.2  # how much of its sequence's KV a draft reads again
@@ -106,7 +108,7 @@ class Costs:
     def _drafting(self, seqs: int, depth: int) -> float:
         """A block has one pass for all drafts, and any others are one for each."""
         passes = self._draft_passes[: max(1, depth + len(self._draft_passes) - self._most_drafts)]
-        layer = LAYER_MICROSECONDS[build_width(seqs * (1 + depth))]
+        layer = _layer_time(build_width(seqs * (1 + depth)))
         return sum(read / READ_BYTES_A_MICROSECOND + (1 + layers) * layer for read, layers in passes)
 
     def _bytes_of(self, nodes: Nodes) -> float:
@@ -115,14 +117,19 @@ class Costs:
 
     def _pass(self, rows: float, width: int, kv_bytes: float) -> float:
         read = self._weight_bytes(rows) + kv_bytes + self._context_bytes
-        waits = self._layers * LAYER_MICROSECONDS[width] + self._routed_layers * ROUTED_LAYER_MICROSECONDS
-        return read / READ_BYTES_A_MICROSECOND + waits
+        inputs = is_wide(width) * rows * self._token_weights * BF16_BYTES / (WIDE_GROUP_BLOCKS * BLOCK_ROWS)
+        waits = self._layers * _layer_time(width) + self._routed_layers * ROUTED_LAYER_MICROSECONDS
+        return max(read / READ_BYTES_A_MICROSECOND, (read + inputs) / L2_BYTES_A_MICROSECOND) + waits
 
     def _kv_read(self, seqs: int, positions: int) -> float:
         return sum(min(positions, seqs * most) * each for most, each in self._position_bytes.items())
 
     def _weight_bytes(self, rows: float) -> float:
         return self._shared_bytes + self._expert_bytes * (1 - math.pow(1 - self._chosen_share, rows))
+
+
+def _layer_time(width: int) -> float:
+    return WIDE_LAYER_MICROSECONDS if is_wide(width) else LAYER_MICROSECONDS[width]
 
 
 def _build(seqs: int, depth: int, trained: bool) -> Hashable:

@@ -14,6 +14,20 @@ DEVICE void visit_type(int index, Visit visit, int first = 0) {
   }
 }
 
+template <bool IS_FIRST, class First, class Second>
+struct Choice {
+  using Type = First;
+};
+
+template <class First, class Second>
+struct Choice<false, First, Second> {
+  using Type = Second;
+};
+
+// The first type if the condition holds, or else the second.
+template <bool IS_FIRST, class First, class Second>
+using Either = typename Choice<IS_FIRST, First, Second>::Type;
+
 // For an enum whose values have a bit each. Tests of bits cannot become a jump table, whose load would miss
 // the constant cache between two hand-offs.
 template <auto... VALUES>

@@ -4,7 +4,7 @@
 
 // Each of the three warpgroups starts with 168 a thread. The consumers of the most demanding builds would spill with 232.
 constexpr bool IS_DEMANDING =
-    (((SPLITS_EXPERTS && SPECULATIVE) || ANY_IS_FOUR_BIT<CODECS>) && WIDTH > 8) || (HAS_WIDE_HEADS && WIDTH > 1);
+    IS_WIDE || (((SPLITS_EXPERTS && SPECULATIVE) || ANY_IS_FOUR_BIT<CODECS>) && WIDTH > 8) || (HAS_WIDE_HEADS && WIDTH > 1);
 constexpr int CONSUMER_REGISTERS = IS_DEMANDING ? 240 : 232;
 constexpr int PRODUCER_REGISTERS = 3 * 168 - 2 * CONSUMER_REGISTERS;
 
@@ -71,7 +71,7 @@ DEVICE void consume(const Arguments& args, Shared& shared, int warp) {
   walk_queue<SpreadRecord>(args, me.watchdog, [&](const Task& task, int step, int record) INLINED {
     me.leaves = false;
     me.step = step;
-    if constexpr (CAPABILITY < 90 || ((HAS_WIDE_HEADS || ANY_IS_FOUR_BIT<CODECS>) && WIDTH > 1)) {
+    if constexpr (CAPABILITY < 90 || IS_WIDE || ((HAS_WIDE_HEADS || ANY_IS_FOUR_BIT<CODECS>) && WIDTH > 1)) {
       me.renew_lane();
     }
     me.jitter.maybe_pause(args);
@@ -117,6 +117,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) decode(const __grid_con
   }
   if constexpr (ANY_IS_FOUR_BIT<CODECS>) {
     clear_ring(shared);
+  }
+  if (IS_WIDE && !SPECULATIVE && threadIdx.x < WIDTH) {
+    shared.drafts.positions[threadIdx.x] = args.rows[threadIdx.x].position;
   }
   // The barriers and flags exist before any thread or copy uses them.
   ptx::sync_block();

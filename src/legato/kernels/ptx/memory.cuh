@@ -148,6 +148,12 @@ DEVICE u32 count(const u32* counter) {
   return value;
 }
 
+DEVICE uint2 fetch(const uint2* address) {
+  uint2 words;
+  asm volatile("ld.global.cg.v2.u32 {%0, %1}, [%2];" : "=r"(words.x), "=r"(words.y) : "l"(address) : "memory");
+  return words;
+}
+
 DEVICE uint4 fetch(const uint4* address) {
   uint4 words;
   asm volatile("ld.global.cg.v4.u32 {%0, %1, %2, %3}, [%4];"

@@ -35,6 +35,10 @@ DEVICE void mma(float (&d)[4], uint4 a, u32 b0, u32 b1) {
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
 }
 
+// The same word in a register of its own. An mma's operand needs four adjacent registers, and the compiler would rather
+// gather them before every mma than once.
+DEVICE u32 moved(u32 word) { return word ^ (gridDim.z - 1); }
+
 // Four 8 x 8 bf16 matrices from shared memory. Lane 8m + r points at row r of matrix m, and each
 // lane gets columns 2t and 2t + 1 of row g of every matrix.
 DEVICE uint4 load_matrices(const void* row) {

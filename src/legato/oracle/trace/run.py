@@ -60,7 +60,7 @@ def trace_model(
         with closing(backend.group):
             if width > (most := backend.max_rows):
                 each = f", of {1 + drafts} rows each" * bool(drafts)
-                raise InputError(f"batch is {batch}{each}, and shared memory holds {most} on so few SMs")
+                raise InputError(f"batch is {batch}{each}, and a pass takes {most} rows here")
             backend.resize_slots(batch)
             for seed, row in enumerate(rows):
                 if prompt := random.Random(seed).choices(range(spec.vocab), k=row.position):

@@ -14,7 +14,7 @@ STATES = ("waiting for inputs", "waiting for weights or KV", "computing")
 STATE_COLOURS = ("#f0a23c", "#a9cdea", "#1d4477")  # told apart by lightness as well as by hue
 GAP_COLOUR = "#8a2be2"
 
-_OUTSIDE_LAYERS = ("EMBED", "SUM_EMBED", "LISTEN", "HEAD", "SAMPLE")
+_OUTSIDE_LAYERS = ("EMBED", "SUM_EMBED", "LISTEN", "HEAD_NORM", "HEAD", "SAMPLE")
 _DRAFT_SECTIONS = ("CONTEXT_", "DRAFT_")
 
 

@@ -11,7 +11,8 @@ from collections.abc import Iterable
 from itertools import product
 from typing import NamedTuple, Self
 
-from legato.plan.head_shapes import HeadShape, row_stride
+from legato.plan.abi import MAX_DEPTH
+from legato.plan.head_shapes import HeadShape, row_shift
 
 
 class _Context(NamedTuple):
@@ -51,7 +52,7 @@ class Guards(NamedTuple):
 class Cases:
     def __init__(self, splittings: Iterable[Splitting], width: int = 1, query_tile_rows: int = 1) -> None:
         self._splittings = splittings = sorted(set(splittings))
-        self._lags = range(width if any(each.lags for each in splittings) else 1)
+        self._lags = range(min(width, MAX_DEPTH) if any(each.lags for each in splittings) else 1)
         # Once the longest window is full and every split has started, the contexts go round in a circle.
         horizon = splittings[-1].window + 2 * math.lcm(*(each.splits * each.span for each in splittings))
         # A context changes only where its newest or its oldest position enters a span.
@@ -94,9 +95,8 @@ class Cases:
     def splits_of(self, slot: int, splits: int) -> dict[int, int]:
         """Each split that a slot attends, with the cases of the rows for which it does."""
         rows: dict[int, int] = defaultdict(int)
-        stride = row_stride(splits, len(self._led_by))
         for leader, cases in enumerate(self._led_by):
-            rows[(slot - leader * stride) % splits] |= cases
+            rows[(slot - row_shift(leader, splits, len(self._led_by))) % splits] |= cases
         return rows
 
     def in_slot(self, slot: int, by_split: list[int]) -> int:

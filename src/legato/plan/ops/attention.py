@@ -7,7 +7,7 @@ from typing import NamedTuple
 from legato.model.cost import kv_position_bytes
 from legato.model.graph import Graph, KvState, Node
 from legato.model.spec import ROPE_PAIRS_MULTIPLE, AttentionSpec
-from legato.plan.abi import CONSUMER_WARPS, HEAD_DIMS, MAX_SLICE_DIM, MAX_SPLITS, NONE, Task
+from legato.plan.abi import CONSUMER_WARPS, HEAD_DIMS, MAX_DEPTH, MAX_SLICE_DIM, MAX_SPLITS, NONE, Task
 from legato.plan.builder import Part, ProgramBuilder
 from legato.plan.check.cases import Cases, Splitting
 from legato.plan.check.effects import (
@@ -86,7 +86,7 @@ class _Attention(Stage[AttentionSpec]):
 
 
 class Attend(_Attention, plans=AttentionSpec):
-    """An item is a unit: slot * kv_heads + KV head. See `row_stride` for slots.
+    """An item is a unit: slot * kv_heads + KV head. See `row_shift` for slots.
 
     One task for each unit means one writer of a KV entry. Without speculation, only its worker reads that.
     """
@@ -201,7 +201,7 @@ class Attend(_Attention, plans=AttentionSpec):
         slice_dim = min(op.head_dim, MAX_SLICE_DIM)
         outputs = 4 * CONSUMER_WARPS * min(op.group, _OCTET) * (slice_dim + _HEAD_PADDING)
         dots = _DOTS_BYTES * -(-queries // _OCTET) // (1 if op.head_dim > slice_dim else CONSUMER_WARPS)
-        staged_heads = (1 + op.gated) * queries + 2 * (width if speculative else 1)
+        staged_heads = (1 + op.gated) * queries + 2 * (min(width, MAX_DEPTH) if speculative else 1)
         return max(outputs, dots) + 2 * staged_heads * (op.head_dim + _HEAD_PADDING)
 
     def effects(self, placed: Placed, effects: Effects) -> list[Action]:

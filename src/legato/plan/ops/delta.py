@@ -2,7 +2,7 @@
 
 from legato.model.graph import RecurrentState
 from legato.model.spec import DeltaNetSpec
-from legato.plan.abi import BLOCK_ROWS
+from legato.plan.abi import BLOCK_ROWS, MAX_DEPTH
 from legato.plan.builder import ProgramBuilder, turns
 from legato.plan.check.cases import Cases
 from legato.plan.check.effects import ACTIVATIONS, Action, Effects, Span, Spans, span
@@ -69,7 +69,7 @@ class Delta(Stage[DeltaNetSpec], plans=DeltaNetSpec):
 
     def work_bytes(self, width: int, staged_bytes: int, speculative: bool) -> int:
         """In float32: the log's keys, updates and scalars, and each row's query and gate."""
-        return 2 * 4 * (LOG_POSITIONS * (_DIM + 1) + (width if speculative else 1) * _DIM)
+        return 2 * 4 * (LOG_POSITIONS * (_DIM + 1) + (min(width, MAX_DEPTH) if speculative else 1) * _DIM)
 
     def effects(self, placed: Placed, effects: Effects) -> list[Action]:
         task, op, program = placed.task, self.node.op, effects.program

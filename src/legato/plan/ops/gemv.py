@@ -4,12 +4,22 @@ from typing import Any, assert_never
 
 from legato.model.graph import Embed, Epilogue, Join, LayerInputs, Linear, Node
 from legato.model.spec import ExpertsSpec
-from legato.plan.abi import BLOCK_ROWS, CONSUMER_WARPS, GROUP_BLOCKS, SUMS_PADDING, Task
+from legato.plan.abi import (
+    BLOCK_ROWS,
+    CONSUMER_WARPS,
+    NARROW_ROWS,
+    NORM_TAIL,
+    SUMS_PADDING,
+    Task,
+    group_blocks,
+    is_wide,
+)
 from legato.plan.builder import Part, ProgramBuilder, turns
 from legato.plan.check.cases import Cases
 from legato.plan.check.effects import ACTIVATIONS, HEADS, SUMS, Access, Action, Effects, Span, Spans
 from legato.plan.check.table import Placed
 from legato.plan.layout import WeightLayout, expert_pitch, padded
+from legato.plan.ops.norm import SQUARES, normed_name, plan_norm
 from legato.plan.ops.residual import branch_operands, residual_posts, write_residual
 from legato.plan.ops.route import expert_blocks, expert_workers, nominal_part
 from legato.plan.ops.sample import MAX_VOCAB, plan_listen, plan_sampling
@@ -50,10 +60,16 @@ class Gemv(Stage[Linear], plans=Linear):
         whole = self.layout.graph.readers[self.node.name]
         return whole, self.layout.matrices[whole.weights["matrix"].name].rows
 
+    def _follows_norm(self, width: int) -> bool:
+        """Whether NORM reads its input for it."""
+        return is_wide(width) and "norm" in self.node.weights
+
     def plan(self, builder: ProgramBuilder) -> None:
         name, role, source = self.node.name, self.label.lower(), builder.values[self.node.inputs[0]]
         if self.node is self.layout.graph.head:
             plan_listen(builder, self)
+        if self._follows_norm(builder.width):
+            source = plan_norm(builder, self)
         task = source.read_by(builder.add(self))
         match self.node.epilogue:
             case Epilogue.STORE if self.node.op.is_tail:
@@ -145,10 +161,10 @@ class Gemv(Stage[Linear], plans=Linear):
         return self._input_pitch if width == 1 or "norm" in self.node.weights else 0
 
     def work_bytes(self, width: int, staged_bytes: int, speculative: bool) -> int:
-        sides = 2 if width == 1 else 1
-        return CONSUMER_WARPS * (
-            staged_bytes + sides * width * (GROUP_BLOCKS * BLOCK_ROWS + SUMS_PADDING + 1) * 4
-        )
+        """GemvWork, which every build compiles, or a wide one's WideWork."""
+        outputs, rows = group_blocks(width) * BLOCK_ROWS, 2 if width == 1 else min(width, NARROW_ROWS)
+        narrow = CONSUMER_WARPS * (staged_bytes + rows * (outputs + SUMS_PADDING + 1) * 4)
+        return max(narrow, is_wide(width) * width * (CONSUMER_WARPS * (4 * outputs + 1) + 4))
 
     def effects(self, placed: Placed, effects: Effects) -> list[Action]:
         task, epilogue = placed.task, self.node.epilogue
@@ -161,13 +177,19 @@ class Gemv(Stage[Linear], plans=Linear):
         elif epilogue is Epilogue.EXPERT_RESIDUAL:
             awaited = self._all_slots(effects)
         posts = self._posts(placed, effects, posted)
-        waits = effects.wait(task, self.node.inputs[0], effects.gemv_input, self._input_pitch, awaited)
+        source, pitch = self.node.inputs[0], self._input_pitch
+        if self._follows_norm(effects.program.width):
+            source, pitch = normed_name(self), pitch + NORM_TAIL
+            awaited = effects.always(0, task.columns + SQUARES, 1)
+        waits = effects.wait(task, source, effects.gemv_input, pitch, awaited)
         if epilogue is Epilogue.INPUT_GATED:  # after its barrier it hears more, and only a part of that
             return [Action(placed, waits + self._factor_waits(task, effects), posts)]
         if (experts := effects.program.spec.experts) and experts.holders > 1:
             # In that build, a GEMV with nothing to multiply skips its wait and its barrier.
             if not posted:
                 return [Action(placed, posts=posts)]
+            if epilogue is Epilogue.EXPERT_GATED and self._follows_norm(effects.program.width):
+                return [Action(placed, waits, posts)]  # it awaits NORM's counter all the same
             if epilogue is Epilogue.EXPERT_GATED:
                 return [Action(placed, (waits[0]._replace(spans=(), optional=awaited),), posts)]
             if epilogue is Epilogue.EXPERT_RESIDUAL:

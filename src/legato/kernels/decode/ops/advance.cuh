@@ -16,7 +16,7 @@ DEVICE void advance(Consumer& me, const Task& task) {
     if (done == me.args.draft_passes) {
       draft(me, me.step + 1);
     } else {
-      place_rows(me, me.step, done + 1, [&] { assign_pass(me, done + 1); });
+      place_rows(me, me.step, done + 1, [&](RowRun run) { return assign_pass(me, run, done + 1); });
     }
   }
 }

@@ -205,7 +205,7 @@ DEVICE void send_output(Consumer& me, const Task& task, const DeltaItem& item, i
 
 DEVICE void delta_item(Consumer& me, const Task& task, const DeltaItem& item) {
   int position = me.position(item.row);
-  int rows = SPECULATIVE ? __popc(me.live >> item.row & low_bits(me.args.depth)) : 1;
+  int rows = SPECULATIVE ? __popc(u32(me.live >> item.row) & low_bits(me.args.depth)) : 1;
   DeltaInputs inputs(me, task, item, position);
   StatePart matrix;
   catch_up(me, item, position, matrix);

@@ -6,28 +6,12 @@
 #include "decode/ops/gemv/copy.cuh"
 #include "decode/ops/gemv/multiply.cuh"
 #include "decode/ops/gemv/row_operands.cuh"
+#include "decode/ops/gemv/wide.cuh"
 #include "decode/sampling/logits.cuh"
 
 static_assert(GROUP_ROWS <= 2 * LANES, "a lane finishes one pair of outputs");
 
-// This lane's pair of outputs, added over the warps in their order, and normed.
-DEVICE float2 add_warps(const Consumer& me, int row, bool normed, float inverse_columns, float eps) {
-  float2 y = {};
-#pragma unroll
-  for (int warp = 0; warp < CONSUMER_WARPS; ++warp) {
-    float2 partial = reinterpret_cast<const float2*>(me.work<GemvWork>().sums[me.side][warp][row])[me.lane];
-    y = {y.x + partial.x, y.y + partial.y};
-  }
-  if (!normed) {
-    return y;
-  }
-  const float4* partial_squares = reinterpret_cast<const float4*>(me.work<GemvWork>().squares[me.side][row]);
-  float4 low = partial_squares[0];
-  float4 high = partial_squares[1];
-  float squares = ((low.x + low.y) + (low.z + low.w)) + ((high.x + high.y) + (high.z + high.w));
-  float scale = ptx::rsqrt(fmaf(squares, inverse_columns, eps));
-  return {y.x * scale, y.y * scale};
-}
+using MainLoop = Either<IS_WIDE, WideLoop, NarrowLoop>;
 
 // Where norms follow the branches, these keep their results. With several ranks the all-reduce does.
 // A draft need not have its target's.
@@ -84,17 +68,12 @@ DEVICE void gemv(Consumer& me, const Task& task) {
     // Nobody would wait for this task, so it must not read its input.
     if (tiles.joins_experts) {
       me.for_own_rows([&](int row) { post_zero_terms(me, task, row); });
+    } else if constexpr (IS_WIDE) {
+      me.await_counter(task);  // or nothing would show that NORM's posts have landed
     }
     return;
   }
-  Input input(me, task, tiles);
-  // The first tiles are decoded while the input is on its way.
-  TilePair pair = {};
-  if (tiles.first < tiles.end) {
-    pair.take_first(me, tiles);
-  }
-  me.tracer.await_inputs();
-  input.await(me, task, tiles);
+  MainLoop loop(me, task, tiles);
 #pragma unroll 1
   for (int group = tiles.first; group < tiles.end; group += GROUP_BLOCKS) {
     int blocks = min(GROUP_BLOCKS, tiles.end - group);
@@ -109,14 +88,17 @@ DEVICE void gemv(Consumer& me, const Task& task) {
     if (WIDTH == 1 && me.warp == 0) {
       operands.request(me, task, 0, output, finishes);
     }
-    multiply(me, task, tiles, input, pair, group);
+    loop.multiply(me, task, tiles, group);
     // All sums of this side are written, and any other side has been added up.
     me.sync();
     me.for_own_rows([&](int row) {
+      if (!loop.has_sums(row)) {
+        return;
+      }
       if constexpr (WIDTH > 1) {
         operands.request(me, task, row, output, finishes);
       }
-      float2 y = finishes ? add_warps(me, row, task.norm_weight != NONE, inverse_hidden(task), norm_eps(task)) : float2{};
+      float2 y = finishes ? loop.total(me, row, task.norm_weight != NONE, inverse_hidden(task), norm_eps(task)) : float2{};
       y = operands.apply(me, task, row, output, {y.x + ptx::low_bf16(bias), y.y + ptx::high_bf16(bias)});
       if (ROUTER_SCALE != 1.0f && task.epilogue == Epilogue::FLOAT32) {
         y = {y.x * ROUTER_SCALE, y.y * ROUTER_SCALE};

@@ -118,6 +118,23 @@ DEVICE void route_row(Consumer& me, const Task& task, int row) {
   }
 }
 
+DEVICE bool is_routed(const Consumer& me, int row, int expert) {
+  return me.is_live(row) && me.shared.routing.slots[row][expert] != Routing::NOT_ROUTED;
+}
+
+// A wide GEMV gives each expert only its own rows.
+DEVICE void group_rows(Consumer& me) {
+#pragma unroll 1
+  for (int expert = threadIdx.x; expert < Routing::PADDED_EXPERTS; expert += CONSUMERS) {
+    RowSet rows = 0;
+#pragma unroll 8
+    for (int row = 0; row < WIDTH; ++row) {
+      rows |= RowSet(is_routed(me, row, expert)) << row;
+    }
+    me.shared.routing.rows_of(expert) = rows;
+  }
+}
+
 // Lists the experts that any row is routed to.
 DEVICE void list_experts(Consumer& me) {
   Routing& routing = me.shared.routing;
@@ -125,9 +142,13 @@ DEVICE void list_experts(Consumer& me) {
 #pragma unroll
   for (int first = 0; first < Routing::PADDED_EXPERTS; first += LANES) {
     bool routed = false;
+    if constexpr (IS_WIDE) {
+      routed = routing.rows_of(first + me.lane);
+    } else {
 #pragma unroll
-    for (int row = 0; row < WIDTH; ++row) {
-      routed |= me.is_live(row) && routing.slots[row][first + me.lane] != Routing::NOT_ROUTED;
+      for (int row = 0; row < WIDTH; ++row) {
+        routed |= is_routed(me, row, first + me.lane);
+      }
     }
     u32 lanes = ptx::ballot(routed);
     if (routed) {
@@ -153,6 +174,11 @@ DEVICE void route(Consumer& me, const Task& task) {
   if constexpr (WIDTH > 1) {
     // Every row is routed, and every warp is done with the last layer's list.
     me.sync();
+    if constexpr (IS_WIDE) {
+      group_rows(me);
+      // Warp 0 reads every expert's.
+      me.sync();
+    }
     if (me.warp == 0) {
       list_experts(me);
     }

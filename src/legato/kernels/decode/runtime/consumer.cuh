@@ -22,7 +22,7 @@ struct Consumer {
   Cursor ring{};
   int side = 0;  // of GemvWork::sums
   int step = 0;
-  u32 live = 0;  // SPECULATIVE: Drafts::live
+  RowSet live = 0;  // SPECULATIVE: Drafts::live
   bool leaves = false;  // the launch ends with this task
   int lane = threadIdx.x % LANES;
 
@@ -31,14 +31,16 @@ struct Consumer {
 
   DEVICE bool is_live(int row) const { return SPECULATIVE ? live >> row & 1 : row < row_count(args); }
 
+  DEVICE RowSet live_rows() const { return SPECULATIVE ? live : ~RowSet(0) >> (8 * sizeof(RowSet) - row_count(args)); }
+
   DEVICE int position(int row) const {
-    return SPECULATIVE ? shared.drafts.positions[row] : args.rows[row].position + step;
+    return SPECULATIVE ? shared.drafts.positions[row] : plain_position(args, shared, row, step);
   }
 
   // The first row of its sequence.
   DEVICE int leader(int row) const { return SPECULATIVE ? row - shared.drafts.indices[row] : row; }
 
-  // Warp w finishes batch rows w and w + CONSUMER_WARPS.
+  // Warp w finishes batch row w, and every CONSUMER_WARPS-th after it.
   template <class Visit>
   DEVICE void for_own_rows(Visit visit) const {
     if constexpr (WIDTH == 1) {
@@ -55,7 +57,7 @@ struct Consumer {
     }
   }
 
-  // The whole warp visits each batch row that `is_active`, having asked about them all at once.
+  // The whole warp visits each batch row that `is_active`, having asked about a row in each lane at once.
   template <class IsActive, class Visit>
   DEVICE void for_active_rows(IsActive is_active, Visit visit) const {
     if constexpr (WIDTH == 1) {
@@ -63,10 +65,14 @@ struct Consumer {
         visit(0);
       }
     } else {
+      int first = 0;
 #pragma unroll 1
-      for (u32 rows = ptx::ballot(is_live(lane) && is_active(lane)); rows; rows &= rows - 1) {
-        visit(__ffs(rows) - 1);
-      }
+      do {
+#pragma unroll 1
+        for (u32 rows = ptx::ballot(is_live(first + lane) && is_active(first + lane)); rows; rows &= rows - 1) {
+          visit(first + __ffs(rows) - 1);
+        }
+      } while (WIDTH > LANES && (first += LANES) < args.row_count);
     }
   }
 

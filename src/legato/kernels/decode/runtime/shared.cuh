@@ -1,5 +1,6 @@
 // A worker's shared memory. plan/shared_memory.py budgets it.
 #pragma once
+#include "common/dispatch.cuh"
 #include "common/lanes.cuh"
 #include "common/ring.cuh"
 #include "generated.cuh"
@@ -12,7 +13,13 @@ constexpr int CONSUMERS = CONSUMER_WARPS * LANES;
 constexpr int PRODUCERS = HAS_TMA ? 1 : THREADS - CONSUMERS;
 constexpr int PRODUCER_WARPS = (PRODUCERS + LANES - 1) / LANES;
 
-constexpr int NEW_ROWS = SPECULATIVE ? WIDTH : 1;  // the most that one sequence has in a step
+constexpr int NEW_ROWS = !SPECULATIVE ? 1 : WIDTH < MAX_DEPTH ? WIDTH : MAX_DEPTH;  // the most that one sequence has in a step
+
+using RowSet = Either<WIDTH <= 32, u32, u64>;  // a bit for each row
+
+static_assert(WIDTH <= 8 * sizeof(RowSet));
+
+DEVICE int count_rows(RowSet rows) { return __popc(u32(rows)) + __popc(u32(u64(rows) >> 32)); }
 
 constexpr bool RUNS_DRAFT = HAS_DRAFT && SPECULATIVE;  // other builds only write its context
 
@@ -40,24 +47,28 @@ struct Routing {
   int used;  // how many experts any row is routed to
   float weights[WIDTH][TOP_K + SHARED_GATE];  // by slot, then that of any shared expert
   u16 experts[WIDTH * TOP_K * (1 + EXPERT_BIASES)];  // those, in ascending order; then for `in_slot`
-  u8 slots[WIDTH][PADDED_EXPERTS];
+  alignas(IS_WIDE ? 8 : 1) u8 slots[WIDTH + IS_WIDE * sizeof(RowSet)][PADDED_EXPERTS];  // by row; then for `rows_of`
 
   DEVICE u16& in_slot(int row, int slot) { return experts[(WIDTH + row) * TOP_K + slot]; }  // EXPERT_BIASES only
+
+  // Those that are routed to it. IS_WIDE only.
+  DEVICE RowSet& rows_of(int expert) { return reinterpret_cast<RowSet*>(slots + WIDTH)[expert]; }
 };
 
 // A speculative step's rows. Their inputs are in their RowState.
 struct Drafts {
-  static constexpr int SEQUENCES = (NEW_ROWS + 1) / 2;
-  u32 live;               // a bit for each row that has an input
+  static constexpr int ROWS = SPECULATIVE ? WIDTH : 1;
+  static constexpr int SEQUENCES = (ROWS + 1) / 2;
+  RowSet live;            // the rows that have an input
   int gained[SEQUENCES];  // tokens, in this launch
   u32 matches[SEQUENCES][CONSUMER_WARPS];
-  int positions[NEW_ROWS];
-  int sequences[NEW_ROWS];
-  int indices[NEW_ROWS];                            // among their sequence's rows
-  int query_tile_rows[HEAD_SHAPE_COUNT][NEW_ROWS];  // 0 unless the row leads a query tile
-  int given[NEW_ROWS];            // the inputs that the host proposes, or NONE
-  int sampled[NEW_ROWS];                            // a token or a fault
-  int ends[NEW_ROWS];                               // nothing can follow what was sampled
+  int positions[IS_WIDE ? WIDTH : ROWS];        // see `plain_position` too
+  int sequences[ROWS];
+  int indices[ROWS];                            // among their sequence's rows
+  int query_tile_rows[HEAD_SHAPE_COUNT][ROWS];  // 0 unless the row leads a query tile
+  int given[ROWS];                              // the inputs that the host proposes, or NONE
+  int sampled[ROWS];                            // a token or a fault
+  int ends[ROWS];                               // nothing can follow what was sampled
 };
 
 // What passes between the sections of a step with a trained draft.
@@ -97,6 +108,12 @@ struct Shared {
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the planner's budget must cover Shared");
 
 DEVICE int row_count(const Arguments& args) { return WIDTH == 1 ? 1 : args.row_count; }
+
+// Of a row in a step without drafts. A wide build keeps the first step's in shared memory: its rows' arguments overflow
+// the constant cache, which also serves a warp's lanes one at a time.
+DEVICE int plain_position(const Arguments& args, const Shared& shared, int row, int step) {
+  return (IS_WIDE ? shared.drafts.positions[row] : args.rows[row].position) + step;
+}
 
 // The producer and the consumers walk the same tiles in the same order.
 using Cursor = RingCursor<SLOTS, int>;

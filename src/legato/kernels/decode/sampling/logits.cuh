@@ -41,7 +41,7 @@ DEVICE float* draft_logits_of(const Consumer& me, int row) {
 
 // These two hold a pair of words for each token.
 DEVICE u32* candidates_of(const Consumer& me, int row) {
-  return me.args.candidates + 2 * (has_own_vocab(me) ? MAX_ROWS + row : row) * PADDED_VOCAB;
+  return me.args.candidates + 2 * (has_own_vocab(me) ? ARGUMENT_ROWS + row : row) * PADDED_VOCAB;
 }
 
 DEVICE u32* adjustments_of(const Consumer& me, int row) {

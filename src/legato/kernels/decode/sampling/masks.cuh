@@ -40,7 +40,7 @@ DEVICE bool await_host(const Consumer& me, const uint4* address, bool wanted, ui
 
 // Keeps the inputs that the host proposes for a sequence's next pass. False if they are late.
 DEVICE bool take_fast_forward(Consumer& me, int row) {
-  const u32* own_copy = me.args.masks + row * MASK_PITCH + worker() * MAX_ROWS % FAST_FORWARD_WORDS;
+  const u32* own_copy = me.args.masks + row * MASK_PITCH + worker() * MAX_DEPTH % FAST_FORWARD_WORDS;
   uint4 words;
   bool wanted = me.lane < me.args.depth;
   bool arrived = await_host(me, reinterpret_cast<const uint4*>(own_copy) + me.lane / 4, wanted, words);

@@ -7,7 +7,33 @@
 #include "decode/sampling/logits.cuh"
 #include "decode/sampling/lookup.cuh"
 
-static_assert(WIDTH < LANES, "a lane stands for each row");
+// Whole sequences, whose rows have a lane each.
+struct RowRun {
+  int first;
+  int count;
+
+  DEVICE bool has(int lane) const { return lane < count; }
+
+  // Spare lanes repeat the last.
+  DEVICE int row_of(int lane) const { return first + min(lane, count - 1); }
+};
+
+// Warp 0 visits every row in such runs, and gets the union of what they return. A ballot's last bit is always spare.
+template <class Visit>
+DEVICE RowSet for_row_runs(const Arguments& args, Visit visit) {
+  static_assert(MAX_DEPTH < LANES);
+  if constexpr (WIDTH < LANES) {
+    return visit(RowRun{0, args.row_count});
+  } else {
+    const int most = (LANES - 1) / args.depth * args.depth;
+    RowSet rows = 0;
+#pragma unroll 1
+    for (int first = 0; first < args.row_count; first += most) {
+      rows |= RowSet(visit(RowRun{first, min(most, args.row_count - first)})) << first;
+    }
+    return rows;
+  }
+}
 
 DEVICE void start_drafts(Consumer& me) {
   Drafts& drafts = me.shared.drafts;
@@ -39,11 +65,12 @@ DEVICE void form_query_tiles(Drafts& drafts, int row, int index, int past, int r
   }
 }
 
-// Warp 0 sets each row's input and place, from the warps' matches or from the host's drafts.
-DEVICE void assign_drafts(Consumer& me, int step) {
+// Warp 0 sets each row's input and place, from the warps' matches or from the host's drafts. Returns the live lanes.
+DEVICE u32 assign_drafts(Consumer& me, RowRun run, int step) {
   const Arguments& args = me.args;
   Drafts& drafts = me.shared.drafts;
-  int row = min(me.lane, args.row_count - 1);
+  int row = run.row_of(me.lane);
+  int lane = row - run.first;
   int sequence = drafts.sequences[row];
   int index = RUNS_DRAFT ? row - first_row_of(me, row) : drafts.indices[row];
   int token = drafts.given[row];
@@ -62,13 +89,13 @@ DEVICE void assign_drafts(Consumer& me, int step) {
     int found = index == 0 ? last : match ? text.draft(match, index - 1) : proposed;
     // What a grammar forces comes first, if the host foresaw the input. A match that agrees may go further.
     bool differs = drafts.given[row - index] == last && token != NONE && token != found;
-    token = ptx::ballot(differs) >> (row - index) & low_bits(args.depth) ? token : found;
+    token = ptx::ballot(differs) >> (lane - index) & low_bits(args.depth) ? token : found;
   }
   int ahead = drafts.gained[sequence] + index;
-  u32 live = ptx::ballot(me.lane < args.row_count && token != NONE && ahead < args.steps);
+  u32 live = ptx::ballot(run.has(me.lane) && token != NONE && ahead < args.steps);
   int position = args.rows[row].position + ahead;
-  int rows_left = __popc(live >> row & low_bits(args.depth - index));
-  if (me.lane < args.row_count) {
+  int rows_left = __popc(live >> lane & low_bits(args.depth - index));
+  if (run.has(me.lane)) {
     me.shared.rows[row].token = token;
     drafts.positions[row] = position;
     if constexpr (RUNS_DRAFT) {
@@ -76,34 +103,30 @@ DEVICE void assign_drafts(Consumer& me, int step) {
     }
     form_query_tiles<HEAD_SHAPES>(drafts, row, index, position - index, rows_left);
     if (args.rows[row].masked && worker() == 0) {
-      int input = live >> row & 1 ? token : TOKEN_UNUSED;
+      int input = live >> lane & 1 ? token : TOKEN_UNUSED;
       ptx::post<ptx::Scope::SYSTEM>(args.drafts_out + step * args.row_count + row, input);
     }
   }
-  if (me.lane == 0) {
-    drafts.live = live;
-  }
+  return live;
 }
 
 // The same for one of a trained draft's passes.
-DEVICE void assign_pass(Consumer& me, int pass) {
+DEVICE u32 assign_pass(Consumer& me, RowRun run, int pass) {
   Drafts& drafts = me.shared.drafts;
-  int row = min(me.lane, me.args.row_count - 1);
+  int row = run.row_of(me.lane);
   PassRow own = row_of_pass(me, row, pass);
-  u32 live = ptx::ballot(me.lane < me.args.row_count && own.is_live);
-  if (me.lane < me.args.row_count) {
+  u32 live = ptx::ballot(run.has(me.lane) && own.is_live);
+  if (run.has(me.lane)) {
     me.shared.rows[row].token = own.token;
     me.shared.proposals.block_ends[row] = own.position + own.rows_left - 1;
     drafts.positions[row] = own.position;
     drafts.indices[row] = own.index;
     form_query_tiles<HEAD_SHAPES>(drafts, row, own.index, own.position - own.index, own.is_live ? own.rows_left : 0);
   }
-  if (me.lane == 0) {
-    drafts.live = live;
-  }
+  return live;
 }
 
-// Has warp 0 assign() the rows of a pass, which is the model's if it is 0. All consumers call this, after a barrier.
+// Has warp 0 assign(run) the rows of a pass, which is the model's if it is 0. All consumers call this, after a barrier.
 template <class Assign>
 DEVICE void place_rows(Consumer& me, int step, int pass, Assign assign) {
   const int passes = RUNS_DRAFT ? step * (1 + me.args.draft_passes) + pass : step;  // before it
@@ -111,7 +134,10 @@ DEVICE void place_rows(Consumer& me, int step, int pass, Assign assign) {
     // A producer with few tiles to copy may be a pass behind, and still reading the last one's places.
     const u32& produced = me.shared.produced_steps[u32(me.lane) % PRODUCER_WARPS];
     me.watchdog.wait([&] { return ptx::ballot(ptx::load_acquire(produced) < passes) == 0; });
-    assign();
+    RowSet live = for_row_runs(me.args, assign);
+    if (me.lane == 0) {
+      me.shared.drafts.live = live;
+    }
     // Lane 0 speaks for the warp. Its release also covers the last pass's KV.
     ptx::sync_warp();
     if (me.lane == 0) {
@@ -139,7 +165,7 @@ DEVICE void draft(Consumer& me, int step) {
     // Every warp's matches are written.
     me.sync();
   }
-  place_rows(me, step, 0, [&] { assign_drafts(me, step); });
+  place_rows(me, step, 0, [&](RowRun run) { return assign_drafts(me, run, step); });
 }
 
 // A draft's context pairs each row with the token after it: one that the host gives, or else what the row sampled.
@@ -153,23 +179,23 @@ DEVICE void hand_to_draft(Consumer& me, int row, bool is_last_accepted) {
   }
 }
 
-// Warp 0 keeps each sequence's accepted tokens, and tells the host. Returns whether a sequence has ended.
-DEVICE bool accept(Consumer& me, const Task& task) {
+// Keeps each sequence's accepted tokens, and tells the host. Returns whether a sequence has ended.
+DEVICE bool accept_run(Consumer& me, const Task& task, RowRun run) {
   const Arguments& args = me.args;
   Drafts& drafts = me.shared.drafts;
-  int row = min(me.lane, args.row_count - 1);
+  int row = run.row_of(me.lane);
   int sequence = drafts.sequences[row];
   int index = drafts.indices[row];
-  bool live = me.live >> me.lane & 1;
+  bool live = me.live >> run.first >> me.lane & 1 && (WIDTH < LANES || run.has(me.lane));
   // The host rejects a draft by giving its row an empty mask, or a late one.
   bool declined = live && args.rows[row].masked &&
                   (drafts.sampled[row] == TOKEN_NONE_ALLOWED || drafts.sampled[row] == TOKEN_PENDING);
   bool follows = live && (index == 0 || (!declined && !drafts.ends[row - 1] &&
                                          drafts.sampled[row - 1] == me.shared.rows[row].token));
-  int count = min(__ffs(~ptx::ballot(follows) >> (row - index)) - 1, args.depth);
+  int count = min(__ffs(~ptx::ballot(follows) >> (row - run.first - index)) - 1, args.depth);
   bool accepted = live && index < count;
   int sampled = accepted ? drafts.sampled[row] : live ? TOKEN_REJECTED : TOKEN_UNUSED;
-  if (worker() == 0 && me.lane < args.row_count) {
+  if (worker() == 0 && run.has(me.lane)) {
     ptx::post<ptx::Scope::SYSTEM>(args.tokens_out + me.step * args.row_count + row, sampled);
   }
   if (RUNS_DRAFT && live) {
@@ -192,4 +218,9 @@ DEVICE bool accept(Consumer& me, const Task& task) {
     }
   }
   return false;
+}
+
+// Warp 0 does so for all.
+DEVICE bool accept(Consumer& me, const Task& task) {
+  return for_row_runs(me.args, [&](RowRun run) { return accept_run(me, task, run); });
 }

@@ -59,9 +59,11 @@ DEVICE bool is_in_split(u32 position, u32 split) {
 }
 
 // Which split of a row a unit attends. Rows start at different units, so that short ones spread out.
+// `row_shift` in plan/head_shapes.py is the twin.
 template <class H>
 DEVICE u32 split_of(u32 unit, u32 row) {
-  return (unit / H::KV_HEADS + H::SPLITS - row * H::ROW_STRIDE % H::SPLITS) % H::SPLITS;
+  u32 shift = row * H::ROW_STRIDE + (IS_WIDE ? row / H::SPLITS : 0);
+  return (unit / H::KV_HEADS + H::SPLITS - shift % H::SPLITS) % H::SPLITS;
 }
 
 // The strip that holds `position`. plan/kv_layout.py explains the blocks, in which `task.state` counts.

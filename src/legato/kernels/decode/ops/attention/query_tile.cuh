@@ -20,7 +20,7 @@ struct QueryTile {
       block_end = RUNS_DRAFT && DRAFTS_IN_BLOCKS ? shared.proposals.block_ends[row] : 0;
     } else {
       rows = 1;
-      position = args.rows[row].position + step;
+      position = plain_position(args, shared, row, step);
       fresh = position;
     }
   }

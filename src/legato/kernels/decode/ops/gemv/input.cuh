@@ -8,7 +8,8 @@
 constexpr int WARP_COLUMNS = TILE_COLUMNS / CONSUMER_WARPS;
 constexpr int WARP_FRAGMENTS = WARP_COLUMNS / FRAGMENT_COLUMNS;
 constexpr int PANEL_ROWS = LANES / ROW_LANES;
-constexpr int PANELS = (WIDTH + PANEL_ROWS - 1) / PANEL_ROWS;
+constexpr int HELD_ROWS = IS_WIDE ? NARROW_ROWS : WIDTH;  // in registers at once
+constexpr int PANELS = (HELD_ROWS + PANEL_ROWS - 1) / PANEL_ROWS;
 constexpr int HIDDEN_CHUNKS = (HIDDEN + TILE_COLUMNS - 1) / TILE_COLUMNS;
 constexpr u32 NEUTRAL_WEIGHTS = NORM_OFFSET == 0.0f ? 0x3f803f80 : 0;  // a pair whose gains are 1
 
@@ -20,6 +21,12 @@ DEVICE u32 times_gains(u32 pair, u32 weights) {
   return NORM_OFFSET == 0.0f ? ptx::multiply_bf16(pair, weights) : ptx::multiply_add_bf16(pair, weights, pair);
 }
 
+// The norm's other factor, from each warp's sum of squares.
+DEVICE float norm_scale(float4 low, float4 high, float inverse_columns, float eps) {
+  float squares = ((low.x + low.y) + (low.z + low.w)) + ((high.x + high.y) + (high.z + high.w));
+  return ptx::rsqrt(fmaf(squares, inverse_columns, eps));
+}
+
 constexpr int GROUP_ROWS = GROUP_BLOCKS * BLOCK_ROWS;
 constexpr int SIDES = WIDTH == 1 ? 2 : 1;
 
@@ -27,19 +34,22 @@ struct GemvWork {
   alignas(16) u8 staged[CONSUMER_WARPS][STAGED_BYTES];  // each warp's columns of an input or a norm weight
 
   // Each warp's partial sums for a group of rows. With two sides, one is added up while the other is filled.
-  alignas(16) float sums[SIDES][CONSUMER_WARPS][WIDTH][GROUP_ROWS + SUMS_PADDING];
-  alignas(16) float squares[SIDES][WIDTH][CONSUMER_WARPS];
+  alignas(16) float sums[SIDES][CONSUMER_WARPS][HELD_ROWS][GROUP_ROWS + SUMS_PADDING];
+  alignas(16) float squares[SIDES][HELD_ROWS][CONSUMER_WARPS];
 };
 
 // As fetched: for each panel of batch rows and each fragment, a lane's 8 columns of row lane / ROW_LANES.
 // Absent rows and columns are zero. As multiplied, one mma takes the first 4 columns and another the last 4.
 // One panel is the A of both, with the first 4 in its upper half, x and z. Two panels are the halves of two As.
+// A wide build multiplies them as fetched.
 using Operands = uint4[PANELS][WARP_FRAGMENTS];
 
 // The lane's 8 columns in their own order again. It costs no instruction.
 DEVICE uint4 piece_of(const Operands& x, int panel, int fragment) {
   const uint4 &first = x[0][fragment], &last = x[PANELS - 1][fragment];
-  if constexpr (PANELS == 1) {
+  if constexpr (IS_WIDE) {
+    return x[panel][fragment];
+  } else if constexpr (PANELS == 1) {
     return {first.x, first.z, first.y, first.w};
   }
   return {word_of(first, panel), word_of(first, 2 + panel), word_of(last, panel), word_of(last, 2 + panel)};
@@ -275,14 +285,4 @@ struct CountedInput {
   }
 };
 
-template <bool TAGGED>
-struct InputFor {
-  using Type = TaggedInput;
-};
-
-template <>
-struct InputFor<false> {
-  using Type = CountedInput;
-};
-
-using Input = InputFor<WIDTH == 1>::Type;
+using Input = Either<WIDTH == 1, TaggedInput, CountedInput>;

@@ -14,9 +14,9 @@ constexpr bool ANY_HAS_FACTOR = (Codecs::HAS_FACTOR || ...);
 // This warp's part of two tiles. After a lone tile, the second is stale, and its sums are never read.
 struct TilePair {
 #if __CUDACC_VER_MAJOR__ == 12  // its ptxas needs a few more
-  static constexpr bool SHORT_OF_REGISTERS = (HAS_EXPERTS || RANKS > 1) && SPECULATIVE && PANELS > 1;
+  static constexpr bool SHORT_OF_REGISTERS = (HAS_EXPERTS || RANKS > 1) && SPECULATIVE && PANELS > 1 && !IS_WIDE;
 #else
-  static constexpr bool SHORT_OF_REGISTERS = HAS_EXPERTS && SPECULATIVE && PANELS > 1;
+  static constexpr bool SHORT_OF_REGISTERS = HAS_EXPERTS && SPECULATIVE && PANELS > 1 && !IS_WIDE;
 #endif
   uint4 weights[2][WARP_FRAGMENTS];
   float2 scales[2];
@@ -79,7 +79,7 @@ struct TilePair {
     }
 #pragma unroll
     for (int t = 0; t < TILES; ++t) {
-      scales[AT + t] = Codec::scale_of_sums(headers[t]);
+      scales[AT + t] = own_scales<Codec>(me, headers[t]);
 #pragma unroll
       for (int i = 0; i < WARP_FRAGMENTS; ++i) {
         weights[AT + t][i] = Codec::widen(codes[t][i], headers[t]);
@@ -88,6 +88,18 @@ struct TilePair {
     if constexpr (Codec::HAS_ESCAPES) {
       amend<Codec, AT>(me, tiles, headers);
     }
+  }
+
+  // Of the lane's outputs. The wide loop gives it only one, that of its own row of the tile.
+  template <class Codec>
+  DEVICE static float2 own_scales(const Consumer& me, typename Codec::Header header) {
+    float2 scales = Codec::scale_of_sums(header);
+    if constexpr (IS_WIDE && Codec::HAS_FACTOR) {
+      auto from_holder = [&](float scale) { return __int_as_float(ptx::shuffle(__float_as_int(scale), me.lane / (2 * ROW_LANES))); };
+      float even = from_holder(scales.x), odd = from_holder(scales.y);
+      scales.x = me.lane / ROW_LANES % 2 ? odd : even;
+    }
+    return scales;
   }
 
   // Returns a word that derives from each load.
@@ -181,11 +193,43 @@ DEVICE void multiply_pairs(Consumer& me, const Task& task, const GemvTiles& tile
   }
 }
 
-// Leaves this warp's partial sums for a group in shared memory. `pair` comes with the group's first
-// tiles, and leaves with those of any next group.
-DEVICE void multiply(Consumer& me, const Task& task, const GemvTiles& tiles, Input& input, TilePair& pair, int group) {
-  if (!pair.as_quad(tiles, [&](auto& quad) __attribute__((always_inline)) { quad.multiply(me, task, tiles, input, group); })) {
-    multiply_pairs(me, task, tiles, input, pair, group);
+// Up to NARROW_ROWS, a chunk of the input stays in registers while the tiles pass by.
+struct NarrowLoop {
+  Input input;
+  TilePair pair = {};  // the next group's first tiles
+
+  DEVICE NarrowLoop(Consumer& me, const Task& task, const GemvTiles& tiles) : input(me, task, tiles) {
+    // The first tiles are decoded while the input is on its way.
+    if (tiles.first < tiles.end) {
+      pair.take_first(me, tiles);
+    }
+    me.tracer.await_inputs();
+    input.await(me, task, tiles);
   }
-  input.store_squares(me, task, tiles, group);
-}
+
+  // Leaves this warp's partial sums for a group in shared memory.
+  DEVICE void multiply(Consumer& me, const Task& task, const GemvTiles& tiles, int group) {
+    if (!pair.as_quad(tiles, [&](auto& quad) __attribute__((always_inline)) { quad.multiply(me, task, tiles, input, group); })) {
+      multiply_pairs(me, task, tiles, input, pair, group);
+    }
+    input.store_squares(me, task, tiles, group);
+  }
+
+  DEVICE static bool has_sums(int row) { return true; }
+
+  // This lane's pair of outputs, added over the warps in their order, and normed.
+  DEVICE static float2 total(const Consumer& me, int row, bool normed, float inverse_columns, float eps) {
+    float2 y = {};
+#pragma unroll
+    for (int warp = 0; warp < CONSUMER_WARPS; ++warp) {
+      float2 partial = reinterpret_cast<const float2*>(me.work<GemvWork>().sums[me.side][warp][row])[me.lane];
+      y = {y.x + partial.x, y.y + partial.y};
+    }
+    if (!normed) {
+      return y;
+    }
+    const float4* squares = reinterpret_cast<const float4*>(me.work<GemvWork>().squares[me.side][row]);
+    float scale = norm_scale(squares[0], squares[1], inverse_columns, eps);
+    return {y.x * scale, y.y * scale};
+  }
+};

@@ -6,7 +6,7 @@
 
 constexpr int QUAD_TILES = 4;
 
-static_assert(GROUP_BLOCKS % QUAD_TILES == 0 && WARP_FRAGMENTS == PART_FRAGMENTS);
+static_assert((IS_WIDE || GROUP_BLOCKS % QUAD_TILES == 0) && WARP_FRAGMENTS == PART_FRAGMENTS);
 
 // This warp's part of two tiles, as loaded.
 struct CodePair {
