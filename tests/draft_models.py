@@ -71,4 +71,13 @@ DRAFTED = {
     "dflash2": with_dflash2(),
     "assistant": with_assistant(fp8_kv=True),
 }
+# But for its Markov head, every matrix is of whole tiles.
+_WHOLE = replace(ATTENTION, heads=16, kv_heads=1), replace(MLP, width=1024)
+WHOLE_TILES = with_block(
+    replace(spec_of(_WHOLE, _WHOLE[1:], _WHOLE[1:]), hidden=1024),
+    drafts=3,
+    layers=((replace(_WHOLE[0], causal=False),),),
+    from_anchor=True,
+    markov_rank=256,
+)
 WIDE_BLOCK = with_block(drafts=15, layers=((replace(BLOCK_LAYER[0], heads=4, kv_heads=1), MLP),))

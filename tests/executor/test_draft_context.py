@@ -49,3 +49,15 @@ def test_it_is_that_of_torch_and_no_cut_changes_a_bit(tmp_path, kind, device, na
     assert ((whole - expected).norm(dim=-1) / expected.norm(dim=-1)).max() < tolerance
     assert torch.equal(context(rig, 45, COUNT), whole)
     assert torch.equal(context(rig, 45, COUNT, knows_next=False), whole)
+
+
+@pytest.mark.parametrize("name", ["dflash2", "assistant"])
+def test_it_prefills_beside_a_draft_whose_passes_it_has_no_ops_for(tmp_path, name):
+    checkpoint = checkpoint_of(DRAFTED[name], open_checkpoint(write_config(TINY["llama"], tmp_path), "dummy"))
+    keys = []
+    for rig in Rig(checkpoint, COUNT, HostExecutor, "cpu"), Rig(checkpoint, COUNT, device="cpu"):
+        rig.executor.prefill([Segment(Row(0, rig.pages), rig.tokens)])
+        slots = page_slots(rig.pages, COUNT)
+        keys.append(torch.stack([rig.kv.read(own.index, slots)[0] for own in checkpoint.graph.kv_states]))
+    found, expected = (own.float() for own in keys)
+    assert (found - expected).norm() < 0.05 * expected.norm()

@@ -5,7 +5,7 @@ from functools import cache
 
 import pytest
 import torch
-from draft_models import DRAFTED, WIDE_BLOCK
+from draft_models import DRAFTED, WHOLE_TILES, WIDE_BLOCK
 from mixed_layers import checkpoint_of
 from recurrent_models import error
 from tiny_models import TINY
@@ -24,8 +24,9 @@ TOLERANCE = 0.03
 HOT = SamplingMetadata(VOCAB, temperature=8.0, seed=3)
 
 EVERY_KIND = pytest.mark.parametrize("name", DRAFTED)
+WITH_A_CONTEXT = pytest.mark.parametrize("name", [name for name in DRAFTED if name != "assistant"])
 
-# The other two reach a GPU in test_kernel_logits.py.
+# The others reach a GPU in test_kernel_logits.py.
 pytestmark = [
     pytest.mark.apart("name"),
     pytest.mark.gpu_sample("name", ["mtp-dense", "eagle3-normed", "dspark", "dflash"]),
@@ -36,7 +37,8 @@ pytestmark = [
 def backends(open_kernel, dummy, device):
     @cache
     def backends(name):
-        checkpoint = checkpoint_of((DRAFTED | {"wide block": WIDE_BLOCK})[name], dummy(TINY["llama"]))
+        specs = DRAFTED | {"wide block": WIDE_BLOCK, "whole tiles": WHOLE_TILES}
+        checkpoint = checkpoint_of(specs[name], dummy(TINY["llama"]))
         checkpoint = checkpoint.with_quantization("lossless" if name in ("mtp-dense", "dflash") else "none")
         kernel = open_kernel(checkpoint, check_effects=device == "emulator", num_sms=3)
         twin = TorchBackend(checkpoint, kernel.device, kernel.kv.pool_pages, kernel.executor.max_positions)
@@ -108,7 +110,7 @@ def test_no_token_or_logprob_changes_under_masks_penalties_and_a_lookup(backends
     assert max(len(samples_of(own)) for own in outputs) == 6 > len(outputs[0])
 
 
-@EVERY_KIND
+@WITH_A_CONTEXT
 def test_plain_steps_rounds_and_a_replay_write_the_same_context(backends, name):
     backend, twin = backends(name)
     tokens = [sampled.token for (sampled,) in backend.decode_batch([prompted(backend, SHORT, HOT)], 4)]
@@ -131,7 +133,7 @@ def test_plain_steps_rounds_and_a_replay_write_the_same_context(backends, name):
     assert error(expected, context_of(twin, SHORT + 4)) < TOLERANCE
 
 
-@EVERY_KIND
+@WITH_A_CONTEXT
 @pytest.mark.gpu_sample("name", ["mtp-dense", "dflash"])
 def test_a_plain_batch_writes_that_context_too(backends, name):
     backend, _ = backends(name)
@@ -141,6 +143,18 @@ def test_a_plain_batch_writes_that_context_too(backends, name):
     seqs = [prompted(backend, LONG, HOT, 1), prompted(backend, SHORT, HOT)]
     assert len([*backend.decode_batch(seqs, 3)]) == 3
     assert torch.equal(context_of(backend, SHORT + 3), expected)
+
+
+def test_a_short_markov_head_leaves_the_other_tiles_whole(backends):
+    kernel, twin = backends("whole tiles")
+    found, expected = (
+        speculated(backend, [prompted(backend, SHORT, HOT)], 3, 5)[1][0, SHORT + 1]
+        for backend in (kernel, twin)
+    )
+    assert error(found, expected) < TOLERANCE
+    plain, rounds = kernel.build.constants(), kernel.executable.build.constants()
+    assert plain["WHOLE_TILES"] is rounds["WHOLE_TILES"] is rounds["SHORT_MARKOV_HEAD"] is True
+    assert not plain["SHORT_MARKOV_HEAD"]
 
 
 def test_a_block_of_sixteen_is_several_query_tiles_that_see_one_another(backends):

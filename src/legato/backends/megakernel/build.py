@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from legato.jit.build import Build, enum_declaration, struct_declaration
+from legato.model.draft_spec import BlockDraftSpec
 from legato.model.graph import BranchNorm, Epilogue, Linear
 from legato.model.spec import Activation, ExpertsSpec
 from legato.plan import abi
@@ -62,7 +63,6 @@ class DecodeBuild(Build):
 
     def constants(self) -> Constants:
         program, spec, shared = self.program, self.program.spec, self.program.shared
-        matrices = program.layout.matrices.values()
         gemvs = [stage.node for stage in program.stages if isinstance(stage.node.op, Linear)]
         constants: Constants = {
             name: value for name, value in vars(abi).items() if name.isupper() and isinstance(value, int)
@@ -80,8 +80,7 @@ class DecodeBuild(Build):
             "NORM_EPS": float(spec.norm_eps),
             "NORM_OFFSET": float(spec.norm_offset),
             "MAX_CHUNKS": -(-staged_columns(program.stages, 1) // abi.TILE_COLUMNS),
-            "WHOLE_TILES": all(matrix.columns % abi.TILE_COLUMNS == 0 for matrix in matrices),
-            "WHOLE_EIGHTHS": all(matrix.columns % (abi.TILE_COLUMNS // 8) == 0 for matrix in matrices),
+            **self._tile_shapes(),
             "HAS_BIASES": any("bias" in node.weights for node in gemvs),
             "GEMV_EPILOGUES": sum({node.epilogue for node in gemvs}),
             "GATHERED_OUTPUTS": max(node.op.gathered for node in gemvs),
@@ -138,6 +137,20 @@ class DecodeBuild(Build):
             "struct Launch { Arguments ranks[LAUNCH_RANKS]; };",
             f"static_assert(sizeof(Arguments) == {ctypes.sizeof(abi.build_arguments(self.program.width))});",
         ]
+
+    def _tile_shapes(self) -> Constants:
+        """Of the matrices that it reads. A Markov head's short tiles must not slow the others' loops."""
+        program = self.program
+        draft, matrices = program.spec.draft, program.layout.matrices
+        nodes = [stage.node for stage in program.stages if "matrix" in stage.node.weights]
+        columns = {node: matrices[node.weights["matrix"].name].columns for node in nodes}
+        markov = (node for node in nodes if isinstance(draft, BlockDraftSpec) and (node.section or 0) > 1)
+        short = {node for node in markov if columns[node] < abi.TILE_COLUMNS}
+        return {
+            "WHOLE_TILES": all(columns[node] % abi.TILE_COLUMNS == 0 for node in columns.keys() - short),
+            "WHOLE_EIGHTHS": all(count % (abi.TILE_COLUMNS // 8) == 0 for count in columns.values()),
+            "SHORT_MARKOV_HEAD": bool(short),
+        }
 
     def _head_shapes(self) -> list[str]:
         program = self.program

@@ -72,12 +72,17 @@ struct GemvTiles {
 
   DEVICE int first_column(u32 chunk) const { return (joins_experts ? chunk % EXPERT_CHUNKS : chunk) * TILE_COLUMNS; }
 
-  // Whether a chunk reaches this far into its tile.
-  DEVICE bool reaches(int chunk, int column) const { return WHOLE_TILES || first_column(chunk) + column < columns; }
+  // Whether a chunk reaches this far into its tile. With WHOLE_TILES that is the same for all of a task's chunks, which
+  // keeps it out of the loops: only a Markov head may then be short, and it has one chunk.
+  DEVICE bool reaches(int chunk, int column) const {
+    return WHOLE_TILES ? !SHORT_MARKOV_HEAD || column < columns : first_column(chunk) + column < columns;
+  }
 
   template <class Codec>
   DEVICE u32 tile_bytes(int chunk) const {
-    u32 tile_columns = WHOLE_TILES ? TILE_COLUMNS : min(TILE_COLUMNS, columns - first_column(chunk));
+    u32 tile_columns = !WHOLE_TILES        ? min(TILE_COLUMNS, columns - first_column(chunk))
+                       : SHORT_MARKOV_HEAD ? min(TILE_COLUMNS, columns)
+                                           : TILE_COLUMNS;
     return Codec::HEADER + tile_columns / FRAGMENT_COLUMNS * Codec::FRAGMENT;
   }
 
