@@ -52,6 +52,7 @@ KINDS = {
     "int4": Kind("int4", "compressed", int4(group_size=32), 32, dtype=torch.bfloat16),
     "int4 with zeros": Kind("int4", "compressed", int4(group_size=256, symmetric=False), 256, False),
     "int4 by channel": Kind("int4", "compressed", int4("channel"), None, dtype=torch.bfloat16),
+    "int4 in float32": Kind("int4", "compressed", int4(group_size=128), 128, dtype=torch.float32),
     "NVFP4": Kind("nvfp4", "compressed", _NVFP4, 16),
     "MXFP4": Kind("mxfp4", "compressed", _MXFP4, 32),
     "ModelOpt NVFP4": Kind("nvfp4", "modelopt", modelopt("NVFP4"), 16),
@@ -60,10 +61,11 @@ KINDS = {
 }
 
 
-def save_four_bit(bf16_folder, target_folder, kind, *, exact_folder=None, kept=_KEPT):
+def save_four_bit(bf16_folder, target_folder, kind, *, exact_folder=None, kept=_KEPT, dtype=None):
     """Quantise a saved model into one of KINDS, but for the modules that match `kept`. Returns the folder.
 
-    `exact_folder` gets the same model in float32.
+    `exact_folder` gets the same model in float32. With a `dtype`, all that is not quantised is stored in it,
+    and lies between the values of bf16.
     """
     kind, chance = KINDS[kind], torch.Generator().manual_seed(0)
     plain = load_file(Path(bf16_folder) / "model.safetensors")
@@ -73,8 +75,11 @@ def save_four_bit(bf16_folder, target_folder, kind, *, exact_folder=None, kept=_
         values = []
         for module, part in [(key.removesuffix(".weight"), weight)] if is_gpt_oss else _modules(key, weight):
             if part.ndim == 1 or re.fullmatch(kept, module):
-                stored[f"{module}.weight" if part is not weight else key] = part.clone()
-                values.append(part.float())
+                own = (
+                    (part * (1 + torch.rand(part.shape, generator=chance) / 16)).to(dtype) if dtype else part
+                )
+                stored[f"{module}.weight" if part is not weight else key] = own.clone()
+                values.append(own.float())
                 continue
             each = [_quantize(matrix.float(), kind, chance) for matrix in part.reshape(-1, *part.shape[-2:])]
             for suffix in each[0][0]:

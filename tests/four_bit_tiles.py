@@ -9,7 +9,15 @@ from legato.weights.packed import Packed, block_view
 FOUR_BIT = {codec.name: codec for codec in CODECS if codec.bits == 4}
 # Between them: each format, group, size of field and type of scale.
 SAMPLE = [
-    FOUR_BIT[name] for name in ("int4_128", "int4_64_float16", "int4_32_zeros_float16", "nvfp4", "mxfp4")
+    FOUR_BIT[name]
+    for name in (
+        "int4_128",
+        "int4_64_float16",
+        "int4_32_zeros_float16",
+        "nvfp4",
+        "mxfp4",
+        "int4_128_zeros_float32",
+    )
 ]
 DEMANDING = [FOUR_BIT["int4_32_zeros_float16"], FOUR_BIT["nvfp4"]]  # these need the most registers
 
@@ -26,7 +34,9 @@ def awkward(scheme, rows, columns, exact_in_bf16=False):
         case Format.INT4:  # of either sign, and in some rows subnormal as float16
             scales = (draw(-2047, 2048, groups) * draw(0, 9, groups).sign()) * 2.0 ** draw(-27, -14, 1)
             zeros = torch.full((rows, groups), SYMMETRIC_ZERO) if scheme.symmetric else draw(0, 16, groups)
-            return FourBitTensor(scheme, codes, scales.to(scheme.scale_dtype), zeros.byte())
+            if scheme.scale_dtype is torch.float32:
+                scales *= 1 + torch.rand(scales.shape, generator=generator)
+            return FourBitTensor(scheme, codes, scheme.held_scales(scales), zeros.byte())
         case Format.NVFP4:  # from 0 and the subnormals up to 448
             scales = (draw(-8, 120, 1) + draw(0, 16, groups)).clamp(0, 0x7E)
             by_row = 2.0 ** draw(-16, -11, 1) * (1 if exact_in_bf16 else 1 + draw(0, 1000, 1) / 1000)

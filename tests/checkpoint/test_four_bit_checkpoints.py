@@ -340,18 +340,34 @@ def test_awq_without_zero_point_has_zeros_of_8(saved, tmp_path):
     )
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
-def test_a_release_in_another_type_is_within_tolerance_of_its_own_values(dtype, saved, tmp_path):
-    """Its norms, biases, embedding and float32 scales lie between the values of bf16."""
-    chance = torch.Generator().manual_seed(0)
+@pytest.mark.parametrize(
+    ("name", "kind", "dtype"),
+    [
+        ("llama-biases", "AWQ", torch.float16),
+        ("gemma3", "GPTQ", torch.float16),
+        ("qwen3.5", "int4 in float32", torch.float32),
+    ],
+)
+def test_a_release_in_another_type_is_within_tolerance_of_its_own_values(
+    name, kind, dtype, tiny_model, tmp_path
+):
+    exact, token_ids = tmp_path / "exact", list(range(5, 300, 9))
+    folder = save_four_bit(tiny_model(name), tmp_path / "own", kind, exact_folder=exact, dtype=dtype)
+    assert_within_tolerance(LLM(folder, device="cpu", max_model_len=64).logits(token_ids), exact, token_ids)
 
+
+def test_float32_scales_beside_zeros_keep_20_bits(saved, tmp_path, caplog):
     def change(key, tensor):
-        if tensor.is_floating_point():
-            tensor = (tensor * (1 + torch.rand(tensor.shape, generator=chance) / 16)).to(dtype)
-        return key, tensor
+        return key, tensor.float() * 1.0123 if key.endswith("scales") else tensor
 
-    folder = _rewritten(saved("llama-biases", "AWQ")[0], tmp_path / "own", change)
-    assert verify(folder, device="cpu", steps=3, positions=[4]).failures == {}
+    checkpoint = open_checkpoint(_rewritten(saved("llama-biases", "AWQ")[0], tmp_path / "own", change))
+    assert "from 24 bits to 20" in caplog.text
+    expected = ReferenceWeights(checkpoint, CPU)[key := f"{DOWN}.weight"]
+    torch.testing.assert_close(
+        checkpoint.state_tensor(key, CPU, torch.float32), expected, rtol=1.1e-6, atol=0
+    )
+    layout = WeightLayout(checkpoint.graph)
+    assert_holds_matrices(TiledWeights(checkpoint, layout, CPU), checkpoint, layout)
 
 
 def test_the_needless_biases_of_gptq_must_be_zero(saved, tmp_path):

@@ -29,7 +29,8 @@ def test_verify_passes(tiny_model, tmp_path, one_width, name, kind, ranks):
 @pytest.mark.parametrize(("name", "kind", "ranks"), [("llama-biases", "AWQ", 2), ("qwen3.5", "NVFP4", 1)])
 @pytest.mark.parametrize("device", DEVICES)
 def test_logits_are_those_of_the_dequantised_model(tiny_model, tmp_path, device, name, kind, ranks):
-    folder = save_four_bit(tiny_model(name), tmp_path / "own", kind, exact_folder=tmp_path / "exact")
+    options = {"exact_folder": tmp_path / "exact", "dtype": torch.float16}
+    folder = save_four_bit(tiny_model(name), tmp_path / "own", kind, **options)
     with closing(
         LLM(folder, device=device, tensor_parallel_size=ranks, max_model_len=64, max_num_seqs=1)
     ) as llm:

@@ -24,6 +24,7 @@ BUILDS = [
     ("Llama-3.1-70B", "int4_32_zeros_float16", 1, False, Split()),
     ("Llama-3.1-70B", "nvfp4", 8, True, Split()),
     ("gemma-4-26B-A4B", "int4_32", 16, True, Split()),
+    ("Qwen3-8B", "int4_32_zeros_float32", 16, True, Split()),
     ("gpt-oss-20b", "mxfp4", 1, False, Split()),
     ("gpt-oss-120b", "mxfp4", 16, True, Split()),
     ("Mixtral-8x7B", "int4_128_zeros_float16", 16, True, Split(8, by_experts=True)),

@@ -25,7 +25,7 @@ CONFIG |= {
 }
 CONFIG |= {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 29}
 REST = [codec for codec in FOUR_BIT.values() if codec not in SAMPLE]
-BUILDS = {"sample": SAMPLE, "more": REST[:5], "rest": REST[5:]}
+BUILDS = {"sample": SAMPLE, "more": REST[:5], "rest": REST[5:10], "others": REST[10:]}
 
 pytestmark = pytest.mark.apart("codecs")
 

@@ -12,7 +12,9 @@ from torch import Tensor
 from legato.checkpoint.fp8 import LARGEST_CODE, power_of_two_scales
 
 INT4_GROUPS = (32, 64, 128)  # a checkpoint's larger groups are held as these, by repeating their scales
+SCALE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 SYMMETRIC_ZERO = 8
+ZERO_BITS = 4
 LARGEST_E8M0 = 252  # under a larger scale, the largest code overflows
 
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # by a code's low three bits; the fourth is the sign
@@ -33,7 +35,7 @@ class FourBit:
     format: Format
     group: int  # the columns that share a scale; a row's last group may be short
     symmetric: bool = True  # every zero of int4 is SYMMETRIC_ZERO
-    scale_dtype: torch.dtype = torch.uint8  # int4's are float16 or bfloat16
+    scale_dtype: torch.dtype = torch.uint8  # int4's are one of SCALE_DTYPES
 
     @property
     def finest_group(self) -> int:
@@ -43,6 +45,19 @@ class FourBit:
     def cut_at(self, columns: int) -> Self:
         """That of its pieces, if it is cut after every so many columns."""
         return replace(self, group=math.gcd(self.group, columns))
+
+    @property
+    def rounds_scales(self) -> bool:
+        """In a tile, a zero takes the place of a float32 scale's last four bits."""
+        return self.scale_dtype is torch.float32 and not self.symmetric
+
+    def held_scales(self, scales: Tensor) -> Tensor:
+        """Of int4. Those that lose four bits go to the nearest, and a NaN stays one."""
+        scales = scales.to(self.scale_dtype)
+        if not self.rounds_scales:
+            return scales
+        rounded = scales.view(torch.int32) + (1 << ZERO_BITS - 1) >> ZERO_BITS << ZERO_BITS
+        return rounded.view(torch.float32).masked_fill_(scales.isnan(), math.nan)
 
     def quantize(self, rows: Tensor) -> "FourBitTensor":
         """Rounds to nearest, each row by itself. A weight that is not finite spoils a scale, so it shows."""
@@ -68,7 +83,7 @@ class FourBit:
 
     def _int4_grid(self, least: Tensor, most: Tensor, largest: Tensor) -> tuple[Tensor, Tensor]:
         """The scales and the zeros. A GPU divides by a number through its reciprocal, so a CPU does too."""
-        scales = ((2 * largest if self.symmetric else most - least) * (1 / 15)).to(self.scale_dtype)
+        scales = self.held_scales((2 * largest if self.symmetric else most - least) * (1 / 15))
         if self.symmetric:
             return scales, torch.full_like(scales, SYMMETRIC_ZERO, dtype=torch.uint8)
         return scales, (-least / scales).nan_to_num_(0).round_().clamp_(0, 15).to(torch.uint8)
@@ -112,7 +127,7 @@ class FourBitTensor(NamedTuple):
         return FourBitTensor(scheme, codes, self.scales[:, groups], extra)
 
     def dequantize(self) -> Tensor:
-        """In float32, which is exact unless a row's scale is not a power of two."""
+        """In float32, which is exact unless a scale in float32 is more than a power of two."""
         (count, columns), group = self.codes.shape, self.scheme.group
         codes = F.pad(self.codes, (0, self.scales.shape[1] * group - columns)).reshape(count, -1, group)
         scales = self.scales[..., None]

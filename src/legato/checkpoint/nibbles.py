@@ -39,11 +39,7 @@ class NibblesEntry:
 
     @property
     def scheme(self) -> FourBit:
-        return self.packing.scheme(TORCH_TYPES[self.scales_dtype])
-
-    @property
-    def scales_dtype(self) -> str:
-        return self.tensors[self.packing.scales.suffix].dtype
+        return self.packing.scheme(TORCH_TYPES[self.tensors[self.packing.scales.suffix].dtype])
 
     def at(self, first_row: int, shape: tuple[int, ...]) -> "NibblesEntry":
         expert, first = divmod(first_row, self.shape[-2])
@@ -67,7 +63,7 @@ class NibblesEntry:
         packing, scheme = self.packing, self.scheme
         scales = self._by_group(packing.scales)
         if scheme.format is Format.INT4:
-            scales = scales.to(scheme.scale_dtype)
+            scales = scheme.held_scales(scales)
             self._require(scales.isfinite().all(), packing.scales.suffix, "has a scale that is not finite")
             starts = torch.arange(0, self.shape[-1], scheme.group) // (packing.group or self.shape[-1])
             planes = scales, self._zeros(scales)

@@ -91,11 +91,10 @@ class Packing:
         return -(-columns // (self.group or columns))
 
     def scheme(self, scale_dtype: torch.dtype) -> FourBit:
-        """As it is held. Scales in float32 are rounded, as weights in float32 are."""
+        """As it is held."""
         if self.format is not Format.INT4:
             return {Format.NVFP4: NVFP4, Format.MXFP4: MXFP4}[self.format]
-        held = torch.float16 if scale_dtype is torch.float16 else torch.bfloat16
-        return FourBit(Format.INT4, math.gcd(self.group or 0, INT4_GROUPS[-1]), self.symmetric, held)
+        return FourBit(Format.INT4, math.gcd(self.group or 0, INT4_GROUPS[-1]), self.symmetric, scale_dtype)
 
 
 _BY_GROUP = Plane(".scales", FLOATS, transposed=True)

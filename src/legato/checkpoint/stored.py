@@ -70,8 +70,8 @@ class StoredWeights:
         places = _match(source.name, self.spec, layouts, entries)
         self._entries = {name: entry for name, entry in places.items() if not isinstance(entry, _Coded)}
         self.quantized = _quantized({name: own for name, own in places.items() if isinstance(own, _Coded)})
-        if any(isinstance(entry, NibblesEntry) and entry.scales_dtype == "F32" for entry in places.values()):
-            _log.warning("Rounding the float32 scales of %s to bfloat16.", source.name)
+        if any(isinstance(entry, NibblesEntry) and entry.scheme.rounds_scales for entry in places.values()):
+            _log.warning("Rounding the float32 scales of %s from 24 bits to 20.", source.name)
         if dtypes := {DTYPES[entry.dtype] for entry in self._entries.values()} - {torch.bfloat16}:
             rounded = " and ".join(sorted(str(dtype).removeprefix("torch.") for dtype in dtypes))
             _log.warning("Rounding the %s weights of %s to bfloat16.", rounded, source.name)

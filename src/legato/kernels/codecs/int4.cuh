@@ -1,4 +1,4 @@
-// (code - zero) * scale, with a zero and a 16-bit scale for each GROUP columns. weights/codecs/int4.py is the encoder.
+// (code - zero) * scale, with a zero and a scale for each GROUP columns. weights/codecs/int4.py is the encoder.
 //
 // Up to 255, a bf16's bits count in units of 2^-133. So one mask takes a pair of codes from either nibble of a byte,
 // and one fma makes it (code - zero) / 64, exactly.
@@ -6,9 +6,12 @@
 #include "codecs/four_bit.cuh"
 #include "ptx/half.cuh"
 
-template <int GROUP, bool HAS_ZEROS, bool FLOAT16_SCALES>
+enum class Scales { BFLOAT16, FLOAT16, FLOAT32 };
+
+template <int GROUP, bool HAS_ZEROS, Scales SCALES>
 struct Int4Codec : FourBitDefaults {
-  static constexpr int FIELD = HAS_ZEROS ? 4 : 2;  // bytes: the scale, and then -zero / 64 in bf16
+  // In bytes. A 16-bit scale is followed by any -zero / 64 in bf16. One in float32 has any zero in its last four bits.
+  static constexpr int FIELD = HAS_ZEROS || SCALES == Scales::FLOAT32 ? 4 : 2;
   static constexpr int SCALE_FRAGMENTS = GROUP / FRAGMENT_COLUMNS;
   static constexpr int SUM_FRAGMENTS = SCALE_FRAGMENTS;
   static constexpr int ROW_BYTES = PART_FRAGMENTS / SCALE_FRAGMENTS * FIELD;
@@ -27,14 +30,19 @@ struct Int4Codec : FourBitDefaults {
 
   DEVICE static Header header_of(u32 field) {
     constexpr u32 MINUS_AN_EIGHTH = 0xbe00be00;
-    return {FLOAT16_SCALES ? ptx::low_f16(field) : ptx::low_bf16(field),
+    if constexpr (SCALES == Scales::FLOAT32) {
+      constexpr u32 NEGATED = TWO_TO_THE_127 | 0x80008000;
+      const u32 zero = HAS_ZEROS ? field & 15 : 0;
+      return {__uint_as_float(field ^ zero), HAS_ZEROS ? ptx::multiply_bf16(ptx::twice_low(zero), NEGATED) : MINUS_AN_EIGHTH};
+    }
+    return {SCALES == Scales::FLOAT16 ? ptx::low_f16(field) : ptx::low_bf16(field),
             HAS_ZEROS ? ptx::twice_high(field) : MINUS_AN_EIGHTH};
   }
 
   DEVICE static Header header(const u8* part, int fragment, int lane) {
     const u8* row = part + lane / 4 * ROW_BYTES;
     const u32 group = u32(fragment) % PART_FRAGMENTS / SCALE_FRAGMENTS;
-    return header_of(HAS_ZEROS ? element<u32>(row, group) : element<u16>(row, group));
+    return header_of(FIELD == 4 ? element<u32>(row, group) : element<u16>(row, group));
   }
 
   DEVICE static uint4 fields(const u8* tile, int part, int lane) {
@@ -77,8 +85,11 @@ struct Int4Codec : FourBitDefaults {
     const u32 most = ptx::twice_high(__float_as_uint(scale));
     const u32 rest = ptx::twice_high(__float_as_uint(scale - ptx::high_bf16(__float_as_uint(scale))));
     auto scaled = [&](u32 pair) {
-      return FLOAT16_SCALES ? ptx::multiply_add_bf16(pair, most, ptx::multiply_bf16(pair, rest))
-                            : ptx::multiply_bf16(pair, most);
+      if constexpr (SCALES == Scales::FLOAT32) {
+        return ptx::pack_bf16(ptx::low_bf16(pair) * scale, ptx::high_bf16(pair) * scale);
+      }
+      return SCALES == Scales::FLOAT16 ? ptx::multiply_add_bf16(pair, most, ptx::multiply_bf16(pair, rest))
+                                       : ptx::multiply_bf16(pair, most);
     };
     return {scaled(weights.x), scaled(weights.y), scaled(weights.z), scaled(weights.w)};
   }

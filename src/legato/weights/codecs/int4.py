@@ -5,7 +5,7 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from legato.checkpoint.four_bit import INT4_GROUPS, SYMMETRIC_ZERO, Format, FourBit
+from legato.checkpoint.four_bit import INT4_GROUPS, SCALE_DTYPES, SYMMETRIC_ZERO, ZERO_BITS, Format, FourBit
 from legato.weights.codecs.four_bit import TILE_PARTS, FourBitCodec, part_bytes
 
 _FACTOR = 64  # the kernel's codes come out so many times too small, and so are the offsets that it adds
@@ -35,12 +35,27 @@ class Int4Codec(FourBitCodec):
         return scales, (fields >> 16).short().view(torch.bfloat16) * -_FACTOR
 
 
+class Float32Int4Codec(Int4Codec):
+    """A field is the scale, with any zero in its last four bits."""
+
+    def _to_fields(self, *planes: Tensor) -> Tensor:
+        scales, zeros = planes
+        return scales.view(torch.int32) if self.scheme.symmetric else scales.view(torch.int32) | zeros
+
+    def _from_fields(self, fields: Tensor) -> tuple[Tensor, Tensor]:
+        if self.scheme.symmetric:
+            return fields.view(torch.float32), torch.full_like(fields, SYMMETRIC_ZERO)
+        zeros = fields % (1 << ZERO_BITS)
+        return (fields ^ zeros).view(torch.float32), zeros
+
+
 def _codec(scheme: FourBit) -> Int4Codec:
-    has_zeros, is_float16 = not scheme.symmetric, scheme.scale_dtype is torch.float16
-    field_dtype = torch.int32 if has_zeros else torch.int16
-    return Int4Codec(
-        f"int4_{scheme.group}{'_zeros' * has_zeros}{'_float16' * is_float16}",
-        f"Int4Codec<{scheme.group}, {str(has_zeros).lower()}, {str(is_float16).lower()}>",
+    has_zeros, is_float32 = not scheme.symmetric, scheme.scale_dtype is torch.float32
+    field_dtype = torch.int32 if has_zeros or is_float32 else torch.int16
+    scales = str(scheme.scale_dtype).removeprefix("torch.")
+    return (Float32Int4Codec if is_float32 else Int4Codec)(
+        f"int4_{scheme.group}{'_zeros' * has_zeros}_{scales}".removesuffix("_bfloat16"),
+        f"Int4Codec<{scheme.group}, {str(has_zeros).lower()}, Scales::{scales.upper()}>",
         bits=4,
         header_bytes=TILE_PARTS * part_bytes(scheme, field_dtype),
         scheme=scheme,
@@ -49,6 +64,5 @@ def _codec(scheme: FourBit) -> Int4Codec:
 
 
 INT4_CODECS = tuple(
-    _codec(FourBit(Format.INT4, *options))
-    for options in product(INT4_GROUPS, (True, False), (torch.bfloat16, torch.float16))
+    _codec(FourBit(Format.INT4, *options)) for options in product(INT4_GROUPS, (True, False), SCALE_DTYPES)
 )
