@@ -153,7 +153,7 @@ def test_a_reply_that_is_paused_beyond_a_page_end_gets_its_state_back(folder):
         def decode(steps, seconds, _, usual=scheduler._decode_next_batch):
             if (seq := scheduler.running[0]).computed == 66:
                 slot = seq.allocation.row(0).slot
-                states.append(store.heads(llm._backend.graph.recurrent_states[0], slot).matrix.clone())
+                states.append(store.heads(llm._backend.graph.recurrent_states[0], slot)["matrix"].clone())
                 if len(states) == 1:
                     scheduler._preempt_last()
             usual(1, seconds, lambda: False)

@@ -48,7 +48,7 @@ class Layers:
         return torch.cat([*map(self.stepping, chunks, self.inputs[start:stop].split(1))])
 
     def matrix(self, slot):
-        return self.store.heads(self.layer.state, slot).matrix
+        return self.store.heads(self.layer.state, slot)["matrix"]
 
 
 @pytest.fixture(

@@ -1,7 +1,6 @@
 """The memory behind the pool of recurrent states: a slot for each running sequence, and for each snapshot."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,17 +8,6 @@ from torch import Tensor
 from legato.executor.chunk import Row
 from legato.model.graph import Graph, RecurrentState
 from legato.plan.recurrent import LOG_POSITIONS, head_bytes, head_fields, slot_bytes
-
-
-class Heads(NamedTuple):
-    """Views of one node's state in one slot, by head. plan/recurrent.py has their shapes and meanings."""
-
-    matrix: Tensor
-    updates: Tensor
-    keys: Tensor
-    history: Tensor
-    decays: Tensor
-    position: Tensor
 
 
 class RecurrentStore:
@@ -39,14 +27,14 @@ class RecurrentStore:
     def copy(self, source: int, target: int) -> None:
         self.data[target].copy_(self.data[source])
 
-    def heads(self, state: RecurrentState, slot: int) -> Heads:
+    def heads(self, state: RecurrentState, slot: int) -> dict[str, Tensor]:
+        """A view of each of that state's fields in one slot, by head."""
         start = sum(each.heads * head_bytes(each) for each in self._states[: state.index])
         records = self.data[slot, start : start + state.heads * head_bytes(state)].view(state.heads, -1)
-        views = {
+        return {
             name: records[:, offset : offset + nbytes].view(getattr(torch, dtype)).view(-1, *shape)
             for name, (offset, nbytes, dtype, shape) in head_fields(state).items()
         }
-        return Heads(**views)
 
     def check(self, rows: Sequence[Row]) -> None:
         """Of the sequences of one call."""

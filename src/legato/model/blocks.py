@@ -16,6 +16,7 @@ from legato.model.graph import (
     Parameter,
     RecurrentState,
     Sharding,
+    StateField,
     TopK,
     Weight,
     whole,
@@ -153,12 +154,26 @@ def _add_delta_net(builder: Builder, spec: DeltaNetSpec, norm: Weight) -> None:
         ),
         "out_norm": whole(part("delta_norm", (spec.value_dim,), "norm.weight")),
     }
-    sizes = spec.value_heads, spec.key_dim, spec.value_dim, spec.conv_width, spec.conv_taps - 1
-    state = RecurrentState(next(builder.recurrent_indices), *sizes)
+    state = _delta_state(next(builder.recurrent_indices), spec)
     out = builder.parameter("out", (hidden, spec.value_width), "linear_attn.out_proj", Sharding.COLUMNS)
     outputs, hooks = ((spec.value_width, Sharding.HEADS),), (Hook(module_of(out), "input"),)
     mixed = builder.add("delta", spec, (projected,), outputs, Epilogue.STORE, hooks, state, **weights)
     builder.join(builder.linear("out", (mixed,), whole(out), Epilogue.RESIDUAL))
+
+
+def _delta_state(index: int, spec: DeltaNetSpec) -> RecurrentState:
+    """As in kernels/common/recurrent.cuh. A step reads and writes the matrices, and reads the history."""
+    key_dim, value_dim, conv_inputs = spec.key_dim, spec.value_dim, spec.conv_taps - 1
+    fields = (
+        StateField("matrix", "float32", (value_dim, key_dim)),
+        StateField("updates", "float32", (value_dim,), log=0),
+        StateField("keys", "bfloat16", (key_dim,), log=0),
+        StateField("history", "bfloat16", (2 * key_dim + value_dim,), log=conv_inputs),
+        StateField("decays", "float32", (), log=0),
+        StateField("position", "int32", (1,)),
+    )
+    step_bytes = 2 * 4 * spec.value_width * key_dim + 2 * conv_inputs * spec.conv_width
+    return RecurrentState(index, spec.value_heads, fields, step_bytes)
 
 
 def _project(

@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, assert_never
 
 from legato.model.graph import Embed, Graph, KvState, LayerInputs, Linear, Node, RecurrentState, State
 
 BF16_BYTES = 2
-_FLOAT32_BYTES = 4
 
 
 def parameter_count(graph: Graph) -> int:
@@ -58,8 +57,10 @@ def kv_position_bytes(state: KvState) -> int:
 
 
 def state_bytes_read(state: State, position: int) -> int:
-    """By a step whose input is at `position`. Writing recurrent matrices back counts too."""
-    if isinstance(state, RecurrentState):
-        matrices = state.heads * state.key_dim * state.value_dim * _FLOAT32_BYTES
-        return 2 * matrices + state.conv_inputs * state.conv_width * BF16_BYTES
-    return kv_position_bytes(state) * min(position + 1, state.window or position + 1)
+    """By a step whose input is at `position`. Writing recurrent state back counts too."""
+    match state:
+        case KvState():
+            return kv_position_bytes(state) * min(position + 1, state.window or position + 1)
+        case RecurrentState():
+            return state.step_bytes
+    assert_never(state)

@@ -161,16 +161,24 @@ class KvState:
     fp8: bool = False  # it holds e4m3 codes, and its nodes have the weight `kv_scales`
 
 
+class StateField(NamedTuple):
+    """An array that each head of a recurrent state keeps."""
+
+    name: str
+    dtype: Literal["float32", "int32", "bfloat16"]
+    shape: tuple[int, ...]
+    # A log has that shape for each position that a sequence can go back over, and for so many more.
+    log: int | None = None
+
+
 @dataclass(frozen=True)
 class RecurrentState:
     """What a node keeps for a whole sequence, however long."""
 
     index: int  # among the recurrent states
-    heads: int  # each has a float32 matrix of [key_dim, value_dim]
-    key_dim: int
-    value_dim: int
-    conv_width: int  # the convolution's latest inputs are bf16 [conv_inputs, conv_width]
-    conv_inputs: int
+    heads: int
+    fields: tuple[StateField, ...]
+    step_bytes: int  # that a step cannot avoid reading and writing
 
 
 State = KvState | RecurrentState

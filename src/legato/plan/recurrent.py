@@ -27,20 +27,11 @@ class Field(NamedTuple):
 
 
 def head_fields(state: RecurrentState) -> dict[str, Field]:
-    """Position p has entry `p % length` of the log and of the history."""
-    key_dim, value_dim, conv_inputs = state.key_dim, state.value_dim, state.conv_inputs
     fields, offset = dict[str, Field](), 0
-    for name, field in {
-        "matrix": Field(0, 0, "float32", (value_dim, key_dim)),
-        "updates": Field(0, 0, "float32", (LOG_POSITIONS, value_dim)),
-        "keys": Field(0, 0, "bfloat16", (LOG_POSITIONS, key_dim)),
-        "history": Field(0, 0, "bfloat16", (LOG_POSITIONS + conv_inputs, 2 * key_dim + value_dim)),
-        "decays": Field(0, 0, "float32", (LOG_POSITIONS,)),
-        "position": Field(0, 0, "int32", (1,)),
-    }.items():
-        nbytes = math.prod(field.shape) * _ELEMENT_BYTES[field.dtype]
-        fields[name] = field._replace(offset=offset, nbytes=nbytes)
-        offset += round_up(nbytes, 16)
+    for name, dtype, entry, log in state.fields:
+        shape = entry if log is None else (LOG_POSITIONS + log, *entry)
+        fields[name] = Field(offset, math.prod(shape) * _ELEMENT_BYTES[dtype], dtype, shape)
+        offset += round_up(fields[name].nbytes, 16)
     return fields
 
 

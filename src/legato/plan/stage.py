@@ -1,11 +1,11 @@
 """What the planner, the checker and the kernel's build ask of an op. plan/ops has the answers."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Sequence
 from enum import Enum
 from typing import TYPE_CHECKING, Any, ClassVar, Generic
 
 from legato.errors import KernelError
-from legato.model.graph import Node, Op
+from legato.model.graph import Node, Op, RecurrentState
 from legato.plan.abi import Task
 from legato.plan.layout import WeightLayout
 
@@ -132,7 +132,7 @@ class _Missing(Stage[Any]):
         raise KernelError(self.refusal())
 
 
-def refusal(stages: Iterable[Stage[Any]]) -> str | None:
+def refusal(stages: Sequence[Stage[Any]]) -> str | None:
     fixed: Constants = {}
     for stage in stages:
         if reason := stage.refusal():
@@ -142,4 +142,7 @@ def refusal(stages: Iterable[Stage[Any]]) -> str | None:
                 return (
                     f"the kernel needs the same {name.lower()} in every layer, not {fixed[name]} and {value}"
                 )
+    states = [stage.node.state for stage in stages if isinstance(stage.node.state, RecurrentState)]
+    if len({(state.heads, state.fields) for state in states}) > 1:
+        return "the kernel needs the same recurrent state in every layer that has one"
     return None

@@ -1,6 +1,6 @@
 """Gated DeltaNet. Prefill takes a page of positions at a time, and a decode step adds one to the log."""
 
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +10,6 @@ from legato.executor import delta_rule
 from legato.executor.chunk import Chunk, Row
 from legato.executor.kernels import PREPARED_PAGE_BYTES, THREADS, most_pages
 from legato.executor.layer import Layer
-from legato.executor.recurrent import Heads
 from legato.model.graph import RecurrentState
 from legato.model.spec import DeltaNetSpec
 from legato.ops.kv_cache import PIECE_ELEMENTS
@@ -27,11 +26,22 @@ _Executor = TypeVar("_Executor", bound="Executor")
 _SCANS = 8  # enough blocks of each head to fill a GPU with segments; no sum depends on it
 
 
+class _Heads(NamedTuple):
+    """The state's fields in one slot. Position p has entry `p % length` of the log and of the history."""
+
+    matrix: Tensor
+    updates: Tensor
+    keys: Tensor
+    history: Tensor
+    decays: Tensor
+    position: Tensor
+
+
 class _Delta(Layer[DeltaNetSpec, _Executor]):
     def __init__(self, node: Any, executor: _Executor) -> None:
         super().__init__(node, executor)
         assert isinstance(node.state, RecurrentState)
-        self.spec, self.state = self.node.op, node.state
+        self.spec, self.state, self.conv_inputs = self.node.op, node.state, self.node.op.conv_taps - 1
         self.conv, self.decay, self.out_norm = (
             executor.weights.vector(node.weights[role].name) for role in ("conv", "decay", "out_norm")
         )
@@ -77,17 +87,20 @@ class TorchDelta(_Delta["Executor"], runs=DeltaNetSpec):
             queries, keys, values = self._convolved(window)
             mixed, matrix = delta_rule.chunked(matrix, queries, keys, values, betas, log_decays)
             outputs.append(self._finished(mixed, queries, gates)[first:end])
-            history = window[:, end : end + self.state.conv_inputs]
+            history = window[:, end : end + self.conv_inputs]
             if page + end in snapshots:
                 self._store(snapshots[page + end], page + end, matrix, history)
         self._store(row.slot, stop, matrix, history)
         return torch.cat(outputs)
 
-    def _restore(self, row: Row) -> tuple[Heads, Tensor, Tensor]:
+    def _heads(self, slot: int) -> _Heads:
+        return _Heads(**self.executor.recurrent.heads(self.state, slot))
+
+    def _restore(self, row: Row) -> tuple[_Heads, Tensor, Tensor]:
         """The row's slot, and the matrix and the convolution's inputs at its position."""
-        heads, position = self.executor.recurrent.heads(self.state, row.slot), row.position
+        heads, position = self._heads(row.slot), row.position
         history = heads.history[:, self._history_entries(heads, position)]
-        history[:, : max(0, self.state.conv_inputs - position)] = 0
+        history[:, : max(0, self.conv_inputs - position)] = 0
         if not position:
             return heads, torch.zeros_like(heads.matrix), history
         matrix, stored = heads.matrix, int(heads.position[0])
@@ -99,13 +112,13 @@ class TorchDelta(_Delta["Executor"], runs=DeltaNetSpec):
         return heads, matrix.contiguous(), history
 
     def _store(self, slot: int, position: int, matrix: Tensor, history: Tensor) -> None:
-        heads = self.executor.recurrent.heads(self.state, slot)
+        heads = self._heads(slot)
         heads.matrix.copy_(matrix)
         heads.position.fill_(position)
         heads.history[:, self._history_entries(heads, position)] = history
 
-    def _history_entries(self, heads: Heads, position: int) -> list[int]:
-        return [each % heads.history.shape[1] for each in range(position - self.state.conv_inputs, position)]
+    def _history_entries(self, heads: _Heads, position: int) -> list[int]:
+        return [each % heads.history.shape[1] for each in range(position - self.conv_inputs, position)]
 
     def _parts(self, projected: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """As [head, position, ...]: the convolution's inputs, the gates, the betas and the decays' logs."""
@@ -125,7 +138,7 @@ class TorchDelta(_Delta["Executor"], runs=DeltaNetSpec):
 
     def _convolved(self, window: Tensor) -> tuple[Tensor, ...]:
         """The queries, keys and values of the positions after the first `conv_inputs`, rounded to bf16."""
-        spec, count = self.spec, window.shape[1] - self.state.conv_inputs
+        spec, count = self.spec, window.shape[1] - self.conv_inputs
         taps = self._by_head(self.conv[: spec.conv_width * spec.conv_taps].view(-1, spec.conv_taps).T).float()
         sums = window[:, :count] * taps[:, :1]
         for tap in range(1, spec.conv_taps):

@@ -1,4 +1,4 @@
-// What one DeltaNet head keeps for one sequence. plan/recurrent.py has the same layout, and explains the log.
+// What one DeltaNet head keeps for one sequence. model/blocks.py has the same fields, and plan/recurrent.py explains the log.
 #pragma once
 #include "common/activation.cuh"
 
