@@ -331,13 +331,18 @@ def test_end_tokens_are_never_guessed_nor_outside_the_vocabulary(opened):
 
 def test_sampling_defaults_are_those_that_the_file_sets(opened):
     assert opened().sampling_defaults == {}
-    generation = {"do_sample": False, "temperature": 0.6, "top_k": 20, "top_p": None, "num_beams": 4}
+    generation = {"temperature": 0.6, "top_k": 20, "top_p": None, "num_beams": 4}
     assert opened(generation=generation).sampling_defaults == {"temperature": 0.6, "top_k": 20}
+    greedy = opened(generation=generation | {"do_sample": False})
+    assert greedy.sampling_defaults == {"temperature": 0, "top_k": 20}
 
 
 @pytest.mark.parametrize(
     ("key", "value"),
-    [("temperature", -1), ("temperature", "0.6"), ("top_p", 0), ("top_k", 2.5), ("min_p", 2)],
+    [
+        *[("temperature", -1), ("temperature", "0.6"), ("top_p", 0), ("top_k", 2.5), ("min_p", 2)],
+        *[("presence_penalty", 3), ("no_repeat_ngram_size", -1), ("stop_strings", [""])],
+    ],
 )
 def test_a_nonsense_sampling_default_is_refused(opened, key, value):
     with pytest.raises(CheckpointError, match=rf"generation_config\.json: {key} must be"):
@@ -352,6 +357,9 @@ def test_bad_words_and_biases_are_applied_and_the_rest_is_named(opened):
         set(),
         [],
         {5: 1.5, 6: -2, 7: float("-inf")},
+        0,
+        None,
+        [],
         [],
     )
     rules = opened(generation={"bad_words_ids": [[8], [3, 4], [4, 3]], "sequence_bias": 1}).generation_rules

@@ -35,7 +35,7 @@ def ids(count):
         "ignore_eos": ["false"],
         "n": [0, 1025, 1.0],
         "repetition_penalty": [0, -1, 1e-60, 1e60],
-        "presence_penalty": [2.1, None],
+        "presence_penalty": [2.1, "1"],
         "frequency_penalty": [-2.1, math.nan, 10**400],
         "logit_bias": [[1], {"5": 1}, {5: 101}, {5: math.nan}, {True: 1}],
         "min_tokens": [-1, 17],
@@ -147,6 +147,18 @@ def test_unset_fields_come_from_the_generation_config(scripted):
     assert np.float32(1 / sampling(temperature=1e308)[0]) > 0  # the kernel takes 0 for greedy
 
 
+def test_the_models_penalties_and_stop_strings_hold_unless_a_request_says_otherwise(scripted):
+    llm, backend = scripted(generation={"presence_penalty": 1.5, "stop_strings": "world"})
+
+    def reply(**params):
+        backend.say(llm.get_tokenizer().encode("Hello world the cat", add_special_tokens=False))
+        (output,) = llm.generate("Hello", SamplingParams(stop="cat", **params))[0].outputs
+        return output.text, backend.launches[-1][0][0].sampling.presence_penalty
+
+    assert reply() == ("Hello ", 1.5)
+    assert reply(presence_penalty=0, ignore_eos=True) == ("Hello world the ", 0)
+
+
 def test_a_salt_in_a_prompts_dict_keeps_its_pages_apart(toy):
     def cached(**salt):
         return toy[0].generate({"prompt": "x" * 70, **salt})[0].num_cached_tokens
@@ -183,10 +195,8 @@ def test_settings_that_are_not_applied_are_named_at_load(scripted, caplog):
         }
     )
     assert "generation_config" not in caplog.text
-    scripted(
-        generation={"num_beams": 4, "no_repeat_ngram_size": 1, "forced_bos_token_id": 0, "do_sample": False}
-    )
-    assert "not applied: num_beams, no_repeat_ngram_size, forced_bos_token_id, do_sample" in caplog.text
+    scripted(generation={"num_beams": 4, "min_length": 1, "forced_eos_token_id": 0})
+    assert "not applied: num_beams, min_length, forced_eos_token_id" in caplog.text
     with pytest.raises(CheckpointError, match="suppress_tokens must be a token id or a list"):
         scripted(generation={"suppress_tokens": [True]})
 

@@ -4,10 +4,12 @@ import random
 import re
 
 import pytest
+import torch
 from toy_text import BOS, END_OF_TURN, write_model
+from transformers import NoRepeatNGramLogitsProcessor
 
 from legato import LLM, InputError, SamplingParams, StructuredOutputsParams
-from legato.engine.bad_words import Words
+from legato.engine.bad_words import BadWords, Words
 
 TEXT = "Hello world the cat " * 200
 CHAT = [{"role": "user", "content": TEXT}]
@@ -85,6 +87,25 @@ def test_the_trie_finds_what_a_scan_does():
         text = rng.choices(range(3), k=rng.randint(0, 5))
         scan = {word[-1] for word in words if [*text, word[-1]][-len(word) :] == word}
         assert Words(words).endings(reversed(text)) == scan
+
+
+def test_the_repeats_that_are_banned_are_those_of_transformers():
+    rng = random.Random(0)
+    for _ in range(300):
+        size, text = rng.randint(1, 4), rng.choices(range(3), k=rng.randint(1, 9))
+        scores = NoRepeatNGramLogitsProcessor(size)(torch.tensor([text]), torch.zeros(1, 3))[0]
+        cut = rng.randint(1, len(text))
+        banned = BadWords(text[:cut], frozenset(), Words(), Words(), size, None).after(text[cut:])
+        assert banned == {token for token in range(3) if scores[token].isinf()}
+
+
+def test_the_models_rules_on_repeats_and_a_second_token_give_way_to_a_form(tmp_path):
+    llm = real(tmp_path, generation={"no_repeat_ngram_size": 2, "forced_bos_token_id": 0, "do_sample": False})
+    params = {"logit_bias": {7: 90, 8: 60, 9: 30}, "max_tokens": 5}
+    assert reply(llm, {"prompt_token_ids": [5]}, **params).token_ids == [0, 7, 7, 8, 7]
+    assert reply(llm, {"prompt_token_ids": [7, 7]}, **params).token_ids[:4] == [8, 7, 9, 7]
+    form = StructuredOutputsParams(choice=["zzzz"])
+    assert reply(llm, {"prompt_token_ids": [5]}, structured_outputs=form).text == "zzzz"
 
 
 def test_a_bad_word_is_never_completed(llm):

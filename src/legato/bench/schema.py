@@ -18,7 +18,7 @@ from legato.bench.vocabulary import made_up_tokenizer
 from legato.engine.decoder import Decoder, Limits, Passes
 from legato.engine.llm import LLM
 from legato.engine.params import SamplingParams, StructuredOutputsParams
-from legato.engine.request import Request, RequestBuilder
+from legato.engine.request import NEUTRAL, Request, RequestBuilder
 from legato.engine.sequence import Sequence
 from legato.engine.spec_decode.ngram import NgramDecoder
 from legato.errors import InputError, LegatoError
@@ -78,9 +78,9 @@ class _Cases:
         self._builder = RequestBuilder(checkpoint, tokenizer, llm.max_model_len, llm.config, None)
         ids = {tokenizer.token_text(token): token for token in range(256 + 2 * len(_ODDS))}
         bias = {ids[text]: _TEMPERATURE * math.log(odds) for text, odds in _ODDS.items()}
-        neutral: dict[str, Any] = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+        sampling: dict[str, Any] = NEUTRAL | {"temperature": _TEMPERATURE}
         self._params = SamplingParams(
-            temperature=_TEMPERATURE, max_tokens=runs.new_tokens, ignore_eos=True, logit_bias=bias, **neutral
+            max_tokens=runs.new_tokens, ignore_eos=True, logit_bias=bias, **sampling
         )
         # So many items that the reply never ends.
         self._form = StructuredOutputsParams(

@@ -13,6 +13,10 @@ _SAMPLING_RULES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "top_k": ("a whole number from -1 up", lambda value: is_integer(value) and value >= -1),
     "min_p": ("from 0 to 1", lambda value: is_number(value) and 0 <= value <= 1),
     "repetition_penalty": ("a number above 0", lambda value: is_number(value) and value > 0),
+    **dict.fromkeys(
+        ("presence_penalty", "frequency_penalty"),
+        ("from -2 to 2", lambda value: is_number(value) and -2 <= value <= 2),
+    ),
 }
 
 _MOST_BIAS = 1e18  # the logits must stay finite in float32
@@ -21,11 +25,10 @@ _MOST_BIAS = 1e18  # the logits must stay finite in float32
 _NOT_APPLIED = {
     1: """num_beams num_return_sequences typical_p guidance_scale encoder_repetition_penalty
         skip_special_tokens""",
-    0: """min_length min_new_tokens epsilon_cutoff eta_cutoff no_repeat_ngram_size
-        encoder_no_repeat_ngram_size penalty_alpha token_healing remove_invalid_values presence_penalty
-        frequency_penalty""",
-    None: """max_length max_new_tokens max_time stop_strings top_h force_words_ids constraints dola_layers
-        forced_bos_token_id forced_eos_token_id exponential_decay_length_penalty watermarking_config""",
+    0: """min_length min_new_tokens epsilon_cutoff eta_cutoff encoder_no_repeat_ngram_size penalty_alpha
+        token_healing remove_invalid_values""",
+    None: """max_length max_new_tokens max_time top_h force_words_ids constraints dola_layers
+        forced_eos_token_id exponential_decay_length_penalty watermarking_config""",
 }
 
 
@@ -36,6 +39,9 @@ class Rules(NamedTuple):
     suppressed_first: frozenset[int]  # and those that begin no reply
     bad_words: list[list[int]]  # runs of several tokens that are never completed
     bias: dict[int, float]  # added to these tokens' logits
+    no_repeat: int  # no run of so many tokens comes twice; 0 is off
+    forced_second: int | None  # the token after a prompt of one token
+    stop_strings: list[str]
     not_applied: list[str]  # its keys that are left aside, though they would change a reply
 
 
@@ -47,8 +53,6 @@ def rules(settings: dict[str, Any], vocab: int, ends: frozenset[int]) -> Rules:
         for key in keys.split()
         if settings.get(key) not in (None, [], off)
     ]
-    if settings.get("do_sample") is False and settings.get("temperature") != 0:
-        not_applied.append("do_sample")
     suppressed, bad_words, bias = set(_tokens(settings, "suppress_tokens", vocab)), [], {}
     for key in ("bad_words_ids", "sequence_bias"):
         entries = settings.get(key) or []
@@ -65,7 +69,18 @@ def rules(settings: dict[str, Any], vocab: int, ends: frozenset[int]) -> Rules:
                 case _ if (note := f"{key} (in part)") not in not_applied:
                     not_applied.append(note)
     first = _tokens(settings, "begin_suppress_tokens", vocab)
-    return Rules(frozenset(suppressed), first, bad_words, bias, not_applied)
+    if not is_integer(no_repeat := settings.get("no_repeat_ngram_size") or 0) or no_repeat < 0:
+        raise CheckpointError(f"no_repeat_ngram_size must be a whole number from 0 up, not {no_repeat!r}")
+    forced = min(_tokens(settings, "forced_bos_token_id", vocab), default=None)
+    stops = _stop_strings(settings.get("stop_strings") or [])
+    return Rules(frozenset(suppressed), first, bad_words, bias, no_repeat, forced, stops, not_applied)
+
+
+def _stop_strings(value: object) -> list[str]:
+    texts: list[Any] = value if isinstance(value, list) else [value]
+    if not all(isinstance(text, str) and text for text in texts):
+        raise CheckpointError(f"stop_strings must be a non-empty string or a list of them, not {value!r}")
+    return texts
 
 
 def end_tokens(settings: dict[str, Any], vocab: int) -> frozenset[int]:
@@ -84,10 +99,10 @@ def _tokens(settings: dict[str, Any], key: str, vocab: int) -> frozenset[int]:
 
 
 def sampling_defaults(settings: dict[str, Any]) -> dict[str, float | int]:
-    """The sampling values that a generation_config.json sets. As in vLLM, do_sample plays no part."""
+    """The sampling values that a generation_config.json sets. One that omits do_sample still samples."""
     defaults = {key: settings[key] for key in _SAMPLING_RULES if settings.get(key) is not None}
     for key, value in defaults.items():
         rule, holds = _SAMPLING_RULES[key]
         if not holds(value):
             raise CheckpointError(f"{key} must be {rule}, not {value!r}")
-    return defaults
+    return defaults | {"temperature": 0} if settings.get("do_sample") is False else defaults

@@ -56,7 +56,7 @@ class Constraint:
     @property
     def masked(self) -> bool:
         """Whether the next launch needs `mask`."""
-        if (words := self._request.bad_words) and (words.in_reply or words.in_text or not self._reply):
+        if (words := self._request.bad_words) and (words.throughout or not self._reply):
             return True
         thinking = _phase(self._block) is Phase.THINKING
         return self._closes(self._block) or (self._cursor is not None and not thinking)
@@ -156,6 +156,8 @@ class Constraint:
                 block = deepcopy(block) if index == settled else block
                 block.read(request.token_bytes(self._reply[index]), last=False)
                 answer_start = index + 1 if block.phase in _BEFORE_GRAMMAR else answer_start
+        if (bans := request.bad_words) and bans.forced is not None and not self._reply:
+            return _Mask(_set(self._filled(0), [bans.forced], True))
         if block and self._closes(block):
             return _Mask(_set(self._filled(0), self._closer(block)[-1:], True))
         if self._cursor and _phase(block) is not Phase.THINKING:
@@ -168,7 +170,7 @@ class Constraint:
             _set(words, self._before_answer(block), True)
         else:
             words = self._filled(-1)
-        return _Mask(_set(words, request.bad_words.after(self._reply) if request.bad_words else (), False))
+        return _Mask(_set(words, bans.after(self._reply) if bans else (), False))
 
     def _filled(self, word: int) -> Tensor:
         return torch.from_numpy(np.full(-(-self._request.sampling.vocab_limit // WORD_BITS), word, np.int32))

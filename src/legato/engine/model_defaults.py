@@ -40,7 +40,7 @@ def with_generation_config(checkpoint: Checkpoint, config: EngineConfig) -> tupl
     if others := sorted(overrides.keys() - defaults.keys()):
         raise InputError(
             f"override_generation_config cannot set {others[0]}: it takes a number for temperature, "
-            f"top_p, top_k, min_p, repetition_penalty and {_CAP}. Send any other in each request"
+            f"top_p, top_k, min_p, the three penalties and {_CAP}. Send any other in each request"
         )
     checkpoint = replace(checkpoint, sampling_defaults={**checkpoint.sampling_defaults, **defaults})
     return checkpoint, None if cap is None else checks.integer(_CAP, cap, 1)

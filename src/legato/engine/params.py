@@ -52,7 +52,7 @@ class StructuredOutputsParams:
 
 @dataclass(kw_only=True)
 class SamplingParams:
-    """`temperature`, the filters and `repetition_penalty`, left as None, come from generation_config.json.
+    """`temperature`, the filters and the penalties, left as None, come from generation_config.json.
 
     Where that file is silent too, the model's own distribution is sampled: temperature 1, no filter.
     """
@@ -64,8 +64,8 @@ class SamplingParams:
     min_p: float | None = None  # 0 is off
     seed: int | None = None  # None or -1 draws a new one for each request
     repetition_penalty: float | None = None  # 1 is off
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
+    presence_penalty: float | None = None  # 0 is off
+    frequency_penalty: float | None = None  # 0 is off
     logit_bias: Mapping[int, float] | None = None
     bad_words: Sequence[str] | None = None  # the reply never completes the tokens of one of these
     max_tokens: int | None = 16  # None runs to the end of the context
@@ -110,8 +110,10 @@ class SamplingParams:
             self.repetition_penalty = checks.number(
                 "repetition_penalty", self.repetition_penalty, 0.001, 1000
             )
-        self.presence_penalty = checks.number("presence_penalty", self.presence_penalty, -2, 2)
-        self.frequency_penalty = checks.number("frequency_penalty", self.frequency_penalty, -2, 2)
+        if self.presence_penalty is not None:
+            self.presence_penalty = checks.number("presence_penalty", self.presence_penalty, -2, 2)
+        if self.frequency_penalty is not None:
+            self.frequency_penalty = checks.number("frequency_penalty", self.frequency_penalty, -2, 2)
         if self.logit_bias is not None:
             if not isinstance(self.logit_bias, Mapping):
                 raise checks.must_be("logit_bias", "a dict from token ids to numbers", self.logit_bias)

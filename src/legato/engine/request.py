@@ -28,7 +28,9 @@ _log = logging.getLogger("legato")
 
 Prompt = str | TextPrompt | TokensPrompt | Mapping[str, str | Sequence[int]]
 
-_NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+NEUTRAL: dict[str, Any] = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
+NEUTRAL |= {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
+
 _NOT_TEXT = ("multi_modal_data", "prompt_embeds")
 _GREEDY_BELOW = 1e-5  # dividing logits by a smaller temperature could overflow float32
 _HOTTEST = 1e9  # as good as uniform; the inverse of a far larger one is 0 in float32, which means greedy
@@ -103,7 +105,7 @@ class RequestBuilder:
         self._vocab = checkpoint.spec.vocab
         self._vocab_limit = min(self._vocab, tokenizer.id_limit) if tokenizer else self._vocab
         self._end_tokens = checkpoint.end_tokens.union(tokenizer.end_tokens if tokenizer else ())
-        self._defaults: dict[str, Any] = {**_NEUTRAL, **checkpoint.sampling_defaults}
+        self._defaults: dict[str, Any] = {**NEUTRAL, **checkpoint.sampling_defaults}
         self._grammars = GrammarCompiler(tokenizer, self._vocab, self._end_tokens) if tokenizer else None
         self._rules = checkpoint.generation_rules
         self._bad_words = Words(self._rules.bad_words)
@@ -213,8 +215,13 @@ class RequestBuilder:
         words = self._spellings(params.bad_words) if params.bad_words else []
         sampling = self._sampling(params, len(ids), {word[0] for word in words if len(word) == 1})
         longer = Words(word for word in words if len(word) > 1)
-        bad_words = BadWords(ids, self._rules.suppressed_first, longer, self._bad_words) or None
-        grammar = self._grammar(params)
+        grammar, rules = self._grammar(params), self._rules
+        # The model's rules of style give way to a form, which may need just what they forbid.
+        no_repeat = 0 if grammar else rules.no_repeat
+        forced = rules.forced_second if len(ids) == 1 and not grammar else None
+        if rules.stop_strings and self._tokenizer and not (grammar or params.ignore_eos):
+            params.stop = [*(params.stop or ()), *rules.stop_strings]
+        bad_words = BadWords(ids, rules.suppressed_first, longer, self._bad_words, no_repeat, forced) or None
         return Request(
             text, ids, max_tokens, params, sampling, grammar, self._tokenizer, self._end_tokens, bad_words
         )
@@ -250,8 +257,8 @@ class RequestBuilder:
             top_p=params.top_p or 1.0,
             min_p=params.min_p or 0.0,
             repetition_penalty=params.repetition_penalty or 1.0,
-            presence_penalty=params.presence_penalty,
-            frequency_penalty=params.frequency_penalty,
+            presence_penalty=params.presence_penalty or 0.0,
+            frequency_penalty=params.frequency_penalty or 0.0,
             logit_bias={
                 **own_bias,
                 **model_bias,

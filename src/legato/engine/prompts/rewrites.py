@@ -208,5 +208,5 @@ def _without_calls(message: Message) -> Message:
 
 
 def _short(call_id: object) -> str:
-    text = str(call_id).replace(MARK, "")  # a result's id may have marks, and its call's has none
+    text = str(call_id).replace(MARK, "")  # so that marks change no id
     return text if _SHORT_ID.fullmatch(text) else hashlib.sha256(ascii(text).encode()).hexdigest()[:9]

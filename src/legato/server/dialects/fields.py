@@ -130,8 +130,8 @@ class Body(Fields):
     min_p: float | None = None
     seed: int | None = None
     repetition_penalty: float | None = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
     logit_bias: dict[int, Any] = Field(default={}, max_length=MAX_LISTED_TOKENS)
     min_tokens: int = 0
     stop: StopStrings = Field(default=[])
