@@ -24,7 +24,6 @@ SHAPES = Path(__file__).parents[2] / "benchmarks" / "shapes"
 SM_REGISTERS = 65_536
 # Hopper's builds may not spill. Some of other cards do, and so much for each thread all but fits L1.
 MOST_STACK_BYTES = 128
-SPILL_MORE = ("decode-experts", "decode-recurrent")  # before Hopper, these miss that limit
 INT4 = FOUR_BIT["int4_128"]
 
 
@@ -84,6 +83,4 @@ def test_it_compiles_within_the_cards_limits(name, kernel):
     assert build.shared_bytes <= card.architecture.shared_bytes
     assert "warning" not in cubin.log
     assert "setmaxnreg ignored" not in cubin.log
-    if kernel in SPILL_MORE and not card.architecture.has_tma and cubin.stack_bytes > MOST_STACK_BYTES:
-        pytest.xfail(f"in 168 registers it needs {cubin.stack_bytes} bytes of stack")
     assert cubin.stack_bytes <= (0 if card.architecture.has_wgmma else MOST_STACK_BYTES)

@@ -79,6 +79,12 @@ struct Fetched {
 template <int N>
 DEVICE void read_weights(uint4 (&out)[N], const u8* matrix, u32 codec_index, u32 fragments, u32 block, u32 first,
                          int lane) {
+  if constexpr (CAPABILITY < 90) {  // or ptxas keeps their last values, in case no codec matches, and spills
+#pragma unroll
+    for (uint4& each : out) {
+      each = {};
+    }
+  }
   with_codec_if<false>(codec_index, [&](auto codec) {
     Fetched<decltype(codec), N> fetched;
     fetched.load(matrix, fragments, block, first, lane);

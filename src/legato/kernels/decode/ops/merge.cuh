@@ -48,8 +48,8 @@ DEVICE void merge(Consumer& me, const Task& task) {
   static_assert(H::SPLITS <= LANES);
   constexpr int MERGE_PARTS = H::HEAD_DIM / (2 * LANES);
   constexpr int FEW = H::SPLITS < 4 ? H::SPLITS : 4;
-  // Beside what wide heads keep in registers, 32 splits at once would spill.
-  constexpr int MOST = H::TEAM_WARPS > 1 && H::SPLITS > 16 ? 16 : H::SPLITS;
+  // Beside what wide heads keep in registers, or in the fewer that there are before Hopper, 32 splits at once would spill.
+  constexpr int MOST = (H::TEAM_WARPS > 1 || CAPABILITY < 90) && H::SPLITS > 16 ? 16 : H::SPLITS;
   int end = min(task.first + task.count, row_count(me.args) * H::HEADS) * MERGE_PARTS;
 #pragma unroll 1
   for (u32 job = task.first * MERGE_PARTS + me.warp; int(job) < end; job += CONSUMER_WARPS) {
