@@ -25,14 +25,17 @@ from legato.model.spec import Split
 from legato.oracle.masks import random_masks
 from legato.plan.abi import MAX_ROWS, NARROW_ROWS, PAGE_POSITIONS
 
-pytestmark = pytest.mark.skipif(MAX_ROWS == NARROW_ROWS, reason="no width is wide")
+pytestmark = [
+    pytest.mark.skipif(MAX_ROWS == NARROW_ROWS, reason="no width is wide"),
+    pytest.mark.gpu_sample("name", ["qwen3-moe/lossless", "qwen3-wide/fp8", "four-bit", "eagle3-normed"]),
+    pytest.mark.apart("name"),
+]
 
 # The first two have two splits of KV. So have the last, in which a second set of lanes takes over.
 LENGTHS = [300, 255, *(index * index % 19 for index in range(MAX_ROWS - 3)), 257]
 PAGES_EACH = 5
 WATCHED = [0, 1, 15, 16, 31, 32, 47, MAX_ROWS - 1]
 SPLITS = {"llama-biases": Split(2), "olmoe": Split(4, by_experts=True)}
-ON_A_GPU = {"qwen3-moe/lossless", "qwen3-wide/fp8", "four-bit", "eagle3-normed"}
 
 
 @pytest.fixture(scope="module")
@@ -48,8 +51,6 @@ def opened(device, tiny_model, dummy):
 
     @cache
     def opened(name):
-        if device == "cuda" and name not in ON_A_GPU:
-            pytest.skip("each build costs the GPU's machine seconds")
         model, _, form = name.partition("/")
         checkpoint, split = checkpoint_named(model), SPLITS[model] if form == "ranks" else Split()
         if form not in ("", "ranks"):
