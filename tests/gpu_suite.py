@@ -32,7 +32,9 @@ def pytest_configure(config):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
-    items[:] = [item for item in items if not _is_gpu(item) or _is_sampled(item)]
+    left_out = {item for item in items if _is_gpu(item) and not _is_sampled(item)}
+    config.hook.pytest_deselected(items=[*left_out])
+    items[:] = [item for item in items if item not in left_out]
     grouping = config.getoption("loadgroup", False)
     for item in filter(_is_gpu, items) if grouping else ():
         item.add_marker(pytest.mark.xdist_group(_group(item)))

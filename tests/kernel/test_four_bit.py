@@ -73,7 +73,9 @@ def test_the_logits_are_those_of_transformers_on_the_dequantised_weights(backend
 
 
 @pytest.mark.parametrize("rows", [3, 11])
-@pytest.mark.gpu_sample(("codecs", "rows"), [("sample", 3), ("sample", 11), ("more", 3), ("rest", 11)])
+@pytest.mark.gpu_sample(
+    ("codecs", "rows"), [("sample", 3), ("sample", 11), ("more", 3), ("rest", 11), ("others", 11)]
+)
 def test_a_row_has_the_same_bits_at_every_width(backend, rows):
     tokens = some_tokens(backend, rows)
     together = logits_of(backend, tokens)
