@@ -67,6 +67,11 @@ class _LoopCallback:
 def _deliver(events: list[KeyedEvent]) -> None:
     for queue, event in events:
         queue.put(event)
+    # A turn later, so that a loop that has fallen behind hands on several steps' events at once.
+    asyncio.get_running_loop().call_soon(_announce, events)
+
+
+def _announce(events: list[KeyedEvent]) -> None:
     for queue, _ in events:
         queue.announce()
 
