@@ -19,6 +19,9 @@ from legato.plan.stage import Constants
 from legato.weights.codec import Codec
 from legato.weights.codecs import BF16
 
+_LOOKAHEAD_TILES = 16  # for each worker: half of an H100's L2 in all
+_LOOKAHEAD_CYCLES = 700  # a little less than a worker's part of the bandwidth takes for a lossless tile
+
 # They give the unused code of a model without such ops values that compile.
 _PLACEHOLDERS = {
     "ACTIVATION": Activation.SILU,
@@ -104,6 +107,9 @@ class DecodeBuild(Build):
             "SLOT_PITCH": program.machine.slot_bytes,
             "TILES_IN_FLIGHT": self._tiles_in_flight,
             "TILES_WHILE_HELD": self._tiles_while_held,
+            "LOOKAHEAD_TILES": _LOOKAHEAD_TILES * self._looks_ahead,
+            "LOOKAHEAD_CYCLES": _LOOKAHEAD_CYCLES,
+            "PAIRS_SPAN_CHUNKS": program.width == 1 and all(codec.slot_tiles == 1 for codec in self.codecs),
             "STAGED_BYTES": shared.staged_bytes,
             "WORK_BYTES": work_bytes(program.stages, program.width, shared.staged_bytes, program.speculative),
             "RESIDUAL_ROWS": shared.residual_rows,
@@ -183,6 +189,11 @@ class DecodeBuild(Build):
         if abi.is_wide(self.program.width):
             return self._tiles_in_flight
         return min(1 if self._is_small else 2 + self._underfills_slots, self._tiles_in_flight)
+
+    @property
+    def _looks_ahead(self) -> bool:
+        """Without bulk copies, every spare warp is a producer."""
+        return self.architecture.has_tma and self._underfills_slots and not self.program.spec.experts
 
     @property
     def _underfills_slots(self) -> bool:

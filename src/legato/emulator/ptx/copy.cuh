@@ -6,7 +6,6 @@ namespace ptx {
 
 DEVICE u64 evict_first_policy() { return 0; }  // no cache is modelled
 DEVICE void bulk_prefetch(const void*, u32) {}
-DEVICE void prefetch_line(const void*) {}
 
 void bulk_copy(void* to, const void* from, u32 bytes, Mbarrier& barrier, u64 policy);
 void copy_piece(void* to, const void* from);

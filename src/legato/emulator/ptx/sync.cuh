@@ -16,6 +16,11 @@ void sync_block();
 void store_release(u32& flag, u32 value);
 u32 load_acquire(const u32& flag);
 
+// Only the lookahead reads hints, and it touches nothing else, so the order that these add hides no race.
+DEVICE void store_relaxed(u32& flag, u32 value) { store_release(flag, value); }
+
+DEVICE u32 load_relaxed(const u32& flag) { return load_acquire(flag); }
+
 template <int COUNT>
 DEVICE void sync_threads() {
   emu::barrier(1, COUNT, false, false);
@@ -47,6 +52,8 @@ DEVICE bool test_wait(Mbarrier& barrier, u32 parity) { return try_wait(barrier, 
 // In runtime/polling.cpp.
 void poll_failed();
 void host_poll_failed();
+
+DEVICE void poll_later() { poll_failed(); }
 
 // In runtime/scheduler.cpp.
 void enter_task(int step, int record);

@@ -64,6 +64,15 @@ DEVICE void produce(const Arguments& args, Shared& shared) {
   me.drain();
 }
 
+DEVICE void look_ahead(const Arguments& args, Shared& shared) {
+  Lookahead me{shared};
+  Watchdog unused{args};  // the consumers' waits are bounded, and they dismiss it
+  walk_queue<WholeRecord>(args, unused, [&](const Task& task, int, int) {
+    visit_type<OPS>(task.kind, [&](auto op) { op.look_ahead(me, task); });
+    return me.dismissed;
+  });
+}
+
 DEVICE void consume(const Arguments& args, Shared& shared, int warp) {
   Consumer me{args, shared, warp};
   start_rows(me);
@@ -112,6 +121,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) decode(const __grid_con
     for (int warp = 0; warp < PRODUCER_WARPS; ++warp) {
       shared.produced_steps[warp] = 0;
     }
+    shared.copied_tiles = 0;
     shared.leaving = 0;
     ptx::fence_shared_for_copies();
   }
@@ -130,7 +140,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) decode(const __grid_con
     consume(args, shared, warp);
   } else {
     ptx::shrink_registers<PRODUCER_REGISTERS>();
-    if (PRODUCERS > 1 || threadIdx.x == CONSUMERS) {
+    if (LOOKAHEAD_TILES > 0 && warp == CONSUMER_WARPS + 1) {
+      if (threadIdx.x == CONSUMERS + LANES) {
+        look_ahead(args, shared);
+      }
+    } else if (PRODUCERS > 1 || threadIdx.x == CONSUMERS) {
       produce(args, shared);
     }
   }

@@ -54,9 +54,6 @@ DEVICE void arrive_after_pieces(Mbarrier& barrier) {
 
 DEVICE void wait_for_pieces() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// Brings the line that holds this byte as far as L2.
-DEVICE void prefetch_line(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
-
 #if HAS_TMA
 // Orders this thread's stores to shared memory before later bulk copies to the same bytes.
 DEVICE void fence_shared_for_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }

@@ -104,9 +104,17 @@ DEVICE u32 load_acquire(const u32& flag) {
   return value;
 }
 
+// For a hint, which orders nothing.
+DEVICE void store_relaxed(u32& flag, u32 value) { *static_cast<volatile u32*>(&flag) = value; }
+
+DEVICE u32 load_relaxed(const u32& flag) { return *static_cast<const volatile u32*>(&flag); }
+
 // Marks a poll that failed. The GPU just polls again; the emulator parks the thread until
 // something that it polled has changed.
 DEVICE void poll_failed() {}
+
+// The same where nothing waits for this thread, which then leaves the issue slots to others for a while.
+DEVICE void poll_later() { __nanosleep(40); }
 
 // The same for a poll of host memory. The emulator lets the host run, rather than report a deadlock.
 DEVICE void host_poll_failed() {}

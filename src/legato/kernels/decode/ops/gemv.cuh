@@ -120,6 +120,10 @@ DEVICE void gemv(Consumer& me, const Task& task) {
   }
 }
 
+DEVICE bool is_routed(const Task& task) {
+  return HAS_EXPERTS && SET_OF<Epilogue::EXPERT_GATED, Epilogue::EXPERT_RESIDUAL> & u32(task.epilogue);
+}
+
 struct Gemv : Op {
   DEVICE static void consume(Consumer& me, const Task& task) { gemv(me, task); }
 
@@ -127,7 +131,7 @@ struct Gemv : Op {
     // The one point where the copying of weights depends on an activation. Memory is idle meanwhile, so it comes as late
     // as it can. The consumers cannot route again before they have used tiles that follow it, so no phase is missed.
     auto await_routing = [&] {
-      if (HAS_EXPERTS && SET_OF<Epilogue::EXPERT_GATED, Epilogue::EXPERT_RESIDUAL> & u32(task.epilogue)) {
+      if (is_routed(task)) {
         me.wait_for_consumers([&] { return ptx::try_wait(me.shared.routed, me.routing_parity ^ 1); });
       }
     };
@@ -139,5 +143,12 @@ struct Gemv : Op {
       await_routing();
     }
     with_codec(tiles.codec(), [&](auto codec) { copy_weights<decltype(codec)>(me, tiles); });
+  }
+
+  DEVICE static void look_ahead(Lookahead& me, const Task& task) {
+    if (!is_routed(task)) {
+      GemvTiles tiles(task, me.shared.routing);
+      with_codec(tiles.codec(), [&](auto codec) { offer_weights<decltype(codec)>(me, tiles); });
+    }
   }
 };

@@ -1,6 +1,7 @@
 // What the decode loop asks of an op. Each in decode/ops has a class of the same name in plan/ops.
 #pragma once
 #include "decode/runtime/consumer.cuh"
+#include "decode/runtime/lookahead.cuh"
 #include "decode/runtime/producer.cuh"
 
 DEVICE bool is_of_draft(const Task& task) { return HAS_DRAFT && task.stage >= FIRST_DRAFT_STAGE; }
@@ -33,4 +34,6 @@ DEVICE float2 sum_consumers(Consumer& me, float2 values) {
 // from the ring, it also has a `produce` that copies them in the same order.
 struct Op {
   DEVICE static void produce(Producer&, const Task&, int step) {}
+
+  DEVICE static void look_ahead(Lookahead&, const Task&) {}
 };

@@ -29,6 +29,7 @@ struct Producer {
   Cursor recent{SLOTS - TILES_WHILE_HELD, 1};
   Cursor oldest{SLOTS - TILES_IN_FLIGHT, 1};
   u32 routing_parity = 0;
+  u32 copied_tiles = 0;
   bool dismissed = false;
   const u64 policy = ptx::evict_first_policy();
 
@@ -134,19 +135,6 @@ struct Producer {
             ptx::copy_piece(to + first + at, copy.source + first + at);
           }
         }
-      }
-    }
-  }
-
-  // Brings bytes as far as L2.
-  DEVICE static void prefetch(const u8* source, u32 bytes) {
-    if constexpr (HAS_TMA) {
-      ptx::bulk_prefetch(source, bytes);
-    } else {
-      constexpr u32 LINE_BYTES = 128;
-#pragma unroll 1
-      for (u32 at = thread() * LINE_BYTES; at < bytes; at += PRODUCERS * LINE_BYTES) {
-        ptx::prefetch_line(source + at);
       }
     }
   }

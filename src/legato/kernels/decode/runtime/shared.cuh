@@ -101,6 +101,7 @@ struct Shared {
   u64 started;                 // the launch's first nanosecond
   u32 sealed_steps;            // steps whose keys and values a bulk copy may read; SPECULATIVE: one more
   u32 produced_steps[PRODUCER_WARPS];  // SPECULATIVE: steps that each is done with. RUNS_DRAFT: both count passes
+  u32 copied_tiles;            // by the producer, of those that the lookahead is offered
   u32 leaving;                 // the consumers have left
   Proposals proposals;
 };

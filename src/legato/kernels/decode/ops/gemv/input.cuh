@@ -87,12 +87,13 @@ struct TaggedInput {
     me.tracer.got_inputs();
   }
 
-  // Makes `operands` those of a chunk.
+  // Makes `operands` those of a chunk. With PAIRS_SPAN_CHUNKS they have two rows, and each row's lanes name their own.
   DEVICE void advance_to(Consumer& me, const Task&, const GemvTiles&, int, int chunk) {
-    const uint4* staged = reinterpret_cast<const uint4*>(me.work<GemvWork>().staged[me.warp]) + me.lane;
+    const uint4* staged = reinterpret_cast<const uint4*>(me.work<GemvWork>().staged[me.warp]);
+    staged += PAIRS_SPAN_CHUNKS ? me.lane % ROW_LANES : me.lane;
 #pragma unroll
     for (int i = 0; i < WARP_FRAGMENTS; ++i) {
-      if (me.lane < ROW_LANES) {
+      if (me.lane < (1 + PAIRS_SPAN_CHUNKS) * ROW_LANES) {
         operands[0][i] = staged[(chunk * WARP_FRAGMENTS + i) * ROW_LANES];
       }
     }

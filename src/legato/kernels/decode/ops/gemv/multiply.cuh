@@ -11,6 +11,35 @@ static_assert(GROUP_BLOCKS % 2 == 0, "no pair may straddle groups");
 template <class... Codecs>
 constexpr bool ANY_HAS_FACTOR = (Codecs::HAS_FACTOR || ...);
 
+// With PAIRS_SPAN_CHUNKS, a group's tiles pair up in the ring's order, whatever their chunks. An odd number of blocks
+// would otherwise leave a lone tile in every chunk, and that takes as long as a pair.
+struct Turn {
+  struct Place {
+    int block;
+    int chunk;
+  };
+  int group;
+  int end;
+  Place first;
+  Place second;
+
+  DEVICE Turn(const GemvTiles& tiles, int group)
+      : group(group), end(min(group + GROUP_BLOCKS, tiles.end)), first{group, 0}, second(after(first)) {}
+
+  DEVICE Place after(Place place) const {
+    bool wraps = place.block + 1 >= end;
+    return {wraps ? group : place.block + 1, place.chunk + wraps};
+  }
+
+  // The first tile is multiplied in the mma's first row, and the second in its second.
+  DEVICE Place own(int lane) const { return lane < ROW_LANES ? first : second; }
+
+  DEVICE void advance() {
+    first = after(second);
+    second = after(first);
+  }
+};
+
 // This warp's part of two tiles. After a lone tile, the second is stale, and its sums are never read.
 struct TilePair {
 #if __CUDACC_VER_MAJOR__ == 12  // its ptxas needs a few more
@@ -39,8 +68,22 @@ struct TilePair {
 
   DEVICE void take_first(Consumer& me, const GemvTiles& tiles) {
     if (!as_quad(tiles, [&](auto& quad) { quad.take(me); })) {
-      take(me, tiles, tiles.first, 0);
+      if constexpr (PAIRS_SPAN_CHUNKS) {
+        take(me, tiles, Turn(tiles, tiles.first));
+      } else {
+        take(me, tiles, tiles.first, 0);
+      }
     }
+  }
+
+  DEVICE void take(Consumer& me, const GemvTiles& tiles, const Turn& turn) {
+    with_codec_if<false>(tiles.codec(), [&]<class Codec>(Codec) {
+      if (turn.second.chunk < tiles.chunks) {
+        take<Codec, 2>(me, tiles, turn.first.chunk, turn.second.chunk - turn.first.chunk);
+      } else {
+        take<Codec, 1>(me, tiles, turn.first.chunk);
+      }
+    });
   }
 
   // Takes those of `block` and any next one from the ring, and gives their slots back.
@@ -61,9 +104,9 @@ struct TilePair {
     });
   }
 
-  // Fills the pair from its place `AT` on.
+  // Fills the pair from its place `AT` on. A second tile is `stride` chunks after the first.
   template <class Codec, int TILES, int AT = 0>
-  DEVICE void take(Consumer& me, const GemvTiles& tiles, int chunk) {
+  DEVICE void take(Consumer& me, const GemvTiles& tiles, int chunk, int stride = 0) {
     typename Codec::Header headers[TILES];
     typename Codec::Codes codes[TILES][WARP_FRAGMENTS];
 #pragma unroll
@@ -73,7 +116,7 @@ struct TilePair {
       u32 loaded = 0;
 #pragma unroll
       for (int t = first; t < min(first + SLOT_TILES<Codec>, TILES); ++t) {
-        loaded ^= load<Codec>(me, tiles, chunk, slot.bytes + (t - first) * SLOT_BYTES / 2, headers[t], codes[t]);
+        loaded ^= load<Codec>(me, tiles, chunk + t * stride, slot.bytes + (t - first) * SLOT_BYTES / 2, headers[t], codes[t]);
       }
       me.release(slot, loaded);
     }
@@ -136,10 +179,42 @@ struct TilePair {
     }
   }
 
-  // Adds their products with `x` to this warp's sums for `block` of the group and the next.
-  //
   // Weights are the mma's B operand, and a lane's 8 adjacent columns stand in for the scattered ones of
   // two mmas. `Operands` says which rows of their results count.
+  DEVICE void multiply(float (&first)[2][4], float (&second)[2][4], const Operands& x) const {
+#pragma unroll
+    for (int i = 0; i < WARP_FRAGMENTS; ++i) {
+#pragma unroll
+      for (int t = 0; t < 2; ++t) {
+        ptx::mma(first[t], x[0][i], weights[t][i].x, weights[t][i].y);
+        ptx::mma(second[t], x[PANELS - 1][i], weights[t][i].z, weights[t][i].w);
+      }
+    }
+  }
+
+  // Adds their products with `x` to this warp's sums for the turn's blocks. A block's chunks are added in order.
+  DEVICE void accumulate(const Consumer& me, const Operands& x, const Turn& turn, bool has_second) const {
+    const bool is_first = me.lane < ROW_LANES, shares_block = turn.first.block == turn.second.block;
+    const bool stores = is_first || (me.lane < 2 * ROW_LANES && has_second && !shares_block);
+    const Turn::Place own = turn.own(me.lane);
+    float2* sums = reinterpret_cast<float2*>(me.work<GemvWork>().sums[me.side][me.warp][0]);
+    sums += (own.block - turn.group) * ROW_LANES + me.lane % ROW_LANES;
+    const float2 earlier = stores && own.chunk > 0 ? *sums : float2{};
+    float first[2][4] = {};
+    float second[2][4] = {};
+    multiply(first, second, x);
+    auto product = [&](int i) { return is_first ? first[0][i] + second[0][2 + i] : first[1][i] + second[1][2 + i]; };
+    const float2 sum = {product(0), product(1)};
+    float2 total = {earlier.x + sum.x, earlier.y + sum.y};
+    if (shares_block && has_second) {
+      total = {total.x + ptx::shuffle_xor(sum.x, ROW_LANES), total.y + ptx::shuffle_xor(sum.y, ROW_LANES)};
+    }
+    if (stores) {
+      *sums = total;
+    }
+  }
+
+  // The same for `block` of the group and the next, in one chunk.
   DEVICE void accumulate(const Consumer& me, const Operands& x, int block, bool is_first_chunk) const {
     bool holds_row = me.lane / ROW_LANES < WIDTH;
     float* row_sums = me.work<GemvWork>().sums[me.side][me.warp][holds_row ? me.lane / ROW_LANES : 0];
@@ -151,14 +226,7 @@ struct TilePair {
     }
     float first[2][4] = {};
     float second[2][4] = {};
-#pragma unroll
-    for (int i = 0; i < WARP_FRAGMENTS; ++i) {
-#pragma unroll
-      for (int t = 0; t < 2; ++t) {
-        ptx::mma(first[t], x[0][i], weights[t][i].x, weights[t][i].y);
-        ptx::mma(second[t], x[PANELS - 1][i], weights[t][i].z, weights[t][i].w);
-      }
-    }
+    multiply(first, second, x);
 #pragma unroll
     for (int i = 0; i < 2 * PANELS; ++i) {
       int t = i % 2;
@@ -175,7 +243,29 @@ struct TilePair {
   }
 };
 
+DEVICE void multiply_turns(Consumer& me, const Task& task, const GemvTiles& tiles, Input& input, TilePair& pair, int group) {
+  static_assert(!PAIRS_SPAN_CHUNKS || (WIDTH == 1 && !ANY_HAS_FACTOR<CODECS>));
+  Turn turn(tiles, group);
+  auto load_input = [&] { input.advance_to(me, task, tiles, group, min(turn.own(me.lane).chunk, tiles.chunks - 1)); };
+  load_input();
+#pragma unroll 1
+  while (turn.group == group) {
+    pair.accumulate(me, input.operands, turn, turn.second.chunk < tiles.chunks);
+    turn.advance();
+    if (turn.first.chunk >= tiles.chunks) {
+      turn = Turn(tiles, group + GROUP_BLOCKS);
+    }
+    load_input();
+    if (turn.group < tiles.end) {
+      pair.take(me, tiles, turn);
+    }
+  }
+}
+
 DEVICE void multiply_pairs(Consumer& me, const Task& task, const GemvTiles& tiles, Input& input, TilePair& pair, int group) {
+  if constexpr (PAIRS_SPAN_CHUNKS) {
+    return multiply_turns(me, task, tiles, input, pair, group);
+  }
   int end = min(group + GROUP_BLOCKS, tiles.end);
 #pragma unroll 1
   for (int chunk = 0; chunk < tiles.chunks; ++chunk) {
