@@ -20,6 +20,7 @@ from plan.simulation.launch import simulate
 
 from legato.errors import KernelError
 from legato.model.spec import Split
+from legato.plan.abi import MAX_ROWS, is_wide
 from legato.plan.check.checker import check
 from legato.plan.planner import plan
 from legato.plan.program import Machine
@@ -66,6 +67,11 @@ SPARSE_PLANS = {
     "drafts on idle SMs": (DENSE, Machine(30), False, 8, True),
     "partitioned experts on idle SMs": (WIDE_PARTITIONED_EXPERTS, Machine(26)),
 }
+if is_wide(MAX_ROWS):
+    SPARSE_PLANS |= {
+        "wide drafts of experts": (EXPERTS, Machine(5), False, MAX_ROWS, True),
+        "wide partitioned experts": (PARTITIONED_EXPERTS, Machine(3), False, MAX_ROWS),
+    }
 
 
 @cache
@@ -106,6 +112,7 @@ def trials():
     batches = [name for name in PLANS if planned(name).width > 1]
     with_experts = [name for name in PLANS if planned(name).spec.experts]
     split = [name for name in PLANS if planned(name).ranks > 1]
+    wide = [name for name in SPARSE_PLANS if is_wide(planned(name).width)]
     for mutations, names, count in (
         (MUTATIONS, [*PLANS], TRIALS),
         (COUNTER_MUTATIONS, batches, TRIALS),
@@ -113,6 +120,7 @@ def trials():
         (RANK_MUTATIONS, split, TRIALS // 2),
         ([idle_poller], ["idle SMs", "batch on idle SMs"], TRIALS // 3),
         (SPECULATIVE_MUTATIONS, ["drafts on idle SMs"], TRIALS // 5),
+        (COUNTER_MUTATIONS, wide, len(wide)),
         ([shared_expert_mailboxes], ["partitioned experts on idle SMs"], TRIALS // 5),
     ):
         for mutate in mutations:

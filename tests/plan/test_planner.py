@@ -144,7 +144,7 @@ def test_an_impossible_machine_is_refused():
         plan(shape(), Machine(4, shared_bytes=30_000))
 
 
-@pytest.mark.parametrize(("workers", "expected"), [(1, 8), (2, 16), (8, 16), (16, 64)])
+@pytest.mark.parametrize(("workers", "expected"), [(1, 8), (2, 16), (8, 16), (16, WIDTHS[-1])])
 def test_the_widest_batch_is_the_widest_that_can_be_planned(workers, expected):
     spec, machine = shape(hidden=4096), Machine(workers)
     assert widest(spec, machine) == expected

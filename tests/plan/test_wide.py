@@ -28,7 +28,7 @@ LARGE = ("Qwen3-8B", "Qwen3-30B-A3B", "Qwen3.6-35B-A3B", "gemma-4-26B-A4B", "gem
 @pytest.mark.parametrize("name", LARGE)
 def test_a_real_shape_fits_an_h100_and_is_proved(name):
     program = plan_unchecked(benchmark_shape(name), Machine(132), width=WIDTH, speculative=True)
-    assert program.shared.slots >= abi.WIDE_GROUP_BLOCKS
+    assert program.shared.slots >= 5
     assert check(program).tasks > 500 * len(program.spec.layers)
 
 

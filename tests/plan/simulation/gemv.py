@@ -38,8 +38,24 @@ def gemv(me, task):
             yield from finish(me, task, row, block, hash((x, *used)))
 
 
+def norm(me, task):
+    yield from me.await_counter(task)
+    for row in range(task.first, task.first + task.count):
+        if row in me.seats:
+            yield
+            x = [
+                me.mail[cell][1]
+                for cell in me.mine(me.input_cells(task.source, row * task.columns, task.columns))
+            ]
+            yield from me.send(task, row, 0, task.columns + 16, hash((*x, task.norm_weight)), shared=True)
+
+
 def read_input(me, task, row):
     scene, starts = me.scene, [row * task.columns]
+    if scene.program.width > 16 and task.norm_weight != NONE:
+        yield
+        wanted = me.input_cells(task.source, row * (task.columns + 64), task.columns + 16)
+        return tuple([me.mail[cell][1] for cell in me.mine(wanted)])
     if task.epilogue == Epilogue.EXPERT_RESIDUAL:
         slots = len(me.worker.choices[row]) if scene.splits_experts else scene.top_k
         starts = [(row * scene.top_k + slot) * scene.expert_pitch for slot in range(slots)]

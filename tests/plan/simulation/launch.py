@@ -4,7 +4,7 @@ import random
 
 from plan.simulation.attention import attend, merge
 from plan.simulation.faults import require
-from plan.simulation.gemv import gemv, route
+from plan.simulation.gemv import gemv, norm, route
 from plan.simulation.producer import Producer
 from plan.simulation.residual import embed, sum_ranks
 from plan.simulation.sampling import listen, sample
@@ -18,6 +18,7 @@ from legato.plan.abi import NONE, SLOT_BYTES, TASK_WORDS, Task
 
 OPS = {
     "Gemv": gemv,
+    "Norm": norm,
     "AllReduce": sum_ranks,
     "Embed": embed,
     "Attend": attend,
