@@ -105,11 +105,12 @@ class KernelRows:
             self._drafts[:] = [
                 abi.TOKEN_PENDING if own else abi.TOKEN_UNUSED for own in masked for _ in range(depth)
             ]
-        self._reporting = [index for index, seq in enumerate(seqs) if seq.sampling.logprobs is not None]
+        self._reporting = [seq.sampling for seq in seqs if seq.sampling.logprobs is not None]
         if self._reporting:
             words_out = self._all_logprobs[: self._tokens.size * abi.LOGPROB_WORDS]
             self._logprobs = words_out.reshape(steps, arguments.row_count, -1)
-            self._logprobs.fill(abi.TOKEN_PENDING)  # as a float, a NaN that the kernel never makes
+            used = max(map(_logprob_words, self._reporting))  # all words would be megabytes
+            self._logprobs[..., :used] = abi.TOKEN_PENDING  # as a float, a NaN that the kernel never makes
 
     def take_awaited(self, head: "KernelRows", arguments: abi.Arguments) -> None:
         """After `load`, put the head's tokens in the places of the awaited ones. The host reads none."""
@@ -175,7 +176,7 @@ class KernelRows:
         if seq.sampling.logprobs is None:
             return SampledToken(token)
         named, tops_end = seq.sampling.logprob_token_ids, 1 + _top_n(seq.sampling)
-        words = self._logprobs[step, row, : 2 * (tops_end + len(named))].copy()
+        words = self._logprobs[step, row, : _logprob_words(seq.sampling)].copy()
         if (words == abi.TOKEN_PENDING).any():
             return None
         integers, logprobs = words[::2].tolist(), words.view(np.float32)[1::2].tolist()
@@ -268,6 +269,10 @@ def _place(own: abi.RowArguments, seq: SequenceInput, steps: int, inputs: "array
 def _complete(samples: list[SampledToken | None]) -> list[SampledToken] | None:
     arrived = [sampled for sampled in samples if sampled]
     return arrived if len(arrived) == len(samples) else None
+
+
+def _logprob_words(sampling: SamplingMetadata) -> int:
+    return 2 * (1 + _top_n(sampling) + len(sampling.logprob_token_ids))
 
 
 def _top_n(sampling: SamplingMetadata) -> int:
