@@ -96,7 +96,7 @@ FAULTS = {
         (2, "HEAD"), caught_by="batch"),
     # Experts
     "removed wait for the routing": Fault(
-        "ops/route.cuh", "ptx::try_wait(me.shared.routed, me.routing_parity)", "true", model="experts"),
+        "ops/gemv.cuh", "ptx::try_wait(me.shared.routed, me.routing_parity ^ 1)", "true", model="experts"),
     "an expert that is never routed to": Fault(
         "ops/route.cuh", "keys[i] = expert_at(i) < $EXPERTS$", "EXPERTS - 1",
         caught_by="routing", model="experts"),
