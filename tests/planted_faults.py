@@ -77,8 +77,8 @@ FAULTS = {
     "off-by-one causal mask": Fault(
         "ops/attention/context.cuh", "&& position <= $newest$;", "newest + 1", (0, "ATTEND")),
     "off-by-one window": Fault(
-        "ops/attention/context.cuh", "first - task.window + 1", "first - task.window + 2", (1, "ATTEND"),
-        caught_by="after prefill"),
+        "ops/attention/context.cuh", "first - window_of(task) + 1", "first - window_of(task) + 2",
+        (1, "ATTEND"), caught_by="after prefill"),
     "wrong RoPE pair": Fault(
         "ops/attention/heads.cuh", "float4 unrotated = $low$;", "float4{low.y, low.x, low.w, low.z}",
         (0, "ATTEND")),

@@ -37,7 +37,7 @@ from legato.plan.ops.route import Route
 from legato.plan.ops.sample import Sample
 from legato.plan.ops.sections import Advance
 from legato.plan.ops.store_kv import StoreKv
-from legato.plan.stage import Stage
+from legato.plan.stage import Stage, _Missing
 
 PAGES = [3, 1, 4, 0, 2]
 BEFORE_A_SPLIT = SPAN_POSITIONS - 1
@@ -153,7 +153,7 @@ def test_the_declared_effects_are_the_kernels_and_every_stage_has_some(launch, n
 
 def test_the_sample_has_every_op_and_epilogue(launch):
     stages = [stage for name in BUILDS for stage in launch(name)[0].stages]
-    assert {type(stage) for stage in stages} == set(all_ops())
+    assert {type(stage) for stage in stages} == set(all_ops()) - {_Missing}
     assert {stage.node.epilogue for stage in stages} == set(Epilogue)
 
 
