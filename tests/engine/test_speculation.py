@@ -2,6 +2,7 @@
 
 import random
 from itertools import repeat
+from types import SimpleNamespace
 
 import pytest
 from engine.rig import BUDGET, CONTEXT, Rig
@@ -10,6 +11,7 @@ from toy_text import ScriptedBackend, scripted_token
 
 from legato import ErrorEvent, FinishEvent, KernelError, TokenEvent
 from legato.backends.protocol import Lookup, not_finite
+from legato.engine.decoder import Limits
 from legato.engine.spec_decode.draft_model import DraftModelDecoder
 from legato.engine.spec_decode.drafter import Drafter
 from legato.engine.spec_decode.length_policy import DraftLengthPolicy
@@ -291,3 +293,10 @@ def test_a_fault_in_the_draft_only_costs_the_drafts(drafted, fault, caplog):
     assert run.is_whole(group)
     assert run.backend.speculations == []
     assert 2 <= caplog.text.count("as the draft model failed: ") <= 4
+
+
+@pytest.mark.parametrize(("seqs", "drafts"), [(1, 15), (4, 15), (5, 11), (33, 0)])
+def test_a_wide_pass_has_room_for_more_sequences_but_for_no_more_drafts_of_one(requests, seqs, drafts):
+    run = Rig(requests, max_rows=64)
+    batch = [SimpleNamespace(constraint=None)] * seqs
+    assert run.scheduler.decoder.max_drafts(batch, Limits(100, bool, None)) == drafts

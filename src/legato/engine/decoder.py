@@ -17,6 +17,7 @@ from legato.backends.protocol import (
 )
 from legato.engine.cache.manager import Allocation
 from legato.engine.sequence import Sequence
+from legato.plan.abi import MAX_DEPTH
 
 Passes = Generator[list[StepOutput], None, None]  # what each pass over the weights gave each sequence
 
@@ -65,7 +66,7 @@ class Decoder:
         refused = any(seq.constraint and not seq.constraint.takes_drafts for seq in batch)
         if refused or limits.tokens < _FEWEST_SPECULATIVE_TOKENS:
             return 0
-        return self.backend.max_rows // len(batch) - 1
+        return min(self.backend.max_rows // len(batch), MAX_DEPTH) - 1
 
     def _launch(self, batch: list[Sequence], limits: Limits) -> Passes:
         """At least one pass, with every sequence in it."""
