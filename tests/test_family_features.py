@@ -97,6 +97,8 @@ def test_a_pause_changes_no_bit(plain, device, monkeypatch):
             scheduler._preempt_last()
 
     monkeypatch.setattr(Scheduler, "step", step_and_pause)
+    # A launch behind the head might make the whole reply before a busy host has asked it to leave.
+    monkeypatch.setattr("legato.engine.scheduler._LAUNCH_STEPS", 64)
     assert call() == expected
     assert plain.stats().preemptions_total == before.preemptions_total + 1
 
