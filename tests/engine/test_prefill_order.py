@@ -56,6 +56,20 @@ def test_a_first_token_that_ends_its_reply_is_reported_at_once_and_stops_the_lau
     assert run.is_whole(other)
 
 
+def test_the_launch_behind_a_head_takes_one_of_its_tokens(rig):
+    """Any other would run beside the head, whose tables it shares."""
+    run = rig(max_rows=1)
+    paused = run.add([5] * 9, 9)
+    run.scheduler._prefill_some(lambda: False)
+    run.scheduler._finish_prefill()
+    run.scheduler.reset_cache()  # with one token, it needs neither a sample nor a replay
+    new = run.add([6] * 9, 9)
+    run.finish()
+    assert (run.backend.passes, run.backend.followed) == ([[9], [9, 9]], [1])
+    assert run.is_whole(paused)
+    assert run.is_whole(new)
+
+
 def finishing_order(run, groups):
     order = []
     while run.scheduler.busy:

@@ -71,6 +71,8 @@ def test_a_launch_queued_behind_the_head_has_the_bits_of_one_made_after_it(sampl
     expected = passes([max(0, sampled.token) for sampled in first], lambda _: None)
     assert not lookup or expected[0][2].drafted
 
+    if sampler.device.type == "cuda":  # or so short a prefill would end before the launch is queued
+        torch.cuda._sleep(10**8)
     queued, collected = sampler.queue_prefill(inputs), []
     assert queued.can_be_followed
     assert passes([4] * 3, lambda at: Awaited(at, lambda: collected.append(queued.samples()))) == expected

@@ -211,7 +211,8 @@ class Scheduler:
             seq.await_token(Awaited(index, self._deliver_first_tokens))
         for (seq, tokens), scores in zip(counts.items(), queued.scores, strict=True):
             self._add_prefilled(seq, tokens, scores)
-        self._decode_if_ready(counts)
+        # Only a launch that awaits a token is ordered behind the head, so those who do go first.
+        self._decode_if_ready(sorted(counts, key=lambda seq: not seq.awaited))
 
     def _add_prefilled(self, seq: Sequence, tokens: int, scores: list[SampledToken]) -> None:
         if seq.scoring:
