@@ -9,6 +9,7 @@ from packing import beside_bf16
 from legato.backends.megakernel.build import DecodeBuild
 from legato.checkpoint.checkpoint import OpenOptions, open_checkpoint
 from legato.model.spec import Split
+from legato.plan.abi import MAX_ROWS
 from legato.plan.planner import plan_unchecked
 from legato.plan.program import Machine
 from legato.weights.codecs import BF16
@@ -43,6 +44,9 @@ BUILDS += [("Llama-3.2-1B", 8, BF16, False), ("Llama-3.2-1B", 16, FP8_ROWS, Fals
 BUILDS += [(name, w, FORMATS[w], True) for name in ("Qwen3-8B", "Qwen3-30B-A3B") for w in (8, 16)][
     0 if ALL else 1 :
 ]
+WIDE = [("Qwen3-8B", LOSSLESS, True), ("Qwen3-8B", FP8_BLOCKS, False), ("Qwen3-30B-A3B", LOSSLESS, False)]
+WIDE += [(name, LOSSLESS, True) for name in WIDEST]
+BUILDS += [(name, MAX_ROWS, *rest) for name, *rest in WIDE[: None if ALL else 1]]
 
 
 @pytest.mark.parametrize(("shape", "width", "form", "speculative"), BUILDS)

@@ -33,7 +33,7 @@ struct SpreadRecord {
   }
 };
 
-// Calls run(task, step, record) on this worker's tasks, step after step, until it returns true.
+// Calls run(task, step, record, its Record) on this worker's tasks, step after step, until it returns true.
 template <class Record, class Run>
 DEVICE void walk_queue(const Arguments& args, Watchdog& watchdog, Run run) {
   int begin = ptx::read(args.queue_starts + worker());
@@ -45,9 +45,10 @@ DEVICE void walk_queue(const Arguments& args, Watchdog& watchdog, Run run) {
     for (int record = begin; record < end; ++record) {
       // Fetched a task early, so that the load is never on the path between two hand-offs.
       Task task = next.task();
+      const Record current = next;
       next = Record(args.tasks + (record + 1 < end ? record + 1 : begin));
       watchdog.enter(step, begin, record);
-      if (run(task, step, record)) {
+      if (run(task, step, record, current)) {
         watchdog.report();
         return;
       }
@@ -57,7 +58,7 @@ DEVICE void walk_queue(const Arguments& args, Watchdog& watchdog, Run run) {
 
 DEVICE void produce(const Arguments& args, Shared& shared) {
   Producer me{args, shared};
-  walk_queue<WholeRecord>(args, me.watchdog, [&](const Task& task, int step, int) {
+  walk_queue<WholeRecord>(args, me.watchdog, [&](const Task& task, int step, int, const WholeRecord&) {
     visit_type<OPS>(task.kind, [&](auto op) { op.produce(me, task, step); });
     return me.stopped();
   });
@@ -67,7 +68,7 @@ DEVICE void produce(const Arguments& args, Shared& shared) {
 DEVICE void look_ahead(const Arguments& args, Shared& shared) {
   Lookahead me{shared};
   Watchdog unused{args};  // the consumers' waits are bounded, and they dismiss it
-  walk_queue<WholeRecord>(args, unused, [&](const Task& task, int, int) {
+  walk_queue<WholeRecord>(args, unused, [&](const Task& task, int, int, const WholeRecord&) {
     visit_type<OPS>(task.kind, [&](auto op) { op.look_ahead(me, task); });
     return me.dismissed;
   });
@@ -77,8 +78,9 @@ DEVICE void consume(const Arguments& args, Shared& shared, int warp) {
   Consumer me{args, shared, warp};
   start_rows(me);
   Tracer::align_clocks(args, 0);
-  walk_queue<SpreadRecord>(args, me.watchdog, [&](const Task& task, int step, int record) INLINED {
+  walk_queue<SpreadRecord>(args, me.watchdog, [&](const Task& task, int step, int record, SpreadRecord spread) INLINED {
     me.leaves = false;
+    me.task_word = spread.word;
     me.step = step;
     if constexpr (CAPABILITY < 90 || IS_WIDE || ((HAS_WIDE_HEADS || ANY_IS_FOUR_BIT<CODECS>) && WIDTH > 1)) {
       me.renew_lane();
@@ -86,8 +88,8 @@ DEVICE void consume(const Arguments& args, Shared& shared, int warp) {
     me.jitter.maybe_pause(args);
     me.tracer.begin_task();
     visit_type<OPS>(task.kind, [&](auto op) INLINED { op.consume(me, task); });
-    if (WIDTH > 1 && task.signal != NONE) {
-      me.signal(task);
+    if (const Task& done = me.renewed(task); WIDTH > 1 && done.signal != NONE) {
+      me.signal(done);
     }
     me.tracer.end_task(args, record);
     return me.leaves;

@@ -91,7 +91,8 @@ DEVICE void gemv(Consumer& me, const Task& task) {
     loop.multiply(me, task, tiles, group);
     // All sums of this side are written, and any other side has been added up.
     me.sync();
-    me.for_own_rows([&](int row) {
+    const Task& renewed = me.renewed(task);
+    me.for_own_rows([&, &task = renewed](int row) {
       if (!loop.has_sums(row)) {
         return;
       }

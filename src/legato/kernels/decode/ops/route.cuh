@@ -118,7 +118,7 @@ DEVICE void route_row(Consumer& me, const Task& task, int row) {
   }
 }
 
-DEVICE bool is_routed(const Consumer& me, int row, int expert) {
+DEVICE bool is_routed_to(const Consumer& me, int row, int expert) {
   return me.is_live(row) && me.shared.routing.slots[row][expert] != Routing::NOT_ROUTED;
 }
 
@@ -129,7 +129,7 @@ DEVICE void group_rows(Consumer& me) {
     RowSet rows = 0;
 #pragma unroll 8
     for (int row = 0; row < WIDTH; ++row) {
-      rows |= RowSet(is_routed(me, row, expert)) << row;
+      rows |= RowSet(is_routed_to(me, row, expert)) << row;
     }
     me.shared.routing.rows_of(expert) = rows;
   }
@@ -147,7 +147,7 @@ DEVICE void list_experts(Consumer& me) {
     } else {
 #pragma unroll
       for (int row = 0; row < WIDTH; ++row) {
-        routed |= is_routed(me, row, first + me.lane);
+        routed |= is_routed_to(me, row, first + me.lane);
       }
     }
     u32 lanes = ptx::ballot(routed);

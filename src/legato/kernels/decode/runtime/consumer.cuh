@@ -25,9 +25,19 @@ struct Consumer {
   RowSet live = 0;  // SPECULATIVE: Drafts::live
   bool leaves = false;  // the launch ends with this task
   int lane = threadIdx.x % LANES;
+  int task_word = 0;  // this lane's of the current task
 
   // This changes nothing. But the compiler would keep all that later code derives from the lane in registers, and spill.
   DEVICE void renew_lane() { lane = ptx::shuffle(lane, lane) % u32(LANES); }
+
+  // This is the same task. But a wide GEMV has no registers for the fields that it needs only outside its loop.
+  DEVICE Either<IS_WIDE, Task, const Task&> renewed(const Task& task) const {
+    if constexpr (IS_WIDE) {
+      return make_task([&](int index) { return ptx::shuffle(task_word, index); });
+    } else {
+      return task;
+    }
+  }
 
   DEVICE bool is_live(int row) const { return SPECULATIVE ? live >> row & 1 : row < row_count(args); }
 

@@ -99,6 +99,7 @@ struct WideLoop {
     if (!is_four_bit) {
       multiply_group<WidenedTiles>(me, task, tiles, group);
     }
+    me.renew_lane();
     summed = tiles.stacks_experts ? rows_of_tiles(me, tiles, group, 0) : ~RowSet(0);
   }
 
@@ -121,10 +122,12 @@ struct WideLoop {
   DEVICE void multiply_group(Consumer& me, const Task& task, const GemvTiles& tiles, int group) {
     Tiles held;
 #pragma unroll 1
-    for (int chunk = 0; chunk < tiles.chunks; ++chunk) {
+    do {
+      const int chunk = input.chunk;
       held.take(me, tiles, group, chunk);
       if (chunk == 0 && group == tiles.first) {
-        await(me, task, tiles);
+        me.renew_lane();
+        await(me, me.renewed(task), tiles);
       }
       if (chunk == 0 && tiles.joins_experts) {
         clear_sums(me);
@@ -136,7 +139,7 @@ struct WideLoop {
         wave = input.take(me, task, tiles);
         add_products(me, held, tiles.end - group, wave, starts);
       } while (!wave.ends_chunk);
-    }
+    } while (input.chunk > 0);
   }
 
   // The first tiles have been decoded while the input was on its way.
