@@ -13,6 +13,7 @@ from four_bit_tiles import SAMPLE
 from kernel.rig import MAX_POSITIONS, some_tokens
 from kernel.test_four_bit import CONFIG as FOUR_BIT_CONFIG
 from kernel.test_four_bit import mixed
+from kernel.test_masks import outlasting
 from mixed_layers import checkpoint_of
 from tiny_models import NEWER, TINY
 
@@ -157,6 +158,18 @@ def test_each_row_samples_as_it_does_alone(opened, name):
     replies = [*zip(*backend.decode_batch(sampling(backend, range(MAX_ROWS)), 2), strict=True)]
     for index in 1, 32, 46, MAX_ROWS - 1:
         assert [*replies[index]] == samples_alone(backend, index, 2)
+
+
+def test_late_masks_in_all_of_a_warps_rows_are_no_stall(opened, monkeypatch):
+    backend = opened("llama")
+    monkeypatch.setattr(backend, "options", replace(backend.options, deadline_seconds=0.2))
+    late = outlasting(backend, 1)
+    seqs = [
+        SequenceInput(Row(0, [row]), [7], SamplingMetadata(2), mask=late if row % 8 == 7 else None)
+        for row in range(MAX_ROWS)
+    ]
+    assert len([*backend.decode_batch(seqs, 3)]) == 1
+    assert backend.executable.stalls() == []
 
 
 # Each depth ends the lanes' runs of whole sequences elsewhere.

@@ -42,6 +42,7 @@ from legato.weights.tiled import TiledWeights
 
 _CYCLES_PER_SECOND = 1.8e9  # near enough for a deadline
 # The kernel waits for a mask for so long, and at most for this share of the deadline of its other waits.
+# A warp waits for each of its rows in turn, so further rows divide the share.
 _MASK_SECONDS, _MASK_SHARE = 0.25, 0.25
 
 _Result = TypeVar("_Result")
@@ -303,6 +304,7 @@ class KernelHost(ExecutorBackend):
         assert executable
         self.executable = executable
         self._launches += 1
+        mask_share = _MASK_SHARE / math.ceil(rows / abi.NARROW_ROWS)
         arguments = abi.Arguments(
             nanoseconds=0 if seconds is None else max(1, round(seconds * 1e9)),
             jitter_seed=hash((self.options.schedule_seed, self._launches)) % 2**32,
@@ -316,7 +318,7 @@ class KernelHost(ExecutorBackend):
             window_pool_pages=self.kv.window_pool_pages,
             rope_positions=self.executor.max_positions,
             patience=math.ceil(_ticks(self.options.deadline_seconds)),
-            mask_patience=math.floor(_ticks(min(_MASK_SECONDS, _MASK_SHARE * self.options.deadline_seconds))),
+            mask_patience=math.floor(_ticks(min(_MASK_SECONDS, mask_share * self.options.deadline_seconds))),
         )
         own_rows = self._head_rows if head else self._rows
         if follows := any(seq.awaited for seq in seqs):
