@@ -70,7 +70,9 @@ class _CudaLauncher:
     def __init__(self, build: DecodeBuild, device: torch.device) -> None:
         self._kernel = Kernel(build, "decode", device)
         self._workers, self._width = build.program.machine.workers, build.program.width
-        self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        # Torch reuses each priority's streams, and the head must not share one with the launch behind it.
+        priority = 0 if build.program.spec.layers else -1
+        self._stream = torch.cuda.Stream(device, priority)  # type: ignore[no-untyped-call]
         self._device = self._stream.device_index
         self._event = torch.cuda.Event()  # type: ignore[no-untyped-call]
 

@@ -70,7 +70,7 @@ DEVICE void look_ahead(const Arguments& args, Shared& shared) {
   Watchdog unused{args};  // the consumers' waits are bounded, and they dismiss it
   walk_queue<WholeRecord>(args, unused, [&](const Task& task, int, int, const WholeRecord&) {
     visit_type<OPS>(task.kind, [&](auto op) { op.look_ahead(me, task); });
-    return me.dismissed;
+    return ptx::load_relaxed(shared.leaving);
   });
 }
 
