@@ -24,7 +24,7 @@ from legato.backends.protocol import Lookup, PrefillInput, Row, SamplingMetadata
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.model.spec import Split
 from legato.oracle.masks import random_masks
-from legato.plan.abi import MAX_ROWS, NARROW_ROWS, PAGE_POSITIONS
+from legato.plan.abi import MAX_ROWS, NARROW_ROWS, PAGE_POSITIONS, WIDTHS
 
 pytestmark = [
     pytest.mark.skipif(MAX_ROWS == NARROW_ROWS, reason="no width is wide"),
@@ -198,3 +198,25 @@ def test_each_sequence_keeps_its_drafts_up_to_the_first_wrong_one(opened, name, 
         given[index] = [*(sampled.token for sampled in right), last.token ^ 1][:drafts]
     (outputs,) = backend.speculate(sampling(backend, range(count)), given, 1 + drafts)
     assert {index: outputs[index].samples for index in watched} == expected
+
+
+def test_a_sequence_has_no_more_rows_than_in_a_narrow_build(opened):
+    backend = opened("llama")
+    with pytest.raises(ValueError, match="a sequence has up to 16 rows of a pass, not 17"):
+        next(backend.speculate(prompted(backend, [2]), [[1] * 16], 17))
+
+
+@pytest.mark.parametrize(("seqs", "plain", "drafting"), [(1, 1, 16), (2, 8, 64), (16, 16, 64), (17, 64, 64)])
+def test_preparing_makes_every_build_that_so_many_sequences_can_need(
+    opened, monkeypatch, seqs, plain, drafting
+):
+    backend = opened("llama")
+    monkeypatch.setattr(backend, "_executables", {})
+    monkeypatch.setattr(backend, "_new_executable", lambda *_: None)
+    monkeypatch.setattr(backend, "_precompile", lambda _: None)
+    monkeypatch.setattr(backend.executor, "warm_up", lambda: None)
+    backend.prepare(seqs, speculative=True)
+    expected = {(width, False) for width in WIDTHS if width <= plain}
+    assert backend._executables.keys() == expected | {
+        (width, True) for width in WIDTHS[1:] if width <= drafting
+    }
