@@ -82,7 +82,7 @@ def commands_of(
 
 def builds(words: list[str]) -> list[tuple[tuple[str, bool], str, int | None, bool]]:
     """What a command needs compiled, as the first arguments of `compile_one`."""
-    from legato.plan.abi import WIDTHS
+    from legato.plan.abi import MAX_DEPTH, WIDTHS
 
     formats = [name for option, name in pairwise(words) if option == "--quantization"]
     batches = [int(size) for option, size in pairwise(words) if option in ("--batch", "--clients")]
@@ -90,7 +90,8 @@ def builds(words: list[str]) -> list[tuple[tuple[str, bool], str, int | None, bo
     widths = [*(width for width in WIDTHS if width <= widest), None, 0]
     model = words[1], ("--kv-cache-dtype", "fp8") in pairwise(words)
     plain = [(model, name, width, False) for name in formats for width in widths]
-    return plain + [(model, formats[0], width, True) for width in WIDTHS[1:] if "--speculation" in words]
+    drafting = [width for width in WIDTHS[1:] if width <= MAX_DEPTH and "--speculation" in words]
+    return plain + [(model, formats[0], width, True) for width in drafting]
 
 
 def compile_kernels(commands: list[list[str]]) -> None:

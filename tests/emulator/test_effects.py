@@ -27,7 +27,7 @@ from legato.errors import KernelError
 from legato.model.graph import Epilogue
 from legato.model.spec import Split
 from legato.oracle.masks import random_masks
-from legato.plan.abi import SPAN_POSITIONS
+from legato.plan.abi import MAX_ROWS, SPAN_POSITIONS
 from legato.plan.check.effects import KvAccess
 from legato.plan.ops.attention import Attend, Merge
 from legato.plan.ops.gemv import Gemv
@@ -55,6 +55,7 @@ class Build(NamedTuple):
 BUILDS = {
     "dense": Build("llama", 1),
     "dense batch": Build("llama", 9),
+    "widest batch": Build("llama", min(17, MAX_ROWS)),
     "experts": Build("olmoe", 1),
     "experts batch": Build("olmoe", 3),
     "experts with drafts": Build("olmoe", 2, drafts=2),
