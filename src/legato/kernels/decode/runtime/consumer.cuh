@@ -41,7 +41,10 @@ struct Consumer {
 
   DEVICE bool is_live(int row) const { return SPECULATIVE ? live >> row & 1 : row < row_count(args); }
 
-  DEVICE RowSet live_rows() const { return SPECULATIVE ? live : ~RowSet(0) >> (8 * sizeof(RowSet) - row_count(args)); }
+  // Not from `live`, so that a wide GEMV's loop need not keep that.
+  DEVICE RowSet live_rows() const {
+    return SPECULATIVE ? shared.drafts.live : ~RowSet(0) >> (8 * sizeof(RowSet) - row_count(args));
+  }
 
   DEVICE int position(int row) const {
     return SPECULATIVE ? shared.drafts.positions[row] : plain_position(args, shared, row, step);

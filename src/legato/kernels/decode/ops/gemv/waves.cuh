@@ -22,7 +22,7 @@ DEVICE RowSet rows_of_tiles(const Consumer& me, const GemvTiles& tiles, int grou
 
 struct InputWave {
   Operands x = {};
-  u32 sum_rows[PANELS] = {};  // a byte each: the two rows whose sums an mma gives this lane
+  u32 sum_rows = 0;  // a byte each: of each panel, the two whose sums an mma gives this lane
   bool ends_chunk = false;
 };
 
@@ -33,7 +33,7 @@ struct InputWaves {
   int chunk = 0;
   int first = 0;  // in `list`
   int count = 0;
-  InputWave fetched;
+  Operands fetched = {};
 
   DEVICE InputWaves(u8* list, const GemvTiles& tiles) : list(list), group(tiles.first) {}
 
@@ -44,7 +44,13 @@ struct InputWaves {
   }
 
   DEVICE InputWave take(const Consumer& me, const Task& task, const GemvTiles& tiles) {
-    InputWave taken = fetched;
+    const u16* pairs = reinterpret_cast<const u16*>(list + first) + me.lane % ROW_LANES;
+    InputWave taken = {.sum_rows = pairs[0] | u32(pairs[ROW_LANES]) << 16};
+    static_assert(PANELS == 2 || !IS_WIDE);
+#pragma unroll
+    for (int i = 0; i < PANELS * WARP_FRAGMENTS; ++i) {
+      taken.x[i % PANELS][i / PANELS] = fetched[i % PANELS][i / PANELS];
+    }
     first += WAVE_ROWS;
     taken.ends_chunk = first >= count;
     if (taken.ends_chunk) {
@@ -81,10 +87,9 @@ struct InputWaves {
     const int column = me.warp * WARP_COLUMNS + me.lane % ROW_LANES * 8;
 #pragma unroll
     for (int panel = 0; panel < PANELS; ++panel) {
-      const u8* rows = list + first + panel * PANEL_ROWS;
-      fetched.sum_rows[panel] = reinterpret_cast<const u16*>(rows)[me.lane % ROW_LANES];
-      const u32 row = rows[me.lane / ROW_LANES];
-      const bool is_present = first + panel * PANEL_ROWS + me.lane / ROW_LANES < count;
+      const int place = first + panel * PANEL_ROWS + me.lane / ROW_LANES;
+      const u32 row = list[place];
+      const bool is_present = place < count;
       u32 offset = row * input_pitch(task);
       if (tiles.joins_experts && is_present) {
         offset = (row * TOP_K + me.shared.routing.slots[row][tiles.expert_of_chunk(chunk)]) * EXPERT_PITCH;
@@ -94,9 +99,9 @@ struct InputWaves {
       for (int i = 0; i < WARP_FRAGMENTS; ++i) {
         int reach = WHOLE_EIGHTHS ? me.warp * WARP_COLUMNS : column + i * FRAGMENT_COLUMNS;
         if (is_present && tiles.reaches(chunk, reach)) {
-          fetched.x[panel][i] = ptx::fetch(source + i * ROW_LANES);
+          fetched[panel][i] = ptx::fetch(source + i * ROW_LANES);
         } else if (HAS_EXPERTS || !WHOLE_TILES) {  // otherwise only idle rows are absent, whose sums are never read
-          fetched.x[panel][i] = {};
+          fetched[panel][i] = {};
         }
       }
     }

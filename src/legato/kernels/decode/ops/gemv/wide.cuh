@@ -98,8 +98,11 @@ struct WideLoop {
     });
     if (!is_four_bit) {
       multiply_group<WidenedTiles>(me, task, tiles, group);
+      factor = 1.0f;
     }
+    // What is made anew here takes no register in the loop.
     me.renew_lane();
+    me.live = me.live_rows();
     summed = tiles.stacks_experts ? rows_of_tiles(me, tiles, group, 0) : ~RowSet(0);
   }
 
@@ -150,7 +153,7 @@ struct WideLoop {
     input.start(me, task, tiles);
     if (const u32 row = me.warp * LANES + me.lane; row < WIDTH) {
       float scale = 1.0f;
-      if (task.norm_weight != NONE && me.is_live(row)) {
+      if (task.norm_weight != NONE && me.live_rows() >> row & 1) {
         const uint4* squares = me.mailbox<uint4>(task.source + (row * input.input_pitch(task) + task.columns) / 2);
         scale = norm_scale(as_floats(ptx::fetch(squares)), as_floats(ptx::fetch(squares + 1)), inverse_hidden(task), norm_eps(task));
       }
@@ -178,7 +181,7 @@ struct WideLoop {
     float2* places[2 * PANELS];
 #pragma unroll
     for (int i = 0; i < 2 * PANELS; ++i) {
-      u32 row = u8(wave.sum_rows[i / 2] >> i % 2 * 8);
+      u32 row = u8(wave.sum_rows >> 8 * i);
       places[i] = me.work<WideWork>().sums[me.warp] + WideWork::place(0, row, me.lane / ROW_LANES);
     }
 #pragma unroll
