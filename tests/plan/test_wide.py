@@ -2,12 +2,17 @@
 
 from collections import Counter
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
+import torch
 from draft_models import DRAFTED
 from mixed_layers import MIXED
 from plan.shapes import benchmark_shape, shape
 
+from legato.backends.choice import BackendChoice
+from legato.checkpoint.checkpoint import open_checkpoint
+from legato.engine import memory
 from legato.model.spec import Split
 from legato.plan import abi
 from legato.plan.cards import CARDS
@@ -84,3 +89,18 @@ def test_a_narrow_build_is_given_only_its_own_rows():
         _, own = abi.launch_parameter([abi.Arguments(), arguments], width)
         assert len(own.rows) == rows
         assert (own.steps, own.rows[15].position, own.outboxes[1], own.draft_passes) == (3, 7, 64, 5)
+
+
+def test_the_kv_pool_leaves_room_for_every_builds_mail_and_the_samplers_tables(monkeypatch):
+    monkeypatch.setattr(memory, "free_bytes", lambda _: 80 * 10**9)
+    checkpoint = open_checkpoint(Path(__file__).parents[2] / "benchmarks/shapes/gemma-3-1b", "dummy")
+    model = memory.Footprint.of(BackendChoice("cuda", "cuda:0", ""), checkpoint)
+    programs = [plan_unchecked(model.spec, Machine(132), width=width) for width in abi.WIDTHS]
+    held = (
+        sum((1 + (each.width > 1)) * 4 * each.mail_words for each in programs) + WIDTH * 20 * model.spec.vocab
+    )
+    with_buffers, without = (
+        memory._Budget([each], torch.device("cuda")).kv_bytes
+        for each in (model, replace(model, buffer_bytes=0))
+    )
+    assert without - with_buffers == pytest.approx(held, rel=0.02)

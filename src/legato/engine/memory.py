@@ -13,6 +13,7 @@ from typing import Self
 import torch
 
 from legato.backends.choice import BackendChoice
+from legato.backends.megakernel.memory import buffer_bytes
 from legato.backends.quantization import element_bytes, weight_bytes
 from legato.checkpoint.checkpoint import Checkpoint
 from legato.config import EngineConfig
@@ -44,11 +45,13 @@ class Footprint:
     weight_bytes: int
     copies: int = 1  # the ranks that share the device
     element_bytes: Mapping[str, float] = field(default_factory=dict)  # by matrix; any other is in bf16
+    buffer_bytes: int = 0  # the decode kernel's, on a GPU
 
     @classmethod
     def of(cls, choice: BackendChoice, checkpoint: Checkpoint) -> Self:
         spec, copies = checkpoint.shard_spec(choice.split), choice.ranks_on_device
-        return cls(spec, weight_bytes(choice, checkpoint), copies, element_bytes(choice, checkpoint))
+        buffers = buffer_bytes(spec) if choice.name == "cuda" else 0
+        return cls(spec, weight_bytes(choice, checkpoint), copies, element_bytes(choice, checkpoint), buffers)
 
 
 def pool_costs(models: Sequence[Footprint], frees_windows: bool = True) -> PoolCosts:
@@ -67,7 +70,9 @@ class _Budget:
         self.costs = pool_costs(models, frees_windows)
         models = [model for model in models for _ in range(model.copies)]
         self._weights = sum(model.weight_bytes for model in models)
-        self._workspace = sum(min(model.weight_bytes, _MAX_WORKSPACE_BYTES) for model in models)
+        self._workspace = sum(
+            min(each.weight_bytes, _MAX_WORKSPACE_BYTES) + each.buffer_bytes for each in models
+        )
         self.fixed_bytes = self._weights + self._workspace
         free = free_bytes(device)
         self.kv_bytes = free - self.fixed_bytes
