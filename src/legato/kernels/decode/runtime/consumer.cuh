@@ -31,7 +31,7 @@ struct Consumer {
   DEVICE void renew_lane() { lane = ptx::shuffle(lane, lane) % u32(LANES); }
 
   // This is the same task. But a wide GEMV has no registers for the fields that it needs only outside its loop.
-  DEVICE Either<IS_WIDE, Task, const Task&> renewed(const Task& task) const {
+  DEVICE decltype(auto) renewed(const Task& task) const {
     if constexpr (IS_WIDE) {
       return make_task([&](int index) { return ptx::shuffle(task_word, index); });
     } else {

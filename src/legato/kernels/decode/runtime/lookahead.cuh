@@ -14,6 +14,7 @@ struct Lookahead {
   // Returns once the tile is prefetched or the producer has it. It goes hardly faster than memory delivers, or
   // hand-offs would queue behind it.
   DEVICE void offer(const u8* tile, u32 bytes) {
+    u32 most_ahead = LOOKAHEAD_TILES;  // as a constant, 0 would draw a warning
     while (!dismissed) {
       u32 copied = ptx::load_relaxed(shared.copied_tiles);
       u32 now = ptx::cycles();
@@ -23,7 +24,7 @@ struct Lookahead {
       if (copied != seen) {
         seen = copied;
         last_time = now;
-      } else if (now - last_time > LOOKAHEAD_CYCLES && index - copied < LOOKAHEAD_TILES) {
+      } else if (now - last_time > LOOKAHEAD_CYCLES && index - copied < most_ahead) {
         ptx::bulk_prefetch(tile, bytes);
         last_time = now;
         break;
