@@ -27,12 +27,15 @@ from legato.plan.program import Machine
 WIDTH = abi.MAX_ROWS
 pytestmark = pytest.mark.skipif(not abi.is_wide(WIDTH), reason="no width is wide")
 
+SHAPES = Path(__file__).parents[2] / "benchmarks" / "shapes"
 LARGE = ("Qwen3-8B", "Qwen3-30B-A3B", "Qwen3.6-35B-A3B", "gemma-4-26B-A4B", "gemma-4-E4B", "gpt-oss-20b")
 
 
 @pytest.mark.parametrize("name", LARGE)
 def test_a_real_shape_fits_an_h100_and_is_proved(name):
-    program = plan_unchecked(benchmark_shape(name), Machine(132), width=WIDTH, speculative=True)
+    program = plan_unchecked(
+        open_checkpoint(SHAPES / name, "dummy").spec, Machine(132), width=WIDTH, speculative=True
+    )
     assert program.shared.slots >= 5
     assert check(program).tasks > 500 * len(program.spec.layers)
 
@@ -93,7 +96,7 @@ def test_a_narrow_build_is_given_only_its_own_rows():
 
 def test_the_kv_pool_leaves_room_for_every_builds_mail_and_the_samplers_tables(monkeypatch):
     monkeypatch.setattr(memory, "free_bytes", lambda _: 80 * 10**9)
-    checkpoint = open_checkpoint(Path(__file__).parents[2] / "benchmarks/shapes/gemma-3-1b", "dummy")
+    checkpoint = open_checkpoint(SHAPES / "gemma-3-1b", "dummy")
     model = memory.Footprint.of(BackendChoice("cuda", "cuda:0", ""), checkpoint)
     programs = [plan_unchecked(model.spec, Machine(132), width=width) for width in abi.WIDTHS]
     held = (
