@@ -55,6 +55,7 @@ def test_replies_and_logprobs_are_those_of_plain_decoding(tiny_model, device, me
     assert accepted > 0
     assert accepted < drafted or device == "emulator"  # where few drafts are made, and timing decides which
     assert (llm.stats().drafted_tokens_total, llm.stats().accepted_tokens_total) == (drafted, accepted)
+    llm._engine.call(llm._engine.prefill_replies).result()  # or its idle prefill may hold pages
     assert (llm.stats().kv_pages_used, plain.stats().drafted_tokens_total) == (0, 0)
 
 
