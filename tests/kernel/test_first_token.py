@@ -80,6 +80,36 @@ def test_a_launch_queued_behind_the_head_has_the_bits_of_one_made_after_it(sampl
     assert not any(seq.awaited for seq in sampler._rows._seqs)
 
 
+@pytest.mark.parametrize("parts_done", range(4))
+def test_a_first_token_is_collected_once_and_before_the_next_part_of_a_launch(
+    sampler, monkeypatch, parts_done
+):
+    first = ending(Row(0, [0]), [7, 3], SamplingMetadata(sampler.spec.vocab, presence_penalty=1, logprobs=1))
+
+    def step(token, awaited=None):
+        seq = replace(first.sample, row=Row(2, [0]), token_ids=[7, 3, token], awaited=awaited)
+        return [*sampler.decode_batch([seq], 1)]
+
+    ((sampled, _),) = sampler.prefill_batch([first])
+    expected, done = step(sampled.token), []
+
+    def note(owner, name):
+        usual = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args: (usual(*args), done.append(name)))
+
+    note(sampler._rows, "load")
+    note(sampler._rows, "take_awaited")
+    note(sampler.executable, "start")
+    queued, read = sampler.queue_prefill([first]), sampler._head_rows.samples
+    sampler._head.launcher.wait()
+    monkeypatch.setattr(
+        sampler._head_rows, "samples", lambda at: read(at) if len(done) >= parts_done else None
+    )
+    assert step(0, Awaited(0, lambda: done.append(queued.samples()))) == expected
+    parts = ["load", "take_awaited", "start"]
+    assert done == [*parts[:parts_done], [sampled], *parts[parts_done:]]
+
+
 def test_ranks_sample_it_together_under_a_mask(device, tiny_model):
     choice = BackendChoice(device, "cuda:0" if device == "cuda" else "cpu", "under test", Split(2))
     options = KernelOptions(num_sms=3 if device == "emulator" else None)

@@ -19,10 +19,7 @@ from legato.backends.megakernel.head import HeadWeights, head_spec
 from legato.backends.megakernel.masks import MaskWriter, mask_words
 from legato.backends.megakernel.rows import KernelRows
 from legato.backends.prefill import ExecutorBackend
-from legato.backends.protocol import (
-    Lookup,
-    SequenceInput,
-)
+from legato.backends.protocol import Awaited, Lookup, SequenceInput
 from legato.checkpoint.checkpoint import Checkpoint
 from legato.distributed.group import Group, host_words, mirrored
 from legato.errors import CheckpointError, KernelError
@@ -44,6 +41,7 @@ _CYCLES_PER_SECOND = 1.8e9  # near enough for a deadline
 # The kernel waits for a mask for so long, and at most for this share of the deadline of its other waits.
 # A warp waits for each of its rows in turn, so further rows divide the share.
 _MASK_SECONDS, _MASK_SHARE = 0.25, 0.25
+_READER_SECONDS = 0.0002  # enough for a sleeping thread to wake, and well within a real model's step
 
 _Result = TypeVar("_Result")
 
@@ -93,6 +91,7 @@ class KernelHost(ExecutorBackend):
         self.executor = executor(self.weights, self.kv, ropes, self.group)
         self._rows = KernelRows(spec, self.program.max_steps, device)
         self._head_rows = KernelRows(spec, 1, device, self._rows)  # both launches can be queued at once
+        self._awaited: Awaited | None = None  # while a launch is prepared, until it has been collected
         self._last_logits = torch.empty(abi.MAX_ROWS, spec.vocab_shard, dtype=torch.float32, device=device)
         self._kept_logits: Tensor | None = None
         self._draft = spec.draft and DraftBuffers(spec.draft, device)
@@ -258,21 +257,36 @@ class KernelHost(ExecutorBackend):
             masks.post(0, [()] * len(seqs))
         if self.group.size > 1:
             seqs = [_portable(seq, lookup) for seq in seqs]
-        awaited = next((seq.awaited for seq in seqs if seq.awaited), None)
-        if awaited and (self._head_rows.samples(0) or _kind(rows, rows > len(seqs)) not in self._executables):
-            awaited.collect()  # first tokens wait for no launch, and least of all for a compile
-            awaited = None
+        self._awaited = awaited = next((seq.awaited for seq in seqs if seq.awaited), None)
         try:
+            # First tokens wait for no launch, and least of all for a compile.
+            if awaited and _kind(rows, rows > len(seqs)) not in self._executables:
+                self._collect()
+            self._collect_if_sampled()
             self._start(seqs, masked, forced, steps, seconds, lookup, keep_logits, head, passes)
-            if awaited:
-                awaited.collect()
+            self._collect()
+            if awaited and not masks:  # which the first step may be waiting for
+                _yield_to_readers()
             yield masks
         finally:
+            self._awaited = None
             if not head:  # it has just one step, and the flag is also that of any launch behind it
                 self._stop[0] = 1
             if masks:
                 masks.abandon()
             self._launched(head).launcher.wait()
+
+    def _collect(self) -> None:
+        """Wait for the head's tokens and hand them on, if that is still to do."""
+        awaited, self._awaited = self._awaited, None
+        if awaited:
+            awaited.collect()
+
+    def _collect_if_sampled(self) -> None:
+        """Between the parts of a launch's preparation, which can outlast a small model's prefill."""
+        if self._awaited and self._head_rows.samples(0):
+            self._collect()
+            time.sleep(0)  # lets readers take them now, and not once the launch is made
 
     def _launched(self, head: bool) -> Executable:
         return self._head if head and self._head else self.executable
@@ -325,7 +339,9 @@ class KernelHost(ExecutorBackend):
             self._launched(head=True).launcher.precede()  # it reads the adjustments, and writes the tokens
         own_rows.load(seqs, forced, lookup, masked, arguments)
         if follows:
+            self._collect_if_sampled()
             own_rows.take_awaited(self._head_rows, arguments)
+            self._collect_if_sampled()
         buffers = {
             **own_rows.buffers,
             "vectors": (self._head_weights if head else self.weights).vectors,
@@ -393,6 +409,16 @@ def _portable(seq: SequenceInput, lookup: Lookup | None) -> SequenceInput:
     """What another rank needs of it."""
     token_ids = seq.token_ids if lookup or seq.sampling.penalized else ()
     return replace(seq, token_ids=token_ids, mask=None, fast_forward=None)
+
+
+def _yield_to_readers() -> None:
+    """A thread that wakes during a poll finds the interpreter taken, and has to sleep and wake again.
+
+    One longer sleep would not do: some systems round it up to a millisecond.
+    """
+    end = time.perf_counter() + _READER_SECONDS
+    while time.perf_counter() < end:
+        time.sleep(0)
 
 
 def _ticks(seconds: float) -> float:
