@@ -27,6 +27,14 @@ def test_every_kind_is_accepted_and_only_speculation_has_the_passes(name):
         assert program.sections == [None, *range(1 + speculative * len(program.graph.passes))]
 
 
+def test_an_sm_with_no_logits_may_start_a_pass_from_the_last_ones_stream():
+    """It learns only from the votes that the earlier passes have left their mailboxes."""
+    program = plan_unchecked(DRAFTED["assistant"], Machine(132), False, 8, True)
+    labels = [{program.stages[task.stage].label for task in queue} for queue in program.queues]
+    assert any("POST_PROJECTION" in own and "HEAD" not in own for own in labels)
+    assert check(program).tasks == program.queue_starts()[-1]
+
+
 def test_a_queue_can_end_after_any_pass():
     program = plan(DRAFTED["eagle3-normed"], Machine(5), width=8, speculative=True)
     tasks = [task for queue in program.queues for task in queue]

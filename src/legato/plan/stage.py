@@ -11,7 +11,7 @@ from legato.plan.layout import WeightLayout
 
 if TYPE_CHECKING:
     from legato.plan.builder import ProgramBuilder
-    from legato.plan.check.effects import Action, Effects
+    from legato.plan.check.effects import Access, Action, Effects
     from legato.plan.check.table import Placed
     from legato.plan.program import Program
 
@@ -116,6 +116,16 @@ class Stage(Generic[Op]):
     def effects(self, placed: "Placed", effects: "Effects") -> "list[Action]":
         """What one of its tasks does to the mail, written by hand from the CUDA source."""
         raise NotImplementedError
+
+    def input_waits(self, name: str, waits: "tuple[Access, ...]") -> "tuple[Access, ...]":
+        """Those for a node's output, which are optional if that node is of an earlier section.
+
+        Its own section has shown that it has landed. If the proof counted on these waits too, that section's
+        vote would not show that it has left its mailboxes.
+        """
+        if self.layout.graph.all_nodes[name].section == self.node.section:
+            return waits
+        return tuple(wait._replace(spans=(), optional=wait.spans) for wait in waits)
 
     @classmethod
     def check(cls, program: "Program", queues: "list[list[Placed]]") -> None:

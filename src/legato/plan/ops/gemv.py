@@ -179,9 +179,10 @@ class Gemv(Stage[Linear], plans=Linear):
         posts = self._posts(placed, effects, posted)
         source, pitch = self.node.inputs[0], self._input_pitch
         if self._follows_norm(effects.program.width):
-            source, pitch = normed_name(self), pitch + NORM_TAIL
             awaited = effects.always(0, task.columns + SQUARES, 1)
-        waits = effects.wait(task, source, effects.gemv_input, pitch, awaited)
+            waits = effects.wait(task, normed_name(self), effects.gemv_input, pitch + NORM_TAIL, awaited)
+        else:
+            waits = self.input_waits(source, effects.wait(task, source, effects.gemv_input, pitch, awaited))
         if epilogue is Epilogue.INPUT_GATED:  # after its barrier it hears more, and only a part of that
             return [Action(placed, waits + self._factor_waits(task, effects), posts)]
         if (experts := effects.program.spec.experts) and experts.holders > 1:

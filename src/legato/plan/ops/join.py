@@ -54,10 +54,8 @@ class Join(Stage[graph.Join], plans=graph.Join):
     def effects(self, placed: Placed, effects: Effects) -> list[Action]:
         task, hidden = placed.task, self._hidden
         read, written = (effects.once(_row_spans, task.first, at, hidden) for at in (0, self._part))
-        waits = effects.wait(task, self.node.inputs[self._part], effects.gemv_input, hidden, read)
-        if self.node.inputs[self._part] in self.reads_late:
-            # Its own section has shown that it has landed, so no proof need rely on this wait.
-            waits = tuple(wait._replace(spans=(), optional=read) for wait in waits)
+        source = self.node.inputs[self._part]
+        waits = self.input_waits(source, effects.wait(task, source, effects.gemv_input, hidden, read))
         posts = effects.post(task, self.node.name, effects.gemv_input, written)
         return [Action(placed, waits, posts, barrier=True)]
 

@@ -46,7 +46,8 @@ class Norm(Stage[Linear]):
         read, written = (
             effects.once(_spans, task.first, task.count, task.columns + more) for more in (0, SQUARES)
         )
-        waits = effects.wait(task, self.node.inputs[0], COUNTED, task.columns, read)
+        source = self.node.inputs[0]
+        waits = self.input_waits(source, effects.wait(task, source, COUNTED, task.columns, read))
         return [Action(placed, waits, effects.post(task, normed_name(self), COUNTED, written), barrier=True)]
 
 
