@@ -1,6 +1,6 @@
 """The effects that ops declare to the checker are those of the kernel, and a wrong declaration is noticed.
 
-Other tests compile all these builds too, but for the one with more SMs than blocks of logits.
+Other tests compile all these builds too, but for the convolved draft and the SM with no logits.
 """
 
 import copy
@@ -34,14 +34,16 @@ from legato.plan.ops.gemv import Gemv
 from legato.plan.ops.join import Join
 from legato.plan.ops.residual import AllReduce, Embed
 from legato.plan.ops.route import Route
+from legato.plan.ops.row_conv import RowConv
 from legato.plan.ops.sample import Sample
 from legato.plan.ops.sections import Advance
+from legato.plan.ops.shortlist import Shortlist
 from legato.plan.ops.store_kv import StoreKv
 from legato.plan.stage import Stage, _Missing
 
 PAGES = [3, 1, 4, 0, 2]
 BEFORE_A_SPLIT = SPAN_POSITIONS - 1
-SPECS = {"mixed": MIXED, "drafted": DRAFTED["eagle3-normed"]}
+SPECS = {"mixed": MIXED, **DRAFTED}
 
 
 class Build(NamedTuple):
@@ -66,7 +68,9 @@ BUILDS = {
     "two ranks": Build("llama-biases", 1, sms=3, split=Split(2)),
     "partitioned experts": Build("olmoe", 1, sms=3, split=Split(4, by_experts=True)),
     "partitioned experts with drafts": Build("olmoe", 1, drafts=1, sms=3, split=Split(4, by_experts=True)),
-    "a trained draft": Build("drafted", 1, drafts=3, sms=3),
+    "a trained draft": Build("eagle3-normed", 1, drafts=3, sms=3),
+    "a convolved draft": Build("dflash2", 1, drafts=3, sms=3),
+    "a draft with clusters": Build("assistant", 1, drafts=3, sms=3),
     "an SM with no logits": Build("few tokens", 1, drafts=3, sms=3),
 }
 
@@ -229,6 +233,12 @@ MISSING = {
     "a draft's context": (
         "a trained draft", StoreKv, without(kv=KvAccess()), r"STORE_KV .* context .* writes .* in kv"),
     "a tap": ("a trained draft", Join, each("waits", not_optional), r"FC_INPUT_\d .* reads .* layers"),
+    "a convolution's second factors": (
+        "a convolved draft", RowConv, each("waits", not_optional), r"MIXER_AFTER .* reads .* mixer_factors"),
+    "a cluster's logit": (
+        "a draft with clusters", Shortlist, each("waits", shortened), r"SHORTLIST .* reads .* centroids"),
+    "an earlier pass's stream": (
+        "a draft with clusters", Gemv, each("waits", not_optional), r"POST_PROJECTION .* reads .* residual"),
     "the wait for the step's KV": (
         "an SM with no logits", Sample, without(acquires=False), r"SAMPLE .* reads .*\.counter"),
 }
