@@ -45,6 +45,13 @@ def test_the_kernels_are_accurate(hopper, head_dim, case):
     assert_accurate_gradients(kernel_gradients(case, *tensors), case, *tensors)
 
 
+def test_what_the_keys_have_in_common_does_not_reach_dq(hopper):
+    case = Training(150, 200, True, **FEW)
+    leaves, grads = case.tensors(256, hopper)
+    leaves["k"][..., 0] = 64
+    assert kernel_gradients(case, leaves, grads)[0][..., 0].abs().max() < 1e-3
+
+
 @pytest.mark.gpu
 @head_dims
 @pytest.mark.parametrize("deterministic", [True, False])

@@ -46,8 +46,9 @@ class Problem(ctypes.Structure):
         *((name, Side) for name in ("queries", "keys")),
         *((name, ctypes.c_void_p) for name in ("query_grads", "key_grads", "value_grads")),
         *((name, ctypes.c_void_p) for name in ("statistics", "query_sums", "turns", "claims")),
+        ("key_rows", ctypes.c_int64 * 4),
         *((name, ctypes.c_int) for name in ("sequences", "group", "splits", "left", "right")),
-        *((name, ctypes.c_int) for name in ("section_rows", "is_ordered")),
+        *((name, ctypes.c_int) for name in ("section_rows", "is_ordered", "sums_to_zero")),
         *((name, ctypes.c_float) for name in ("scale", "log2_scale")),
     )
 
@@ -83,11 +84,13 @@ def gradients(
         Side(query_starts, queries, heads),
         Side(key_starts, keys, kv_heads * splits),
         *(x.data_ptr() for x in (dq, dk, dv, statistics, query_sums, counters, counters[places:])),
+        key_rows=_strided(k),
         sequences=sequences,
         group=heads // (kv_heads * splits),
         splits=splits,
         section_rows=section_rows,
         is_ordered=ordered,
+        sums_to_zero=sinks is None and lse_grads is None,
         scale=scale,
         log2_scale=log2_scale(scale),
     )
@@ -126,7 +129,7 @@ def _launch(
 
 
 def _strided(heads: Tensor) -> ctypes.Array[ctypes.c_int64]:
-    """`Strided` in rows.cu."""
+    """`Strided` in problem.cuh."""
     strides = (stride * heads.itemsize // ALIGNMENT for stride in heads.stride()[:3])
     return (ctypes.c_int64 * 4)(heads.data_ptr(), *strides)
 

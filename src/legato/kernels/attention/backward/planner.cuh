@@ -60,6 +60,7 @@ struct Planner {
         .place = OWNS_KEYS ? problem.place_of(problem.first_block(own_sequence, streamed), streamed_head)
                            : problem.place_of(problem.first_block(own_sequence, own) + first_row / BLOCK_ROWS, head),
         .first_piece = owned.first_piece(own, first_row, head),
+        .first_key = OWNS_KEYS ? 0 : problem.key_rows.start(streamed, 0, streamed_head),
     };
     return {own.batch, OWNS_KEYS ? head / problem.splits : head, own.first + first_row, streamed_head, streamed.first};
   }

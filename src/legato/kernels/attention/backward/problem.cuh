@@ -38,6 +38,16 @@ struct Side {
   }
 };
 
+// [batch][row][head][HEAD_DIM], with strides in pieces.
+struct Strided {
+  const Piece* pieces;
+  long long batch_stride, row_stride, head_stride;
+
+  DEVICE long long start(const Rows& own, int row, int head) const {
+    return own.batch * batch_stride + head * head_stride + (own.first + row) * row_stride;
+  }
+};
+
 // Of BLOCK_ROWS queries of one head. An `lse` of infinity zeroes the weights of padding and of blind rows.
 struct Statistics {
   float lse[BLOCK_ROWS];  // in log2 units
@@ -64,12 +74,14 @@ struct Problem {
   QuerySums* query_sums;
   u32* turns;   // how many tiles of keys have added to the sums
   u32* claims;  // a counter for each of two launches
+  Strided key_rows;
   int sequences;
   int group;         // query heads for each of `keys.heads`
   int splits;        // of those for each KV head. The host adds up their gradients.
   int left, right;   // how far a query sees to each side
   int section_rows;  // the streamed rows, over all heads, that L2 is trusted to hold
   int is_ordered;    // whether dQ's terms are added in the order of their keys
+  int sums_to_zero;  // whether each query's dS should
   float scale;
   float log2_scale;  // from a score to log2 units
 

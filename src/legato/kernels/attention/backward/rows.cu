@@ -26,17 +26,6 @@ struct Place {
   }
 };
 
-// [batch][query][head][HEAD_DIM], with strides in pieces.
-struct Strided {
-  const Piece* pieces;
-  long long batch_stride, row_stride, head_stride;
-
-  DEVICE Piece at(const Place& place, int row, int piece) const {
-    const Piece* head = pieces + place.rows.batch * batch_stride + place.head * head_stride;
-    return head[(place.rows.first + row) * row_stride + piece];
-  }
-};
-
 DEVICE float dot(Piece a, Piece b) {
   auto pair = [](u32 a, u32 b) {
     return fmaf(ptx::low_bf16(a), ptx::low_bf16(b), ptx::high_bf16(a) * ptx::high_bf16(b));
@@ -55,8 +44,8 @@ extern "C" __global__ __launch_bounds__(THREADS) void prepare(const __grid_const
 #pragma unroll
   for (int round = 0; round < ROUNDS; ++round) {
     if (const int row = first_row + round * ROWS_AT_ONCE; row < place.rows.count) {
-      factors[round][0] = outputs.at(place, row, piece);
-      factors[round][1] = output_grads.at(place, row, piece);
+      factors[round][0] = outputs.pieces[outputs.start(place.rows, row, place.head) + piece];
+      factors[round][1] = output_grads.pieces[output_grads.start(place.rows, row, place.head) + piece];
     }
   }
   // Of the lanes that share some rows, each writes one.

@@ -46,6 +46,7 @@ struct Tile {
   int streamed_rows;
   u32 place;  // in the workspace: of its sequence's first block and its first head, or if it owns queries of its own
   long long first_piece;  // of its gradients
+  long long first_key;    // in QUERIES, among the pieces of K
 };
 
 // A tile takes its blocks from the last to the first, and each for all heads. So under a causal mask too, each tile of

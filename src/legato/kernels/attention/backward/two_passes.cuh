@@ -2,7 +2,7 @@
 //
 // Both work out P and dP, which makes seven GEMMs. But no sum crosses SMs, so there is no order to keep.
 #pragma once
-#include "attention/backward/consumer.cuh"
+#include "attention/backward/excess.cuh"
 
 // Both warpgroups have the same keys. The first works out P and dV, and the second dP, dS and dK.
 struct KeysPass : Consumer {
@@ -100,7 +100,13 @@ struct QueriesPass : Consumer {
         const ByRow lse = statistic(&Statistics::lse), delta = statistic(&Statistics::delta);
         Sums sums = {};
         ptx::pin(sums);
-        take_steps([&] { take_step(sums, lse, delta); });
+        Excess<0> upper;
+        Excess<1> lower;
+        take_steps([&] { take_step(sums, lse, delta, upper, lower); });
+        if (problem.sums_to_zero) {
+          upper.remove_from(sums, problem, tile());
+          lower.remove_from(sums, problem, tile());
+        }
         write(problem.query_grads, sums, problem.scale);
         leave_tile();
       }
@@ -117,7 +123,7 @@ struct QueriesPass : Consumer {
     return {upper[0], upper[8]};
   }
 
-  DEVICE void take_step(Sums& sums, ByRow lse, ByRow delta) {
+  DEVICE void take_step(Sums& sums, ByRow lse, ByRow delta, Excess<0>& upper, Excess<1>& lower) {
     Scores weights, grads;
     const Slot values = await_slot();
     await_turn();
@@ -134,6 +140,8 @@ struct QueriesPass : Consumer {
     weigh(weights, problem.log2_scale, lse);
     Fragments rounded;
     fill(rounded, [&](int i) { return differentiate(i, weights, grads, delta); });
+    upper.add(weights, rounded, step.row);
+    lower.add(weights, rounded, step.row);
     accumulate(sums, rounded, keys);
     collect<0>(sums);
     release(keys);
