@@ -108,7 +108,12 @@ class HostKernel:
 def build(files):
     sources = {path: "" if path.startswith("ptx/") else text for path, text in files}
     built = "".join(sources.values())
-    includes = "generated.cuh", Path(__file__).with_suffix(".h"), PrefillBuild.entry
+    includes = (
+        "generated.cuh",
+        "generated/architecture.cuh",
+        Path(__file__).with_suffix(".h"),
+        PrefillBuild.entry,
+    )
     unit = [f'#include "{path}"' for path in includes]
     unit += [f"EXPORT({name})" for name in re.findall(r"^KERNEL\S* void (\w+)", built, re.MULTILINE)]
     with tempfile.TemporaryDirectory() as folder:

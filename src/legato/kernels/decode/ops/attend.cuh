@@ -193,6 +193,8 @@ struct Attend : Op {
   }
 
   DEVICE static void produce(Producer& me, const Task& task, int step) {
+    me.hold_lookahead();  // KV keeps memory busy, and is needed sooner
     with_heads(task, [&](auto heads) { copy_kv<decltype(heads)>(me, task, step); });
+    me.report_progress();
   }
 };

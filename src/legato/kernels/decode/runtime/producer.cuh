@@ -169,6 +169,19 @@ struct Producer {
     });
   }
 
+  DEVICE void report_progress() {
+    if constexpr (LOOKAHEAD_TILES > 0) {
+      ptx::store_relaxed(shared.copied_tiles, copied_tiles);
+    }
+  }
+
+  // Until the next report, the lookahead takes itself to be too far ahead.
+  DEVICE void hold_lookahead() {
+    if constexpr (LOOKAHEAD_TILES > 0) {
+      ptx::store_relaxed(shared.copied_tiles, copied_tiles - (1 << 20));
+    }
+  }
+
   // The keys and values of all earlier steps are written, and speculation has placed this step's rows.
   DEVICE void await_seal(int step) {
     step = RUNS_DRAFT ? produced() : step;

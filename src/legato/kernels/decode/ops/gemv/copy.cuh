@@ -41,7 +41,8 @@ DEVICE void copy_weights(Producer& me, const GemvTiles& tiles) {
       me.fill_slot({tiles.tile<Codec>(block, chunk), bytes}, second);
     }
     if (is_prefetched<Codec>(tiles)) {
-      ptx::store_relaxed(me.shared.copied_tiles, ++me.copied_tiles);
+      ++me.copied_tiles;
+      me.report_progress();
     }
   });
 }
