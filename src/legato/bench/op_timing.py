@@ -9,7 +9,8 @@ from torch import Tensor
 from legato.bench.report import Seconds
 from legato.errors import KernelError
 
-_FLUSH_BYTES = 512 << 20  # clearing them empties L2, and lasts until the host has queued the next launch
+_FLUSH_BYTES = 512 << 20  # clearing them empties L2
+_FLUSHES = 12  # which last until the host has queued a whole backward pass, so that its time does not count
 _STEPS = 16  # in one timing of a CUDA graph
 _AGREEMENT = 0.02  # of two bf16 results, relative to their norm
 
@@ -48,7 +49,8 @@ def median_seconds(runners: Mapping[str, Callable[[], object]], repeats: int) ->
     for turn in range(1 + repeats):
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
-            flush.zero_()
+            for _ in range(_FLUSHES):
+                flush.zero_()
             start.record()
             runners[name]()
             end.record()
