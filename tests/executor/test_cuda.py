@@ -133,6 +133,20 @@ def test_a_long_chunk_finishes_only_its_last_rows_and_they_keep_their_bits(tiny_
     assert torch.equal(last, every[[39, 198]])
 
 
+@runners("llama")
+def test_an_idle_engine_captures_no_graph_and_writes_the_same_kv(tiny_model, runner, name):
+    rig = graphed_rig(tiny_model, name, runner, 68)
+    first, rest = Segment(Row(0, rig.pages), rig.tokens[:64]), Segment(Row(64, rig.pages), rig.tokens[64:], 4)
+    rig.executor.should_stop = lambda: False
+    rig.executor.prefill([first])
+    assert not rig.executor._graphs
+    rig.executor.should_stop = None
+    after_idle = rig.executor.prefill([rest])
+    rig.executor.prefill([first])
+    assert len(rig.executor._graphs) == 2
+    assert torch.equal(rig.executor.prefill([rest]), after_idle)
+
+
 @runners("qwen3.5-moe")
 def test_a_graphs_first_use_advances_a_recurrent_state_once(tiny_model, runner, name):
     rig = graphed_rig(tiny_model, name, runner, 68)

@@ -37,8 +37,7 @@ class ExecutorBackend(Backend):
     def prefill_batch(
         self, inputs: Sequence[PrefillInput], should_stop: Callable[[], bool] | None = None
     ) -> list[PrefillOutput]:
-        # A GPU has its work queued long before it is done, and ranks must stay in step.
-        if should_stop and self.device.type == "cpu" and self.group.size == 1:
+        if self.group.size == 1:  # ranks must stay in step
             self.executor.should_stop = should_stop
         try:
             scores = self._queue_chunks(inputs)

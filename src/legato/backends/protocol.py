@@ -216,6 +216,7 @@ class Backend(Protocol):
 
         A position gets the same bits in any call. It returns once the work is done, or all but done. Where
         that takes long it may give up if `should_stop()`: it then returns nothing, and the state is spoiled.
+        Only an idle engine passes that. Its caller may be using the GPU meanwhile, so nothing is captured.
         """
 
     def queue_prefill(self, inputs: Sequence[PrefillInput]) -> QueuedPrefill:
@@ -258,8 +259,8 @@ class Backend(Protocol):
     def batch_logits(self, rows: Sequence[Row], token_ids: Sequence[Sequence[int]]) -> Tensor:
         """Feed each row equally many tokens through the decode path: float32 [row, step, vocab]."""
 
-    def prefill(self, row: Row, token_ids: Sequence[int]) -> None:
-        self.prefill_batch([PrefillInput(row, token_ids)])
+    def prefill(self, row: Row, token_ids: Sequence[int], idle: bool = False) -> None:
+        self.prefill_batch([PrefillInput(row, token_ids)], (lambda: False) if idle else None)
 
     def decode(
         self, row: Row, token: int, steps: int, sampling: SamplingMetadata

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from ctypes import c_uint32
 from functools import cache, cached_property, partial
 from itertools import product
+from threading import Lock
 
 import torch
 from torch import Tensor
@@ -25,6 +26,7 @@ from legato.weights.tiled import TiledWeights
 # Of the chunks that long prompts are cut into. Nothing is sampled from those, so they get shorter graphs too.
 _CUT_LENGTHS = range(1024, LENGTHS[-1] + 1, 512)
 _NARROWED_FROM = 4 * MAX_SEGMENTS  # tokens. With fewer, reading the weights takes as long either way.
+_CAPTURING = Lock()  # a capture starts by waiting for the GPU, which another engine's capture forbids
 
 
 class CudaExecutor(Executor):
@@ -79,7 +81,11 @@ class CudaExecutor(Executor):
         if not (rows := chunk.output_rows):
             self.write_state(chunk)
             return self.weights.vectors.new_empty(0, padded(self.graph.spec.hidden))
-        if self._narrows(chunk) and all(segment.outputs <= 1 for segment in segments):
+        if (
+            self._has_graph(chunk)
+            and self._narrows(chunk)
+            and all(segment.outputs <= 1 for segment in segments)
+        ):
             rows = [index for index, segment in enumerate(segments) if segment.outputs]
             residuals = self._replay(chunk)
         else:
@@ -97,7 +103,7 @@ class CudaExecutor(Executor):
         self, segments: Sequence[Segment], length: int, partials: Sequence[int], splits: bool
     ) -> Chunk:
         self.has_splits = splits
-        if self._is_graphed and (length, splits, True) not in self._graphs:
+        if self._may_capture and (length, splits, True) not in self._graphs:
             # Kernels load on first use, which a capture forbids. Real tokens would advance their state twice.
             padding = self._write((), length, ())
             self._walk(padding, whole=True)
@@ -109,14 +115,15 @@ class CudaExecutor(Executor):
         return Chunk(tokens, segments, next_tokens=self._staging.next_tokens(length))
 
     def write_state(self, chunk: Chunk) -> None:
-        if self._is_graphed:
-            self._replay(chunk, whole=len(chunk.tokens) not in _CUT_LENGTHS)
+        whole = len(chunk.tokens) not in _CUT_LENGTHS
+        if self._has_graph(chunk, whole):
+            self._replay(chunk, whole)
         else:
             super().write_state(chunk)
 
     def residuals(self, chunk: Chunk) -> Tensor:
         """They last until the next chunk."""
-        if self._is_graphed and not self._narrows(chunk):
+        if self._has_graph(chunk) and not self._narrows(chunk):
             return self._replay(chunk)
         return super().residuals(chunk)
 
@@ -124,6 +131,15 @@ class CudaExecutor(Executor):
     def _is_graphed(self) -> bool:
         """Launching a chunk's kernels can outlast running them, but a graph holds no collective."""
         return not self.route_observer and self.group.size == 1
+
+    @property
+    def _may_capture(self) -> bool:
+        """Not while idle: `torch.cuda.synchronize()` fails in every thread during a capture."""
+        return self._is_graphed and not self.should_stop
+
+    def _has_graph(self, chunk: Chunk, whole: bool = True) -> bool:
+        is_captured = (len(chunk.tokens), self.has_splits, whole) in self._graphs
+        return self._may_capture or (self._is_graphed and is_captured)
 
     def _narrows(self, chunk: Chunk) -> bool:
         """Whether its graph gives only each segment's last residual, which saves most of a layer."""
@@ -174,6 +190,7 @@ class CudaExecutor(Executor):
         graph, pool = torch.cuda.CUDAGraph(), next((other.pool() for other in self._graphs.values()), None)
         # Other threads, such as a server's, may go on using CUDA meanwhile.
         with (
+            _CAPTURING,
             torch.cuda.device(self.device),
             torch.cuda.graph(graph, pool, self._capture_stream, "thread_local"),
         ):

@@ -72,7 +72,8 @@ class DraftModelDecoder(Decoder):
         if text.computed >= self._drafter.max_positions or self._policy.cooldown:
             return False
         if (start := self._drafter.computed(text)) < text.computed:
-            self._drafter.prefill(text, start, min(text.computed, start + self._budget.chunk(work, start)))
+            end = min(text.computed, start + self._budget.chunk(work, start))
+            self._drafter.prefill(text, start, end, idle=True)
         return start < text.computed
 
     def max_drafts(self, batch: list[Sequence], limits: Limits) -> int:
