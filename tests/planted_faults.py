@@ -91,7 +91,7 @@ FAULTS = {
     "counter that ignores the step": Fault(
         "runtime/consumer.cuh", "(step + 1) * task.arrivals", "task.arrivals", caught_by="batch"),
     "another order of sums in a batch": Fault(
-        "ops/gemv/multiply.cuh", "ptx::mma(first[t], x[0][i], weights[t][i].x, weights[t][i].y)",
+        "ops/gemv/pairs.cuh", "ptx::mma(first[t], x[0][i], weights[t][i].x, weights[t][i].y)",
         "[&](int j) { ptx::mma(first[t], x[0][j], weights[t][j].x, weights[t][j].y); }(i ^ 2 * (WIDTH > 1))",
         (2, "HEAD"), caught_by="batch"),
     # Experts

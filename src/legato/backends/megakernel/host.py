@@ -1,9 +1,8 @@
-"""The decode kernel's memory, its builds and their launches, alike for a GPU and for the emulator."""
+"""The decode kernel's memory and its launches, alike for a GPU and for the emulator."""
 
-import logging
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import TypeVar
@@ -12,30 +11,20 @@ import torch
 from torch import Tensor
 
 from legato.backends.kernel_options import KernelOptions
-from legato.backends.megakernel.build import DecodeBuild, fitted
+from legato.backends.megakernel.builds import KernelBuilds, kind_of
 from legato.backends.megakernel.draft import DraftBuffers
-from legato.backends.megakernel.executable import Executable, Launcher, Stall
-from legato.backends.megakernel.head import HeadWeights, head_spec
+from legato.backends.megakernel.executable import Executable, Stall
 from legato.backends.megakernel.masks import MaskWriter, mask_words
 from legato.backends.megakernel.rows import KernelRows
-from legato.backends.prefill import ExecutorBackend
 from legato.backends.protocol import Awaited, Lookup, SequenceInput
 from legato.checkpoint.checkpoint import Checkpoint
 from legato.distributed.group import Group, host_words, mirrored
-from legato.errors import CheckpointError, KernelError
+from legato.errors import KernelError
 from legato.executor.kv_cache import KvCache
 from legato.executor.pools import PoolSizes
 from legato.executor.rope import joined_tables
 from legato.executor.torch import Executor
-from legato.model.spec import ModelSpec
 from legato.plan import abi
-from legato.plan.layout import WeightLayout
-from legato.plan.limits import head_width, kernel_refusal, widest, width_refusal
-from legato.plan.planner import plan
-from legato.plan.program import Machine
-from legato.weights.codec import Codec
-from legato.weights.codecs import build_codecs
-from legato.weights.tiled import TiledWeights
 
 _CYCLES_PER_SECOND = 1.8e9  # near enough for a deadline
 # The kernel waits for a mask for so long, and at most for this share of the deadline of its other waits.
@@ -45,10 +34,8 @@ _READER_SECONDS = 0.0002  # enough for a sleeping thread to wake, and well withi
 
 _Result = TypeVar("_Result")
 
-_log = logging.getLogger("legato")
 
-
-class KernelHost(ExecutorBackend):
+class KernelHost(KernelBuilds):
     """Owns the kernel's memory, launches it, and waits for what it writes.
 
     For the oracle: `executable` made the last launch, and if `options.record_routes` is set, `routes` then
@@ -65,26 +52,8 @@ class KernelHost(ExecutorBackend):
         group: Group | None = None,
         executor: Callable[..., Executor] = Executor,
     ) -> None:
-        self.group = group or Group()
-        self.spec = spec = checkpoint.spec
-        self.graph = graph = checkpoint.graph
-        if refusal := kernel_refusal(spec):
-            raise CheckpointError(refusal)
-        self.device = device
-        self._codecs = build_codecs(checkpoint)
-        self._compiled(spec, options, 1)  # what cannot run should fail before a long load
-        self.weights = TiledWeights(checkpoint, WeightLayout(graph), device)
-        self._head_weights = HeadWeights(self.weights)
-        self._linked = self._places()
-        self._configure(options)
-        if (
-            (reason := self.rows_refusal(self.max_rows + 1))
-            and self.max_rows < abi.MAX_ROWS
-            and not self.group.rank
-        ):
-            _log.warning(
-                f"a pass takes up to {self.max_rows} rows, and further sequences take turns: {reason}"
-            )
+        super().__init__(checkpoint, device, options, group or Group())
+        spec, graph = self.spec, self.graph
         self.kv = KvCache(graph, pool_pages, device)
         self.routes: Tensor | None = None
         self._rope, ropes = joined_tables(graph.ropes, max_positions, device)
@@ -100,72 +69,6 @@ class KernelHost(ExecutorBackend):
         self._stop = stop = self._stop_flag.numpy()
         self.group.watch(lambda _: stop.fill(1))  # its second word ends the waits for other ranks
 
-    def _machine(self, options: KernelOptions) -> Machine:
-        raise NotImplementedError
-
-    def _launcher(self, build: DecodeBuild, options: KernelOptions) -> Launcher:
-        raise NotImplementedError
-
-    def _precompile(self, builds: Iterable[DecodeBuild]) -> None:
-        """Fill the cache with them all at once, if that is quicker than one by one."""
-
-    def rows_refusal(self, rows: int) -> str | None:
-        """Why no pass has so many rows."""
-        if rows > abi.MAX_ROWS:
-            return f"no build takes more than {abi.MAX_ROWS} rows"
-        return width_refusal(self.spec, self.program.machine, _kind(rows, False)[0], self._launch_ranks)
-
-    @property
-    def _launch_ranks(self) -> int:
-        return self.group.size if self.group.in_one_launch else 1
-
-    @mirrored
-    def configure(self, options: KernelOptions) -> None:
-        """Plan and compile anew, keeping the weights and the KV."""
-        self._configure(options)
-
-    def _configure(self, options: KernelOptions) -> None:
-        self.executable = self._new_executable(options, 1, speculative=False)
-        self._executables = {(1, False): self.executable}
-        self._head: Executable | None = None
-        self.build, self.program, self.options = self.executable.build, self.executable.program, options
-        self.max_rows = widest(self.spec, self.program.machine, self._launch_ranks)
-        self._head_width = head_width(head_spec(self.spec), self.program.machine)
-        self._launch_steps = min(options.max_launch_steps or abi.MAX_TAG, self.program.max_steps)
-        self._launches = 0
-
-    @mirrored
-    def prepare(self, rows: int, speculative: bool = False) -> None:
-        kinds = {_kind(count, False) for count in range(1, min(rows, self.max_rows) + 1)}
-        if speculative:
-            kinds |= {_kind(count, True) for count in range(2, min(rows * abi.MAX_DEPTH, self.max_rows) + 1)}
-        missing = sorted(kinds - self._executables.keys(), reverse=True)  # the slowest to compile first
-        if self.group.rank == 0 or not self.group.in_one_launch:
-            self._precompile(
-                self._build(self.spec, self.program.machine, self.options, *kind) for kind in missing
-            )
-        for kind in missing:
-            self._executable_for(*kind)
-        self.executor.warm_up()
-
-    @mirrored
-    def update_weights(self, update: Mapping[str, Tensor]) -> None:
-        self.weights.update(update)
-        if self._places() != self._linked:  # an update that failed may have moved some too
-            self.relink()
-
-    def relink(self) -> None:
-        self._linked = []
-        self.executor.forget_addresses()
-        for executable in self._executables.values():
-            executable.link(self.weights)
-        if self._head:
-            self._head.link(self._head_weights)
-        self._linked = self._places()
-
-    def _places(self) -> list[tuple[Codec, int]]:
-        return [(packed.codec, packed.data.data_ptr()) for packed in self.weights.packed.values()]
-
     @mirrored
     def resize_slots(self, slots: int) -> None:
         self.executor.recurrent.resize(slots)
@@ -174,16 +77,6 @@ class KernelHost(ExecutorBackend):
     @mirrored
     def copy_slot(self, source: int, target: int) -> None:
         self.executor.recurrent.copy(source, target)
-
-    @mirrored
-    def _load_head(self, first: int) -> int:
-        """Give the head the residuals from that one on, and return how many it takes."""
-        if self._head is None:
-            spec, options = head_spec(self.spec), replace(self.options, trace=False, keep_activations=False)
-            compiled = self._compiled(spec, options, self._head_width)
-            self._head = Executable(*compiled, self._head_weights, self.group)
-        self._head_weights.load(self._residuals[first : first + self._head.program.width])
-        return self._head.program.width
 
     @mirrored
     def last_logits(self, row: int = 0) -> Tensor:
@@ -195,33 +88,6 @@ class KernelHost(ExecutorBackend):
         kept, self._kept_logits = self._kept_logits, None
         assert kept is not None
         return self.group.join(kept)[..., : self.spec.vocab]
-
-    def _compiled(
-        self, spec: ModelSpec, options: KernelOptions, width: int, speculative: bool = False
-    ) -> tuple[DecodeBuild, Launcher]:
-        group, machine, compiled = self.group, fitted(self._machine(options), self._codecs), None
-        if group.rank == 0 or not group.in_one_launch:
-            build = self._build(spec, machine, options, width, speculative)
-            compiled = build, self._launcher(build, options)
-        if group.in_one_launch:
-            compiled = group.collect(compiled)[0]
-        assert compiled
-        return compiled
-
-    def _build(
-        self, spec: ModelSpec, machine: Machine, options: KernelOptions, width: int, speculative: bool
-    ) -> DecodeBuild:
-        program = plan(spec, machine, options.keep_activations, width, speculative)
-        switches = options.trace, options.jitter, self.group.in_one_launch
-        return DecodeBuild(program, self._codecs, *switches, folder=options.kernels)
-
-    def _new_executable(self, options: KernelOptions, width: int, speculative: bool) -> Executable:
-        return Executable(*self._compiled(self.spec, options, width, speculative), self.weights, self.group)
-
-    def _executable_for(self, rows: int, speculative: bool) -> Executable:
-        if (kind := _kind(rows, speculative)) not in self._executables:
-            self._executables[kind] = self._new_executable(self.options, *kind)
-        return self._executables[kind]
 
     @contextmanager
     def _launch(
@@ -260,7 +126,7 @@ class KernelHost(ExecutorBackend):
         self._awaited = awaited = next((seq.awaited for seq in seqs if seq.awaited), None)
         try:
             # First tokens wait for no launch, and least of all for a compile.
-            if awaited and _kind(rows, rows > len(seqs)) not in self._executables:
+            if awaited and kind_of(rows, rows > len(seqs)) not in self._executables:
                 self._collect()
             self._collect_if_sampled()
             self._start(seqs, masked, forced, steps, seconds, lookup, keep_logits, head, passes)
@@ -398,11 +264,6 @@ class KernelHost(ExecutorBackend):
         step, _, rank, worker, task = min(stalls)
         place = f"SM {worker}" + f" of rank {rank}" * (self.group.size > 1)
         return f"the kernel stalled in step {step}: {task} on {place} gave up waiting"
-
-
-def _kind(rows: int, speculative: bool) -> tuple[int, bool]:
-    """Of the executable for so many rows."""
-    return next(width for width in abi.WIDTHS if width >= rows), speculative
 
 
 def _portable(seq: SequenceInput, lookup: Lookup | None) -> SequenceInput:

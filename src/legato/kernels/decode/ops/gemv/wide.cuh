@@ -4,7 +4,7 @@
 // Two tiles are an mma's A operand, and 8 rows its B. Every sum has the terms that it has in the narrow loop, in their
 // order. That order needs a running sum for each warp, row and output: they fill most of shared memory.
 #pragma once
-#include "decode/ops/gemv/multiply.cuh"
+#include "decode/ops/gemv/pairs.cuh"
 #include "decode/ops/gemv/waves.cuh"
 
 constexpr int GROUP_PAIRS = GROUP_BLOCKS / 2;
