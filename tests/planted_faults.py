@@ -67,7 +67,7 @@ FAULTS = {
     "wrong mbarrier phase": Fault(
         "../common/ring.cuh", "parity ^= 1", "parity = 1"),
     "missing barrier after a GEMV": Fault(
-        "ops/gemv.cuh", "$me.sync()$; me.for_own_rows", "void()"),
+        "ops/gemv.cuh", "$me.sync()$; const Task& renewed", "void()"),
     "slot released early": Fault(
         "runtime/consumer.cuh", "$ptx::sync_warp()$; if (lane == 0)", "void()"),
     "hang": Fault(  # stage 11 is GATE_UP of layer 1
