@@ -147,9 +147,7 @@ struct Gemv : Op {
   }
 
   DEVICE static void look_ahead(Lookahead& me, const Task& task) {
-    if (!is_routed(task)) {
-      GemvTiles tiles(task, me.shared.routing);
-      with_codec(tiles.codec(), [&](auto codec) { offer_weights<decltype(codec)>(me, tiles); });
-    }
+    GemvTiles tiles(task, me.shared.routing);
+    with_codec(tiles.codec(), [&](auto codec) { offer_weights<decltype(codec)>(me, tiles); });
   }
 };

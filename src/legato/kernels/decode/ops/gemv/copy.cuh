@@ -19,12 +19,11 @@ DEVICE void for_each_slot(const GemvTiles& tiles, Visit visit) {
   }
 }
 
-// Lossless tiles fill only part of their slots, so hand-offs outlast a ring of them. No expert is known ahead.
+// Lossless tiles fill only part of their slots, so hand-offs outlast a ring of them.
 template <class Codec>
-DEVICE bool is_prefetched(const GemvTiles& tiles) {
-  static_assert(!Codec::HAS_ESCAPES || SLOT_TILES<Codec> == 1, "the lookahead takes one tile for each slot");
-  return LOOKAHEAD_TILES > 0 && Codec::HAS_ESCAPES && !tiles.stacks_experts && !tiles.joins_experts;
-}
+constexpr bool IS_PREFETCHED = LOOKAHEAD_TILES > 0 && Codec::HAS_ESCAPES;
+
+static_assert(!(HAS_EXPERTS && LOOKAHEAD_TILES), "no expert is known ahead");
 
 template <class Codec>
 DEVICE void copy_weights(Producer& me, const GemvTiles& tiles) {
@@ -40,7 +39,7 @@ DEVICE void copy_weights(Producer& me, const GemvTiles& tiles) {
       }
       me.fill_slot({tiles.tile<Codec>(block, chunk), bytes}, second);
     }
-    if (is_prefetched<Codec>(tiles)) {
+    if constexpr (IS_PREFETCHED<Codec>) {
       ++me.copied_tiles;
       me.report_progress();
     }
@@ -49,7 +48,8 @@ DEVICE void copy_weights(Producer& me, const GemvTiles& tiles) {
 
 template <class Codec>
 DEVICE void offer_weights(Lookahead& me, const GemvTiles& tiles) {
-  if (is_prefetched<Codec>(tiles)) {
+  if constexpr (IS_PREFETCHED<Codec>) {
+    static_assert(SLOT_TILES<Codec> == 1, "the lookahead takes one tile for each slot");
     auto offer = [&](int block, int, int chunk) { me.offer(tiles.tile<Codec>(block, chunk), tiles.tile_bytes<Codec>(chunk)); };
     for_each_slot<Codec>(tiles, offer);
   }
