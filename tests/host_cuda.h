@@ -1,6 +1,9 @@
 // What the CPU's stand-ins for prefill and for Hopper share: CUDA's types, and the switch between fibers.
 #pragma once
+#include <ucontext.h>
+
 #include <bit>
+#include <span>
 
 #include "../src/legato/emulator/cuda/narrow_floats.h"
 
@@ -41,6 +44,19 @@ namespace host {
 [[gnu::noinline]] inline void leave_for(void** to, void** from) {
   if (!__builtin_setjmp(from)) {
     jump(to);
+  }
+}
+
+inline void* scheduler[5];
+
+// Runs `live` on that stack, until it first leaves for the scheduler.
+[[gnu::noinline]] inline void start(std::span<char> stack, void (*live)()) {
+  ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {.ss_sp = stack.data(), .ss_size = stack.size()};
+  makecontext(&context, live, 0);
+  if (!__builtin_setjmp(scheduler)) {
+    setcontext(&context);
   }
 }
 

@@ -3,8 +3,6 @@
 // A block's threads are fibers. Each warp runs all the way to the block's next barrier before another
 // warp starts, so a missing barrier gives a wrong answer.
 #pragma once
-#include <ucontext.h>
-
 #include <algorithm>
 #include <bit>
 #include <cmath>
@@ -34,7 +32,6 @@ struct Fiber {
 };
 
 inline Fiber fibers[THREADS];
-inline void* scheduler[5];
 inline void (*kernel)(void**);
 inline void** arguments;
 
@@ -46,16 +43,6 @@ inline void pause(Stop stop) {
 inline void live() {
   for (;; kernel(arguments)) {
     pause(Stop::ENDED);
-  }
-}
-
-[[gnu::noinline]] inline void start(Fiber& fiber) {
-  ucontext_t context;
-  getcontext(&context);
-  context.uc_stack = {.ss_sp = fiber.stack, .ss_size = sizeof(fiber.stack)};
-  makecontext(&context, live, 0);
-  if (!__builtin_setjmp(scheduler)) {
-    setcontext(&context);
   }
 }
 
@@ -103,7 +90,7 @@ void call(void (*function)(Parameters...), void** values) {
 
 extern "C" bool launch(void (*kernel)(void**), void** arguments, u32 x, u32 y, u32 z) {
   for (threadIdx.x = 0; !host::kernel && threadIdx.x < THREADS; ++threadIdx.x) {
-    host::start(host::fibers[threadIdx.x]);
+    host::start(host::fibers[threadIdx.x].stack, host::live);
   }
   host::kernel = kernel;
   host::arguments = arguments;

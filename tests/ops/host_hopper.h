@@ -5,8 +5,6 @@
 // A block's threads are fibers, and copies and wgmmas finish at once. So it checks places, orders of sums and the
 // counts of barriers, but finds no race with the copy engine or the tensor cores.
 #pragma once
-#include <ucontext.h>
-
 #include <algorithm>
 #include <bit>
 #include <cmath>
@@ -66,7 +64,6 @@ struct Fiber {
 inline Fiber fibers[THREADS];
 inline Barrier of_warps[THREADS / 32], named[16];
 inline u32 current;
-inline void* scheduler[5];
 inline void (*kernel)(void**);
 inline void** arguments;
 
@@ -84,16 +81,6 @@ inline void live() {
     kernel(arguments);
     fibers[current].ended = true;
     ++progress;
-  }
-}
-
-[[gnu::noinline]] inline void start(Fiber& fiber) {
-  ucontext_t context;
-  getcontext(&context);
-  context.uc_stack = {.ss_sp = fiber.stack, .ss_size = sizeof(fiber.stack)};
-  makecontext(&context, live, 0);
-  if (!__builtin_setjmp(scheduler)) {
-    setcontext(&context);
   }
 }
 
@@ -144,7 +131,7 @@ void call_kernel(void** values);
 
 extern "C" bool launch(void** arguments, u32 x, u32 y) {
   for (host::current = 0; !host::kernel && host::current < THREADS; ++host::current) {
-    host::start(host::fibers[host::current]);
+    host::start(host::fibers[host::current].stack, host::live);
   }
   host::kernel = call_kernel, host::arguments = arguments, gridDim = {x, y, 1};
   for (u32 block = 0; block < x * y; ++block) {
