@@ -1,6 +1,7 @@
 from unittest.mock import patch
 
 import pytest
+from engine.prompt_rig import tokenizer_with  # noqa: F401 (a fixture)
 from toy_text import ScriptedBackend, write_model
 
 from legato import LLM

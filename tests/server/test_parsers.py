@@ -1,4 +1,4 @@
-"""What the reply parser makes of a text. Every case is read whole and cut into characters."""
+"""The calls that the reply parser finds. Every case is read whole and cut into characters."""
 
 import json
 from typing import get_args
@@ -7,33 +7,26 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from server.parsing_rig import BEGUN, FORMATS, MAYBE, STRING, TOOLS, Parsed, joined, parse, tools_of
+from server.reply_texts import (
+    ANNOUNCED,
+    BOTH,
+    CLOSERS,
+    NEXT,
+    XML_F,
+    XML_G,
+    F,
+    G,
+    Q,
+    either,
+    p,
+    xml,
+)
 
-from legato.engine.prompts.conventions import GEMMA, GRANITE, HARMONY
 from legato.engine.prompts.messages import ToolCall, read_chat
-from legato.engine.thinking import Thinking
-from legato.server.parsing.cursor import MAX_LOOKAHEAD
 from legato.server.parsing.names import ToolCallParser
 from legato.server.parsing.parser import ReplyParser
 from legato.server.parsing.tool_formats import TOOL_FORMATS
 from legato.server.parsing.values import MAX_DEPTH
-
-F, G = '{"name": "f", "arguments": {"count": 1}}', '{"name": "g"}'
-BOTH = [ToolCall("f", {"count": 1}), ToolCall("g", {})]
-HERMES_G = f"<tool_call>\n{G}\n</tool_call>"
-CLOSERS = "\n</parameter>\n</function>\n</tool_call>"
-
-
-def p(name, text):
-    return f"<parameter={name}>\n{text}\n</parameter>\n"
-
-
-def xml(*parameters, name="f"):
-    return f"<tool_call>\n<function={name}>\n{''.join(parameters)}</function>\n</tool_call>"
-
-
-Q = '<|"|>'
-ANNOUNCED = ["hermes", "qwen3_xml", "granite", "phi4_mini_json", "mistral", "gemma3", "gemma4"]
-XML_F, XML_G = xml(p("count", 1)), xml(name="g")
 
 
 @pytest.mark.parametrize(
@@ -202,129 +195,6 @@ def test_a_broken_call_does_not_swallow_the_next(name, broken):
     assert (parsed.content, [type(call.arguments) for call in before]) in [(broken, []), ("", [str])]
 
 
-@pytest.mark.parametrize(
-    ("text", "arguments"),
-    [
-        (xml("<parameter=a>\nx\n", p("b", "y")), {"a": "x", "b": "y"}),
-        (xml("<parameter=count>\n1\n<parameter=b>\ny\n"), {"count": 1, "b": "y"}),
-        ("<function=f>\n<parameter=a>\nx\n</function>", {"a": "x"}),
-        (
-            "<function=f><parameter=a>x</parameter> <parameter=b>y</parameter></function>",
-            {"a": "x", "b": "y"},
-        ),
-        (xml("<parameter=a>\nx</parameter>\n  ", p("b", "y")), {"a": "x", "b": "y"}),
-        (xml("<parameter=a>\nx\n</parameter>", p("b", "y")), {"a": "x", "b": "y"}),
-        (xml("<parameter=a>\nx</parameter> <parameter=count>1</parameter>"), {"a": "x", "count": 1}),
-        (xml(p("a", "x</parameter><parameter=other>y")), {"a": "x</parameter><parameter=other>y"}),
-        (xml("    <parameter=a>\nx\n    </parameter>\n"), {"a": "x"}),
-        (xml(p("a", "x\ny"), p("b", "z")).replace("\n", "\r\n"), {"a": "x\r\ny", "b": "z"}),
-        (xml(p("a", "x\n<parameter=other>\ny")), {"a": "x\n<parameter=other>\ny"}),
-        (xml(p("a", "x"), p("other", "y")), {"a": "x\n</parameter>\n<parameter=other>\ny"}),
-        (
-            xml(p("a", "x"), p("b", "<parameter=a>\n<parameter=b>")),
-            {"a": "x", "b": "<parameter=a>\n<parameter=b>"},
-        ),
-        (xml(p("a", "see <parameter=b> there")), {"a": "see <parameter=b> there"}),
-        (xml(p("count", 1), p("other", "x")), {"count": 1, "other": "x"}),
-        (xml(p("a", "x"), p("b", 2), name="g"), {"a": "x", "b": 2}),
-    ],
-)
-def test_an_xml_parameter_opens_if_it_is_declared_and_new(text, arguments):
-    parsed = parse(text, "qwen3_xml")
-    assert (parsed.content, [call.arguments for call in parsed.calls]) == ("", [arguments])
-
-
-@pytest.mark.parametrize("then", [[], [ToolCall("f", {"b": "y"})]], ids=["last", "first"])
-@pytest.mark.parametrize(
-    "value",
-    [
-        "</parameter>",
-        "x\n</parameter>\ny",
-        "</parameter><parameter=a>",
-        "</function>\n</tool_call>",
-        "</function><function=g><parameter=a>",
-        f"x{CLOSERS}",
-        f"x{CLOSERS}\ny",
-        "<function=f>",
-        "<tool_call>\n<function=f>\n<parameter=a>\nhalf a call",
-        f"Call it so:\n```xml\n{xml(p('x', 1))}\n{XML_G}\n```",
-        f"{xml(p('x', 1))}\n{xml(p('x', 2))}",
-        "</think>",
-        pytest.param(xml(p("x", 1)) + "w" * MAX_LOOKAHEAD, id="a call, and a long way on"),
-        pytest.param("'</parameter></function>'" + "w" * MAX_LOOKAHEAD, id="tags, and a long way on"),
-    ],
-)
-def test_an_xml_string_may_hold_markup(value, then):
-    calls = [ToolCall("f", {"a": value}), *then]
-    assert parse(FORMATS["qwen3_xml"].write(calls), "qwen3_xml") == Parsed("", "", calls)
-
-
-def test_text_after_an_xml_call_waits_no_longer_than_the_lookahead():
-    parser = ReplyParser(None, FORMATS["qwen3_xml"], TOOLS)
-    assert joined(parts := parser.feed(xml(p("a", "x")) + "\nDone")) == Parsed()
-    more = "!" * MAX_LOOKAHEAD
-    assert joined(parts + parser.feed(more)) == Parsed("", f"Done{more}", [ToolCall("f", {"a": "x"})])
-
-
-def either(*others):
-    return {"anyOf": [STRING, *others]}
-
-
-@pytest.mark.parametrize(
-    ("schema", "text", "value"),
-    [
-        (STRING, "007", "007"),
-        (STRING, "true", "true"),
-        (STRING, '["p"]', '["p"]'),
-        (STRING, "  two\nlines\n", "  two\nlines\n"),
-        ({"$ref": "#/$defs/version"}, "3.10", "3.10"),
-        ({"allOf": [{"$ref": "#/$defs/version"}]}, "3.10", "3.10"),
-        ({"enum": ["3.10", "3.11"]}, "3.10", "3.10"),
-        ({"const": "null"}, "null", "null"),
-        ({"type": "integer"}, "7", 7),
-        ({"type": "integer"}, "many", "many"),
-        ({"type": "boolean"}, "True", True),
-        ({}, "7", 7),
-        ({}, '"quoted"', '"quoted"'),
-        (either({"type": "null"}), "None", None),
-        (either({"type": "null"}), "12", "12"),
-        (either({"type": "integer"}), "12", 12),
-        (either({"type": "integer"}), "3.10", "3.10"),
-        (either({"type": "integer"}), "true", "true"),
-        (either({"type": "integer", "minimum": 20}), "12", "12"),
-        ({"enum": ["1", 2]}, "1", "1"),
-        (either({"type": "array", "items": {"type": "integer"}}), "[1]", [1]),
-        (either({"type": "array", "items": {"type": "integer"}}), '["p"]', '["p"]'),
-        (either({"type": "object", "required": ["k"]}), "{}", "{}"),
-        (either({"type": "array"}), "[1] Ada", "[1] Ada"),
-        (either({"type": "array"}), "['tis so", "['tis so"),
-        ({"type": "array"}, '[1, {"a": "</parameter></function>"}]', [1, {"a": "</parameter></function>"}]),
-        ({"type": "array"}, '["two\nlines"]', ["two\nlines"]),
-        ({"type": "array"}, "['p', 'q']", ["p", "q"]),
-        (
-            {"type": "array"},
-            r"""['"True"', "it's", '\'\x00\U000e0001\\']""",
-            ['"True"', "it's", "'\0\U000e0001\\"],
-        ),
-        ({"type": "object"}, "{\n'k': [True, None,],\n}", {"k": [True, None]}),
-        ({"type": "array"}, "[print(1)]", "[print(1)]"),
-        ({"type": "array"}, "('p', (1,))", ["p", [1]]),
-        ({"type": "object"}, "{'k': None, 1: 2}", {"k": None, "1": 2}),
-        ({"type": "boolean"}, "TRUE", True),
-        ({"type": "integer"}, "007", 7),
-        ({"type": "number"}, "-.5", -0.5),
-        (either({"type": "integer"}), "007", "007"),
-        (either({"type": "array"}), "(1)", "(1)"),
-    ],
-)
-def test_xml_parameters_take_their_type_from_the_whole_schema(schema, text, value):
-    shapes = [{"properties": {"a": schema}}, {"additionalProperties": schema}]
-    for shape in [*shapes, {"anyOf": shapes[:1]}]:
-        tools = tools_of(f=shape | {"$defs": {"version": STRING}})
-        (call,) = parse(xml(p("a", text)), "qwen3_xml", tools=tools).calls
-        assert json.dumps(call.arguments) == json.dumps({"a": value})
-
-
 @pytest.mark.parametrize("name", sorted(TOOL_FORMATS.keys() - {"gemma3", "openai"}))
 @pytest.mark.parametrize(
     "shown",
@@ -371,110 +241,6 @@ def test_words_stay_apart_around_calls(name, text, content):
     )
 
 
-@pytest.mark.parametrize(
-    ("thinking", "text", "reasoning", "content"),
-    [
-        (MAYBE, "<think>\nHm.\n</think>\n\nYes.", "Hm.", "Yes."),
-        (MAYBE, "<think>\nHm.\n</think>\n\n    code\n", "Hm.", "    code\n"),
-        (MAYBE, "<think>\n\n</think> Yes.", "", "Yes."),
-        (MAYBE, "<think>Cut sho", "Cut sho", ""),
-        (MAYBE, " Write <think> tags", "", " Write <think> tags"),
-        (MAYBE, f"<think>{HERMES_G}\n</think>No.", HERMES_G, "No."),
-        (MAYBE, f"<think>Say {HERMES_G}\nor not", f"Say {HERMES_G}\nor not", ""),
-        (MAYBE, f"<think>```\n{HERMES_G}", f"```\n{HERMES_G}", ""),
-        (BEGUN, "Hm.</think>Yes.</think>", "Hm.", "Yes.</think>"),
-        (BEGUN, " and so</think>Yes.", " and so", "Yes."),
-        (Thinking("[THINK]", "[/THINK]"), "[THINK]Hm.[/THINK]Yes.", "Hm.", "Yes."),
-        (GEMMA, "<|channel>thought\nHm.\n<channel|>Yes.", "Hm.", "Yes."),
-        (GRANITE, "Here's my thought process:\nHm. Here is my response: Yes.", "Hm.", "Yes."),
-        (GRANITE, "Here is my thought process:\nHm.\nHere's my response:\nYes.", "Hm.", "Yes."),
-        (GRANITE, "Here is my response: Yes.", "", "Here is my response: Yes."),
-        (None, "<think>Hm.</think>", "", "<think>Hm.</think>"),
-    ],
-)
-def test_thinking(thinking, text, reasoning, content):
-    assert parse(text, "hermes", thinking) == Parsed(reasoning, content, [])
-
-
-@pytest.mark.parametrize("name", ANNOUNCED)
-@pytest.mark.parametrize(("thinking", "opening"), [(MAYBE, "<think>\n"), (BEGUN, "")])
-def test_calls_may_end_thinking_that_never_closes(name, thinking, opening):
-    calls = FORMATS[name].write(BOTH)
-    thought = f"Perhaps {calls}.\nI will look."
-    assert parse(f"{opening}{thought}\n{calls}\n", name, thinking) == Parsed(thought, "", BOTH)
-
-
-def test_a_call_stays_a_thought_if_the_reply_is_cut_off_there():
-    thought = f"Should I run\n{HERMES_G}"
-    assert parse(thought, "hermes", BEGUN, cut_off=True) == Parsed(thought, "", [])
-
-
-@pytest.mark.parametrize("name", ANNOUNCED)
-@pytest.mark.parametrize("value", ["</think>", "Close it so:\n</think>\n\nand answer."])
-def test_a_call_in_the_thinking_may_hold_its_closer(name, value):
-    calls = [ToolCall("f", {"a": value, "count": 1})]
-    text = f"I will look.\n{FORMATS[name].write(calls)}"
-    assert parse(text, name, BEGUN) == Parsed("I will look.", "", calls)
-    assert parse(f"{text}\n</think>No.", name, BEGUN) == Parsed(text, "No.", [])
-
-
-@pytest.mark.parametrize("name", ANNOUNCED)
-def test_a_draft_that_the_model_gives_up_does_not_hold_the_closer(name):
-    calls = [ToolCall("f", {"a": "draft", "b": "y"})]
-    call = FORMATS[name].write(calls)
-    for draft in call.partition("aft")[0], call:
-        assert parse(f"{draft}\n</think>\n\nNo.", name, BEGUN) == Parsed(draft, "No.", [])
-        assert parse(f"{draft}\n</think>\n\nSo:\n{call}", name, BEGUN) == Parsed(draft, "So:", calls)
-
-
-NEXT = "<|end|><|start|>assistant"
-THOUGHT = f"<|channel|>analysis<|message|>Hm.{NEXT}"
-
-
-@pytest.mark.parametrize(
-    "header",
-    [
-        "<|channel|>commentary to=functions.f <|constrain|>json",
-        "<|channel|>commentary to=functions.f<|constrain|>json",
-        " to=functions.f<|channel|>commentary json",
-        "<|channel|>analysis to=functions.f code",
-        "<|channel|>commentary to=f",
-    ],
-)
-def test_harmony_calls(header):
-    call = f'{header}<|message|>{{"count":1}}'
-    assert parse(call, "openai", HARMONY) == Parsed("", "", BOTH[:1])
-    text = (
-        f"{THOUGHT}<|channel|>commentary<|message|>Sure.{NEXT}{call}{NEXT} to=functions.g<|message|><|call|>"
-    )
-    assert parse(text, "openai", HARMONY) == Parsed("Hm.", "Sure.", BOTH)
-
-
-@pytest.mark.parametrize("name", ["openai", None])
-@pytest.mark.parametrize(
-    ("text", "reasoning", "content"),
-    [
-        (f"{THOUGHT}<|channel|>final<|message|>  Yes.\n", "Hm.", "  Yes.\n"),
-        (f"{THOUGHT * 2}<|channel|>final <|constrain|>json<|message|>{{}}", "Hm.\nHm.", "{}"),
-        (
-            f"<|channel|>commentary<|message|>So.{NEXT}{THOUGHT}<|channel|>final<|message|>Yes.",
-            "Hm.",
-            "So.\nYes.",
-        ),
-        ("Yes.", "", "Yes."),
-        ("<|channel|>final Yes.", "", "<|channel|>final Yes."),
-        (f"{THOUGHT}to=python<|message|>1+1", "Hm.", "to=python<|message|>1+1"),
-    ],
-)
-def test_harmony_text(name, text, reasoning, content):
-    assert parse(text, name, HARMONY) == Parsed(reasoning, content, [])
-
-
-def test_a_harmony_header_that_is_cut_off_is_no_content():
-    for size in range(len(NEXT) - len("<|end|><|start|>") + 1):
-        assert parse(THOUGHT[: len(THOUGHT) - size], "openai", HARMONY, cut_off=True) == Parsed("Hm.")
-
-
 @pytest.mark.parametrize("name", TOOL_FORMATS)
 def test_any_call_that_is_made_is_shallow_enough_to_come_back(name):
     for depth in MAX_DEPTH - 2, MAX_DEPTH - 1:
@@ -483,10 +249,6 @@ def test_any_call_that_is_made_is_shallow_enough_to_come_back(name):
         assert (made == calls) == (depth == MAX_DEPTH - 2)
         for call in made:
             read_chat([{"role": "assistant", "tool_calls": [{"function": call._asdict()}]}], None, None)
-
-
-def test_a_fence_in_the_thinking_ends_with_it():
-    assert parse(f"<think>```\n</think>{HERMES_G}", "hermes") == Parsed("```", "", BOTH[1:])
 
 
 def test_where_only_leading_calls_count_an_answer_is_untouched():
