@@ -23,6 +23,7 @@ from legato.bench.report import (
     Runs,
     Seconds,
     Speculation,
+    StateBytes,
     Wait,
 )
 from legato.bench.table import print_report
@@ -57,7 +58,8 @@ def gpu_report():
     report.pause = Pause(16_000, Seconds.of([0.077]))
     report.waits = [Wait("prompt", 32_000, 20, Seconds.of([0.0081]))]
     report.cancel = Seconds.of([0.00093])
-    report.kernel = KernelCosts(7.0, 0.004, 1_250_000_000)
+    report.kernel = KernelCosts(7.0, 0.004, 1_250_000_000, 4_710_000_000)
+    report.decode[0].state = StateBytes(4_350_000_000, 4_352_100_000)
     report.weights = HeldWeights("lossless", 1_930_000_000, 2_500_000_000, ["head"], 1.27e-4, 17)
     rejected = DraftedReply(7, Seconds.of([1.021e-3]), Seconds.of([1e-3]), 1.021, 0.992, 0.008, 14, 1)
     loop = DraftedReply(7, Seconds.of([0.16e-3]), Seconds.of([1e-3]), 0.16, 1, 1, 108, 108)
@@ -80,6 +82,7 @@ def test_a_cpu_is_timed_beside_transformers(bench):
     assert (short["position"], list(short["per_token"])) == (32, ["legato", "transformers"])
     assert (long["position"], list(long["per_token"])) == (100, ["legato"])
     assert long["step_bytes"] - short["step_bytes"] == (100 - 32) * 2 * 2 * 64 * 2
+    assert long["state"] == {"predicted": 100 * 2 * 2 * 64 * 2, "held": 128 * 2 * 2 * 64 * 2}
     assert all(0 < t["least"] <= t["median"] <= t["most"] for t in short["per_token"].values())
     assert (short["share"], report["kernel"]) == (None, None)
 
@@ -112,7 +115,7 @@ def test_the_table_of_a_gpu_has_every_figure(gpu_report, capsys):
     print_report(gpu_report)
     words = capsys.readouterr().out.split()
     assert {"1,000.0", "2.0%", "80.0%", "16.00x", "3.00", "18.00", "7.0", "0.004", "1.25"} <= set(words)
-    assert "0.93" in words
+    assert {"0.93", "4.71", "4,350.0", "4,352.1"} <= set(words)
     assert {"6,400.0", "1.250x", "51.5", "91.0%", "+1.3%", "+2.0%", "+1.50", "4.40", "77.0"} <= set(words)
 
 

@@ -45,10 +45,9 @@ def held_weights(backend: Backend, quantization: str, ranks: int = 1) -> HeldWei
 def kernel_costs(backend: CudaBackend, ranks: int = 1) -> KernelCosts:
     """Call it after the backend has done its work, and before anything else takes GPU memory."""
     cubin = backend.build.compile()
-    weights_and_kv = ranks * (
-        backend.weights.nbytes + backend.kv.data.nbytes + backend.executor.recurrent.data.nbytes
-    )
-    return KernelCosts(cubin.compile_seconds, cubin.seconds, _peak_bytes(backend.device) - weights_and_kv)
+    pools = ranks * (backend.kv.data.nbytes + backend.executor.recurrent.data.nbytes)
+    extra = _peak_bytes(backend.device) - ranks * backend.weights.nbytes - pools
+    return KernelCosts(cubin.compile_seconds, cubin.seconds, extra, pools)
 
 
 def _peak_bytes(device: torch.device) -> int:

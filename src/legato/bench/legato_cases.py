@@ -14,6 +14,7 @@ from legato.bench.routes import experts_used
 from legato.bench.runners import legato_batch_runner, legato_runner
 from legato.bench.schema import time_schema
 from legato.bench.speculation import time_speculation
+from legato.bench.state import state_bytes
 from legato.bench.timing import Runners, Stopwatch
 from legato.bench.traffic import element_bytes, step_kv_bytes
 from legato.bench.workload import Prompts, Workload
@@ -68,7 +69,8 @@ class LegatoCases:
                 stopwatch.long_prompt(legato, runs.repeats)
         for position in self._workload.positions[1:]:
             with self._report.attempt(f"position {position:,}"):
-                stopwatch.decode_at(position, legato, runs)
+                prompt = stopwatch.decode_at(position, legato, runs)
+                self._report.decode[-1].state = state_bytes(self._llm, prompt, self._report.ranks_on_device)
         for decode in self._report.decode:
             decode.experts_used = self._spec.experts.top_k if self._spec.experts else None
             # The step that makes the first token is not among the timed ones.

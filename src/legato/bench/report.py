@@ -52,6 +52,14 @@ class StepReads:
     speed_up: float | None = None  # the time with quantization "none" over this one, if both were timed
 
 
+@dataclass(frozen=True)
+class StateBytes:
+    """Of one sequence's KV and recurrent state."""
+
+    predicted: int  # by the model's shapes and windows
+    held: int  # in the pages and slots that the cache has given it
+
+
 @dataclass
 class Decode(StepReads):
     """One sequence after a prompt of `position` tokens, timed from the first token to the last."""
@@ -60,6 +68,7 @@ class Decode(StepReads):
     per_token: dict[str, Seconds]  # by runner: legato, and any of http and the peers; or server
     bf16_ceiling_seconds: float | None = None  # a plain read of the same step with bf16 weights
     bf16_share: float | None = None  # that over Legato's median: above 1, no bf16 engine can keep up
+    state: StateBytes | None = None  # at the first token, after any prompt but the short one
 
 
 @dataclass
@@ -132,6 +141,7 @@ class KernelCosts:
     first_compile_seconds: float  # timed when this kernel entered the cache, which may be before this run
     cached_compile_seconds: float
     extra_memory_bytes: int  # the peak in use on the whole card, less the weights and the KV pool
+    pool_bytes: int  # of KV and recurrent state
 
 
 @dataclass

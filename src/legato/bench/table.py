@@ -40,7 +40,8 @@ def print_report(report: Report) -> None:
     if report.speculation and report.speculation.passes:
         console.print(_pass_table(report.speculation.passes))
     held = (_weights_line(own.weights) for own in report.formats.values() if own.weights)
-    for line in (*_speculation_lines(report), *_serving_lines(report), *held, *_kernel_lines(report)):
+    memory = *held, *_state_lines(report), *_kernel_lines(report)
+    for line in (*_speculation_lines(report), *_serving_lines(report), *memory):
         console.print(line, soft_wrap=True)
 
 
@@ -235,6 +236,15 @@ def _weights_line(weights: HeldWeights) -> str:
     return line
 
 
+def _state_lines(report: Report) -> Iterator[str]:
+    for decode in report.decode:
+        if state := decode.state:
+            yield (
+                f"KV and state after {decode.position:,} tokens: {state.held / 1e6:,.1f} MB, "
+                f"where the model's shapes predict {state.predicted / 1e6:,.1f}"
+            )
+
+
 def _serving_lines(report: Report) -> Iterator[str]:
     for name, label in _SAMPLING.items():
         if seconds := report.sampling.get(name):
@@ -268,7 +278,8 @@ def _kernel_lines(report: Report) -> Iterator[str]:
     if kernel := report.kernel:
         first, cached = kernel.first_compile_seconds, kernel.cached_compile_seconds
         yield f"Compile: {first:.1f} s the first time, {cached:.3f} s from the cache"
-        yield f"GPU memory beyond weights and KV: {kernel.extra_memory_bytes / 1e9:.2f} GB at the peak"
+        extra, pools = kernel.extra_memory_bytes / 1e9, kernel.pool_bytes / 1e9
+        yield f"GPU memory beyond weights and KV: {extra:.2f} GB at the peak; the KV pool has {pools:.2f} GB"
 
 
 def _side_by_side(report: Report, cases: Callable[[Report], dict[int, _Case]]) -> list[tuple[str, _Case]]:

@@ -64,11 +64,12 @@ class Stopwatch:
         timings = time_runners(runners, partial(self._prompts.fresh, LONG_PROMPT), runs)
         self._report.add_first_token(LONG_PROMPT, timings.first_token)
 
-    def decode_at(self, position: int, runners: Runners, runs: Runs) -> None:
-        """The wait for the first token is not reported, so one prompt serves all runs from the cache."""
+    def decode_at(self, position: int, runners: Runners, runs: Runs) -> list[int]:
+        """No first token is reported, so one prompt serves all runs from the cache. That is returned."""
         _announce(runners, position)
-        timings = time_runners(runners, self._prompts.fresh(position).copy, runs)
-        self._report.add_decode(position, timings.per_token)
+        prompt = self._prompts.fresh(position)
+        self._report.add_decode(position, time_runners(runners, prompt.copy, runs).per_token)
+        return prompt
 
 
 def _announce(runners: Runners, prompt_tokens: int) -> None:
