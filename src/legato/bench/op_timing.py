@@ -10,7 +10,7 @@ from legato.bench.report import Seconds
 from legato.errors import KernelError
 
 _FLUSH_BYTES = 512 << 20  # clearing them empties L2
-_FLUSHES = 12  # which last until the host has queued a whole backward pass, so that its time does not count
+_FLUSHES = (1, 4, 16, 64, 256)  # before each run, to keep the GPU busy while the host queues it
 _STEPS = 16  # in one timing of a CUDA graph
 _AGREEMENT = 0.02  # of two bf16 results, relative to their norm
 
@@ -42,18 +42,33 @@ def replayed_seconds(launches: Sequence[Callable[[], object]], repeats: int) -> 
 
 
 def median_seconds(runners: Mapping[str, Callable[[], object]], repeats: int) -> dict[str, float]:
-    """GPU time from a cold L2. Runners take turns in a rotating order, so they meet the same clocks."""
+    """GPU time from a cold L2, with none of the host's.
+
+    All runners get the same flushes, and few: a GPU that rests between runs has higher clocks than at work.
+    """
+    for flushes in _FLUSHES:
+        if samples := _in_turns(runners, repeats, flushes):
+            return {name: statistics.median(seconds) for name, seconds in samples.items()}
+    raise KernelError(f"the host is too slow, or waits for the GPU, to time {' and '.join(runners)}")
+
+
+def _in_turns(
+    runners: Mapping[str, Callable[[], object]], repeats: int, flushes: int
+) -> dict[str, list[float]] | None:
+    """The order rotates, so all meet the same clocks. None if the GPU began a run that was not all queued."""
     flush = torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device="cuda")
     names = list(runners)
     events: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {name: [] for name in names}
-    for turn in range(1 + repeats):
+    for turn in range(1 + repeats):  # the first warms up
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
-            for _ in range(_FLUSHES):
+            for _ in range(flushes):
                 flush.zero_()
             start.record()
             runners[name]()
             end.record()
+            if turn and start.query():  # type: ignore[no-untyped-call]
+                return None
             events[name].append((start, end))
     torch.cuda.synchronize()
-    return {name: statistics.median(a.elapsed_time(b) for a, b in events[name][1:]) / 1e3 for name in names}
+    return {name: [start.elapsed_time(end) / 1e3 for start, end in events[name][1:]] for name in names}
