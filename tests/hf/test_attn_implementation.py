@@ -20,6 +20,7 @@ import legato.hf
 from legato import InputError
 from legato.hf.attention import REFUSED, attention_forward
 from legato.hf.mask import make_mask
+from legato.plan.cards import CARDS
 
 SHAPE = {
     "hidden_size": 32,
@@ -207,3 +208,14 @@ def test_another_device_says_once_what_it_takes(caplog):
         models("llama")[0](TOKENS)
     (message,) = caplog.messages
     assert re.search("takes torch's scaled_dot_product_attention: .* the tensors are on cpu", message)
+
+
+@pytest.mark.parametrize("card", ["h100", "a100", "rtx5090"])
+def test_a_card_with_no_backward_kernel_takes_sdpa(monkeypatch, caplog, card):
+    monkeypatch.setattr(legato.hf.attention, "device_refusal", lambda _: None)
+    monkeypatch.setattr("legato.jit.launch.card_of", lambda _: CARDS[card])
+    legato.hf.attention._announce.cache_clear()
+    q, k, v = torch.randn(3, 1, 2, 9, 64, dtype=torch.bfloat16, requires_grad=True)
+    outputs, _ = attention_forward(torch.nn.Module(), q, k, v)
+    assert ("legato" in outputs.grad_fn.name()) == (card == "h100")
+    assert ("the backward kernel needs a Hopper GPU" in caplog.text) == (card != "h100")

@@ -11,7 +11,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from legato.errors import InputError
 from legato.hf.layout import Layout, Sequences
 from legato.hf.mask import Mask
-from legato.ops.attention_library import input_refusal
+from legato.ops.attention_library import gradient_refusal, input_refusal
 from legato.ops.fallback import device_refusal
 
 # A layer also passes on whatever the model was called with, so an unknown name cannot be refused.
@@ -92,7 +92,8 @@ def _layout(
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _runs_kernel(device: torch.device, dtype: torch.dtype, head_dim: int, value_dim: int) -> bool:
-    reason = device_refusal(device) or input_refusal(dtype, head_dim)
+    """A card with only the forward kernel would train far more slowly than by sdpa."""
+    reason = device_refusal(device) or gradient_refusal(device) or input_refusal(dtype, head_dim)
     if not reason and value_dim != head_dim:
         reason = f"the kernel takes values as wide as the keys, not {value_dim} and {head_dim}"
     if reason:

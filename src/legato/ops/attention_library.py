@@ -63,7 +63,7 @@ def _attention_backward(
         _, lse = _attention(q, k, v, sinks, query_starts, key_starts, scale, left, right, True, deterministic)
     packing = _packing(query_starts, key_starts)
     attended = Attended(q, k, v, sinks, packing, scale, Window(left, right), outputs, lse)
-    if not _on_kernel(q, k) or not runs_kernel("attention's gradient", q.device, _gradient_refusal(q.device)):
+    if not _on_kernel(q, k) or not runs_kernel("attention's gradient", q.device, gradient_refusal(q.device)):
         return attention_torch.gradients(attended, output_grads, lse_grads)
     ordered = deterministic or torch.are_deterministic_algorithms_enabled()
     return attention_backward.gradients(attended, output_grads, lse_grads, ordered)
@@ -145,8 +145,8 @@ def _on_kernel(q: Tensor, k: Tensor) -> bool:
     return bool(q.numel() and k.numel()) and runs_kernel("attention", q.device, _refusal(q, k.shape[1]))
 
 
-def _gradient_refusal(device: torch.device) -> str | None:
-    return None if architecture_of(device).has_wgmma else "its kernel needs a Hopper GPU"
+def gradient_refusal(device: torch.device) -> str | None:
+    return None if architecture_of(device).has_wgmma else "the backward kernel needs a Hopper GPU"
 
 
 def _new_lse(q: Tensor, wanted: bool) -> Tensor:
