@@ -82,9 +82,10 @@ def gradients(attend, leaves, grads, dtype=None):
     return torch.autograd.grad(results, [*leaves.values()], grads)
 
 
-def assert_accurate_gradients(found, case, leaves, grads):
-    """Each one's largest error against float64 is at most twice that of bf16 operators."""
-    exact, rough = (gradients(case.define, leaves, grads, dtype) for dtype in (torch.float64, torch.bfloat16))
+def assert_accurate_gradients(found, case, leaves, grads, peer=None):
+    """Each one's largest error against float64 is at most twice that of bf16 operators, or of `peer`."""
+    exact = gradients(case.define, leaves, grads, torch.float64)
+    rough = gradients(peer or case.define, leaves, grads, torch.bfloat16)
     for (name, leaf), ours, truth, theirs in zip(leaves.items(), found, exact, rough, strict=True):
         assert (ours.shape, ours.dtype) == (leaf.shape, leaf.dtype)
         error, allowed = ((x - truth).abs().max().item() for x in (ours, theirs))

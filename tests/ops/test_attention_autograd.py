@@ -145,6 +145,8 @@ def test_what_has_no_gradient_says_so():
     (first,) = torch.autograd.grad(attention(q.requires_grad_(), k, v).sum(), q, create_graph=True)
     with pytest.raises(InputError, match="no second derivative"):
         first.sum().backward()
+    with pytest.raises(InputError, match="softmax_scale gets no gradient"):
+        attention(q, k, v, softmax_scale=torch.tensor(0.1, requires_grad=True))
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+import torch.nn.functional as F
 from ops.attention_cases import assert_accurate
 from ops.gradient_cases import ALL, FEW, SMALL, Training, assert_accurate_gradients, gradients, packed
 from ops.host_hopper import HostKernel
@@ -43,6 +44,29 @@ def kernel_gradients(case, leaves, grads, **options):
 def test_the_kernels_are_accurate(hopper, head_dim, case):
     tensors = case.tensors(head_dim, hopper)
     assert_accurate_gradients(kernel_gradients(case, *tensors), case, *tensors)
+
+
+@pytest.mark.parametrize("hopper", ["cpu"], indirect=True)
+@head_dims
+@pytest.mark.parametrize("logits", ["normal", "large", "soaring"])
+def test_the_bound_holds_against_torchs_fused_attention_too(hopper, head_dim, logits):
+    """It keeps its scores in float32, so it errs far less than bf16 operators do."""
+
+    def fused(q, k, v):
+        by_head = (x.transpose(1, 2) for x in (q, k, v))
+        return [F.scaled_dot_product_attention(*by_head, is_causal=True, enable_gqa=True).transpose(1, 2)]
+
+    case = Training(133, 133, True, logits=logits, **FEW)
+    tensors = case.tensors(head_dim, hopper)
+    assert_accurate_gradients(kernel_gradients(case, *tensors), case, *tensors, peer=fused)
+
+
+def test_the_gradient_of_a_sum_needs_no_dense_tensor(hopper):
+    case = Training(70, 70, True, through_lse=True, **FEW)
+    leaves, grads = case.tensors(128, hopper)
+    ones = [grad.new_ones(()).expand(grad.shape) for grad in grads]
+    expected = kernel_gradients(case, leaves, [x.contiguous() for x in ones])
+    assert all(map(torch.equal, kernel_gradients(case, leaves, ones), expected))
 
 
 def test_what_the_keys_have_in_common_does_not_reach_dq(hopper):

@@ -145,6 +145,8 @@ def _require_sinks(q: Tensor, sinks: Tensor) -> None:
 def _scale(softmax_scale: float | None, q: Tensor) -> float:
     if softmax_scale is None:
         return 1 / math.sqrt(q.shape[-1])
+    if isinstance(softmax_scale, Tensor) and softmax_scale.requires_grad and torch.is_grad_enabled():
+        raise InputError("softmax_scale gets no gradient. To learn a scale, multiply q by it")
     if not 0 < softmax_scale < math.inf:
         raise InputError(f"softmax_scale must be positive and finite, not {softmax_scale}")
     return softmax_scale
