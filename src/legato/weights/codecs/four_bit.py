@@ -1,7 +1,6 @@
 """What the four-bit codecs share: a word for each piece, and a field of the header for each group."""
 
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING, ClassVar
@@ -21,6 +20,9 @@ if TYPE_CHECKING:
     from legato.checkpoint.checkpoint import Checkpoint
 
 TILE_PARTS = CONSUMER_WARPS  # a header has one for each 128 columns
+
+_HALF_BITS, _HALF_MASK = 16, 0xFFFF
+_IN_ORDER = range(32)  # the bits of a word
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,8 +52,11 @@ class FourBitCodec(Codec):
         by_group = [
             codes.new_zeros(len(codes), groups, BLOCK_ROWS, 1, dtype=dtype) for dtype in self._group_dtypes()
         ]
-        for tiles in packed.tiles(self, packed.data) if keep else ():
-            tiles.of(codes).copy_(self._unpack(tiles.payloads).view(tiles.of(codes).shape))
+        if not keep:
+            return codes, *by_group
+        moves = _moves(self.places, _IN_ORDER).to(codes.device)
+        for tiles in packed.tiles(self, packed.data):
+            tiles.of(codes).copy_(_unpack(tiles.payloads, moves).view(tiles.of(codes).shape))
             fields = self._fields(tiles).flatten(1, -2)
             for plane, values in zip(by_group, self._from_fields(fields), strict=True):
                 own = self._groups(tiles, plane)
@@ -60,8 +65,9 @@ class FourBitCodec(Codec):
 
     def write(self, packed: Packed, *planes: Tensor) -> None:
         codes, *by_group = planes
+        moves = _moves(_IN_ORDER, self.places).to(codes.device)
         for tiles in packed.tiles(self, packed.data):
-            tiles.payloads.copy_(self._pack(tiles.of(codes).flatten(-2)))
+            tiles.payloads.copy_(_pack(tiles.of(codes).flatten(-2), moves))
             place, fields = self._fields(tiles), self._to_fields(*(self._groups(tiles, p) for p in by_group))
             missing = place[0].numel() // BLOCK_ROWS - fields.shape[1]  # a short tile has a whole header
             place.copy_(F.pad(fields, (0, 0, 0, missing)).view(place.shape))
@@ -87,32 +93,35 @@ class FourBitCodec(Codec):
         parts = tiles.headers[..., : TILE_PARTS * self.step_header_bytes // 4].view(self.field_dtype)
         return torch.unflatten(parts, -1, (TILE_PARTS, BLOCK_ROWS, -1)).transpose(-1, -2)
 
-    def _pack(self, codes: Tensor) -> Tensor:
-        twos = codes.contiguous().view(torch.int16)
-        words = (twos | twos >> 4).to(torch.uint8).view(torch.int32)
-        return _move_bits(words, tuple(range(32)), self.places).view(torch.uint8)
-
-    def _unpack(self, payloads: Tensor) -> Tensor:
-        words = _move_bits(payloads.contiguous().view(torch.int32), self.places, tuple(range(32)))
-        twos = words.view(torch.uint8).short()
-        return ((twos | twos << 4) & 0x0F0F).view(torch.uint8)
-
 
 def part_bytes(scheme: FourBit, field_dtype: torch.dtype) -> int:
     return BLOCK_ROWS * TILE_COLUMNS // TILE_PARTS // scheme.group * field_dtype.itemsize
 
 
-def _move_bits(words: Tensor, sources: tuple[int, ...], targets: tuple[int, ...]) -> Tensor:
-    moved = torch.zeros_like(words)
-    for distance, mask in _moves(sources, targets).items():
-        moved |= (words << distance if distance > 0 else words >> -distance).bitwise_and_(mask)
-    return moved
+def _pack(codes: Tensor, moves: Tensor) -> Tensor:
+    twos = codes.contiguous().view(torch.int16)
+    return _move_bits((twos | twos >> 4).to(torch.uint8).view(torch.int32), moves).view(torch.uint8)
+
+
+def _unpack(payloads: Tensor, moves: Tensor) -> Tensor:
+    twos = _move_bits(payloads.contiguous().view(torch.int32), moves).view(torch.uint8).short()
+    return ((twos | twos << 4) & 0x0F0F).view(torch.uint8)
+
+
+def _move_bits(words: Tensor, moves: Tensor) -> Tensor:
+    """By looking up each half of a word. Shifts and masks would take e2m1 over 80 passes."""
+    low, high = moves.unbind()
+    flat = words.flatten()
+    moved = low.index_select(0, flat & _HALF_MASK) | high.index_select(0, flat >> _HALF_BITS & _HALF_MASK)
+    return moved.view(words.shape)
 
 
 @cache
-def _moves(sources: tuple[int, ...], targets: tuple[int, ...]) -> dict[int, int]:
-    """The bits that go so far to the left, as an int32 mask of where they land."""
-    masks = defaultdict[int, int](int)
+def _moves(sources: Sequence[int], targets: Sequence[int]) -> Tensor:
+    """The word that each value of either half becomes: int32 [half][value]."""
+    values = torch.arange(1 << _HALF_BITS, dtype=torch.int32, device="cpu")
+    moves = values.new_zeros(2, len(values))
     for source, target in zip(sources, targets, strict=True):
-        masks[target - source] += -(1 << target) if target == 31 else 1 << target
-    return masks
+        half, bit = divmod(source, _HALF_BITS)
+        moves[half] |= (values >> bit & 1) << target
+    return moves
