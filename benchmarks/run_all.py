@@ -13,13 +13,19 @@ import shlex
 import signal
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import redirect_stdout
 from itertools import pairwise
+from operator import methodcaller
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from legato.bench.progress import progress
 from legato.config import QUANTIZATIONS
+
+if TYPE_CHECKING:
+    from legato.checkpoint.checkpoint import Checkpoint
+    from legato.jit.build import Build
 
 SHAPES = Path(__file__).parent / "shapes"
 EVERY_MODEL = "--load-format dummy --repeats 3 --json"
@@ -50,15 +56,19 @@ PARTS = {
     "transformers": {model: "--compare transformers" for model in MODELS if "none" in MODELS[model]},
 }
 DEFAULT_PARTS = ("formats", "batches", "context", "speculation", "first-token")
+# Every command has 32 and 4,096 too.
+PROMPTS = " ".join(f"--prompt-tokens {length}" for length in (1, 64, 128, 256, 512, 1024, 2048, 8192))
 # These parts have commands of their own, as formats and options by model. targets.py reads their reports.
 APART = {
     "four-bit": {
-        DENSE: (("int4", "nvfp4", "lossless"), "--compare int4 --batch 8"),
+        DENSE: (("int4", "nvfp4", "lossless"), f"--compare int4 --batch 8 {PROMPTS}"),
         **dict.fromkeys(("Qwen3.6-27B", "Llama-3.1-70B", EXPERTS), (("int4",), "--compare int4")),
         **dict.fromkeys(("gpt-oss-20b", "gpt-oss-120b"), (("mxfp4",), "--compare int4")),
     },
     "fp8-kv": {DENSE: (("lossless",), "--kv-cache-dtype fp8 --position 32000")},
 }
+
+Model = tuple[str, bool]  # a folder, and whether its KV is FP8
 
 
 def command(model: str, formats: list[str], parts: Sequence[str]) -> list[str]:
@@ -80,7 +90,7 @@ def commands_of(
     return commands
 
 
-def builds(words: list[str]) -> list[tuple[tuple[str, bool], str, int | None, bool]]:
+def builds(words: list[str]) -> list[tuple[Model, str, int | None, bool]]:
     """What a command needs compiled, as the first arguments of `compile_one`."""
     from legato.plan.abi import MAX_DEPTH, WIDTHS
 
@@ -102,28 +112,58 @@ def compile_kernels(commands: list[list[str]]) -> None:
 
     jobs = [job for words in commands for job in builds(words)]
     # Forked, so that they need not import; and before CUDA starts, which does not survive a fork.
-    with multiprocessing.get_context("fork").Pool(min(len(jobs), os.cpu_count() or 1)) as pool:
+    with multiprocessing.get_context("fork").Pool() as pool:
         if (choice := choose_backend("auto")).name == "cuda":
-            progress(f"Compiling {len(jobs)} kernels, unless they are cached")
+            progress("Compiling the kernels, unless they are cached")
             sms = torch.cuda.get_device_properties(choice.device).multi_processor_count
-            pool.starmap(compile_one, [(*job, sms) for job in jobs], chunksize=1)
+            decoding = pool.starmap_async(compile_one, [(*job, sms) for job in jobs], chunksize=1)
+            shared = {build for job in {job[:2] for job in jobs} for build in op_builds(*job, sms)}
+            pool.map(methodcaller("compile"), shared, chunksize=1)
+            decoding.get()
 
 
-def compile_one(
-    model: tuple[str, bool], quantization: str, width: int | None, speculative: bool, sms: int
-) -> None:
+def open_dummy(model: Model, quantization: str) -> "Checkpoint":
+    from legato.checkpoint.checkpoint import OpenOptions, open_checkpoint
+
+    folder, fp8_kv = model
+    return open_checkpoint(folder, "dummy", OpenOptions(fp8_kv=fp8_kv)).with_quantization(quantization)
+
+
+def op_builds(model: Model, quantization: str, sms: int) -> Iterator["Build"]:
+    """The tensor-core kernels of a prompt of any length. Most of them serve several models."""
+    from legato.executor.kernels import LENGTHS
+    from legato.model.graph import Epilogue, Linear
+    from legato.model.spec import AttentionSpec
+    from legato.ops import gemm_variant, moe_variant
+    from legato.ops.attention_chunk import chunk_build
+    from legato.plan.layout import WeightLayout
+    from legato.weights.codecs import build_codecs, wanted_codecs
+
+    checkpoint = open_dummy(model, quantization)
+    graph, codecs = checkpoint.graph, build_codecs(checkpoint)
+    wanted = wanted_codecs(checkpoint, layout := WeightLayout(graph))
+    for heads in (node.op for node in graph.of(AttentionSpec)):
+        yield chunk_build(heads.head_dim, heads.kv_heads, heads.heads // heads.kv_heads, graph.spec.fp8_kv)
+    for node in graph.of(Linear):
+        if node.epilogue is Epilogue.EXPERT_GATED:
+            yield moe_variant.Variant(codecs, node.op.activation, biased="bias" in node.weights)
+        elif node.epilogue not in (Epilogue.EXPERT_RESIDUAL, Epilogue.LOGITS):
+            name, gate = node.weights["matrix"].name, node.epilogue is Epilogue.GATED
+            shape = layout.matrices[name].rows, wanted[name], node.op.activation if gate else None
+            yield from (gemm_variant.best_variant(tokens, *shape, sms) for tokens in LENGTHS)
+
+
+def compile_one(model: Model, quantization: str, width: int | None, speculative: bool, sms: int) -> None:
     """The decode kernel of that batch width, or for None the kernels of prefill, or for 0 the head alone."""
     from legato.backends.megakernel.build import DecodeBuild, fitted
     from legato.backends.megakernel.head import head_spec
-    from legato.checkpoint.checkpoint import OpenOptions, open_checkpoint
     from legato.executor.build import PrefillBuild
     from legato.plan.abi import NARROW_ROWS
     from legato.plan.planner import plan_unchecked
     from legato.plan.program import Machine
     from legato.weights.codecs import build_codecs
 
-    folder, fp8_kv = model
-    checkpoint = open_checkpoint(folder, "dummy", OpenOptions(fp8_kv=fp8_kv)).with_quantization(quantization)
+    checkpoint = open_dummy(model, quantization)
     codecs = build_codecs(checkpoint)
     if width is None:
         PrefillBuild(checkpoint.graph, codecs).compile()

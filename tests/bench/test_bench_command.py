@@ -144,11 +144,13 @@ def test_a_lossless_default_is_timed_beside_none(bench, monkeypatch):
         "legato.backends.resolve.choose_quantization",
         lambda _, model, asked: model.with_quantization(asked or "lossless"),
     )
-    report = json.loads(bench("--device", "cpu", "--serving", "sampling", "--json").stdout)
+    options = "--device cpu --serving sampling --prompt-tokens 1 --json"
+    report = json.loads(bench(*options.split()).stdout)
     (bf16,) = report["other_formats"]
+    assert [first["prompt_tokens"] for first in bf16["first_token"]] == [32, 1]
     assert [own["weights"]["quantization"] for own in (report, bf16)] == ["lossless", "none"]
     for part, times in (("decode", "per_token"), ("first_token", "wait")):
-        (ours,), (theirs,) = report[part], bf16[part]
+        ours, theirs = report[part][-1], bf16[part][-1]
         assert ours["speed_up"] == theirs[times]["legato"]["median"] / ours[times]["legato"]["median"]
         assert list(theirs[times]) == ["legato"]
     assert report["sampling"] != bf16["sampling"] == {}
@@ -260,7 +262,8 @@ def test_each_target_has_its_command_and_is_read_from_its_report(gpu_report, tmp
     script = runpy.run_path(str(BENCHMARKS / "targets.py"))
     assert commands.keys() == script["MICROSECONDS"].keys()
     for name, words in commands.items():
-        assert script["MICROSECONDS"][name].keys() <= {*words}
+        for quantization, position in script["MICROSECONDS"][name]:
+            assert {quantization, str(position)} <= {*words, "32"}
         assert (Path(words[1]) / "config.json").exists()
 
     report = asdict(gpu_report)
@@ -270,12 +273,16 @@ def test_each_target_has_its_command_and_is_read_from_its_report(gpu_report, tmp
     )
     report["decode"][0]["per_token"]["int4"] = {"median": 2.6e-3}
     (tmp_path / "Qwen3-8B-four-bit.json").write_text(json.dumps(report))
+    # Its position of 32,000 failed, so the short prompt's time must not stand in.
+    (tmp_path / "Qwen3-8B-fp8-kv.json").write_text(json.dumps(asdict(gpu_report)))
     monkeypatch.setattr(sys, "argv", ["targets.py", str(tmp_path)])
     script["main"]()
     assert [line.split("| ", 3)[3] for line in capsys.readouterr().out.splitlines()[2:]] == [
         "1,700 | 1,000 | 800 | 2,600 | yes |",
-        "1.20 | 1.25 |  |  | no |",
-        "1.00 | 1.05 |  |  | no |",
+        "1,850 |  |  |  | not timed |",
+        "1.200 | 1.250 |  |  | no |",
+        "1.000 | 1.053 |  |  | no |",
+        *(f"{target:,} |  |  |  | not timed |" for target in (5300, 12_700, 1350, 1400, 2000, 4600)),
     ]
 
 
@@ -289,6 +296,12 @@ def test_run_all_compiles_what_its_commands_need():
     plain = {(name, width, False) for name in ("lossless", "none") for width in (1, 8, 16, None, 0)}
     speculative = {("lossless", 8, True), ("lossless", 16, True)}
     assert builds("Qwen3-8B", ["lossless", "none"], script["DEFAULT_PARTS"]) == plain | speculative
+    shared = {*script["op_builds"]((str(BENCHMARKS / "shapes" / "gpt-oss-20b"), False), "mxfp4", 132)}
+    assert {(build.entry, *(codec.name for codec in build.held_codecs())) for build in shared} == {
+        ("attention/kernel.cu",),
+        ("gemm/kernel.cu", "lossless"),
+        ("moe/kernel.cu", "bf16", "lossless", "mxfp4"),
+    }
 
 
 @pytest.mark.parametrize(
@@ -298,6 +311,8 @@ def test_run_all_compiles_what_its_commands_need():
         (("--compare", "vllm"), "one of transformers, graph, int4"),
         (("--compare", "int4"), "needs a GPU"),
         (("--position", "8190"), "limit of 8,192"),
+        (("--prompt-tokens", "8191"), "2 tokens after position 8,191"),
+        (("--prompt-tokens", "0"), "at least 1"),
         (("--position", "0"), "at least 1"),
         (("--new-tokens", "1"), "at least 2"),
         (("--repeats", "0"), "at least 1"),

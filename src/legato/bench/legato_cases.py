@@ -33,13 +33,13 @@ class LegatoCases:
         self._prompts = prompts
         self._timed: list[tuple[StepReads, Seconds, list[range]]] = []  # with each sequence's positions
 
-    def measure(self, beside: Runners, long_prompt: bool) -> None:
+    def measure(self, beside: Runners) -> None:
         """Time all that the workload asks, and close the engine. `beside` take turns with Legato."""
         with closing(self._llm):
             self._report.weights = held_weights(
                 self._llm._backend, self._llm.quantization, self._report.ranks_on_device
             )
-            self._time_one_sequence(beside, long_prompt)
+            self._time_one_sequence(beside)
             for sequences in self._workload.batches:
                 with self._report.attempt(f"batch {sequences}"):
                     self._time_batch(sequences)
@@ -60,13 +60,11 @@ class LegatoCases:
             for timed in self._timed:
                 self._weigh(*timed)
 
-    def _time_one_sequence(self, beside: Runners, long_prompt: bool) -> None:
+    def _time_one_sequence(self, beside: Runners) -> None:
         legato, runs = {"legato": legato_runner(self._llm)}, self._workload.runs
         stopwatch = Stopwatch(self._report, self._prompts)
         stopwatch.short_prompt({**legato, **beside}, runs)
-        if long_prompt:
-            with self._report.attempt("the long prompt"):
-                stopwatch.long_prompt(legato, runs.repeats)
+        stopwatch.first_tokens(self._workload.prompts, legato, runs.repeats)
         for position in self._workload.positions[1:]:
             with self._report.attempt(f"position {position:,}"):
                 prompt = stopwatch.decode_at(position, legato, runs)

@@ -27,6 +27,7 @@ def run_remote_benchmark(model: str, url: str, workload: Workload) -> Report:
     prompts = Prompts(_COMMON_IDS, seed=None)  # the server may still hold those of an earlier benchmark
     stopwatch, server = Stopwatch(report, prompts), {"server": client.run}
     stopwatch.short_prompt(server, runs)
+    stopwatch.first_tokens(workload.prompts, server, runs.repeats)
     for position in workload.positions[1:]:
         with report.attempt(f"position {position:,}"):
             stopwatch.decode_at(position, server, runs)

@@ -68,8 +68,8 @@ class _Benchmark:
         self._spec = spec = self._checkpoint.spec
         self._place = place = torch.device(choice.device)
         self._on_gpu = place.type == "cuda"
-        # A CPU would take minutes.
-        self._long_prompt = self._on_gpu and spec.max_positions >= LONG_PROMPT + FEWEST_TOKENS
+        if self._on_gpu and spec.max_positions >= LONG_PROMPT + FEWEST_TOKENS:  # a CPU would take minutes
+            self._workload = replace(workload, prompts=[*workload.prompts, LONG_PROMPT])
         self._check_peers(choice)
         self._context = self._longest_context()
         setting = (str(config.model), config.load_format, choice.name, hardware(place), versions(place))
@@ -130,10 +130,12 @@ class _Benchmark:
         tokens = workload.new_tokens
         if workload.speculation:
             position, tokens = max(position, speculation.REPLY_PROMPT), tokens + max(passes.DRAFTS)
-        if position + tokens > limit:
-            raise InputError(
-                f"{tokens} tokens after position {position:,} pass the model's limit of {limit:,}"
-            )
+        replies = [(position, tokens), *((length, FEWEST_TOKENS) for length in workload.prompts)]
+        for start, count in replies:
+            if start + count > limit:
+                raise InputError(
+                    f"{count} tokens after position {start:,} pass the model's limit of {limit:,}"
+                )
         # These cases shorten their prompts for a model that has no room for them.
         wishes = {
             "schema": schema.PROMPT + tokens,
@@ -144,7 +146,7 @@ class _Benchmark:
         contexts = [min(wish, limit) for case, wish in wishes.items() if case in workload.serving]
         if workload.first_token:
             contexts.append(Sizes.of(limit, self._on_gpu).context)
-        return max(position + tokens, (LONG_PROMPT + FEWEST_TOKENS) * self._long_prompt, *contexts)
+        return max([*map(sum, replies), *contexts])
 
     def _kv_bytes(self) -> int:
         """What the largest case needs, where the engine by itself would take most of the card."""
@@ -175,7 +177,7 @@ class _Benchmark:
         cases = LegatoCases(self._load(quantization), workload, report, prompts)
         # A CPU has no ceiling to stand beside, and its speed drifts: transformers runs turn about.
         beside = self._transformers() if with_peers and not self._on_gpu else {}
-        cases.measure(beside, self._long_prompt)
+        cases.measure(beside)
         del cases
         left = release_memory(self._place) - held
         progress("Freed the model" + f", but for {left / 1e9:.2f} GB of GPU memory" * self._on_gpu)
@@ -225,8 +227,7 @@ class _Benchmark:
         self.report.transformers_runs = runs
         peer = self._transformers()
         self._stopwatch.short_prompt(peer, runs)
-        if self._long_prompt:
-            self._stopwatch.long_prompt(peer, runs.repeats)
+        self._stopwatch.first_tokens(self._workload.prompts, peer, runs.repeats)
 
     def _time_int4(self) -> None:
         progress("Timing torch's int4 products")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from legato.bench.progress import progress
 from legato.bench.report import Report, Runs, Seconds
-from legato.bench.workload import FEWEST_TOKENS, LONG_PROMPT, SHORT_PROMPT, Prompts
+from legato.bench.workload import FEWEST_TOKENS, SHORT_PROMPT, Prompts
 
 _WARM_UP_TOKENS = 4
 
@@ -58,11 +58,13 @@ class Stopwatch:
         self._report.add_decode(SHORT_PROMPT, timings.per_token)
         self._report.add_first_token(SHORT_PROMPT, timings.first_token)
 
-    def long_prompt(self, runners: Runners, repeats: int) -> None:
-        _announce(runners, LONG_PROMPT)
-        runs = Runs(FEWEST_TOKENS, repeats)
-        timings = time_runners(runners, partial(self._prompts.fresh, LONG_PROMPT), runs)
-        self._report.add_first_token(LONG_PROMPT, timings.first_token)
+    def first_tokens(self, lengths: Sequence[int], runners: Runners, repeats: int) -> None:
+        for length in lengths:
+            _announce(runners, length)
+            with self._report.attempt(f"a prompt of {length:,} for {' and '.join(runners)}"):
+                runs = Runs(FEWEST_TOKENS, repeats)
+                timings = time_runners(runners, partial(self._prompts.fresh, length), runs)
+                self._report.add_first_token(length, timings.first_token)
 
     def decode_at(self, position: int, runners: Runners, runs: Runs) -> list[int]:
         """No first token is reported, so one prompt serves all runs from the cache. That is returned."""

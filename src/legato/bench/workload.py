@@ -31,6 +31,7 @@ class Workload:
     speculation: bool = False
     first_token: bool = False
     clients: Sequence[int] = ()  # how many stream through HTTP at once, for each such case
+    prompts: Sequence[int] = ()  # further lengths, after which only the first token is timed
 
     def __post_init__(self) -> None:
         checks.integer("new_tokens", self.new_tokens, FEWEST_TOKENS)
@@ -39,6 +40,7 @@ class Workload:
         self.positions = [SHORT_PROMPT, *sorted(positions - {SHORT_PROMPT})]
         self.batches = sorted({checks.integer("a batch", size, 1, MAX_BATCH) for size in self.batches})
         self.clients = sorted({checks.integer("clients", count, 1, MAX_BATCH) for count in self.clients})
+        self.prompts = sorted({checks.integer("a prompt", size, 1) for size in self.prompts} - {SHORT_PROMPT})
         self.quantizations = list(dict.fromkeys(self.quantizations))
         for peer in self.compare:
             if peer not in PEERS:

@@ -23,6 +23,9 @@ def bench(
     position: Annotated[
         list[int] | None, Option(help="Also time decoding after a prompt of this length. May repeat.")
     ] = None,
+    prompt_tokens: Annotated[
+        list[int] | None, Option(help="Also time the first token after a prompt of this length. May repeat.")
+    ] = None,
     batch: Annotated[
         list[int] | None, Option(help="Also time this many sequences at once, up to 64. May repeat.")
     ] = None,
@@ -97,6 +100,7 @@ def bench(
             model
             or url
             or position
+            or prompt_tokens
             or batch
             or clients
             or serving
@@ -116,7 +120,14 @@ def bench(
 
     cases = position or (), batch or (), serving or (), compare or ()
     workload = Workload(
-        *cases, new_tokens, repeats, quantization or (), speculation, first_token, clients or ()
+        *cases,
+        new_tokens,
+        repeats,
+        quantization or (),
+        speculation,
+        first_token,
+        clients or (),
+        prompt_tokens or (),
     )
     if url is None:
         from legato.bench.run import run_benchmark
