@@ -361,6 +361,7 @@ def test_bad_words_and_biases_are_applied_and_the_rest_is_named(opened):
         None,
         [],
         [],
+        [],
     )
     rules = opened(generation={"bad_words_ids": [[8], [3, 4], [4, 3]], "sequence_bias": 1}).generation_rules
     assert rules.suppressed == {8}

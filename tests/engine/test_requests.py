@@ -195,10 +195,21 @@ def test_settings_that_are_not_applied_are_named_at_load(scripted, caplog):
         }
     )
     assert "generation_config" not in caplog.text
-    scripted(generation={"num_beams": 4, "min_length": 1, "forced_eos_token_id": 0})
-    assert "not applied: num_beams, min_length, forced_eos_token_id" in caplog.text
+    scripted(generation={"max_length": 4, "min_length": 1, "forced_eos_token_id": 0})
+    assert "not applied: min_length, max_length, forced_eos_token_id" in caplog.text
     with pytest.raises(CheckpointError, match="suppress_tokens must be a token id or a list"):
         scripted(generation={"suppress_tokens": [True]})
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "off"),
+    [("num_beams", 4, 1), ("typical_p", 0.9, None), ("sequence_bias", [[[5, 6], 2.0], [[6, 7], 1]], None)],
+)
+def test_a_setting_that_would_choose_other_tokens_is_refused_with_the_way_out(scripted, key, value, off):
+    with pytest.raises(CheckpointError, match=f'override_generation_config to {{"{key}": null}}'):
+        scripted(generation={key: value})
+    for options in {"override_generation_config": {key: off}}, {"generation_config": "vllm"}:
+        assert scripted(generation={key: value}, options=options)[0].generate("Hello")
 
 
 @pytest.mark.parametrize("logprobs", [None, 30])

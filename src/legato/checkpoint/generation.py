@@ -21,14 +21,19 @@ _SAMPLING_RULES: dict[str, tuple[str, Callable[[Any], bool]]] = {
 
 _MOST_BIAS = 1e18  # the logits must stay finite in float32
 
-# The other keys with which transformers or vLLM would reply differently, under the value that turns them off.
-_NOT_APPLIED = {
-    1: """num_beams num_return_sequences typical_p guidance_scale encoder_repetition_penalty
-        skip_special_tokens""",
-    0: """min_length min_new_tokens epsilon_cutoff eta_cutoff encoder_no_repeat_ngram_size penalty_alpha
-        token_healing remove_invalid_values""",
-    None: """max_length max_new_tokens max_time top_h force_words_ids constraints dola_layers
-        forced_eos_token_id exponential_decay_length_penalty watermarking_config""",
+# The other keys with which transformers would reply differently, under the value that turns them off.
+# These say how much is returned, which each request says for itself:
+_NOT_APPLIED: dict[int | None, str] = {
+    1: "num_return_sequences skip_special_tokens",
+    0: "min_length min_new_tokens remove_invalid_values",
+    None: "max_length max_new_tokens max_time forced_eos_token_id",
+}
+# And these choose other tokens:
+_UNSUPPORTED = {
+    1: "num_beams typical_p guidance_scale encoder_repetition_penalty",
+    0: "epsilon_cutoff eta_cutoff encoder_no_repeat_ngram_size penalty_alpha token_healing",
+    None: """top_h force_words_ids constraints dola_layers exponential_decay_length_penalty
+        watermarking_config sequence_bias""",
 }
 
 
@@ -42,17 +47,14 @@ class Rules(NamedTuple):
     no_repeat: int  # no run of so many tokens comes twice; 0 is off
     forced_second: int | None  # the token after a prompt of one token
     stop_strings: list[str]
-    not_applied: list[str]  # its keys that are left aside, though they would change a reply
+    not_applied: list[str]  # its keys that are left aside, and that change no token
+    unsupported: list[str]  # those that would, and that Legato cannot apply
 
 
 def rules(settings: dict[str, Any], vocab: int, ends: frozenset[int]) -> Rules:
     """As in transformers, `bad_words_ids` cannot rule out the end tokens, `ends`."""
-    not_applied = [
-        key
-        for off, keys in _NOT_APPLIED.items()
-        for key in keys.split()
-        if settings.get(key) not in (None, [], off)
-    ]
+    not_applied = _turned_on(_NOT_APPLIED, settings)
+    unsupported = _turned_on(_UNSUPPORTED, settings | {"sequence_bias": None})
     suppressed, bad_words, bias = set(_tokens(settings, "suppress_tokens", vocab)), [], {}
     for key in ("bad_words_ids", "sequence_bias"):
         entries = settings.get(key) or []
@@ -66,6 +68,8 @@ def rules(settings: dict[str, Any], vocab: int, ends: frozenset[int]) -> Rules:
                     0 <= token < vocab and amount < _MOST_BIAS
                 ):
                     bias[token] = float(amount) if amount > -_MOST_BIAS else -math.inf
+                case "sequence_bias", [[_, _, *_], _]:
+                    unsupported += [key] * (key not in unsupported)
                 case _ if (note := f"{key} (in part)") not in not_applied:
                     not_applied.append(note)
     first = _tokens(settings, "begin_suppress_tokens", vocab)
@@ -73,7 +77,21 @@ def rules(settings: dict[str, Any], vocab: int, ends: frozenset[int]) -> Rules:
         raise CheckpointError(f"no_repeat_ngram_size must be a whole number from 0 up, not {no_repeat!r}")
     forced = min(_tokens(settings, "forced_bos_token_id", vocab), default=None)
     stops = _stop_strings(settings.get("stop_strings") or [])
-    return Rules(frozenset(suppressed), first, bad_words, bias, no_repeat, forced, stops, not_applied)
+    return Rules(
+        frozenset(suppressed), first, bad_words, bias, no_repeat, forced, stops, not_applied, unsupported
+    )
+
+
+def waivers(overrides: dict[str, Any]) -> set[str]:
+    """The unsupported keys that these turn off."""
+    known = {key for keys in _UNSUPPORTED.values() for key in keys.split()}
+    return known.intersection(overrides).difference(_turned_on(_UNSUPPORTED, overrides))
+
+
+def _turned_on(table: dict[int | None, str], settings: dict[str, Any]) -> list[str]:
+    return [
+        key for off, keys in table.items() for key in keys.split() if settings.get(key) not in (None, [], off)
+    ]
 
 
 def _stop_strings(value: object) -> list[str]:

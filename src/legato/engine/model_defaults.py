@@ -1,5 +1,6 @@
 """The options that replace what a model's files say about prompts and sampling."""
 
+import json
 from dataclasses import replace
 from pathlib import Path
 
@@ -32,15 +33,20 @@ def with_generation_config(checkpoint: Checkpoint, config: EngineConfig) -> tupl
         except CheckpointError as error:
             raise CheckpointError(f"{path}: {error}") from None
         checkpoint = replace(checkpoint, end_tokens=ends, sampling_defaults=defaults, generation_rules=rules)
-    cap = overrides.pop(_CAP, cap)
+    cap, waived = overrides.pop(_CAP, cap), generation.waivers(overrides)
     try:
         defaults = generation.sampling_defaults(overrides)
     except CheckpointError as error:
         raise InputError(f"override_generation_config: {error}") from None
-    if others := sorted(overrides.keys() - defaults.keys()):
+    if others := sorted(overrides.keys() - defaults.keys() - waived):
         raise InputError(
             f"override_generation_config cannot set {others[0]}: it takes a number for temperature, "
             f"top_p, top_k, min_p, the three penalties and {_CAP}. Send any other in each request"
+        )
+    if unsupported := {key: None for key in checkpoint.generation_rules.unsupported if key not in waived}:
+        raise CheckpointError(
+            f"{GENERATION_CONFIG} asks for {', '.join(unsupported)}, which Legato cannot apply. To generate "
+            f"without, as vLLM does, set override_generation_config to {json.dumps(unsupported)}"
         )
     checkpoint = replace(checkpoint, sampling_defaults={**checkpoint.sampling_defaults, **defaults})
     return checkpoint, None if cap is None else checks.integer(_CAP, cap, 1)
