@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from concurrent.futures import wait
+from dataclasses import replace
 
 from toy_text import ScriptedBackend, scripted_reply
 
@@ -30,10 +31,10 @@ class Rig:
         self.events = defaultdict(list)
         self._requests = requests
 
-    def add(self, token_ids, max_tokens, priority=0, **params):
+    def add(self, token_ids, max_tokens, priority=0, caller="", **params):
         params = SamplingParams(max_tokens=max_tokens, **params)
         request = self._requests.from_prompt({"prompt_token_ids": token_ids}, params)
-        return self.submit(request.with_priority(priority))
+        return self.submit(replace(request, priority=priority, caller=caller))
 
     def submit(self, request):
         group = SequenceGroup(request, self._receive)

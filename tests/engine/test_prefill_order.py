@@ -1,5 +1,6 @@
 """Which prompts are prefilled when: shared passes, fairness, priorities, and replies in idle time."""
 
+import random
 from dataclasses import replace
 from unittest.mock import Mock
 
@@ -236,6 +237,31 @@ def test_the_highest_priority_is_preempted_though_it_is_the_oldest(rig):
     assert finishing_order(run, [old, young]) == [1, 0]
     assert all(map(run.is_whole, (old, young)))
     assert [tokens[0] for tokens in run.backend.replays] == run.tokens(old)[:1]
+
+
+def test_priorities_trade_a_callers_own_places_and_move_no_other(rig):
+    rng = random.Random(0)
+    for _ in range(20):
+        run, asked = rig(max_num_seqs=1), [(rng.choice("abc"), rng.randint(-3, 3)) for _ in range(12)]
+        groups = [run.add([5], 2, priority, caller) for caller, priority in asked]
+        own = {name: iter(sorted((p, at) for at, (c, p) in enumerate(asked) if c == name)) for name in "abc"}
+        assert finishing_order(run, groups) == [next(own[caller])[1] for caller, _ in asked]
+
+
+@pytest.mark.parametrize(
+    ("options", "prompt", "reply"),
+    [({"max_num_seqs": 1}, 1, 3), ({}, 1500, 1), ({"pages": 4}, 1, 200)],
+    ids=["in the queue", "in prefill", "in preemption"],
+)
+def test_ever_more_urgent_requests_starve_no_other_caller(rig, options, prompt, reply):
+    run = rig(enable_prefix_caching=False, **options)
+    groups = [run.add([5] * prompt, reply, 9, "a"), other := run.add([6] * prompt, reply, 99, "b")]
+    for urgency in range(30):
+        groups.append(run.add([7] * prompt, reply, -urgency, "a"))
+        run.step(hurry=False)
+    assert other.done
+    run.finish()
+    assert all(map(run.is_whole, groups))
 
 
 def test_the_python_api_takes_priorities(scripted):

@@ -131,5 +131,5 @@ print(*sys.modules)
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     modules = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True).split()
     parts = {name.split(".")[2] for name in modules if name.startswith("legato.server.")}
-    assert parts == {"chat", "parsing", "cancellation", "errors"}
+    assert parts == {"chat", "parsing", "errors"}
     assert not {"fastapi", "starlette", "uvicorn", "openai"}.intersection(modules)

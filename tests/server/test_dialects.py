@@ -1,6 +1,8 @@
 """What holds in all three dialects, because they share the chat layer and the endpoint."""
 
 import json
+import signal
+import time
 from contextlib import closing
 from unittest.mock import patch
 
@@ -17,8 +19,9 @@ from server.dialects import (
     reply_of,
     stream,
 )
-from server.harness import CHAT, wait_until
+from server.harness import CHAT, COMPLETIONS, wait_until
 
+from legato.engine.structured import sandbox, trial
 from legato.server.http import limits
 from legato.server.http.access import Access
 
@@ -55,6 +58,48 @@ def test_a_chat_has_the_same_prompt_in_each_and_its_text_stays_text(qwen):
 def test_a_priority_and_a_salt_reach_the_engine(qwen, path):
     request = prompt_of(qwen, path, priority=-1, cache_salt="a")
     assert (request.priority, request.cache_salt) == (-1, "a")
+
+
+def test_each_key_is_a_caller_and_each_key_and_salt_compiles_its_own_grammars(start):
+    client = start(model=QWEN, access=Access.read(["a", "b"]))
+
+    def ask(path, key, salt):
+        form = {"cache_salt": salt, "structured_outputs": {"choice": [path * 9]}}
+        body = form | ({"prompt": "Hi"} if path == COMPLETIONS else body_for(path, max_tokens=1))
+        with (
+            patch.object(sandbox, "run", wraps=sandbox.run) as run,
+            patch.object(client.llm, "submit", wraps=client.llm.submit) as submit,
+        ):
+            assert client.fetch(path, body, {"x-api-key": key}).status == 200
+        return run.called, submit.call_args.args[0].caller
+
+    for path in [*DIALECTS, COMPLETIONS]:
+        answers = [ask(path, *each) for each in [("a", None), ("b", None), ("a", "salt")] * 2]
+        compiled, callers = zip(*answers, strict=True)
+        assert compiled == (True,) * 3 + (False,) * 3
+        assert callers[0] == callers[2] != callers[1]
+
+
+def sleep_instead(*_):
+    return sandbox._pool.run(1, time.sleep, 100)
+
+
+@pytest.mark.parametrize(
+    ("path", "stage"), [(CHAT, "compile"), (RESPONSES, "check an answer"), (MESSAGES, "check a call")]
+)
+def test_a_schemas_helper_is_stopped_when_its_client_leaves(qwen, path, stage):
+    qwen.puppet.say(CALL if stage == "check a call" else "{}")
+    form = (
+        {"tools": True, "strict": True} if stage == "check a call" else {"structured_outputs": {"json": {}}}
+    )
+    qwen.post(path, **(body := body_for(path, **form)))
+    if stage == "compile":
+        trial._try_in_sandbox.cache_clear()
+    helper = sandbox._pool._idle[-1]
+    with patch.object(sandbox, "run", sleep_instead), closing(qwen.open(path, body)):
+        wait_until(lambda: helper not in sandbox._pool._idle)
+    assert helper.wait(30) == -signal.SIGKILL
+    wait_until(qwen.is_idle)
 
 
 @each_dialect

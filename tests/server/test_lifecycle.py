@@ -63,8 +63,8 @@ def held_up(client):
     begun, release, prepare = [], threading.Event(), client.llm.prompt_request
 
     def slowly(prompt, *arguments, **options):
-        if prompt.startswith("slow"):
-            begun.append(prompt)
+        if prompt["prompt"].startswith("slow"):
+            begun.append(prompt["prompt"])
             release.wait(30)
         return prepare(prompt, *arguments, **options)
 

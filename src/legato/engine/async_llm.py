@@ -142,9 +142,10 @@ class AsyncLLM(BaseLLM):
         *,
         tools: Tools | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        cache_salt: str | None = None,
     ) -> Request:
         """The same for messages in OpenAI's form. The request's `prompt` is the rendered template."""
-        return self._requests.from_chat(messages, sampling_params, tools, chat_template_kwargs)
+        return self._requests.from_chat(messages, sampling_params, tools, chat_template_kwargs, cache_salt)
 
     @property
     def token_counter(self) -> TokenCounter:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from legato.engine.prefill_budget import PrefillBudget
+from legato.engine.priority import outranks
 from legato.engine.sequence import Sequence
 from legato.plan.abi import PAGE_POSITIONS
 
@@ -13,7 +14,7 @@ _LONE_ARRIVALS = 16  # once so many in a row have found the engine idle, it take
 
 
 class PrefillPolicy:
-    """The first in the queue goes first, except that far shorter prompts of its priority pass it.
+    """The first in the queue goes first, except that far shorter prompts pass it unless it outranks them.
 
     Once those have had a turn's work, it gets the next pass. So it is never starved.
     """
@@ -33,7 +34,7 @@ class PrefillPolicy:
         left = self._left(first)
         is_long = left > turn / 2 or first.computed > first.allocation.cached_tokens
         if is_long and self._passed < turn:  # sharing a shorter one's pass costs less
-            equals = (seq for seq in others if seq.request.priority == first.request.priority)
+            equals = (seq for seq in others if not outranks(first, seq))
             if passing := self._whole((s for s in equals if self._left(s) <= left * _PASSING_SHARE), work):
                 self._passed += self.work(passing)
                 return passing
@@ -61,7 +62,7 @@ class PrefillPolicy:
         It does not wait for a far longer prompt whose own turn has not come.
         """
         return any(
-            other.request.priority <= seq.request.priority
+            not outranks(seq, other)
             and not other.scoring
             and seq.needs_next_page_of(other)
             and (other is queue[0] or seq.prefill_length > other.prefill_length * _PASSING_SHARE)

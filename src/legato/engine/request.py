@@ -49,12 +49,13 @@ class Request:
     tokenizer: Tokenizer | None
     end_tokens: frozenset[int] = frozenset()  # the model's own
     bad_words: BadWords | None = None
-    cache_salt: str = ""  # requests share cached pages only if their salts are equal
+    cache_salt: str = ""  # requests share cached pages and grammars only if their salts are equal
     thinking: Thinking | None = None
     markers: frozenset[str] = frozenset()  # special tokens that the text keeps despite skip_special_tokens
     # Of a chat: where the reply's header begins, and so where the next turn's prompt may part from this one.
     generation_prompt_start: int | None = None
-    priority: int = 0  # the lowest is started first and preempted last
+    priority: int = 0  # of one caller's requests, the lowest is started first and preempted last
+    caller: str = ""
 
     @cached_property
     def prompt_token_ids(self) -> list[int]:
@@ -137,11 +138,7 @@ class RequestBuilder:
         ):
             raise InputError(f"a prompt is text or token ids, so it cannot have {media[0]}")
         salt = prompt.get("cache_salt") if isinstance(prompt, Mapping) else None
-        if not isinstance(salt, str | None):
-            raise checks.must_be("cache_salt", "a string", salt)
-        request = self._build(text, token_ids, params, score_only)
-        if salt:
-            request = dataclasses.replace(request, cache_salt=salt)
+        request = self._build(text, token_ids, params, salt, score_only)
         if request.params.thinking_token_budget is None:
             return request
         text = text or b"".join(map(request.token_bytes, request.packed_prompt)).decode(errors="replace")
@@ -152,7 +149,7 @@ class RequestBuilder:
         )
 
     def from_chat(
-        self, messages: Any, params: SamplingParams | None, tools: object, variables: Any
+        self, messages: Any, params: SamplingParams | None, tools: object, variables: Any, salt: object = None
     ) -> Request:
         tokenizer, params = self._text(), self._with_defaults(params)
         if isinstance(variables, Mapping | None):  # any other is refused below
@@ -164,7 +161,7 @@ class RequestBuilder:
             before, after = special_tokens(tokenizer)
             token_ids = [*before, *token_ids, *after]
         token_ids = truncation.apply(token_ids, tokenizer if params.add_special_tokens else None)
-        request = self._build(text, token_ids, params)
+        request = self._build(text, token_ids, params, salt)
         tags = thinking_of(tokenizer.inner.chat_template)
         thinking = thinking_after(
             _thinking(request, tags or TAGS), tokenizer.inner, text, messages, variables
@@ -197,8 +194,15 @@ class RequestBuilder:
         return self._tokenizer
 
     def _build(
-        self, text: str | None, token_ids: object, params: SamplingParams, score_only: bool = False
+        self,
+        text: str | None,
+        token_ids: object,
+        params: SamplingParams,
+        salt: object,
+        score_only: bool = False,
     ) -> Request:
+        if not isinstance(salt := "" if salt is None else salt, str):
+            raise checks.must_be("cache_salt", "a string", salt)
         ids = self.check_prompt(token_ids, 0 if score_only else params.max_tokens or 1)
         max_tokens = 0 if score_only else params.max_tokens or self._max_model_len - len(ids)
         max_tokens = min(max_tokens, self._most_tokens)
@@ -215,7 +219,7 @@ class RequestBuilder:
         words = self._spellings(params.bad_words) if params.bad_words else []
         sampling = self._sampling(params, len(ids), {word[0] for word in words if len(word) == 1})
         longer = Words(word for word in words if len(word) > 1)
-        grammar, rules = self._grammar(params), self._rules
+        grammar, rules = self._grammar(params, salt), self._rules
         # The model's rules of style give way to a form, which may need just what they forbid.
         no_repeat = 0 if grammar else rules.no_repeat
         forced = rules.forced_second if len(ids) == 1 and not grammar else None
@@ -223,7 +227,16 @@ class RequestBuilder:
             params.stop = [*(params.stop or ()), *rules.stop_strings]
         bad_words = BadWords(ids, rules.suppressed_first, longer, self._bad_words, no_repeat, forced) or None
         return Request(
-            text, ids, max_tokens, params, sampling, grammar, self._tokenizer, self._end_tokens, bad_words
+            text,
+            ids,
+            max_tokens,
+            params,
+            sampling,
+            grammar,
+            self._tokenizer,
+            self._end_tokens,
+            bad_words,
+            salt,
         )
 
     def _with_defaults(self, params: object) -> SamplingParams:
@@ -289,7 +302,7 @@ class RequestBuilder:
                 "be false; decode the reply's token ids yourself"
             )
 
-    def _grammar(self, params: SamplingParams) -> Grammar | None:
+    def _grammar(self, params: SamplingParams, salt: str) -> Grammar | None:
         if params.structured_outputs is None:
             return None
         if self._grammars is None:
@@ -298,7 +311,7 @@ class RequestBuilder:
             raise InputError(
                 "min_tokens cannot be kept with structured output, where the grammar ends the reply"
             )
-        return self._grammars.compile(params.structured_outputs)
+        return self._grammars.compile(params.structured_outputs, salt)
 
 
 def _thinking(request: Request, tags: Thinking, begun: bool = False) -> Thinking:

@@ -2,13 +2,11 @@
 
 import math
 import time
-from bisect import insort
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from itertools import count, islice
-from operator import attrgetter
 
 from legato.backends.protocol import Awaited, QueuedPrefill, SampledToken, StepOutput
 from legato.config import EngineConfig
@@ -17,6 +15,7 @@ from legato.engine.decoder import Decoder, Limits
 from legato.engine.memory import explain_out_of_memory
 from legato.engine.prefill_budget import PrefillBudget
 from legato.engine.prefill_policy import Pass, PrefillPolicy
+from legato.engine.priority import by_place, enqueue, to_preempt
 from legato.engine.reply_prefill import ReplyPrefill
 from legato.engine.sequence import Sequence
 from legato.engine.sequence_group import EventBuffer, SequenceGroup
@@ -28,8 +27,6 @@ _STEPS_BETWEEN_CHUNKS = 2
 # With more sequences than a pass holds, a batch gives way after so many steps, or seconds if sooner.
 _ROTATION_STEPS = 16
 _ROTATION_SECONDS = 0.025
-
-_order = attrgetter("order")
 
 
 @dataclass
@@ -45,7 +42,7 @@ class Totals:
 
 
 class Scheduler:
-    """Sequences start by priority and then by arrival. When the cache is full, the last is preempted.
+    """Sequences start in the order of priority.py. When the cache is full, the last is preempted.
 
     The cache holds a whole context, so the first can always finish. Only one thread may call it.
     """
@@ -60,7 +57,7 @@ class Scheduler:
         self.config = config
         self.events = EventBuffer()
         self.totals = Totals()
-        self.waiting: list[Sequence] = []  # both are in order
+        self.waiting: list[Sequence] = []  # both are in order of place
         self.running: list[Sequence] = []
         self.replies = ReplyPrefill(cache, budget)
         self._decoding: deque[Sequence] = deque()  # in the order of their turns
@@ -76,9 +73,9 @@ class Scheduler:
 
     def add(self, groups: Iterable[SequenceGroup]) -> None:
         self._policy.note_arrival(in_company=self.busy)
-        for group in groups:
+        for group in sorted(groups, key=lambda group: group.request.priority):  # so that none trade places
             for index in range(group.request.params.n):
-                insort(self.waiting, Sequence(group, index, self.events, next(self._arrivals)), key=_order)
+                enqueue(self.waiting, Sequence(group, index, self.events, next(self._arrivals)))
 
     def step(self, interrupted: Callable[[], bool]) -> None:
         """Some prefill, then at least a token for all who decode. It hurries once `interrupted()`."""
@@ -160,9 +157,10 @@ class Scheduler:
             if self._must_wait(seq, prefilling):
                 held_back += 1  # it keeps its place among the `max_num_seqs`
             elif self._start(seq):
-                insort(self.running, self.waiting.pop(held_back), key=_order)
+                self.running.append(self.waiting.pop(held_back))
                 if seq.prefill_left:
-                    insort(prefilling, seq, key=_order)
+                    enqueue(prefilling, seq)
+                self.running.sort(key=by_place)
             else:
                 break
         return prefilling
@@ -344,12 +342,12 @@ class Scheduler:
             self.sweep()
 
     def _preempt_last(self) -> None:
-        self._requeue(self.running[-1])
+        self._requeue(to_preempt(self.running))
         self.totals.preemptions += 1
 
     def _requeue(self, seq: Sequence) -> None:
         self._remove(seq)
-        insort(self.waiting, seq, key=_order)
+        enqueue(self.waiting, seq)
 
     def _remove(self, seq: Sequence) -> None:
         self.cache.free(seq.allocation)

@@ -32,7 +32,8 @@ class Sequence:
         self.group = group
         self.request = group.request
         self.index = index
-        self.order = group.request.priority, arrival  # the least goes first, and is preempted last
+        self.rank = group.request.priority, arrival  # among its caller's, the least goes first
+        self.place = arrival  # among all callers'; see priority.py
         self.computed = 0  # the leading tokens whose state is in the cache
         # Prefill computes so many, and the decode path the rest, however often the sequence is preempted.
         self.prefill_length = group.request.prompt_length
@@ -94,10 +95,10 @@ class Sequence:
         end, ids, other_ids = start + PAGE_POSITIONS, self.token_ids, other.token_ids
         if end > min(self.reusable, other.prefill_length) or ids[start:end] != other_ids[start:end]:
             return False
-        known = self._compared[1] if self._compared[0] == other.order[1] else 0
+        known = self._compared[1] if self._compared[0] == other.rank[1] else 0
         if self.request.cache_salt != other.request.cache_salt or ids[known:start] != other_ids[known:start]:
             return False
-        self._compared = other.order[1], end
+        self._compared = other.rank[1], end
         return True
 
     def to_prefill(self, count: int) -> PrefillInput:

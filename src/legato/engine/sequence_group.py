@@ -2,11 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cached_property
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from functools import cached_property, partial
 from typing import Any
 from weakref import WeakSet
 
+from legato.engine.cancellation import run_unless
 from legato.engine.events import ErrorEvent, Event, Usage
 from legato.engine.request import Request
 
@@ -45,8 +46,10 @@ class SequenceGroup:
         if not self.done:
             try:
                 if self.request.grammar and answer is not None:
-                    self.request.grammar.check(answer)
+                    run_unless(lambda: self.done, partial(self.request.grammar.check, answer))
                 self.count_finish()
+            except CancelledError:
+                events = []
             except Exception as error:
                 self.done, events = True, [ErrorEvent(error)]
             self.callback([(self.key, event) for event in events])

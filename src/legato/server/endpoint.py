@@ -56,9 +56,8 @@ class Endpoint:
                         body, self.is_plain, lambda data: self.translate(data, caller)
                     )
                     service.warn_ignored(translation.ignored)
-                    salt = caller + translation.cache_salt  # all callers' names are of one length
                     generation = None
-                    if requests := [replace(each, cache_salt=salt) for each in translation.requests]:
+                    if requests := [replace(each, caller=caller) for each in translation.requests]:
                         generation = Generation(service.llm, requests, claim, service.metrics, record)
                         stack.enter_context(closing(generation))
                     claim.running, responder = True, Responder(translation, claim, send)

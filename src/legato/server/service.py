@@ -65,8 +65,8 @@ class Service:
                     f"the header {IGNORED_HEADER} marks each such response"
                 )
 
-    def prepare_chat(self, chat: ChatRequest) -> PreparedChat:
-        return PreparedChat(chat, self.llm, self.markup)
+    def prepare_chat(self, chat: ChatRequest, salt: str) -> PreparedChat:
+        return PreparedChat(chat, self.llm, self.markup, salt)
 
     def tokenize_chat(self, chat: ChatRequest) -> list[int]:
         return tokenize_chat(chat, self.llm, self.markup)

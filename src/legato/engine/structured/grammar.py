@@ -85,7 +85,7 @@ class GrammarCompiler:
         self._vocab = vocab
         self._end_tokens = sorted(end_tokens)
 
-    def compile(self, form: StructuredOutputsParams) -> Grammar:
+    def compile(self, form: StructuredOutputsParams, salt: str = "") -> Grammar:
         if not self._end_tokens:
             raise InputError("structured output needs a model with an end token")
         if not find_spec("llguidance"):
@@ -95,7 +95,8 @@ class GrammarCompiler:
             schema = Schema({"type": "object"} if form.json_object else form.json)
             source = f"start: {schema.lark()}"
         whole, vocabulary = self._vocabularies
-        return Grammar(compile_safely(source, whole, vocabulary), self._vocab, whole.vocab_size, schema)
+        matcher = compile_safely(source, whole, vocabulary, salt)
+        return Grammar(matcher, self._vocab, whole.vocab_size, schema)
 
     @cached_property
     def _vocabularies(self) -> tuple["LLTokenizer", Vocabulary]:

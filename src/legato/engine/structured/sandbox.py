@@ -6,19 +6,22 @@ The processes are kept between calls, and end when their pipe closes. They do no
 import os
 import pickle
 import resource
+import select
 import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
+from legato.engine.cancellation import check_wanted
 from legato.errors import DeviceError
 
 MAX_BYTES = 2**30
 
 _MAX_PROCESSES = 8
+_PATIENCE_SECONDS = 0.1  # abandoned work gets so long, since replacing its process would take longer
 _T = TypeVar("_T")
 
 
@@ -34,13 +37,16 @@ class _Pool:
     def run(self, seconds: float, function: Callable[..., _T], *arguments: object) -> _T:
         """`seconds` count the processor's time, so a busy machine refuses no more than an idle one."""
         call = pickle.dumps((seconds, function, arguments))
-        with self._turns:
+        with self._turn():
             process = self._take()
             assert process.stdin
             assert process.stdout
             try:
                 process.stdin.write(call)
                 process.stdin.flush()
+                (answer := select.poll()).register(process.stdout, select.POLLIN)
+                while not answer.poll(_PATIENCE_SECONDS * 1000):
+                    check_wanted()
                 result: _T | Exception = pickle.load(process.stdout)
             except (EOFError, BrokenPipeError):
                 process.communicate()
@@ -53,6 +59,16 @@ class _Pool:
         if isinstance(result, Exception):
             raise result
         return result
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        check_wanted()
+        while not self._turns.acquire(timeout=_PATIENCE_SECONDS):
+            check_wanted()
+        try:
+            yield
+        finally:
+            self._turns.release()
 
     def _take(self) -> "subprocess.Popen[bytes]":
         with suppress(IndexError):

@@ -4,6 +4,7 @@ import re
 from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
+from legato.engine.cancellation import check_wanted
 from legato.engine.structured import sandbox
 from legato.errors import InputError
 
@@ -24,10 +25,11 @@ class Vocabulary(NamedTuple):
     special: tuple[tuple[int, str], ...]
 
 
-def compile_safely(source: str, tokenizer: "LLTokenizer", vocabulary: Vocabulary) -> "LLMatcher":
+def compile_safely(source: str, tokenizer: "LLTokenizer", vocabulary: Vocabulary, salt: str) -> "LLMatcher":
     if len(source) > MAX_CHARACTERS:
         raise InputError(f"the grammar has {len(source):,} characters, of at most {MAX_CHARACTERS:,}")
-    error = _try_in_sandbox(source, vocabulary)
+    error = _try_in_sandbox(source, vocabulary, salt)
+    check_wanted()
     if error or (error := (matcher := _compile(source, tokenizer)).get_error()):
         raise failure("cannot compile the structured output", error)
     return matcher
@@ -42,7 +44,8 @@ def failure(what: str, detail: str) -> InputError:
 
 
 @lru_cache(_REMEMBERED_GRAMMARS)
-def _try_in_sandbox(source: str, vocabulary: Vocabulary) -> str:
+def _try_in_sandbox(source: str, vocabulary: Vocabulary, salt: str) -> str:
+    """A hit shows in the latency, so each `salt` has its own."""
     try:
         return sandbox.run(MAX_SECONDS, _find_error, source, vocabulary)
     except sandbox.TooCostlyError as cost:

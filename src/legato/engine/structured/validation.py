@@ -22,6 +22,8 @@ def find_miss(schema: dict[str, Any], text: str) -> str | None:
     _keywords.re = _utils.re = SimpleNamespace(search=_search)  # type: ignore[attr-defined]
     sys.set_int_max_str_digits(0)
     sys.setrecursionlimit(10_000)
+    re.purge()  # or the time of this check would show which patterns other callers have
+    regex.purge()
     try:
         value = json.loads(text)
     except ValueError as error:

@@ -3,9 +3,9 @@
 import json
 from collections.abc import Iterable, Mapping
 
+from legato.engine.cancellation import check_wanted
 from legato.engine.structured.trial import MAX_CHARACTERS
 from legato.errors import InputError
-from legato.server.cancellation import check_wanted
 
 
 class Rules:

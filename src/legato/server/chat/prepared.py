@@ -32,7 +32,7 @@ class PreparedChat:
     Making one raises InputError for a bad chat, and with tools or a schema it can take seconds.
     """
 
-    def __init__(self, chat: ChatRequest, llm: AsyncLLM, markup: Markup) -> None:
+    def __init__(self, chat: ChatRequest, llm: AsyncLLM, markup: Markup, cache_salt: str = "") -> None:
         tokenizer, params = llm.get_tokenizer(), chat.sampling
         variables = _template_variables(chat, llm, markup)
         form = ReplyForm(chat, markup.tool_format)
@@ -42,7 +42,9 @@ class PreparedChat:
         if cut := chat.cut_max_tokens and params.truncate_prompt_tokens is None:
             params = replace(params, max_tokens=None)
         tools = chat.shown_tools() or None
-        request = llm.chat_request(chat.messages, params, tools=tools, chat_template_kwargs=variables)
+        request = llm.chat_request(
+            chat.messages, params, tools=tools, chat_template_kwargs=variables, cache_salt=cache_salt
+        )
         if cut and most:
             request = replace(request, max_tokens=min(most, request.max_tokens))
         if thinking := markup.thinking:

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from transformers import PreTrainedTokenizerBase
 
+from legato.engine.cancellation import check_wanted
 from legato.engine.params import StructuredOutputsParams
 from legato.engine.structured.schema import Schema
 from legato.engine.thinking import Thinking
-from legato.server.cancellation import check_wanted
 from legato.server.chat.call_grammar import CallGrammar
 from legato.server.chat.harmony_grammar import HarmonyGrammar
 from legato.server.chat.request import ChatRequest

@@ -146,6 +146,10 @@ class Body(Fields):
     truncation_side: str = "left"
     add_special_tokens: bool | None = None
 
+    def salt(self, caller: str) -> str:
+        """Of all that is cached for this request. All callers' names are of one length."""
+        return caller + self.cache_salt
+
     def sampling_params(self, schema: Mapping[str, Any] | None, **specific: Any) -> SamplingParams:
         """`schema` is the answer's, if the dialect's own field for that gives one."""
         shared = {name: getattr(self, name) for name in _SAMPLING_FIELDS}

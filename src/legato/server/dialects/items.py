@@ -30,7 +30,6 @@ class ItemTranslation(ABC):
 
     def __init__(self, body: Body, chat: PreparedChat) -> None:
         self.requests: Sequence[Request] = [chat.request.with_priority(body.priority)]
-        self.cache_salt = body.cache_salt
         self.streamed = body.stream
         self.blocks = chat.blocks
         self.held = 0

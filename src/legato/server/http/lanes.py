@@ -1,12 +1,14 @@
 """Where requests are prepared. Templates, tokenizers and schemas can take seconds, so few run on the loop."""
 
+import asyncio
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextvars import copy_context
 from functools import partial
 from typing import TypeVar
 
-from legato.server.cancellation import check_wanted, run_cancellable
+from legato.engine.cancellation import check_wanted, run_unless
 from legato.server.http.body import Json, parse_object
 from legato.server.http.limits import HUGE_BODY_BYTES, LARGE_BODY_BYTES, TINY_BODY_BYTES
 
@@ -39,3 +41,12 @@ class Lanes:
             data = parse_object(body)
         check_wanted()
         return data
+
+
+async def run_cancellable(threads: Executor | None, work: Callable[[], _Result]) -> _Result:
+    """Cancelling it drops work that waits, and stops work that has begun at its next `check_wanted`."""
+    loop, waiting = asyncio.get_running_loop(), True
+    try:
+        return await loop.run_in_executor(threads, copy_context().run, run_unless, lambda: not waiting, work)
+    finally:
+        waiting = False

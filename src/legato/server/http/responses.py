@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Protocol
 
 from pydantic_core import to_json
@@ -12,6 +13,7 @@ from legato.engine.request import Request
 from legato.server.http.budget import Claim
 from legato.server.http.errors import ErrorBody, HttpError
 from legato.server.http.generation import Batch, Generation
+from legato.server.http.lanes import run_cancellable
 
 IGNORED_HEADER = "x-legato-ignored"
 
@@ -28,7 +30,6 @@ class Translation(Protocol):
     """One HTTP request in some API's dialect: what the engine is to run, and how to write its events."""
 
     requests: Sequence[Request]  # none, if it only asks about the model
-    cache_salt: str
     streamed: bool
     blocks: bool  # `take` may wait for something, and so must not run on the loop
     held: int  # the bytes that it keeps for later
@@ -47,7 +48,6 @@ class Translation(Protocol):
 class Answer:
     """The translation of a request that the engine need not run."""
 
-    cache_salt = ""
     streamed = blocks = False
 
     def __init__(self, value: object, ignored: Collection[str] = ()) -> None:
@@ -82,7 +82,7 @@ class Responder:
         if generation:
             async for batch in generation.batches():
                 await self._pass_on(
-                    await asyncio.to_thread(take, batch) if translation.blocks else take(batch)
+                    await run_cancellable(None, partial(take, batch)) if translation.blocks else take(batch)
                 )
         if translation.streamed:
             await self._end(translation.closing(None))

@@ -17,10 +17,10 @@ from legato.server.service import Service
 
 
 class MessagesTranslation(ItemTranslation):
-    def __init__(self, service: Service, data: Json) -> None:
+    def __init__(self, service: Service, data: Json, caller: str) -> None:
         self._body = body = MessagesBody.parse(data)
         model = service.model_name(body.model)
-        super().__init__(body, service.prepare_chat(body.chat_request()))
+        super().__init__(body, service.prepare_chat(body.chat_request(), body.salt(caller)))
         self.ignored = body.ignored()
         self._room = service.llm.max_model_len - self.requests[0].prompt_length
         self._content: list[Json] = []

@@ -24,7 +24,7 @@ def add_anthropic_routes(app: FastAPI, service: Service, access: Access) -> None
         return Answer({"input_tokens": len(service.tokenize_chat(body.chat_request()))}, body.ignored())
 
     endpoint = partial(Endpoint, service, access, error_body, is_plain=_is_plain)
-    app.routes.append(endpoint(lambda data, _: MessagesTranslation(service, data)).route(MESSAGES))
+    app.routes.append(endpoint(partial(MessagesTranslation, service)).route(MESSAGES))
     app.routes.append(endpoint(count_tokens).route(f"{MESSAGES}/count_tokens"))
 
 

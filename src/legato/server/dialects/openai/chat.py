@@ -26,10 +26,10 @@ class ChatTranslation(OpenAiTranslation):
     whole_kind = "chat.completion"
     chunk_kind = "chat.completion.chunk"
 
-    def __init__(self, service: Service, data: Json) -> None:
+    def __init__(self, service: Service, data: Json, caller: str) -> None:
         self._body = body = ChatBody.parse(data)
         model = service.model_name(body.model)
-        self._chat = service.prepare_chat(body.chat_request(data.get("tools") or []))
+        self._chat = service.prepare_chat(body.chat_request(data.get("tools") or []), body.salt(caller))
         request = self._chat.request
         super().__init__(body, model, [request], once=listed_of_prompt(request, body))
         if about := self._about_prompt(request):

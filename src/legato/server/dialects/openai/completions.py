@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from legato.engine.cancellation import check_wanted
 from legato.engine.events import FinishEvent, PromptEvent, TokenEvent
 from legato.engine.request import Prompt, Request
 from legato.errors import checks
-from legato.server.cancellation import check_wanted
 from legato.server.dialects.encoding import compact, join
 from legato.server.dialects.fields import whole_number
 from legato.server.dialects.openai.fields import CompletionBody
@@ -24,10 +24,10 @@ class CompletionTranslation(OpenAiTranslation):
     id_prefix = "cmpl"
     whole_kind = chunk_kind = "text_completion"
 
-    def __init__(self, service: Service, data: Json) -> None:
+    def __init__(self, service: Service, data: Json, caller: str) -> None:
         self._body = body = CompletionBody.parse(data)
         model = service.model_name(body.model)
-        prompts = _prompts(body)
+        prompts = _prompts(body, body.salt(caller))
         if not (body.max_tokens or body.echo or body.prompt_logprobs is not None):
             raise FieldError("max_tokens", "max_tokens may be 0 only with echo or prompt_logprobs")
         if body.logprob_token_ids and not body.max_tokens:
@@ -85,7 +85,7 @@ class CompletionTranslation(OpenAiTranslation):
         return part
 
 
-def _prompts(body: CompletionBody) -> list[Prompt]:
+def _prompts(body: CompletionBody, salt: str) -> list[Prompt]:
     match body.prompt:
         case str() | [int() | float(), *_]:
             prompts = [body.prompt]
@@ -96,12 +96,12 @@ def _prompts(body: CompletionBody) -> list[Prompt]:
     if len(prompts) * body.n > MAX_CHOICES:
         message = f"{len(prompts)} prompts with n = {body.n} make more than {MAX_CHOICES} choices"
         raise FieldError("prompt", message)
-    return list(map(_prompt, prompts))
+    return [_prompt(prompt, salt) for prompt in prompts]
 
 
-def _prompt(prompt: Any) -> Prompt:
+def _prompt(prompt: Any, salt: str) -> Prompt:
     if isinstance(prompt, str):
-        return prompt
+        return {"prompt": prompt, "cache_salt": salt}
     if isinstance(prompt, list) and float in map(type, prompt):
         prompt = list(map(whole_number, prompt))
-    return {"prompt_token_ids": prompt}
+    return {"prompt_token_ids": prompt, "cache_salt": salt}

@@ -16,8 +16,8 @@ from legato.server.service import Service
 
 def add_openai_routes(app: FastAPI, service: Service, access: Access) -> None:
     endpoint = partial(Endpoint, service, access, error_body, is_plain=_is_plain)
-    app.routes.append(endpoint(lambda data, _: ChatTranslation(service, data)).route("/v1/chat/completions"))
-    app.routes.append(endpoint(lambda data, _: CompletionTranslation(service, data)).route("/v1/completions"))
+    app.routes.append(endpoint(partial(ChatTranslation, service)).route("/v1/chat/completions"))
+    app.routes.append(endpoint(partial(CompletionTranslation, service)).route("/v1/completions"))
 
     @app.get("/v1/models")
     async def models(request: Request) -> Json:

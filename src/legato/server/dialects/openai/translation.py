@@ -46,7 +46,6 @@ class OpenAiTranslation(ABC):
         _check_size(requests, prompt_entries, once)
         self.requests: Sequence[Request] = [request.with_priority(body.priority) for request in requests]
         self.choices = body.n * len(requests)
-        self.cache_salt = body.cache_salt
         self.streamed = body.stream
         self.held = 0
         self._n = body.n

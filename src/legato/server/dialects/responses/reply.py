@@ -45,7 +45,9 @@ class ResponsesTranslation(ItemTranslation):
         self._body = body = ResponsesBody.parse(data)
         model, self._toolset = service.model_name(body.model), Toolset(body.tools)
         items, history = store.expand(caller, body.previous_response_id, body.input, service.lanes.parse)
-        super().__init__(body, service.prepare_chat(body.chat_request(items, self._toolset)))
+        super().__init__(
+            body, service.prepare_chat(body.chat_request(items, self._toolset), body.salt(caller))
+        )
         self.ignored = body.ignored(self._toolset)
         self._store = store if body.store and store.capacity else None
         self._caller, self._history = caller, history if self._store else b""
