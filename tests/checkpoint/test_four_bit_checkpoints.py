@@ -157,7 +157,7 @@ def test_experts_may_have_a_quantisers_names(name, kind, renames, saved, tmp_pat
     assert_exact(_rewritten(source, tmp_path / "own", change), exact)
 
 
-@pytest.mark.parametrize(("kind", "ranks"), [("NVFP4", 1), ("AWQ", 4)])
+@pytest.mark.parametrize(("kind", "ranks"), [("NVFP4", 2), ("AWQ", 4)])
 def test_tiles_hold_the_files_weights_in_the_bytes_that_were_planned(kind, ranks, saved, caplog):
     whole, split = open_checkpoint(saved("mixtral", kind)[0]), Split(ranks)
     shard = whole.of_rank(split, ranks - 1)

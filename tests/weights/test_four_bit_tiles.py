@@ -27,6 +27,15 @@ def test_the_weights_round_trip_and_so_do_the_bytes(name, columns, monkeypatch):
     assert torch.equal(packed.data, before)
 
 
+@pytest.mark.parametrize("name", ["int4_128_zeros", "int4_64_float16", "nvfp4", "mxfp4"])
+def test_zeros_may_be_rounded_at_load(name):
+    """A rank's padding is, and so are pruned weights."""
+    rows = torch.zeros(8, 256, dtype=torch.bfloat16)
+    rows[4:].neg_()
+    tensor = FOUR_BIT[name].scheme.quantize(rows)
+    assert not pack_four_bit(tensor, matrix_of(8, 256), FOUR_BIT[name]).unpack().any()
+
+
 @pytest.mark.parametrize(
     ("name", "bits"),
     [

@@ -64,7 +64,7 @@ class FourBit:
         count, columns = rows.shape
         groups = F.pad(rows, (0, -columns % self.group)).reshape(count, -1, self.group)
         least, most = (extreme.float() for extreme in groups.aminmax(dim=2))
-        largest, extra = torch.maximum(-least, most), None
+        largest, extra = torch.maximum(-least, most).abs_(), None  # or that of zeros may be -0
         match self.format:
             case Format.INT4:
                 scales, extra = self._int4_grid(least.clamp_max(0), most.clamp_min(0), largest)
@@ -164,7 +164,7 @@ def _from_e2m1(codes: Tensor) -> Tensor:
 def _to_e8m0(largest: Tensor) -> Tensor:
     """It brings a group's largest weight within 3.5 to 7, so that at most a seventh is clipped."""
     quarter = 1 << _FLOAT32_MANTISSA_BITS - 2
-    exponents = (largest.abs().view(torch.int32) + quarter >> _FLOAT32_MANTISSA_BITS) - 2
+    exponents = (largest.view(torch.int32) + quarter >> _FLOAT32_MANTISSA_BITS) - 2
     return exponents.clamp_(1, LARGEST_E8M0).where(largest.isfinite(), 0xFF).to(torch.uint8)
 
 
