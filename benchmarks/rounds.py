@@ -100,7 +100,7 @@ def measure(
         prompts, engine = Prompts(range(100), seed=0), llm._engine
         times = engine.call(partial(launches, engine.scheduler, prompts.fresh(SHORT_PROMPT), drafts)).result()
         waits = [[first_token(llm, prompts.fresh(n)) for _ in range(1 + REPEATS)] for n in PROMPT_LENGTHS]
-        return Times(*times, [statistics.median(own[1:]) for own in waits])  # the first captures its graph
+        return Times(*times, [statistics.median(own[1:]) for own in waits])  # the first may compile
     finally:
         llm.close()
 

@@ -23,6 +23,7 @@ import torch
 SHARES, SHARE_BYTES = 14, 4 * 10**9
 
 _CARD = pytest.StashKey()
+_LONGEST_GRAPH = "legato.executor.cuda._LONGEST_GRAPH"
 
 
 def pytest_configure(config):
@@ -136,6 +137,23 @@ def _give_back_memory():
     gc.collect()
     with suppress(RuntimeError):  # a test has lost the context, and has failed for that
         torch.cuda.empty_cache()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _few_graphs():
+    """An engine captures only short chunks at load, which is quick. Longer ones then run without a graph."""
+    with pytest.MonkeyPatch.context() as patch:
+        if _has_hopper():
+            patch.setattr(_LONGEST_GRAPH, 128)
+        yield
+
+
+@pytest.fixture
+def every_graph(monkeypatch):
+    """An engine captures what it does for a user."""
+    from legato.executor.kernels import LENGTHS
+
+    monkeypatch.setattr(_LONGEST_GRAPH, LENGTHS[-1])
 
 
 @pytest.fixture

@@ -134,17 +134,24 @@ def test_a_long_chunk_finishes_only_its_last_rows_and_they_keep_their_bits(tiny_
 
 
 @runners("llama")
-def test_an_idle_engine_captures_no_graph_and_writes_the_same_kv(tiny_model, runner, name):
+def test_once_graphs_are_captured_no_chunk_captures_one(tiny_model, monkeypatch, runner, name):
+    monkeypatch.setattr("legato.executor.cuda._LONGEST_GRAPH", 32)
     rig = graphed_rig(tiny_model, name, runner, 68)
     first, rest = Segment(Row(0, rig.pages), rig.tokens[:64]), Segment(Row(64, rig.pages), rig.tokens[64:], 4)
-    rig.executor.should_stop = lambda: False
-    rig.executor.prefill([first])
-    assert not rig.executor._graphs
-    rig.executor.should_stop = None
-    after_idle = rig.executor.prefill([rest])
-    rig.executor.prefill([first])
-    assert len(rig.executor._graphs) == 2
-    assert torch.equal(rig.executor.prefill([rest]), after_idle)
+
+    def run(graphs):
+        rig.poison()
+        rig.executor.prefill([first])
+        residuals = rig.executor.prefill([rest])
+        assert len(rig.executor._graphs) == graphs
+        return residuals
+
+    rig.executor.capture_graphs()
+    replayed = run(graphs=1)
+    rig.executor.forget_addresses()
+    assert torch.equal(run(graphs=0), replayed)
+    rig.executor.capture_graphs()
+    assert torch.equal(run(graphs=1), replayed)
 
 
 @runners("qwen3.5-moe")

@@ -53,6 +53,9 @@ class ExecutorBackend(Backend):
         pairs = zip(inputs, scores, strict=True)
         return [PrefillOutput(next(samples) if each.sample else None, own) for each, own in pairs]
 
+    def capture_graphs(self) -> None:
+        self.executor.capture_graphs()
+
     def reload_weights(self) -> None:
         self.executor.weights.reload()
 

@@ -194,6 +194,12 @@ class Backend(Protocol):
     def prepare(self, rows: int, speculative: bool = False) -> None:
         """Do now whatever a batch of up to `rows` would otherwise do on first use."""
 
+    def capture_graphs(self) -> None:
+        """Capture every CUDA graph that it lacks, and from then on none in any other call.
+
+        A capture makes `torch.cuda.synchronize()` fail in every thread, so no request may cause one.
+        """
+
     def update_weights(self, update: Mapping[str, Tensor]) -> None:
         """Take the values of a `checked_update`. They are in place on return."""
 
@@ -216,7 +222,6 @@ class Backend(Protocol):
 
         A position gets the same bits in any call. It returns once the work is done, or all but done. Where
         that takes long it may give up if `should_stop()`: it then returns nothing, and the state is spoiled.
-        Only an idle engine passes that. Its caller may be using the GPU meanwhile, so nothing is captured.
         """
 
     def queue_prefill(self, inputs: Sequence[PrefillInput]) -> QueuedPrefill:
@@ -259,8 +264,8 @@ class Backend(Protocol):
     def batch_logits(self, rows: Sequence[Row], token_ids: Sequence[Sequence[int]]) -> Tensor:
         """Feed each row equally many tokens through the decode path: float32 [row, step, vocab]."""
 
-    def prefill(self, row: Row, token_ids: Sequence[int], idle: bool = False) -> None:
-        self.prefill_batch([PrefillInput(row, token_ids)], (lambda: False) if idle else None)
+    def prefill(self, row: Row, token_ids: Sequence[int]) -> None:
+        self.prefill_batch([PrefillInput(row, token_ids)])
 
     def decode(
         self, row: Row, token: int, steps: int, sampling: SamplingMetadata

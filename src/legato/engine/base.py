@@ -99,6 +99,8 @@ class BaseLLM:
             self._engine = EngineLoop(
                 Scheduler(decoder, cache, budget, config), partial(state_keys_of, checkpoint)
             )
+            unless_loaded.callback(self._engine.close)
+            self._engine.call(decoder.capture_graphs).result()
             unless_loaded.pop_all()
         weakref.finalize(self, self._engine.close)  # at exit too
 

@@ -43,6 +43,10 @@ class Decoder:
         self.backends = [backend]  # with that of any draft model
         self._slow_masks = ThreadPoolExecutor(thread_name_prefix="legato-masks")
 
+    def capture_graphs(self) -> None:
+        for backend in self.backends:
+            backend.capture_graphs()
+
     def prepare(self, seqs: int, scratch: Allocation) -> None:
         """Do now whatever a batch of up to `seqs` would otherwise do on first use."""
         self.backend.prepare(seqs)

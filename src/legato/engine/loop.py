@@ -100,7 +100,7 @@ class EngineLoop:
         return self._post(partial(self._sleep, level, mode))
 
     def wake_up(self, tags: object) -> "Future[bool]":
-        return self._post(partial(self._sleeper.wake_up, read_tags(tags)))
+        return self._post(partial(self._wake_up, read_tags(tags)))
 
     def reset_prefix_cache(self) -> "Future[None]":
         return self._post(self.scheduler.reset_cache)
@@ -221,6 +221,21 @@ class EngineLoop:
             raise DeviceError(f"{str(error) or repr(error)}; {self._describe_spoiled()}") from error
         self._spoiled = self._spoiled.difference(update)
         self._sleeper.after_update(update)
+        self._renew_graphs()
+
+    def _wake_up(self, tags: frozenset[str]) -> bool:
+        is_awake = self._sleeper.wake_up(tags)
+        self._renew_graphs()
+        return is_awake
+
+    def _renew_graphs(self) -> None:
+        """They are dropped when tensors move. Without them, prefill gives the same bits."""
+        if self._sleeper.ready and not self._spoiled:
+            try:
+                with explain_out_of_memory("capturing CUDA graphs"):
+                    self.scheduler.decoder.capture_graphs()
+            except DeviceError as error:
+                _log.warning(f"first tokens will be slower until the next wake_up or update_weights: {error}")
 
     def _describe_spoiled(self) -> str:
         return (

@@ -1,6 +1,6 @@
 """The same walk on a GPU, over packed tiles and pages, with a kernel in place of each run of torch ops."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from ctypes import c_uint32
 from functools import cache, cached_property, partial
 from itertools import product
@@ -19,10 +19,13 @@ from legato.executor.torch import Executor
 from legato.jit.launch import Kernel, architecture_of
 from legato.model.spec import AttentionSpec
 from legato.ops.attention_chunk import Splitter
+from legato.plan.abi import PAGE_POSITIONS
 from legato.plan.head_shapes import head_shapes
 from legato.plan.layout import padded
+from legato.weights.codec import Codec
 from legato.weights.tiled import TiledWeights
 
+_LONGEST_GRAPH = LENGTHS[-1]  # that is captured ahead of its use
 # Of the chunks that long prompts are cut into. Nothing is sampled from those, so they get shorter graphs too.
 _CUT_LENGTHS = range(1024, LENGTHS[-1] + 1, 512)
 _NARROWED_FROM = 4 * MAX_SEGMENTS  # tokens. With fewer, reading the weights takes as long either way.
@@ -57,6 +60,8 @@ class CudaExecutor(Executor):
         )
         self.has_splits = False  # in the staged chunk
         self._graphs: dict[tuple[int, bool, bool], torch.cuda.CUDAGraph] = {}
+        self._loaded: set[tuple[int, bool, tuple[Codec, ...]]] = set()  # chunks whose kernels have run
+        self._is_sealed = False  # a chunk that finds no graph then does without
         most_rows = LENGTHS[-1] if self._context else _NARROWED_FROM
         self._final_residuals = weights.vectors.new_empty(most_rows, padded(self.graph.spec.hidden))
 
@@ -106,7 +111,10 @@ class CudaExecutor(Executor):
         if self._may_capture and (length, splits, True) not in self._graphs:
             # Kernels load on first use, which a capture forbids. Real tokens would advance their state twice.
             padding = self._write((), length, ())
-            self._walk(padding, whole=True)
+            kernels = length, splits, tuple(packed.codec for packed in self.weights.packed.values())
+            if kernels not in self._loaded:
+                self._walk(padding, whole=True)
+                self._loaded.add(kernels)
             self._graph(padding, whole=True)
         return self._write(segments, length, partials)
 
@@ -134,8 +142,7 @@ class CudaExecutor(Executor):
 
     @property
     def _may_capture(self) -> bool:
-        """Not while idle: `torch.cuda.synchronize()` fails in every thread during a capture."""
-        return self._is_graphed and not self.should_stop
+        return self._is_graphed and not self._is_sealed
 
     def _has_graph(self, chunk: Chunk, whole: bool = True) -> bool:
         is_captured = (len(chunk.tokens), self.has_splits, whole) in self._graphs
@@ -146,16 +153,31 @@ class CudaExecutor(Executor):
         return self._is_graphed and len(chunk.tokens) >= _NARROWED_FROM and not self._context
 
     @torch.no_grad()
+    def capture_graphs(self) -> None:
+        if not self._is_graphed:
+            return
+        self._is_sealed = False
+        try:
+            # Several prompts may share a chunk, so it is the pool that bounds one.
+            for chunk in self._paddings(min(self.kv.pool_pages * PAGE_POSITIONS, _LONGEST_GRAPH)):
+                if len(chunk.tokens) in _CUT_LENGTHS:
+                    self._graph(chunk, whole=False)
+        finally:
+            self._is_sealed = True
+
+    @torch.no_grad()
     def warm_up(self) -> None:
-        """Meet chunks of every length that are all padding, with and without shared splits."""
-        longest = _padded_length(min(self.max_positions, self.chunk_positions))
+        for chunk in self._paddings(min(self.max_positions, self.chunk_positions)):
+            (self._replay if self._has_graph(chunk) else self.residuals)(chunk)
+            if len(chunk.tokens) in _CUT_LENGTHS:
+                self.write_state(chunk)
+
+    def _paddings(self, tokens: int) -> Iterator[Chunk]:
+        """Stage chunks that are all padding: of each length for so many, with and without shared splits."""
         for length in reversed(LENGTHS):  # the shorter ones reuse the longest one's memory
-            if length <= longest:
+            if length <= _padded_length(tokens):
                 for splits in {False, self.splitter.capacity > 0}:
-                    chunk = self._stage((), length, (), splits)
-                    (self._replay if self._narrows(chunk) else self.residuals)(chunk)
-                    if length in _CUT_LENGTHS:
-                        self.write_state(chunk)
+                    yield self._stage((), length, (), splits)
 
     def forget_addresses(self) -> None:
         self._graphs.clear()

@@ -166,6 +166,9 @@ class Executor:
         if self.device.type == "cuda":
             torch.cuda.current_stream(self.device).synchronize()
 
+    def capture_graphs(self) -> None:
+        """Capture every CUDA graph that it lacks, and from then on none elsewhere. Here there are none."""
+
     def warm_up(self) -> None:
         """Do now whatever a chunk would otherwise do on first use, which here is nothing. Writes no state."""
 

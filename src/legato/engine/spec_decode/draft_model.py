@@ -73,7 +73,7 @@ class DraftModelDecoder(Decoder):
             return False
         if (start := self._drafter.computed(text)) < text.computed:
             end = min(text.computed, start + self._budget.chunk(work, start))
-            self._drafter.prefill(text, start, end, idle=True)
+            self._drafter.prefill(text, start, end)
         return start < text.computed
 
     def max_drafts(self, batch: list[Sequence], limits: Limits) -> int:

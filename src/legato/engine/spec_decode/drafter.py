@@ -49,13 +49,13 @@ class Drafter:
             self._filled[page] = max(self._filled[page], filled)
         self._reach(seq.allocation.row(0).slot, end)
 
-    def prefill(self, seq: Sequence | Prefilled, start: int, end: int, idle: bool = False) -> None:
+    def prefill(self, seq: Sequence | Prefilled, start: int, end: int) -> None:
         """It fills in its part of the snapshots that the target took there."""
         row = seq.allocation.for_draft().row(start)
         if pool := self._recurrent:
             row = replace(row, snapshots=pool.draft_snapshots(seq.allocation.tables[pool], start, end))
         self._reach(row.slot, 0)  # a failure may leave its layers at different positions
-        self.backend.prefill(row, self._readable(seq.token_ids[start:end].tolist()), idle)
+        self.backend.prefill(row, self._readable(seq.token_ids[start:end].tolist()))
         self.commit(seq, start, end)
         for position, slot in row.snapshots:
             self._reach(slot, position)
