@@ -85,7 +85,6 @@ def _count_late_steps(backend, monkeypatch):
     [pytest.param("cuda", "Llama-3.2-1B", None, marks=pytest.mark.gpu), ("emulator", "llama-long", 2)],
 )
 def test_an_interruption_stops_the_kernel_within_a_few_steps(locate, monkeypatch, device, model, sms):
-    # A cached prefix would change the prefill's sums, and so perhaps the tokens.
     settings = {"max_model_len": 4096, "kv_cache_memory_bytes": 1 << 28, "enable_prefix_caching": False}
     with closing(LLM(locate(model)[0], device=device, load_format="dummy", num_sms=sms, **settings)) as llm:
         assert llm.backend.name == device
