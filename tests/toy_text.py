@@ -51,14 +51,18 @@ def _trained(kind):
     return tokenizer
 
 
+def write_tokenizer(folder, kind="byte-level", template=TEMPLATE):
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=_trained(kind), bos_token="<s>", eos_token="</s>", chat_template=template
+    )
+    tokenizer.save_pretrained(folder)
+
+
 def write_model(folder, kind="byte-level", template=TEMPLATE, generation=None, **config):
     """A folder for dummy weights, whose vocabulary is padded far beyond its tokenizer's."""
     write_config(TINY["llama"] | config, folder)
     if kind:
-        tokenizer = PreTrainedTokenizerFast(
-            tokenizer_object=_trained(kind), bos_token="<s>", eos_token="</s>", chat_template=template
-        )
-        tokenizer.save_pretrained(folder)
+        write_tokenizer(folder, kind, template)
     if generation:
         (folder / "generation_config.json").write_text(json.dumps(generation))
     return folder

@@ -1,6 +1,7 @@
 """A reply depends only on its request: in any traffic it has the bits of its run alone on a cold engine."""
 
 import random
+import shutil
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -10,11 +11,14 @@ from threading import Event
 
 import pytest
 import torch
+from toy_text import write_tokenizer
 
-from legato import LLM, PromptEvent, SamplingParams, TokenEvent
+from legato import LLM, PromptEvent, SamplingParams, StructuredOutputsParams, TokenEvent
 from legato.engine.decoder import Decoder
 from legato.engine.prefill_policy import PrefillPolicy
 from legato.engine.sequence_group import SequenceGroup
+
+ENDLESS = StructuredOutputsParams(regex="([a-z]{1,3}[0-9]){200}")  # each mask depends on the tokens before
 
 
 class Guessing(Decoder):
@@ -24,10 +28,10 @@ class Guessing(Decoder):
         super().__init__(backend)
         self._rng, self._replies = rng, replies
 
-    def launch(self, batch, limits):
+    def _launch(self, batch, limits):
         most = min(self.max_drafts(batch, limits), limits.tokens - 1)
         if most < 1 or self._rng.random() < 0.5:
-            yield from super().launch(batch, limits._replace(tokens=self._rng.randint(1, limits.tokens)))
+            yield from super()._launch(batch, limits._replace(tokens=self._rng.randint(1, limits.tokens)))
             return
         known = (self._replies[seq.group.key[0]][seq.generated :][:most] for seq in batch)
         drafts = [[token if self._rng.random() < 0.8 else 5 for token, _ in own] for own in known]
@@ -89,6 +93,7 @@ class Traffic:
         rng = self.rng
         sampling = rng.choice(({"temperature": 0}, {"top_p": 0.9}, {"repetition_penalty": 1.2}))
         params = SamplingParams(
+            structured_outputs=ENDLESS if len(self.requests) % 3 == 1 else None,
             max_tokens=rng.choice(reply_lengths),
             seed=rng.randrange(99),
             logprobs=2,
@@ -125,32 +130,51 @@ class Traffic:
         return self.rng.choices(range(self.llm._checkpoint.spec.vocab), k=count)
 
 
-def on_gpu(name, quantization):
-    traffic = (1, 40, 63, 128, 300, 700, 2500), (2, 30, 150), 400
-    return pytest.param("cuda", name, quantization, traffic, marks=[pytest.mark.gpu, pytest.mark.apart])
+def on_gpu(name, quantization, widths, traffic=((1, 40, 63, 128, 300, 700, 2500), (2, 30, 150), 400)):
+    marks = [pytest.mark.gpu, pytest.mark.apart]
+    return pytest.param("cuda", name, quantization, widths, traffic, marks=marks)
+
+
+def keep_to(widths, backend, monkeypatch):
+    """Compiling is most of a case's time, so each has only some of the kernel's builds."""
+    backend.max_rows = min(backend.max_rows, widths[-1])
+    monkeypatch.setattr(
+        "legato.backends.megakernel.builds.kind_of",
+        lambda rows, speculative: (next(width for width in widths if width >= rows), speculative),
+    )
 
 
 @pytest.mark.parametrize(
-    ("device", "name", "quantization", "sizes"),
+    ("device", "name", "quantization", "widths", "sizes"),
     [
-        ("cpu", "mistral", "none", ((1, 60, 128, 250), (2, 9), 80)),
-        ("cpu", "granite-moe", "fp8", ((1, 60, 128, 250), (2, 9), 80)),
-        ("cpu", "qwen3.5", "none", ((1, 60, 128, 250), (2, 9), 80)),
-        ("cpu", "gemma4", "none", ((61, 192), (2, 9), 60)),
-        ("emulator", "llama", "none", ((125,), (6,), 30)),
-        on_gpu("mistral", "fp8"),
-        on_gpu("qwen3.5", "lossless"),
-        on_gpu("gemma4-moe", "none"),
-        on_gpu("gpt-oss", "mxfp4"),
+        ("cpu", "mistral", "none", None, ((1, 60, 128, 250), (2, 9), 80)),
+        ("cpu", "granite-moe", "fp8", None, ((1, 60, 128, 250), (2, 9), 80)),
+        ("cpu", "qwen3.5", "none", None, ((1, 60, 128, 250), (2, 9), 80)),
+        ("cpu", "gemma4", "none", None, ((61, 192), (2, 9), 60)),
+        ("cpu", "qwen3-moe", "int4", None, ((61, 130), (2, 9), 60)),
+        ("emulator", "llama", "int4", (1, 8), ((125,), (6,), 30)),
+        on_gpu("mistral", "fp8", (1, 8, 16)),
+        on_gpu("mistral", "int4", (1, 8), ((1, 63, 128, 250), (2, 30), 120)),
+        on_gpu("qwen3.5", "lossless", (1, 16, 64)),
+        on_gpu("gemma4-moe", "none", (1, 16, 64)),
+        on_gpu("gpt-oss", "mxfp4", (1, 16, 64)),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_reply_has_the_bits_of_its_run_alone(tiny_model, device, name, quantization, sizes):
+@pytest.mark.usefixtures("every_graph")
+def test_a_reply_has_the_bits_of_its_run_alone(
+    tiny_model, tmp_path, monkeypatch, device, name, quantization, widths, sizes
+):
+    monkeypatch.setattr("legato.engine.constraint._SPARE_SECONDS", 1e9)  # or the clock would choose batches
+    write_tokenizer(folder := shutil.copytree(tiny_model(name), tmp_path / name))
     prompt_lengths, reply_lengths, moves = sizes
     options = {"max_model_len": max(prompt_lengths) + 400, "max_num_seqs": 20 if device == "cuda" else 4}
-    with closing(LLM(tiny_model(name), device=device, quantization=quantization, **options)) as llm:
+    with closing(LLM(folder, device=device, quantization=quantization, **options)) as llm:
+        if widths:
+            keep_to(widths, llm._backend, monkeypatch)
         traffic = llm._engine.call(partial(Traffic, llm, 0, prompt_lengths, reply_lengths)).result()
         groups = llm._engine.call(partial(traffic.run, moves)).result()
+    assert any(group.request.grammar and not cancelled for group, cancelled in groups.items())
     scores = {}
     for group, cancelled in groups.items():
         reply, alone = traffic.reply(group), traffic.alone[index := group.key[0]]
@@ -164,6 +188,7 @@ def test_a_reply_has_the_bits_of_its_run_alone(tiny_model, device, name, quantiz
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("every_graph")
 def test_a_trained_model_repeats_itself_twenty_times_alone_and_under_load(smollm2):
     story = [{"role": "user", "content": "Tell me a long story about a lighthouse and the sea. " * 12}]
     reply = partial(SamplingParams, max_tokens=300, logprobs=3, ignore_eos=True)
