@@ -3,6 +3,7 @@
 import json
 import random
 import threading
+from dataclasses import replace
 
 import pytest
 import torch
@@ -96,6 +97,27 @@ def test_a_whole_reply_takes_one_launch(rig):
     group = reply(run := rig(), FORMS["schema"])
     assert len(json.loads("".join(event.text for event in run.of(group, TokenEvent)))) == 4
     assert len([steps for _, steps, _ in run.backend.launches if steps > 1]) == 1
+    assert run.backend.followed == [1]
+
+
+def test_a_reply_that_its_first_token_ends_allows_no_other_in_the_launch_behind_it(rig):
+    run, masks = rig(), []
+    step = run.backend._step
+    (stop,) = run.tokens(reply(run, {"regex": "x[yz]+"}, max_tokens=1))
+
+    def noting(seq, history, token):
+        masks.append(allowed(seq.mask(history[seq.row.position :])))
+        return step(replace(seq, mask=None) if len(masks) > 1 else seq, history, token)
+
+    run.backend._step = noting
+    assert run.tokens(reply(run, {"regex": "x[yz]+"}, stop=["x"])) == [stop]
+    assert (run.backend.followed, masks[:2]) == ([1], [[stop], []])
+
+
+def test_no_launch_is_queued_behind_a_first_token_whose_mask_was_slow(rig, monkeypatch):
+    monkeypatch.setattr(constraint.Constraint, "slow", True)
+    reply(run := rig(), FORMS["schema"])
+    assert run.backend.followed == []
 
 
 @pytest.mark.parametrize("decoder", [ngram, draft_model])

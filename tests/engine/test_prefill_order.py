@@ -34,13 +34,15 @@ def test_a_launch_is_queued_behind_the_last_pass_of_a_turn(rig):
 
 
 @pytest.mark.parametrize(
-    "params", [{"max_tokens": 1}, {"max_tokens": 9, "bad_words": ["Hello world the"]}], ids=["done", "masked"]
+    ("params", "followed"),
+    [({"max_tokens": 1}, []), ({"max_tokens": 9, "bad_words": ["Hello world the"]}, [2])],
+    ids=["done", "masked"],
 )
-def test_no_launch_follows_a_first_token_on_which_it_depends(rig, params):
+def test_a_launch_follows_first_tokens_if_all_their_replies_go_on(rig, params, followed):
     run = rig()
     groups = [run.add([5] * 9, 9), run.add([6] * 9, **params)]
     run.finish()
-    assert run.backend.followed == []
+    assert run.backend.followed == followed
     assert all(map(run.is_whole, groups))
 
 

@@ -133,6 +133,17 @@ def test_a_reply_cannot_end_inside_the_block_if_an_answer_must_follow(llm):
     assert (output.text, output.finish_reason, spelled) == ("", "stop", "Done</s>")
 
 
+@pytest.mark.parametrize(
+    ("text", "variables", "followed"),
+    [("<think>\nHm", {"opens": True}, [1]), ("<think>\n", {"opens": True}, [1]), ("<think>\nHm", {}, [])],
+    ids=["begun", "its first token is refused", "may open"],
+)
+def test_a_launch_follows_the_first_token_unless_that_may_open_the_block(llm, text, variables, followed):
+    llm._backend.followed.clear()
+    assert chat(llm, text, variables, structured_outputs=JSON)[0].text == ANSWER
+    assert llm._backend.followed[:1] == followed
+
+
 def test_the_first_tokens_choose_between_the_block_and_an_answer_that_begins_alike(llm):
     form = StructuredOutputsParams(grammar='start: "<tool>"')
     for text in ("<tool>", "<think>\nHm</think><tool>"):

@@ -30,9 +30,8 @@ def context(rig, *cuts, knows_next=True):
         executor.prefill([Segment(Row(start, rig.pages), text[start:stop], 0, text[stop] * knows_next)])
         if not knows_next and executor.taps:
             taps = {name: rows[[stop - start - 1]] for name, rows in executor.taps.items()}
-            executor.rewrite_context(
-                [Segment(Row(stop - 1, rig.pages), [text[stop - 1]], 0, text[stop])], taps
-            )
+            last = Segment(Row(stop - 1, rig.pages), [text[stop - 1]])
+            executor.rewrite_context([last], taps, torch.tensor([text[stop]]))
     slots = page_slots(rig.pages, COUNT).to(executor.device)
     states = (node.state for node in executor.graph.context.values() if node.state)
     return torch.stack([half for state in states for half in rig.kv.read(state.index, slots)]).float()

@@ -18,6 +18,7 @@ from legato.backends.sampling.sampler import sample
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.model.spec import Split
 from legato.ops.kv_cache import page_slots
+from legato.oracle.masks import random_masks
 
 
 @pytest.fixture(scope="module")
@@ -78,6 +79,49 @@ def test_a_launch_queued_behind_the_head_has_the_bits_of_one_made_after_it(sampl
     assert passes([4] * 3, lambda at: Awaited(at, lambda: collected.append(queued.samples()))) == expected
     assert collected == [first]
     assert not any(seq.awaited for seq in sampler._rows._seqs)
+
+
+@pytest.mark.parametrize("lookup", [None, Lookup(1, 1, 1)], ids=["plain", "drafts"])
+def test_masks_follow_the_first_token_and_leave_those_of_the_head_alone(sampler, monkeypatch, lookup):
+    masks, hot = random_masks(sampler.spec.vocab), SamplingMetadata(sampler.spec.vocab, 3.0, seed=1)
+    first, reply = ending(Row(0, [0]), [7, 3], hot), []
+    first = first._replace(sample=replace(first.sample, mask=masks))
+
+    def second_mask(tokens):
+        (token,) = reply  # so it fails if it is asked too soon
+        return masks([token, *tokens])
+
+    def passes(token, awaited=None):
+        own = SequenceInput(Row(2, [0]), [7, 3, token], hot, mask=second_mask, awaited=awaited)
+        seqs = [SequenceInput(Row(0, [1]), [9], hot, mask=lambda tokens: masks([1, *tokens])), own]
+        return [*(sampler.speculate(seqs, lookup, 2) if lookup else sampler.decode_batch(seqs, 2))]
+
+    reply.append(sampler.prefill_batch([first])[0].sampled.token)
+    expected, (token,) = passes(*reply), reply
+    reply.clear()
+    monkeypatch.setattr(sampler, "_collect_if_sampled", lambda: None)  # as behind a long prefill
+    if sampler.device.type == "cuda":
+        torch.cuda._sleep(10**8)
+    queued = sampler.queue_prefill([first])
+    assert passes(4, Awaited(0, lambda: reply.append(queued.samples()[0].token))) == expected
+    assert reply == [token]
+
+
+def test_a_launch_behind_the_head_has_no_step_if_its_first_mask_is_late(sampler, monkeypatch):
+    monkeypatch.setattr("legato.backends.megakernel.host._MASK_SECONDS", 0.005)
+    masks = random_masks(sampler.spec.vocab)
+    first = ending(Row(0, [0]), [7, 3], SamplingMetadata(sampler.spec.vocab))
+
+    def late(tokens):
+        sampler.executable.launcher.wait()
+        return masks(tokens)
+
+    ((sampled, _),) = sampler.prefill_batch([first])
+    seq = SequenceInput(Row(2, [0]), [sampled.token], first.sample.sampling, mask=masks)
+    expected = [*sampler.decode_batch([seq], 1)]
+    awaited = Awaited(0, sampler.queue_prefill([first]).samples)
+    assert [*sampler.decode_batch([replace(seq, mask=late, awaited=awaited)], 1)] == []
+    assert [*sampler.decode_batch([seq], 1)] == expected
 
 
 @pytest.mark.parametrize("parts_done", range(4))

@@ -10,7 +10,15 @@ from mixed_layers import checkpoint_of
 from recurrent_models import error
 from tiny_models import TINY
 
-from legato.backends.protocol import Lookup, PrefillInput, Row, SamplingMetadata, SequenceInput, Trained
+from legato.backends.protocol import (
+    Awaited,
+    Lookup,
+    PrefillInput,
+    Row,
+    SamplingMetadata,
+    SequenceInput,
+    Trained,
+)
 from legato.backends.torch_backend import TorchBackend
 from legato.ops.kv_cache import page_slots
 from legato.oracle.masks import random_masks
@@ -143,6 +151,33 @@ def test_a_plain_batch_writes_that_context_too(backends, name):
     seqs = [prompted(backend, LONG, HOT, 1), prompted(backend, SHORT, HOT)]
     assert len([*backend.decode_batch(seqs, 3)]) == 3
     assert torch.equal(context_of(backend, SHORT + 3), expected)
+
+
+@pytest.mark.parametrize("name", ["mtp-experts", "mtp-dense", "eagle3-normed"])
+def test_a_context_takes_the_first_token_from_the_head_and_rounds_are_queued_behind_it(backends, name):
+    backend, _ = backends(name)
+    texts = [3, 4], [*range(SHORT)]  # the second sequence goes first
+    rows = Row(0, PAGES[1], slot=1), Row(0, PAGES[0])
+    lasts = [
+        SequenceInput(row.after(len(text) - 1), text, HOT) for row, text in zip(rows, texts, strict=True)
+    ]
+    inputs = [*map(PrefillInput, rows, texts, lasts)]
+
+    def rounds(token, awaited=None):
+        seq = SequenceInput(rows[1].after(SHORT), [token], HOT, awaited=awaited)
+        return [*backend.speculate([seq], Trained(2), 2)], context_of(backend, SHORT)
+
+    token = backend.prefill_batch(inputs)[1].sampled.token
+    expected, context = rounds(token)
+    assert token  # or it would be the placeholder
+    if backend.device.type == "cuda":  # or so short a prefill would end before the launch is queued
+        torch.cuda._sleep(10**8)
+    queued = backend.queue_prefill(inputs)
+    assert queued.can_be_followed
+    outputs, own = rounds(0, Awaited(1, queued.samples))
+    assert (outputs, torch.equal(own, context)) == (expected, True)
+    backend.prefill_batch([PrefillInput(rows[1], texts[1], next_token=token)])
+    assert torch.equal(context_of(backend, SHORT), context)
 
 
 def test_a_short_markov_head_leaves_the_other_tiles_whole(backends):

@@ -48,7 +48,8 @@ class ExecutorBackend(Backend):
         seqs = [each.sample for each in inputs if each.sample]
         sampled = self._sample_residuals(seqs) if seqs else self._await_chunks()
         if self._taps:
-            self._rewrite_context(seqs, sampled)
+            self._rewrite_context(seqs, torch.tensor([max(0, own.token) for own in sampled]))
+            self.executor.wait()
         samples = iter(sampled)
         pairs = zip(inputs, scores, strict=True)
         return [PrefillOutput(next(samples) if each.sample else None, own) for each, own in pairs]
@@ -77,16 +78,13 @@ class ExecutorBackend(Backend):
         raise NotImplementedError
 
     @torch.no_grad()
-    def _rewrite_context(self, seqs: Sequence[SequenceInput], sampled: Sequence[SampledToken]) -> None:
+    def _rewrite_context(self, seqs: Sequence[SequenceInput], tokens: Tensor) -> None:
         """A draft's context of a prompt's last position needs the token that has only now been sampled."""
-        pairs = zip(seqs, sampled, strict=True)
-        segments = [Segment(seq.row, seq.token_ids[-1:], 0, max(0, own.token)) for seq, own in pairs]
+        segments = [Segment(seq.row, seq.token_ids[-1:]) for seq in seqs]
         for first in range(0, len(segments), MAX_SEGMENTS):
             part = slice(first, first + MAX_SEGMENTS)
-            self.executor.rewrite_context(
-                segments[part], {name: rows[part] for name, rows in self._taps.items()}
-            )
-        self.executor.wait()
+            taps = {name: rows[part] for name, rows in self._taps.items()}
+            self.executor.rewrite_context(segments[part], taps, tokens[part])
 
     @mirrored
     def _prefill(
@@ -125,8 +123,10 @@ def prefill(
         ]
         found = executor.prefill(asked)
         if taps is not None and executor.taps and (rows := Chunk(found, [*pieces.values()]).output_rows):
+            # Indexing by a list would wait for the chunk.
+            places = torch.tensor(rows, pin_memory=found.is_cuda).to(found.device, non_blocking=True)
             for name, kept in executor.taps.items():
-                taps[name].append(kept[rows])
+                taps[name].append(kept.index_select(0, places))
         if not any(scorings[index] for index in pieces):
             outputs.append(found)
             continue

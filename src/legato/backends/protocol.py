@@ -70,7 +70,9 @@ class SequenceInput:
     mask: Callable[[Sequence[int]], Tensor] | None = None
     # Up to so many tokens that the mask all but forces after the given ones. A Lookup drafts them.
     fast_forward: Callable[[Sequence[int], int], Sequence[int]] | None = None
-    awaited: Awaited | None = None  # the last of `token_ids` then only holds its place, and there is no mask
+    awaited: Awaited | None = (
+        None  # the last of `token_ids` then only holds its place. Masks follow `collect`.
+    )
 
     def after(self, tokens: Sequence[int]) -> Self:
         """The same sequence, for a plain step after those."""
@@ -244,6 +246,7 @@ class Backend(Protocol):
 
         It ends after a step in which any sequence met a stop token or a fault; soon after `should_stop()` is
         true or `seconds` have passed; when a mask is very late; or at the backend's own limit.
+        Only a late mask that follows an awaited token can leave it with no step at all.
         """
 
     def speculate(

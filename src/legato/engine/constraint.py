@@ -62,6 +62,12 @@ class Constraint:
         return self._closes(self._block) or (self._cursor is not None and not thinking)
 
     @property
+    def may_stop_masking(self) -> bool:
+        """Whether the next token may end the need for masks."""
+        words, in_answer = self._request.bad_words, _phase(self._block) is Phase.ANSWER
+        return self.masked and not ((words and words.throughout) or (self._cursor and in_answer))
+
+    @property
     def may_drop_tokens(self) -> bool:
         """Whether the next launch may run past a token that is refused, or that needed a mask."""
         request, block = self._request, self._block
@@ -83,6 +89,8 @@ class Constraint:
 
     def mask(self, start: int, tokens: Sequence[int]) -> Tensor:
         """What may follow `tokens`, which follow the first `start` of the reply. Do not write to it."""
+        if len(self._reply) < start:  # the token that its launch awaited has ended the reply, or was refused
+            return self._filled(0)
         self._finish_pending()
         return self._mask(tuple(tokens[len(self._reply) - start :])).words
 

@@ -251,9 +251,6 @@ class Scheduler:
             seq.stop_awaiting()
         for seq, sampled in zip(seqs, queued.samples(), strict=True):
             self._add_output(seq, StepOutput([sampled], 0))
-            # Its constraint has refused the token. Decoding that position would overwrite what prefill wrote.
-            if seq.active and seq.computed == len(seq.token_ids):
-                self._requeue(seq)
 
     def _replay_some(self) -> None:
         """A paused reply goes through the decode path again, since prefill would give it other bits."""
@@ -332,6 +329,9 @@ class Scheduler:
 
     def _sweep_running(self) -> None:
         """The queue may be very long, so it is searched only if a request has ended with choices left."""
+        # A constraint has refused their first token. Decoding it again would overwrite what prefill wrote.
+        for seq in [seq for seq in self.running if seq.computed == len(seq.token_ids) and seq.active]:
+            self._requeue(seq)
         ended = [seq for seq in self.running if not seq.active]
         for seq in ended:
             self._remove(seq)

@@ -68,8 +68,13 @@ class Sequence:
 
     @property
     def can_follow_prefill(self) -> bool:
-        """Whether it can be launched before its awaited token is known, on which a constraint depends."""
-        return self.active and self.tokens_left > 0 and not self.constraint
+        """Whether it can be launched before its awaited token is known.
+
+        Not if that token decides whether the launch needs masks, or if the batch would wait long for one.
+        """
+        constraint = self.constraint
+        must_wait = constraint and (constraint.may_stop_masking or constraint.slow)
+        return self.active and self.tokens_left > 0 and not must_wait
 
     @property
     def replay_left(self) -> int:

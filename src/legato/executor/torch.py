@@ -111,9 +111,13 @@ class Executor:
         logits: Tensor = walk.values.pop(head.name)
         return logits[:, : self.graph.spec_of(head).vocab]
 
-    def rewrite_context(self, segments: Sequence[Segment], taps: Mapping[str, Tensor]) -> None:
-        """Of positions whose next tokens prefill did not know, from their rows of `self.taps`."""
+    def rewrite_context(
+        self, segments: Sequence[Segment], taps: Mapping[str, Tensor], next_tokens: Tensor
+    ) -> None:
+        """Of positions whose `next_tokens` prefill did not know, from their rows of `self.taps`."""
         chunk = self.stage(segments)
+        assert chunk.next_tokens is not None
+        chunk.next_tokens[: chunk.count].copy_(next_tokens)
         padding = 0, 0, 0, len(chunk.tokens) - chunk.count
         self._write_context(chunk, Walk({name: F.pad(rows, padding) for name, rows in taps.items()}))
 

@@ -1,5 +1,6 @@
 """Each call of the backend protocol as launches of the decode kernel."""
 
+import time
 from collections.abc import Callable, Generator, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
@@ -7,7 +8,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from legato.backends.megakernel.draft import Round
-from legato.backends.megakernel.host import KernelHost
+from legato.backends.megakernel.host import KernelHost, awaits_mask
 from legato.backends.megakernel.masks import MaskWriter
 from legato.backends.megakernel.rows import KernelRows
 from legato.backends.protocol import (
@@ -33,11 +34,15 @@ class KernelBackend(KernelHost):
 
     def queue_prefill(self, inputs: Sequence[PrefillInput]) -> QueuedPrefill:
         seqs = [each.sample for each in inputs if each.sample]
-        # More must then be done once the tokens are known: by other ranks, for a draft, or by the head.
-        if self.group.size > 1 or (seqs and self.executor.taps) or len(seqs) > self._head_width:
+        # More must then be done once the tokens are known: by other ranks, or by the head.
+        if self.group.size > 1 or len(seqs) > self._head_width:
             return super().queue_prefill(inputs)
         scores = self._queue_chunks(inputs)
-        return QueuedPrefill(scores, self._queue_head(seqs) if seqs else self._await_chunks, True)
+        samples = self._queue_head(seqs) if seqs else self._await_chunks
+        if self._taps:
+            self._launched(head=True).launcher.precede()
+            self._rewrite_context(seqs, self._head_rows.tokens_on_device()[: len(seqs)])
+        return QueuedPrefill(scores, samples, True)
 
     def _sample_residuals(self, seqs: Sequence[SequenceInput]) -> list[SampledToken]:
         samples: list[SampledToken] = []
@@ -85,9 +90,10 @@ class KernelBackend(KernelHost):
         steps = self.executor.recurrent.most_tokens([seq.row for seq in seqs], steps)
         forced = [[seq.token_ids[-1] for seq in seqs]]
         gained: list[list[int]] = [[] for _ in seqs]
+        masks_follow = any(map(awaits_mask, seqs))
         with self._launch(seqs, forced, steps, seconds) as masks:
             for step in range(steps):
-                samples = self._await(self._rows.samples, step, should_stop)
+                samples = self._await(self._rows.samples, step, should_stop, masks_follow=masks_follow)
                 if samples is None:
                     return
                 ended = any(map(_ends, seqs, samples))
@@ -112,10 +118,14 @@ class KernelBackend(KernelHost):
         if isinstance(drafting, Lookup | Trained):
             lookup = drafting.lookup if isinstance(drafting, Trained) else drafting
             depth = 1 + max(1, drafting.drafts)
+            # A grammar's first drafts depend on the token, and save a whole pass.
+            if any(map(awaits_mask, seqs)) or not self._is_built(len(seqs) * depth, speculative=True):
+                seqs = self._collected(seqs)
             drafts: Sequence[Sequence[int]] = [
                 first_inputs(seq, lookup)[1:] if lookup else () for seq in seqs
             ]
         else:
+            seqs = self._collected(seqs) if any(map(awaits_mask, seqs)) else seqs
             lookup, depth, drafts = None, 1 + max(1, *map(len, drafting)), drafting
         inputs = [
             token
@@ -175,11 +185,21 @@ class KernelBackend(KernelHost):
         """A later draft's NaN spoils its whole query tile, so a plain step has the last word."""
         if not (output.samples[-1].fault and output.drafted):
             return output
-        if seq.awaited and (first := self._head_rows.samples(0)):
-            token_ids = [*seq.token_ids[:-1], max(0, first[seq.awaited.sample].token)]
-            seq = replace(seq, token_ids=token_ids, awaited=None)
-        ((sampled,),) = self.decode_batch([seq.after(gained)], 1)
+        ((sampled,),) = self.decode_batch([self._with_first_token(seq).after(gained)], 1)
         return StepOutput([*output.samples[:-1], sampled], output.drafted)
+
+    def _collected(self, seqs: Sequence[SequenceInput]) -> list[SequenceInput]:
+        """Wait for any awaited tokens, and hand them on."""
+        if awaited := next((seq.awaited for seq in seqs if seq.awaited), None):
+            awaited.collect()
+            time.sleep(0)  # lets readers take them now, and not once the launch is made
+        return [*map(self._with_first_token, seqs)]
+
+    def _with_first_token(self, seq: SequenceInput) -> SequenceInput:
+        if not (seq.awaited and (first := self._head_rows.samples(0))):
+            return seq
+        token_ids = [*seq.token_ids[:-1], max(0, first[seq.awaited.sample].token)]
+        return replace(seq, token_ids=token_ids, awaited=None)
 
     def batch_logits(self, rows: Sequence[Row], token_ids: Sequence[Sequence[int]]) -> Tensor:
         by_step = [*zip(*token_ids, strict=True)]

@@ -155,6 +155,9 @@ class KernelBuilds(ExecutorBackend):
     def _new_executable(self, options: KernelOptions, width: int, speculative: bool) -> Executable:
         return Executable(*self._compiled(self.spec, options, width, speculative), self.weights, self.group)
 
+    def _is_built(self, rows: int, speculative: bool) -> bool:
+        return rows <= self.max_rows and kind_of(rows, speculative) in self._executables
+
     def _executable_for(self, rows: int, speculative: bool) -> Executable:
         if (kind := kind_of(rows, speculative)) not in self._executables:
             self._executables[kind] = self._new_executable(self.options, *kind)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from legato.backends.kernel_options import KernelOptions
-from legato.backends.megakernel.builds import KernelBuilds, kind_of
+from legato.backends.megakernel.builds import KernelBuilds
 from legato.backends.megakernel.draft import DraftBuffers
 from legato.backends.megakernel.executable import Executable, Stall
 from legato.backends.megakernel.masks import MaskWriter, mask_words
@@ -64,7 +64,7 @@ class KernelHost(KernelBuilds):
         self._last_logits = torch.empty(abi.MAX_ROWS, spec.vocab_shard, dtype=torch.float32, device=device)
         self._kept_logits: Tensor | None = None
         self._draft = spec.draft and DraftBuffers(spec.draft, device)
-        self._masks: Tensor | None = None
+        self._masks: Sequence[Tensor] = ()  # for a decode launch, and for the head
         self._stop_flag = host_words(device, 2)
         self._stop = stop = self._stop_flag.numpy()
         self.group.watch(lambda _: stop.fill(1))  # its second word ends the waits for other ranks
@@ -104,7 +104,8 @@ class KernelHost(KernelBuilds):
         """`forced` is [step][row]. With more rows than sequences, the others are for drafts.
 
         Each step ends with so many `passes` of a trained draft.
-        Each sequence's first mask is posted before the start, so however slow masks are, there is a token.
+        The first masks are posted before the start, so however slow they are, there is a token.
+        Only if one depends on an awaited token do they follow the start.
         """
         if not 1 <= (rows := len(forced[0])) <= self.max_rows and not head:
             kind = "rows" if rows > len(seqs) else "sequences"
@@ -117,21 +118,25 @@ class KernelHost(KernelBuilds):
             )
         self.executor.recurrent.check([seq.row for seq in seqs])
         masked, masks = [seq.mask is not None for seq in seqs], None
+        masks_follow = any(map(awaits_mask, seqs))
         if any(masked):
-            words = self._share_masks() if self._masks is None else self._masks
-            masks = MaskWriter(words, seqs, depth, lookup)
-            masks.post(0, [()] * len(seqs))
+            masks = MaskWriter((self._masks or self._share_masks())[head], seqs, depth, lookup)
+            if not masks_follow:
+                masks.post(0, [()] * len(seqs))
         if self.group.size > 1:
             seqs = [_portable(seq, lookup) for seq in seqs]
         self._awaited = awaited = next((seq.awaited for seq in seqs if seq.awaited), None)
         try:
             # First tokens wait for no launch, and least of all for a compile.
-            if awaited and kind_of(rows, rows > len(seqs)) not in self._executables:
+            if awaited and not self._is_built(rows, speculative=rows > len(seqs)):
                 self._collect()
             self._collect_if_sampled()
             self._start(seqs, masked, forced, steps, seconds, lookup, keep_logits, head, passes)
             self._collect()
-            if awaited and not masks:  # which the first step may be waiting for
+            if masks and masks_follow:
+                time.sleep(0)  # lets readers take their first tokens before a mask is made
+                masks.post(0, [()] * len(seqs))
+            if awaited and not (masks and depth > 1):  # the first step may be waiting for its drafts' masks
                 _yield_to_readers()
             yield masks
         finally:
@@ -158,9 +163,10 @@ class KernelHost(KernelBuilds):
         return self._head if head and self._head else self.executable
 
     @mirrored
-    def _share_masks(self) -> Tensor:
+    def _share_masks(self) -> Sequence[Tensor]:
         """The kernels of all ranks read the words that rank 0 writes."""
-        self._masks = self.group.shared_host_words(mask_words(self._rows.padded_vocab), self.device)
+        words = self.group.shared_host_words(2 * mask_words(self._rows.padded_vocab), self.device)
+        self._masks = words.chunk(2)
         return self._masks
 
     @mirrored
@@ -220,8 +226,8 @@ class KernelHost(KernelBuilds):
             buffers["recurrent"] = self.executor.recurrent.data
         if self._draft and passes:
             buffers |= self._draft.load(arguments)
-        if self._masks is not None:
-            buffers["masks"] = self._masks
+        if self._masks:
+            buffers["masks"] = self._masks[head]
         if self.options.record_routes and self.spec.experts and not head:
             shape = (steps, len(self.spec.layers), rows, self.spec.experts.top_k)
             buffers["routes"] = self.routes = torch.full(shape, -1, dtype=torch.int32, device=self.device)
@@ -236,8 +242,9 @@ class KernelHost(KernelBuilds):
         step: int,
         should_stop: Callable[[], bool] | None = None,
         head: bool = False,
+        masks_follow: bool = False,
     ) -> _Result | None:
-        """None if the kernel left in good order before this step."""
+        """None if the kernel left in good order before this step: before the first, only for a late mask."""
         launcher = self._launched(head).launcher
         while True:
             if should_stop and should_stop():
@@ -251,7 +258,7 @@ class KernelHost(KernelBuilds):
         self.group.check()  # a kernel that has lost a rank goes on without its terms
         if result is None and (stall := self._stall(head)):
             raise KernelError(stall)
-        if result is None and step == 0:
+        if result is None and step == 0 and not masks_follow:
             raise KernelError("the kernel ended without a token")
         return result
 
@@ -264,6 +271,10 @@ class KernelHost(KernelBuilds):
         step, _, rank, worker, task = min(stalls)
         place = f"SM {worker}" + f" of rank {rank}" * (self.group.size > 1)
         return f"the kernel stalled in step {step}: {task} on {place} gave up waiting"
+
+
+def awaits_mask(seq: SequenceInput) -> bool:
+    return bool(seq.mask and seq.awaited)
 
 
 def _portable(seq: SequenceInput, lookup: Lookup | None) -> SequenceInput:

@@ -123,8 +123,7 @@ class KernelRows:
         if arguments.lookup_longest:
             places += [(arguments.rows[r].text + arguments.rows[r].text_length - 1, s) for r, s in places]
         targets, sources = self._upload(torch.tensor([*zip(*places, strict=True)]))
-        tokens = head.buffers["tokens_out"].to(self._device, non_blocking=True, copy=True)
-        tokens.clamp_(min=0)  # a fault has ended its sequence, so any token will do
+        tokens = head.tokens_on_device()
         self.buffers["inputs"].index_copy_(0, targets, tokens.index_select(0, sources))
         if counted := [
             pair for pair in awaited.items() if self._seqs[pair[0] // self._depth].sampling.penalized
@@ -133,6 +132,10 @@ class KernelRows:
             own = tokens.index_select(0, sources)
             counts = self.buffers["adjustments"].view(-1, 2)[:, 0]
             counts.index_add_(0, own.add(rows, alpha=self.padded_vocab), torch.ones_like(own))
+
+    def tokens_on_device(self) -> Tensor:
+        """Once the launch precedes torch's work. A fault has ended its sequence, so any token will do."""
+        return self.buffers["tokens_out"].to(self._device, non_blocking=True, copy=True).clamp_(min=0)
 
     def drafts(self, step: int) -> list[int] | None:
         """The inputs of a speculative step's masked rows, or None if they have not all arrived."""
