@@ -184,6 +184,14 @@ def test_a_chat_at_a_limit_passes_and_one_past_it_is_never_rendered(tokenizer_wi
     assert not render.called
 
 
+def test_a_templates_variables_are_limited(tokenizer_with):
+    tokenizer, chat = tokenizer_with("{{ v0 }}"), [say("user", "")]
+    switches = {f"v{index}": True for index in range(256)}
+    assert tokenizer.encode_chat(chat, None, switches, 100)[0] == "True"
+    with pytest.raises(InputError, match="256 variables"):
+        tokenizer.encode_chat(chat, None, switches | {"more": True}, 100)
+
+
 @pytest.mark.parametrize(
     ("text", "complaint", "most_read"),
     [

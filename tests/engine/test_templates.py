@@ -156,6 +156,16 @@ def test_a_call_that_was_cut_off_may_come_back(tokenizer_with):
     )
 
 
+@pytest.mark.parametrize(
+    ("arguments", "shown"),
+    [("null", ""), (" ", ""), ("[7]", "<parameter=invalid_json>\n[7]\n</parameter>\n")],
+)
+def test_arguments_that_are_no_object_may_come_back(tokenizer_with, arguments, shown):
+    call = say("assistant", None, function_call={"name": "f", "arguments": arguments})
+    prompt, _ = encode(tokenizer_with("qwen3_5_think"), [say("user", "Hi"), call])
+    assert f"<function=f>\n{shown}</function>" in prompt
+
+
 @pytest.mark.parametrize("template", ["gptoss", "gemma4_v10", "qwen3_coder", "qwen3"])
 def test_the_model_sees_all_that_shapes_an_argument(tokenizer_with, template):
     tokenizer, text = tokenizer_with(template), {"type": "string"}

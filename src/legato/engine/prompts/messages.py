@@ -20,6 +20,7 @@ MAX_TURNS = 2**13  # messages and calls together
 MAX_TOOLS = 2**11
 MAX_VALUES = 2**18
 MAX_NESTING = 64
+MAX_VARIABLES = 256  # the reply's header is remembered for each set of switches
 _MAX_ROLE_LENGTH = 256  # what a template does with a role is remembered
 _LEVELS_PER_COUNT = 8  # a template indents what it writes, so a deep value counts as several
 
@@ -46,6 +47,7 @@ class Chat(NamedTuple):
 def read_chat(messages: object, tools: object, variables: object) -> Chat:
     if not isinstance(variables, Mapping | None):
         raise checks.must_be("chat_template_kwargs", "a dict", variables)
+    _limit(len(variables or ()), MAX_VARIABLES, "variables for its template")
     options = {"add_generation_prompt": True, **(variables or {})}
     if "chat_template" in options:  # transformers would run it, and a server's client may have sent it
         raise InputError(
@@ -97,17 +99,23 @@ def normalise(messages: object) -> list[Message]:
     marks = sum(function["arguments"].count(mark) for function in unread for mark in ",[{")
     _limit(marks, MAX_VALUES, "commas and opening brackets in the arguments of its calls")
     for function in unread:
-        try:
-            function["arguments"] = loads(function["arguments"])
-        except ValueError:  # a call that was cut off, or that the model broke, comes back as it was sent
-            function["arguments"] = {"invalid_json": function["arguments"]}
-        except RecursionError:
-            raise checks.must_be("a tool call's arguments", "valid JSON", function["arguments"]) from None
+        function["arguments"] = _arguments(function["arguments"])
     check_numbers("the arguments of the calls", calls)
     for function in map(function_of, calls):
         if not isinstance(function.get("name"), str):
             raise checks.must_be("a tool call's name", "a string", function.get("name"))
     return plain
+
+
+def _arguments(text: str) -> dict[str, Any]:
+    """Templates take only an object, and a call that was cut off or broken comes back as it was sent."""
+    try:
+        value = loads(text.strip() or "null")
+    except ValueError:
+        value = text
+    except RecursionError:
+        raise checks.must_be("a tool call's arguments", "valid JSON", text) from None
+    return {} if value is None else value if isinstance(value, dict) else {"invalid_json": text}
 
 
 def _message(message: object) -> Message:
