@@ -127,7 +127,7 @@ class Traffic:
             self.events[key].append(event)
 
     def _tokens(self, count):
-        return self.rng.choices(range(self.llm._checkpoint.spec.vocab), k=count)
+        return self.rng.choices(range(self.llm._tokenizer.id_limit), k=count)
 
 
 def on_gpu(name, quantization, widths, traffic=((1, 40, 63, 128, 300, 700, 2500), (2, 30, 150), 400)):
@@ -154,7 +154,7 @@ def keep_to(widths, backend, monkeypatch):
         ("cpu", "qwen3-moe", "int4", None, ((61, 130), (2, 9), 60)),
         ("emulator", "llama", "int4", (1, 8), ((125,), (6,), 30)),
         on_gpu("mistral", "fp8", (1, 8, 16)),
-        on_gpu("mistral", "int4", (1, 8), ((1, 63, 128, 250), (2, 30), 120)),
+        on_gpu("mistral", "int4", (1, 8), ((1, 63, 128, 250), (2, 30), 200)),
         on_gpu("qwen3.5", "lossless", (1, 16, 64)),
         on_gpu("gemma4-moe", "none", (1, 16, 64)),
         on_gpu("gpt-oss", "mxfp4", (1, 16, 64)),
