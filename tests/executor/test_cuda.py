@@ -19,6 +19,7 @@ from legato.executor.build import PrefillBuild
 from legato.executor.chunk import Segment
 from legato.executor.cuda import CudaExecutor
 from legato.executor.layers.experts import Routing, route
+from legato.plan.cards import HOPPER
 from legato.plan.layout import Matrix, WeightLayout
 from legato.weights.codecs.fp8 import FP8_BLOCKS, FP8_ROWS
 from legato.weights.codecs.lossless import LOSSLESS
@@ -136,6 +137,11 @@ def test_a_long_chunk_finishes_only_its_last_rows_and_they_keep_their_bits(tiny_
 @runners("llama")
 def test_once_graphs_are_captured_no_chunk_captures_one(tiny_model, monkeypatch, runner, name):
     monkeypatch.setattr("legato.executor.cuda._LONGEST_GRAPH", 32)
+    compiled = []
+    monkeypatch.setattr("legato.executor.cuda.precompile", compiled.append)
+    if runner != GPU:
+        monkeypatch.setattr("legato.ops.gemm_kernel.sm_count", lambda _: 132)
+        monkeypatch.setattr("legato.ops.gemm_kernel.architecture_of", lambda _: HOPPER)
     rig = graphed_rig(tiny_model, name, runner, 68)
     first, rest = Segment(Row(0, rig.pages), rig.tokens[:64]), Segment(Row(64, rig.pages), rig.tokens[64:], 4)
 
@@ -152,6 +158,7 @@ def test_once_graphs_are_captured_no_chunk_captures_one(tiny_model, monkeypatch,
     assert torch.equal(run(graphs=0), replayed)
     rig.executor.capture_graphs()
     assert torch.equal(run(graphs=1), replayed)
+    assert [{build.patch_tokens for build in builds} for builds in compiled] == [{32}]
 
 
 @runners("qwen3.5-moe")

@@ -1,7 +1,6 @@
 """The decode kernel on a GPU."""
 
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import torch
@@ -16,6 +15,7 @@ from legato.errors import DeviceError
 from legato.executor.cuda import CudaExecutor
 from legato.executor.pools import PoolSizes
 from legato.jit.bindings import device_attribute
+from legato.jit.build import precompile
 from legato.jit.launch import Kernel, architecture_of, sm_count
 from legato.plan import abi
 from legato.plan.program import Machine
@@ -58,10 +58,7 @@ class CudaBackend(KernelBackend):
         return _CudaLauncher(build, self.device)
 
     def _precompile(self, builds: Iterable[DecodeBuild]) -> None:
-        """A compile that fails here fails again, aloud, when its launcher is made."""
-        with ThreadPoolExecutor(thread_name_prefix="legato-compile") as pool:
-            for build in builds:
-                pool.submit(build.compile)
+        precompile(builds)
 
 
 class _CudaLauncher:

@@ -16,6 +16,7 @@ from legato.executor.kernels import LENGTHS, MAX_SEGMENTS, THREADS
 from legato.executor.kv_cache import KvCache
 from legato.executor.staging import Staging
 from legato.executor.torch import Executor
+from legato.jit.build import precompile
 from legato.jit.launch import Kernel, architecture_of
 from legato.model.spec import AttentionSpec
 from legato.ops.attention_chunk import Splitter
@@ -111,10 +112,10 @@ class CudaExecutor(Executor):
         if self._may_capture and (length, splits, True) not in self._graphs:
             # Kernels load on first use, which a capture forbids. Real tokens would advance their state twice.
             padding = self._write((), length, ())
-            kernels = length, splits, tuple(packed.codec for packed in self.weights.packed.values())
-            if kernels not in self._loaded:
+            codecs = tuple(packed.codec for packed in self.weights.packed.values())
+            if (length, splits, codecs) not in self._loaded:
                 self._walk(padding, whole=True)
-                self._loaded.add(kernels)
+                self._loaded |= {(length, own, codecs) for own in (splits, False)}  # splits only add a kernel
             self._graph(padding, whole=True)
         return self._write(segments, length, partials)
 
@@ -156,10 +157,14 @@ class CudaExecutor(Executor):
     def capture_graphs(self) -> None:
         if not self._is_graphed:
             return
+        # Several prompts may share a chunk, so it is the pool that bounds one.
+        tokens = min(self.kv.pool_pages * PAGE_POSITIONS, _LONGEST_GRAPH)
+        if not self._loaded:
+            pairs = product([*self._layers[:-1], *self._context], _lengths_for(tokens))
+            precompile({build for layer, length in pairs if (build := layer.build_for(length))})
         self._is_sealed = False
         try:
-            # Several prompts may share a chunk, so it is the pool that bounds one.
-            for chunk in self._paddings(min(self.kv.pool_pages * PAGE_POSITIONS, _LONGEST_GRAPH)):
+            for chunk in self._paddings(tokens):
                 if len(chunk.tokens) in _CUT_LENGTHS:
                     self._graph(chunk, whole=False)
         finally:
@@ -174,10 +179,9 @@ class CudaExecutor(Executor):
 
     def _paddings(self, tokens: int) -> Iterator[Chunk]:
         """Stage chunks that are all padding: of each length for so many, with and without shared splits."""
-        for length in reversed(LENGTHS):  # the shorter ones reuse the longest one's memory
-            if length <= _padded_length(tokens):
-                for splits in {False, self.splitter.capacity > 0}:
-                    yield self._stage((), length, (), splits)
+        for length in reversed(_lengths_for(tokens)):  # the shorter ones reuse the longest one's memory
+            for splits in (True, False) if self.splitter.capacity else (False,):
+                yield self._stage((), length, (), splits)
 
     def forget_addresses(self) -> None:
         self._graphs.clear()
@@ -233,6 +237,11 @@ class CudaExecutor(Executor):
         outputs = torch.empty_like(residual)
         self.launch("add_and_norm", len(residual), residual, update, weight, outputs, eps=eps, early=True)
         return outputs
+
+
+def _lengths_for(count: int) -> Sequence[int]:
+    """Those that chunks of up to so many tokens are padded to."""
+    return LENGTHS[: LENGTHS.index(_padded_length(count)) + 1]
 
 
 def _padded_length(count: int) -> int:

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from legato.errors import CheckpointError
 from legato.executor.chunk import Chunk as Chunk
+from legato.jit.build import Build
 from legato.model.graph import Node, Op
 
 if TYPE_CHECKING:
@@ -47,6 +48,10 @@ class Layer(Generic[Op, AnyExecutor]):
     def write_state(self, chunk: Chunk, *inputs: Any) -> None:
         """For a node with state, when nothing needs its output."""
         self(chunk, *inputs)
+
+    def build_for(self, tokens: int) -> Build | None:
+        """Its kernel, if that depends on a chunk's length. It is then compiled ahead, beside the others."""
+        return None
 
     def vector(self, role: str) -> Tensor | None:
         weight = self.node.weights.get(role)

@@ -1,6 +1,7 @@
 """The one way to describe a kernel: its source, and the constants that it is compiled with."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from pathlib import Path
@@ -77,6 +78,13 @@ class Build:
 
     def compile(self) -> Cubin:
         return compile_sources(self.entry, self.sources(), self.architecture.target)
+
+
+def precompile(builds: Iterable[Build]) -> None:
+    """Fill the cache, on several cores. A compile that fails here fails again, aloud, where it is needed."""
+    with ThreadPoolExecutor(thread_name_prefix="legato-compile") as pool:
+        for build in builds:
+            pool.submit(build.compile)
 
 
 def abi_constants(*names: str) -> Constants:

@@ -49,11 +49,9 @@ def multiply(
     of it ends, so they must have been written before that one was launched.
     """
     matrix, tokens, sms = packed.matrix, len(inputs), sm_count(inputs.device)
-    architecture = architecture_of(inputs.device)
-    if variant:
-        variant = variant.on(architecture)
-    else:
-        variant = best_variant(tokens, matrix.rows, packed.codec, activation, sms, architecture)
+    variant = (
+        variant.on(architecture_of(inputs.device)) if variant else variant_for(tokens, packed, activation)
+    )
     runs, spans = variant.runs(tokens), variant.spans(matrix.rows)
     epilogue = Epilogue.GATED if activation else Epilogue.FLOAT32 if dtype.itemsize == 4 else Epilogue.STORE
     shrink = 2 if activation else 1
@@ -81,6 +79,11 @@ def multiply(
     grid = min(sms, runs * spans)
     cached_kernel(variant, "gemm", inputs.device).launch(grid, variant.threads, maps, problem, early=early)
     return outputs
+
+
+def variant_for(tokens: int, packed: Packed, activation: Activation | None) -> Variant:
+    card = sm_count(packed.data.device), architecture_of(packed.data.device)
+    return best_variant(tokens, packed.matrix.rows, packed.codec, activation, *card)
 
 
 def _words(packed: Packed) -> Tensor:

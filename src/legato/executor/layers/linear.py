@@ -13,9 +13,11 @@ from legato.executor.gemm import linear, linear_in_float32
 from legato.executor.kernels import THREADS, UNPACK_FRAGMENTS
 from legato.executor.layer import Chunk, Layer
 from legato.executor.layers.experts import Routing, expert_linear, router_logits
+from legato.jit.build import Build
 from legato.model.graph import Embed, Epilogue, Linear
+from legato.model.spec import Activation
 from legato.ops import moe_variant
-from legato.ops.gemm_kernel import multiply
+from legato.ops.gemm_kernel import multiply, variant_for
 from legato.ops.moe_kernel import mix_tiles
 from legato.plan.abi import FRAGMENT_COLUMNS
 from legato.plan.layout import padded
@@ -151,11 +153,19 @@ class TorchLinear(Layer[Linear, _Executor], runs=Linear):
 
 
 class CudaLinear(TorchLinear["CudaExecutor"], runs=Linear, ops="cuda"):
+    def build_for(self, tokens: int) -> Build | None:
+        if self.node.epilogue in (Epilogue.EXPERT_GATED, Epilogue.EXPERT_RESIDUAL):
+            return None
+        return variant_for(tokens, self.executor.weights.packed[self.name], self._activation)
+
+    @property
+    def _activation(self) -> Activation | None:
+        return self.node.op.activation if self.node.epilogue is Epilogue.GATED else None
+
     def _multiply(self, inputs: Tensor, dtype: torch.dtype = torch.bfloat16) -> Tensor:
         """Every codec goes through the same GEMM, and so gives the bits of its weights in bf16."""
         packed = self.executor.weights.packed[self.name]
-        activation = self.node.op.activation if self.node.epilogue is Epilogue.GATED else None
-        return multiply(inputs, packed, self.bias, activation, dtype, early=True)
+        return multiply(inputs, packed, self.bias, self._activation, dtype, early=True)
 
     def _gate(self, inputs: Tensor) -> Tensor:
         return self._multiply(inputs)
