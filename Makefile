@@ -20,6 +20,7 @@ TORCH_INDEX ?= https://download.pytorch.org/whl/$(TORCH_BUILD)
 NVRTC_VERSIONS := 12.6 12.8 12.9 13.0
 NVRTC_TESTS ?= tests/jit/test_toolchain.py tests/jit/test_decode_kernel.py tests/ops/test_attention_build.py \
 	tests/ops/test_moe_build.py tests/ops/test_gemm.py tests/executor/test_cuda.py tests/jit/test_four_bit_builds.py \
+	tests/jit/test_drafted_kernel.py tests/ops/test_attention_chunk.py tests/executor/test_delta.py \
 	-k 'test_toolchain or test_decode_kernel or compile'
 
 .PHONY: run test test-gpu pytest lint format install nvrtc matrix

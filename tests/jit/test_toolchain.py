@@ -15,6 +15,8 @@ from legato.executor.build import PrefillBuild
 from legato.jit.bindings import nvrtc_version
 from legato.model.build import build_graph
 from legato.ops import attention_variant, gemm_variant, moe_variant
+from legato.ops.attention_backward_variant import best_passes
+from legato.ops.attention_chunk import chunk_build
 from legato.plan.planner import plan_unchecked
 from legato.plan.program import Machine
 from legato.weights.codecs import BF16
@@ -37,6 +39,8 @@ KINDS = {
     "decode": decode,
     "prefill": lambda: PrefillBuild(build_graph(shape()), (BF16, LOSSLESS)).compile(),
     "attention": lambda: attention_variant.best_variant(128, True).compile(),
+    "backward": lambda: best_passes(128)[0].compile(),
+    "wide heads": lambda: chunk_build(512, 2, 3, False).compile(),
     "moe": lambda: moe_variant.Variant().compile(),
     "gemm": lambda: gemm_variant.VARIANTS[-1].compile(),
     "read": lambda: ReadBuild().compile(),
