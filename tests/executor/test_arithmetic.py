@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 
+from legato.executor import gemm
 from legato.executor.arithmetic import gated
 from legato.executor.gemm import linear_in_float32
 from legato.model.spec import Activation
@@ -44,3 +45,16 @@ def test_a_decode_steps_logits_tell_apart_what_only_float32_can():
     logits = linear_in_float32(torch.ones(1, 192, dtype=torch.bfloat16), matrix)[0]
     assert (logits[:-1] == 24 + 2**-5).all()
     assert logits[-1].item() == 24 + 2**-5 + 2**-18
+
+
+@pytest.mark.usefixtures("torch_threads")
+@pytest.mark.parametrize("row_first", [False, True])
+@pytest.mark.parametrize("biased", [False, True])
+def test_a_decode_steps_product_is_rounded_once_wherever_its_row_lies(monkeypatch, row_first, biased):
+    monkeypatch.setattr(gemm, "_row_goes_first", lambda: row_first)
+    matrix, (row,), bias = random_rows(333, 576), random_rows(1, 576), random_rows(2, 333)[0] * 20
+    shifted = [torch.cat((row[:offset], row))[offset:] for offset in (0, 1, 8, 24)]
+    first, *others = (gemm.gemv(matrix, each, bias if biased else None) for each in shifted)
+    exact = matrix.double() @ row.double() + bias * biased
+    torch.testing.assert_close(first.double(), exact, rtol=2**-8, atol=1e-4)
+    assert all(torch.equal(other, first) for other in others)

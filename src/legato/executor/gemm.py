@@ -16,7 +16,7 @@ EXPERT_TILE_ROWS = {"cpu": 16, "cuda": 128}  # an expert gets few of a chunk's t
 # Most CPUs have no bf16 matrix instructions, and torch's stand-in is many times slower than float32. So a
 # matrix is widened, so many elements at a time that the copy stays in the cache.
 _WIDENED_ELEMENTS = 1 << 20
-_WIDENED_FOR_ONE_ROW = 1 << 18
+_WIDENED_FOR_ONE_ROW = 1 << 19
 _TRIALS = 8
 
 
@@ -27,7 +27,14 @@ def linear(inputs: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor
         return (outputs if bias is None else outputs.add_(bias)).bfloat16()
     if not inputs.is_cpu:
         return F.linear(inputs, matrix, bias)
-    return (torch.mv(matrix, inputs[0]) if bias is None else torch.addmv(bias, matrix, inputs[0]))[None]
+    return gemv(matrix, inputs[0], bias)[None]
+
+
+def gemv(matrix: Tensor, row: Tensor, bias: Tensor | None = None) -> Tensor:
+    """matrix @ row + bias, in bf16."""
+    if row.is_cpu and _row_goes_first():
+        return F.linear(row, matrix, bias)
+    return torch.mv(matrix, row) if bias is None else torch.addmv(bias, matrix, row)
 
 
 def linear_in_float32(inputs: Tensor, matrix: Tensor) -> Tensor:
@@ -61,6 +68,15 @@ def _multiply(tile: Tensor, matrix: Tensor) -> Tensor:
     if tile.is_cpu:  # this way round, MKL is as fast with 32 rows as with many
         return torch.mm(matrix, tile.T).T
     return torch.mm(tile, matrix.T, out_dtype=torch.float32)
+
+
+@cache
+def _row_goes_first() -> bool:
+    """With AVX-512 and no AMX, oneDNN takes up to twice as long if the row is the second factor.
+
+    The two orders round differently, so the CPU's kind decides and never a timing.
+    """
+    return torch.backends.cpu.get_cpu_capability() == "AVX512" and not torch.cpu._is_amx_tile_supported()
 
 
 @cache

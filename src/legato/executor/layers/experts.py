@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from legato.executor.gemm import EXPERT_TILE_ROWS, TILE_ROWS, multiply_in_tiles
+from legato.executor.gemm import EXPERT_TILE_ROWS, TILE_ROWS, gemv, multiply_in_tiles
 from legato.executor.kernels import THREADS
 from legato.executor.layer import Chunk, Layer
 from legato.model.graph import TopK
@@ -79,7 +79,7 @@ def expert_linear(inputs: Tensor, matrices: Tensor, experts: Tensor) -> Tensor:
     (tokens, top_k), (count, rows, _) = experts.shape, matrices.shape
     if tokens == 1:
         pairs = zip(experts[0].tolist(), inputs[0], strict=True)
-        terms = [torch.mv(matrices[e], x) if e < count else x.new_zeros(rows) for e, x in pairs]
+        terms = [gemv(matrices[e], x) if e < count else x.new_zeros(rows) for e, x in pairs]
         return torch.stack(terms)[None]
     order, bounds = group_by_expert(experts, count)
     grouped = _grouped_linear(inputs[order // top_k, order % top_k], matrices, bounds)
