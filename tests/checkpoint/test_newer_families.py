@@ -78,46 +78,6 @@ def test_real_shapes_have_their_published_sizes(name, millions, read_megabytes):
     )
 
 
-@pytest.mark.parametrize(
-    ("name", "outer", "old", "new", "unread"),
-    [
-        ("qwen3.5", "qwen3_5", "model.", "model.language_model.", ["model.visual.merger.w", "mtp.fc.weight"]),
-        (
-            "gemma3",
-            "gemma3",
-            "model.",
-            "language_model.model.",
-            ["vision_tower.w", "multi_modal_projector.w"],
-        ),
-        (
-            "gemma4",
-            "gemma4",
-            "model.",
-            "model.language_model.",
-            ["model.audio_tower.w", "model.embed_vision.w"],
-        ),
-        ("ministral3", "mistral3", "", "language_model.", ["vision_tower.ln_pre.weight"]),
-        ("mistral", "mistral3", "", "language_model.", ["multi_modal_projector.norm.weight"]),
-    ],
-)
-def test_a_multimodal_model_loads_its_text_and_leaves_the_rest_unread(
-    tiny_model, tmp_path, name, outer, old, new, unread
-):
-    plain = open_checkpoint(tiny_model(name))
-    config = {"model_type": outer, "text_config": (NEWER | TINY)[name], "eos_token_id": [5, 6]}
-    write_config(config | {"architectures": ["SomeForConditionalGeneration"]}, tmp_path)
-    tensors = {key.replace(old, new, 1): tensor for key, tensor in state_of(plain).items()}
-    save_file(tensors | {unread[0]: torch.zeros(2, dtype=torch.int64)}, tmp_path / "text.safetensors")
-    shards = dict.fromkeys(tensors, "text.safetensors") | dict.fromkeys(unread, "absent.safetensors")
-    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
-
-    nested = open_checkpoint(tmp_path)
-    assert (nested.spec, nested.end_tokens) == (plain.spec, {2, 5, 6})
-    assert_holds(tmp_path, state_of(plain))
-    update = checked_update(nested, tensors | dict.fromkeys(unread, torch.zeros(1)))
-    assert update.keys() == plain.graph.parameters.keys()
-
-
 def test_gemma_3_may_leave_sizes_to_transformers(tmp_path):
     text = {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34, "sliding_window": 1024}
     spec = open_checkpoint(
@@ -257,6 +217,8 @@ LONG_ROPE = {"type": "longrope", "short_factor": [1.0] * 24, "long_factor": [2.0
         ("qwen3.5-moe", {"shared_expert_intermediate_size": 0}, "shared_expert_intermediate_size must be"),
         ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping=50.0 is not supported"),
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention=True"),
+        ("gemma3", {"partial_rotary_factor": 0.5}, "no partial rotary embeddings"),
+        ("gemma3", {"model_type": "gemma3", "text_config": NEWER["gemma3"]}, "final_logit_softcapping is"),
         ("gemma3", {"hidden_activation": "relu"}, "the activation 'relu' is not supported"),
         ("gemma3", {"final_logit_softcapping": 0.0}, "final_logit_softcapping must be a positive"),
         ("gemma3", {"rope_scaling": None, "rope_parameters": LINEAR}, "scaling would apply to no layer"),

@@ -50,6 +50,11 @@ def text_settings(settings: dict[str, Any]) -> dict[str, Any]:
         raise CheckpointError(f"a model of type {settings['model_type']!r} needs a text_config")
     if text.get("model_type", types[0]) not in types:
         raise CheckpointError(f"a text_config of type {text['model_type']!r} is not supported here")
+    if settings["model_type"] == "gemma3" and text.get("final_logit_softcapping") is not None:
+        raise CheckpointError(
+            "final_logit_softcapping is not supported in a multimodal Gemma 3, where transformers ignores "
+            "it; set it to null, or save the text model alone"
+        )
     # The head belongs to the outer model.
     outer = {key: settings[key] for key in ("architectures", "tie_word_embeddings") if key in settings}
     return {"model_type": types[0]} | text | outer

@@ -16,6 +16,7 @@ GLOBAL_LAYERS = "full_attention"
 _BLOCKS = ("rope_scaling", "rope_parameters")
 _KINDS = ("default", "linear", "llama3", "yarn", "dynamic", "proportional")
 _POSITIVE_KEYS = ("factor", "attention_factor", "low_freq_factor", "high_freq_factor")
+_NOT_PARTIAL = "this family has no partial rotary embeddings (partial_rotary_factor)"
 
 _log = logging.getLogger("legato")
 
@@ -56,7 +57,7 @@ def describe_rope(
         raise CheckpointError(f"RoPE of type {kind!r} is not supported, only {', '.join(_KINDS)}")
     if (fraction := parameters.get("partial_rotary_factor")) not in (None, 1):
         if not may_be_partial and kind != "proportional":
-            raise CheckpointError("this family has no partial rotary embeddings (partial_rotary_factor)")
+            raise CheckpointError(_NOT_PARTIAL)
         require_positive("partial_rotary_factor", fraction)
         if fraction > 1:
             raise CheckpointError(f"partial_rotary_factor must be at most 1, not {fraction}")
@@ -79,6 +80,8 @@ def describe_rope(
             inv_freq, scale = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
         except (ArithmeticError, KeyError, TypeError, ValueError) as error:
             raise CheckpointError(f"the RoPE parameters {parameters} are invalid: {error}") from error
+    if 2 * len(inv_freq) < head_dim:  # a scaling also reads the factor outside its layer type's block
+        raise CheckpointError(_NOT_PARTIAL)
     if not inv_freq.isfinite().all():
         raise CheckpointError(f"the RoPE parameters {parameters} give frequencies that are not finite")
     return RopeSpec(tuple(inv_freq.tolist()), float(scale))
