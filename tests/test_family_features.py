@@ -3,10 +3,11 @@
 import json
 import random
 from functools import partial
+from statistics import median
 
 import pytest
 import torch
-from reference import assert_within_tolerance
+from reference import assert_within_tolerance, reference_logits
 from speculating import priced_as_real
 from tiny_models import NEWER, write_config
 from toy_text import write_model
@@ -26,13 +27,13 @@ from legato.oracle.verify import verify
 from legato.plan.planner import plan
 from legato.plan.program import Machine
 
-# Between them they have every op. The other families differ only in what `verify` judges.
-STATEFUL = ("qwen3.5-moe", "gemma4", "gemma4-moe", "gpt-oss")
+# Between them they have every op, so they stand for the others where each family costs builds of the kernel.
+SAMPLE = ("qwen3.5-moe", "gemma4", "gemma4-moe", "gpt-oss")
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 KERNELS = ["emulator", pytest.param("cuda", marks=pytest.mark.gpu)]
 FEW_TOKENS = {7: 100, 8: 98, 9: 96}  # so that a random model repeats itself, and drafts are often right
 
-pytestmark = pytest.mark.apart("name")
+pytestmark = [pytest.mark.apart("name"), pytest.mark.gpu_sample("name", SAMPLE)]
 
 
 def prompt(length, seed=0):
@@ -46,7 +47,7 @@ def replies(llm, prompts, **params):
     return [[(output.token_ids, output.logprobs) for output in result.outputs] for result in results]
 
 
-@pytest.fixture(scope="module", params=STATEFUL)
+@pytest.fixture(scope="module", params=NEWER)
 def name(request):
     return request.param
 
@@ -103,10 +104,19 @@ def test_a_pause_changes_no_bit(plain, device, monkeypatch):
     assert plain.stats().preemptions_total == before.preemptions_total + 1
 
 
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+def test_a_prompts_logprobs_are_those_of_transformers(plain, tiny_model, name):
+    (result,) = plain.generate(prompt(70), SamplingParams(max_tokens=1, prompt_logprobs=0), use_tqdm=False)
+    token_ids, known = result.prompt_token_ids, len(plain.get_tokenizer())
+    logits = reference_logits(tiny_model(name), token_ids, torch.float32)[:-1, :known]
+    scored = zip(result.prompt_logprobs[1:], logits.log_softmax(1), token_ids[1:], strict=True)
+    assert median(abs(own[token].logprob - exact[token]) for own, exact, token in scored) < 0.05
+
+
 def test_a_reply_keeps_to_its_schema(plain):
     schema = StructuredOutputsParams(json={"enum": ["ab", "cat"]})
     (result,) = plain.generate(
-        "Hello", SamplingParams(structured_outputs=schema, max_tokens=12), use_tqdm=False
+        prompt(5), SamplingParams(structured_outputs=schema, max_tokens=12), use_tqdm=False
     )
     assert json.loads(result.outputs[0].text) in ("ab", "cat")
 
@@ -148,6 +158,7 @@ def test_the_checker_proves_every_width_and_split(tiny_model, family):
             assert plan(spec.shard(split), Machine(workers), width=width, speculative=width > 1).stages
 
 
+@pytest.mark.parametrize("name", SAMPLE)
 def test_the_emulated_kernel_matches_transformers_and_keeps_to_its_effects(tiny_model, name):
     options = KernelOptions(num_sms=2, record_routes=True, check_effects=True)
     choice = BackendChoice("emulator", "cpu", "under test")
@@ -171,6 +182,9 @@ def test_the_other_families_match_transformers_on_a_gpu(tiny_model, family):
     ("family", "quantization", "ranks", "by_experts"),
     [
         *((family, "lossless", 1, False) for family in NEWER),
+        *((family, "fp8", 2, False) for family in ("gemma3", "ministral3", "phi3", "smollm3")),
+        ("qwen3.5", "fp8", 1, False),
+        ("gemma4-moe", "fp8", 1, False),
         ("qwen3.5-moe", "fp8", 2, True),
         ("qwen3.5", "none", 2, False),
         ("gemma4", "fp8", 2, False),
