@@ -39,6 +39,19 @@ FAULTS = {
     "unweighted expert bias": Fault(
         "ops/gemv/row_operands.cuh", "me.shared.routing.weights[row][slot]", "1.0f", (0, "EXPERT_DOWN"),
         model="gpt-oss"),
+    "heads: queries that never grow": Fault(
+        "ops/attention/heads.cuh", "position / H::QUERY_SCALING_PERIOD", "0", (0, "ATTEND"),
+        model="ministral3", position=40),
+    "heads: values without their norm": Fault(
+        "ops/attention/heads.cuh", "H::VALUE_NORM ?", "false ?", (0, "ATTEND"), model="gemma4-moe"),
+    "heads: RoPE in a layer that has none": Fault(
+        "ops/attention/heads.cuh", "H::SKIPS_ROPE && task.rope == NONE", "false", (0, "ATTEND"),
+        model="smollm3"),
+    "delta: a convolution's past reversed": Fault(
+        "ops/delta/inputs.cuh", "at(3), at(2), at(1)", "at(1), at(2), at(3)", (0, "DELTA"),
+        model="qwen3.5-moe"),
+    "delta: an output norm without its weight": Fault(
+        "ops/delta/inputs.cuh", "y[1] * norm_weight", "y[1]", (0, "DELTA"), model="qwen3.5-moe"),
     "heads: a neighbour's gate": Fault(
         "ops/attend.cuh", "i * H::QUERY_GROUP + first + query, y", "query ^ 1, y", (1, "ATTEND"),
         model="qwen3.5-moe"),
@@ -57,9 +70,10 @@ FAULTS = {
 def test_a_planted_fault_is_caught(name, tmp_path, monkeypatch):
     fault = FAULTS[name]
     monkeypatch.setattr(Checks, "_top1", lambda _: pytest.fail("the checks of arithmetic have all passed"))
-    folder = write_config(NEWER[fault.model] | SMALL, tmp_path / "model")
-    options = {"load_format": "dummy", "num_sms": 3, "steps": 3, "positions": [8], "fail_fast": True}
-    report = verify(folder, device="emulator", kernels=plant(fault, tmp_path), **options)
+    folder = write_config({"head_dim": 64} | NEWER[fault.model] | SMALL, tmp_path / "model")
+    options = {"load_format": "dummy", "num_sms": 3, "steps": 3, "fail_fast": True}
+    kernels = plant(fault, tmp_path)
+    report = verify(folder, device="emulator", kernels=kernels, positions=[fault.position], **options)
     assert report.checks["build"].status is Status.PASSED, report.checks["build"].detail
     (outcome,) = report.failures.values()
     assert outcome.departure, outcome.detail
