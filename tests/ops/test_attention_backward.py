@@ -1,6 +1,8 @@
 """The backward kernels, on a GPU and on its stand-in."""
 
 import ctypes
+import os
+import re
 import shutil
 import subprocess
 import sys
@@ -182,6 +184,26 @@ def test_a_planted_fault_fails(hopper, tmp_path, file, right, wrong):
     assert_accurate_gradients(kernel_gradients(case, *tensors), case, *tensors)
     with pytest.raises(AssertionError, match="has an error of"):
         assert_accurate_gradients(kernel_gradients(case, *tensors, passes=passes), case, *tensors)
+
+
+STALLED = """
+import pathlib, sys, torch
+from ops.test_attention_backward import Training, kernel_gradients, with_fault
+passes = with_fault(pathlib.Path(sys.argv[1]), "adder.cuh", "? turn : 1", "? turn + 1 : 1")
+case = Training(130, 520, heads=2, kv_heads=2, batch=1)
+kernel_gradients(case, *case.tensors(128, "cuda"), passes=passes)
+torch.cuda.synchronize()
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_a_turn_that_never_comes_ends_the_launch_with_an_error(tmp_path):
+    """In a process of its own, since the error ends its CUDA context."""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-c", STALLED, tmp_path]
+    run = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300, check=False)
+    assert re.search("launch.fail|illegal.instruction", run.stderr, re.IGNORECASE), run.stderr
 
 
 NEIGHBOUR = """
