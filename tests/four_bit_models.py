@@ -1,5 +1,6 @@
 """Tiny checkpoints in each published four-bit layout, and their exact weights, made without Legato."""
 
+import json
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -8,9 +9,16 @@ import torch
 import torch.nn.functional as F
 from fp8_models import KEPT, compressed_tensors, modelopt, save_as
 from safetensors.torch import load_file
+from tiny_models import write_config
 
 _E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 _KEPT = rf"{KEPT}|.*(router\.proj|shared_expert_gate|conv1d|in_proj_[ab]|per_layer|experts\.\w+)"
+_FIRST_NORM = "input_layernorm.weight"
+_FOLDED = {
+    "input_layernorm": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    "post_attention_layernorm": ("mlp.gate_proj", "mlp.up_proj"),
+    "mlp.up_proj": ("mlp.down_proj",),
+}
 
 
 def awq(**changes):
@@ -90,6 +98,21 @@ def save_four_bit(bf16_folder, target_folder, kind, *, exact_folder=None, kept=_
     if exact_folder:
         save_as(bf16_folder, exact_folder, exact, None)
     return save_as(bf16_folder, target_folder, stored, kind.declaration)
+
+
+def save_folded(bf16_folder, target_folder):
+    """The same Llama in float16, as AWQ leaves it: columns are scaled, and their source undoes that."""
+    chance = torch.Generator().manual_seed(0)
+    tensors = {key: own.float() for key, own in load_file(Path(bf16_folder) / "model.safetensors").items()}
+    for layer in [key.removesuffix(_FIRST_NORM) for key in tensors if key.endswith(_FIRST_NORM)]:
+        for source, readers in _FOLDED.items():
+            scales = 2 ** (4 * torch.rand(len(tensors[f"{layer}{source}.weight"]), generator=chance) - 2)
+            for key in {f"{layer}{source}.weight", f"{layer}{source}.bias"} & tensors.keys():
+                tensors[key] /= scales if tensors[key].ndim == 1 else scales[:, None]
+            for reader in readers:
+                tensors[f"{layer}{reader}.weight"] *= scales
+    folder = save_as(bf16_folder, target_folder, {key: own.half() for key, own in tensors.items()}, None)
+    return write_config(json.loads((folder / "config.json").read_text()) | {"dtype": "float16"}, folder)
 
 
 def _modules(key, weight):

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from four_bit_models import KINDS, awq, gptq, int4, save_four_bit
+from four_bit_models import KINDS, awq, gptq, int4, save_folded, save_four_bit
 from fp8_models import compressed_tensors, edited, save_fp8
 from held_weights import assert_holds_matrices
-from reference import assert_within_tolerance
+from reference import assert_within_tolerance, reference_logits, relative_errors
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from tiny_models import write_config
@@ -28,9 +28,11 @@ from legato.checkpoint.tensor_files import read_header
 from legato.errors import CheckpointError, InputError
 from legato.model.spec import Split
 from legato.oracle import reference_nibbles
+from legato.oracle.reference import Question, Reference
 from legato.oracle.reference_weights import ReferenceWeights
 from legato.oracle.verify import verify
 from legato.plan.layout import WeightLayout
+from legato.weights.codecs.e2m1 import LARGEST_E8M0
 from legato.weights.tiled import TiledWeights
 
 CPU = torch.device("cpu")
@@ -268,7 +270,7 @@ def test_headers_are_refused_by_name(kind, suffix, change, cause, saved, tmp_pat
         ("NVFP4", "weight_scale", _last_is(0x90, torch.uint8), "negative"),
         ("NVFP4", "weight_global_scale", _last_is(0), "not a positive number"),
         ("ModelOpt NVFP4", "weight_scale_2", _last_is(torch.nan), "not a positive number"),
-        ("MXFP4", "weight_scale", _last_is(253), "vast"),
+        ("MXFP4", "weight_scale", _last_is(LARGEST_E8M0 + 1), "vast"),
     ],
 )
 def test_values_are_refused_by_name_as_they_load(kind, suffix, change, cause, saved, tmp_path):
@@ -354,6 +356,26 @@ def test_a_release_in_another_type_is_within_tolerance_of_its_own_values(
     exact, token_ids = tmp_path / "exact", list(range(5, 300, 9))
     folder = save_four_bit(tiny_model(name), tmp_path / "own", kind, exact_folder=exact, dtype=dtype)
     assert_within_tolerance(LLM(folder, device="cpu", max_model_len=64).logits(token_ids), exact, token_ids)
+
+
+def test_verify_holds_awqs_folded_float16_to_the_files_unrounded_values(tiny_model, tmp_path, caplog):
+    folded, exact = save_folded(tiny_model("llama-biases"), tmp_path / "folded"), tmp_path / "exact"
+    folder = save_four_bit(folded, tmp_path / "own", "AWQ", exact_folder=exact, dtype=torch.float16)
+    checkpoint, token_ids = open_checkpoint(folder), list(range(5, 300, 37))
+    assert "Rounding the float16 weights" in caplog.text
+    stored = load_file(folder / "model.safetensors")
+    plain = {key: own for key, own in stored.items() if key.endswith((".weight", ".bias"))}
+    assert all((own.bfloat16().half() != own).float().mean() > 0.7 for own in plain.values())
+
+    rounded = edited(exact, tmp_path / "rounded", dict.fromkeys(plain, lambda own: own.bfloat16().float()))
+    (answers,) = Reference(checkpoint, CPU, token_ids).answer([Question(range(len(token_ids)))])
+    to_files, to_rounded = (
+        relative_errors(answers.exact.logits, reference_logits(each, token_ids, torch.float32))
+        for each in (exact, rounded)
+    )
+    assert to_files.max() < 1e-5 < 1e-3 < to_rounded.min()
+    report = verify(folder, device="cpu", steps=8, positions=[16])
+    assert report.passed, report.failures
 
 
 def test_float32_scales_beside_zeros_keep_20_bits(saved, tmp_path, caplog):

@@ -15,11 +15,11 @@ INT4_GROUPS = (32, 64, 128)  # a checkpoint's larger groups are held as these, b
 SCALE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 SYMMETRIC_ZERO = 8
 ZERO_BITS = 4
-LARGEST_E8M0 = 252  # under a larger scale, the largest code overflows
 
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # by a code's low three bits; the fourth is the sign
 _PLANE_MULTIPLE = 32  # the columns of a fragment
 _FLOAT32_MANTISSA_BITS = 23
+_LARGEST_E8M0 = 252  # under a larger scale, the largest code overflows
 
 
 class Format(StrEnum):
@@ -165,7 +165,7 @@ def _to_e8m0(largest: Tensor) -> Tensor:
     """It brings a group's largest weight within 3.5 to 7, so that at most a seventh is clipped."""
     quarter = 1 << _FLOAT32_MANTISSA_BITS - 2
     exponents = (largest.view(torch.int32) + quarter >> _FLOAT32_MANTISSA_BITS) - 2
-    return exponents.clamp_(1, LARGEST_E8M0).where(largest.isfinite(), 0xFF).to(torch.uint8)
+    return exponents.clamp_(1, _LARGEST_E8M0).where(largest.isfinite(), 0xFF).to(torch.uint8)
 
 
 def _from_e8m0(scales: Tensor) -> Tensor:

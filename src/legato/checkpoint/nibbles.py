@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from legato.checkpoint.four_bit import LARGEST_E8M0, SYMMETRIC_ZERO, Format, FourBit, FourBitTensor
+from legato.checkpoint.four_bit import SYMMETRIC_ZERO, Format, FourBit, FourBitTensor
 from legato.checkpoint.packings import FLOATS, GPT_OSS, Packing, Plane
 from legato.checkpoint.slicing import slice_shapes
 from legato.checkpoint.tensor_files import BYTES, LONGS, TORCH_TYPES, WORDS, Entry
@@ -16,6 +16,7 @@ UNPERMUTED = "use a release that was quantised without desc_act or actorder, or 
 
 _HOST = torch.device("cpu")
 _E4M3_NAN = 0x7F  # the bytes above it are negative
+_LARGEST_E8M0 = 127 + 33  # far beyond any trained weight's, and the most that a tile holds
 _ONES = 0x11111111  # in each nibble of a word
 _NOT_SYMMETRIC = (
     f"has zeros other than {SYMMETRIC_ZERO}, so sym, zero_point or checkpoint_format is wrong in config.json"
@@ -70,7 +71,7 @@ class NibblesEntry:
             return planes if packing.group == scheme.group else tuple(plane[:, starts] for plane in planes)
         scales = scales.view(torch.uint8)
         if scheme.format is Format.MXFP4:
-            self._require(scales.max() <= LARGEST_E8M0, packing.scales.suffix, "has a NaN or a vast scale")
+            self._require(scales.max() <= _LARGEST_E8M0, packing.scales.suffix, "has a NaN or a vast scale")
             return (scales,)
         self._require(scales.max() < _E4M3_NAN, packing.scales.suffix, "has a NaN or a negative scale")
         stored = self._flat(packing.tensor_scale).float()
