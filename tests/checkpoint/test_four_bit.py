@@ -1,15 +1,21 @@
 """Quantising to four bits at load."""
 
+from weakref import WeakSet
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tiny_models import NEWER, TINY, write_config
+from torch.overrides import TorchFunctionMode
 
+from legato.checkpoint import slicing
 from legato.checkpoint.checkpoint import open_checkpoint
 from legato.checkpoint.four_bit import INT4, MXFP4, NVFP4, Format, FourBit, FourBitTensor
 from legato.model.spec import Split
 from legato.oracle.verify import verify
+from legato.plan.layout import WeightLayout
+from legato.weights.tiled import TiledWeights
 from legato.weights.update import UpdateSource, checked_update
 
 CPU = torch.device("cpu")
@@ -78,6 +84,35 @@ def test_the_head_the_routers_and_deltanets_gates_are_spared(name, tmp_path):
     assert {own.rpartition(".")[2] for own in spared} == wanted
     assert torch.equal(checkpoint.tensor("embedding", CPU), plain.tensor("embedding", CPU))
     assert (plain.quantization, checkpoint.packs_losslessly) == ("none", True)
+
+
+class PeakMemory(TorchFunctionMode):
+    """The most bytes that the tensors made under it held at once."""
+
+    def __init__(self):
+        self.nbytes, self._storages = 0, WeakSet()
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor) and result.untyped_storage() not in self._storages:
+            self._storages.add(result.untyped_storage())
+            self.nbytes = max(self.nbytes, sum(storage.nbytes() for storage in self._storages))
+        return result
+
+
+@pytest.mark.parametrize(
+    ("name", "width", "quantization"), [("llama", 1024, "int4"), ("olmoe", 128, "mxfp4")]
+)
+def test_a_load_holds_less_than_a_layer_in_bf16_beside_the_tiles(
+    name, width, quantization, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(slicing, "SLICE_ELEMENTS", 1 << 16)  # as small a part of a matrix as in a real model
+    config = TINY[name] | {"num_hidden_layers": 6, "hidden_size": 768, "intermediate_size": width}
+    checkpoint = open_checkpoint(write_config(config, tmp_path), "dummy").with_quantization(quantization)
+    layout = WeightLayout(checkpoint.graph)
+    with PeakMemory() as peak:
+        weights = TiledWeights(checkpoint, layout, CPU)
+    assert 0 < peak.nbytes - weights.nbytes < layout.nbytes / 6
 
 
 @each_scheme

@@ -4,12 +4,15 @@ from contextlib import closing
 
 import pytest
 import torch
-from four_bit_models import save_four_bit
+from four_bit_models import save_folded, save_four_bit
 from reference import assert_within_tolerance
 from speculating import priced_as_real
 
 from legato import LLM, SamplingParams
 from legato.checkpoint.checkpoint import open_checkpoint
+from legato.oracle.trace.breakdown import breakdown
+from legato.oracle.trace.reads import bytes_by_op
+from legato.oracle.trace.run import trace_model
 from legato.oracle.verify import verify
 
 DEVICES = [pytest.param("emulator", marks=pytest.mark.slow), pytest.param("cuda:0", marks=pytest.mark.gpu)]
@@ -24,6 +27,42 @@ def test_verify_passes(tiny_model, tmp_path, one_width, name, kind, ranks):
         save_four_bit(tiny_model(name), tmp_path, kind), device="cuda:0", tensor_parallel_size=ranks
     )
     assert (report.backend, report.failures) == ("cuda", {})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "kind", "options"),
+    [
+        ("llama-biases", "AWQ", {}),
+        ("qwen3.5-moe", "ModelOpt NVFP4", {"tensor_parallel_size": 2, "kv_cache_dtype": "fp8"}),
+        ("gemma4", "GPTQ with zeros", {"tensor_parallel_size": 2}),
+        ("gemma4-moe", "MXFP4", {"tensor_parallel_size": 2, "enable_expert_parallel": True}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_every_op_passes_verify_in_the_emulator(tiny_model, tmp_path, name, kind, options):
+    """Even the head, the routers and the gates are quantised, and the rest is in float16."""
+    source = save_folded(tiny_model(name), tmp_path / "folded") if kind == "AWQ" else tiny_model(name)
+    kept = r".*(embed_tokens\w*|conv1d)"
+    folder = save_four_bit(source, tmp_path / "own", kind, kept=kept, dtype=torch.float16)
+    report = verify(folder, device="emulator", steps=2, positions=[80], num_sms=2, **options)
+    assert (report.backend, report.failures) == ("emulator", {})
+
+
+@pytest.mark.slow
+def test_a_trace_counts_the_bytes_of_the_tiles_and_of_fp8_kv(tiny_model):
+    trace = trace_model(
+        str(tiny_model("mistral")),
+        3,
+        device="emulator",
+        num_sms=2,
+        quantization="nvfp4",
+        kv_cache_dtype="fp8",
+    )
+    wide = bytes_by_op(open_checkpoint(tiny_model("mistral")).graph, [3], {}, {})
+    assert {row.label for row in breakdown(trace)} >= wide.keys()
+    assert trace.op_bytes["ATTEND"] == pytest.approx(wide["ATTEND"] / 2, rel=0.01)  # and the scales
+    assert 4.5 / 16 < trace.op_bytes["DOWN"] / wide["DOWN"] < 8 / 16  # a short tile has a whole header
 
 
 @pytest.mark.parametrize(("name", "kind", "ranks"), [("llama-biases", "AWQ", 2), ("qwen3.5", "NVFP4", 1)])
