@@ -5,15 +5,8 @@
 
 constexpr int ROUTER_PAIRS = (EXPERTS + SHARED_GATE + BLOCK_ROWS - 1) / BLOCK_ROWS * BLOCK_ROWS / 2;
 constexpr int LANE_PAIRS = (ROUTER_PAIRS + LANES - 1) / LANES;
-constexpr u32 ID_MASK = 511;
 
-static_assert(TOP_K <= LANES && EXPERTS <= ID_MASK + 1);
-
-// The expert takes the place of the logit's last bits, which still leaves it 7 more than bf16 has. So one maximum finds
-// both, and no two keys are equal. None is 0.
-DEVICE u32 expert_key(float logit, u32 expert) { return (max(ordered_bits(logit), ID_MASK + 1) | ID_MASK) - expert; }
-
-DEVICE u32 expert_of(u32 key) { return ~key & ID_MASK; }
+static_assert(TOP_K <= LANES);
 
 // Fills a row's slots and weights. The choice is of distinct experts even if the logits are NaN.
 DEVICE void route_row(Consumer& me, const Task& task, int row) {
@@ -37,24 +30,32 @@ DEVICE void route_row(Consumer& me, const Task& task, int row) {
 
   auto expert_at = [&](int i) -> u32 { return i / 2 * 2 * LANES + 2 * me.lane + i % 2; };
   auto logit_at = [&](int i) { return i % 2 ? partials(words[i / 2]).y : partials(words[i / 2]).x; };
-  u32 keys[2 * LANE_PAIRS];
+  u32 keys[2 * LANE_PAIRS];  // 0 once taken, and for padding
 #pragma unroll
   for (int i = 0; i < 2 * LANE_PAIRS; ++i) {
-    keys[i] = expert_at(i) < EXPERTS ? expert_key(logit_at(i), expert_at(i)) : 0;
+    keys[i] = expert_at(i) < EXPERTS ? max(ordered_bits(logit_at(i)), 1u) : 0;
   }
 
-  // Lane r keeps the r-th best. Less the last that was found, the keys below it wrap around to the top.
-  u32 best[TOP_K];
+  // Lane r keeps the r-th best, and counts the top-k experts below it.
   u32 own_expert = EXPERTS;
+  u32 own_key = 0;
 #pragma unroll
   for (int round = 0; round < TOP_K; ++round) {
-    u32 last = round ? best[round - 1] : 0, nearest = 0;
+    u32 key = 0;
+    u32 expert = EXPERTS;
 #pragma unroll
-    for (u32 key : keys) {
-      nearest = max(nearest, key - last);
+    for (int i = 0; i < 2 * LANE_PAIRS; ++i) {
+      expert = keys[i] > key ? expert_at(i) : expert;
+      key = max(key, keys[i]);
     }
-    best[round] = last + ptx::warp_max(nearest);
-    own_expert = me.lane == round ? expert_of(best[round]) : own_expert;
+    u32 best = ptx::warp_max(key);
+    u32 selected = ptx::warp_min(key == best ? expert : EXPERTS);
+#pragma unroll
+    for (int i = 0; i < 2 * LANE_PAIRS; ++i) {
+      keys[i] = expert_at(i) == selected ? 0 : keys[i];
+    }
+    own_expert = me.lane == round ? selected : own_expert;
+    own_key = me.lane == round ? best : own_key;
   }
   bool holds_choice = me.lane < TOP_K;
   u32 first_held = SPLITS_EXPERTS ? me.args.rank * HELD_EXPERTS : 0;
@@ -62,8 +63,8 @@ DEVICE void route_row(Consumer& me, const Task& task, int row) {
   bool is_held = holds_choice && (!SPLITS_EXPERTS || held_expert < HELD_EXPERTS);
   int place = 0;  // among all the top k
 #pragma unroll
-  for (u32 other : best) {
-    place += expert_of(other) < own_expert;
+  for (int other = 0; other < TOP_K; ++other) {
+    place += u32(ptx::shuffle(own_expert, other)) < own_expert;
   }
   int slot = place - (SPLITS_EXPERTS ? __popc(ptx::ballot(holds_choice && own_expert < first_held)) : 0);
   if constexpr (WIDTH == 1) {
@@ -81,14 +82,8 @@ DEVICE void route_row(Consumer& me, const Task& task, int row) {
     }
   }
 
-  float own_logit = 0.0f;
-#pragma unroll
-  for (int i = 0; i < 2 * LANE_PAIRS; ++i) {
-    float its = __int_as_float(ptx::shuffle(__float_as_int(logit_at(i)), own_expert / 2 % LANES));
-    own_logit = own_expert / (2 * LANES) * 2 + own_expert % 2 == i ? its : own_logit;
-  }
-  float top = ordered_value(ptx::warp_max(holds_choice ? ordered_bits(own_logit) : 0));
-  float weight = holds_choice ? fast_exp(own_logit - top) : 0.0f;
+  float top = ordered_value(ptx::warp_max(own_key));
+  float weight = holds_choice ? fast_exp(ordered_value(own_key) - top) : 0.0f;
   float total = weight;
   if constexpr (!RENORMALIZE) {
     total = 0.0f;
