@@ -87,8 +87,6 @@ def test_cuda_12_runs_the_kernel(pretend, driver, nvrtc):
 @pytest.mark.parametrize("verdict", [None, "they failed"])
 def test_any_other_card_needs_the_self_check(pretend, monkeypatch, verdict):
     pretend(capability=(8, 6))
-    assert "LEGATO_AS_CARD=rtx3090 tries them" in probe_gpu().kernel_refusal
-    monkeypatch.setenv("LEGATO_AS_CARD", "rtx3090")
     monkeypatch.setattr("legato.jit.probe.self_check", lambda *_: verdict)
     assert probe_gpu().kernel_refusal == verdict
 

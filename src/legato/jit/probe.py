@@ -11,7 +11,7 @@ import torch
 from legato.errors import DeviceError
 from legato.jit import bindings
 from legato.jit.self_check import self_check
-from legato.plan.cards import ARCHITECTURES, CARDS, HOPPER, Card, named_card
+from legato.plan.cards import ARCHITECTURES, HOPPER, Card, named_card
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def card_of(device: torch.device) -> Card:
 def probe_gpu(index: int | None = None) -> GpuReport:
     """Report on GPU `index`, or on torch's current one. It creates no CUDA context.
 
-    The first time that LEGATO_AS_CARD names a card other than Hopper, it waits for the self-check.
+    The first time on a card other than Hopper, it waits for the self-check.
     It raises only InputError, for a LEGATO_AS_CARD that this GPU cannot stand in for.
     """
     with warnings.catch_warnings():
@@ -122,9 +122,6 @@ def _kernel_refusal(report: GpuReport, index: int) -> str | None:
         return str(error)
     if card.architecture == HOPPER:
         return None
-    if not named_card():  # the self-check is too small to be the first test of a path on hardware
-        alike = next(name for name, each in CARDS.items() if each.architecture == card.architecture)
-        return f"the kernels for {card.name} have not yet run on a GPU; LEGATO_AS_CARD={alike} tries them"
     return self_check(f"cuda:{index}", card.name, f"{card} {supported} {compiler} {torch.__version__}")
 
 
