@@ -37,7 +37,7 @@ _ROUNDS = ((1, 0.25), (1 / 2, 0.15), (1 / 8, 0.03), (3 / 4, 0.12), (1, 0.2))
 _MOST_GROWTH = {"cpu": {"host": 32 * MIB}, "cuda": {"host": 128 * MIB, "GPU": 256 * MIB}}
 _BUSY = "legato_num_requests_running", "legato_num_requests_waiting", "legato_kv_cache_usage_ratio"
 _POLL_SECONDS = 0.02
-_CLIENTS_A_CONTEXT = 6  # in the small cache; each wants half a context on average
+_CLIENTS_A_CONTEXT = 20  # in the small cache. They share prefixes, so a few each may never fill it.
 _MOST_CLIENTS = 256
 
 
