@@ -70,9 +70,8 @@ class SequenceInput:
     mask: Callable[[Sequence[int]], Tensor] | None = None
     # Up to so many tokens that the mask all but forces after the given ones. A Lookup drafts them.
     fast_forward: Callable[[Sequence[int], int], Sequence[int]] | None = None
-    awaited: Awaited | None = (
-        None  # the last of `token_ids` then only holds its place. Masks follow `collect`.
-    )
+    # With this, the last of `token_ids` only holds its place, and masks follow `collect`.
+    awaited: Awaited | None = None
 
     def after(self, tokens: Sequence[int]) -> Self:
         """The same sequence, for a plain step after those."""
